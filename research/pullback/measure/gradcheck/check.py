@@ -1,12 +1,20 @@
 """`pb.gradcheck`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from pullback.measure.gradcheck.objective import Objective, apart_from_caller, of_function
+from pullback.errors import InputError
+from pullback.measure.agreement import compare
+from pullback.measure.gradcheck.objective import (
+    Implementations,
+    Objective,
+    apart_from_caller,
+    of_function,
+)
 from pullback.measure.gradcheck.probes import Method, probe_objective
 from pullback.measure.gradcheck.result import GradCheck
 from pullback.settings import Section, validated
@@ -35,7 +43,7 @@ def gradcheck(
     """Compare the gradient of `fn` at `params` with central differences.
 
     `fn` is a scalar JAX function of the pytree `params`, or a Density, for which `params` is an
-    optional unconstrained point and both the interpreter and XLA are checked.
+    optional unconstrained point and the interpreter and XLA are also compared with each other.
 
     In float64 each tensor gets 4 seeded entries and a random direction, at several steps, with
     tolerance 1e-5. `precision="float32"` is the classic quick check: 3 entries, step 1e-2,
@@ -48,23 +56,52 @@ def gradcheck(
 
 
 def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> GradCheck:
-    """Check several labelled functions or densities, with one verdict for them all."""
+    """Check labelled targets, each with its parameters, and give one verdict for them all.
+
+    A target is a function, a Density or `Implementations`. Each gradient is compared with central
+    differences, and each implementation of a target with its reference, in value and gradient.
+    """
     usual = _METHODS[options.precision]
     method = Method(
         options.probes or usual.entries, options.tolerance or usual.tolerance, usual.step
     )
-    found, notes = {}, []
-    for label, (function, params) in targets.items():
-        for name, objective in _objectives(label, function, params, options).items():
-            found[name] = probe_objective(objective, method, options.seed, name)
-            if objective.arithmetic.itemsize < np.dtype(options.precision).itemsize:
-                notes.append(
-                    f"{name} computes partly in {objective.arithmetic}, which blunts the check. "
-                    "For a strict one, compute in the type of the parameters."
-                )
+    check = GradCheck(options.precision, method, options.verbose)
+    for label, (target, params) in targets.items():
+        if isinstance(target, Implementations):
+            check.notes += target.notes
+        _check_implementations(_objectives(label, target, params, options), options.seed, check)
     if options.precision == "float32" and any(_is_density(f) for f, _ in targets.values()):
-        notes.append("A density is always float64; only the step and tolerance are float32's.")
-    return GradCheck(found, options.precision, method, notes, options.verbose)
+        check.notes.append(
+            "A density is always float64; only the step and tolerance are float32's."
+        )
+    return check
+
+
+def _check_implementations(
+    objectives: Mapping[str, Objective], seed: int, check: GradCheck
+) -> None:
+    """Add to `check` what these objectives of one function show. The first is the reference."""
+    first, reference = next(iter(objectives.items()))
+    point = reference.point
+    expected = reference.evaluate(point)
+    if not math.isfinite(expected[0]):
+        raise InputError(f"{first} is {expected[0]} at this point, so it has no gradient")
+    for name, objective in objectives.items():
+        value, gradient = found = expected if name == first else objective.evaluate(point)
+        if name != first:
+            epsilon = max(objective.epsilon, reference.epsilon)
+            check.comparisons[name, first] = compare(
+                found, expected, reference.evaluate, point, epsilon
+            )
+        if gradient and math.isfinite(value):
+            check.probes[name] = probe_objective(objective, gradient, check.method, seed, name)
+        if zero := [tensor for tensor, g in gradient.items() if tensor in point and not g.any()]:
+            check.zero_gradients[name] = zero
+        if objective.arithmetic.itemsize < np.dtype(check.precision).itemsize:
+            check.notes.append(
+                f"{name} computes partly in {objective.arithmetic}, which blunts the check. "
+                "For a strict one, compute in the type of the parameters."
+            )
 
 
 def _is_density(function: Any) -> bool:
@@ -77,4 +114,9 @@ def _objectives(label: str, function: Any, params: Any, options: Options) -> dic
         from pullback.measure.gradcheck.density import density_objectives
 
         return density_objectives(function, params, options.seed)
+    if isinstance(function, Implementations):
+        return {
+            name: of_function(each, params, options.precision, name in function.value_only)
+            for name, each in {**function.functions, **function.value_only}.items()
+        }
     return {label: of_function(function, params, options.precision)}

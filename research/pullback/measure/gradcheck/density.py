@@ -1,4 +1,4 @@
-"""A Density as two objectives at one point: the interpreter's gradient and XLA's."""
+"""A Density as two objectives at one point: XLA, which is the reference, and the interpreter."""
 
 import math
 from collections import OrderedDict
@@ -9,7 +9,8 @@ import numpy as np
 from numpyro.infer.util import potential_energy
 
 from pullback.errors import InputError
-from pullback.measure.gradcheck.objective import Objective, Tensors, of_function
+from pullback.measure.agreement import Tensors
+from pullback.measure.gradcheck.objective import Objective, of_function
 
 
 def density_objectives(density: Any, point: Any, seed: int) -> dict[str, Objective]:
@@ -41,13 +42,13 @@ def density_objectives(density: Any, point: Any, seed: int) -> dict[str, Objecti
     if not math.isfinite(evaluate(start)[0]):
         raise InputError(f"there is no gradient at this point: {density.explain(join(everything))}")
     return {
+        "XLA": of_function(log_density, OrderedDict(start), "float64"),
         "interpreter": Objective(
             start,
             lambda tensors: float(evaluate(tensors)[0]),
             lambda tensors: split(evaluate(tensors)[1]),
             np.dtype(np.float64),
         ),
-        "XLA": of_function(log_density, OrderedDict(start), "float64"),
     }
 
 

@@ -1,8 +1,8 @@
 """What is checked: a scalar function of named NumPy tensors, and the gradient that it claims."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,18 +11,40 @@ import numpy as np
 from jax.extend.core import Var, jaxprs_in_params
 
 from pullback.errors import InputError
+from pullback.measure.agreement import Tensors
 
-Tensors = dict[str, np.ndarray]
+
+@dataclass(frozen=True)
+class Implementations:
+    """Scalar JAX functions of the same parameters that claim to be one function, by name.
+
+    The first of `functions` is the reference. Those in `value_only` have no gradient, and need not
+    be traceable. `notes` are printed with the result, to say for example which kernels ran.
+    """
+
+    functions: Mapping[str, Callable[[Any], Any]]
+    value_only: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`arithmetic` is the coarsest floating-point type that the value passes through."""
+    """`arithmetic` is the coarsest floating-point type that the value passes through.
+
+    An objective that has only a value gives a gradient with no tensor.
+    """
 
     point: Tensors
     value: Callable[[Tensors], float]
     gradient: Callable[[Tensors], Tensors]
     arithmetic: np.dtype
+
+    @property
+    def epsilon(self) -> float:
+        return float(jnp.finfo(self.arithmetic).eps)
+
+    def evaluate(self, tensors: Tensors) -> tuple[float, Tensors]:
+        return self.value(tensors), self.gradient(tensors)
 
 
 @contextmanager
@@ -43,7 +65,9 @@ def apart_from_caller(precision: str) -> Iterator[None]:
             jax.clear_caches()
 
 
-def of_function(function: Callable[[Any], Any], params: Any, precision: str) -> Objective:
+def of_function(
+    function: Callable[[Any], Any], params: Any, precision: str, value_only: bool = False
+) -> Objective:
     """A JAX function of a pytree. Leaves that are not floating-point are held constant."""
     if not callable(function):
         raise InputError(f"gradcheck takes a function or a Density, not {type(function).__name__}")
@@ -83,15 +107,20 @@ def of_function(function: Callable[[Any], Any], params: Any, precision: str) -> 
         except (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError):
             pass  # The function branches on values in Python, which works without jit.
         except TypeError as error:
-            mixed = x64 and "float32" in str(error)
-            advice = " If it works only in float32, pass precision='float32'." if mixed else ""
-            raise InputError(f"the function fails in {precision}: {error}{advice}") from error
+            if value_only and isinstance(error, jax.errors.JAXTypeError):
+                types.append(jnp.result_type(loss(point)))  # all that shows of its arithmetic
+            else:
+                mixed = x64 and "float32" in str(error)
+                advice = " If it works only in float32, pass precision='float32'." if mixed else ""
+                raise InputError(f"the function fails in {precision}: {error}{advice}") from error
 
     def value_at(tensors: Tensors) -> float:
         with jax.enable_x64(x64):
             return float(value(tensors))
 
     def gradient_at(tensors: Tensors) -> Tensors:
+        if value_only:
+            return {}
         try:
             with jax.enable_x64(x64):
                 return {name: np.asarray(g, np.float64) for name, g in gradient(tensors).items()}

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 import numpy as np
 
-from pullback.errors import InputError
+from pullback.measure.agreement import Tensors, rms
 from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
 from pullback.progress import progress
@@ -41,10 +40,15 @@ class Probe:
     nearby: bool = False
 
 
-def probe_objective(objective: Objective, method: Method, seed: int, label: str) -> list[Probe]:
-    """Probe every tensor. One that sits on a kink is probed again just off it."""
+def probe_objective(
+    objective: Objective, gradient: Tensors, method: Method, seed: int, label: str
+) -> list[Probe]:
+    """Probe every tensor of `gradient`, which is the objective's at its point.
+
+    One that sits on a kink is probed again just off it.
+    """
     rng = np.random.default_rng(seed)
-    probes = _Prober(objective, method, rng).tensors(list(objective.point), label)
+    probes = _Prober(objective, gradient, method, rng).tensors(list(objective.point), label)
     kinked = list(dict.fromkeys(probe.tensor for probe in probes if probe.reason == KINK))
     if kinked:
         size = 10 * method.step if method.step else _NUDGE
@@ -53,23 +57,26 @@ def probe_objective(objective: Objective, method: Method, seed: int, label: str)
             for name, x in objective.point.items()
         }
         if math.isfinite(objective.value(point)):
-            again = _Prober(replace(objective, point=point), method, rng).tensors(kinked, label)
+            nearby = _Prober(
+                replace(objective, point=point), objective.gradient(point), method, rng
+            )
+            again = nearby.tensors(kinked, label)
             probes += [replace(probe, nearby=True) for probe in again]
     return probes
 
 
 class _Prober:
-    def __init__(self, objective: Objective, method: Method, rng: np.random.Generator) -> None:
+    def __init__(
+        self, objective: Objective, gradient: Tensors, method: Method, rng: np.random.Generator
+    ) -> None:
         self.objective, self.method, self.rng = objective, method, rng
         self.centre = objective.value(objective.point)
-        if not math.isfinite(self.centre):
-            raise InputError(f"the function is {self.centre} at this point, so it has no gradient")
-        self.gradient = objective.gradient(objective.point)
-        self.rms = {name: _rms(g[np.isfinite(g)]) for name, g in self.gradient.items()}
+        self.gradient = gradient
+        self.rms = {name: rms(g) for name, g in self.gradient.items()}
         # The floor must not wave through a gradient that is tiny because the loss is, or because
         # the parameters are huge.
         self.floor = RMS_FLOOR * min(1.0, max(abs(self.centre), *self.rms.values()) or 1.0)
-        self.epsilon = float(jnp.finfo(objective.arithmetic).eps)
+        self.epsilon = objective.epsilon
 
     def tensors(self, names: list[str], label: str) -> list[Probe]:
         probes: list[Probe] = []
@@ -151,10 +158,5 @@ class _Prober:
         return [2.0**power for power in sorted(ladder, key=lambda power: abs(power + 18))]
 
 
-def _rms(values: np.ndarray) -> float:
-    largest = float(np.abs(values).max(initial=0.0))
-    return largest * math.sqrt(np.mean(np.square(values / largest))) if largest else 0.0
-
-
 def _magnitude(values: np.ndarray) -> float:
-    return _rms(values[np.isfinite(values)]) or 1.0
+    return rms(values) or 1.0

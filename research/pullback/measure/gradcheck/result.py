@@ -2,33 +2,41 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import pandas as pd
 
 from pullback.display import Block, Fields, Heading, Note, Result, Table
+from pullback.measure.agreement import Comparison
 from pullback.measure.gradcheck.probes import Method, Probe
 
 _SEVERITY = {"agrees": 0, "inconclusive": 1, "wrong": 2}
 _FORMATS = {"analytic": ".8g", "numeric": ".8g", "error": ".1e", "step": ".1e"}
+_COMPARISON_FORMATS = {"found": ".12g", "expected": ".12g", "difference": ".1e", "allowed": ".1e"}
 
 
 @dataclass(repr=False)
 class GradCheck(Result):
-    """The probes of each thing checked. Printing lists each tensor's worst, or all if `verbose`."""
+    """The probes of each implementation, and how it compares with its reference.
 
-    probes: Mapping[str, Sequence[Probe]]
+    `comparisons` is keyed by the names of the two. `zero_gradients` lists, by implementation, the
+    tensors whose gradient is all zero. Printing shows the worst cases, or everything if `verbose`.
+    """
+
     precision: str
     method: Method
-    notes: Sequence[str] = ()
     verbose: bool = False
+    probes: dict[str, list[Probe]] = field(default_factory=dict)
+    comparisons: dict[tuple[str, str], list[Comparison]] = field(default_factory=dict)
+    zero_gradients: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
         """One of "failed", "inconclusive" (some tensor is unconfirmed) and "passed"."""
-        if self.counts["wrong"]:
+        if self.counts["wrong"] or self.disagreements:
             return "failed"
         return "inconclusive" if self.unconfirmed else "passed"
 
@@ -56,6 +64,11 @@ class GradCheck(Result):
         )
         return list(dict.fromkeys(names))
 
+    @property
+    def disagreements(self) -> list[tuple[str, str]]:
+        """Each implementation that differs from its reference, with that reference."""
+        return [pair for pair, own in self.comparisons.items() if not all(c.agrees for c in own)]
+
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame([{"target": label, **asdict(probe)} for label, probe in self._all()])
 
@@ -68,6 +81,12 @@ class GradCheck(Result):
             "counts": self.counts,
             "worst": asdict(self.worst),
             "unconfirmed": self.unconfirmed,
+            "comparisons": [
+                {"target": name, "reference": reference, **asdict(each), "agrees": each.agrees}
+                for (name, reference), own in self.comparisons.items()
+                for each in own
+            ],
+            "zero_gradients": self.zero_gradients,
             "notes": list(self.notes),
             "probes": self.to_frame().to_dict("records"),
         }
@@ -80,6 +99,11 @@ class GradCheck(Result):
             rows = pd.DataFrame(map(_row, probes if self.verbose else worst))
             scope = "every probe" if self.verbose else "the worst probe of each tensor"
             blocks.append(Table(rows, f"{label}: {scope}", _FORMATS))
+        for (name, reference), (value, *slopes) in self.comparisons.items():
+            slopes = slopes if self.verbose else _furthest(slopes)
+            rows = pd.DataFrame(map(_comparison_row, [value, *slopes]))
+            blocks.append(Table(rows, f"{name} against {reference}", _COMPARISON_FORMATS))
+        blocks += self._zero_notes()
         reasons = Counter(p.reason for _, p in self._all() if p.status == "inconclusive")
         blocks += [Note(f"{count} inconclusive ({reason}).") for reason, count in reasons.items()]
         blocks += map(Note, self.notes)
@@ -93,15 +117,51 @@ class GradCheck(Result):
         }
         return [*blocks, Fields(summary)]
 
+    def _zero_notes(self) -> list[Block]:
+        names: dict[tuple[str, ...], list[str]] = {}
+        for name, tensors in self.zero_gradients.items():
+            names.setdefault(tuple(tensors), []).append(name)
+        return [
+            Note(
+                f"The gradient of {_some(tensors)} is all zero in {' and '.join(own)}, so the "
+                "check says little about that part. Is it unused, or behind weights that are zero?"
+            )
+            for tensors, own in names.items()
+        ]
+
     def _qualification(self) -> str:
+        if self.disagreements:
+            return ": " + "; ".join(f"{a} differs from {b}" for a, b in self.disagreements)
         if self.verdict == "inconclusive":
-            return f": nothing is wrong, but nothing confirms {', '.join(self.unconfirmed[:8])}"
+            return f": nothing is wrong, but nothing confirms {_some(self.unconfirmed)}"
         if self.passed and any(probe.nearby for _, probe in self._all()):
             return ", with kinks at this point; next to them the gradient is right"
         return ""
 
     def _all(self) -> list[tuple[str, Probe]]:
         return [(label, probe) for label, probes in self.probes.items() for probe in probes]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _furthest(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """The tensors that differ or, if all agree, the one that comes closest to it."""
+    ranked = sorted(comparisons, key=lambda each: -(each.difference or 0.0) / each.allowed)
+    return [each for each in ranked if not each.agrees] or ranked[:1]
+
+
+def _comparison_row(each: Comparison) -> dict[str, Any]:
+    status = "agrees" if each.agrees else "differs"
+    return {
+        "of": "value" if each.tensor is None else f"gradient {each.tensor} {list(each.index)}",
+        "found": each.found,
+        "expected": each.expected,
+        "difference": each.difference,
+        "allowed": each.allowed,
+        "status": "not compared" if each.difference is None else status,
+    }
 
 
 def _by_tensor(probes: Sequence[Probe]) -> dict[str, list[Probe]]:
