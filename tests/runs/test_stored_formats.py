@@ -1,0 +1,96 @@
+"""What the first release stored still opens, gives the numbers that it gave, and resumes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pullback as pb
+
+STORED = Path(__file__).parents[1] / "fixtures/format_1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+NETWORKS = [f"{task}_{rule}" for task in ("transformer", "cnn") for rule in ("adamw", "muon")]
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    """A copy to work in. Its configs find their data there, as they did where they were made."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for config in tmp_path.glob("*/config.toml"):
+        config.write_text(config.read_text().replace("/tmp/example", tmp_path.as_posix()))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", [*NETWORKS, "profile", "sample", "fit"])
+def test_a_run_opens_with_every_result_key(name):
+    run = pb.load(name)
+    assert run.config.task == name.partition("_")[0] and len(run.metrics)
+    assert run.results.keys() <= run.to_dict().keys()
+    assert name in str(run) and len(run.to_frame())
+
+
+@pytest.mark.parametrize("name", ["transformer_adamw", "transformer_muon"])
+def test_a_transformer_writes_and_scores_as_it_did(name):
+    run = pb.load(name)
+    assert run.generate("a st", tokens=8, temperature=0.0) == EXPECTED[name]["text"]
+    assert run.evaluate().to_dict()["loss"] == pytest.approx(EXPECTED[name]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["cnn_adamw", "cnn_muon"])
+def test_a_classifier_predicts_as_it_did(name):
+    run = pb.load(name)
+    logits = run.logits(np.arange(128).reshape(2, 8, 8, 1) * 2)
+    assert run.classes == ("dark", "light")
+    np.testing.assert_allclose(logits, EXPECTED[name]["logits"], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "cnn_muon" else pytest.param(name, marks=slow) for name in NETWORKS]
+)
+def test_training_goes_on_to_the_loss_that_the_release_reached(name):
+    run = pb.run(name, {"train.steps": 8}, resume=True)
+    loss = EXPECTED[name]["validation_loss_at_8"]
+    assert run.results["validation_loss"] == pytest.approx(loss, rel=1e-4)
+    assert run.metrics["step"].unique().tolist() == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("name", ["sample", "posterior_alone"])
+def test_a_posterior_has_its_draws(name):
+    posterior = pb.load(name)
+    assert posterior.draws.keys() == EXPECTED["means"].keys()
+    for site, mean in EXPECTED["means"].items():
+        np.testing.assert_allclose(posterior.draws[site].mean((0, 1)), mean, rtol=1e-12)
+    assert posterior.levels == {"g": list("abcd")}
+
+
+@pytest.mark.parametrize("name", ["fit", "fit_alone"])
+def test_a_fit_predicts_as_it_did(name):
+    fit = pb.load(name)
+    predicted = fit.predict(pd.read_csv("data/table.csv").head(5))
+    assert list(fit.summary().index) == EXPECTED["rows"]
+    for column, values in EXPECTED["predictions"].items():
+        np.testing.assert_allclose(predicted[column], values, rtol=1e-10)
+
+
+@slow
+@pytest.mark.parametrize("name", ["profile", "sample", "fit"])
+def test_the_other_tasks_start_again_on_the_same_data(name):
+    before = pb.load(name).results
+    run = pb.run(name, resume=True)
+    assert run.folder.manifest()["status"] == "finished" and before.keys() <= run.results.keys()
+
+
+def test_a_sweep_opens():
+    assert pb.load("sweep").to_frame()["status"].tolist() == ["finished", "pending"]
+
+
+@slow
+def test_a_sweep_does_only_the_run_that_was_left():
+    [done] = Path("sweep").glob("*/run.json")
+    before = done.read_bytes()
+    assert pb.sweep("sweep").to_frame()["status"].tolist() == ["finished", "finished"]
+    assert done.read_bytes() == before
