@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.bayes.bound import BoundModel
 from pullback.bayes.explain import Explainer
 from pullback.bayes.residual import MachineWithResidual, Residual
 from pullback.bayes.site_values import SiteValues
@@ -32,8 +33,10 @@ from pullback.ir.program import Program, build_program
 _FLOAT = np.dtype(np.float64)
 
 
-def lower(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Density":
+def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) -> "Density":
     """The density of `model(*args, **kwargs)`. Nothing is compiled, and the data are copied."""
+    if isinstance(model, BoundModel):
+        model, kwargs = model.function, model.kwargs | kwargs
     if not callable(model):
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
     entry_address()  # loading the interpreter is no part of lowering

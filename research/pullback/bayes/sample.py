@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.bayes.advice import announce
-from pullback.bayes.density import Density
+from pullback.bayes.bound import BoundModel
+from pullback.bayes.density import Density, lower
 from pullback.bayes.native_engine import run_native
 from pullback.bayes.nuts.workspace import TRANSITION
 from pullback.bayes.posterior import Posterior
@@ -21,7 +22,7 @@ MAX_DENSE_SIZE = 2000
 
 
 def sample(
-    density: Density,
+    density: Density | BoundModel,
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
@@ -59,7 +60,10 @@ def sample(
         "threads": threads,
     }
     settings = validated(SamplerSettings, values, "sample")
-    posterior = run_sampler(density, settings, seed, sites, init, progress)
+    lowered = lower(density) if isinstance(density, BoundModel) else density
+    posterior = run_sampler(lowered, settings, seed, sites, init, progress)
+    if isinstance(density, BoundModel):
+        posterior.notes, posterior.levels = density.notes + posterior.notes, density.levels
     announce(posterior)
     return posterior
 

@@ -5,7 +5,6 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from pullback.bayes.bound import BoundModel
 from pullback.data.table import Table, read_table
 from pullback.data.table_labels import label_notes
 from pullback.errors import InputError, nearest
@@ -39,20 +39,6 @@ class DataConfig(Section):
     labels: tuple[str, ...] = ()
     rows: int | None = Field(None, ge=1, le=MOST_ROWS)
     groups: int | None = Field(None, ge=1, le=MOST_ROWS)
-
-
-@dataclass(frozen=True)
-class BoundModel:
-    """A model ready for `lower(function, **kwargs)`. `levels` names each label column's codes."""
-
-    function: Callable[..., Any]
-    kwargs: dict[str, Any]
-    name: str
-    rows: int
-    dropped: int
-    levels: dict[str, list[str]]
-    files: tuple[Path, ...]
-    notes: list[str]
 
 
 def radon(rows: int | None = None, groups: int | None = None, seed: int = 0) -> BoundModel:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pullback.bayes.density import Density
+from pullback.bayes.bound import BoundModel
+from pullback.bayes.density import Density, lower
 from pullback.errors import InputError
 from pullback.ir.graph import Stage
 from pullback.ir.machine import Machine
@@ -21,7 +22,7 @@ PROBES = 16
 
 
 def profile(
-    density: Density,
+    density: Density | BoundModel,
     *,
     points: Any = None,
     seconds: float = 0.5,
@@ -33,6 +34,8 @@ def profile(
     `points` are rows of unconstrained vectors; by default 16 seeded ones inside the guards.
     `seconds` is spent on each whole gradient, and a tenth of it on each part.
     """
+    if isinstance(density, BoundModel):
+        density = lower(density)
     if not isinstance(density, Density):
         raise InputError("profile takes a density: pb.profile(pb.lower(model, *args))")
     if not density.size:

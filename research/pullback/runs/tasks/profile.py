@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, create_model
 
+from pullback.bayes.bound import BoundModel
 from pullback.data.files import write_text
 from pullback.ir.passes import Passes
 from pullback.runs.config import RunConfig
 from pullback.runs.folder import RunFolder
-from pullback.runs.model_source import BoundModel, DataConfig, ModelConfig, bind_model
+from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 from pullback.settings import Section
 
 if TYPE_CHECKING:
