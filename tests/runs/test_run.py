@@ -103,3 +103,18 @@ def test_a_newer_or_damaged_run_is_refused(tmp_path, manifest, message):
     (tmp_path / "run.json").write_text(manifest)
     with pytest.raises(pb.InputError, match=message):
         pb.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["evaluate", "r"], "r is a toy run, and this needs a transformer or cnn run"),
+        (["predict", "r", "x.csv"], "r is a toy run, and this needs a fit or cnn run"),
+        (["profile", "r"], "r is a toy config"),
+        (["bench", "r"], "r is a toy config"),
+    ],
+)
+def test_a_command_refuses_a_task_that_does_not_declare_it(toy, cli, command, message):
+    pb.run(toy, out="r")
+    outcome = cli(*command)
+    assert outcome.exit_code == 2 and message in outcome.stderr

@@ -24,14 +24,7 @@ def command(run: str, data: str | None, split: str | None, out: str | None, as_j
 
     For a classifier, also draw its confusions and worst mistakes.
     """
-    from pathlib import Path
+    from pullback.runs.stored import opened_for
 
-    from pullback.runs.folder import RunFolder
-    from pullback.runs.stored import load_result
-
-    if RunFolder.open(run).manifest()["task"] == "transformer":
-        emit(load_result(run, "transformer").evaluate(data, split), as_json)
-        return
-    evaluation = load_result(run, "cnn").evaluate(data, split)
-    evaluation.save_pictures(Path(out or run).expanduser())
-    emit(evaluation, as_json)
+    folder, evaluate = opened_for(run, lambda task: task.evaluate)
+    emit(evaluate(folder, data, split, out), as_json)

@@ -18,6 +18,7 @@ def command(run: str, inputs: tuple[str, ...], top: int, invert: bool, as_json: 
 
     For an image classifier, each INPUT is an image or a folder of them. For a fit it is one table.
     """
-    from pullback.runs.prediction import predict
+    from pullback.runs.stored import opened_for
 
-    emit(predict(run, inputs, top, invert), as_json)
+    folder, predict = opened_for(run, lambda task: task.predict)
+    emit(predict(folder, inputs, top, invert), as_json)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from pullback.runs.config_sources import (
     Layer,
@@ -18,29 +18,10 @@ from pullback.runs.config_sources import (
     read_layers,
 )
 from pullback.runs.registry import task_named
-from pullback.settings import MAY_BE_PATH, Section, validated
+from pullback.runs.task import RunConfig
+from pullback.settings import MAY_BE_PATH, validated
 
 Key = tuple[str, ...]
-
-
-class SweepConfig(Section):
-    """Every combination of a case, a value for each key of the grid, and a seed is one run.
-
-    `show` names the results to print and plot; the table holds them all.
-    """
-
-    grid: dict[str, Any] = {}
-    cases: dict[str, dict[str, Any]] = {}
-    seeds: tuple[int, ...] = ()
-    show: tuple[str, ...] = ()
-
-
-class RunConfig(Section):
-    """What every config has. A task's `Config` adds its own tables."""
-
-    task: str
-    seed: int = Field(0, ge=0, lt=2**32)
-    sweep: SweepConfig | None = None
 
 
 def load_config(source: Source, overrides: Overrides = None) -> Any:
@@ -60,12 +41,12 @@ def build_config(layers: Sequence[Layer], name: str) -> Any:
     folders: dict[Key, Path] = {}
     typed: dict[Key, str] = {}
     for layer in layers:
-        for group in getattr(task, "ALTERNATIVES", ()):
+        for group in task.alternatives:
             _drop_alternatives(values, group, flattened(layer.values))
         _merge(values, layer.values, (), layer.folder, folders, typed)
-    _restore_text(task.Config, values, typed)
-    _anchor_paths(validated(task.Config, values, name), values, (), folders)
-    return validated(task.Config, values, name)
+    _restore_text(task.config, values, typed)
+    _anchor_paths(validated(task.config, values, name), values, (), folders)
+    return validated(task.config, values, name)
 
 
 def _merge(

@@ -6,10 +6,8 @@ from typing import Any
 from pullback.display import Result
 from pullback.errors import InputError
 from pullback.runs.config import load_config
-from pullback.runs.config_sources import Overrides, is_model_file, run_folder_of
-from pullback.runs.registry import task_named
-
-_SMALL_MODELS = ("transformer", "cnn")
+from pullback.runs.config_sources import Overrides, builtin_configs, is_model_file, run_folder_of
+from pullback.runs.registry import TASKS, required, task_named
 
 
 def profile_source(source: str, overrides: Sequence[str], out: str | None) -> Result:
@@ -19,12 +17,9 @@ def profile_source(source: str, overrides: Sequence[str], out: str | None) -> Re
     if is_model_file(source):
         return run({"task": "profile", "model.source": source}, overrides, out=out)
     config = load_config(source)
-    if config.task == "profile":
-        return run(source, overrides, out=out)
-    if config.task != "sample":
+    if not (profile_config := task_named(config.task).profile_config):
         raise InputError(f"{source} is a {config.task} config. `pullback bench {source}` times it.")
-    tables = config.model_dump(mode="json", include={"seed", "model", "data"}, exclude_none=True)
-    return run({"task": "profile", **tables}, overrides, out=out)
+    return run(profile_config(source, config), overrides, out=out)
 
 
 def check_config(source: str, overrides: Sequence[str], **options: Any) -> Result:
@@ -33,27 +28,34 @@ def check_config(source: str, overrides: Sequence[str], **options: Any) -> Resul
     from pullback.settings import validated
 
     checked = validated(Options, options, "gradcheck")
-    if source in _SMALL_MODELS and not overrides:
-        return check_targets(task_named(source).gradcheck_targets(None), checked)
-    if source == "cnn":
-        raise InputError("the built-in cnn check takes no overrides; name a config such as lenet5")
+    if source in TASKS and task_named(source).small_model:
+        if not overrides:
+            return check_targets(_targets(source, None, source), checked)
+        if source not in builtin_configs():
+            raise InputError(f"the built-in {source} check takes no overrides; name a config")
     if is_model_file(source):
         config = load_config({"task": "profile", "model.source": source}, overrides)
     else:
         config = load_config(source, overrides)
-    return check_targets(task_named(config.task).gradcheck_targets(config), checked)
+    return check_targets(_targets(config.task, config, source), checked)
 
 
 def bench(source: str, overrides: Overrides = None) -> Result:
     """Time the model of a config, or of a run with its own weights."""
     config = load_config(source, overrides)
     task = task_named(config.task)
-    if hasattr(task, "bench"):
-        return task.bench(config, run_folder_of(source))
+    if task.workloads:
+        from pullback.measure.throughput import measure
+
+        return measure(task.workloads(config, run_folder_of(source)))
 
     from pullback.measure.breakdown.profile import profile
     from pullback.measure.breakdown.result import Profile
 
-    [(density, _)] = task.gradcheck_targets(config).values()
+    [(density, _)] = _targets(config.task, config, source).values()
     options = dict(getattr(config, "profile", {}))
     return Profile(profile(density, seed=config.seed, **options).to_dict() | {"model": source})
+
+
+def _targets(name: str, config: Any, source: str) -> dict[str, Any]:
+    return required(name, lambda task: task.gradcheck_targets, source, "config")(config)

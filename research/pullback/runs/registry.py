@@ -1,49 +1,19 @@
-"""The table of tasks, and what the rest of `runs` expects of one."""
-
-from __future__ import annotations
+"""The table of tasks."""
 
 import importlib
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from collections.abc import Callable
+from typing import TypeVar
 
 from pullback.cache import cache_xla_programs
 from pullback.errors import InputError, nearest
-
-if TYPE_CHECKING:
-    from pullback.display import Result
-    from pullback.runs.config import RunConfig
-    from pullback.runs.folder import RunFolder
+from pullback.runs.task import Task
 
 TASKS = {
     name: f"pullback.runs.tasks.{name}"
-    for name in ("profile", "sample", "fit", "transformer", "cnn")
+    for name in ("profile", "fit", "sample", "transformer", "cnn")
 }
 
-
-class Task(Protocol):
-    """A module of `runs.tasks`. Beside the members below, it may define:
-
-    - `RESUMABLE`: the keys or tables that may change when a run is resumed.
-    - `ALTERNATIVES`: groups of keys of which setting one unsets the inherited others.
-    - `CACHE_XLA = True`, to keep compiled programs on disk for the next run.
-    - `writes(config) -> bool`: False in the processes of a shared run that must not write.
-    - `report_blocks(folder) -> list[Block]`: what a report shows beyond the run's result.
-    - `bench(config, folder | None) -> Result`, for `pullback bench`. Without it the task's
-      one gradient target must be a Density, which is profiled.
-    """
-
-    Config: type[RunConfig]
-
-    def run(self, config: Any, folder: RunFolder, resume: bool) -> Result:
-        """Do the work. The result's `to_dict()` is stored as results.json."""
-
-    def load(self, folder: RunFolder) -> Result:
-        """Open what `run` left, without repeating the work."""
-
-    def gradcheck_targets(self, config: Any) -> dict[str, tuple[Any, Any]]:
-        """Labelled functions or densities with their parameters.
-
-        A network's task takes None for its small built-in model.
-        """
+Entry = TypeVar("Entry")
 
 
 def task_named(name: object, source: str = "config") -> Task:
@@ -51,12 +21,21 @@ def task_named(name: object, source: str = "config") -> Task:
         problem = "task is required." if name is None else f"unknown task {name!r}."
         hint = nearest(str(name), TASKS) or f" The tasks are {', '.join(TASKS)}."
         raise InputError(f"{source}: {problem}{hint}")
-    return cast(Task, importlib.import_module(TASKS[name]))
+    return importlib.import_module(TASKS[name]).TASK
 
 
 def ready_task(name: object, source: str = "config") -> Task:
     """The task, set up to run or to load."""
     task = task_named(name, source)
-    if getattr(task, "CACHE_XLA", False):
+    if task.cache_xla:
         cache_xla_programs()
     return task
+
+
+def required(task: str, entry: Callable[[Task], Entry | None], source: str, kind: str) -> Entry:
+    """An optional entry of the task of `source`, which is a "run" or a "config"."""
+    found = entry(task_named(task, source))
+    if found is None:
+        able = " or ".join(name for name in TASKS if entry(task_named(name)))
+        raise InputError(f"{source} is a {task} {kind}, and this needs a {able} {kind}")
+    return found

@@ -14,11 +14,12 @@ from pullback.display import Result
 from pullback.errors import InputError
 from pullback.progress import notify
 from pullback.runs import environment
-from pullback.runs.config import RunConfig, config_text, config_values, load_config
+from pullback.runs.config import config_text, config_values, load_config
 from pullback.runs.config_sources import Overrides, Source, flattened, locate, run_folder_of
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.registry import ready_task, task_named
 from pullback.runs.stored import Run
+from pullback.runs.task import RunConfig
 
 RUNS = Path("runs")
 
@@ -51,7 +52,7 @@ def run(
 def _execute(config: RunConfig, name: str, out: Path | None, resume: bool) -> Run:
     """Run a validated config. Resuming in a new folder starts the run, which suits a batch job."""
     task = ready_task(config.task)
-    if not getattr(task, "writes", lambda _: True)(config):
+    if not task.writes():
         if out is None:
             raise InputError("a run over several processes needs --out, the same for each")
         folder = RunFolder(out, writable=False)
@@ -147,7 +148,7 @@ def _latest(name: str) -> Path:
 def _check_resumable(config: RunConfig, folder: RunFolder) -> None:
     old, new = (flattened(config_values(c)) for c in (load_config(folder.path), config))
     # Data may move: the hash, not the path, says whether it is the same.
-    free = ("data.path", *getattr(task_named(config.task), "RESUMABLE", ()))
+    free = ("data.path", *task_named(config.task).resumable)
     changes = [
         f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in {**old, **new}

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pullback.display import Block, Fields, Result
-from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.folder import MANIFEST, RunFolder
-from pullback.runs.registry import ready_task, task_named
+from pullback.runs.registry import TASKS, Entry, ready_task, required, task_named
+from pullback.runs.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# What `Fit.save` and `Posterior.save` write outside a run, and the task that opens each.
-_SAVED_ALONE = {"fit.json": "fit", "posterior.json": "sample"}
 
 
 class Run(Result):
@@ -91,17 +89,15 @@ def load(path: str | os.PathLike[str]) -> Any:
 
         return Sweep(folder.path)
     if not os.path.exists(folder / MANIFEST):
-        for manifest, task in _SAVED_ALONE.items():
-            if os.path.exists(folder / manifest):
-                return task_named(task).load(folder)
+        for task in map(task_named, TASKS):
+            if task.saved_as and os.path.exists(folder / task.saved_as):
+                return task.load(folder)
     return Run(RunFolder.open(path))
 
 
-def load_result(path: str | os.PathLike[str], *tasks: str) -> Any:
-    """The result of a run that must be of one of these tasks."""
+def opened_for(path: str, entry: Callable[[Task], Entry | None]) -> tuple[RunFolder, Entry]:
+    """A run's folder, and the entry of its task that a command needs."""
     folder = RunFolder.open(path)
-    if (found := folder.manifest()["task"]) not in tasks:
-        raise InputError(
-            f"{folder.path} is a {found} run, and this needs a {' or '.join(tasks)} run"
-        )
-    return ready_task(found).load(folder)
+    name = folder.manifest()["task"]
+    ready_task(name, path)
+    return folder, required(name, entry, path, "run")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def workloads(config: Source, overrides: Overrides = None) -> Workloads:
     """A network's "forward", "forward_backward" and "step", as contenders for `time_contenders`."""
     settings = load_config(config, overrides)
-    build = getattr(ready_task(settings.task), "workloads", None)
+    build = ready_task(settings.task).workloads
     if build is None:
         raise InputError(f"a {settings.task} config has no workloads: it trains no network")
     return build(settings, None)

@@ -10,11 +10,8 @@ from pydantic import Field
 
 from pullback.display import Summary
 from pullback.errors import InputError, RunFailed
-from pullback.runs.config import RunConfig
+from pullback.runs.task import RunConfig, Task
 from pullback.settings import PathOrName, Section
-
-RESUMABLE = ("train.steps",)
-ALTERNATIVES = (("train.steps", "train.epochs"),)
 
 
 class Train(Section):
@@ -66,3 +63,8 @@ def _fail(fault):
 
 def load(folder):
     return Summary("Toy", folder.results())
+
+
+TASK = Task(
+    Config, run, load, resumable=("train.steps",), alternatives=(("train.steps", "train.epochs"),)
+)

@@ -87,7 +87,7 @@ def run_part(name: str, run: RunFolder) -> Part:
     try:
         task = ready_task(manifest["task"], str(run.path))
         blocks += task.load(run).illustrated()
-        blocks += getattr(task, "report_blocks", lambda _: [])(run)
+        blocks += task.report_blocks(run)
     except InputError as error:
         blocks.append(Note(str(error)))
     shown = {_png(block) for block in blocks if isinstance(block, Picture)}

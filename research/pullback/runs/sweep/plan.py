@@ -13,14 +13,7 @@ from typing import Any
 from pullback.data.files import read_json, write_json
 from pullback.errors import InputError
 from pullback.records import jsonable
-from pullback.runs.config import (
-    RunConfig,
-    SweepConfig,
-    build_config,
-    config_text,
-    config_values,
-    source_name,
-)
+from pullback.runs.config import build_config, config_text, config_values, source_name
 from pullback.runs.config_sources import (
     Layer,
     Overrides,
@@ -31,6 +24,7 @@ from pullback.runs.config_sources import (
     override_layer,
     read_layers,
 )
+from pullback.runs.task import RunConfig, SweepConfig
 
 FORMAT = 1
 MANIFEST = "sweep.json"

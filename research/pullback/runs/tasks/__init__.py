@@ -1,1 +1,1 @@
-"""One module for each value of `task` in a config; `runs.registry` states the contract."""
+"""One module for each value of `task` in a config; `runs.task` states the contract."""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from pullback.bayes.sampler_settings import FitSettings
 from pullback.data.table import read_table
-from pullback.runs.config import RunConfig
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import RADON_CSV
+from pullback.runs.prediction import predict
+from pullback.runs.task import RunConfig, Task
 from pullback.runs.tasks.sample import write_outputs
 from pullback.settings import Section
 
@@ -66,3 +67,6 @@ def _problem(config: Config) -> Problem:
     formula = parse(config.model.formula)
     table = read_table(config.data.path or RADON_CSV)
     return Problem(formula, table, config.model.family, config.model.priors)
+
+
+TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)

@@ -10,9 +10,9 @@ from pydantic import Field, create_model
 from pullback.bayes.bound import BoundModel
 from pullback.data.files import write_text
 from pullback.ir.passes import Passes
-from pullback.runs.config import RunConfig
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
+from pullback.runs.task import RunConfig, Task
 from pullback.settings import Section
 
 if TYPE_CHECKING:
@@ -68,3 +68,6 @@ def _lower(config: Config, bound: BoundModel) -> Density:
     from pullback.bayes.density import lower
 
     return lower(bound.function, **bound.kwargs).with_passes(**dict(config.passes))
+
+
+TASK = Task(Config, run, load, gradcheck_targets, profile_config=lambda source, config: source)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from pullback.bayes.sampler_settings import SamplerSettings
-from pullback.runs.config import RunConfig
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
+from pullback.runs.task import RunConfig, Task
 
 if TYPE_CHECKING:
     from pullback.bayes.formulas.result import Fit
@@ -71,3 +71,13 @@ def write_outputs(result: Posterior | Fit, posterior: Posterior, folder: RunFold
         result.to_csv(folder / "summary.csv")
         result.plot_trace().savefig(folder / "trace.png")
         result.plot_forest().savefig(folder / "forest.png")
+
+
+def profile_config(source: object, config: Config) -> dict[str, Any]:
+    tables = config.model_dump(mode="json", include={"seed", "model", "data"}, exclude_none=True)
+    return {"task": "profile", **tables}
+
+
+TASK = Task(
+    Config, run, load, gradcheck_targets, saved_as="posterior.json", profile_config=profile_config
+)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pullback.runs.task import Task
 from pullback.runs.tasks.cnn.config import Config
 from pullback.train import processes
 from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
@@ -12,14 +15,7 @@ if TYPE_CHECKING:
     from pullback.display import Block, Result
     from pullback.measure.throughput import Workloads
     from pullback.runs.folder import RunFolder
-
-CACHE_XLA = True
-ALTERNATIVES = (LENGTH_KEYS,)
-RESUMABLE = RESUMABLE_KEYS
-
-
-def writes(config: Config) -> bool:
-    return processes.rank() == 0
+    from pullback.runs.tasks.cnn.trained import TrainedClassifier
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Result:
@@ -28,7 +24,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Result:
     return train_classifier(config, folder, resume)
 
 
-def load(folder: RunFolder) -> Result:
+def load(folder: RunFolder) -> TrainedClassifier:
     from pullback.runs.tasks.cnn.trained import TrainedClassifier
 
     return TrainedClassifier(folder)
@@ -36,17 +32,9 @@ def load(folder: RunFolder) -> Result:
 
 def report_blocks(folder: RunFolder) -> list[Block]:
     """The confusions and worst mistakes, unless `pullback evaluate` has left their pictures."""
-    from pullback.runs.tasks.cnn.trained import TrainedClassifier
-
     if any(folder.path.glob("confusion-*.png")):
         return []
-    return TrainedClassifier(folder).evaluate().illustrated()
-
-
-def bench(config: Config, folder: RunFolder | None) -> Result:
-    from pullback.measure.throughput import measure
-
-    return measure(workloads(config, folder))
+    return load(folder).evaluate().illustrated()
 
 
 def workloads(config: Config, folder: RunFolder | None) -> Workloads:
@@ -59,3 +47,30 @@ def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
     from pullback.runs.tasks.cnn.gradcheck import targets
 
     return targets(config)
+
+
+def evaluate(folder: RunFolder, data: str | None, split: str | None, out: str | None) -> Result:
+    evaluation = load(folder).evaluate(data, split)
+    evaluation.save_pictures(Path(out or folder).expanduser())
+    return evaluation
+
+
+def predict(folder: RunFolder, inputs: Sequence[str], top: int, invert: bool) -> Result:
+    return load(folder).predict(inputs, top, invert)
+
+
+TASK = Task(
+    Config,
+    run,
+    load,
+    gradcheck_targets,
+    small_model=True,
+    resumable=RESUMABLE_KEYS,
+    alternatives=(LENGTH_KEYS,),
+    cache_xla=True,
+    writes=lambda: processes.rank() == 0,
+    report_blocks=report_blocks,
+    workloads=workloads,
+    evaluate=evaluate,
+    predict=predict,
+)

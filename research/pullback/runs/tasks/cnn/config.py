@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from pullback.models.cnn.architecture import Depth
 from pullback.models.cnn.settings import CnnSettings
-from pullback.runs.config import RunConfig
+from pullback.runs.task import RunConfig
 from pullback.settings import PathOrName, Section
 from pullback.train.settings import TrainSettings
 

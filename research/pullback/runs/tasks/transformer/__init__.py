@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pullback.runs.task import Task
 from pullback.runs.tasks.transformer.config import Config
 from pullback.train import processes
 from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
@@ -12,14 +13,7 @@ if TYPE_CHECKING:
     from pullback.display import Result
     from pullback.measure.throughput import Workloads
     from pullback.runs.folder import RunFolder
-
-CACHE_XLA = True
-ALTERNATIVES = (LENGTH_KEYS,)
-RESUMABLE = (*RESUMABLE_KEYS, "model.fast", "sample", "bench")
-
-
-def writes(config: Config) -> bool:
-    return processes.rank() == 0
+    from pullback.runs.tasks.transformer.trained import TrainedTransformer
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Result:
@@ -28,16 +22,10 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Result:
     return train_transformer(config, folder, resume)
 
 
-def load(folder: RunFolder) -> Result:
+def load(folder: RunFolder) -> TrainedTransformer:
     from pullback.runs.tasks.transformer.trained import TrainedTransformer
 
     return TrainedTransformer(folder)
-
-
-def bench(config: Config, folder: RunFolder | None) -> Result:
-    from pullback.measure.throughput import measure
-
-    return measure(workloads(config, folder))
 
 
 def workloads(config: Config, folder: RunFolder | None) -> Workloads:
@@ -50,3 +38,18 @@ def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
     from pullback.runs.tasks.transformer.instruments import losses_to_check
 
     return losses_to_check(config)
+
+
+TASK = Task(
+    Config,
+    run,
+    load,
+    gradcheck_targets,
+    small_model=True,
+    resumable=(*RESUMABLE_KEYS, "model.fast", "sample", "bench"),
+    alternatives=(LENGTH_KEYS,),
+    cache_xla=True,
+    writes=lambda: processes.rank() == 0,
+    workloads=workloads,
+    evaluate=lambda folder, data, split, out: load(folder).evaluate(data, split),
+)

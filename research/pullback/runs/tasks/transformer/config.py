@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from pullback.models.transformer.shape import Shape
-from pullback.runs.config import RunConfig
+from pullback.runs.task import RunConfig
 from pullback.settings import PathOrName, Section
 from pullback.train.language.sampling import Sampling
 from pullback.train.settings import TrainSettings

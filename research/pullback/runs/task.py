@@ -1,0 +1,79 @@
+"""What a task declares: its config, and what each command does with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from pullback.settings import Section
+
+if TYPE_CHECKING:
+    from pullback.display import Block, Result
+    from pullback.measure.throughput import Workloads
+    from pullback.runs.config_sources import Source
+    from pullback.runs.folder import RunFolder
+
+
+class SweepConfig(Section):
+    """Every combination of a case, a value for each key of the grid, and a seed is one run.
+
+    `show` names the results to print and plot; the table holds them all.
+    """
+
+    grid: dict[str, Any] = {}
+    cases: dict[str, dict[str, Any]] = {}
+    seeds: tuple[int, ...] = ()
+    show: tuple[str, ...] = ()
+
+
+class RunConfig(Section):
+    """What every config has. A task's `Config` adds its own tables."""
+
+    task: str
+    seed: int = Field(0, ge=0, lt=2**32)
+    sweep: SweepConfig | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """The `TASK` of a module in `runs.tasks`. A command refuses a task whose entry is None.
+
+    Attributes:
+        run: Does the work, given the config, the folder and whether to resume. The result's
+            `to_dict()` is stored as results.json.
+        load: Opens what `run` left, without repeating the work.
+        gradcheck_targets: A config's labelled functions or densities, with their parameters.
+        small_model: Whether `gradcheck_targets(None)` is a small built-in model, which
+            `pullback gradcheck TASK` checks.
+        resumable: The keys or tables that may change on a resume, which continues the work. A task
+            with none starts again instead.
+        alternatives: Groups of keys of which setting one unsets the inherited others.
+        cache_xla: Whether to keep compiled programs on disk for the next run.
+        writes: False in the processes of a shared run that must not write.
+        saved_as: The file by which `pb.load` knows a result that was saved outside a run.
+        report_blocks: What a report shows beyond the run's result.
+        workloads: What `pullback bench` times, given a config and perhaps its run. Without it the
+            one gradient target must be a Density, which is profiled.
+        profile_config: What `pullback profile` runs, given a config's source and the config.
+        evaluate: `pullback evaluate`, given the run, the data, the split and `--out`.
+        predict: `pullback predict`, given the run, the inputs, `--top` and `--invert`.
+    """
+
+    config: type[RunConfig]
+    run: Callable[[Any, RunFolder, bool], Result]
+    load: Callable[[RunFolder], Result]
+    gradcheck_targets: Callable[[Any], dict[str, Any]] | None = None
+    small_model: bool = False
+    resumable: tuple[str, ...] = ()
+    alternatives: tuple[tuple[str, ...], ...] = ()
+    cache_xla: bool = False
+    writes: Callable[[], bool] = lambda: True
+    saved_as: str | None = None
+    report_blocks: Callable[[RunFolder], list[Block]] = lambda folder: []
+    workloads: Callable[[Any, RunFolder | None], Workloads] | None = None
+    profile_config: Callable[[Source, Any], Source] | None = None
+    evaluate: Callable[[RunFolder, str | None, str | None, str | None], Result] | None = None
+    predict: Callable[[RunFolder, Sequence[str], int, bool], Result] | None = None
