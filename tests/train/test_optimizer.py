@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,3 +15,14 @@ def test_clipping_limits_the_norm_over_all_tensors(scale, factor):
     updates, _ = rule.update(gradient, rule.init(gradient), gradient)
     for name, value in gradient.items():
         np.testing.assert_allclose(updates[name], -factor * value, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (64, 16), (3, 3, 4, 8)])
+def test_muon_moves_along_the_orthogonalised_gradient_at_the_size_of_adam(shape):
+    gradient = {"w": jnp.array(np.random.default_rng(0).standard_normal(shape, np.float32))}
+    rule = optimizer.build(TrainSettings(optimizer="muon"), 1.0)
+    update = np.asarray(jax.jit(rule.update)(gradient, rule.init(gradient), gradient)[0]["w"])
+    u, _, vt = np.linalg.svd(np.reshape(gradient["w"], (-1, shape[-1])), full_matrices=False)
+    exact = -0.2 * (u @ vt) / np.sqrt(np.mean((u @ vt) ** 2))
+    # Five Newton-Schulz steps leave each singular value between about 0.7 and 1.2.
+    assert np.linalg.norm(update.reshape(exact.shape) - exact) < 0.3 * np.linalg.norm(exact)
