@@ -7,7 +7,8 @@ from scipy.special import expit, log_softmax
 from pullback import InputError
 from pullback.models.cnn import convolution, from_torch, network
 from pullback.models.cnn.architecture import build
-from pullback.models.cnn.settings import CnnSettings, Conv, Dense, Dropout, Pool
+from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
+from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.gradcheck import EVERY_KIND, targets
 
 
@@ -95,7 +96,7 @@ def test_the_gradient_check_network_uses_every_layer_kind_and_method():
     stages = build(EVERY_KIND, 2, 3).stages
     assert {s.layer.kind for s in stages} == {"conv", "avg_pool", "max_pool", "dense", "dropout"}
     assert {
-        convolution.choose((4, *s.input), s.kernel, s.layer.stride, s.layer.padding)
+        convolution.choose((4, *s.input), s.shapes["weight"], s.layer.stride, s.layer.padding)
         for s in stages
         if s.layer.kind == "conv"
     } == set(convolution.Method.__args__)

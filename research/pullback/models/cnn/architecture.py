@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pullback.errors import InputError
-from pullback.models.cnn.settings import CnnSettings, Conv, Dense, Dropout, Layer
+from pullback.models.cnn.layers import Dense, Init, Layer, Shape
+from pullback.models.cnn.settings import CnnSettings
 
-Shape = tuple[int, ...]
 Depth = Literal["all", "dense", "after_first_dense"]
 
 HEAD = "head"
@@ -16,7 +16,7 @@ HEAD = "head"
 
 @dataclass(frozen=True)
 class Stage:
-    """A layer in its place. Shapes are one example's: (height, width, channels) or (units,)."""
+    """A layer in its place."""
 
     name: str
     layer: Layer
@@ -24,13 +24,9 @@ class Stage:
     output: Shape
 
     @property
-    def kernel(self) -> Shape | None:
-        """The weight's shape, output axis last. A dense layer flattens its input in C order."""
-        if isinstance(self.layer, Conv):
-            return (self.layer.size, self.layer.size, self.input[-1], self.layer.channels)
-        if isinstance(self.layer, Dense):
-            return (math.prod(self.input), self.layer.units)
-        return None
+    def shapes(self) -> dict[str, Shape]:
+        """Of the layer's parameters, by their names within it."""
+        return self.layer.parameter_shapes(self.input)
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Architecture:
     """The static part of a network. It is hashable, so it can be a static argument of `jit`."""
 
     stages: tuple[Stage, ...]
-    init: Literal["he", "glorot"] = "he"
+    init: Init = "he"
 
     @property
     def input(self) -> Shape:
@@ -52,10 +48,9 @@ class Architecture:
     def shapes(self) -> dict[str, Shape]:
         """Every parameter's shape by name, in the order of the layers."""
         return {
-            f"{stage.name}.{part}": shape
+            f"{stage.name}.{name}": shape
             for stage in self.stages
-            if (kernel := stage.kernel)
-            for part, shape in (("weight", kernel), ("bias", kernel[-1:]))
+            for name, shape in stage.shapes.items()
         }
 
     @property
@@ -70,23 +65,21 @@ class Architecture:
     @property
     def multiply_adds(self) -> int:
         """The cost of one example's forward pass, counted as direct convolution."""
-        return sum(
-            math.prod(kernel) * math.prod(stage.output[:-1])
-            for stage in self.stages
-            if (kernel := stage.kernel)
-        )
+        return sum(stage.layer.multiply_adds(stage.input, stage.output) for stage in self.stages)
 
     def frozen(self, depth: Depth) -> tuple[str, ...]:
         """The layers that fine-tuning at `depth` leaves alone."""
         if depth == "all":
             return ()
-        convolutions = [stage.name for stage in self.stages if isinstance(stage.layer, Conv)]
-        dense = [stage.name for stage in self.stages if isinstance(stage.layer, Dense)]
+        features, dense = (
+            [stage.name for stage in self.stages if stage.shapes and stage.layer.part == part]
+            for part in ("features", "classifier")
+        )
         if depth == "dense":
-            return tuple(convolutions)
+            return tuple(features)
         if len(dense) < 2:
             raise InputError(f'train.finetune is "{depth}", but the head is the only dense layer')
-        return (*convolutions, dense[0])
+        return (*features, dense[0])
 
 
 def build(settings: CnnSettings, channels: int, classes: int) -> Architecture:
@@ -101,26 +94,6 @@ def build(settings: CnnSettings, channels: int, classes: int) -> Architecture:
     for layer in settings.resolved_layers():
         counts[layer.kind] += 1
         name = f"{layer.kind}{counts[layer.kind]}"
-        stages.append(Stage(name, layer, shape, shape := _output(name, layer, shape)))
+        stages.append(Stage(name, layer, shape, shape := layer.output_shape(name, shape)))
     head = Stage(HEAD, Dense(units=classes, activation="none"), shape, (classes,))
     return Architecture((*stages, head), settings.init)
-
-
-def _output(name: str, layer: Layer, shape: Shape) -> Shape:
-    if isinstance(layer, Dropout):
-        return shape
-    if isinstance(layer, Dense):
-        return (layer.units,)
-    if len(shape) == 1:
-        raise InputError(f"model.layers: {name} needs an image, but it follows a dense layer")
-    padding, channels = (
-        (layer.padding, layer.channels) if isinstance(layer, Conv) else (0, shape[2])
-    )
-    room = shape[0] + 2 * padding - layer.size
-    if room < 0:
-        raise InputError(
-            f"model.input_size is too small: {name} has a {layer.size} x {layer.size} window, "
-            f"but only {shape[0]} x {shape[1]} pixels reach it"
-        )
-    side = room // (layer.stride or layer.size) + 1
-    return (side, side, channels)

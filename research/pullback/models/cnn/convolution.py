@@ -1,5 +1,6 @@
 """Three ways to compute one convolution, and the choice between them by shape."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -58,6 +59,13 @@ def batch_last(x_CHWB: Array, w_KKCO: Array, stride: int, padding: int) -> Array
     patches_KKCHWB = _windows(_windows(x, size, stride), size, stride)
     y = w_KKCO.reshape(-1, outputs).T @ patches_KKCHWB.reshape(size**2 * channels, -1)
     return y.reshape(outputs, *patches_KKCHWB.shape[3:])
+
+
+METHODS: dict[Method, Callable[[Array, Array, int, int], Array]] = {
+    "plain": plain,
+    "batch_last": batch_last,
+    "winograd": lambda x, w, stride, padding: winograd.convolve(x, w, padding),
+}
 
 
 def _windows(x: Array, size: int, stride: int) -> Array:

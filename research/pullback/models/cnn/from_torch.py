@@ -7,7 +7,6 @@ import numpy as np
 
 from pullback.errors import InputError
 from pullback.models.cnn.architecture import Architecture
-from pullback.models.cnn.settings import Conv
 
 # In the order of the layers. timm writes VGG's first two dense layers as convolutions.
 _GROUPS = ("features", "classifier", "pre_logits", "head")
@@ -35,7 +34,7 @@ def convert(
     net: Architecture, tensors: Mapping[str, np.ndarray], source: str
 ) -> dict[str, np.ndarray]:
     """Parameters for `net`. PyTorch puts outputs first, and flattens images channel by channel."""
-    stages = [(stage, kernel) for stage in net.stages if (kernel := stage.kernel)]
+    stages = [(stage, stage.shapes["weight"]) for stage in net.stages if stage.shapes]
     layers = layers_of(tensors, source)
     if len(layers) != len(stages):
         raise InputError(
@@ -44,7 +43,7 @@ def convert(
     params = {}
     for (stage, kernel), layer in zip(stages, layers, strict=True):
         weight, bias = tensors[f"{layer}.weight"], tensors[f"{layer}.bias"]
-        reads = kernel[:-1] if isinstance(stage.layer, Conv) else stage.input
+        reads = kernel[:-1] if len(kernel) == 4 else stage.input
         stored = (kernel[-1], reads[-1], *reads[:-1])
         fitting = [stored] if len(kernel) == 4 else [stored, kernel[::-1], (*kernel[::-1], 1, 1)]
         if weight.shape not in fitting or bias.shape != kernel[-1:]:

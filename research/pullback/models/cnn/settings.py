@@ -1,53 +1,17 @@
 """The `[model]` table of a CNN config: a list of layers, or a preset that stands for one."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pullback.models.cnn.layers import Activation, AnyLayer, Conv, Dense, Dropout, Init, Pool
 from pullback.settings import Section
-
-Activation = Literal["relu", "leaky_relu", "tanh", "sigmoid", "none"]
-
-
-class Conv(Section):
-    """A square convolution with a bias. Without an activation it takes the model's."""
-
-    kind: Literal["conv"] = "conv"
-    channels: int = Field(ge=1, le=2**16)
-    size: int = Field(3, ge=1, le=64)
-    stride: int = Field(1, ge=1, le=64)
-    padding: int = Field(0, ge=0, le=64)
-    activation: Activation | None = None
-
-
-class Pool(Section):
-    """A square window without padding. Without a stride the windows do not overlap."""
-
-    kind: Literal["avg_pool", "max_pool"]
-    size: int = Field(2, ge=1, le=4096)
-    stride: int | None = Field(None, ge=1, le=4096)
-
-
-class Dense(Section):
-    """A fully connected layer with a bias. Without an activation it takes the model's."""
-
-    kind: Literal["dense"] = "dense"
-    units: int = Field(ge=1, le=2**20)
-    activation: Activation | None = None
-
-
-class Dropout(Section):
-    kind: Literal["dropout"] = "dropout"
-    rate: float = Field(0.5, ge=0, lt=1)
-
-
-Layer = Conv | Pool | Dense | Dropout
 
 _HALVE = Pool(kind="max_pool")
 _OVERLAPPING = Pool(kind="max_pool", size=3, stride=2)
 
 
-def _vgg_block(channels: int, depth: int) -> tuple[Layer, ...]:
+def _vgg_block(channels: int, depth: int) -> tuple[AnyLayer, ...]:
     return (*[Conv(channels=channels, padding=1)] * depth, _HALVE)
 
 
@@ -95,13 +59,11 @@ class CnnSettings(Section):
     """
 
     preset: Literal["lenet5", "dense", "alexnet", "vgg16"] | None = None
-    layers: tuple[Annotated[Layer, Field(discriminator="kind")], ...] | None = Field(
-        None, max_length=256
-    )
+    layers: tuple[AnyLayer, ...] | None = Field(None, max_length=256)
     input_size: int | None = Field(None, ge=1, le=4096)
     width: float = Field(1.0, gt=0, le=64)
     activation: Activation | None = None
-    init: Literal["he", "glorot"] = "he"
+    init: Init = "he"
 
     @model_validator(mode="after")
     def _names_a_network(self) -> Self:
@@ -113,22 +75,10 @@ class CnnSettings(Section):
         """The height and width of the input."""
         return int(self._chosen("input_size", 32))
 
-    def resolved_layers(self) -> tuple[Layer, ...]:
+    def resolved_layers(self) -> tuple[AnyLayer, ...]:
         """The layers with their widths scaled and every default filled in."""
-        return tuple(self._resolved(layer) for layer in self._chosen("layers", ()))
-
-    def _resolved(self, layer: Layer) -> Layer:
-        if isinstance(layer, Dropout):
-            return layer
-        if isinstance(layer, Pool):
-            return layer.model_copy(update={"stride": layer.stride or layer.size})
-        count = "channels" if isinstance(layer, Conv) else "units"
-        return layer.model_copy(
-            update={
-                count: max(1, round(getattr(layer, count) * self.width)),
-                "activation": layer.activation or self._chosen("activation", "relu"),
-            }
-        )
+        activation = self._chosen("activation", "relu")
+        return tuple(layer.resolved(self.width, activation) for layer in self._chosen("layers", ()))
 
     def _chosen(self, key: str, default: Any) -> Any:
         given = getattr(self, key)

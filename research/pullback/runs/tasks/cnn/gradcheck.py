@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from pullback.models.cnn import architecture, network
-from pullback.models.cnn.settings import CnnSettings, Conv, Dense, Dropout, Pool
+from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
+from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
 
