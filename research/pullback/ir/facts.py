@@ -12,6 +12,18 @@ _TOTAL = (_KEEPS_POSITIVE - {"div", "sqrt"}) | _ALWAYS_POSITIVE
 _TOTAL |= {"param", "sub", "neg", "abs", "max", "select", "tanh", "expm1", "logaddexp", "sin"}
 _TOTAL |= {"cos", "scatter", "matmul", "row_max"}
 _TOTAL_ON_POSITIVES = frozenset({"div", "sqrt", "log", "log1p", "lgamma"})
+_NO_LARGER = _MOVES | {
+    "param",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "select",
+    "row_max",
+    "tanh",
+    "sin",
+    "cos",
+}
 
 
 def annotate(node: Node) -> None:
@@ -19,6 +31,7 @@ def annotate(node: Node) -> None:
     if node.value is not None and op != "broadcast":
         node.finite = bool(np.isfinite(node.value).all())
         node.positive = bool((node.value > 0).all())
+        node.never_overflows = node.finite
         return
     node.positive = (
         op in _ALWAYS_POSITIVE
@@ -31,3 +44,6 @@ def annotate(node: Node) -> None:
         or (op in ("matvec", "vecmat") and bool(np.isfinite(node.attr).all()))
     )
     node.finite = op in TRUTH_VALUED or (total and all(arg.finite for arg in args))
+    node.never_overflows = op in TRUTH_VALUED or (
+        op in _NO_LARGER and all(arg.never_overflows for arg in args)
+    )

@@ -48,12 +48,17 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Why a node exists. `locate` gives the line of the user's code, and is slow."""
+    """Why a node exists. The two functions read a traceback, and are slow.
+
+    `locate` gives the line of the user's code. `in_log_prob` says that the node comes from the
+    log density of one of NumPyro's distributions, and not from code of the user's.
+    """
 
     site: str = ""
     stage: Stage = Stage.FORWARD
     primitive: str = ""
     locate: Callable[[], str] = str
+    in_log_prob: Callable[[], bool] = bool
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
@@ -62,6 +67,7 @@ class Node:
 
     `value` is set when the node depends on no input. `finite` and `positive` say what holds for
     every finite input, barring overflow and underflow; `positive` allows NaN unless `finite`.
+    `never_overflows` is `finite` with no exception, so that even a test for overflow is known.
     """
 
     op: str
@@ -72,6 +78,7 @@ class Node:
     value: np.ndarray | None = None
     finite: bool = False
     positive: bool = False
+    never_overflows: bool = False
     id: int = field(default_factory=itertools.count().__next__)
 
     @property

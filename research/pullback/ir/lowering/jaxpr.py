@@ -26,7 +26,7 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     reductions,
 )
 from pullback.ir.lowering.rules import RULES
-from pullback.ir.lowering.source import at_line, user_line
+from pullback.ir.lowering.source import at_line, in_log_prob, user_line
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import (
     Opaque,
@@ -78,7 +78,8 @@ def lower_jaxpr(
         scope = _Scope(f, closed, inputs)
         for eqn, origin, last_read, users in reversed(plan):
             locate = functools.partial(user_line, eqn.source_info.traceback)
-            with f.at(dataclasses.replace(origin, locate=locate)):
+            trusted = functools.partial(in_log_prob, eqn.source_info.traceback)
+            with f.at(dataclasses.replace(origin, locate=locate, in_log_prob=trusted)):
                 values = walk.equation(eqn, scope)
             kept += [] if users else [value.node for value in values if isinstance(value, Tensor)]
             scope.forget(last_read)
@@ -130,7 +131,7 @@ class _Walk:
                     f"site {outer.site!r} needs an array of shape {shape}{at_line(outer)}, and the "
                     f"limit is {MAX_ELEMENTS:,} elements"
                 )
-        with self.f.at(Origin(outer.site, outer.stage, name, outer.locate)):
+        with self.f.at(Origin(outer.site, outer.stage, name, outer.locate, outer.in_log_prob)):
             args = [scope.read(var) for var in eqn.invars]
             try:
                 values = self._apply(eqn, name, args)

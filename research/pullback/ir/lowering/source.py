@@ -1,6 +1,7 @@
 """Which line of the user's code an equation came from."""
 
 import functools
+import os
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,17 @@ def user_line(traceback: Any) -> str:
         if is_users(frame.file_name):
             return f"{Path(frame.file_name).name}:{frame.line_num}"
     return ""
+
+
+def in_log_prob(traceback: Any) -> bool:
+    """Whether only JAX and NumPyro's distributions stand between a `log_prob` and the equation."""
+    inside = False
+    for frame in traceback.frames if traceback else ():
+        if f"{os.sep}numpyro{os.sep}distributions{os.sep}" in frame.file_name:
+            inside = inside or "log_prob" in frame.function_name
+        elif inside or f"{os.sep}jax{os.sep}" not in frame.file_name:
+            break
+    return inside
 
 
 def at_line(origin: Origin) -> str:

@@ -241,16 +241,21 @@ def trivial_choice(f: Builder, condition: Node, yes: Node, no: Node) -> Node | N
     return f("select", condition.args[0], no, yes) if condition.op == "not" else None
 
 
+def _surely_finite(f: Builder, x: Node) -> bool:
+    """A model's own test for overflow must stay. Without a distribution's, the sum overflows."""
+    return x.never_overflows or (x.finite and f.origin.in_log_prob())
+
+
 @_rule("is_finite")
 def known_to_be_finite(f: Builder, x: Node) -> Node | None:
-    """Holds barring overflow, which leaves a NaN or an infinity and so rejects the point."""
-    return f.const(1.0) if x.finite else None
+    """is_finite(x) is true for finite x."""
+    return f.const(1.0) if _surely_finite(f, x) else None
 
 
 @_rule("eq")
 def finite_equals(f: Builder, a: Node, b: Node) -> Node | None:
-    """A finite number equals itself and no infinity, barring overflow."""
-    if a.finite and (a is b or b.number in (math.inf, -math.inf)):
+    """A finite number equals itself and no infinity."""
+    if (a is b or b.number in (math.inf, -math.inf)) and _surely_finite(f, a):
         return f.const(a is b)
     return None
 
@@ -258,9 +263,9 @@ def finite_equals(f: Builder, a: Node, b: Node) -> Node | None:
 @_rule("lt")
 @_rule("le")
 def finite_between_infinities(f: Builder, a: Node, b: Node) -> Node | None:
-    """-inf < x < inf for finite x, barring overflow."""
-    inside = (a.finite and b.number == math.inf) or (b.finite and a.number == -math.inf)
-    return f.const(1.0) if inside else None
+    """-inf < x < inf for finite x."""
+    below = b.number == math.inf and _surely_finite(f, a)
+    return f.const(1.0) if below or (a.number == -math.inf and _surely_finite(f, b)) else None
 
 
 @_rule("le")

@@ -5,10 +5,14 @@ With mean A t + c, any centre t0, and the QR factor R of sqrt(w) [A | y - c - A 
     sum w (y - A t - c)² = |R[:, k] - R[:, :k] (t - t0)|².
 
 A'A is never formed, so collinear columns lose no more digits than they do row by row. The centre
-is a least-squares fit and its residual is taken in extended precision, so a large offset in y
-is gone before anything is rounded.
+is a least-squares fit and its residual is a compensated sum, so a large offset in y is gone before
+anything is rounded.
+
+A mean such as b (t - m) takes a difference first, which A t undoes. That costs as many digits as A
+is ill-conditioned, so such a mean is left alone unless A is well-conditioned.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,21 +21,25 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
+from pullback.ir.rewrites.compensated import CompensatedSum
 from pullback.ir.rewrites.costs import INSTRUCTION, cost_per_row
 
 _MAX_WORK = 5e9  # rows times k², which is what a factorisation costs
 _MAX_STEPS = 10_000
 _CHUNK = 8192
+_WELL_CONDITIONED = 1e3
 
 
 @dataclass
 class _Linear:
-    """`constant` plus parts (unknown, coefficients, source), each with a coefficient for each row.
+    """Parts (unknown, coefficients, source), each with a coefficient for each row, less `offset`.
 
     The source says how rows read the unknown: an index, a matrix, or empty for a scalar.
+    `cancels` says that the model may subtract nearly equal values before it scales or adds.
     """
 
-    constant: np.ndarray
+    offset: CompensatedSum
+    cancels: bool = False
     parts: list[tuple[Node, np.ndarray, np.ndarray]] = field(default_factory=list)
 
 
@@ -67,15 +75,24 @@ def as_quadratic_form(
                 matrix[np.arange(len(own)), start + (source[own] if len(source) else 0)] += scale
         return matrix
 
-    target = sum(data, -linear.constant)
-    first = _factor(design, weights, lambda matrix, chunk: target[chunk])
+    def misfit(matrix: np.ndarray, chunk: slice) -> np.ndarray:
+        rest = target[chunk]
+        for entries, unknown in zip(matrix.T, centre, strict=True):
+            rest = rest.plus_product(entries, -unknown)
+        return rest.rounded()
+
+    target = functools.reduce(lambda total, y: total.plus_product(y, 1.0), data, linear.offset)
+    first = _factor(design, weights, lambda matrix, chunk: target[chunk].rounded())
     if not np.isfinite(first).all():
         return None
     # Cutting off weak directions keeps the centre, and so t - t0, no larger than the data need.
     norms = np.linalg.norm(first[:, :k], axis=0)
     norms[norms == 0] = 1
-    centre = np.linalg.lstsq(first[:, :k] / norms, first[:, k], rcond=1e-4)[0] / norms
-    factor = _factor(design, weights, lambda a, chunk: target[chunk] - a @ np.longdouble(centre))
+    fit, _, _, singular = np.linalg.lstsq(first[:, :k] / norms, first[:, k], rcond=1e-4)
+    if linear.cancels and singular[0] > _WELL_CONDITIONED * singular[-1]:
+        return None
+    centre = fit / norms
+    factor = _factor(design, weights, misfit)
     moved = f("sub", f.concat(unknowns), centre)
     return f("sub", factor[:, k], f.matvec(factor[:, :k], moved))
 
@@ -89,27 +106,30 @@ def _factor(
     factors: list[Any] = []
     for start in range(0, len(weights), _CHUNK):
         matrix = design(chunk := slice(start, start + _CHUNK))
-        block = np.column_stack([matrix, last_column(matrix, chunk).astype(np.float64)])
+        block = np.column_stack([matrix, last_column(matrix, chunk)])
         factors = [np.linalg.qr(np.vstack([*factors, block * np.sqrt(weights[chunk, None])]), "r")]
     return factors[0]
 
 
 def _decompose(f: Builder, mean: Node, rows: np.ndarray) -> _Linear | None:
     """Whatever is not a linear step from `mean` is an unknown, so this fails only by size."""
-    linear = _Linear(np.zeros(len(rows), np.longdouble))
+    linear = _Linear(CompensatedSum(np.zeros(len(rows)), np.zeros(len(rows))))
     stack: list[tuple[Node, np.ndarray, Node | None]] = [(mean, np.ones(1), None)]
     for _ in range(_MAX_STEPS):
         if not stack:
             return linear if linear.parts else None
         node, scale, factor = stack.pop()
         if node.value is not None:
-            scale = scale * (node.value[rows] if node.size > 1 else node.value)
+            values = node.value[rows] if node.size > 1 else node.value
             if factor is None:
-                linear.constant += scale
+                linear.offset = linear.offset.plus_product(-scale, values)
             else:
-                linear.parts.append((factor, scale, np.zeros(0, int)))
+                linear.parts.append((factor, scale * values, np.zeros(0, int)))
         elif inner := node.size > 1 and list(_linear_step(f, node, rows, scale, factor)):
             stack += inner
+            scaled = factor is not None or bool((scale != 1).any())
+            on_data = any(arg.value is not None for arg in node.args)
+            linear.cancels |= node.op == "sub" or (node.op == "add" and (scaled or on_data))
         elif node.size == 1 or node.op in ("gather", "matvec"):
             unknown, source = (
                 (node.args[0], node.attr) if node.size > 1 else (node, np.zeros(0, int))

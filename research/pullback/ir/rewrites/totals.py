@@ -18,6 +18,8 @@ from pullback.ir.build import Builder
 from pullback.ir.graph import VIEWS, Node, Stage, as_gather, order
 
 _LARGE = 1e6
+_KEEPS_PLAIN = VIEWS | {"param", "concat", "take", "put", "scatter", "cumsum", "matvec", "detach"}
+_KEEPS_PLAIN |= {"add", "sub", "mul", "select", "max", "min", "row_max", "abs", "floor", "rint"}
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,12 @@ def push_down(f: Builder, objective: Objective) -> Objective:
 
 
 def _plain_values(nodes: Sequence[Node]) -> set[Node]:
-    """Parameters and data, moved, scaled or added. These can be large and nearly equal."""
+    """Parameters and data, moved, chosen, scaled or added. These can be large and nearly equal."""
     plain: set[Node] = set()
     for node in nodes:
-        linear = node.op in VIEWS or node.op in ("param", "add", "sub", "mul", "concat", "matvec")
-        if node.value is not None or (linear and all(arg in plain for arg in node.args)):
+        values = node.args[1:] if node.op == "select" else node.args
+        values = values[:1] if node.op in ("take", "put") else values
+        if node.value is not None or (node.op in _KEEPS_PLAIN and plain.issuperset(values)):
             plain.add(node)
     return plain
 
