@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import sys
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from pullback import InputError
 from pullback.data import table as table_module
 from pullback.data.table import read_table
 from pullback.data.table_labels import label_notes
+from pullback.data.table_summary import describe_columns
 
 CLEAN = 'group,x,y\n"Köln, Süd",1.5,-2\nNA,0.25,1000\n007,3,4e-1\n'
 SEMICOLON = "group;x;y\nKöln, Süd;1,5;-2\nNA;0,25;1.000\n007;3;4e-1\n"
@@ -158,3 +160,112 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator
     path.write_bytes(text.getvalue().encode())
     frame = read_table(path).select(["g", "x"], labels=["g"])
     assert list(frame.itertuples(index=False, name=None)) == rows
+
+
+def guesses(table, *columns):
+    table.select(columns)
+    return " ".join(table.guesses)
+
+
+@pytest.mark.parametrize("name", ["clean", "tab", "utf-8-sig", "utf-16", "gzip", "blank rows"])
+def test_a_file_that_leaves_no_doubt_has_no_guesses(read, name):
+    assert not guesses(read(SAME[name]), "x", "y")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (SAME["cp1252"], "as Windows-1252"),
+        (SAME["title"], "Took line 3 of"),
+        ("x;y\n1,5;1.234\n2,5;2.500\n", "'1.234' is read as 1234:"),
+        ("x;y\n1;1.234\n2;2.500\n", "'1.234' is read as 1.234:"),
+        ("x;y\n1;1,234\n2;2,500\n", "'1,234' is read as 1.234:"),
+        ('x,y,n\n1,2,"big\n3,4,ok\n5,6,"late" again\n7,8,ok\n', "lines 2 to 4 are read as one row"),
+        ('n,x,y\rok,0,0\r"big,1,2\r5 ft",3,4\r', "lines 3 to 4 are read as one row"),
+    ],
+)
+def test_a_guess_that_could_change_a_result_is_reported(read, content, said):
+    assert said in guesses(read(content), "y")
+
+
+def test_a_comment_of_two_lines_and_three_decimals_are_no_guess(read):
+    assert not guesses(read('x,y,n\n1,1.234,"one,\ntwo"\n3,2.345,ok\n'), "y")
+
+
+@pytest.mark.parametrize(
+    ("kind", "forms"),
+    [
+        (
+            "dates",
+            ["2024-01-0{}", "{}/2/24", "{} Jan 2024", "March {}, 2024", "0{}:30", "2024-Q{}"],
+        ),
+        ("amounts", ["₹{}", "R$ {}", "{} kg", "{}.5mg", "CHF {}", "<{}", "-{}°C"]),
+        (None, ["g{}", "site {}", "S-0{}", "marsh{}"]),
+    ],
+)
+def test_dates_and_amounts_that_become_labels_are_pointed_out(read, kind, forms):
+    for form in forms:
+        table = read("x;y\n" + "".join(f"{form.format(n)};0\n" for n in range(1, 5)))
+        table.select([], labels=["x"])
+        assert not table.guesses
+        said = guesses(table, "x")
+        assert f"looks like {kind}" in said if kind else not said, form
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ["nan", "#N/A", "NULL", "<NA>", "\\N", "None", "?", "missing", "1.0", "1\u200b", "\ufeff2"],
+)
+def test_a_group_that_may_be_none_is_pointed_out(odd):
+    [note] = label_notes("g", ["0", "1", "2", "3", odd])
+    assert odd in note or repr(odd) in note
+
+
+def test_markers_among_names_are_pointed_out_but_answers_are_not():
+    assert "named NULL and one named -;" in label_notes("g", ["a", "b", "NULL", "-"])[0]
+    assert not label_notes("g", ["none", "some", "all", "Na", "K"])
+
+
+def test_columns_are_described_by_type_and_range_or_levels(read):
+    table = read("g,x,n\n" + "".join(f"g{n},{n / 4},{n * 10**6}\n" for n in range(1, 12)))
+    assert describe_columns(table.select(["g", "x", "n"]).items()) == [
+        {"column": "g", "type": "labels", "values": "11 levels: g1, g2, g3, ..., g11"},
+        {"column": "x", "type": "number", "values": "0.25 to 2.75"},
+        {"column": "n", "type": "integer", "values": "1000000 to 11000000"},
+    ]
+
+
+FRAME = pd.DataFrame({"g": ["NA", "007", "Köln"], "x": [1.234, np.nan, 2.5], "n": ["1,5"] * 3})
+
+
+def test_a_workbook_reads_like_its_csv_and_names_its_own_rows(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        FRAME.assign(y=[1, 2, "<5"]).to_excel(book, sheet_name="Data", index=False, startrow=2)
+        book.sheets["Data"]["A1"] = "Survey"
+        FRAME.to_excel(book, sheet_name="Old")
+    table = read_table(path)
+    frame = table.select(["x"], labels=["g"])
+    assert frame.to_dict("list") == {"x": [1.234, 2.5], "g": ["NA", "Köln"]}
+    assert "Took row 3" in table.guesses[0] and "sheet 'Data', the first of 2" in table.guesses[1]
+    with pytest.raises(InputError, match=r"t\.xlsx, row 6: '<5'"):
+        table.select(["y"])
+
+
+def test_parquet_keeps_a_named_index_as_a_column(tmp_path):
+    FRAME.set_index("g").to_parquet(path := tmp_path / "t.parquet")
+    frame = read_table(path).select(["x"], labels=["g"])
+    assert frame.to_dict("list") == {"x": [1.234, 2.5], "g": ["NA", "Köln"]}
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet"])
+def test_a_damaged_workbook_or_parquet_file_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"PK\x03\x04rest")
+    with pytest.raises(InputError, match=f"cannot read .*{name}"):
+        read_table(tmp_path / name)
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    FRAME.to_excel(tmp_path / "t.xlsx")
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(InputError, match=r"pullback\[tables\]"):
+        read_table(tmp_path / "t.xlsx")

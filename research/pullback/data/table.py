@@ -10,8 +10,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pullback.data.files import read_text
-from pullback.data.table_labels import Column, as_labels, distinct
+from pullback.data.decoding import read_text
+from pullback.data.table_formats import (
+    PARQUET_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    read_parquet,
+    read_workbook,
+)
+from pullback.data.table_labels import Column, as_labels, distinct, quantity_notes
 from pullback.data.table_numbers import (
     MISSING,
     decimal_mark,
@@ -29,23 +35,39 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Table":
-    """Open a delimited text file, or take a DataFrame under the same rules."""
+    """Open delimited text, a workbook, Parquet or a DataFrame, all under the same rules."""
     if isinstance(source, Table):
         return source
     if isinstance(source, pd.DataFrame):
-        if not len(source):
-            raise InputError("the table has no rows")
-        names, columns = [str(name) for name in source], [column for _, column in source.items()]
-        return Table("the table", names, columns, "row", source.index)
+        return _from_frame(source, "the table")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a table is a DataFrame or a path, not a {type(source).__name__}")
     path = Path(source).expanduser()
-    cells = split_cells(read_text(path, MOST_BYTES), str(path))
-    return Table(str(path), cells.header, cells.columns, "line", cells.lines, cells.separator)
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        return _from_frame(read_parquet(path), str(path))
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        cells, unit, notes = read_workbook(path), "row", list[str]()
+    else:
+        text, _, notes = read_text(path, MOST_BYTES)
+        cells, unit = split_cells(text, str(path)), "line"
+    notes += cells.notes
+    return Table(str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes)
+
+
+def _from_frame(frame: pd.DataFrame, name: str) -> "Table":
+    if not len(frame):
+        raise InputError(f"{name} has no rows")
+    names, columns = [str(column) for column in frame], [column for _, column in frame.items()]
+    return Table(name, names, columns, "row", frame.index, ",")
 
 
 class Table:
-    """Named columns, and for each row the place where the user will find it."""
+    """Named columns, and for each row the place where the user will find it.
+
+    Attributes:
+        guesses: Sentences for the user on each guess that could change a result: those about the
+            file, and then those about the columns that `select` has read so far.
+    """
 
     def __init__(
         self,
@@ -54,10 +76,12 @@ class Table:
         columns: Sequence[Column],
         unit: str,
         places: np.ndarray | pd.Index,
-        separator: str = ",",
+        separator: str | None,
+        guesses: Iterable[str] = (),
     ) -> None:
         self.name = name
         self.columns = tuple(names)
+        self.guesses = list(guesses)
         self._cells = columns
         self._unit, self._places, self._separator = unit, places, separator
 
@@ -121,6 +145,9 @@ class Table:
         dropped = len(self) - kept
         return [f"Dropped {dropped:,} of {len(self):,} rows for a missing value."] * (dropped > 0)
 
+    def _guessed(self, *notes: str) -> None:
+        self.guesses += [note for note in notes if note not in self.guesses]
+
     def _refuse_totals(self, frame: pd.DataFrame) -> None:
         """A spreadsheet's last row, called Total and summing a column, is no observation."""
         last = (str(column[-1]) for column in self._cells if isinstance(column, np.ndarray))
@@ -149,7 +176,9 @@ class Table:
             codes, cells = distinct(column)
             if not numeric and _all_words(cells):
                 # Among words, "none" is an answer.
-                return as_labels(column, missing=MISSING - {"none"})
+                words = as_labels(column, missing=MISSING - {"none"})
+                self._guessed(*quantity_notes(name, list(words.categories)))
+                return words
             values = self._numbers(name, codes, cells, numeric)
         if np.isinf(values).any():
             row = int(np.isinf(values).argmax())
@@ -161,7 +190,8 @@ class Table:
             place = self.where(int((codes == code).argmax()))
             return InputError(f"{place}: {cells[code][:60]!r} in column {name!r} {cause}")
 
-        mark = decimal_mark(cells[:_SAMPLE_CELLS]) or decimal_mark(cells) or self._decimal_mark
+        own = decimal_mark(cells[:_SAMPLE_CELLS]) or decimal_mark(cells)
+        mark = own or self._decimal_mark
         values = np.full(len(cells), np.nan)
         for code, cell in enumerate(cells):
             value = to_number(
@@ -175,11 +205,28 @@ class Table:
             if mark is None and "," in cell and self._separator != ";":
                 raise refuse(code, "may have a decimal comma or grouped digits. Remove the comma.")
             values[code] = value
+        if own is None:
+            self._note_decimal_mark(name, cells, values, mark)
         return values[codes]
+
+    def _note_decimal_mark(
+        self, name: str, cells: list[str], values: np.ndarray, mark: str | None
+    ) -> None:
+        """Say how a column like 1.234 or 1,234 was read, unless a decimal point is evident."""
+        evident = mark == "." or (mark is None and self._separator != ";")
+        for cell, value in zip(cells, values, strict=True):
+            if not np.isnan(value) and ("," in cell or ("." in cell and not evident)):
+                self._guessed(
+                    f"In {name}, {cell!r} is read as {value:.12g}: the column does not show "
+                    "whether that mark groups digits or starts the decimals."
+                )
+                return
 
     @cached_property
     def _decimal_mark(self) -> str | None:
         """What the whole table suggests, for a column that could be read either way."""
+        if self._separator is None:  # A workbook's numbers were spelled here, with points.
+            return "."
         texts = (column[:200] for column in self._cells if isinstance(column, np.ndarray))
         return decimal_mark(cell for column in texts for cell in column)
 

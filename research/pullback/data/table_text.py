@@ -7,7 +7,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,7 +30,8 @@ class Cells:
     header: list[str]
     columns: list[np.ndarray]
     lines: np.ndarray
-    separator: str
+    notes: list[str]
+    separator: str | None = None
 
 
 def split_cells(text: str, name: str) -> Cells:
@@ -40,7 +41,25 @@ def split_cells(text: str, name: str) -> Cells:
     content = text.encode()
     hint = re.match(r'"?sep=(.)"?[\r\n]', text)
     separator = hint[1] if hint else _separator(content)
-    records = _records(content, separator, name)
+    spanning: list[Record] = []
+    cells = under_header(_records(content, separator, name, spanning), name, "line")
+    # A cell that swallowed the rows between two stray quotes has a whole row's separators in it.
+    for line, row in spanning:
+        if any(_breaks(cell) and cell.count(separator) >= len(cells.header) - 1 for cell in row):
+            cells.notes.append(
+                f"{name}, lines {line} to {line + sum(map(_breaks, row))} are read as one row, "
+                "because a quote joins them. If they are rows of their own, remove the quote."
+            )
+            break
+    return replace(cells, separator=separator)
+
+
+def _breaks(cell: str) -> int:
+    return cell.count("\n") or cell.count("\r")
+
+
+def under_header(records: Iterator[Record], name: str, unit: str) -> Cells:
+    """Find the header among rows that are not blank. `unit` is what their numbers count."""
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
     if not sample:
         raise InputError(f"{name} is empty")
@@ -50,23 +69,26 @@ def split_cells(text: str, name: str) -> Cells:
     while not header[-1]:
         header.pop()
     if all(is_number(cell) for cell in header if cell):
-        raise InputError(f"{name}, line {line}: expected a header with column names, found numbers")
+        raise InputError(f"{name}, {unit} {line}: expected a header of names, found numbers")
     if len(header) > MOST_COLUMNS:
         raise InputError(f"{name} has {len(header):,} columns; the limit is {MOST_COLUMNS:,}")
 
     body = itertools.chain(sample[start + 1 :], records)
     blocks, lines = [], []
     while chunk := list(itertools.islice(body, 1 + _CHUNK_CELLS // len(header))):
-        rows = [_fitted(record, len(header), name) for record in chunk]
+        rows = [_fitted(record, len(header), name, unit) for record in chunk]
         blocks.append(np.strings.strip(np.array(rows, dtype=np.dtypes.StringDType())))
         lines.append(np.array([line for line, _ in chunk]))
     if not blocks:
         raise InputError(f"{name} has a header and no rows")
-    return Cells(header, list(np.concatenate(blocks).T), np.concatenate(lines), separator)
+    notes = []
+    if any(not cells[0].startswith("sep=") for _, cells in sample[:start]):
+        notes.append(f"Took {unit} {line} of {name} as the header, and skipped what is above it.")
+    return Cells(header, list(np.concatenate(blocks).T), np.concatenate(lines), notes)
 
 
-def _records(content: bytes, separator: str, name: str) -> Iterator[Record]:
-    """Each row that is not blank, with the line on which it starts."""
+def _records(content: bytes, separator: str, name: str, spanning: list[Record]) -> Iterator[Record]:
+    """Each row that is not blank, with its first line. Those of several lines join `spanning`."""
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     # The extra line shows whether the last quote was closed: only then is it a row of its own.
     reader = csv.reader(itertools.chain(lines, ["\0"]), delimiter=separator, skipinitialspace=True)
@@ -77,6 +99,8 @@ def _records(content: bytes, separator: str, name: str) -> Iterator[Record]:
                 return
             if cells and cells[-1].endswith("\0"):
                 break
+            if reader.line_num > line:
+                spanning.append((line, cells))
             if "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
@@ -91,7 +115,7 @@ def _separator(content: bytes) -> str:
     def rows_alike(separator: str) -> int:
         widths: Counter[int] = Counter()
         try:
-            for _, cells in itertools.islice(_records(content, separator, ""), _SAMPLE_ROWS):
+            for _, cells in itertools.islice(_records(content, separator, "", []), _SAMPLE_ROWS):
                 widths[len(cells)] += 1
         except InputError:
             pass  # Reported once the separator is chosen, if it is this one.
@@ -116,7 +140,7 @@ def _header_position(rows: list[list[str]]) -> int:
     return len(rows) - 1
 
 
-def _fitted(record: Record, width: int, name: str) -> list[str]:
+def _fitted(record: Record, width: int, name: str, unit: str) -> list[str]:
     line, cells = record
     if len(cells) == width:
         return cells
@@ -128,6 +152,6 @@ def _fitted(record: Record, width: int, name: str) -> list[str]:
         else "Complete the row or remove it."
     )
     raise InputError(
-        f"{name}, line {line}: {len(cells)} cell{'s' * (len(cells) > 1)} under a header of "
+        f"{name}, {unit} {line}: {len(cells)} cell{'s' * (len(cells) > 1)} under a header of "
         f"{width}, starting with {cells[0][:40]!r}. {advice}"
     )

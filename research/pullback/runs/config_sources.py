@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pullback.data.files import read_text
+from pullback.data.decoding import read_text
 from pullback.errors import InputError, nearest
+from pullback.progress import notify
 from pullback.runs.folder import MANIFEST, RunFolder
 
 MOST_BYTES = 1 << 20
@@ -109,7 +110,10 @@ def read_layers(source: Source, folder: Path = Path(), seen: tuple[Path, ...] = 
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    text, _, notes = read_text(path, MOST_BYTES)
+    for note in notes:
+        notify(note)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from pullback.bayes.bound import BoundModel
 from pullback.data.table import Table, read_table
-from pullback.data.table_labels import label_notes
+from pullback.data.table_labels import label_notes, quantity_notes
 from pullback.errors import InputError, nearest
 from pullback.settings import Section, validated
 
@@ -80,9 +80,11 @@ def bind_model(model: ModelConfig, data: DataConfig, seed: int = 0) -> BoundMode
         numeric=[column for column in numeric if column in used],
     )
     dropped = len(table) - len(frame)
-    notes = table.dropped_notes(len(frame))
+    notes = [*table.guesses, *table.dropped_notes(len(frame))]
     for column in map(str, frame.select_dtypes("category")):
         notes += label_notes(column, frame[column].cat.categories)
+        if table.find(column) not in declared:
+            notes += quantity_notes(column, list(frame[column].cat.categories))
     if data.rows or data.groups:
         frame = _resampled(frame, data.rows, data.groups, np.random.default_rng(seed))
         notes.append(f"Resampled to {len(frame):,} rows with seed {seed}.")

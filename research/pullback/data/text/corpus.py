@@ -1,26 +1,21 @@
 """A file or folder of text, read in pieces whatever its encoding and line ends."""
 
 import codecs
-import gzip
 import hashlib
 import io
+import itertools
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pullback.data.files import evident_encoding, refuse_known_binary
+from pullback.data.decoding import Decoded, NotText, decode, read_blocks
 from pullback.errors import InputError
 
 _BLOCK = 1 << 16
 # Where a cut changes no tokenizer's words: before a lone space, or else after a lone line end.
 _CUTS = (re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S\n(?=\S)"))
-
-
-class _NotText(InputError):
-    """A file that is something else, as opposed to text that is damaged."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class Corpus:
         digest: SHA-256 of the text as UTF-8, so the same for each way of saving it.
         size: Its length in that form, in bytes.
         skipped: Files of a folder that are not text.
+        notes: What to tell the user of those, and of encodings that were guessed.
     """
 
     name: str
@@ -38,6 +34,7 @@ class Corpus:
     size: int
     blocks: Callable[[], Iterable[str]]
     skipped: tuple[Path, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def pieces(self) -> Iterator[str]:
         """The text in pieces of about 64 KB that end between words where there are words."""
@@ -65,28 +62,36 @@ def read_corpus(path: Path | None) -> Corpus:
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"{path} is not a regular file: a corpus is read more than once")
-        encoding = _encoding(path)
-        return _measured(str(path), lambda: _decoded(path, encoding))
+        _, codec, guesses = _sampled(path)
+        return _measured(str(path), lambda: _decoded(path, codec), notes=guesses)
 
-    encodings, skipped = {}, []
+    encodings, skipped, notes = {}, [], []
     for file in _files_under(path):
         try:
-            encodings[file] = _encoding(file)
-        except _NotText:
+            _, encodings[file], guesses = _sampled(file)
+            notes += guesses
+        except NotText:
             skipped.append(file)
     if not encodings:
         raise InputError(f"{path} holds no text files")
-    return _measured(str(path), lambda: _joined(encodings), tuple(skipped))
+    if notes[1:]:
+        notes[1:] = [f"The encodings of {len(notes) - 1:,} more file(s) were guessed too."]
+    if skipped:
+        notes.append(f"Skipped {len(skipped):,} file(s) of no text, such as {skipped[0]}")
+    return _measured(str(path), lambda: _joined(encodings), skipped, notes)
 
 
 def _measured(
-    name: str, blocks: Callable[[], Iterable[str]], skipped: tuple[Path, ...] = ()
+    name: str,
+    blocks: Callable[[], Iterable[str]],
+    skipped: Iterable[Path] = (),
+    notes: Iterable[str] = (),
 ) -> Corpus:
     digest, size = hashlib.sha256(), 0
     for block in blocks():
         digest.update(raw := block.encode())
         size += len(raw)
-    return Corpus(name, digest.hexdigest(), size, blocks, skipped)
+    return Corpus(name, digest.hexdigest(), size, blocks, tuple(skipped), tuple(notes))
 
 
 def _files_under(folder: Path) -> list[Path]:
@@ -106,41 +111,18 @@ def _joined(encodings: dict[Path, str]) -> Iterator[str]:
             ended = block.endswith("\n")
 
 
-def _raw(path: Path) -> Iterator[bytes]:
-    try:
-        with open(path, "rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while block := stream.read(_BLOCK):
-                yield block
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _encoding(path: Path) -> str:
-    """Windows-1252 is assumed only for a file with no UTF-8 beyond ASCII in it anywhere."""
-    head = next(_raw(path), b"")
-    try:
-        refuse_known_binary(path, head)
-    except InputError as error:
-        raise _NotText(str(error)) from None
-    evident = evident_encoding(head)
-    if "\0" in head.decode(evident or "latin-1", "ignore"):
-        raise _NotText(f"{path} is not a text file: it holds NUL bytes")
-    if evident:
-        return evident
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    valid = invalid = 0
-    for block in _raw(path):
-        text = decoder.decode(block)
-        if not text.isascii():
-            stray = len(text.encode("utf-8", "replace")) - len(text.encode("utf-8", "ignore"))
-            invalid += stray
-            valid += len(text) - len(text.encode("ascii", "ignore")) - stray
-    invalid += len(decoder.decode(b"", final=True))
-    # A few pairs of Windows-1252 letters are valid UTF-8 by chance.
-    return "cp1252" if invalid > 20 * valid else "utf-8"
+def _sampled(path: Path) -> Decoded:
+    """A file may not fit in memory, so its start and its first block beyond ASCII stand for it."""
+    blocks = read_blocks(path, _BLOCK)
+    sample = next(blocks, b"")
+    if sample.isascii():
+        sample += next(itertools.filterfalse(bytes.isascii, blocks), b"")
+    # End the sample between characters: four bytes that end in a space, a line end or a zero do.
+    for block in blocks:
+        if whole := re.match(rb"(?s)(?:.{4})*?.{3}[\0-\x20]", block):
+            return decode(sample + whole[0], path)
+        sample += block
+    return decode(sample, path)
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
@@ -148,7 +130,7 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     try:
-        for block in _raw(path):
+        for block in read_blocks(path, _BLOCK):
             if text := decoder.decode(block):
                 line += text.count("\n")
                 yield text
@@ -158,5 +140,6 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
         line += error.object.count(b"\n", 0, error.start)
         raise InputError(
             f"{path}, line {line:,}: byte 0x{error.object[error.start]:02x} is not valid "
-            f"{encoding.removesuffix('-sig').upper()}. Repair it, or save the file as UTF-8"
+            f"{encoding.removesuffix('-sig').replace('_', '-').upper()}. "
+            "Repair it, or save the file as UTF-8"
         ) from None
