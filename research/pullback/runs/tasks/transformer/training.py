@@ -42,8 +42,8 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
         tokens, corpus.name, window, config.data.validation, config.data.validation_tokens
     )
     if folder.writable:
-        if corpus.skipped:
-            notify(f"Skipped {len(corpus.skipped)} file(s) of no text, such as {corpus.skipped[0]}")
+        for note in corpus.notes:
+            notify(note)
         notify(
             f"{corpus.name}: {len(tokens):,} tokens. "
             f"{shape.parameter_count:,} parameters on {mesh.size} device(s)."
