@@ -4,9 +4,12 @@ import json
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
+from pullback.ir.lowering.jaxpr import RULES
 from pullback.measure.gradcheck.objective import Implementations
 
 PARAMS = {"w": np.linspace(0.5, 1.5, 12).reshape(3, 4), "b": np.array(0.3)}
@@ -58,3 +61,45 @@ def test_a_gradient_of_zeros_is_pointed_out():
     assert result.passed and result.to_dict()["zero_gradients"] == {"loss": ["unused"]}
     assert "unused is all zero" in str(result)
     assert "all zero" not in str(pb.gradcheck(loss, PARAMS))
+
+
+def test_cancellation_that_both_suffer_is_no_alarm():
+    def variance(order):
+        def function(p):
+            far = (p["w"] + 1e5).ravel()[::order]
+            return jnp.cumsum(far**2 / 12)[-1] - jnp.cumsum(far / 12)[-1] ** 2
+
+        return function
+
+    result = pb.gradcheck(Implementations({"up": variance(1), "down": variance(-1)}), PARAMS)
+    assert result.comparisons["down", "up"][0].difference > 1e-9 and not result.disagreements
+
+
+def gaussian_process():
+    t = np.linspace(-1.7, 1.7, 60)
+    y = np.sin(4 * t) + 0.7 * np.random.default_rng(0).normal(size=len(t))
+    height, length, sd = numpyro.sample("scales", dist.LogNormal().expand([3]))
+    covariance = height**2 * jnp.exp(-0.5 * ((t[:, None] - t) / length) ** 2)
+    noisy = covariance + sd**2 * jnp.eye(len(t))
+    numpyro.sample("y", dist.MultivariateNormal(jnp.zeros(len(t)), noisy), obs=y)
+
+
+@pytest.mark.slow
+def test_rounding_in_a_gaussian_process_is_no_alarm_and_hides_no_fault(monkeypatch):
+    density, point = pb.lower(gaussian_process), np.array([2.0, 1.0, -6.0])
+    check, profile = pb.gradcheck(density, point), pb.profile(density, points=[point], seconds=1e-3)
+    assert max(each.difference for each in check.comparisons["interpreter", "XLA"]) > 1e-9
+    assert check.passed and profile.passed and "ill-conditioned" in str(profile)
+
+    right = density.value_and_grad
+    monkeypatch.setattr(density, "value_and_grad", lambda x: tuple(1.001 * r for r in right(x)))
+    assert pb.gradcheck(density, point).disagreements == [("interpreter", "XLA")]
+
+
+def test_a_lowering_rule_that_is_slightly_off_fails(monkeypatch):
+    def model():
+        numpyro.factor("f", jnp.sin(1e-2 * numpyro.sample("z", dist.Normal())))
+
+    monkeypatch.setitem(RULES, "sin", RULES["tanh"])
+    result = pb.gradcheck(pb.lower(model), [1.0])
+    assert result.verdict == "failed" and not result.counts["wrong"]

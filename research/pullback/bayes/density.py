@@ -7,18 +7,18 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from pullback.bayes.bound import BoundModel
 from pullback.bayes.explain import Explainer
 from pullback.bayes.residual import MachineWithResidual, Residual
-from pullback.bayes.site_values import SiteValues
+from pullback.bayes.site_values import TracedModel
 from pullback.bayes.tracing.checks import check_outputs
-from pullback.bayes.tracing.model import private_copy, trace_model
-from pullback.bayes.tracing.traced import Key, Traced
+from pullback.bayes.tracing.missing import with_nan_filled
+from pullback.bayes.tracing.traced import SUMMED, Key, Traced
 from pullback.errors import InputError, nearest
 from pullback.ir.build import Builder
 from pullback.ir.differentiate import differentiate
@@ -40,10 +40,7 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
     if not callable(model):
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
     entry_address()  # loading the interpreter is no part of lowering
-    start = time.perf_counter()
-    args, kwargs = private_copy((args, kwargs))
-    traced = trace_model(functools.partial(model, *args, **kwargs))
-    density = Density(_Source(model, args, kwargs, traced, time.perf_counter() - start), Passes())
+    density = Density(TracedModel(model, args, kwargs), Passes())
     for site, primitive in density.residual_causes.items():
         warnings.warn(
             f"site {site!r} uses {primitive}, which the interpreter does not have. JAX "
@@ -53,26 +50,6 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
     return density
 
 
-@dataclass(frozen=True)
-class _Source:
-    model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    traced: Traced
-    seconds: float
-    prior_only: bool = False
-
-    @property
-    def keys(self) -> list[Key]:
-        """The outputs that the density needs. Latent values tell constraining from the rest."""
-        latent = self.traced.shapes
-        return [
-            (kind, name)
-            for kind, name in self.traced.positions
-            if name in latent or (kind != "value" and not self.prior_only)
-        ]
-
-
 class Density:
     """The log density on unconstrained space. Any number of threads may use one.
 
@@ -80,14 +57,15 @@ class Density:
     `residual` names the sites that JAX evaluates, and `residual_causes` the primitive to blame.
     """
 
-    def __init__(self, source: _Source, passes: Passes) -> None:
+    def __init__(self, source: TracedModel, passes: Passes, prior_only: bool = False) -> None:
         start = time.perf_counter()
-        self._source, self._passes, self._threads = source, passes, threading.local()
-        self.model, self.args, self.kwargs = source.model, source.args, source.kwargs
+        self.source, self._passes, self._prior_only = source, passes, prior_only
+        self._keys, self._threads = source.density_keys(prior_only), threading.local()
+        self.model, self.args, self.kwargs = source.function, source.args, source.kwargs
         self.sites = dict(source.traced.shapes)
         self.size = source.traced.size
         self._shape = (self.size,)
-        self.program, left_out = _compile(source, passes)
+        self.program, left_out = _compile(source.traced, self._keys, passes)
         self.residual_causes = {name: primitive for (_, name), primitive in left_out.items()}
         self.residual = tuple(self.residual_causes)
         self._by_jax = Residual(source.traced, list(left_out)) if left_out else None
@@ -127,11 +105,11 @@ class Density:
         points = self._points(xs, 2)
         if not np.isfinite(points).all():
             raise InputError("only finite points can be constrained")
-        return self._site_values.constrain(points, sites)
+        return self.source.constrain(points, sites)
 
     def unconstrain(self, values: Mapping[str, Any], x: Any) -> np.ndarray:
         """`x`, changed so that the named latent sites take the given constrained values."""
-        return self._site_values.unconstrain(values, self._points(x, 1))
+        return self.source.unconstrain(values, self._points(x, 1))
 
     def explain(self, x: Any) -> str | None:
         """Why the value or the gradient at `x` is not finite, or None if both are."""
@@ -146,26 +124,40 @@ class Density:
         for name in switches.keys() - names:
             raise InputError(f"{name!r} is not a pass.{nearest(name, names)}")
         passes = dataclasses.replace(self._passes, **switches)
-        return self if passes == self._passes else Density(self._source, passes)
+        return self if passes == self._passes else Density(self.source, passes, self._prior_only)
 
     @functools.cached_property
     def prior(self) -> "Density":
         """The latent sites' terms alone."""
-        return Density(dataclasses.replace(self._source, prior_only=True), self._passes)
+        return Density(self.source, self._passes, prior_only=True)
 
-    @functools.cached_property
-    def _site_values(self) -> SiteValues:
-        bound = functools.partial(self.model, *self.args, **self.kwargs)
-        return SiteValues(bound, self._source.traced)
+    @property
+    def is_numpyros_potential(self) -> bool:
+        """Whether NumPyro's potential energy of `model` is meant to be minus this density."""
+        return not self._prior_only and not self.source.traced.names("departs")
+
+    def by_jax(self, x: np.ndarray) -> Callable[[Any], Any]:
+        """The density as a JAX function of the flat vector. Use it under `jax.enable_x64`.
+
+        `x` is a point with a finite value, at which NaN in the data is tested for doing harm.
+        """
+        traced = self.source.traced
+        as_written = traced.sum_by_jax(self._keys)
+        with jax.enable_x64():
+            value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
+            if np.isfinite(gradient).all():
+                return as_written
+            filled = with_nan_filled(traced).sum_by_jax(self._keys)
+            return filled if math.isclose(jax.jit(filled)(x), value, rel_tol=1e-12) else as_written
 
     @functools.cached_property
     def _explainer(self) -> Explainer:
-        return Explainer(self._source.traced, self._source.keys)
+        return Explainer(self.source.traced, self._keys)
 
     def facts(self) -> dict[str, Any]:
         """Sizes of the model and of its program, and the seconds that lowering took."""
-        traced = self._source.traced
-        observed = [name for kind, name in traced.positions if kind == "observed"]
+        traced = self.source.traced
+        observed = [name for kind, name in self._keys if kind == "observed"]
         return {
             "observations": sum(math.prod(traced.aval(("term", name)).shape) for name in observed),
             "parameters": self.size,
@@ -178,6 +170,18 @@ class Density:
             "lower_seconds": self._seconds,
         }
 
+    def __copy__(self) -> "Density":
+        return Density(self.source, self._passes, self._prior_only)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Density":
+        """The trace owns its data and never changes, so a copy shares it."""
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jaxpr cannot be pickled, so the model is, and is lowered again on arrival."""
+        model = (self.model, self.args, self.kwargs)
+        return _unpickled, (model, self._passes, self._prior_only, self.sites, _samples(self))
+
     def __repr__(self) -> str:
         shown = [f"{name}{list(shape) or ''}" for name, shape in list(self.sites.items())[:12]]
         sites = ", ".join(shown + ["..."] * (len(self.sites) > 12))
@@ -186,17 +190,34 @@ class Density:
         return f"<Density of {self.size} parameters ({sites}) in {count} instructions{residual}>"
 
 
-def _compile(source: _Source, passes: Passes) -> tuple[Program, dict[Key, str]]:
+def _samples(density: Density) -> list[float]:
+    points = np.sin(np.arange(1, density.size + 1)) * np.array([[0.1], [1.0], [2.0]])
+    return [density.value_and_grad(x)[0] for x in points]
+
+
+def _unpickled(
+    model: tuple[Any, ...], passes: Passes, prior_only: bool, sites: Any, samples: list[float]
+) -> Density:
+    density = Density(TracedModel(*model), passes, prior_only)
+    if density.sites != sites or not np.allclose(_samples(density), samples, rtol=1e-8):
+        raise InputError(
+            "the pickled Density cannot be restored: its model's code, or data that the model "
+            "reads from outside its arguments, have changed since pb.lower. Lower it again."
+        )
+    return density
+
+
+def _compile(traced: Traced, keys: Sequence[Key], passes: Passes) -> tuple[Program, dict[Key, str]]:
     """The program for the terms that the IR can express, and what stops each of the others."""
     f = Builder(passes)
-    lowered = source.traced.lower(f, source.keys)
+    lowered = traced.lower(f, keys)
     check_outputs(lowered.outputs)
     terms: list[Node] = []
     left_out = {}
     for key, value in lowered.outputs.items():
-        if key[0] in ("term", "jacobian") and isinstance(value, Tensor):
+        if key[0] in SUMMED and isinstance(value, Tensor):
             terms.append(value.node)
-        elif key[0] in ("term", "jacobian"):
+        elif key[0] in SUMMED:
             left_out[key] = value.primitive if isinstance(value, Opaque) else "a foreign type"
     result = differentiate(f, terms, lowered.params)
     guards = ["the input is finite, checked as it is copied in"] + [
@@ -204,6 +225,6 @@ def _compile(source: _Source, passes: Passes) -> tuple[Program, dict[Key, str]]:
         for guard in result.guards
     ]
     program = build_program(
-        result.value, result.gradient, source.traced.size, passes, lowered.dead_code, guards
+        result.value, result.gradient, traced.size, passes, lowered.dead_code, guards
     )
     return program, left_out

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from pullback.bayes.tracing.traced import Key, Traced
+from pullback.bayes.tracing.traced import SUMMED, Key, Traced
 from pullback.ir.build import Builder
 from pullback.ir.diagnose import Fault, find_fault
 from pullback.ir.evaluate import evaluate
@@ -22,9 +22,7 @@ class Explainer:
     def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
         self._traced, self._f = traced, Builder(Passes())
         lowered = traced.lower(self._f, keys)
-        terms = {
-            key: term for key, term in lowered.outputs.items() if key[0] in ("term", "jacobian")
-        }
+        terms = {key: term for key, term in lowered.outputs.items() if key[0] in SUMMED}
         native = {key: term.node for key, term in terms.items() if isinstance(term, Tensor)}
         self._params = lowered.params
         self._terms = dict(zip(native, prune(self._f, list(native.values())), strict=True))
@@ -46,9 +44,7 @@ class Explainer:
                     return _sentence("gradient", name, fault)
         for key in self._residual:
             with jax.enable_x64():
-                results = jax.value_and_grad(lambda x, k=key: self._traced.by_jax([k])(x)[0].sum())(
-                    x
-                )
+                results = jax.value_and_grad(self._traced.sum_by_jax([key]))(x)
             for what, result in zip(("log density", "gradient"), results, strict=True):
                 if not np.isfinite(result).all():
                     return f"The {what} of site {key[1]!r}, which JAX evaluates, is not finite."

@@ -19,8 +19,7 @@ class Residual:
     """The sum of some terms. XLA compiles it on the first call."""
 
     def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
-        terms = traced.by_jax(keys)
-        self._compiled = jax.jit(jax.value_and_grad(lambda x: sum(t.sum() for t in terms(x))))
+        self._compiled = jax.jit(jax.value_and_grad(traced.sum_by_jax(keys)))
         self._cpu = jax.devices("cpu")[0]
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from numpyro.infer import MCMC, NUTS, init_to_value
+from numpyro.infer import MCMC, NUTS
 
 from pullback.bayes.density import Density
 from pullback.bayes.posterior import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.errors import InputError
 
 _FIELDS = ("potential_energy", "energy", "accept_prob", "adapt_state.step_size", "num_steps")
 
@@ -24,15 +25,13 @@ def run_xla(
 ) -> Posterior:
     """Run the chains from the given starts, on a device each if there are enough."""
     began = time.perf_counter()
-    first = density.constrain(starts[0][None], list(density.sites))
+    log_density = density.by_jax(starts[0])
     with jax.enable_x64():
         kernel = NUTS(
-            density.model,
+            potential_fn=lambda x: -log_density(x),
             target_accept_prob=settings.target_accept,
             max_tree_depth=settings.max_depth,
             dense_mass=settings.metric == "dense",
-            # NumPyro insists on finding a valid point of its own, even when given the starts.
-            init_strategy=init_to_value(values={name: value[0] for name, value in first.items()}),
         )
         method = _chain_method(settings.chains)
         mcmc = MCMC(
@@ -46,13 +45,16 @@ def run_xla(
         )
         mcmc.run(
             jax.random.key(int(rng.integers(2**31))),
-            *density.args,
             extra_fields=_FIELDS,
-            init_params=_by_site(density, np.stack(starts) if len(starts) > 1 else starts[0]),
-            **density.kwargs,
+            init_params=jax.numpy.asarray(np.stack(starts) if len(starts) > 1 else starts[0]),
         )
         samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
         fields = jax.device_get(mcmc.get_extra_fields(group_by_chain=True))
+        if not np.isfinite(mcmc.last_state.z_grad).all():
+            raise InputError(
+                "XLA's gradient of this model is not finite at a start where the interpreter's is, "
+                'so a chain could not move. Use engine="native".'
+            )
 
     steps = fields["num_steps"].astype(np.int32)
     stats = {
@@ -65,9 +67,10 @@ def run_xla(
         "diverging": fields["diverging"],
         "saturated": steps >= 2**settings.max_depth - 1,
     }
-    thinned = np.s_[:, settings.thin - 1 :: settings.thin]
+    kept = samples[:, settings.thin - 1 :: settings.thin]
+    values = density.constrain(kept.reshape(-1, density.size), sites)
     return Posterior(
-        draws={name: np.array(samples[name][thinned]) for name in sites},
+        draws={name: v.reshape(kept.shape[:2] + v.shape[1:]) for name, v in values.items()},
         stats=stats,
         settings=settings,
         gradients=None,  # NumPyro does not count those of warm-up
@@ -79,12 +82,3 @@ def _chain_method(chains: int) -> str:
     if 1 < chains <= jax.local_device_count():
         return "parallel"
     return "sequential" if jax.default_backend() == "cpu" else "vectorized"
-
-
-def _by_site(density: Density, points: np.ndarray) -> dict[str, jax.Array]:
-    sizes = [int(np.prod(shape)) for shape in density.sites.values()]
-    pieces = np.split(points, np.cumsum(sizes)[:-1], axis=-1)
-    return {
-        name: jax.numpy.asarray(piece.reshape(points.shape[:-1] + tuple(shape)))
-        for (name, shape), piece in zip(density.sites.items(), pieces, strict=True)
-    }

@@ -1,6 +1,7 @@
 """The effect handlers and settings under which a model is run for tracing."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
-from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.distributions import Distribution, Unit, biject_to, constraints
 from numpyro.distributions.util import sum_rightmost
-from numpyro.primitives import Messenger
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pullback.errors import InputError
 
@@ -21,6 +22,8 @@ Site = dict[str, Any]
 
 # NumPyro's handler stack is global, so one model runs at a time.
 _LOCK = threading.RLock()
+_JACOBIAN_OF = "pullback_jacobian_of"
+RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set this site
 
 
 @contextlib.contextmanager
@@ -77,15 +80,36 @@ class _Fixed(Messenger):
             )
 
 
+class _SetLatent(Messenger):
+    """Gives each latent site the value `value_of(site)`, under the name that it ends up with."""
+
+    def __init__(self, model: Callable[[], Any], value_of: Callable[[Site], Any]) -> None:
+        super().__init__(model)
+        self._value_of = value_of
+
+    def process_message(self, message: Site) -> None:
+        if message["type"] == "control_flow":
+            # The body runs cut off from the handlers around it, which rename its sites afterwards.
+            scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
+            substitute = functools.partial(self._in_body, scopes)
+            message["kwargs"]["substitute_stack"].append(("substitute", substitute))
+        elif is_latent(message) and not message.get("_control_flow_done"):
+            message["value"] = self._value_of(message)
+
+    def _in_body(self, scopes: list[Messenger], site: Site) -> Any:
+        if not is_latent(site):
+            return None
+        renamed = dict(site)
+        for scope in scopes:
+            scope.process_message(renamed)
+        if renamed["name"] != site["name"]:
+            site["infer"] = {**site["infer"], RENAMED_OUTSIDE: True}
+        return self._value_of(renamed)
+
+
 def run_model(model: Callable[[], Any], value_of: Callable[[Site], Any]) -> dict[str, Site]:
     """The model's sites, with each latent one set to `value_of(site)`."""
-
-    def substitute(site: Site) -> Any:
-        return value_of(site) if is_latent(site) else None
-
-    return dict(
-        handlers.trace(_Fixed(handlers.substitute(model, substitute_fn=substitute))).get_trace()
-    )
+    return dict(handlers.trace(_Fixed(_SetLatent(model, value_of))).get_trace())
 
 
 def is_latent(site: Site) -> bool:
@@ -125,18 +149,27 @@ def unconstrained_shapes(model: Callable[[], Any]) -> dict[str, tuple[int, ...]]
     return shapes
 
 
-def jacobian_site(name: str) -> str:
-    return f"_{name}_log_det"
-
-
-def constrained(params: Mapping[str, Any], site: Site) -> Any:
-    """The site's value. Its log Jacobian is a factor, so plates, masks and scales apply to it."""
+def constrained(params: Mapping[str, Any], site: Site) -> tuple[Any, Any]:
+    """The site's value, and the log Jacobian of each event, which is None for the identity."""
     free, transform = params[site["name"]], bijection(site)
     if (step := site["infer"].get("_scan_current_index")) is not None:
         free = free[step]
     value = transform(free)
-    if value is not free:
-        log_jacobian = transform.log_abs_det_jacobian(free, value)
-        extra = jnp.ndim(log_jacobian) - jnp.ndim(value) + site["fn"].event_dim
-        numpyro.factor(jacobian_site(site["name"]), sum_rightmost(log_jacobian, extra))
-    return value
+    if value is free or not jnp.size(value):
+        return value, None
+    log_jacobian = transform.log_abs_det_jacobian(free, value)
+    extra = jnp.ndim(log_jacobian) - jnp.ndim(value) + site["fn"].event_dim
+    return value, sum_rightmost(log_jacobian, extra)
+
+
+def send_jacobian(name: str, log_jacobian: Any) -> None:
+    """As a factor, so that plates, masks and scales apply to it as they do in NumPyro.
+
+    Handlers may rename the factor, so `jacobian_owner` reads the site's name from a tag.
+    """
+    unit, infer = Unit(log_jacobian), {"is_auxiliary": True, _JACOBIAN_OF: name}
+    numpyro.sample(f"_{name}_log_det", unit, obs=unit.sample(None), infer=infer)
+
+
+def jacobian_owner(site: Site) -> str | None:
+    return site.get("infer", {}).get(_JACOBIAN_OF)  # type: ignore[no-any-return]

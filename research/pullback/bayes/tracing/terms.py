@@ -1,7 +1,6 @@
 """What one run of a model gives: each site's value and its terms of the log density."""
 
 import copy
-import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from pullback.bayes.tracing.handlers import Site, constrained, is_latent, jacobian_site, run_model
+from pullback.bayes.tracing.handlers import (
+    RENAMED_OUTSIDE,
+    Site,
+    constrained,
+    is_latent,
+    jacobian_owner,
+    run_model,
+    send_jacobian,
+)
 from pullback.bayes.tracing.traced import Key
 from pullback.errors import InputError
 
@@ -21,24 +28,57 @@ _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistributio
 
 
 def model_outputs(model: Callable[[], Any], params: Mapping[str, Any]) -> dict[Key, Any]:
-    sites = run_model(model, functools.partial(constrained, params))
-    jacobians = {jacobian_site(name): name for name in params}
+    log_jacobians = {}
+
+    def value_of(site: Site) -> Any:
+        value, log_jacobian = constrained(params, site)
+        if log_jacobian is not None:
+            log_jacobians[site["name"]] = log_jacobian
+            send_jacobian(site["name"], log_jacobian)
+        return value
+
+    sites = run_model(model, value_of)
+    if not any(site["type"] == "sample" for site in sites.values()):
+        raise InputError(
+            "the function has no sample site, so it has no density. pb.lower takes a NumPyro "
+            "model; for a plain JAX function of parameters, use pb.gradcheck(function, params)."
+        )
     outputs: dict[Key, Any] = {}
     for name, site in sites.items():
         if site["type"] == "deterministic" and isinstance(site["value"], _NUMBERS):
             outputs["value", name] = site["value"]
-        elif name in jacobians:
-            outputs["jacobian", jacobians[name]] = _term(site, site["fn"])
+        elif (owner := jacobian_owner(site)) is not None:
+            outputs["jacobian", owner] = _term(site, site["fn"])
+        elif str(name).endswith("_factor") and (angle := name[:-7] + "_unwrapped") in params:
+            # `CircularReparam` samples from a flat distribution, and adds the prior as a factor.
+            outputs["term", angle] += _term(site, site["fn"])
         elif is_latent(site):
             outputs["value", name] = site["value"]
             outputs["term", name] = _term(site, _unvalidated(site["fn"]))
+            if RENAMED_OUTSIDE in site["infer"]:
+                outputs["departs", name] = True
         elif site["type"] == "sample":
             # NumPyro tests NumPy data with NumPy, which fails on a bound that is a parameter.
             site["value"] = jnp.asarray(site["value"])
             _check_shapes(site)
             outputs["term", name] = _term(site, site["fn"])
             outputs |= _support(site)
+    for name, log_jacobian in log_jacobians.items():
+        if ("jacobian", name) not in outputs:
+            outputs |= _blocked_jacobian(sites[name], log_jacobian)
     return outputs
+
+
+def _blocked_jacobian(site: Site, log_jacobian: Any) -> dict[Key, Any]:
+    """A `block` that exposes a site by name hides its Jacobian's factor, and NumPyro loses it."""
+    name = site["name"]
+    if site.get("_control_flow_done"):
+        raise InputError(
+            f"a block handler exposes site {name!r} of a scan or cond but hides its log Jacobian. "
+            "List the sites to hide, with block(hide=[...])."
+        )
+    scaled = log_jacobian if site["scale"] is None else site["scale"] * log_jacobian
+    return {("jacobian", name): scaled, ("departs", name): True}
 
 
 def _term(site: Site, distribution: dist.Distribution) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
@@ -16,8 +17,10 @@ from pullback.ir.lowering.values import Shape, Tensor, Value
 
 # value: a site's constrained value. jacobian, term: its parts of the log density.
 # observed, inside: an observed site's data, and whether each event of them is in the support.
-Kind = Literal["value", "jacobian", "term", "observed", "inside"]
+# departs: marks a latent site that NumPyro's own potential energy gets wrong.
+Kind = Literal["value", "jacobian", "term", "observed", "inside", "departs"]
 Key = tuple[Kind, str]
+SUMMED = ("jacobian", "term")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Lowered:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """The inputs, of `shapes`, lie end to end in the flat vector, each in C order."""
+
     jaxpr: Any
     shapes: Mapping[str, Shape]
     positions: Mapping[Key, int]
@@ -40,19 +45,34 @@ class Traced:
     def aval(self, key: Key) -> Any:
         return self.jaxpr.out_avals[self.positions[key]]
 
+    def names(self, kind: Kind) -> list[str]:
+        """The sites that have an output of this kind, in the model's order."""
+        return [name for own, name in self.positions if own == kind]
+
     def split(self, x: Any) -> dict[str, Any]:
-        """A flat vector, of NumPy or of JAX, by site."""
-        pieces, start = {}, 0
+        """Flat vectors, along the last axis of a NumPy or JAX array, by site."""
+        return {
+            name: x[..., span].reshape(x.shape[:-1] + tuple(self.shapes[name]))
+            for name, span in self._spans().items()
+        }
+
+    def join(self, pieces: Mapping[str, Any]) -> np.ndarray:
+        """One flat vector from every site's piece."""
+        return np.concatenate([np.ravel(pieces[name]) for name in self.shapes], dtype=np.float64)
+
+    def _spans(self) -> dict[str, slice]:
+        spans, start = {}, 0
         for name, shape in self.shapes.items():
-            pieces[name] = x[start : (start := start + math.prod(shape))].reshape(shape)
-        return pieces
+            spans[name] = slice(start, start := start + math.prod(shape))
+        return spans
 
     def lower(self, f: Builder, keys: Sequence[Key]) -> Lowered:
-        inputs, start = [], 0
-        for name, shape in self.shapes.items():
+        inputs = []
+        for name, span in self._spans().items():
             with f.at(Origin(name)):
-                inputs.append(Tensor(f.param(start, math.prod(shape)), shape))
-            start += math.prod(shape)
+                inputs.append(
+                    Tensor(f.param(span.start, span.stop - span.start), self.shapes[name])
+                )
         wanted = {
             self.positions[kind, name]: Origin(
                 name, Stage.CONSTRAIN if kind in ("value", "jacobian") else Stage.FORWARD
@@ -71,6 +91,11 @@ class Traced:
             return [results[self.positions[key]] for key in keys]
 
         return outputs
+
+    def sum_by_jax(self, keys: Sequence[Key]) -> Callable[[Any], Any]:
+        """The sum of the parts of the log density among `keys`, as `by_jax` gives them."""
+        terms = self.by_jax([key for key in keys if key[0] in SUMMED])
+        return lambda x: sum(map(jnp.sum, terms(x)), 0.0)
 
 
 def trace(

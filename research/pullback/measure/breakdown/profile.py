@@ -13,12 +13,14 @@ from pullback.bayes.density import Density, lower
 from pullback.errors import InputError
 from pullback.ir.graph import Stage
 from pullback.ir.machine import Machine
+from pullback.measure.agreement import compare
 from pullback.measure.breakdown.parts import in_microseconds, looped, time_parts
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient
 from pullback.measure.timer import Contender, time_contenders, timed
 
 PROBES = 16
+_EPSILON = float(np.finfo(np.float64).eps)
 
 
 def profile(
@@ -37,25 +39,20 @@ def profile(
     if isinstance(density, BoundModel):
         density = lower(density)
     if not isinstance(density, Density):
-        raise InputError("profile takes a density: pb.profile(pb.lower(model, *args))")
+        raise InputError(
+            "profile takes the density of a NumPyro model: pb.profile(pb.lower(model, *args))"
+        )
     if not density.size:
         raise InputError("the model has no latent site, so there is no gradient to profile")
     probes = _probe_points(density, seed) if points is None else _checked(density, points)
     first = timed(lambda: density.value_and_grad(probes[0]))[1]
-    values, gradients = map(np.array, zip(*map(density.value_and_grad, probes), strict=True))
     contenders = {
         "interpreter": looped(Machine(density.program), probes),
         "interpreter_call": _per_call(density.value_and_grad, probes),
     }
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        try:
-            xla = XlaGradient(density, probes)
-        except (RuntimeError, TypeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"the interpreter runs this model, but NumPyro, the baseline, does not: {cause}"
-            ) from error
-        xla_values, xla_gradients = xla.results()
+        xla = XlaGradient(density, probes)
+        agreement = _agreement(density, xla, probes)
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}
         timings = time_contenders(contenders, seconds=seconds)
     parts = time_parts(density, probes, seconds / 10)
@@ -81,9 +78,7 @@ def profile(
             "first_gradient_seconds": facts["lower_seconds"] + first,
             "xla_initialize_seconds": xla.initialize_seconds,
             "xla_compile_seconds": xla.compile_seconds,
-            "value_difference": _difference(values, xla_values),
-            "gradient_difference": _difference(gradients, xla_gradients),
-            "xla_is_finite": bool(np.isfinite(xla_values).all() & np.isfinite(xla_gradients).all()),
+            **agreement,
             "stages": _stages(parts, native["us"], whole["us"]),
             "sites": parts["site"],
             "kinds": parts["kind"],
@@ -91,7 +86,7 @@ def profile(
             "rounds": len(timings["xla"].samples),
             "core": timings["xla"].core,
             "jax": jax.__version__,
-            "notes": [],
+            "notes": xla.notes,
             "listing": str(density.program) if listing else None,
         }
     )
@@ -133,11 +128,25 @@ def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str
     ]
 
 
-def _difference(ours: np.ndarray, theirs: np.ndarray) -> float | None:
-    """The largest error over 1 + magnitude, where NumPyro has a number."""
-    known = np.isfinite(theirs)
-    errors = np.abs(ours[known] - theirs[known]) / (1 + np.abs(theirs[known]))
-    return float(errors.max()) if known.any() else None
+def _agreement(density: Density, xla: XlaGradient, points: np.ndarray) -> dict[str, Any]:
+    """The largest differences where XLA has a number, and whether rounding explains them all."""
+    split, comparisons, finite = density.source.traced.split, [], True
+    for x in points:
+        value, gradient = density.value_and_grad(x)
+        expected = xla.evaluate(point := split(x))
+        finite &= all(np.isfinite(each).all() for each in (expected[0], *expected[1].values()))
+        comparisons += compare((value, split(gradient)), expected, xla.evaluate, point, _EPSILON)
+
+    def largest(of_value: bool) -> float | None:
+        own = (each.difference for each in comparisons if (each.tensor is None) == of_value)
+        return max((difference for difference in own if difference is not None), default=None)
+
+    return {
+        "value_difference": largest(of_value=True),
+        "gradient_difference": largest(of_value=False),
+        "xla_is_finite": finite,
+        "passed": all(each.agrees for each in comparisons),
+    }
 
 
 def _usable(density: Density, x: np.ndarray) -> bool:

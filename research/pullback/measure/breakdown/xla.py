@@ -1,6 +1,6 @@
 """The baseline: NumPyro's own potential, differentiated and compiled by XLA."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,36 +10,50 @@ from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model
 
 from pullback.bayes.density import Density
+from pullback.measure.agreement import Evaluation, Tensors
 from pullback.measure.timer import timed
 
 
 class XlaGradient:
-    """On the CPU, at the given points. Make and use it under `jax.enable_x64`."""
+    """On the CPU, at the given points. Make and use it under `jax.enable_x64`.
+
+    Where NumPyro cannot give the density, the traced model stands in, and `notes` says why.
+    """
 
     def __init__(self, density: Density, points: np.ndarray) -> None:
         self._sites = density.sites
-        ends = np.cumsum([math.prod(shape) for shape in self._sites.values()])
-        pieces = zip(self._sites.items(), np.hsplit(points, ends), strict=False)
-        stacked = {name: piece.reshape(len(points), *shape) for (name, shape), piece in pieces}
+        self.notes: list[str] = []
+        stacked = density.source.traced.split(points)
         self._stacked = jax.device_put(stacked)
         self._points = [
             jax.device_put({name: rows[i] for name, rows in stacked.items()})
             for i in range(len(points))
         ]
-        start = density.constrain(points[:1], list(self._sites))
-        info, self.initialize_seconds = timed(
-            lambda: initialize_model(
-                jax.random.key(0),
-                density.model,
-                init_strategy=init_to_value(values={name: row[0] for name, row in start.items()}),
-                model_args=density.args,
-                model_kwargs=density.kwargs,
-                validate_grad=False,
-            )
-        )
-        self._value_and_grad = jax.value_and_grad(info.potential_fn)
+        potential, self.initialize_seconds = timed(lambda: self._potential(density, points[0]))
+        self._value_and_grad = jax.value_and_grad(potential)
         self._once, self._loop = jax.jit(self._value_and_grad), jax.jit(self._repeat)
         self.compile_seconds = timed(lambda: self.per_call(1))[1]
+
+    def _potential(self, density: Density, x: np.ndarray) -> Callable[[Tensors], Any]:
+        cause = "its potential energy for this model is another function"
+        if density.is_numpyros_potential:
+            start = density.constrain(x[None], list(self._sites))
+            try:
+                info = initialize_model(
+                    jax.random.key(0),
+                    density.model,
+                    init_strategy=init_to_value(values={n: row[0] for n, row in start.items()}),
+                    model_args=density.args,
+                    model_kwargs=density.kwargs,
+                    validate_grad=False,
+                )
+                return info.potential_fn  # type: ignore[no-any-return]
+            except Exception as error:  # the model's own code runs, on other kinds of array
+                first_line = str(error).strip().partition("\n")[0].rstrip(".")
+                cause = f"it fails with {type(error).__name__}: {first_line}"
+        self.notes.append(f"XLA runs the model as Pullback traced it, and not NumPyro's: {cause}.")
+        by_jax = density.by_jax(x)
+        return lambda point: -by_jax(jnp.concatenate([jnp.ravel(point[n]) for n in self._sites]))
 
     def _repeat(self, stacked: dict[str, jax.Array], count: jax.Array) -> Any:
         """The point changes and every result is added up, so that XLA can hoist or drop nothing."""
@@ -58,8 +72,7 @@ class XlaGradient:
         for i in range(count):
             jax.block_until_ready(self._once(self._points[i % len(self._points)]))
 
-    def results(self) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and its flat gradient at each point."""
-        pairs = [self._once(point) for point in self._points]
-        slopes = [np.concatenate([np.ravel(g[name]) for name in self._sites]) for _, g in pairs]
-        return -np.array([value for value, _ in pairs]), -np.array(slopes)
+    def evaluate(self, point: Tensors) -> Evaluation:
+        """The log density and its gradient."""
+        value, gradient = self._once(jax.device_put(point))
+        return -float(value), {name: -np.asarray(g) for name, g in gradient.items()}

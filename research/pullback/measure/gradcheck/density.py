@@ -5,42 +5,39 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from numpyro.infer.util import potential_energy
 
+from pullback.bayes.density import Density
 from pullback.errors import InputError
 from pullback.measure.agreement import Tensors
 from pullback.measure.gradcheck.objective import Objective, of_function
 
 
-def density_objectives(density: Any, point: Any, seed: int) -> dict[str, Objective]:
+def density_objectives(density: Density, point: Any, seed: int) -> dict[str, Objective]:
     """`point` is unconstrained: a flat vector, a dict of sites, or None for a seeded one."""
-    ends = np.cumsum([math.prod(shape) for shape in density.sites.values()])
-
-    def split(flat: np.ndarray) -> Tensors:
-        pieces = zip(density.sites.items(), np.split(np.array(flat), ends[:-1]), strict=True)
-        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
-
-    def join(tensors: Mapping[str, Any]) -> np.ndarray:
-        return np.concatenate([np.ravel(tensors[name]) for name in density.sites], dtype=float)
-
+    if not density.size:
+        raise InputError("the model has no latent site, so there is no gradient to check")
+    split, join = density.source.traced.split, density.source.traced.join
     if point is None:
         point = _finite_point(density, np.random.default_rng(seed))
     elif isinstance(point, Mapping) and point.keys() == density.sites.keys():
         point = join(point)
     if isinstance(point, Mapping) or np.shape(point) != (density.size,):
         raise InputError(f"a point is a vector of {density.size} or a dict like {density.sites}")
-    everything = split(np.asarray(point, np.float64))
+    everything = split(x := np.array(point, np.float64))
     start = {name: tensor for name, tensor in everything.items() if tensor.size}
 
     def evaluate(tensors: Tensors) -> tuple[float, np.ndarray]:
         return density.value_and_grad(join(everything | tensors))
 
-    def log_density(tensors: Tensors) -> Any:
-        return -potential_energy(density.model, density.args, density.kwargs, everything | tensors)
-
     if not math.isfinite(evaluate(start)[0]):
-        raise InputError(f"there is no gradient at this point: {density.explain(join(everything))}")
+        raise InputError(f"there is no gradient at this point: {density.explain(x)}")
+    by_jax = density.by_jax(x)
+
+    def log_density(tensors: Tensors) -> Any:
+        return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
+
     return {
         "XLA": of_function(log_density, OrderedDict(start), "float64"),
         "interpreter": Objective(
@@ -52,7 +49,7 @@ def density_objectives(density: Any, point: Any, seed: int) -> dict[str, Objecti
     }
 
 
-def _finite_point(density: Any, rng: np.random.Generator) -> np.ndarray:
+def _finite_point(density: Density, rng: np.random.Generator) -> np.ndarray:
     for radius in np.repeat([1.0, 0.1, 2.0], 30):
         point = rng.uniform(-radius, radius, density.size)
         if math.isfinite(density.value_and_grad(point)[0]):
