@@ -6,8 +6,8 @@ from scipy.special import expit, log_softmax
 
 from pullback import InputError
 from pullback.models.cnn import convolution, from_torch, network
-from pullback.models.cnn.architecture import build
-from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
+from pullback.models.cnn.architecture import Architecture, Stage, build
+from pullback.models.cnn.layers import Conv, Dense, Dropout, Features, Layer, Pool
 from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.gradcheck import EVERY_KIND, targets
 
@@ -100,31 +100,37 @@ def test_the_gradient_check_network_uses_every_layer_kind_and_method():
         for s in stages
         if s.layer.kind == "conv"
     } == set(convolution.Method.__args__)
-    assert "ffi_call" in str(jax.make_jaxpr(targets(None)["fast"][0])(targets(None)["fast"][1]))
 
 
-def test_fast_path_equals_the_reference_and_finite_differences():
-    (plain, params), (fast, _) = targets(None).values()
-    rng = np.random.default_rng(0)
-    params = {name: value.astype(float) for name, value in params.items()}
-    with jax.enable_x64(True):
-        fast = jax.jit(jax.value_and_grad(fast))
-        value, gradient = jax.device_get(fast(params))
-        wanted_value, wanted = jax.device_get(jax.jit(jax.value_and_grad(plain))(params))
-        assert value == pytest.approx(wanted_value, rel=1e-12)
-        for name, tensor in params.items():
-            assert np.abs(wanted[name]).max() > 1e-6
-            np.testing.assert_allclose(gradient[name], wanted[name], atol=1e-12)
-            step = 1e-7 * rng.normal(size=tensor.shape)
-            up, down = (float(fast({**params, name: tensor + s})[0]) for s in (step, -step))
-            assert (up - down) / 2 == pytest.approx(np.vdot(gradient[name], step), 1e-4, 1e-15)
+def test_only_the_reference_path_lowers_for_a_gpu_without_a_native_kernel():
+    [(paths, params)] = targets(None).values()
+    plain, fast = (
+        jax.jit(jax.grad(loss)).trace(params).lower(lowering_platforms=("cuda",)).as_text()
+        for loss in paths.functions.values()
+    )
+    assert plain.count("stablehlo.convolution") == 4 * 3 - 1
+    assert "stablehlo.custom_call" in fast and "stablehlo.custom_call" not in plain
 
 
-def test_the_reference_path_lowers_for_a_gpu_to_its_own_convolution():
-    loss, params = targets(None)["reference"]
-    program = jax.jit(jax.grad(loss)).trace(params).lower(lowering_platforms=("cuda",)).as_text()
-    assert program.count("stablehlo.convolution") == 4 * 3 - 1
-    assert "pullback.models.kernels" not in program
+def test_a_new_kind_of_layer_needs_only_its_own_class():
+    class Gain(Layer):
+        def parameter_shapes(self, shape):
+            return {"gain": shape[-1:]}
+
+        def init(self, shape, rng, scheme):
+            return {"gain": np.full(shape[-1:], 3, np.float32)}
+
+        def apply(self, params, x, context):
+            return Features(x.laid_out(batch_last=False) * params["gain"])
+
+    conv, head = build(CnnSettings(layers=(Conv(channels=2),), input_size=5), 1, 3).stages
+    net = Architecture((conv, Stage("gain1", Gain(), conv.output, conv.output), head))
+    params, x = network.init(net, 0), np.ones((4, 5, 5, 1), "f4")
+    assert {name: value.shape for name, value in params.items()} == net.shapes
+    assert net.frozen("dense") == ("conv1", "gain1")
+    apply = jax.jit(network.apply, static_argnums=0)
+    without = apply(Architecture((conv, head)), params, x)
+    np.testing.assert_allclose(apply(net, params, x), 3 * without, rtol=1e-5)
 
 
 def test_frozen_layers_have_no_backward_pass():

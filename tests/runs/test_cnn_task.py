@@ -223,6 +223,7 @@ def test_a_missing_gpu_is_bad_input(cli, tmp_path, monkeypatch):
     assert done.returncode == 2 and "no GPU" in done.stderr
 
 
+@pytest.mark.slow
 def test_gradcheck_command(cli):
     done = cli("gradcheck", "cnn")
     assert done.exit_code == 0 and "conv2.weight" in done.stdout

@@ -2,12 +2,16 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import pullback as pb
+from pullback.models.transformer import reference
 from pullback.train import checkpoint
+from pullback.train.language.sources import from_checkpoint
 
 TINY = {
     "model.n_layer": 1,
@@ -142,10 +146,36 @@ def test_the_benchmark_of_a_run_clamps_its_window(trained, cli, monkeypatch):
         assert report[name]["tokens_per_second"] * report[name]["ms"] == pytest.approx(1e3 * tokens)
 
 
-def test_the_gradient_check_passes_both_paths(cli):
-    done = cli("gradcheck", "transformer")
-    assert done.exit_code == 0
-    assert "reference" in done.stdout and "fast" in done.stdout
+def test_a_run_on_the_reference_path_evaluates_and_generates_on_it(tmp_path, monkeypatch, cli):
+    monkeypatch.setattr(reference, "feed_forward", lambda w, x: 30 * x @ w["ffn.up"])
+    (tmp_path / "text.txt").write_text(SENTENCE * 20)
+    # No other test compiles this shape, so the edit stays out of their programs.
+    keys = TINY | {"model.fast": False, "model.rope_base": 77, "data.path": tmp_path / "text.txt"}
+    run = pb.run("transformer", keys | {"train.steps": 10}, out=tmp_path / "run")
+    ids = list(b"the <b>[red]cat sat. ")
+    for _ in range(4):
+        ids.append(int(run.model.logits(ids[-16:], fast=False)[-1].argmax()))
+    model = pb.language_model(run.path)
+    assert list(model.generate_ids(ids[:-4], tokens=4, temperature=0)) == ids[-4:]
+    assert (
+        list(replace(model, fast=True).generate_ids(ids[:-4], tokens=4, temperature=0)) != ids[-4:]
+    )
+
+    (tmp_path / "new.txt").write_bytes(window := SENTENCE.encode()[:17])
+    expected = -log_softmax(model.logits(list(window[:16])), 1)[range(16), list(window[1:])].mean()
+    done = cli("evaluate", run.path, "--data", tmp_path / "new.txt", "--json")
+    assert json.loads(done.stdout)["loss"] == pytest.approx(expected, rel=1e-4)
+
+    saved = checkpoint.latest(run.path)
+    del saved.metadata["fast"]  # as the first release wrote it
+    assert not from_checkpoint(saved).fast
+
+
+@pytest.mark.slow
+def test_the_small_model_is_checked_on_three_paths_with_every_native_kernel(cli):
+    report = json.loads(cli("gradcheck", "transformer", "--json").stdout)
+    assert report["passed"] and "projection.backward" in report["notes"][0]
+    assert {probe["target"] for probe in report["probes"]} == {"reference", "fast", "decoding"}
 
 
 @pytest.mark.slow

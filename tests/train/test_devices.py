@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from pullback.train import devices
@@ -32,6 +34,14 @@ assert jax.jit(jax.shard_map(body, mesh=mesh, **specs))(np.arange(2.0)) == 1
 def test_a_batch_is_split_over_no_more_cores_than_help(monkeypatch, cores, batch, expected):
     monkeypatch.setattr(devices, "usable_cores", lambda: cores)
     assert devices._cpu_devices(batch, 2) == expected
+
+
+def test_a_gpu_gets_no_cpu_kernel_or_option_and_infers_in_full_precision(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    backend, x = devices.default_backend(), np.ones((2, 2), np.float32)
+    assert not (backend.cpu_kernels or backend.native_attention or backend.native_matmul)
+    assert not backend.compiler_options
+    assert "HIGHEST" in backend.jit_inference(lambda x: x @ x).lower(x).as_text()
 
 
 @pytest.mark.slow

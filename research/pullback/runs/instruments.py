@@ -8,6 +8,7 @@ from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.config_sources import Overrides, builtin_configs, is_model_file, run_folder_of
 from pullback.runs.registry import TASKS, required, task_named
+from pullback.train.settings import TrainSettings
 
 
 def profile_source(source: str, overrides: Sequence[str], out: str | None) -> Result:
@@ -37,7 +38,14 @@ def check_config(source: str, overrides: Sequence[str], **options: Any) -> Resul
         config = load_config({"task": "profile", "model.source": source}, overrides)
     else:
         config = load_config(source, overrides)
-    return check_targets(_targets(config.task, config, source), checked)
+    targets = _targets(config.task, config, source)
+    if not isinstance(train := getattr(config, "train", None), TrainSettings):
+        return check_targets(targets, checked)
+
+    from pullback.train.devices import placed
+
+    with placed(train):
+        return check_targets(targets, checked)
 
 
 def bench(source: str, overrides: Overrides = None) -> Result:

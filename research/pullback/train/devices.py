@@ -1,13 +1,15 @@
-"""The devices that a batch is split over."""
+"""The one place that chooses devices, and the precision and kernels that suit them."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from llvmlite import binding as llvm
 
 from pullback.errors import InputError
 from pullback.progress import notify
@@ -18,6 +20,63 @@ AXIS = "batch"
 _MOST_CPU_DEVICES = 16  # each holds a copy of the weights and repeats the update
 _PATIENCE = 30 * 24 * 3600  # seconds
 _NEWEST_JAX_WITH_FLAGS = (0, 12)
+# The attention kernel runs on one core of a device, about three times as fast as XLA's does there.
+_MOST_CORES_FOR_ATTENTION = 4
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a network's programs should be made of on some devices. Tasks ask this, never JAX.
+
+    Attributes:
+        cpu_kernels: Whether to use what is written for a CPU, such as the CNNs' fast path.
+        native_attention: Whether Pullback's attention kernel beats XLA here.
+        native_matmul: Likewise its matrix product.
+        compiler_options: For XLA. They apply per program, not to the process.
+        inference_precision: Of matrix products. A GPU's default rounds factors to 10 bits, which
+            moves logits in their third digit.
+    """
+
+    cpu_kernels: bool
+    native_attention: bool
+    native_matmul: bool
+    compiler_options: dict[str, Any]
+    inference_precision: str | None
+
+    def jit_inference(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """`jax.jit` for evaluation, prediction and generation."""
+        precise = jax.default_matmul_precision(self.inference_precision)(function)
+        return jax.jit(precise, compiler_options=self.compiler_options, **options)
+
+
+def backend(mesh: Mesh) -> Backend:
+    """For training. All processes must call this, and get one answer: they compile one program."""
+    features = llvm.get_host_cpu_features()
+    avx2_only = features.get("avx2", False) and not features.get("avx512f", False)
+    cores, avx2 = zip(*processes.gather(mesh, [usable_cores(), avx2_only]), strict=True)
+    return _backend(mesh.devices.flat[0].platform, max(cores) / len(mesh.local_devices), all(avx2))
+
+
+def default_backend() -> Backend:
+    """For work outside training, which runs on JAX's default device with every core."""
+    return _backend(jax.default_backend(), usable_cores(), avx2_only=False)
+
+
+def _backend(platform: str, cores_per_device: float, avx2_only: bool) -> Backend:
+    if platform != "cpu":
+        return Backend(False, False, False, compiler_options={}, inference_precision="highest")
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    # A loop split over threads would wait for a busy core. The split also depends on the number of
+    # cores, so it would give processes different programs.
+    if cores_per_device <= 1 or jax.process_count() > 1:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return Backend(
+        cpu_kernels=True,
+        native_attention=cores_per_device <= _MOST_CORES_FOR_ATTENTION,
+        native_matmul=avx2_only and cores_per_device <= 1,  # it is sized for AVX2's registers
+        compiler_options=options,
+        inference_precision=None,
+    )
 
 
 def connect(settings: TrainSettings, split_cpu: bool = True, fewest_rows: int = 2) -> Mesh:
@@ -61,9 +120,24 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cores_per_device(mesh: Mesh) -> float:
-    """The most that any process has, since all of them must compile one program."""
-    return max(processes.gather(mesh, [usable_cores()]))[0] / len(mesh.local_devices)
+def rows_per_device(mesh: Mesh, settings: TrainSettings) -> int:
+    """Each device's share of a batch, padding included."""
+    return -(-settings.batch_size // mesh.size)
+
+
+def runnable_here(settings: TrainSettings) -> TrainSettings:
+    """With any device in place of a GPU that is asked for, so that its run can be checked anywhere.
+
+    JAX prefers a GPU where there is one, and a GPU's kernels do not depend on the number in use.
+    """
+    if settings.device != "gpu":
+        return settings
+    return settings.model_copy(update={"device": "auto", "devices": None})
+
+
+def placed(settings: TrainSettings) -> contextlib.AbstractContextManager[Any]:
+    """Send work that has no mesh to the kind of device that would train."""
+    return jax.default_device("cpu") if settings.device == "cpu" else contextlib.nullcontext()
 
 
 def require_memory(mesh: Mesh, needed: float, what: str, advice: str) -> None:
@@ -75,18 +149,6 @@ def require_memory(mesh: Mesh, needed: float, what: str, advice: str) -> None:
             f"{what} need over {needed / 1e9:,.0f} GB, and this machine has "
             f"{memory / 1e9:.0f} GB. {advice}"
         )
-
-
-def compiler_options(platform: str, one_core: bool = False) -> dict[str, Any]:
-    """XLA options for this kind of device. They apply per program, not to the process."""
-    if platform != "cpu":
-        return {}
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    # A loop split over threads would wait for a busy core. The split also depends on the number of
-    # cores, so it would give processes different programs.
-    if one_core or jax.process_count() > 1:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return options
 
 
 def _find(kind: str) -> list[Any]:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pullback.errors import InputError
 from pullback.train import optimizer
 from pullback.train.batches import Batch, Share
-from pullback.train.devices import AXIS, compiler_options, cores_per_device
+from pullback.train.devices import AXIS, backend, rows_per_device
 from pullback.train.problem import Loss, Params
 from pullback.train.settings import TrainSettings
 
@@ -52,10 +52,10 @@ class Stepper:
         self._loss, self._settings, self._mesh, self._outer = loss, settings, mesh, outer
         self._whole, self._split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
         self._local_devices = len(mesh.local_devices)
-        self._options = compiler_options(mesh.devices.flat[0].platform, cores_per_device(mesh) <= 1)
+        self._options = backend(mesh).compiler_options
         self._names: list[str] = []  # of the metrics, known once the loss has been traced
 
-        rows = -(-settings.batch_size // mesh.size) * mesh.size
+        rows = rows_per_device(mesh, settings) * mesh.size
         place = (jax.process_index(), jax.process_count())
         self.share = Share(rows * settings.accumulate, *place)
         self.evaluation_share = Share(rows, *place)

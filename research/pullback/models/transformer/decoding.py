@@ -15,6 +15,8 @@ from pullback.models.transformer.reference import (
 )
 from pullback.models.transformer.shape import Shape
 
+_STEPS = 4
+
 Cache = list[tuple[jax.Array, jax.Array]]
 """Each layer's keys and values, (K, capacity, H). Entries past the position are never read."""
 
@@ -57,6 +59,30 @@ def step(
         x_D += mixed_KGH.reshape(-1) @ weights["attention.out"]
         x_D += feed_forward(weights, rms_norm(x_D, weights["ffn.norm"], shape))
     return rms_norm(x_D, params["norm"], shape) @ output_matrix(params), updated
+
+
+def token_losses(
+    params: Params, tokens_BT: jax.Array, targets_BT: jax.Array, shape: Shape
+) -> jax.Array:
+    """The other paths' cross-entropy (B, T), to compare with them, by `prefill` and then `step`."""
+    length = tokens_BT.shape[1]
+    prompt = max(1, length - _STEPS)
+
+    def advance(cache: Cache, inputs: tuple[jax.Array, jax.Array]) -> tuple[Cache, jax.Array]:
+        logits_V, cache = step(params, cache, *inputs, shape)
+        return cache, logits_V
+
+    def logits(tokens_T: jax.Array) -> jax.Array:
+        # What follows the prompt stands for padding, which the steps must not see in the cache.
+        padded_T = tokens_T.at[prompt:].set(0)
+        first_TV, cache = jax.vmap(
+            lambda seen: prefill(params, padded_T, seen, shape, length + 1), out_axes=(0, None)
+        )(jnp.arange(prompt) + 1)
+        _, rest_TV = jax.lax.scan(advance, cache, (tokens_T[prompt:], jnp.arange(prompt, length)))
+        return jnp.concatenate([first_TV, rest_TV])
+
+    log_p_BTV = jax.nn.log_softmax(jax.vmap(logits)(jnp.asarray(tokens_BT)))
+    return -jnp.take_along_axis(log_p_BTV, targets_BT[..., None], axis=-1)[..., 0]
 
 
 def _store(cache_KSH: jax.Array, new_K1H: jax.Array, position: jax.Array) -> jax.Array:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from pullback.errors import InputError
-from pullback.models.transformer import decoding
+from pullback.models.transformer import decoding, reference
 from pullback.models.transformer.shape import Shape
-from pullback.train.devices import compiler_options
+from pullback.train.devices import default_backend
 from pullback.train.language.sampling import Sampling, choose
 from pullback.train.problem import Params
 
@@ -48,12 +48,26 @@ class Decoder:
     def _fill(self, most: int) -> None:
         window = self.tokens[-most:]
         self._position = len(window)
-        padded = np.zeros(_bucket(len(window), _SMALLEST_PROMPT, self._capacity), np.int32)
-        padded[: len(window)] = window
+        padded = _padded(window, self._capacity)
         logits, self._cache = self._prefill(
             self._params, padded, np.int32(len(window)), self._shape, self._capacity
         )
         self.logits = np.asarray(logits)
+
+
+class ReferenceDecoder:
+    """A `Decoder` on the reference path, which has no cache: each token recomputes the window."""
+
+    def __init__(self, params: Params, shape: Shape, prompt: Sequence[int], longest: int) -> None:
+        self._params, self._shape, self.tokens = params, shape, list(prompt[:-1])
+        self.append(prompt[-1])
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        window = self.tokens[-self._shape.block_size :]
+        padded = _padded(window, self._shape.block_size)
+        last = np.int32(len(window) - 1)
+        self.logits = np.asarray(_compiled_reference()(self._params, padded, last, self._shape))
 
 
 def generate(
@@ -62,12 +76,14 @@ def generate(
     prompt: Sequence[int],
     sampling: Sampling,
     vocabulary: int | None = None,
+    fast: bool = True,
 ) -> Iterator[int]:
     """The ids that follow `prompt`, all below `vocabulary`. `params` should be on the device."""
     if not sampling.tokens:
         return
     rng = np.random.default_rng(sampling.seed)
-    decoder = Decoder(params, shape, prompt, len(prompt) + sampling.tokens - 1)
+    longest = len(prompt) + sampling.tokens - 1
+    decoder = (Decoder if fast else ReferenceDecoder)(params, shape, prompt, longest)
     for remaining in reversed(range(sampling.tokens)):
         logits = decoder.logits[:vocabulary]
         if not np.isfinite(logits.max()):
@@ -77,6 +93,12 @@ def generate(
             decoder.append(token)
 
 
+def _padded(window: Sequence[int], most: int) -> np.ndarray:
+    padded = np.zeros(_bucket(len(window), _SMALLEST_PROMPT, most), np.int32)
+    padded[: len(window)] = window
+    return padded
+
+
 def _bucket(length: int, least: int, most: int) -> int:
     """A power of two that holds `length`, so that few shapes are ever compiled."""
     return min(max(1 << (length - 1).bit_length(), least), most)
@@ -84,13 +106,19 @@ def _bucket(length: int, least: int, most: int) -> int:
 
 @functools.cache
 def _compiled() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    exact = jax.default_matmul_precision("highest")  # a GPU would round the factors
-
     def step(params: Params, cache: decoding.Cache, inputs: jax.Array, shape: Shape) -> Any:
         return decoding.step(params, cache, inputs[0], inputs[1], shape)
 
-    options = compiler_options(jax.default_backend())
+    jit = default_backend().jit_inference
     return (
-        jax.jit(exact(decoding.prefill), static_argnums=(3, 4), compiler_options=options),
-        jax.jit(exact(step), static_argnums=3, donate_argnums=1, compiler_options=options),
+        jit(decoding.prefill, static_argnums=(3, 4)),
+        jit(step, static_argnums=3, donate_argnums=1),
     )
+
+
+@functools.cache
+def _compiled_reference() -> Callable[..., Any]:
+    def logits(params: Params, tokens: jax.Array, position: jax.Array, shape: Shape) -> jax.Array:
+        return reference.logits(params, tokens[None], shape)[0, position]
+
+    return default_backend().jit_inference(logits, static_argnums=3)

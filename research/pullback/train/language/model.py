@@ -4,9 +4,10 @@ import itertools
 import json
 import os
 import shutil
+import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from pullback.errors import InputError
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.settings import validated
+from pullback.train.checkpoint import Checkpoint
+from pullback.train.devices import default_backend
 from pullback.train.language import generation, llama_format
 from pullback.train.language.sampling import Sampling
 from pullback.train.problem import Params
@@ -31,10 +34,7 @@ _PLAIN_TOKENIZER_CONFIG = {
     "clean_up_tokenization_spaces": False,
     "model_input_names": ["input_ids", "attention_mask"],
 }
-_logits = {
-    True: jax.jit(fast.logits, static_argnums=2),
-    False: jax.jit(reference.logits, static_argnums=2),
-}
+_PATHS: dict[bool, Any] = {True: fast, False: reference}
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +44,7 @@ class LanguageModel:
     Attributes:
         special_ids: A published model's start, end and padding tokens, as its config names them.
         companions: Its other small files, such as the chat template, which an export carries on.
+        fast: False if it was trained on the reference path, which it then also computes with.
     """
 
     shape: Shape
@@ -51,6 +52,7 @@ class LanguageModel:
     read_weights: Callable[[], Params]
     special_ids: Mapping[str, Any] = field(default_factory=dict)
     companions: Mapping[str, bytes] = field(default_factory=dict)
+    fast: bool = True
 
     def __post_init__(self) -> None:
         if self.tokenizer.size > self.shape.vocab_size:
@@ -86,16 +88,23 @@ class LanguageModel:
         sampling = validated(Sampling, options, "generate")
         ids = self._prompt_ids(prompt)
         ends = np.ravel(self.special_ids.get("eos_token_id", [])).tolist()
-        tokens = generation.generate(self.params, self.shape, ids, sampling, self.tokenizer.size)
+        tokens = generation.generate(
+            self.params, self.shape, ids, sampling, self.tokenizer.size, self.fast
+        )
         return itertools.takewhile(lambda token: token not in ends, tokens)
 
-    def logits(self, prompt: str | Sequence[int], fast: bool = True) -> np.ndarray:
+    def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
         """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""
         ids = self._prompt_ids(prompt)
         if len(ids) > self.shape.block_size:
             raise InputError(f"{len(ids):,} tokens exceed block_size, {self.shape.block_size:,}")
-        with jax.default_matmul_precision("highest"):  # a GPU would round the factors
-            return np.asarray(_logits[fast](self.params, np.array([ids], np.int32), self.shape))[0]
+        compiled = _compiled(_PATHS[self.fast if fast is None else fast].logits)
+        return np.asarray(compiled(self.params, np.array([ids], np.int32), shape=self.shape))[0]
+
+    def token_losses(self, tokens_BT: np.ndarray, targets_BT: np.ndarray) -> np.ndarray:
+        """The cross-entropy of each target, in nats."""
+        compiled = _compiled(_PATHS[self.fast].token_losses)
+        return np.asarray(compiled(self.params, tokens_BT, targets_BT, shape=self.shape))
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write a Llama-format Hugging Face folder, which must be new or empty."""
@@ -125,7 +134,11 @@ class LanguageModel:
 
     def metadata(self) -> dict[str, Any]:
         """What a checkpoint must record beside `files` for the model to be opened again."""
-        return {"transformer": self.shape.model_dump(), "special_ids": dict(self.special_ids)}
+        return {
+            "transformer": self.shape.model_dump(),
+            "special_ids": dict(self.special_ids),
+            "fast": self.fast,
+        }
 
     def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(int, prompt))
@@ -135,3 +148,19 @@ class LanguageModel:
             )
         start = self.special_ids.get("bos_token_id")
         return ids or (self.tokenizer.encode("\n") or [0] if start is None else [start])
+
+
+def trained_fast(saved: Checkpoint) -> bool:
+    """Which path a checkpoint was trained on. If it does not say, the config of its run does."""
+    if "fast" in saved.metadata:
+        return bool(saved.metadata["fast"])
+    config = saved.path.absolute().parent.parent / "config.toml"
+    try:
+        return bool(tomllib.loads(config.read_text("utf-8"))["model"]["fast"])
+    except (OSError, ValueError, KeyError):  # it was copied out of its run
+        return True
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return default_backend().jit_inference(function, static_argnames="shape")

@@ -11,7 +11,7 @@ from pullback.errors import InputError
 from pullback.models.transformer.shape import Shape
 from pullback.train import checkpoint
 from pullback.train.language import llama_format
-from pullback.train.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel
+from pullback.train.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel, trained_fast
 
 _GENERATION = "generation_config.json"
 _COMPANIONS = (
@@ -61,4 +61,5 @@ def from_checkpoint(saved: checkpoint.Checkpoint) -> LanguageModel:
         saved.weights,
         saved.metadata["special_ids"],
         {name: saved.file(name) for name in _COMPANIONS if name in saved.checksums},
+        fast=trained_fast(saved),
     )

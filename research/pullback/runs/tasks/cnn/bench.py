@@ -23,7 +23,7 @@ def classifier_workloads(config: Config, folder: RunFolder | None) -> Workloads:
         classifier, init = Classifier.stored_in(saved), saved.weights
     else:
         classifier, init = starting_point(config, setup.read_data(config))  # type: ignore[assignment]
-    net, fast = classifier.net, config.model.fast and setup.on_cpu(mesh)
+    net, fast = classifier.net, setup.uses_fast_path(config, mesh)
     frozen = net.frozen(config.train.finetune)
     stepper = Stepper(
         classifier.loss(fast), init(), config.train, mesh, frozen=frozen, outer=(HEAD,)

@@ -1,20 +1,23 @@
-"""The losses that `pullback gradcheck` probes for an image classifier."""
+"""The losses that `pullback gradcheck` compares and probes for an image classifier."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
+from pullback.measure.gradcheck.objective import Implementations
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
 from pullback.models.cnn.settings import CnnSettings
+from pullback.models.kernels.tracing import Kernel, describe, first_alike, kernels_of
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
-
-Target = tuple[Callable[[Any], jax.Array], dict[str, np.ndarray]]
+from pullback.train import devices
+from pullback.train.problem import Params
 
 _BATCH = 4
+_SMALL_BATCHES = (2, 4, 5, 8, 16, 32)
 
 # Every layer kind and activation. At this batch size the convolutions take, in turn, the
 # batch-last method with patches, Winograd's, the plain one and the native batch-last kernels.
@@ -33,34 +36,50 @@ EVERY_KIND = CnnSettings(
 )
 
 
-def targets(config: Config | None) -> dict[str, Target]:
-    """Both paths of the built-in network, or the config's own network on the path it trains on."""
-    on_cpu = jax.default_backend() == "cpu"  # elsewhere there is no fast path
+def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
+    """The config's network as it would train here, or the built-in one."""
     if config is None:
         net = architecture.build(EVERY_KIND, channels=2, classes=3)
-        fast_path = {"fast": _target(net, 0, fast=True)} if on_cpu else {}
-        return {"reference": _target(net, 0, fast=False), **fast_path}
+        return {"cnn": _paths(net, devices.default_backend().cpu_kernels, _BATCH, seed=0)}
+    train = devices.runnable_here(config.train)
+    mesh = setup.choose_devices(train, config.model)
     splits = setup.read_data(config)
     channels = config.data.channels or splits.channels
     net = architecture.build(config.model, channels, len(splits.classes))
-    fast = config.model.fast and on_cpu
-    return {"fast" if fast else "reference": _target(net, config.seed, fast)}
+    fast, batch = setup.uses_fast_path(config, mesh), devices.rows_per_device(mesh, train)
+    return {"cnn": _paths(net, fast, batch, config.seed)}
 
 
-def _target(net: architecture.Architecture, seed: int, fast: bool) -> Target:
+def _paths(
+    net: architecture.Architecture, fast: bool, batch: int, seed: int
+) -> tuple[Implementations, Params]:
+    """On the fewest images that take the kernels of `batch`."""
     # Noise, and biases off zero: blank backgrounds would put whole regions exactly on a kink.
     rng = np.random.default_rng(seed)
-    x = rng.standard_normal((_BATCH, *net.input))
-    labels = rng.integers(net.classes, size=_BATCH, dtype=np.int32)
     params = network.init(net, seed)
     for name, value in params.items():
         if value.ndim == 1:
-            params[name] = 0.1 * rng.standard_normal(value.shape, np.float32)
+            params[name] = value + 0.1 * rng.standard_normal(value.shape, np.float32)
 
-    def loss(params: Any) -> jax.Array:
-        keys = jax.random.split(jax.random.key(seed), _BATCH)
+    def loss(params: Params, x: Any, labels: Any, fast: bool) -> jax.Array:
+        keys = jax.random.split(jax.random.key(seed), len(x))
         inputs = jax.numpy.asarray(x, params[f"{architecture.HEAD}.bias"].dtype)
         logits = network.apply(net, params, inputs, keys, fast)
         return network.metrics(logits, jax.numpy.asarray(labels))["loss"].mean()
 
-    return loss, params
+    def kernels_at(rows: int) -> list[Kernel]:
+        x = jax.ShapeDtypeStruct((rows, *net.input), np.float32)
+        labels = jax.ShapeDtypeStruct((rows,), np.int32)
+        return kernels_of(functools.partial(loss, fast=fast), params, x, labels)
+
+    rows, kernels = first_alike(kernels_at, [min(n, batch) for n in _SMALL_BATCHES], batch)
+    x = rng.standard_normal((rows, *net.input))
+    labels = rng.integers(net.classes, size=rows, dtype=np.int32)
+    paths = {"reference": functools.partial(loss, x=x, labels=labels, fast=False)}
+    if fast:
+        paths["fast"] = functools.partial(loss, x=x, labels=labels, fast=True)
+    note = (
+        f"Checked on {rows} random images, with the kernels that the "
+        f"{'fast' if fast else 'reference'} path takes for {batch} per device. {describe(kernels)}"
+    )
+    return Implementations(paths, notes=[note]), params

@@ -8,20 +8,27 @@ from pullback.data.image_framing import Framing
 from pullback.data.images import Images, Splits, read_splits
 from pullback.errors import InputError
 from pullback.models.cnn import architecture
+from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.classifier import Classifier, spelled_out
 from pullback.runs.tasks.cnn.config import Config
 from pullback.train import devices
+from pullback.train.settings import TrainSettings
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 2_000_000
 _FEWEST_ROWS = 8  # on each CPU device: narrow layers put the images of a batch side by side
 
 
+def choose_devices(train: TrainSettings, model: CnnSettings) -> Mesh:
+    net = architecture.build(model, channels=1, classes=2)
+    return devices.connect(train, net.parameters <= _MOST_SPLIT_PARAMETERS, _FEWEST_ROWS)
+
+
 def connect(config: Config) -> Mesh:
     """Choose the devices. This also refuses layers that do not fit, before any data is read."""
     net = architecture.build(config.model, channels=1, classes=2)
     net.frozen(config.train.finetune)
-    mesh = devices.connect(config.train, net.parameters <= _MOST_SPLIT_PARAMETERS, _FEWEST_ROWS)
+    mesh = choose_devices(config.train, config.model)
     # Weights, gradients and one optimiser tensor on each device, and the layers' outputs.
     batch, copies = config.train.batch_size, 3 * len(mesh.local_devices)
     devices.require_memory(
@@ -33,8 +40,8 @@ def connect(config: Config) -> Mesh:
     return mesh
 
 
-def on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"
+def uses_fast_path(config: Config, mesh: Mesh) -> bool:
+    return config.model.fast and devices.backend(mesh).cpu_kernels
 
 
 def read_data(config: Config) -> Splits:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ from pullback.runs.tasks.cnn.evaluation import Evaluation
 from pullback.runs.tasks.cnn.prediction import Inputs, Prediction, input_files
 from pullback.train import checkpoint
 from pullback.train.batches import Share, evaluation_order, load_ahead
-from pullback.train.problem import Dataset, Params
+from pullback.train.devices import default_backend
+from pullback.train.problem import Dataset
 
 _PREFETCH = 2
 _MOST_EPOCHS_SHOWN = 20
@@ -135,14 +136,9 @@ class TrainedClassifier(Result):
     @cached_property
     def _forward(self) -> Callable[[np.ndarray], jax.Array]:
         params = jax.device_put(self.weights())
-        fast = self._config.model.fast and jax.default_backend() == "cpu"
-
-        @jax.jit
-        def forward(params: Params, pixels: jax.Array) -> jax.Array:
-            # A GPU's default rounds factors to 10 bits, which moves logits in their third digit.
-            with jax.default_matmul_precision(None if fast else "float32"):
-                return self._classifier.logits(params, pixels, None, fast)
-
+        backend = default_backend()
+        fast = self._config.model.fast and backend.cpu_kernels
+        forward = backend.jit_inference(partial(self._classifier.logits, keys=None, fast=fast))
         return lambda pixels: forward(params, pixels)
 
     def _logits(self, data: Dataset) -> np.ndarray:

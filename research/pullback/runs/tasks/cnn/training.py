@@ -51,7 +51,7 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
     quick = data.source.in_memory and classifier.framing.side <= 64
     problem = Problem(
         init,
-        classifier.loss(config.model.fast and setup.on_cpu(mesh)),
+        classifier.loss(setup.uses_fast_path(config, mesh)),
         data,
         held_out={
             name: Images(parts[name], classifier.framing)

@@ -35,9 +35,9 @@ def workloads(config: Config, folder: RunFolder | None) -> Workloads:
 
 
 def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
-    from pullback.runs.tasks.transformer.instruments import losses_to_check
+    from pullback.runs.tasks.transformer.gradcheck import targets
 
-    return losses_to_check(config)
+    return targets(config)
 
 
 TASK = Task(

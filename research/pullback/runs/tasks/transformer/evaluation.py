@@ -4,20 +4,16 @@ import math
 import os
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokens import TokenFile, validation_start
 from pullback.display import Summary
 from pullback.errors import InputError
-from pullback.models.transformer import fast
 from pullback.progress import progress
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.train.language.model import LanguageModel
-
-_token_losses = jax.jit(fast.token_losses, static_argnums=3)
 
 
 def evaluate(
@@ -60,7 +56,7 @@ def _total_loss(
         for done, first in enumerate(firsts, 1):
             positions = first + offsets
             ids = tokens.read(np.minimum(positions, end - 1))
-            losses = np.asarray(_token_losses(model.params, ids[:, :-1], ids[:, 1:], model.shape))
+            losses = model.token_losses(ids[:, :-1], ids[:, 1:])
             total += float(losses[positions[:, 1:] < end].sum(dtype=np.float64))
             bar.update(done)
     return total

@@ -1,15 +1,13 @@
-"""What `pullback bench` times and `pullback gradcheck` probes for a decoder."""
+"""What `pullback bench` times for a decoder."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from pullback.measure.throughput import Workload, Workloads
 from pullback.measure.timer import repeated
-from pullback.models.transformer.fast import Native
 from pullback.models.transformer.shape import Shape, init
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer import setup
@@ -21,18 +19,6 @@ from pullback.train.language.sampling import Sampling
 from pullback.train.language.sources import language_model
 from pullback.train.problem import Params
 from pullback.train.step import Stepper
-
-_SMALL = Shape(
-    vocab_size=24,
-    n_layer=2,
-    n_head=2,
-    n_embd=8,
-    block_size=12,
-    ffn_dim=16,
-    rope_base=10000,
-    init_std=0.3,
-)
-_CHECKED_TOKENS = 9
 
 
 def transformer_workloads(config: Config, folder: RunFolder | None) -> Workloads:
@@ -49,7 +35,9 @@ def transformer_workloads(config: Config, folder: RunFolder | None) -> Workloads
     by_name = {name: Workload(contender, count * window) for name, contender in contenders.items()}
 
     greedy = Sampling(tokens=config.bench.tokens, temperature=0)
-    generate = functools.partial(generation.generate, jax.device_put(weights()), shape, [0], greedy)
+    generate = functools.partial(
+        generation.generate, jax.device_put(weights()), shape, [0], greedy, fast=config.model.fast
+    )
     by_name["generate"] = Workload(repeated(lambda: list(generate())), greedy.tokens)
     facts = {
         **shape.model_dump(include={"n_layer", "n_head", "n_embd", "ffn_dim", "vocab_size"}),
@@ -64,22 +52,6 @@ def transformer_workloads(config: Config, folder: RunFolder | None) -> Workloads
     }
     notes = [f"The window of {asked:,} is clamped to block_size, {window:,}."] * (window < asked)
     return Workloads("Transformer throughput", "tokens", facts, by_name, tuple(notes))
-
-
-def losses_to_check(config: Config | None) -> dict[str, tuple[Any, Any]]:
-    """The loss of both paths on nine random tokens, at the weights that a run starts from."""
-    seed = config.seed if config else 0
-    shape, weights = _model(config, None) if config else (_SMALL, lambda: init(_SMALL, seed))
-    length = min(_CHECKED_TOKENS, shape.block_size + 1)
-    batch = {"tokens": np.random.default_rng(seed).integers(shape.vocab_size, size=(1, length))}
-
-    def scalar(use_fast: bool) -> Callable[[Params], jax.Array]:
-        on_cpu = jax.default_backend() == "cpu"
-        loss = setup.loss(shape, use_fast, Native(attention=on_cpu, projections=on_cpu))
-        return lambda params: loss(params, batch, None)["loss"][0]
-
-    params = weights()
-    return {"reference": (scalar(False), params), "fast": (scalar(True), params)}
 
 
 def _model(config: Config, folder: RunFolder | None) -> tuple[Shape, Callable[[], Params]]:

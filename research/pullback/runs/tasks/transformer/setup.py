@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 from jax.sharding import Mesh
-from llvmlite import binding as llvm
 
 from pullback.errors import InputError
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
-from pullback.train import devices, processes
+from pullback.train import devices
 from pullback.train.language.model import LanguageModel
 from pullback.train.language.sources import language_model
 from pullback.train.problem import Loss, Params
@@ -22,8 +21,6 @@ OUTER = ("embedding", "output")
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 30_000_000
-# The attention kernel runs on one core of a device, about three times as fast as XLA's does there.
-_MOST_CORES_FOR_KERNEL = 4
 
 
 def saved_model(model: ModelConfig) -> LanguageModel | None:
@@ -41,10 +38,14 @@ def saved_model(model: ModelConfig) -> LanguageModel | None:
     return saved
 
 
+def choose_devices(train: TrainSettings, shape: Shape) -> Mesh:
+    return devices.connect(train, split_cpu=shape.parameter_count <= _MOST_SPLIT_PARAMETERS)
+
+
 def connect(config: Config, shape: Shape, window: int) -> Mesh:
     """Choose the devices, and refuse a model and batch that cannot fit in memory."""
     count, batch = shape.parameter_count, config.train.batch_size
-    mesh = devices.connect(config.train, split_cpu=count <= _MOST_SPLIT_PARAMETERS)
+    mesh = choose_devices(config.train, shape)
     per_layer = 6 * shape.n_embd + 2 * shape.ffn_dim
     if not config.model.fast:
         per_layer += shape.n_head * window
@@ -61,14 +62,9 @@ def connect(config: Config, shape: Shape, window: int) -> Mesh:
 
 def native_parts(mesh: Mesh, train: TrainSettings) -> fast.Native:
     """Which kernels the fast path should use on these devices."""
-    if mesh.devices.flat[0].platform != "cpu":
-        return fast.Native()
-    cores = devices.cores_per_device(mesh)
-    # The projection kernel is sized for AVX2's registers, and cannot skip a frozen gradient.
-    features = llvm.get_host_cpu_features()
-    here = features.get("avx2", False) and not features.get("avx512f", False)
-    sized = all(there for (there,) in processes.gather(mesh, [here]))
-    return fast.Native(cores <= _MOST_CORES_FOR_KERNEL, sized and cores <= 1 and not train.freeze)
+    backend = devices.backend(mesh)
+    # The projection kernel cannot skip a frozen gradient.
+    return fast.Native(backend.native_attention, backend.native_matmul and not train.freeze)
 
 
 def loss(shape: Shape, use_fast: bool, native: fast.Native) -> Loss:

@@ -1,5 +1,6 @@
 """Training a decoder: corpus, tokenizer and first weights, handed to the trainer."""
 
+import dataclasses
 import functools
 
 from pullback.data.text.corpus import Corpus, read_corpus
@@ -36,7 +37,7 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
 
     corpus = read_corpus(config.data.path)
     folder.record_data(digest=corpus.digest)
-    model = model or _new_model(config, corpus)
+    model = dataclasses.replace(model or _new_model(config, corpus), fast=config.model.fast)
     tokens = TokenFile(corpus, model.tokenizer)
     training, validation = split_windows(
         tokens, corpus.name, window, config.data.validation, config.data.validation_tokens

@@ -1,0 +1,101 @@
+"""The losses that `pullback gradcheck` compares and probes for a decoder."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from pullback.measure.gradcheck.objective import Implementations
+from pullback.models.kernels.tracing import Kernel, describe, first_alike, kernels_of
+from pullback.models.transformer import decoding
+from pullback.models.transformer.attention import TILE
+from pullback.models.transformer.fast import Native
+from pullback.models.transformer.shape import Shape, init, tensor_shapes
+from pullback.runs.tasks.transformer import setup
+from pullback.runs.tasks.transformer.config import Config
+from pullback.train import devices
+from pullback.train.problem import Loss, Params
+
+# Every side is a multiple of 16, as the projection kernel needs.
+_SMALL = Shape(
+    vocab_size=32,
+    n_layer=2,
+    n_head=2,
+    n_kv_head=1,
+    n_embd=32,
+    block_size=24,
+    ffn_dim=16,
+    init_std=0.2,
+)
+_ROWS = 2
+# Longer than the attention kernel's 16 queries, or than a tile; with whole vectors, or without.
+_LENGTHS = (24, 19, 32, TILE + 16, TILE + 1)
+
+
+def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
+    """The config's model as it would train here, or a small one with every native kernel."""
+    if config is None:
+        cpu = devices.default_backend().cpu_kernels
+        paths = _paths(_SMALL, Native(cpu, cpu), (_ROWS, _SMALL.block_size), seed=0)
+        return {"transformer": (paths, _random_weights(_SMALL, seed=0))}
+    saved = setup.saved_model(config.model)
+    shape = saved.shape if saved else config.model.shape()
+    train = devices.runnable_here(config.train)
+    mesh = setup.choose_devices(train, shape)
+    native = setup.native_parts(mesh, train) if config.model.fast else None
+    batch = devices.rows_per_device(mesh, train), min(config.model.block_size, shape.block_size)
+    params = saved.read_weights() if saved else _random_weights(shape, config.seed)
+    return {"transformer": (_paths(shape, native, batch, config.seed), params)}
+
+
+def _paths(
+    shape: Shape, native: Native | None, batch: tuple[int, int], seed: int
+) -> Implementations:
+    """On few random tokens that take the kernels of `batch`. Without `native`, the reference."""
+    trained = setup.loss(shape, native is not None, native or Native())
+    smaller = [(min(batch[0], _ROWS), min(batch[1], length)) for length in _LENGTHS]
+    (rows, length), kernels = first_alike(
+        functools.partial(_kernels, trained, shape), smaller, batch
+    )
+    tokens: Any = np.random.default_rng(seed).integers(
+        shape.vocab_size, size=(rows, length + 1), dtype=np.int32
+    )
+
+    def mean(loss: Loss) -> Callable[[Params], jax.Array]:
+        return lambda params: _mean(loss, params, tokens)
+
+    def decoded(params: Params) -> jax.Array:
+        return decoding.token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean()
+
+    checked = f"Checked on {rows} x {length} random tokens"
+    if native is None:
+        note = f"{checked}. With model.fast false, only the reference path trains and generates."
+        return Implementations({"reference": mean(trained)}, notes=[note])
+    reference = mean(setup.loss(shape, False, native))
+    note = (
+        f"{checked}, with the kernels that the fast path takes for {batch[0]} x {batch[1]} per "
+        f"device. {describe(kernels)}"
+    )
+    paths = {"reference": reference, "fast": mean(trained), "decoding": decoded}
+    return Implementations(paths, notes=[note])
+
+
+def _mean(loss: Loss, params: Params, tokens: Any) -> jax.Array:
+    return loss(params, {"tokens": tokens}, None)["loss"].mean()
+
+
+def _kernels(loss: Loss, shape: Shape, batch: tuple[int, int]) -> list[Kernel]:
+    params = {k: jax.ShapeDtypeStruct(size, np.float32) for k, size in tensor_shapes(shape).items()}
+    tokens = jax.ShapeDtypeStruct((batch[0], batch[1] + 1), np.int32)
+    return kernels_of(functools.partial(_mean, loss), params, tokens)
+
+
+def _random_weights(shape: Shape, seed: int) -> Params:
+    """Those that a run starts from, but for the gains: ones would hide a missing factor."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: rng.uniform(0.5, 1.5, value.shape).astype(np.float32) if value.ndim == 1 else value
+        for name, value in init(shape, seed).items()
+    }
