@@ -115,9 +115,11 @@ def test_prediction_reuses_the_centres_scales_and_levels_of_the_fit(fit, table):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*marked new_group")
 def test_a_new_group_gets_one_seeded_draw_shared_by_its_rows(fit):
     new = pd.DataFrame({"x": 0, "w": 7, "f": "a", "g": ["p", "q", "p", "3"]})
     found = fit.predict(new).to_numpy()
+    assert found[:, 4].tolist() == [1, 1, 1, 0]
     np.testing.assert_array_equal(found[0], found[2])
     np.testing.assert_allclose(fit.predict(new[1:2]).iloc[0], found[1], rtol=1e-12)
     assert found[0, 0] != found[1, 0] and fit.predict(new, seed=1)["mean"][0] != found[0, 0]
@@ -135,6 +137,7 @@ def test_prediction_names_an_unknown_level_and_keeps_the_place_of_an_incomplete_
     assert found["mean"].isna().tolist() == [False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:.*marked new_group")
 def test_a_saved_fit_predicts_as_before(table, tmp_path):
     formula = "y ~ poly(x, 2) + bs(w, df=4) + C(f, Sum) + (center(x) || g) + (1 | f:g)"
     fit = pb.fit(formula, table, chains=1, warmup=50, draws=50)

@@ -31,7 +31,7 @@ def table():
 
 
 def build(formula, table, family="gaussian", priors=None):
-    return Problem(parse(formula), read_table(table), family, priors)
+    return Problem(formula, read_table(table), family, priors)
 
 
 CORRELATED = ["sd(g:Intercept)", "sd(g:x)", "cor(g:Intercept,x)"]
@@ -190,7 +190,6 @@ def test_a_formula_cannot_run_python(table, code, tmp_path, monkeypatch):
         ("y ~ (1 | g", {}, "brackets"),
         ("y ~ x | g", {}, "stands in parentheses"),
         ("y ~ x * (1 | g)", {}, "stands in parentheses"),
-        ("y ~ .", {}, "Name the columns"),
         ("y ~ 0", {"family": "poisson"}, "whole number"),
         ("y ~ xx", {}, "Did you mean 'x'"),
         ("y ~ logg(x)", {}, "Did you mean 'log'"),

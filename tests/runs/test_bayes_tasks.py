@@ -51,6 +51,9 @@ def test_the_fit_command_gives_what_the_function_gives_and_its_folder_predicts(c
     fit = pb.fit(FORMULA, RADON_CSV, seed=3, **options)
     printed = pd.DataFrame(json.loads(done.stdout)["summary"]).set_index("parameter")
     pd.testing.assert_frame_equal(printed, fit.summary())
+    read = json.loads(Path("out/results.json").read_text())["columns"]
+    assert read == json.loads(done.stdout)["columns"] == fit.to_dict()["columns"]
+    assert read[1] == {"column": "floor", "type": "integer", "values": "0 to 1"}
     Path("out").rename("moved")
     pd.testing.assert_frame_equal(pb.load("moved").predict(RADON_CSV), fit.predict(RADON_CSV))
 

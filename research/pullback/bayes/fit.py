@@ -9,7 +9,6 @@ import pandas as pd
 from pullback.bayes.advice import announce
 from pullback.bayes.density import lower
 from pullback.bayes.formulas.build import Problem
-from pullback.bayes.formulas.parse import parse
 from pullback.bayes.formulas.result import Fit
 from pullback.bayes.sample import run_sampler
 from pullback.bayes.sampler_settings import FitSettings, SamplerSettings, check_seed
@@ -37,7 +36,7 @@ def fit(
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)
-    problem = Problem(parse(formula), read_table(table), family, priors)
+    problem = Problem(formula, read_table(table), family, priors)
     for note in problem.notes if progress else ():
         notify(note)
     result = solve(problem, settings, seed, progress)

@@ -64,7 +64,7 @@ def save(
 
 
 def load(
-    folder: str | os.PathLike[str], manifest: str = MANIFEST
+    folder: str | os.PathLike[str], manifest: str = MANIFEST, newest_format: int = FORMAT
 ) -> tuple[Posterior, dict[str, Any]]:
     """The posterior that `save` wrote, and its whole manifest."""
     from safetensors.numpy import load_file
@@ -72,7 +72,7 @@ def load(
     from pullback.bayes.posterior import STATS, Posterior
 
     path = Path(folder).expanduser() / manifest
-    document = read_json(path, FORMAT)
+    document = read_json(path, newest_format)
     with reading(path):
         arrays = load_file(path.with_name(document["arrays"]))
         posterior = Posterior(

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pullback.bayes.formulas.aliasing import find_aliases
 from pullback.bayes.formulas.design import Design
 from pullback.bayes.formulas.expression import Role
 from pullback.bayes.formulas.families import family_named, read_response
 from pullback.bayes.formulas.information import with_information
 from pullback.bayes.formulas.layout import GroupLayout, Layout
-from pullback.bayes.formulas.parse import Formula, GroupTerm
+from pullback.bayes.formulas.parse import parse
 from pullback.bayes.formulas.prior_choice import LKJ, PriorChoice, rescaled
 from pullback.bayes.formulas.scaling import Scaling, independent_columns
+from pullback.bayes.formulas.terms import GroupTerm, Terms
 from pullback.data.table import Table
 from pullback.errors import InputError
 from pullback.models.mixed import DISPERSION_SITES, Grouping, MixedModel
@@ -28,8 +30,10 @@ class Problem:
     """`model` is ready to lower, `layout` describes it, and `notes` are for the user."""
 
     def __init__(
-        self, formula: Formula, table: Table, family: str, priors: Mapping[str, str] | None
+        self, text: str, table: Table, family: str, priors: Mapping[str, str] | None
     ) -> None:
+        formula = parse(text, table)
+        mean = formula.mean
         self._family = kind = family_named(family, formula.response)
         self._priors = PriorChoice(priors)
         state: dict = {}
@@ -37,22 +41,24 @@ class Problem:
         if kind != "bernoulli":
             # Reading them as numbers names the first cell that is not one.
             wanted = [(name, "numeric") for name, role in wanted if role == "any"] + wanted
-        self._design = design = Design(table, wanted + formula.predictor_columns(), state)
-        self.notes = design.notes()
+        self._design = design = Design(table, wanted + mean.columns(), state)
+        self.notes = [*formula.notes, *design.notes()]
 
-        offset = design.total(formula.offsets)
+        offset = design.total(mean.offsets)
         response = read_response(design, formula.response, kind, offset)
         self.notes += response.notes
-        self._intercept = () in formula.fixed
+        self._intercept = () in mean.fixed
         self._origin = response.centre if self._intercept else 0.0
         self._unit = response.unit
 
-        coefficients, matrix, coefficient_priors = self._fixed(formula, response.centre)
+        coefficients, matrix, coefficient_priors = self._fixed(mean.fixed, response.centre)
         dispersion_prior = self._dispersion_prior()
         self._groups: list[GroupLayout] = []
         self._group_scalings: list[Scaling] = []
-        groupings = [self._grouping(term) for term in formula.groups]
+        groupings = [self._grouping(term) for term in mean.groups]
         self._priors.check_all_used()
+        for spline, rows in design.beyond_knots.items():
+            self.notes.append(f"{rows.sum():,} rows lie outside the bounds given to {spline}.")
 
         gaussian, shift = kind == "gaussian", offset + self._origin
         model = MixedModel(
@@ -75,6 +81,9 @@ class Problem:
             self._groups,
             self._priors.chosen,
             state,
+            self._aliases,
+            list(formula.dot),
+            design.described(),
         )
 
     @property
@@ -113,15 +122,14 @@ class Problem:
             named |= dict(zip(group.effect_names, effects, strict=True))
         return {name: named[name] for name in dict.fromkeys([*self.layout.parameters, *named])}
 
-    def _fixed(
-        self, formula: Formula, level: float
-    ) -> tuple[dict[str, int], np.ndarray, list[Prior]]:
-        names, matrix = self._design.matrix(formula.fixed)
+    def _fixed(self, terms: Terms, level: float) -> tuple[dict[str, int], np.ndarray, list[Prior]]:
+        names, matrix = self._design.matrix(terms)
         kept, unexplained = independent_columns(Scaling.of(matrix, self._intercept).apply(matrix))
         if redundant := [name for k, name in enumerate(names) if k not in kept]:
             self.notes.append(
                 f"Left out {', '.join(redundant)}: the columns before determine each of them."
             )
+        self._aliases = find_aliases(matrix, kept, self._intercept)
         matrix = matrix[:, kept]
         self._scaling = Scaling.of(matrix, self._intercept)
         # With no intercept, the coefficients must reach the response's level as well.

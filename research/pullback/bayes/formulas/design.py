@@ -1,21 +1,20 @@
 """From the rows of a table to design matrices, in a way that can be repeated on new rows."""
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import SimpleFormula
-from formulaic.parser.types import Factor, Term
-from formulaic.transforms import C
+from formulaic.transforms.contrasts import TreatmentContrasts
 
+from pullback.bayes.formulas.coding import Columns, Variable, design_matrix
 from pullback.bayes.formulas.expression import Expression, Role
-from pullback.bayes.formulas.parse import Terms
+from pullback.bayes.formulas.terms import Terms
 from pullback.data.table import Table
 from pullback.data.table_labels import label_notes
 from pullback.data.table_numbers import MISSING
+from pullback.data.table_summary import describe_columns
 from pullback.errors import InputError, nearest
 
 MAX_COLUMNS = 2000
@@ -27,12 +26,18 @@ class Design:
 
     `state` is plain data. An empty one learns the columns' types, the factors' levels and the
     transforms' centres from these rows; one that has learnt them imposes them.
+
+    `undefined` and `beyond_knots` hold, by variable, the new rows at which it is not finite (zero
+    stands in for it there) or outside its spline's range.
     """
 
     def __init__(
         self, table: Table, columns: Iterable[tuple[str, Role]], state: dict[str, Any]
     ) -> None:
         self.table = table
+        self.undefined: dict[str, np.ndarray] = {}
+        self.beyond_knots: dict[str, np.ndarray] = {}
+        self._learning = not state
         self._types: dict[str, Role] = state.setdefault("types", {})
         self._factors: dict[str, dict[str, Any]] = state.setdefault("factors", {})
         read = {column: self._read(*column) for column in dict.fromkeys(columns)}
@@ -51,12 +56,21 @@ class Design:
         return self.table.where(int(self.rows[row]))
 
     def notes(self) -> list[str]:
-        """How many rows were dropped, and which labels may be slips."""
-        notes = self.table.dropped_notes(len(self))
+        """The guesses made in reading, how many rows were dropped, and labels that may be slips."""
+        notes = [*self.table.guesses, *self.table.dropped_notes(len(self))]
         for (name, _), values in self._columns.items():
             if isinstance(values.dtype, pd.CategoricalDtype):
                 notes += label_notes(name, values.cat.categories)
         return list(dict.fromkeys(notes))
+
+    def described(self) -> list[dict[str, str]]:
+        """Each column's type and its range or levels, once for each way in which it is read."""
+        rows = describe_columns((self.table.find(n), v) for (n, _), v in self._columns.items())
+        for row, (name, role) in zip(rows, self._columns, strict=True):
+            if role in ("any", "numeric") and self._is_logical(name):
+                true = int(self._columns[name, role].sum())
+                row |= {"type": "logical", "values": f"{len(self) - true:,} false, {true:,} true"}
+        return list({tuple(row.values()): row for row in rows}.values())
 
     def column(self, name: str, role: Role) -> Any:
         values = self._columns[name, role]
@@ -66,54 +80,48 @@ class Design:
 
     def values(self, expression: Expression) -> Any:
         """A categorical, a finite vector, or the finite columns of a basis."""
-        values = expression.evaluate(self.column, self._factors.setdefault(expression.text, {}))
+        state = self._factors.setdefault(expression.text, {})
+        values = expression.evaluate(self.column, state)
+        if (beyond := expression.beyond_knots(self.column, state)) is not None and beyond.any():
+            self.beyond_knots[expression.text] = beyond
         if isinstance(values, pd.Categorical):
-            return values
-        if not isinstance(values, dict) and np.ndim(values) == 0:
-            values = np.full(len(self), values)
-        cells = np.column_stack(list(values.values())) if isinstance(values, dict) else values
-        bad = ~np.isfinite(np.asarray(cells, float).reshape(len(self), -1)).all(axis=1)
-        if bad.any():
+            bad = values.isna() & (not expression.format1)
+        else:
+            if not isinstance(values, dict) and np.ndim(values) == 0:
+                values = np.full(len(self), values)
+            bad = ~np.isfinite(_cells(values)).all(axis=1)
+        if bad.any() and self._learning:
             raise InputError(
                 f"{self.where(bad.argmax())}: {expression.text} is not a finite number "
                 f"(rows affected: {bad.sum():,})"
             )
+        if bad.any():
+            self.undefined[expression.text] = bad
         return values
 
     def vector(self, expression: Expression) -> np.ndarray:
         values = self.values(expression)
         if isinstance(values, pd.Categorical | dict) or np.ndim(values) != 1:
             raise InputError(f"formula: {expression.text} must be one column of numbers.")
-        return np.asarray(values, float)
+        return _finite(np.asarray(values, float))
 
     def total(self, expressions: Iterable[Expression]) -> np.ndarray:
         return sum(map(self.vector, expressions), np.zeros(len(self)))
 
-    def matrix(self, terms: Terms) -> tuple[list[str], np.ndarray]:
+    def matrix(self, terms: Terms) -> Columns:
         """Column names and values, with factors coded so that the columns are not redundant."""
-        if not terms:
-            return [], np.empty((len(self), 0))
-        context, widths = {}, {}
-        for text, factor in {factor.text: factor for term in terms for factor in term}.items():
-            context[text], widths[text] = self._coded(factor)
-        width = sum(math.prod(widths[factor.text] for factor in term) for term in terms)
+        expressions = {expression.text: expression for term in terms for expression in term}
+        variables = {text: self._variable(expression) for text, expression in expressions.items()}
+        products = [tuple(variables[expression.text] for expression in term) for term in terms]
+        width = sum(math.prod(variable.width for variable in product) for product in products)
         if width > MAX_COLUMNS or width * len(self) > MAX_CELLS:
-            widest = max(widths, key=widths.__getitem__)
+            widest = max(variables, key=lambda text: variables[text].width)
             raise InputError(
                 f"formula: the design would be {len(self):,} × {width:,}, over the limit of "
                 f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. Write a factor with many levels "
                 f"as a grouping term, such as (1 | {widest})."
             )
-        lookup = functools.partial(Factor, eval_method="lookup")
-        one = [Factor("1", eval_method="literal")]
-        products = [Term([lookup(factor.text) for factor in term] or one) for term in terms]
-        matrix = SimpleFormula(products, _ordering="none").get_model_matrix(
-            pd.DataFrame(index=pd.RangeIndex(len(self))),
-            context=context,
-            output="numpy",
-            na_action="ignore",
-        )
-        return list(matrix.model_spec.column_names), np.array(matrix, dtype=float)
+        return design_matrix(products, len(self))
 
     def groups(self, columns: Iterable[str]) -> tuple[np.ndarray, list[tuple[str, ...]]]:
         """Each row's code, and the combinations of labels that occur."""
@@ -138,11 +146,48 @@ class Design:
             return values[~values.isin(absent)]
         return values
 
-    def _coded(self, factor: Expression) -> tuple[Any, int]:
-        """A factor's values as formulaic takes them, and at most how many columns they make."""
-        values = self.values(factor)
-        if not isinstance(values, pd.Categorical):
-            return values, len(values) if isinstance(values, dict) else np.size(values[0])
+    def _variable(self, expression: Expression) -> Variable:
+        values, learnt = self.values(expression), self._factors[expression.text]
+        if isinstance(values, pd.Categorical):
+            return self._factor(expression, values)
+        if self._learning and expression.is_logical(self._is_logical):
+            learnt["logical"] = True
+        if learnt.get("logical"):
+            return self._logical(expression, _finite(values))
+        cells = _finite(_cells(values))
+        metadata = getattr(values, "__formulaic_metadata__", None)
+        names = [expression.text]
+        if isinstance(values, dict) or np.ndim(values) == 2:
+            fields = values if isinstance(values, dict) else getattr(metadata, "column_names", None)
+            names = [f"{expression.text}[{field}]" for field in fields or range(cells.shape[1])]
+        return Variable(
+            lambda reduced: (names[1:], cells[:, 1:]) if reduced else (names, cells),
+            len(names),
+            spans_constant=getattr(metadata, "spans_intercept", False),
+        )
+
+    def _is_logical(self, name: str) -> bool:
+        """Whether a column that reads as 0 and 1 is spelt as true and false."""
+        values = self._columns.get((name, "any"), self._columns.get((name, "numeric")))
+        if values is None or values.dtype.kind != "f" or not values.isin([0, 1]).all():
+            return False
+        labels = self.table.select([name], labels=[name])[name].cat.categories
+        return {label.lower() for label in labels} <= {"true", "false", *MISSING}
+
+    def _logical(self, expression: Expression, values: np.ndarray) -> Variable:
+        """A factor whose one contrast, TRUE against FALSE, has the variable's own name."""
+        text = expression.text
+        if (bad := (values != 0) & (values != 1)).any():
+            raise InputError(
+                f"{self.where(bad.argmax())}: {text} is {values[bad][0]:g}, not TRUE or FALSE"
+            )
+        both = [f"{text}[False]", f"{text}[True]"], np.column_stack([1 - values, values])
+        contrast = [text], values[:, None]
+        return Variable(
+            lambda reduced: contrast if reduced else both, 2, True, True, expression.position
+        )
+
+    def _factor(self, factor: Expression, values: pd.Categorical) -> Variable:
         seen = list(values.categories)
         levels = self._factors[factor.text].setdefault("levels", factor.levels or seen)
         if unknown := sorted(set(seen) - set(levels)):
@@ -158,8 +203,26 @@ class Design:
             raise InputError(
                 f"formula: {factor.text} has no level {base!r}.{nearest(base, levels)}"
             )
-        labels = pd.Series(values.set_categories(levels))
-        return C(labels, factor.contrasts, levels=levels), len(levels)
+        contrasts = factor.contrasts or TreatmentContrasts()
+        codes = values.set_categories(levels).codes
+
+        def columns(reduced: bool) -> Columns:
+            coding = contrasts.get_coding_matrix(levels, reduced)
+            name = contrasts.get_factor_format(levels, reduced).format
+            names = [name(name=factor.text, field=field) for field in coding.columns]
+            return names, coding.to_numpy(float)[codes] * (codes >= 0)[:, None]
+
+        return Variable(columns, len(levels), True, not factor.format1, factor.position)
+
+
+def _cells(values: Any) -> np.ndarray:
+    """A vector, a matrix or a dict of vectors as (rows, columns)."""
+    cells = np.column_stack(list(values.values())) if isinstance(values, dict) else values
+    return np.asarray(cells, float).reshape(len(cells), -1)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
 
 
 def restored(state: Any) -> Any:

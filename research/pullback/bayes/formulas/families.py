@@ -10,7 +10,8 @@ from scipy.special import expit, logit, logsumexp
 
 from pullback.bayes.formulas.design import Design
 from pullback.bayes.formulas.expression import Expression
-from pullback.errors import InputError, nearest
+from pullback.bayes.formulas.suggestions import respelling
+from pullback.errors import InputError
 from pullback.models.mixed import Family
 
 FAMILIES: tuple[Family, ...] = get_args(Family)
@@ -36,8 +37,11 @@ def family_named(name: object, response: tuple[Expression, ...]) -> Family:
     """The family for a name. As in R, binomial without `cbind` means one trial a row."""
     family = _SPELLINGS.get(re.sub(r"[ _-]", "", str(name).lower()))
     if family is None:
-        hint = nearest(str(name), FAMILIES) or f" The families are {', '.join(FAMILIES)}."
-        raise InputError(f"Unknown family {name!r}.{hint}")
+        usable = FAMILIES if len(response) == 1 else ("binomial",)
+        raise InputError(
+            f"The family {name!r} is not supported.{respelling(str(name), usable)} "
+            f"The families are {', '.join(FAMILIES)}."
+        )
     if len(response) == 2 and family != "binomial":
         raise InputError(f"A cbind(...) response needs the binomial family, not {family}.")
     return "bernoulli" if family == "binomial" and len(response) == 1 else family

@@ -1,9 +1,13 @@
 """What a fit must remember of its model in order to name its draws and to predict."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from pullback.bayes.formulas import format1
+from pullback.bayes.formulas.aliasing import Alias
+from pullback.bayes.formulas.parse import parse
+from pullback.bayes.formulas.terms import Predictor
 from pullback.models.mixed import DISPERSION_SITES, Family
 
 
@@ -31,7 +35,11 @@ class GroupLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """`coefficients` maps each reported name to its column of the design; `state` is `Design`'s."""
+    """`coefficients` maps each reported name to its column of the design; `state` is `Design`'s.
+
+    `dot` lists what `.` stood for, and `columns` describes what was read. A fit made in format 1
+    keeps that format's reading of its formula, and its `aliases` are unknown.
+    """
 
     formula: str
     family: Family
@@ -41,6 +49,16 @@ class Layout:
     groups: list[GroupLayout]
     priors: dict[str, str]
     state: dict[str, Any]
+    aliases: list[Alias] | None = None
+    dot: list[str] = field(default_factory=list)
+    columns: list[dict[str, str]] = field(default_factory=list)
+    format1: bool = False
+
+    def predictor(self) -> Predictor:
+        """The terms that the draws belong to."""
+        if self.format1:
+            return format1.predictor(self.formula)
+        return parse(self.formula, self.dot).mean
 
     @property
     def dispersion(self) -> str | None:

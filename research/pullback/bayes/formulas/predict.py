@@ -13,7 +13,8 @@ import pandas as pd
 from pullback.bayes.formulas.design import Design
 from pullback.bayes.formulas.families import inverse_link, simulate
 from pullback.bayes.formulas.layout import GroupLayout, Layout
-from pullback.bayes.formulas.parse import GroupTerm, parse
+from pullback.bayes.formulas.marks import NOT_ESTIMABLE, Marks
+from pullback.bayes.formulas.terms import GroupTerm
 from pullback.data.table import read_table
 from pullback.errors import InputError
 
@@ -77,22 +78,33 @@ def predict(
         raise InputError("trials applies only to a binomial fit.")
     if noise and layout.family == "binomial" and trials is None:
         raise InputError("New binomial observations need trials: a number or a column's name.")
-    formula, table = parse(layout.formula), read_table(source)
-    columns = formula.predictor_columns(groups)
+    predictor, table = layout.predictor(), read_table(source)
+    columns = predictor.columns(groups)
     if isinstance(trials, str):
         columns.append((trials, "numeric"))
     design = Design(table, columns, copy.deepcopy(layout.state))
+    for guess in table.guesses:
+        warnings.warn(guess, stacklevel=3)
     if missing := len(table) - len(design):
         text = f"{missing:,} of {len(table):,} rows have a missing value and are predicted as NaN."
         warnings.warn(text, stacklevel=3)
 
     count = draws[layout.parameters[0]].size
-    matrix = design.matrix(formula.fixed)[1][:, list(layout.coefficients.values())]
+    names, whole = design.matrix(predictor.fixed)
+    matrix = whole[:, list(layout.coefficients.values())]
     beta = _stacked(draws, list(layout.coefficients)).reshape(-1, count)
-    offset, sizes = design.total(formula.offsets), _trials(design, trials)
-    pairs = zip(formula.groups, layout.groups, strict=True) if groups else ()
+    offset, sizes = design.total(predictor.offsets), _trials(design, trials)
+    pairs = list(zip(predictor.groups, layout.groups, strict=True)) if groups else []
     terms = [_GroupEffects(term, group, design, draws, seed) for term, group in pairs]
     dispersion = draws[layout.dispersion].ravel() if layout.dispersion else np.ones(count)
+
+    marks = Marks(design)
+    for term, group in pairs:
+        marks.check_groups(group, term.columns)
+    marks.check_values()
+    marks.check_span(layout, names, whole)
+    for text in dict.fromkeys(marks.warnings):
+        warnings.warn(text, stacklevel=3)
 
     out = np.full((len(table), len(COLUMNS)), np.nan)
     rng, chunk = np.random.default_rng(seed), max(1, CHUNK_CELLS // count)
@@ -105,7 +117,13 @@ def predict(
             values = simulate(layout.family, each, dispersion, sizes[rows, None], rng)
         bounds = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=1)
         out[design.rows[rows]] = np.column_stack([mean.mean(axis=1), values.std(axis=1), *bounds])
-    return pd.DataFrame(out, source.index if isinstance(source, pd.DataFrame) else None, COLUMNS)
+    if NOT_ESTIMABLE in marks.rows:
+        out[design.rows[marks.rows[NOT_ESTIMABLE]]] = np.nan
+    frame = pd.DataFrame(out, source.index if isinstance(source, pd.DataFrame) else None, COLUMNS)
+    for column, marked in marks.rows.items():
+        # Numbers and not truth values, so that the frame's to_numpy() stays numeric.
+        frame[column] = np.bincount(design.rows[marked], minlength=len(table))
+    return frame
 
 
 def _stacked(draws: Draws, names: Sequence[str]) -> np.ndarray:

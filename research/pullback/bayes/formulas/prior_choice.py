@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
+from pullback.bayes.formulas.suggestions import respelling
 from pullback.errors import InputError, nearest
 from pullback.models.priors import KINDS, POSITIVE_KINDS, REAL_KINDS, Prior
 
@@ -26,27 +27,29 @@ class PriorChoice:
         if not isinstance(given, Mapping | None):
             raise InputError('priors is a dict such as {"x": "normal(0, 1)"}.')
         self._given = {name: _parse(name, text) for name, text in (given or {}).items()}
-        self._asked: dict[str, None] = {}
+        self._asked: dict[str, str] = {}  # the sort of each key that the model has
         self.chosen: dict[str, str] = {}
 
     def is_given(self, name: str, sort: str) -> bool:
         return self._key(name, sort) is not None
 
     def choose(self, name: str, sort: str, default: Prior) -> Prior:
-        self._asked |= dict.fromkeys([name, sort] if sort in _CLASSES else [name])
+        self._asked |= dict.fromkeys([name, sort] if sort in _CLASSES else [name], sort)
         key = self._key(name, sort)
         prior = default if key is None else self._given[key]
-        if prior.kind not in _ALLOWED[sort]:
+        if prior.kind not in (allowed := _ALLOWED[sort]):
             raise InputError(
-                f"priors: {name} cannot be {prior.kind}. It takes {', '.join(_ALLOWED[sort])}."
+                f"priors: {name} cannot be {prior.kind}.{respelling(prior.kind, allowed)} "
+                f"It takes {', '.join(allowed)}."
             )
         self.chosen[name] = str(prior)
         return prior
 
     def check_all_used(self) -> None:
-        for name in self._given:
+        for name, prior in self._given.items():
             if name not in self._asked:
-                hint = nearest(str(name), self._asked) or f" It has {', '.join(self._asked)}."
+                usable = [key for key, sort in self._asked.items() if prior.kind in _ALLOWED[sort]]
+                hint = nearest(str(name), usable) or f" It has {', '.join(self._asked)}."
                 raise InputError(f"priors: the model has no parameter {name!r}.{hint}")
 
     def _key(self, name: str, sort: str) -> str | None:
@@ -71,9 +74,7 @@ def _parse(name: str, text: object) -> Prior:
         raise InputError(f'priors: {name} is {text!r}; write it like "normal(0, 1)".')
     kind = _SPELLINGS.get(call[1].lower().replace("_", ""))
     if kind is None:
-        known = _SPELLINGS.values()
-        hint = nearest(call[1], known) or f" The kinds are {', '.join(known)}."
-        raise InputError(f"priors: {name} has the unknown kind {call[1]!r}.{hint}")
+        return Prior(call[1], ())  # `choose` refuses it, knowing what the parameter can take.
     names = ("concentration",) if kind == LKJ else KINDS[kind][1]
     try:
         values = dict(zip(names, map(float, call[2].split(",")), strict=True))

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from pullback.bayes import store
+from pullback.bayes.formulas.aliasing import Alias
 from pullback.bayes.formulas.design import restored
 from pullback.bayes.formulas.layout import GroupLayout, Layout
 from pullback.bayes.formulas.predict import predict
 from pullback.bayes.posterior import Posterior, Sites, extremes, summary_table
 from pullback.bayes.sampler_settings import check_seed
-from pullback.display import Block, Fields, Heading, Result
+from pullback.display import Block, Fields, Heading, Result, Table
 
 if TYPE_CHECKING:
     from pullback.figures import Plot
 
+FORMAT = 2
 MANIFEST = "fit.json"
 
 
@@ -75,6 +77,9 @@ class Fit(Result):
         fit has not seen gets seeded draws from the groups' distribution, shared by its rows;
         `groups=False` sets all group effects to zero. A binomial fit gives probabilities, or
         counts out of `trials` (a number or a column). A row with a missing value gives NaN.
+
+        Where the fitted data do not determine some row's prediction, there is a warning and a
+        further column that is 1 in those rows: `new_group`, `extrapolated` or `not_estimable`.
         """
         check_seed(seed)
         draws = self.posterior.draws
@@ -91,16 +96,19 @@ class Fit(Result):
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fit, without its data, into `folder` for `pullback.load`."""
-        extra = {"layout": dataclasses.asdict(self.layout)}
+        extra = {"format": FORMAT, "layout": dataclasses.asdict(self.layout)}
         store.save(self.posterior, folder, overwrite, MANIFEST, extra)
 
     def blocks(self) -> list[Block]:
         layout = self.layout
-        model = {"Family": layout.family, "Rows": layout.rows}
+        read = layout.rows + layout.dropped
+        rows = f"{layout.rows:,} of {read:,}" if layout.dropped else layout.rows
+        model = {"Family": layout.family, "Rows": rows}
         model |= {f"Levels of {group.name}": len(group.levels) for group in layout.groups}
         return [
             Heading(layout.formula),
             Fields(model),
+            *([Table(pd.DataFrame(layout.columns), "Columns read")] if layout.columns else []),
             summary_table(self.summary()),
             Heading("Priors (the intercept's applies at the predictors' means)"),
             Fields(self.priors),
@@ -118,6 +126,7 @@ class Fit(Result):
             "family": layout.family,
             "rows": layout.rows,
             "dropped": layout.dropped,
+            "columns": layout.columns,
             **self.posterior.facts(),
             **extremes(table),
             "groups": {group.name: len(group.levels) for group in layout.groups},
@@ -129,7 +138,7 @@ class Fit(Result):
 
 
 def load_fit(folder: str | os.PathLike[str]) -> Fit:
-    posterior, document = store.load(folder, MANIFEST)
+    posterior, document = store.load(folder, MANIFEST, FORMAT)
     with store.reading(Path(folder) / MANIFEST):
         stored = document["layout"]
         groups = [
@@ -138,5 +147,10 @@ def load_fit(folder: str | os.PathLike[str]) -> Fit:
             )
             for group in stored["groups"]
         ]
-        layout = Layout(**{**stored, "groups": groups, "state": restored(stored["state"])})
+        stored |= {"groups": groups, "state": restored(stored["state"])}
+        if document["format"] == 1:
+            stored["format1"] = True
+        elif stored["aliases"] is not None:
+            stored["aliases"] = [Alias(**alias) for alias in stored["aliases"]]
+        layout = Layout(**stored)
     return Fit(posterior, layout)

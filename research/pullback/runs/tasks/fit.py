@@ -62,11 +62,9 @@ def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
 
 def _problem(config: Config) -> Problem:
     from pullback.bayes.formulas.build import Problem
-    from pullback.bayes.formulas.parse import parse
 
-    formula = parse(config.model.formula)
     table = read_table(config.data.path or RADON_CSV)
-    return Problem(formula, table, config.model.family, config.model.priors)
+    return Problem(config.model.formula, table, config.model.family, config.model.priors)
 
 
 TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)

@@ -1,0 +1,64 @@
+"""The operators and functions that an expression may use. Truth values are 0, 1 or NaN, R's NA."""
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from formulaic import transforms
+from formulaic.transforms import contrasts
+
+_NUMPY = ("abs", "ceil", "cos", "exp", "expm1", "floor", "log", "log10", "log1p", "log2")
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in (*_NUMPY, "sin", "sqrt", "tan", "tanh")},
+    "ceiling": np.ceil,
+    "I": np.positive,
+}
+PAIRWISE = {"minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum}
+# These learn from the fitted rows. The bases give several columns, so they cannot be nested.
+STATEFUL = {"center": transforms.center, "scale": transforms.scale}
+SPLINES = {"bs": transforms.basis_spline, "cr": transforms.natural_cubic_spline}
+BASES = {"poly": transforms.poly, **SPLINES}
+CATEGORICAL = ("C", "factor", "as.factor")
+CONTRASTS = {
+    "treatment": contrasts.TreatmentContrasts,
+    "sum": contrasts.SumContrasts,
+    "helmert": contrasts.HelmertContrasts,
+    "diff": contrasts.DiffContrasts,
+    "poly": contrasts.PolyContrasts,
+}
+FUNCTIONS = (*ELEMENTWISE, *PAIRWISE, *STATEFUL, *BASES, *CATEGORICAL)
+
+ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+    ast.Mod: np.mod,
+    ast.FloorDiv: np.floor_divide,
+    ast.USub: np.negative,
+    ast.UAdd: np.positive,
+}
+LOGICAL: dict[type, Callable[..., Any]] = {
+    ast.BitAnd: np.logical_and,
+    ast.BitOr: np.logical_or,
+    ast.Not: np.logical_not,
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
+}
+
+
+def three_valued(operator: type, *operands: Any) -> Any:
+    """An unknown operand makes the answer unknown, unless the other side of & or | settles it."""
+    arrays = np.array(np.broadcast_arrays(*operands), float)
+    unknown = np.isnan(arrays).any(axis=0)
+    if operator is ast.BitAnd:
+        unknown &= ~(arrays == 0).any(axis=0)
+    elif operator is ast.BitOr:
+        unknown &= ~(np.abs(arrays) > 0).any(axis=0)
+    return np.where(unknown, np.nan, LOGICAL[operator](*arrays))
