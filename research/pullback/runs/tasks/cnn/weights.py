@@ -1,6 +1,5 @@
 """`model.weights`: an earlier run, or PyTorch weights from Hugging Face or from disk."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from pullback.data import hub
 from pullback.data.image_framing import Framing
 from pullback.errors import InputError
 from pullback.models.cnn import from_torch, network
@@ -67,8 +67,7 @@ def open_start(source: str, model: CnnSettings) -> Start:
     if (path / MANIFEST).exists() or (path / "checkpoint.json").exists():
         saved = checkpoint.latest(path)
         return Start(source, Classifier.stored_in(saved), saved.weights())
-    if not path.exists():
-        path = _download(source)
+    path = hub.locate(source, [_WEIGHTS, _CONFIG])
     file = path / _WEIGHTS if path.is_dir() else path
     tensors = _read_tensors(file)
     layers = from_torch.layers_of(tensors, source)
@@ -77,20 +76,6 @@ def open_start(source: str, model: CnnSettings) -> Start:
         raise InputError(f"{source}: {layers[0]} is not a convolution of grey or RGB images")
     classifier = _described(file.with_name(_CONFIG), model, first.shape[1], len(head))
     return Start(source, classifier, from_torch.convert(classifier.net, tensors, source))
-
-
-def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.is_dir():
-        raise InputError(f"model.weights: {name} does not exist")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[_WEIGHTS, _CONFIG]))
-    except Exception as error:  # the errors of its HTTP client share no base class
-        raise InputError(
-            f"model.weights: {name} is not a path, and fetching it from Hugging Face failed "
-            f"({type(error).__name__}). A folder that holds its {_WEIGHTS} works too."
-        ) from None
 
 
 def _read_tensors(file: Path) -> dict[str, np.ndarray]:
