@@ -8,6 +8,7 @@ import pandas as pd
 from pullback import progress
 from pullback.display import Code, Fields, Heading, Note, Result, Table
 from pullback.figures import figure, literal
+from pullback.records import write_csv
 
 NAME = "=[bold]<b>x</b>[/bold] :smile:"
 
@@ -39,6 +40,11 @@ def test_names_stay_text_in_a_terminal_and_in_html(capsys):
 
 def test_a_wide_table_keeps_every_cell():
     assert str(Example("w" * 150)).splitlines()[-2].split() == ["w" * 150, "w" * 150, "-1.3"]
+
+
+def test_csv_holds_no_control_characters(tmp_path):
+    write_csv(pd.DataFrame({"a\x1b": ["b\r=1+1", "two\r\nlines"]}), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text("utf-8") == 'a\ufffd\nb\ufffd=1+1\n"two\nlines"\n'
 
 
 def test_csv_holds_no_formula_and_keeps_numbers(tmp_path):

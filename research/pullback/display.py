@@ -10,19 +10,16 @@ import json
 import math
 import numbers
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pullback.records import jsonable, write_csv
+from pullback.records import CONTROL, jsonable, write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -162,7 +159,7 @@ class Rows(Result):
 
 def printable(text: str) -> str:
     """`text` with the characters that could steer a terminal replaced by U+FFFD."""
-    return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
+    return CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
 def format_value(value: Any, spec: str | None = None) -> str:

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+"""The characters that could steer a terminal."""
+
 
 def jsonable(value: Any) -> Any:
     """`value` in JSON's types. A DataFrame becomes its rows; NaN and infinities become null."""
@@ -43,4 +46,5 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str], index: bool = F
 def _inert(cell: Any) -> Any:
     if not isinstance(cell, str) or re.fullmatch(r"[+-]?[\d.]+", cell):
         return cell
+    cell = CONTROL.sub("\ufffd", cell.replace("\r\n", "\n"))  # a bare CR would end the row
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
