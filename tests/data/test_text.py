@@ -1,7 +1,10 @@
 import gzip
+import json
 
 import numpy as np
 import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokenizer import Tokenizer, byte_tokenizer, train_bpe
@@ -118,3 +121,53 @@ def test_an_empty_or_short_corpus_is_refused_by_name(corpus_of):
         TokenFile(corpus_of(""), byte_tokenizer())
     with pytest.raises(InputError, match=r"mine\.txt is shorter than one window.*block_size = 8"):
         split_windows(TokenFile(corpus_of("12345678"), byte_tokenizer()), "mine.txt", 8, 0, 10)
+
+
+def sentencepiece(kind):
+    """Llama 2's pipeline in its older and newer forms, where tokens may span words."""
+    inner = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    if kind == "prepend":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        inner.normalizer = normalizers.Sequence(steps)
+    else:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=kind, split=False)
+    trainer = trainers.BpeTrainer(vocab_size=60, show_progress=False)
+    inner.train_from_iterator(["Un café, s’il vous plaît.\nNaïve cost"] * 2, trainer)
+    definition = json.loads(inner.to_str())
+    vocabulary = definition["model"]["vocab"]
+    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    spaces, strip = decoders.Replace("▁", " "), decoders.Strip(" ", 1, 0)
+    inner.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), strip])
+    return Tokenizer(inner.to_str())
+
+
+@pytest.mark.parametrize("prompt", ["", "Un", "Un 狐"])
+def test_streamed_byte_fallback_equals_the_tokenizers_own_decoding(prompt):
+    tokenizer, rng = sentencepiece("prepend"), np.random.default_rng(0)
+    after, valid = tokenizer.encode(prompt), tokenizer.encode(f"狐貉 café {FOREIGN}")
+    assert prompt + "".join(tokenizer.stream(valid, after)) == tokenizer.decode(after + valid)
+    for _ in range(300):
+        ids = [t if rng.random() < 0.9 else int(rng.integers(tokenizer.size)) for t in valid]
+        ids = ids[rng.integers(9) : rng.integers(9, len(ids))]
+        whole = tokenizer.decode(after + ids)
+        expected = whole[len(prompt) :] if whole.startswith(prompt) else tokenizer.decode(ids)
+        assert "".join(tokenizer.stream(ids, after)) == expected
+
+
+@pytest.mark.parametrize("kind", ["prepend", "first", "always"])
+@pytest.mark.parametrize("space", [" ", "\n", ""])
+def test_no_cut_of_a_corpus_adds_or_splits_a_token(corpus_of, monkeypatch, kind, space):
+    monkeypatch.setattr("pullback.data.text.corpus._BLOCK", 404)
+    tokenizer, text = sentencepiece(kind), TEXT[:12_000].replace("\n", " ").replace(" ", space)
+    tokens = TokenFile(corpus_of(text), tokenizer)
+    assert tokens.read(np.arange(len(tokens))).tolist() == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("start", range(3))
+def test_a_late_accent_or_a_character_across_blocks_does_not_mislead(corpus_of, encoding, start):
+    text = "plain words\n" * 12_000 + "a" * start + "€€€€€€€é\n" * 12_000
+    corpus = corpus_of(text.encode(encoding))
+    assert "".join(corpus.pieces()) == text
+    assert bool(corpus.notes) == (encoding not in ("utf-8", "utf-16"))

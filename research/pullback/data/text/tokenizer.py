@@ -1,6 +1,7 @@
 """Text to token ids and back: plain bytes, byte-level BPE, or any `tokenizer.json`."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,8 @@ from pullback.data.text.corpus import Corpus
 from pullback.errors import InputError
 
 _BPE_SAMPLE_BYTES = 32 << 20
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CONTEXT = 256  # characters on either side of a cut that may bear on its tokens
+_FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
@@ -35,41 +37,68 @@ class Tokenizer:
             raise InputError(f"character {error.start + 1} of the text is not Unicode") from None
         return list(self._inner.encode(text).ids)
 
-    def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
-        """The ids of consecutive pieces of a corpus, with no start tokens."""
+    def recut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """The same text, with each cut that would split a token moved on to that token's end."""
+        held = ""
+        for piece in pieces:
+            for end in range(min(len(piece), _CONTEXT) if held else 0):
+                left = (held[-_CONTEXT:] + piece[:end])[-_CONTEXT:]
+                alone, joined = self._ids([left, left + piece[end : end + _CONTEXT]])
+                if joined[: len(alone)] == alone:
+                    yield held + piece[:end]
+                    held, piece = "", piece[end:]
+                    break
+            held += piece
+        if held:
+            yield held
+
+    def encode_pieces(self, pieces: Sequence[str], before: str = "") -> np.ndarray:
+        """The ids of consecutive pieces from `recut` that follow `before`, with no start tokens.
+
+        Some tokenizers add a space to a text's start, so each piece is encoded behind the end of
+        the one before, whose tokens are then dropped.
+        """
         if self.definition == _byte_definition():
             return np.frombuffer("".join(pieces).encode(), np.uint8)
-        encoded = self._inner.encode_batch_fast(pieces, add_special_tokens=False)
-        return np.concatenate([np.array(piece.ids, np.uint32) for piece in encoded])
+        leads = [text[-_CONTEXT:] for text in (before, *pieces[:-1])]
+        joined = self._ids([lead + piece for lead, piece in zip(leads, pieces, strict=True)])
+        pairs = zip(self._ids(leads), joined, strict=True)
+        return np.concatenate([np.array(ids[len(lead) :], np.uint32) for lead, ids in pairs])
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Bytes that are no character become U+FFFD."""
         return str(self._inner.decode(list(ids), skip_special_tokens=False))
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `ids` as they come, holding back a character until its last byte.
+        """The text of `ids` as they come, holding back whatever a later token could change.
 
         Some tokenizers spell a token differently at the start of a text, so each is decoded behind
         those before it, beginning with the prompt, `after`.
         """
-        start = max(len(after) - 1, 0)
-        while start > 0 and self.decode(after[start:]).startswith("\ufffd"):
-            start -= 1
-        context, pending = list(after[start:]), []
-        shown = len(self.decode(context))
+        context, pending, shown = list(after), [], 0
         for token in ids:
             pending.append(token)
-            text = self.decode(context + pending)
-            # Only the last U+FFFD can be a character's beginning, unless each byte gets its own.
-            done = max(len(text.rstrip("\ufffd")), len(text) - _LONGEST_CHARACTER + 1)
-            if done > shown:
-                yield text[shown:done]
-                shown = done
-            if done == len(text):
-                context, pending = pending, []
-                shown = len(self.decode(context))
-        if rest := self.decode(context + pending)[shown:]:
+            name = self._inner.id_to_token(token)
+            # Byte fallback decodes a run of bytes as one: a bad byte turns all of it into U+FFFD.
+            if name is None or _FALLBACK_BYTE.fullmatch(name):
+                continue
+            text = self._behind(context, pending)
+            known = text.removesuffix("\ufffd")  # which may be a character's beginning
+            if known[shown:]:
+                yield known[shown:]
+                shown = len(known)
+            if known == text:
+                context, pending, shown = pending, [], 0
+        if rest := self._behind(context, pending)[shown:]:
             yield rest
+
+    def _behind(self, context: list[int], ids: list[int]) -> str:
+        """What `ids` add to the text of `context`, or their own text if they would spoil that."""
+        head, text = self.decode(context), self.decode(context + ids)
+        return text[len(head) :] if text.startswith(head) else self.decode(ids)
 
 
 def byte_tokenizer() -> Tokenizer:

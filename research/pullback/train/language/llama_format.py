@@ -1,7 +1,8 @@
 """Hugging Face's Llama folder: its config and tensor names to and from the decoder's."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from safetensors.numpy import save_file
 from pullback.data.files import read_json
 from pullback.errors import InputError
 from pullback.models.transformer.shape import Shape, tensor_shapes
+from pullback.progress import notify
 from pullback.settings import validated
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 _REQUIRED_KEYS = {
@@ -89,16 +92,25 @@ def read_shape(config: Mapping[str, Any], path: Path) -> Shape:
     return shape
 
 
+def as_stored(folder: Path, shape: Shape) -> Shape:
+    """`shape` untied, as transformers unties it, if the weights hold a head of their own."""
+    heads = [tensor for _, _, tensor in _tensors(folder, [_HEAD])]
+    if not heads or all(np.array_equal(t, heads[0]) for _, _, t in _tensors(folder, [_EMBEDDING])):
+        return shape
+    notify(f"{folder} holds an {_HEAD} unlike its embedding, so tie_word_embeddings is ignored.")
+    return shape.model_copy(update={"tie_embeddings": False})
+
+
 def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
     """Float32 parameters from one safetensors file or several shards, a tensor at a time."""
     sizes = tensor_shapes(shape)
     ours = {_their_name(name): name for name in sizes}
+    if shape.tie_embeddings:  # the one matrix may be stored under either name, or under both
+        ours[_HEAD] = "embedding"
     params = {}
     for path, theirs, tensor in _tensors(folder):
-        if theirs.endswith("rotary_emb.inv_freq") or (
-            theirs == "lm_head.weight" and shape.tie_embeddings
-        ):
-            continue  # some writers store these, which follow from the rest
+        if theirs.endswith("rotary_emb.inv_freq"):
+            continue  # some writers store these, which follow from the config
         if theirs not in ours:
             raise InputError(f"{path} holds {theirs}, which {CONFIG}'s model does not have")
         name = ours[theirs]
@@ -112,6 +124,7 @@ def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
 
 def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[str, Any]) -> None:
     """Write config.json and the weights. `ids` are the special tokens, such as `eos_token_id`."""
+    _check_expressible(shape, params)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -131,7 +144,22 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
 
 
-def _tensors(folder: Path) -> Iterator[tuple[Path, str, np.ndarray]]:
+def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:
+    """Refuse a variant of the decoder that would load elsewhere as a plain Llama."""
+    for key, field in type(shape).model_fields.items():
+        if key not in _REQUIRED_KEYS | _OPTIONAL_KEYS:
+            setting = f"model.{key} = {getattr(shape, key)!r}"
+            if getattr(shape, key) != field.get_default(call_default_factory=True):
+                raise InputError(f"cannot export: Llama's format has no key for {setting}")
+            notify(f"The export leaves out {setting}: Llama's format has no key for it.")
+    for name in params:
+        if re.sub(r"^layers\.\d+\.", "", name) not in _TENSORS:
+            raise InputError(f"cannot export: Llama's format has no place for the tensor {name}")
+
+
+def _tensors(
+    folder: Path, only: Collection[str] | None = None
+) -> Iterator[tuple[Path, str, np.ndarray]]:
     names = [WEIGHTS]
     if (index := folder / f"{WEIGHTS}.index.json").exists() and not (folder / WEIGHTS).exists():
         names = sorted(
@@ -142,10 +170,15 @@ def _tensors(folder: Path) -> Iterator[tuple[Path, str, np.ndarray]]:
             raise InputError(f"{path} is missing. Weights must be safetensors, never a pickle")
         try:
             with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    if (kind := file.get_slice(name).get_dtype()) not in _FLOATS:
-                        raise InputError(f"{path}: {name} is {kind}, and only floats are supported")
-                    yield path, name, file.get_tensor(name)
+                for key in file.keys():  # noqa: SIM118  (not a dict)
+                    # A LlamaModel, which has no head, saves its tensors without the prefix.
+                    bare = key.startswith(("embed_tokens.", "layers.", "norm."))
+                    name = f"model.{key}" if bare else key
+                    if only is not None and name not in only:
+                        continue
+                    if (kind := file.get_slice(key).get_dtype()) not in _FLOATS:
+                        raise InputError(f"{path}: {key} is {kind}, and only floats are supported")
+                    yield path, name, file.get_tensor(key)
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is truncated or damaged: {error}") from None
 

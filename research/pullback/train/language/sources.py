@@ -1,7 +1,7 @@
 """Opening a language model from a run folder, a Llama-format folder or a Hugging Face name."""
 
+import functools
 import os
-from pathlib import Path
 
 from pullback.cache import cache_xla_programs
 from pullback.data import hub
@@ -37,16 +37,14 @@ def language_model(source: str | os.PathLike[str]) -> LanguageModel:
     if (folder / _GENERATION).exists():
         config |= read_json(folder / _GENERATION)
 
-    def weights() -> dict:
-        # Fetched only now, so that an unsupported model is refused before its weights come.
-        local = Path(source).expanduser().exists()
-        found = folder if local else hub.locate(os.fspath(source), ["model*.safetensors*"])
-        return llama_format.read_weights(found, shape)
-
+    # Fetched apart, so that an unsupported model is refused before its weights come.
+    stored = functools.cache(lambda: hub.locate(os.fspath(source), ["model*.safetensors*"]))
+    if shape.tie_embeddings:
+        shape = llama_format.as_stored(stored(), shape)
     return LanguageModel(
         shape,
         Tokenizer((folder / TOKENIZER).read_text("utf-8", "replace"), str(folder / TOKENIZER)),
-        weights,
+        lambda: llama_format.read_weights(stored(), shape),
         {key: config[key] for key in SPECIAL_IDS if config.get(key) is not None},
         {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()},
     )
