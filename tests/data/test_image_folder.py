@@ -1,4 +1,6 @@
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from pullback import InputError
 from pullback.data import image_file
 from pullback.data.image_framing import Framing
 from pullback.data.images import Images, read_splits
+from pullback.runs.tasks.cnn.config import DataConfig
+from pullback.runs.tasks.cnn.setup import idle_keys
 
 RAMP = np.add.outer(np.arange(40) * 4, np.arange(60)).astype(np.uint8)
 COLOUR = Image.fromarray(np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=-1))
@@ -168,3 +172,109 @@ def test_folders_that_are_no_data_set(tmp_path):
     (tmp_path / "b").mkdir()
     with pytest.raises(InputError, match="class 'b' has no image"):
         read_splits(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainData", "test"),
+        ("archive/train2017", "archive/TEST-2017"),
+        ("trainset", "Testing Images"),
+    ],
+)
+def test_splits_under_other_names_do_not_become_classes(tmp_path, train, test):
+    save(tmp_path, f"{train}/cat/1.png", f"{train}/dog/1.png", f"{test}/dog/1.png")
+    splits = read_splits(tmp_path)
+    assert splits.classes == ("cat", "dog")
+    assert {k: p.labels.tolist() for k, p in splits.parts.items()} == {"train": [0, 1], "test": [1]}
+
+
+def test_splits_without_classes_are_refused(tmp_path):
+    save(tmp_path, "train/cat.1.png", "test1/1.png")
+    with pytest.raises(InputError, match="test1, train look like splits"):
+        read_splits(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "classes", [("bullet_train", "bus", "test_tube", "van"), ("goods_train", "steam_train")]
+)
+def test_a_class_may_have_a_splits_word_in_its_name(tmp_path, capsys, classes):
+    save(tmp_path, *(f"{name}/{name}_2020/1.png" for name in classes))
+    assert read_splits(tmp_path).classes == classes and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("inner", [("cat", "dog"), ("train", "test")])
+def test_classes_with_the_same_folders_inside_are_pointed_out(tmp_path, capsys, inner):
+    save(tmp_path, *(f"{outer}/{name}/1.png" for outer in "ab" for name in inner))
+    assert read_splits(tmp_path).classes == ("a", "b")
+    assert "For splits, lay them out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gain", "floor"), [(1, 0), (16, 0), (2, 30_000), (257, 0)])
+def test_16_bit_files_keep_their_contrast_in_any_part_of_the_range(tmp_path, gain, floor):
+    picture = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    for name, values in (("a/1.png", picture), ("b/1.png", picture // 2)):
+        save(tmp_path, name, image=Image.fromarray(values * gain + floor))
+    splits = read_splits(tmp_path)
+    framing = Framing(side=16, channels=1, range_16_bit=splits.range_16_bit)
+    pixels = Images(splits.parts["train"], framing).load(np.arange(2), None)["image"]
+    np.testing.assert_array_equal(pixels[..., 0], [picture, picture // 2])
+
+
+def test_depth_lost_to_a_hot_pixel_is_reported(tmp_path, capsys):
+    values = RAMP.astype(np.uint16)
+    values[3, 3] = 65535
+    save(tmp_path, "a/1.png", image=Image.fromarray(values))
+    read_splits(tmp_path)
+    assert "falls on 1 of the 256 levels" in capsys.readouterr().err
+
+
+def test_dim_16_bit_colour_is_refused(tmp_path):
+    rows = np.asarray(COLOUR).astype(">u2")
+    chunks = [
+        b"IHDR" + struct.pack(">2I5B", 60, 40, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/1.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    with pytest.raises(InputError, match=r"1\.png has 16-bit colour.*range 0 to 255"):
+        read_splits(tmp_path)
+
+
+def test_a_transparent_16_bit_value_goes_on_white(tmp_path):
+    image = Image.fromarray(np.array([[300, 301, 30000]], np.uint16))
+    path = save(tmp_path, "a.png", image=image, transparency=300)
+    assert np.asarray(image_file.read(path, 1, 32)).tolist() == [[255, 1, 117]]
+
+
+@pytest.mark.parametrize("size", [(500, 375), (375, 500), (333, 500), (259, 256), (100, 77)])
+def test_the_centre_crop_is_torchvisions(tmp_path, size):
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, size[::-1], np.uint8))
+    got = Framing(side=224, channels=1, crop=0.875).file(save(tmp_path, "a.png", image=photo))
+    resized = photo.resize([int(256 * n / min(size)) for n in size], Image.Resampling.BILINEAR)
+    left, top = (round((n - 224) / 2) for n in resized.size)
+    expected = np.asarray(resized, int)[top : top + 224, left : left + 224]
+    np.testing.assert_allclose(got[..., 0], expected, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "idle"),
+    [
+        ((40, 40), {"offset": True}, ["offset"]),
+        ((40, 40), {"offset": True, "crop": 0.8}, []),
+        ((60, 40), {"offset": True}, []),
+        ((60, 40), {"offset": True, "resize": "stretch", "crop": 0.8}, ["crop", "offset"]),
+        (None, {"offset": True, "resize": "pad", "skip_bad": True}, ["resize", "skip_bad"]),
+    ],
+)
+def test_keys_that_can_do_nothing_are_named(tmp_path, size, keys, idle):
+    if size:
+        save(tmp_path, "a/1.png", image=COLOUR.resize(size))
+    part = read_splits(tmp_path if size else None).parts["train"]
+    framing = Framing(side=32, channels=1, **{k: keys[k] for k in keys.keys() & {"resize", "crop"}})
+    notes = idle_keys(DataConfig(**keys), Images(part, framing))
+    assert [note.split()[0] for note in notes] == [f"data.{key}" for key in idle]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from pullback.data import image_depth
 from pullback.errors import InputError
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp")
@@ -26,22 +27,37 @@ _UPRIGHT = {  # by EXIF orientation
 }
 
 
-def check(path: str) -> int:
-    """Decode the file to its end and give its channels, 1 or 3, or raise `InputError`."""
-    with _decoded(path, 1) as image:
-        return 1 if image.mode in _GREY_MODES else 3
+def check(path: str) -> tuple[int, image_depth.Depth | None]:
+    """Decode the file to its end, or raise `InputError`.
+
+    Returns:
+        Its channels, 1 or 3, and its range of values if they have 16 bits.
+    """
+    with _decoded(path, 1) as (image, deep):
+        channels = 1 if image.mode in _GREY_MODES else 3
+        if not deep:
+            return channels, None
+        if image.mode.startswith("I"):
+            return channels, image_depth.measured(np.asarray(image), exact=True)
+        high_bytes = np.asarray(image.convert("RGB"), np.uint16)
+        return channels, image_depth.measured(high_bytes << 8, exact=False)
 
 
-def read(path: str, channels: int, side: int) -> Image.Image:
+def read(path: str, channels: int, side: int, used: image_depth.Range | None = None) -> Image.Image:
     """The picture as a viewer shows it. A JPEG much larger than `side` is decoded at less."""
-    with _decoded(path, 2 * side) as image:
-        return _upright(image, flattened(image, channels))
+    with _decoded(path, 2 * side) as (image, _):
+        return _upright(image, flattened(image, channels, used))
 
 
-def flattened(image: Image.Image, channels: int) -> Image.Image:
+def flattened(
+    image: Image.Image, channels: int, used: image_depth.Range | None = None
+) -> Image.Image:
     """8-bit grey or RGB, with anything transparent on white."""
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits instead of scaling
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        pixels = image_depth.to_bytes(values, used)
+        pixels[values == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(pixels)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -58,7 +74,8 @@ def _upright(opened: Image.Image, image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _decoded(path: str, least_side: int) -> Iterator[Image.Image]:
+def _decoded(path: str, least_side: int) -> Iterator[tuple[Image.Image, bool]]:
+    """The image, and whether the file has 16 bits to a channel."""
     too_large = InputError(f"{path} is over the limit of {MOST_PIXELS:,} pixels")
     try:
         if not os.path.getsize(path):
@@ -67,8 +84,9 @@ def _decoded(path: str, least_side: int) -> Iterator[Image.Image]:
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
             image.draft(None, (least_side, least_side))
+            deep = image.format == "PNG" and any(";16" in str(tile[3]) for tile in image.tile)
             image.load()
-            yield image
+            yield image, deep
     except InputError:
         raise
     except Image.DecompressionBombError:

@@ -8,15 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from pullback.data import image_file
+from pullback.data import image_depth, image_file
+from pullback.data.image_splits import plain_splits, worded_splits
 from pullback.errors import InputError
 from pullback.progress import notify, progress
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 _CHECKED_AT_ONCE = 256
 _MOST_LISTED = 50
@@ -29,27 +25,55 @@ class Checked(NamedTuple):
     listing: Listing
     channels: int
     digest: str
+    range_16_bit: image_depth.Range | None
 
 
 def list_classes(root: Path) -> Listing:
     """The files of `root/CLASS/`, which are all "train", or of `root/SPLIT/CLASS/`."""
     folders = _subfolders(root)
-    split_folders = [folder for folder in folders if folder.name.lower() in _SPLITS]
-    # A class may be called "train" too, but it holds images and no classes of its own.
-    if not any(_subfolders(folder) for folder in split_folders):
+    splits = _split_folders(folders)
+    if len(folders) == 1 and not splits and _split_folders(_subfolders(folders[0])):
+        return list_classes(folders[0])  # an archive unpacked into a folder of its own
+    if not splits:
         return {"train": _classes(root)}
+    if not any(map(_subfolders, splits)):
+        raise InputError(
+            f"{root}: {', '.join(folder.name for folder in splits)} look like splits, but hold no "
+            f"class folders. Put the images in {next(iter(splits)).name}/CLASS/, or rename the "
+            "folders if they are the classes."
+        )
     listing: Listing = {}
-    for folder in split_folders:
-        split = _SPLITS[folder.name.lower()]
+    for folder, split in splits.items():
         if split in listing:
             raise InputError(f"{root} has two folders for the {split} split")
-        if split == "test" and not _subfolders(folder):
+        if split == "test" and not _subfolders(_inside(folder)):
             notify(f"Ignoring {folder}: it has no class folders.")
-        else:
-            listing[split] = _classes(folder)
-    if others := [folder.name for folder in folders if folder not in split_folders]:
+            continue
+        listing[split] = _classes(_inside(folder))
+        if not plain_splits([folder.name]):
+            notify(f"Taking {folder} as the {split} split.")
+    if others := [folder.name for folder in folders if folder not in splits]:
         notify(f"Ignoring folders beside the splits of {root}: {', '.join(others)}.")
     return listing
+
+
+def _split_folders(folders: Sequence[Path]) -> dict[Path, str]:
+    by_name = {folder.name: folder for folder in folders}
+    plain = {by_name[name]: split for name, split in plain_splits(list(by_name)).items()}
+    worded = {by_name[name]: split for name, split in worded_splits(list(by_name)).items()}
+    # A class may be called "train" too, but it holds images and no classes of its own.
+    nested = {split for folder, split in plain.items() if _subfolders(folder)}
+    if "train" in nested:
+        return plain
+    if len(folders) == 1 and not _subfolders(folders[0]):
+        return {}
+    return worded or (plain if nested else {})
+
+
+def _inside(folder: Path) -> Path:
+    """train/train/ for train/, where unpacking has doubled it."""
+    inner = _subfolders(folder)
+    return inner[0] if [path.name for path in inner] == [folder.name] else folder
 
 
 def image_paths(folder: Path) -> list[str]:
@@ -63,6 +87,7 @@ def check_files(listing: Listing, skip_bad: bool) -> Checked:
     Raises:
         InputError: Listing the files that cannot be decoded, unless `skip_bad`.
     """
+    depths: dict[str, image_depth.Depth] = {}
     digest, channels, problems, done = hashlib.sha256(), 1, [], 0
     good: Listing = {split: {name: [] for name in classes} for split, classes in listing.items()}
     total = sum(len(paths) for classes in listing.values() for paths in classes.values())
@@ -74,7 +99,9 @@ def check_files(listing: Listing, skip_bad: bool) -> Checked:
                     continue
                 good[split][name].append(path)
                 channels = max(channels, found[0])
-                digest.update(os.fsencode(f"{split}/{name}/") + found[1])
+                digest.update(os.fsencode(f"{split}/{name}/") + found[2])
+                if found[1]:
+                    depths[path] = found[1]
             bar.update(done := done + len(paths))
     if problems:
         report = f"{len(problems):,} of {total:,} image files cannot be read:{_listed(problems)}"
@@ -85,16 +112,16 @@ def check_files(listing: Listing, skip_bad: bool) -> Checked:
         for name, paths in classes.items():
             if not paths and split == "train":
                 raise InputError(f"class {name!r} has no image that can be read")
-    return Checked(good, channels, digest.hexdigest())
+    return Checked(good, channels, digest.hexdigest(), image_depth.used_range(depths))
 
 
-def _inspect(path: str) -> tuple[int, bytes] | str:
+def _inspect(path: str) -> tuple[int, image_depth.Depth | None, bytes] | str:
     try:
-        channels = image_file.check(path)
+        channels, depth = image_file.check(path)
     except InputError as error:
         return str(error)
     with open(path, "rb") as file:
-        return channels, hashlib.file_digest(file, "sha256").digest()
+        return channels, depth, hashlib.file_digest(file, "sha256").digest()
 
 
 def _pieces(listing: Mapping[str, Mapping[str, list[str]]]) -> Iterator[tuple[str, str, list[str]]]:
@@ -123,9 +150,24 @@ def _classes(folder: Path) -> dict[str, list[str]]:
             f"{folder} holds neither IDX files, such as train-images-idx3-ubyte, "
             "nor a folder per class of JPEG or PNG files"
         )
+    _report_nesting(folder)
     if others:
         notify(f"Ignoring {len(others):,} file(s) that are no image of a class, as {others[0]}.")
     return classes
+
+
+def _report_nesting(folder: Path) -> None:
+    """Classes whose own folders repeat, as in a/cat, a/dog, b/cat, b/dog, may be splits."""
+    seen: dict[str, Path] = {}
+    for subfolder in _subfolders(folder):
+        inner = _subfolders(subfolder)
+        for path in inner if inner[1:] else ():
+            if (first := seen.setdefault(path.name, path)) != path:
+                notify(
+                    f"Taking the folders of {folder} as the classes, although {first} and {path} "
+                    "have one name. For splits, lay them out as train/CLASS/ and test/CLASS/."
+                )
+                return
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:

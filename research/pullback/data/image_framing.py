@@ -25,6 +25,7 @@ class Framing(Section):
     Attributes:
         crop: The part of the shorter side that `resize = "crop"` keeps.
         content: The height and width of the IDX images trained on, which files then imitate.
+        range_16_bit: The values of a 16-bit grey file that become black and white, if not all.
     """
 
     side: int
@@ -32,6 +33,7 @@ class Framing(Section):
     resize: Resize = "crop"
     crop: float = 1.0
     content: tuple[int, int] | None = None
+    range_16_bit: tuple[int, int] | None = None
 
     def arrays(self, pixels_BHWC: np.ndarray, shifts_B2: np.ndarray | None = None) -> np.ndarray:
         """IDX images on a black square, whole, and then scaled to `side` if that differs."""
@@ -53,7 +55,9 @@ class Framing(Section):
         self, path: str, shift: tuple[float, float] = CENTRE, invert: bool = False
     ) -> np.ndarray:
         """An image file as (side, side, channels) bytes."""
-        image = image_file.read(path, self.channels, round(self.side / self.crop))
+        image = image_file.read(
+            path, self.channels, round(self.side / self.crop), self.range_16_bit
+        )
         if invert:
             image = ImageOps.invert(image)
         if self.content and image.size != (self._canvas(*self.content),) * 2:
@@ -65,12 +69,13 @@ class Framing(Section):
             canvas = Image.new(image.mode, (self.side, self.side))
             canvas.paste(image, _corner(shift, self.side - image.width, self.side - image.height))
             return _pixels(canvas)
-        # Scale the shorter side to side / crop and cut the square out, in one pass.
-        scale = min(image.size) / int(self.side / self.crop)
-        left, top = _corner(shift, *(int(n / scale + 1e-6) - self.side for n in image.size))
-        right, bottom = (left + self.side) * scale, (top + self.side) * scale
-        box = (left * scale, top * scale, min(right, image.width), min(bottom, image.height))
-        return _pixels(image.resize((self.side, self.side), _FILTER, box))
+        # torchvision's Resize(side / crop) and CenterCrop(side), with their rounding, in one pass.
+        width, height = (int(self.side / self.crop) * n // min(image.size) for n in image.size)
+        spare = width - self.side, height - self.side
+        left, top = (round(n / 2) for n in spare) if shift == CENTRE else _corner(shift, *spare)
+        x0, x1 = (x * image.width / width for x in (left, left + self.side))
+        y0, y1 = (y * image.height / height for y in (top, top + self.side))
+        return _pixels(image.resize((self.side, self.side), _FILTER, (x0, y0, x1, y1)))
 
     def _canvas(self, height: int, width: int) -> int:
         longer = max(height, width)

@@ -16,6 +16,8 @@ from pullback.errors import InputError, nearest
 MNIST_SAMPLE = Path(__file__).parent / "mnist_sample"
 
 _MEASURED_NUMBERS = 1 << 23  # the pixel statistics look at about this many
+_TRIED_FOR_ROOM = 64
+_ENDS = (0.0, 0.9999)  # of a shift
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Splits:
     Attributes:
         content: The height and width of IDX images; None for files.
         digest: A hash of the contents that does not depend on where they lie.
+        range_16_bit: The part of their range that 16-bit files use, if it is small.
     """
 
     parts: dict[str, Labelled]
@@ -55,6 +58,7 @@ class Splits:
     channels: int
     content: tuple[int, int] | None
     digest: str
+    range_16_bit: tuple[int, int] | None = None
 
     def with_validation(self, fraction: float, seed: int) -> "Splits":
         """Hold out that part of each class, unless a validation split was given."""
@@ -110,6 +114,18 @@ class Images:
             mirrored = draws[:, 2] < 0.5
             pixels[mirrored] = pixels[mirrored, :, ::-1]
         return {"image": pixels, "label": self.source.labels[indices]}
+
+    def has_room(self) -> bool:
+        """Whether `offset` can move any picture of an even sample."""
+        chosen = np.linspace(0, len(self) - 1, min(len(self), _TRIED_FOR_ROOM)).astype(int)
+        items = self.source.store[self.source.rows[chosen]]
+        if self.source.in_memory:
+            ends = (self.framing.arrays(items, np.full((len(items), 2), at)) for at in _ENDS)
+            return not np.array_equal(*ends)
+        return any(
+            not np.array_equal(*(self.framing.file(path, (at, at)) for at in _ENDS))
+            for path in items
+        )
 
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation, on a 0-1 scale, over an even sample.
@@ -176,7 +192,7 @@ def _from_folders(root: Path, skip_bad: bool) -> Splits:
                     f"{root}: class {name!r} is in the {split} split, but not in the training "
                     f"split.{nearest(name, known)}"
                 )
-    listing, channels, digest = image_folder.check_files(listing, skip_bad)
+    listing, channels, digest, range_16_bit = image_folder.check_files(listing, skip_bad)
     order = {name: index for index, name in enumerate(sorted(known, key=_natural))}
     parts = {}
     for split, classes in listing.items():
@@ -184,7 +200,7 @@ def _from_folders(root: Path, skip_bad: bool) -> Splits:
         labels = np.repeat([order[name] for name in classes], list(map(len, classes.values())))
         if len(paths):
             parts[split] = Labelled(paths, np.arange(len(paths)), labels.astype(np.int32))
-    return Splits(parts, tuple(order), channels, None, digest)
+    return Splits(parts, tuple(order), channels, None, digest, range_16_bit)
 
 
 def _natural(name: str) -> tuple[list[int | str], str]:
