@@ -16,7 +16,7 @@ from pullback.settings import Section
 from pullback.train.checkpoint import Checkpoint
 from pullback.train.problem import Loss, Params
 
-FORMAT = 1
+FORMAT = 2  # 1 has no framing.range_16_bit
 
 
 class Classifier(Section):

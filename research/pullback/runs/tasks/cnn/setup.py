@@ -9,8 +9,9 @@ from pullback.data.images import Images, Splits, read_splits
 from pullback.errors import InputError
 from pullback.models.cnn import architecture
 from pullback.models.cnn.settings import CnnSettings
+from pullback.progress import notify
 from pullback.runs.tasks.cnn.classifier import Classifier, spelled_out
-from pullback.runs.tasks.cnn.config import Config
+from pullback.runs.tasks.cnn.config import Config, DataConfig
 from pullback.train import devices
 from pullback.train.settings import TrainSettings
 
@@ -53,6 +54,8 @@ def read_data(config: Config) -> Splits:
         raise InputError(
             f"{data.path} has one class, {splits.classes[0]!r}: a classifier needs two or more"
         )
+    if "validation" in splits.parts and data.validation not in (0, DataConfig().validation):
+        notify(f"data.validation has no effect: {data.path} has a validation split.")
     return splits.with_validation(data.validation, config.seed)
 
 
@@ -61,7 +64,11 @@ def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None
     data = config.data
     inherited = before.framing.model_dump() if before else {"channels": splits.channels}
     chosen = data.model_dump(include={"channels", "resize", "crop"}, exclude_none=True)
-    fixed = {"side": config.model.side(), "content": splits.content}
+    fixed = {
+        "side": config.model.side(),
+        "content": splits.content,
+        "range_16_bit": splits.range_16_bit,
+    }
     framing = Framing.model_validate(inherited | chosen | fixed)
     mean, std = (
         (before.mean, before.std) if before else Images(splits.parts["train"], framing).statistics()
@@ -78,3 +85,18 @@ def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None
             )
     model = spelled_out(config.model)
     return Classifier(model=model, classes=splits.classes, framing=framing, **scales)
+
+
+def idle_keys(data: DataConfig, images: Images) -> list[str]:
+    """A sentence for each key that is set and can do nothing to these training images."""
+    causes = {}
+    if images.source.in_memory:
+        given = [key for key in ("resize", "crop", "skip_bad") if getattr(data, key)]
+        causes = dict.fromkeys(given, "it is for image files, and these are IDX images")
+    elif data.crop not in (None, 1) and images.framing.resize != "crop":
+        causes["crop"] = f'data.resize is "{images.framing.resize}"'
+    if data.offset and not images.has_room():
+        causes["offset"] = "the pictures fill the input"
+        if not images.source.in_memory:
+            causes["offset"] += '. data.resize = "crop" with data.crop below 1 gives them room'
+    return [f"data.{key} has no effect: {cause}." for key, cause in causes.items()]

@@ -48,6 +48,8 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         counts = ", ".join(f"{len(part):,} {name}" for name, part in counted)
         source = config.data.path or "the bundled MNIST sample"
         notify(f"{counts} images in {len(splits.classes)} classes, from {source}.")
+        for note in setup.idle_keys(config.data, data):
+            notify(note)
     quick = data.source.in_memory and classifier.framing.side <= 64
     problem = Problem(
         init,
