@@ -96,11 +96,12 @@ def split_windows(
 
 def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) -> None:
     partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-    pieces, done = corpus.pieces(), 0
+    pieces, before, done = tokenizer.recut(corpus.pieces()), "", 0
     try:
         with open(partial, "wb") as file, progress("tokenizing, MB", corpus.size // 10**6) as bar:
             while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-                file.write(tokenizer.encode_pieces(batch).astype(dtype).tobytes())
+                file.write(tokenizer.encode_pieces(batch, before).astype(dtype).tobytes())
+                before = batch[-1]
                 done += sum(len(piece.encode()) for piece in batch)
                 bar.update(done // 10**6)
             file.flush()
