@@ -5,7 +5,7 @@ import html
 from collections.abc import Iterable
 from pathlib import Path
 
-from pullback.display import (
+from pullback.blocks import (
     Block,
     Code,
     Fields,

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from pullback.display import (
+from pullback.blocks import (
     Block,
     Code,
     Fields,
@@ -25,7 +25,9 @@ _PROSE_WIDTH = 100
 def print_blocks(blocks: Iterable[Block]) -> None:
     console = Console(force_jupyter=False)
     width = min(shutil.get_terminal_size((_PROSE_WIDTH, 0)).columns, _PROSE_WIDTH)
-    console.print(_text(blocks, console, width), soft_wrap=True)
+    with console.capture() as styled:  # rich itself would exit with 1 on a closed pipe
+        console.print(_text(blocks, console, width), soft_wrap=True)
+    print(styled.get(), end="", flush=True)
 
 
 def plain_text(blocks: Iterable[Block]) -> str:
