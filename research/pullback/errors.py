@@ -1,6 +1,8 @@
 """The errors that a user is meant to read, as opposed to faults of the program."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -10,6 +12,17 @@ class InputError(ValueError):
 
 class RunFailed(RuntimeError):
     """Work that started from usable input and could not finish, such as training that diverged."""
+
+
+class DiskFailed(RunFailed, InputError):
+    """A full or faulty disk. It is a failure, which `except InputError` around a save sees too."""
+
+
+def cannot_write(path: str | os.PathLike[str], error: OSError, advice: str = "") -> InputError:
+    """The error to raise for a failed write: the disk's fault, or else that of the path chosen."""
+    disk = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+    message = f"cannot write {os.fspath(path)}: {error.strerror or error}. {advice}"
+    return (DiskFailed if disk else InputError)(message.rstrip(". "))
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

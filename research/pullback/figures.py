@@ -1,9 +1,11 @@
 """Matplotlib figures that leave the user's backend, style and open figures alone."""
 
 import io
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from pullback.atomic import write_bytes
 from pullback.display import printable
 
 
@@ -14,6 +16,9 @@ class Plot(Figure):
         buffer = io.BytesIO()
         self.savefig(buffer, format="png")
         return buffer.getvalue()
+
+    def write(self, path: Path) -> None:
+        write_bytes(path, self.png())
 
     _repr_png_ = png
 

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from pullback.errors import InputError
+from pullback.errors import InputError, RunFailed
 from pullback.train import checkpoint
 
 
@@ -46,7 +47,7 @@ def test_one_changed_bit_and_a_newer_format_are_refused(tmp_path):
     with pytest.raises(InputError, match="checksum"):
         read_all(tmp_path)
     (folder / "checkpoint.json").write_text(json.dumps({"format": checkpoint.FORMAT + 1}))
-    with pytest.raises(InputError, match="upgrade"):
+    with pytest.raises(InputError, match="Upgrade"):
         read_all(tmp_path)
 
 
@@ -55,8 +56,8 @@ def test_a_full_disk_leaves_the_last_good_one(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     first = save(tmp_path, 1)
-    monkeypatch.setattr(checkpoint.os, "fsync", full)
-    with pytest.raises(InputError, match="No space left"):
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(RunFailed, match="No space left"):
         save(tmp_path, 2)
     assert read_all(tmp_path)[:2] == (1, 1) and list(first.parent.iterdir()) == [first]
 
@@ -72,3 +73,4 @@ def test_a_kill_during_a_save_leaves_the_last_good_one(tmp_path):
     assert read_all(tmp_path)[:2] == (1, 1)
     save(tmp_path, 2)
     assert read_all(tmp_path)[:2] == (2, 2)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000002"]

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from pullback.atomic import write_tensors
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.data.files import read_json, write_json
-from pullback.errors import InputError
+from pullback.errors import InputError, cannot_write
 
 if TYPE_CHECKING:
     from pullback.bayes.posterior import Posterior
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 MANIFEST = "posterior.json"
 
+_MANIFESTS = {MANIFEST: "sample", "fit.json": "fit"}  # and the task whose run holds each
 _FIELDS = ("gradients", "seconds", "interrupted", "seed", "notes", "levels")
 _ARRAYS = re.compile(r"draws-[0-9a-f]{8}\.safetensors")
 
@@ -33,12 +33,9 @@ def save(
     extra: dict[str, Any] | None = None,
 ) -> None:
     """Write the arrays under a new name and then the manifest, so a failed save loses nothing."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     path = Path(folder).expanduser()
-    if os.path.exists(path / manifest) and not overwrite:
-        raise InputError(f"{path} already holds {manifest}. Pass overwrite=True to replace it.")
+    held = [path / name for name in _MANIFESTS if os.path.exists(path / name)]
+    _check_place(path, manifest, held, overwrite)
     arrays = {f"draws/{name}": array for name, array in posterior.draws.items()}
     arrays |= {f"stats/{name}": array for name, array in posterior.stats.items()}
     file = f"draws-{os.urandom(4).hex()}.safetensors"
@@ -50,17 +47,37 @@ def save(
         **{name: getattr(posterior, name) for name in _FIELDS},
         **(extra or {}),
     }
-    replaced = _arrays_of(path / manifest)
+    replaced = [old for old in held if old.name != manifest] + [_arrays_of(old) for old in held]
     try:
         path.mkdir(parents=True, exist_ok=True)
-        save_file({name: np.ascontiguousarray(a) for name, a in arrays.items()}, path / file)
+        write_tensors(path / file, arrays)
         write_json(path / manifest, document)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         if os.path.exists(path / file):
             os.remove(path / file)
-        raise InputError(f"cannot save to {path}: {error}") from None
-    if replaced:
-        replaced.unlink(missing_ok=True)
+        raise cannot_write(path, error) from None
+    for old in filter(None, replaced):
+        old.unlink(missing_ok=True)
+
+
+def holds_all_draws(folder: Path) -> bool:
+    """Whether `folder` holds a posterior or a fit that was not interrupted."""
+    for name in _MANIFESTS:
+        with suppress(InputError):
+            return not read_json(folder / name).get("interrupted")
+    return False
+
+
+def _check_place(path: Path, manifest: str, held: list[Path], overwrite: bool) -> None:
+    """`pullback.load` opens one thing in a folder, and it must be what was saved there last."""
+    if os.path.exists(path / "sweep.json"):
+        raise InputError(f"{path} holds a sweep. Save to another folder.")
+    if os.path.exists(path / "run.json"):
+        task = read_json(path / "run.json").get("task")
+        if task != _MANIFESTS[manifest]:
+            raise InputError(f"{path} holds a {task} run. Save to another folder.")
+    if held and not overwrite:
+        raise InputError(f"{path} already holds {held[0].name}. Pass overwrite=True to replace it.")
 
 
 def load(

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pullback.atomic import write_bytes
 from pullback.errors import InputError
 from pullback.records import jsonable
 
@@ -31,18 +31,23 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+        raise InputError(f"{path} is truncated or damaged: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} is damaged: it holds no JSON object")
     if newest_format is not None:
-        if not isinstance(document.get("format"), int):
-            raise InputError(f"{path} is damaged: it names no format")
-        if document["format"] > newest_format:
-            raise InputError(
-                f"{path} has format {document['format']}, and this version of Pullback reads up "
-                f"to {newest_format}. Upgrade Pullback to open it."
-            )
+        check_format(path, document.get("format"), newest_format)
     return document
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    """Refuse what `path` holds unless this version reads its format."""
+    if not isinstance(found, int):
+        raise InputError(f"{path} is damaged: it names no format")
+    if found > newest:
+        raise InputError(
+            f"{path} has format {found}, and this version of Pullback reads up to {newest}. "
+            "Upgrade Pullback to open it."
+        )
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:
@@ -50,16 +55,4 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write that then replaces `path`, so that a kill leaves the old one whole."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_bytes(path, text.encode())

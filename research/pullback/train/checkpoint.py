@@ -1,7 +1,6 @@
 """Checkpoints: safetensors and JSON in `RUN/checkpoints/step-N/`, written whole or not at all."""
 
 import json
-import os
 import re
 import shutil
 import zlib
@@ -11,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
-from pullback.errors import InputError
+from pullback.atomic import replacing, write_tensors
+from pullback.data.files import read_json
+from pullback.errors import InputError, cannot_write
 
 FORMAT = 1
 _FOLDER = "checkpoints"
@@ -74,16 +74,11 @@ def latest(run: Path) -> Checkpoint:
     if not steps:
         raise InputError(f"{run} holds no checkpoint")
     index = steps[-1] / _INDEX
+    record = read_json(index, FORMAT)
     try:
-        record = json.loads(index.read_bytes())
-        newer = record["format"] > FORMAT
-        if not newer:
-            return Checkpoint(steps[-1], record["position"], record["metadata"], record["files"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{index} is truncated or damaged: {error}") from error
-    raise InputError(
-        f"{index} has format {record['format']}, and this Pullback reads up to {FORMAT}: upgrade it"
-    )
+        return Checkpoint(steps[-1], record["position"], record["metadata"], record["files"])
+    except KeyError as error:
+        raise InputError(f"{index} is damaged: it lacks {error}") from None
 
 
 def save(
@@ -101,32 +96,27 @@ def save(
     the earlier checkpoints as they were.
     """
     final = run / _FOLDER / f"step-{position['step']:08d}"
-    partial = final.with_name("partial")
-    shutil.rmtree(partial, ignore_errors=True)
     try:
-        partial.mkdir(parents=True)
-        for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, optimizer_state)):
-            save_file({k: np.asarray(v, order="C") for k, v in tensors.items()}, partial / name)
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
-        record = {
-            "format": FORMAT,
-            "position": position,
-            "metadata": metadata,
-            "files": {path.name: _checksum(path) for path in sorted(partial.iterdir())},
-        }
-        (partial / _INDEX).write_text(json.dumps(record, indent=1), encoding="utf-8")
-        for path in partial.iterdir():
-            shutil.copymode(partial / _INDEX, path)  # safetensors would let only the owner read
-            _flush(path)
-        _flush(partial)
-        partial.rename(final)
-        _flush(final.parent)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise InputError(f"cannot write {final}: {error}. Earlier checkpoints are kept") from error
+        for left_by_a_kill in (*final.parent.glob(".step-*"), final.with_name("partial")):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        with replacing(final) as partial:
+            partial.mkdir(parents=True)
+            write_tensors(partial / _WEIGHTS, weights)
+            write_tensors(partial / _OPTIMIZER, optimizer_state)
+            for name, content in files.items():
+                (partial / name).write_bytes(content)
+            record = {
+                "format": FORMAT,
+                "position": position,
+                "metadata": metadata,
+                "files": {path.name: _checksum(path) for path in sorted(partial.iterdir())},
+            }
+            (partial / _INDEX).write_text(json.dumps(record, indent=1), encoding="utf-8")
+    except OSError as error:
+        raise cannot_write(final, error, "Earlier checkpoints are kept") from error
     for old in saved_steps(run)[:-keep]:
-        shutil.rmtree(old.rename(partial))  # renamed first: a half-deleted step is never seen
+        # Renamed first, so that a half-deleted step is never seen.
+        shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
     return final
 
 
@@ -136,12 +126,3 @@ def _checksum(path: Path) -> dict[str, int]:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
         return {"bytes": file.tell(), "crc32": crc}
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder, nor sync a file opened for reading
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

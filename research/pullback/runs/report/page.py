@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pullback
 from pullback.data.files import write_text
-from pullback.errors import InputError
+from pullback.errors import InputError, cannot_write
 from pullback.markup import escape, to_html
 from pullback.runs.folder import RunFolder
 from pullback.runs.report.sections import Part, comparison, run_part
@@ -40,7 +40,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.
         target.parent.mkdir(parents=True, exist_ok=True)
         write_text(target, _page(title, parts))
     except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from None
+        raise cannot_write(target, error) from None
     return target
 
 

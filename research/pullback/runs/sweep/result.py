@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.data.files import replacing
+from pullback.atomic import replacing
 from pullback.display import Block, Fields, Heading, Note, Picture, Result, Table
 from pullback.errors import InputError, nearest
 from pullback.figures import Plot
@@ -15,6 +15,7 @@ from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.sweep.plan import Plan
 from pullback.runs.sweep.plot import plot_sweep
 
+CHECK_FAILED = "the run's check failed"
 _SHOWN_BY_DEFAULT = 4
 
 
@@ -25,15 +26,19 @@ def failure_file(run: Path) -> Path:
 
 def status_of(run: Path) -> tuple[str, str | None]:
     """A run's status, and its error if it has one."""
+    status, error = "pending", None
+    if (run / MANIFEST).exists():
+        try:
+            manifest = RunFolder(run).manifest()
+            status, error = manifest["status"], manifest.get("error")
+        except InputError as damage:
+            status, error = "failed", str(damage)
     if failure_file(run).exists():
-        return "failed", failure_file(run).read_text("utf-8").strip()
-    if not (run / MANIFEST).exists():
-        return "pending", None
-    try:
-        manifest = RunFolder(run).manifest()
-    except InputError as error:
-        return "failed", str(error)
-    return manifest["status"], manifest.get("error")
+        failure = failure_file(run).read_text("utf-8").strip()
+        # The run may have been finished since, by hand or by the process that had it locked.
+        if status != "finished" or failure == CHECK_FAILED:
+            return "failed", failure
+    return status, error
 
 
 class Sweep(Result):
@@ -72,8 +77,7 @@ class Sweep(Result):
         with replacing(self.path / "sweep.csv") as partial:
             self.to_csv(partial)
         if self._shown():
-            with replacing(self.path / "sweep.png") as partial:
-                partial.write_bytes(self.plot().png())
+            self.plot().write(self.path / "sweep.png")
 
     def blocks(self) -> list[Block]:
         frame, shown = self._frame, self._shown()

@@ -14,7 +14,7 @@ from pullback.progress import notify
 from pullback.runs.config_sources import Overrides, Source, builtin_configs
 from pullback.runs.run import RUNS
 from pullback.runs.sweep.plan import MANIFEST, Plan, Point, plan
-from pullback.runs.sweep.result import Sweep, failure_file, status_of
+from pullback.runs.sweep.result import CHECK_FAILED, Sweep, failure_file, status_of
 
 _GRACE_SECONDS = 3
 
@@ -95,7 +95,7 @@ def _run_point(point: Point, name: str, folder: Path) -> None:
         if status == 0:
             return
         try:
-            message = json.loads(output.read_bytes()).get("error") or "the run's check failed"
+            message = json.loads(output.read_bytes()).get("error") or CHECK_FAILED
         except ValueError:
             ending = f"signal {-status}" if status < 0 else f"status {status}"
             message = status_of(folder)[1] or f"the process ended with {ending}"

@@ -50,7 +50,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Profile:
     folder.rewind("profile", -1)
     folder.log({"profile": 0} | {k: v for k, v in figures.items() if isinstance(v, float)})
     write_text(folder / "listing.txt", f"{density.program}\n")
-    (folder / "breakdown.png").write_bytes(result.plot().png())
+    result.plot().write(folder / "breakdown.png")
     return result
 
 

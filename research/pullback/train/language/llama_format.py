@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most published weights use)
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
+from pullback.atomic import write_tensors
 from pullback.data.files import read_json
 from pullback.errors import InputError
 from pullback.models.transformer.shape import Shape, tensor_shapes
@@ -140,8 +140,7 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
         _their_name(name): np.asarray(_turned(name, np.asarray(value)), order="C")
         for name, value in params.items()
     }
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 
 def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from safetensors import SafetensorError
 
+from pullback.atomic import replacing
 from pullback.data.text.tokenizer import Tokenizer
-from pullback.errors import InputError
+from pullback.errors import InputError, cannot_write
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.settings import validated
@@ -111,22 +110,18 @@ class LanguageModel:
         final = Path(folder).expanduser().absolute()
         if final.exists() and (not final.is_dir() or any(final.iterdir())):
             raise InputError(f"{folder} already exists: export to a new or empty folder")
-        partial = final.with_name(f".{final.name}.{os.urandom(4).hex()}")
         plain = {"tokenizer_config.json": json.dumps(_PLAIN_TOKENIZER_CONFIG, indent=2).encode()}
+        # Without the explicit nulls, transformers would take bytes 1 and 2 for special tokens.
+        ids = {key: self.special_ids.get(key) for key in SPECIAL_IDS}
         try:
-            partial.mkdir(parents=True)
-            # Without the explicit nulls, transformers would take bytes 1 and 2 for special tokens.
-            ids = {key: self.special_ids.get(key) for key in SPECIAL_IDS}
-            llama_format.write(partial, self.shape, self.params, ids)
-            for name, content in (plain | self.files()).items():
-                (partial / name).write_bytes(content)
-            if final.exists():
-                final.rmdir()
-            return partial.rename(final)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot write {folder}: {error}") from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            with replacing(final) as partial:
+                partial.mkdir(parents=True)
+                llama_format.write(partial, self.shape, self.params, ids)
+                for name, content in (plain | self.files()).items():
+                    (partial / name).write_bytes(content)
+        except OSError as error:
+            raise cannot_write(folder, error) from None
+        return final
 
     def files(self) -> dict[str, bytes]:
         """The small files that travel with the weights."""

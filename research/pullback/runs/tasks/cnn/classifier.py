@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
+from pullback.data.files import check_format
 from pullback.data.image_framing import Framing
 from pullback.errors import InputError
 from pullback.models.cnn import architecture, network
@@ -35,11 +36,7 @@ class Classifier(Section):
     def stored_in(cls, saved: Checkpoint) -> "Classifier":
         if "classifier" not in saved.metadata:
             raise InputError(f"{saved.path} is not a checkpoint of an image classifier")
-        if (found := saved.metadata.get("format", FORMAT)) > FORMAT:
-            raise InputError(
-                f"{saved.path} holds a classifier of format {found}, and this version of Pullback "
-                f"reads up to {FORMAT}. Upgrade Pullback to open it."
-            )
+        check_format(saved.path, saved.metadata.get("format", FORMAT), FORMAT)
         try:
             return cls.model_validate(saved.metadata["classifier"])
         except ValidationError as error:
