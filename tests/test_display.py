@@ -1,9 +1,11 @@
+import io
 import json
 import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from pullback import progress
 from pullback.display import Code, Fields, Heading, Note, Result, Table
@@ -73,19 +75,43 @@ def test_progress_redraws_one_line_on_a_terminal(capsys, monkeypatch):
         bar.update(2, "loss 0.5")
     out, err = capsys.readouterr()
     assert not out and err.count("\n") == 1
-    assert "2/2 [0:00] loss 0.5" in err.split("\r")[-1]
+    assert "█ 2/2 [00:00<00:00] loss 0.5" in err.split("\r")[-1]
 
 
 def test_a_narrow_terminal_loses_the_bar_and_keeps_the_status(capsys, monkeypatch):
     monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("COLUMNS", "40")
     with progress.progress("training", 2) as bar:
+        bar.update(1, "accuracy 50.0%")
         bar.update(2, "accuracy 97.5%")
-    assert capsys.readouterr().err.endswith("\r2/2 [0:00] accuracy 97.5%\n")
+    assert capsys.readouterr().err.endswith("\r2/2 [00:00<00:00] accuracy 97.5%\n")
 
 
 def test_quick_work_leaves_nothing_in_a_log(capsys):
     with progress.progress("work", 2) as bar:
         bar.update(2)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_log_gets_whole_lines(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    with progress.progress("{work}", 3) as bar:
+        bar.update(1)
+        bar.update(2, "\x1b[2J")
+    err = capsys.readouterr().err
+    assert "\r" not in err and "\x1b" not in err
+    assert err.splitlines()[-1].startswith("{work} 2/3 [")
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_work_goes_on_without_stderr(monkeypatch, missing):
+    closed = io.StringIO()
+    closed.close()
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(sys, "stdout", stdout := io.StringIO())
+    monkeypatch.setattr(sys, "stderr", None if missing else closed)
+    with progress.progress("work", 2) as bar:
+        bar.update(1)
+        progress.notify("a notice")
+    assert not stdout.getvalue()

@@ -52,7 +52,10 @@ def test_a_classifier_predicts_as_it_did(name):
     "name", [name if name == "cnn_muon" else pytest.param(name, marks=slow) for name in NETWORKS]
 )
 def test_training_goes_on_to_the_loss_that_the_release_reached(name):
+    outdated = Path(name, "sample.txt" if "transformer" in name else "confusion-validation.png")
+    outdated.touch()
     run = pb.run(name, {"train.steps": 8}, resume=True)
+    assert not outdated.exists()
     loss = EXPECTED[name]["validation_loss_at_8"]
     assert run.results["validation_loss"] == pytest.approx(loss, rel=1e-4)
     assert run.metrics["step"].unique().tolist() == [2, 4, 6, 8]

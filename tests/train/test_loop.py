@@ -73,6 +73,14 @@ def test_a_signal_saves_and_the_resumed_run_is_exact(record, number, load):
     assert_same_bits(whole.weights(), parts.weights())
 
 
+def test_a_signal_during_the_last_save_is_not_lost(record, monkeypatch):
+    run, save = record(), checkpoint.save
+    monkeypatch.setattr(checkpoint, "save", lambda *a: (signal.raise_signal(15), save(*a)))
+    with pytest.raises(KeyboardInterrupt):
+        toy.train(run, steps=1)
+    assert checkpoint.latest(run.path).step == 1
+
+
 def test_a_non_finite_loss_names_its_step_and_keeps_the_checkpoint(record):
     run = record()
     with pytest.raises(RunFailed, match=r"nan at step 9\b.*step 6 is kept"):

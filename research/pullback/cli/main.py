@@ -3,20 +3,19 @@
 import importlib
 import io
 import json
-import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO, cast
 
 import click
 
 import pullback
-from pullback.cli.output import BAD_INPUT, FAILED, INTERRUPTED
-from pullback.display import printable
+from pullback.cli.output import BAD_INPUT, FAILED, INTERRUPTED, whether_read_or_not
 from pullback.errors import InputError, RunFailed, nearest
-from pullback.progress import notify
+from pullback.progress import notify, stderr
+from pullback.train.signals import interruptible
 
 COMMANDS = (
     "run",
@@ -55,18 +54,18 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         as_json = "--json" in ctx.args
         # What a user's model or a library prints must stay clear of the JSON document.
-        ctx.meta["stdout"], chatter = sys.stdout, sys.stderr if as_json else sys.stdout
+        ctx.meta["stdout"], chatter = sys.stdout, stderr if as_json else sys.stdout
         try:
-            with _command_line_manners(), redirect_stdout(chatter):
+            with _command_line_manners(), redirect_stdout(cast(TextIO, chatter)):
                 return super().invoke(ctx)
         except click.UsageError as error:
             if as_json:
                 click.echo(json.dumps({"error": error.format_message()}))
             raise
-        except InputError as error:
-            _stop(str(error), BAD_INPUT, as_json)
         except RunFailed as error:
             _stop(str(error), FAILED, as_json)
+        except InputError as error:
+            _stop(str(error), BAD_INPUT, as_json)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -83,20 +82,17 @@ def _command_line_manners() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: notify(f"Warning: {message}")
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with interruptible(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notify(f"Warning: {message}")
+        yield
 
 
 def _stop(message: str, status: int, as_json: bool) -> NoReturn:
     if status != INTERRUPTED:
-        click.echo(f"Error: {printable(message)}", err=True)
+        notify(f"Error: {message}")
     if as_json:
-        click.echo(json.dumps({"error": message}))
+        with whether_read_or_not():
+            click.echo(json.dumps({"error": message}))
     raise click.exceptions.Exit(status)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "run.json"
+LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -104,19 +104,16 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second writer out. The system frees the lock however the process ends."""
-        if sys.platform == "win32":
-            yield
-            return
-        import fcntl
+        from filelock import FileLock, Timeout
 
-        descriptor = os.open(self.path, os.O_RDONLY)
+        lock = FileLock(self / LOCK, timeout=0)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.path} is in use by a run that is still going") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a run that is still going") from None
+        except (OSError, NotImplementedError):
+            pass  # Some network file systems have no locks.
+        try:
             yield
         finally:
-            os.close(descriptor)
+            lock.release()

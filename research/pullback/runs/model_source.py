@@ -17,6 +17,7 @@ from pullback.bayes.bound import BoundModel
 from pullback.data.table import Table, read_table
 from pullback.data.table_labels import label_notes, quantity_notes
 from pullback.errors import InputError, nearest
+from pullback.progress import notify
 from pullback.settings import Section, validated
 
 RADON_CSV = Path(str(resources.files("pullback.data") / "radon.csv"))
@@ -175,6 +176,7 @@ def _load_function(source: Path) -> tuple[Path, Callable[..., Any]]:
     file, name = source.with_name(stem or "."), name or "model"
     if file.suffix != ".py" or not file.is_file():
         raise InputError(f"a model is given as FILE.py:FUNCTION, and {file} is not a Python file")
+    notify(f"Executing {file}")
     spec = importlib.util.spec_from_file_location(f"pullback_model_{file.stem}", file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

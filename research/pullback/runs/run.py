@@ -6,22 +6,26 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from pullback.data.files import write_json, write_text
 from pullback.display import Result
-from pullback.errors import InputError
+from pullback.errors import InputError, RunFailed
 from pullback.progress import notify
 from pullback.runs import environment
 from pullback.runs.config import config_text, config_values, load_config
 from pullback.runs.config_sources import Overrides, Source, flattened, locate, run_folder_of
-from pullback.runs.folder import MANIFEST, RunFolder
+from pullback.runs.folder import LOCK, MANIFEST, RunFolder
 from pullback.runs.registry import ready_task, task_named
 from pullback.runs.stored import Run
 from pullback.runs.task import RunConfig
+from pullback.train.signals import redelivered_interrupts
 
 RUNS = Path("runs")
+_RECORD = (MANIFEST, "config.toml")
 
 
 def run(
@@ -60,23 +64,62 @@ def _execute(config: RunConfig, name: str, out: Path | None, resume: bool) -> Ru
 
     existed = out is not None and os.path.exists(out)
     folder = RunFolder(_make_folder(name, out))
-    with folder.locked():
+    _check_free(folder, resume)  # before the lock leaves its file in a folder that is not ours
+    with folder.locked(), redelivered_interrupts():
+        _check_free(folder, resume)
         resume = resume and (folder / MANIFEST).exists()
         if resume:
             _check_resumable(config, folder)
-        elif any(folder.path.iterdir()):
-            kind = "a run: pass --resume to continue it, or" if (folder / MANIFEST).exists() else ""
-            raise InputError(f"{out} already holds {kind or 'files:'} choose another --out")
-        kept = {f: (folder / f).read_text("utf-8") for f in (MANIFEST, "config.toml") if resume}
+        kept = {f: (folder / f).read_text("utf-8") for f in _RECORD if resume}
+        before = _work_in(folder)
         try:
             return Run(folder, _run_task(config, name, folder, resume))
-        except InputError:
-            _undo(folder, kept, existed)
+        except InputError as error:
+            if not isinstance(error, RunFailed) and _work_in(folder) == before:
+                _undo(folder, kept, existed)
             raise
 
 
+def _check_free(folder: RunFolder, resume: bool) -> None:
+    if (folder / MANIFEST).exists():
+        if not resume:
+            advice = "pass --resume to continue it, or choose another --out"
+            raise InputError(f"{folder.path} already holds a run: {advice}")
+    elif any(entry.name != LOCK for entry in folder.path.iterdir()):
+        raise InputError(f"{folder.path} already holds files: choose another --out")
+
+
 def _run_task(config: RunConfig, name: str, folder: RunFolder, resume: bool) -> Result:
-    earlier = folder.manifest() if resume else {}
+    task, earlier = task_named(config.task), folder.manifest() if resume else {}
+    # Work that starts again leaves a finished run as it is, until it has finished too.
+    repeats = earlier.get("status") == "finished" and not task.resumable
+    start, status, message = time.monotonic(), "failed", None
+    try:
+        if not repeats:
+            _record_start(config, name, folder, earlier)
+        result = task.run(config, folder, resume)
+        write_json(folder / "results.json", result.to_dict())
+        if repeats:
+            _record_start(config, name, folder, earlier)
+        status = "interrupted" if result.interrupted else "finished"
+        return result
+    except KeyboardInterrupt:
+        status = "interrupted"
+        if not repeats:
+            notify(f"Interrupted. Continue with: pullback run {folder.path} --resume")
+        raise
+    except Exception as error:
+        message = str(error) or type(error).__name__
+        raise
+    finally:
+        if repeats and status != "finished":
+            notify(f"The finished run in {folder.path} is kept.")
+        elif (folder / MANIFEST).exists():
+            seconds = earlier.get("seconds", 0) + time.monotonic() - start
+            folder.update(status=status, error=message, seconds=round(seconds, 3))
+
+
+def _record_start(config: RunConfig, name: str, folder: RunFolder, earlier: dict[str, Any]) -> None:
     folder.update(
         task=config.task,
         name=name,
@@ -90,33 +133,24 @@ def _run_task(config: RunConfig, name: str, folder: RunFolder, resume: bool) -> 
     )
     write_text(folder / "config.toml", config_text(config))
     (folder / "metrics.jsonl").touch()
-    start, status, message = time.monotonic(), "failed", None
-    try:
-        result = task_named(config.task).run(config, folder, resume)
-        write_json(folder / "results.json", result.to_dict())
-        status = "interrupted" if result.interrupted else "finished"
-        return result
-    except KeyboardInterrupt:
-        status = "interrupted"
-        notify(f"Interrupted. Continue with: pullback run {folder.path} --resume")
-        raise
-    except Exception as error:
-        message = str(error) or type(error).__name__
-        raise
-    finally:
-        seconds = earlier.get("seconds", 0) + time.monotonic() - start
-        folder.update(status=status, error=message, seconds=round(seconds, 3))
+
+
+def _work_in(folder: RunFolder) -> dict[Path, int]:
+    """The size of each file that the task has written: metrics, checkpoints, draws."""
+    files = (path for path in folder.path.rglob("*") if path.is_file())
+    return {f: size for f in files if f.name not in (*_RECORD, LOCK) and (size := f.stat().st_size)}
 
 
 def _undo(folder: RunFolder, kept: Mapping[str, str], existed: bool) -> None:
-    """After bad input, leave things as they were, unless the run has got as far as a metric."""
+    """Leave things as they were before a run that met bad input and did no work."""
     for name, text in kept.items():
         write_text(folder / name, text)
-    if not kept and not len(folder.metrics()):
+    if not kept:
         for entry in folder.path.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
         if not existed:
-            folder.path.rmdir()
+            with suppress(OSError):  # NFS keeps the open lock file under another name
+                folder.path.rmdir()
 
 
 def _make_folder(name: str, out: Path | None) -> Path:

@@ -10,16 +10,21 @@ if TYPE_CHECKING:
 
 
 def plot_loss(metrics: "pd.DataFrame", held_out: list[str], path: Path) -> None:
-    """Draw the training loss by step, and that of each held-out set."""
+    """Draw the losses of each evaluation, over the logged training loss where that is finer."""
     picture = figure(6.4, 3.6)
     axes = picture.subplots()
-    for column, label in [("loss", "training"), *((f"{name}_loss", name) for name in held_out)]:
+    curves = [("train_loss", "training"), *((f"{name}_loss", name) for name in held_out)]
+    counts = metrics.count()
+    if counts.get("loss", 0) > counts.get("train_loss", 0):
+        rows = metrics[["step", "loss"]].dropna()
+        style = {"color": "C0", "alpha": 0.4, "marker": "." if len(rows) == 1 else ""}
+        axes.plot(rows["step"], rows["loss"], label="training, as logged", **style)
+    for number, (column, label) in enumerate(curves):
         if column in metrics:
             rows = metrics[["step", column]].dropna()
-            dots = "o" if column != "loss" or len(rows) == 1 else ""
-            axes.plot(rows["step"], rows[column], marker=dots, markersize=4, label=label)
+            axes.plot(rows["step"], rows[column], f"o-C{number}", markersize=4, label=label)
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend()
-    picture.savefig(path)
+    picture.write(path)

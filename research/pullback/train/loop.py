@@ -47,8 +47,8 @@ def train(
     if settings.schedule == "plateau" and not len(problem.held_out.get("validation", ())):
         raise InputError('train.schedule "plateau" needs validation data')
     watching = processes.watching(lambda error: folder.update(status="failed", error=error))
-    with stop_requests() as wish, watching:
-        return _Trainer(problem, settings, mesh, folder, seed, resume, wish).run()
+    with stop_requests() as stop_requested, watching:
+        return _Trainer(problem, settings, mesh, folder, seed, resume, stop_requested).run()
 
 
 class _Trainer:
@@ -60,12 +60,12 @@ class _Trainer:
         folder: Folder,
         seed: int,
         resume: bool,
-        wish: threading.Event,
+        stop_requested: threading.Event,
     ) -> None:
         self.problem, self.settings, self.folder, self.seed = problem, settings, folder, seed
         self.writes = processes.rank() == 0
-        # `wish` is this process's own. `stopping` is agreed: all set it after the same step.
-        self.wish, self.stopping = wish, False
+        # The request is this process's own. `stopping` is agreed: all set it after the same step.
+        self.stop_requested, self.stopping = stop_requested, False
 
         saved = None
         if resume and checkpoint.saved_steps(folder.path):
@@ -125,7 +125,7 @@ class _Trainer:
         if self.writes:
             plot_loss(self.folder.metrics(), list(problem.held_out), self.folder.path / "loss.png")
         processes.agree(self.mesh, {})  # no process leaves while the last checkpoint is written
-        if self.stopping:
+        if self.stopping or self.stop_requested.is_set():  # a signal may come after the last step
             self._say(f"Stopped and saved at step {at.step}.")
             raise KeyboardInterrupt
         return at
@@ -157,9 +157,9 @@ class _Trainer:
         start = time.perf_counter()
         batch = next(batches)
         if not self.settings.time_phases:
-            return self.stepper.step(batch, lr, self.wish.is_set()), batch.count
+            return self.stepper.step(batch, lr, self.stop_requested.is_set()), batch.count
         load = time.perf_counter() - start
-        result, phases = self.stepper.timed_step(batch, lr, self.wish.is_set())
+        result, phases = self.stepper.timed_step(batch, lr, self.stop_requested.is_set())
         for name, seconds in {"load": load, **phases}.items():
             self.at.phases[name] = self.at.phases.get(name, 0.0) + seconds
         return result, batch.count
@@ -213,7 +213,10 @@ class _Trainer:
         order = evaluation_order(size, self.settings.batch_size)
         with closing(load_ahead(data, order, share, self.problem.prefetch)) as batches:
             for batch in batches:
-                tally.add(self._read(self.stepper.evaluate(batch, self.wish.is_set())), batch.count)
+                tally.add(
+                    self._read(self.stepper.evaluate(batch, self.stop_requested.is_set())),
+                    batch.count,
+                )
                 if self.stopping:
                     break
         return tally
@@ -236,6 +239,9 @@ class _Trainer:
                 problem.files,
                 self.settings.keep_checkpoints,
             )
+            for pattern in problem.derived:
+                for outdated in self.folder.path.glob(pattern):
+                    outdated.unlink()
         self.saved_step = at.step
 
     def _diverged(self, cause: str) -> NoReturn:

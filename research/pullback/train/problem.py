@@ -62,6 +62,8 @@ class Problem:
         prefetch: Batches to load ahead of the step in background threads.
         metadata: JSON values to store in each checkpoint.
         files: Small files to store in each checkpoint, by name.
+        derived: Patterns of the run's files that were made from its weights, and that a new
+            checkpoint therefore deletes.
         digest: A hash of the data, by which processes that train together see that they share it.
         unit: What the progress line calls the examples.
     """
@@ -75,5 +77,6 @@ class Problem:
     prefetch: int = 0
     metadata: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
+    derived: tuple[str, ...] = ()
     digest: str = ""
     unit: str = "examples"

@@ -9,7 +9,6 @@ import functools
 import os
 import re
 import signal
-import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from pullback.errors import InputError
+from pullback.progress import notify, stderr
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -117,7 +117,7 @@ def watching(record: Callable[[str], None]) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError) as error:
         if launch() and _COLLECTIVE_FAILED.search(str(error)):
-            print(error, file=sys.stderr)
+            notify(str(error))
             _leave()
         raise
     finally:
@@ -147,7 +147,7 @@ def _leave() -> None:
             f"{place.timeout} s (PULLBACK_TIMEOUT). Checkpoints are kept: start them all again "
             "with --resume"
         )
-        print(f"\nError: {message}", file=sys.stderr, flush=True)
+        stderr.write(f"\nError: {message}\n")
         for record in _recorders:
             record(message)
     finally:

@@ -1,5 +1,7 @@
 """A task that takes no time, and fails in whichever way its config asks."""
 
+import errno
+import gc
 import os
 import signal
 import time
@@ -9,7 +11,7 @@ from pathlib import Path
 from pydantic import Field
 
 from pullback.display import Summary
-from pullback.errors import InputError, RunFailed
+from pullback.errors import InputError, RunFailed, cannot_write
 from pullback.runs.task import RunConfig, Task
 from pullback.settings import PathOrName, Section
 
@@ -32,6 +34,7 @@ class Config(RunConfig):
     data: Data = Data()
     label: str = ""
     fault: str = ""
+    fault_step: int = 2
 
 
 def run(config, folder, resume):
@@ -41,7 +44,7 @@ def run(config, folder, resume):
         folder.record_data(config.data.path)
     for step in range(len(folder.metrics()) + 1, (config.train.steps or 3) + 1):
         folder.log({"step": step, "loss": config.train.lr / step})
-        if step == 2 and not resume:
+        if step == config.fault_step and (step > 2 or not resume):
             _fail(config.fault)
     values = {"score": config.train.lr * 10 + config.seed, "resumed": resume, "label": config.label}
     return Summary("Toy", values)
@@ -57,8 +60,22 @@ def _fail(fault):
     if fault == "chatter":
         print("a line from the model")
         warnings.warn("the toy is uneasy", stacklevel=1)
+    if fault == "late_input":
+        raise InputError("an example turns out to be bad")
+    if fault == "full_disk":
+        raise cannot_write("checkpoint", OSError(errno.ENOSPC, "No space left on device"))
+    if fault == "signal_in_collection":
+        gc.callbacks.append(_signal_once)
+        gc.collect()
+        for _ in range(500):
+            time.sleep(0.01)
     if fault == "hang":
         time.sleep(60)
+
+
+def _signal_once(phase, info):
+    gc.callbacks.remove(_signal_once)
+    signal.raise_signal(signal.SIGINT)
 
 
 def load(folder):

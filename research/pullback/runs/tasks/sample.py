@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from pullback.atomic import replacing
+from pullback.bayes import store
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
@@ -46,8 +48,6 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
 
 
 def load(folder: RunFolder) -> Posterior:
-    from pullback.bayes import store
-
     return store.load(folder.path)[0]
 
 
@@ -60,6 +60,8 @@ def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
 
 def write_outputs(result: Posterior | Fit, posterior: Posterior, folder: RunFolder) -> None:
     """The draws, a row of metrics for each chain, the summary and, given time, the plots."""
+    if posterior.interrupted and store.holds_all_draws(folder.path):
+        raise KeyboardInterrupt  # part of the draws never replaces all of them
     result.save(folder.path, overwrite=True)
     folder.rewind("chain", -1)
     stats = posterior.stats
@@ -68,9 +70,10 @@ def write_outputs(result: Posterior | Fit, posterior: Posterior, folder: RunFold
         divergences = stats["diverging"][chain].sum()
         folder.log({"chain": chain, **means, "divergences": divergences, "e_bfmi": e_bfmi})
     if not posterior.interrupted:
-        result.to_csv(folder / "summary.csv")
-        result.plot_trace().savefig(folder / "trace.png")
-        result.plot_forest().savefig(folder / "forest.png")
+        with replacing(folder / "summary.csv") as partial:
+            result.to_csv(partial)
+        result.plot_trace().write(folder / "trace.png")
+        result.plot_forest().write(folder / "forest.png")
 
 
 def profile_config(source: object, config: Config) -> dict[str, Any]:

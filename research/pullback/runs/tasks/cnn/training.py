@@ -65,6 +65,7 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         prefetch=0 if quick else max(2, min(usable_cores(), _MOST_DECODERS)),
         metadata=classifier.metadata(),
         unit="images",
+        derived=("confusion-*.png", "mistakes-*.png"),
         digest=splits.digest,
     )
     at = train(problem, settings, mesh, folder, seed=config.seed, resume=resume)

@@ -59,6 +59,7 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
         files=model.files(),
         digest=corpus.digest,
         unit="windows",
+        derived=("sample.txt",),
     )
     end = loop.train(problem, config.train, mesh, folder, seed=config.seed, resume=resume)
     if not folder.writable:
