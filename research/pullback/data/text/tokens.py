@@ -1,20 +1,25 @@
 """A corpus as a memory-mapped file of token ids, and its windows as a data set."""
 
 import hashlib
+import io
 import itertools
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from pullback.cache import cache_dir
+from pullback.atomic import replacing
+from pullback.cache import CHECKSUM_BYTES, cache_dir, checksum, report_unwritable
 from pullback.data.text.corpus import Corpus
 from pullback.data.text.tokenizer import Tokenizer
 from pullback.errors import InputError
 from pullback.progress import progress
 
 _PIECES_AT_ONCE = 16
+_READ_BYTES = 1 << 20
 _RESIDENT_BYTES = 64 << 20  # a larger file's pages are handed back after each batch
 
 
@@ -24,22 +29,20 @@ class TokenFile:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
         dtype = np.min_scalar_type(tokenizer.size - 1)
         key = hashlib.sha256((corpus.digest + tokenizer.definition).encode()).hexdigest()[:32]
-        path = cache_dir("tokens") / f"{key}.{dtype.name}"
-        if not path.exists():
-            _write(path, corpus, tokenizer, dtype)
-        if not path.stat().st_size:
+        path = cache_dir("tokens") / f"{key}.{dtype.name}.crc32"
+        self._map = _mapped(path) or _rebuilt(path, corpus, tokenizer, dtype)
+        self._ids = np.frombuffer(memoryview(self._map)[:-CHECKSUM_BYTES], dtype)
+        if not len(self._ids):
             raise InputError(f"{corpus.name} is empty")
-        with open(path, "rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._ids = np.frombuffer(self._map, dtype)
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def read(self, positions: np.ndarray) -> np.ndarray:
         ids = self._ids[positions].astype(np.int32)
-        if len(self._map) > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
+        mapped = isinstance(self._map, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")
+        if mapped and len(self._map) > _RESIDENT_BYTES:
+            self._map.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
         return ids
 
 
@@ -94,22 +97,44 @@ def split_windows(
     return training, Windows(tokens, cut, total, length, -(-most_validation_tokens // length))
 
 
-def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) -> None:
-    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-    pieces, before, done = tokenizer.recut(corpus.pieces()), "", 0
+def _mapped(path: Path) -> mmap.mmap | None:
+    """The file, if it is there and whole. It is checked by reading, which keeps no pages."""
     try:
-        with open(partial, "wb") as file, progress("tokenizing, MB", corpus.size // 10**6) as bar:
-            while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-                file.write(tokenizer.encode_pieces(batch, before).astype(dtype).tobytes())
-                before = batch[-1]
-                done += sum(len(piece.encode()) for piece in batch)
-                bar.update(done // 10**6)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
+            pieces = (file.read(min(_READ_BYTES, size - at)) for at in range(0, size, _READ_BYTES))
+            if checksum(pieces) == file.read():
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:
+        pass
+    return None
+
+
+def _rebuilt(
+    path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype
+) -> mmap.mmap | memoryview:
+    """Tokenize into the cache, or into memory if the cache cannot take the file."""
+    try:
+        with replacing(path) as partial, open(partial, "wb") as file:
+            file.write(checksum(_written(file, corpus, tokenizer, dtype)))
     except OSError as error:
-        raise InputError(
-            f"cannot write the token file {path}: {error.strerror}. PULLBACK_CACHE moves the cache"
-        ) from None
-    finally:
-        partial.unlink(missing_ok=True)
+        report_unwritable(path.parent, error.strerror)
+    if mapped := _mapped(path):
+        return mapped
+    memory = io.BytesIO()
+    memory.write(checksum(_written(memory, corpus, tokenizer, dtype)))
+    return memory.getbuffer()
+
+
+def _written(
+    file: BinaryIO, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype
+) -> Iterator[bytes]:
+    """The corpus's ids, piece by piece, each after it has been written to `file`."""
+    pieces, before, done = tokenizer.recut(corpus.pieces()), "", 0
+    with progress("tokenizing, MB", corpus.size // 10**6) as bar:
+        while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+            file.write(ids := tokenizer.encode_pieces(batch, before).astype(dtype).tobytes())
+            yield ids
+            before = batch[-1]
+            done += sum(len(piece.encode()) for piece in batch)
+            bar.update(done // 10**6)
