@@ -122,6 +122,7 @@ def test_a_sum_may_be_longer_than_the_stack():
         ("y ~ (1 | I(f == 'a'))", "groups must be columns"),
         ("y ~ C(k, contr.treatment(3))", "contrasts must be"),
         ("y ~ . - flagg", "Did you mean 'flag'"),
+        ("y ~ bs(x, df=50):bs(w, df=50)", "fewer terms"),
         ("y ~ x; sigma ~ w", "another parameter"),
         ("y | cens(flag) ~ x", r"response term cens\(\) is not supported"),
         ("y ~ x" + "^1" * 3000, "too many operators"),

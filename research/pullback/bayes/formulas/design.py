@@ -116,10 +116,12 @@ class Design:
         width = sum(math.prod(variable.width for variable in product) for product in products)
         if width > MAX_COLUMNS or width * len(self) > MAX_CELLS:
             widest = max(variables, key=lambda text: variables[text].width)
+            advice = "Use fewer terms or interactions."
+            if variables[widest].width > 2 and expressions[widest].is_label:
+                advice = f"Write a factor with many levels as a grouping term: (1 | {widest})."
             raise InputError(
                 f"formula: the design would be {len(self):,} × {width:,}, over the limit of "
-                f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. Write a factor with many levels "
-                f"as a grouping term, such as (1 | {widest})."
+                f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. {advice}"
             )
         return design_matrix(products, len(self))
 
