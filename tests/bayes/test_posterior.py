@@ -73,6 +73,42 @@ def test_arviz_gets_the_draws_and_the_divergences_of_thinned_transitions(posteri
     assert np.argwhere(data.sample_stats["diverging"].to_numpy()).tolist() == [[1, 3]]
 
 
+AWKWARD = ["draw", "chain", "draw_", "a/x", "a_x", "I(x / 10)", "L_dim_0", "", ".", "..", "μ,σ\n"]
+
+
+@pytest.mark.filterwarnings("ignore:ArviZ cannot hold")
+def test_any_name_and_an_empty_site_survive(posterior, tmp_path):
+    flat = posterior.draws[ODD_NAME]
+    posterior.draws |= {name: flat + i for i, name in enumerate(AWKWARD)}
+    posterior.draws |= {"none": np.zeros((2, 400, 0, 3)), "none_dim_1": np.ones((2, 400, 3))}
+    posterior.save(tmp_path)
+    loaded = pb.load(tmp_path)
+    assert {n: a.shape for n, a in loaded.draws.items()} == {
+        n: a.shape for n, a in posterior.draws.items()
+    }
+    means = loaded.summary()["mean"][AWKWARD]
+    np.testing.assert_allclose(means, flat.mean() + np.arange(len(AWKWARD)))
+    assert "I(x / 10)" in repr(loaded) and loaded.plot_forest().png().startswith(b"\x89PNG")
+
+    pytest.importorskip("arviz")
+    with pytest.warns(UserWarning, match="'draw' is 'draw__'"):
+        variables = loaded.to_arviz().posterior.data_vars
+    assert len(variables) == len(posterior.draws) and {"draw_", "a_x", "L"} <= set(variables)
+    for name, variable in variables.items():
+        site = variable.attrs.get("site", name)
+        np.testing.assert_array_equal(variable, posterior.draws[site])
+
+
+def test_sites_without_elements_print_and_plot(posterior):
+    posterior.draws = {"none": np.zeros((2, 400, 0)), "wide": posterior.draws["wide"]}
+    assert "wide[0]" in repr(posterior) and posterior.summary("none").empty
+    assert len(posterior.plot_forest().axes[0].get_yticks()) == 50
+    del posterior.draws["wide"]
+    assert json.loads(posterior.to_json())["summary"] == [] and "Draws" in posterior._repr_html_()
+    for plot in (posterior.plot_trace(), posterior.plot_forest("none")):
+        assert "no elements" in plot.texts[0].get_text()
+
+
 def test_saving_and_loading_lose_nothing_and_overwrite_only_on_request(posterior, tmp_path):
     posterior.save(tmp_path)
     with pytest.raises(pb.InputError, match="overwrite=True"):

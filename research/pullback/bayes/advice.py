@@ -1,19 +1,14 @@
 """Diagnostics in plain words: what is wrong with a run, and what to try."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pullback.bayes import diagnostics
+from pullback.bayes.nuts_run import NutsRun
 from pullback.bayes.scalars import Scalars
-
-if TYPE_CHECKING:
-    from pullback.bayes.posterior import Posterior
 
 MAX_R_HAT, FEW_SCALARS = 1.01, 100
 MIN_ESS_PER_CHAIN = 100
@@ -28,54 +23,54 @@ class SamplingWarning(UserWarning):
     """The draws may not represent the posterior."""
 
 
-def announce(posterior: Posterior) -> None:
+def announce(run: NutsRun) -> None:
     """Issue the warnings of a quick review, as coming from the caller of `sample` or `fit`."""
-    for text in review(posterior, ANNOUNCED):
+    for text in review(run, ANNOUNCED):
         warnings.warn(text, SamplingWarning, stacklevel=3)
 
 
-def review(posterior: Posterior, examined: int = REVIEWED) -> list[str]:
+def review(run: NutsRun, examined: int = REVIEWED) -> list[str]:
     """Every warning, from the transitions and from the `examined` scalars that mix worst."""
-    return [*_on_transitions(posterior), *_on_mixing(posterior, examined)]
+    return [*_on_transitions(run), *_on_mixing(run, examined)]
 
 
-def _on_transitions(posterior: Posterior) -> Iterator[str]:
-    settings, total = posterior.settings, posterior.stats["steps"].size
-    if posterior.interrupted:
-        chains, draws = posterior.shape
+def _on_transitions(run: NutsRun) -> Iterator[str]:
+    settings, total = run.settings, run.stats["steps"].size
+    if run.interrupted:
+        chains, draws = run.shape
         yield (
             f"Sampling was interrupted: {chains} of {settings.chains} chains have {draws:,} of "
             f"{settings.draws:,} draws each."
         )
-    if posterior.divergences:
+    if run.divergences:
         higher = next((t for t in (0.95, 0.99) if t > settings.target_accept), None)
         yield (
-            f"{posterior.divergences:,} of {total:,} transitions diverged, so the sampler may "
+            f"{run.divergences:,} of {total:,} transitions diverged, so the sampler may "
             "have missed part of the posterior. Try "
             + (f"target_accept={higher}, " if higher else "")
             + "tighter priors on scales, or non-centred group effects."
         )
-    saturated = int(posterior.stats["saturated"].sum())
+    saturated = int(run.stats["saturated"].sum())
     if saturated > MAX_SATURATED * total:
         other = ', or metric="dense" for correlated parameters' * (settings.metric != "dense")
         yield (
             f"{saturated:,} of {total:,} trajectories were cut short at the depth limit, which "
             f"wastes time. Try max_depth={settings.max_depth + 2}, a longer warm-up{other}."
         )
-    if (posterior.e_bfmi < MIN_E_BFMI).any():
+    if (run.e_bfmi < MIN_E_BFMI).any():
         yield (
-            f"E-BFMI is {np.nanmin(posterior.e_bfmi):.2f}, under {MIN_E_BFMI}: the chains move "
+            f"E-BFMI is {np.nanmin(run.e_bfmi):.2f}, under {MIN_E_BFMI}: the chains move "
             "slowly between the centre and the tails. Try non-centred group effects, or priors "
             "with lighter tails."
         )
 
 
-def _on_mixing(posterior: Posterior, examined: int) -> Iterator[str]:
-    chains, draws = posterior.shape
+def _on_mixing(run: NutsRun, examined: int) -> Iterator[str]:
+    chains, draws = run.shape
     if draws < diagnostics.MIN_DRAWS:
         yield "There are too few draws to tell whether the chains agree. Take more draws."
         return
-    scalars = Scalars(posterior.draws)
+    scalars = Scalars(run.draws)
     numbers = scalars.least_mixed(examined)
     if not len(numbers):
         return

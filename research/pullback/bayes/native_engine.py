@@ -10,7 +10,8 @@ import numpy as np
 from pullback.bayes.chain import Chain, prepare_kernels
 from pullback.bayes.density import Density
 from pullback.bayes.nuts.workspace import TRANSITION
-from pullback.bayes.posterior import STATS, Posterior
+from pullback.bayes.nuts_run import STATS
+from pullback.bayes.posterior import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.progress import progress as progress_bar
 

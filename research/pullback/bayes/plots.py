@@ -12,6 +12,8 @@ BINS = 40
 
 def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
     """A histogram and a trace per scalar. `diverging` is (chains, draws)."""
+    if not len(scalars):
+        return _empty()
     labels, draws, title = _varying(scalars, TRACE_ROWS)
     plot = figure(9, 0.6 + 1.1 * len(labels))
     grid = plot.subplots(len(labels), 2, width_ratios=(1, 3), squeeze=False)
@@ -36,6 +38,8 @@ def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
 
 def forest(scalars: Scalars) -> Plot:
     """Medians with 50% and 90% intervals, over all chains."""
+    if not len(scalars):
+        return _empty()
     labels, draws, title = _varying(scalars, FOREST_ROWS)
     shares = (0.05, 0.25, 0.5, 0.75, 0.95)
     low, lower, median, upper, high = np.quantile(draws, shares, axis=(1, 2))
@@ -50,6 +54,12 @@ def forest(scalars: Scalars) -> Plot:
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.set_xlabel("median, with 50% and 90% intervals")
     axes.set_title(title, fontsize=10)
+    return plot
+
+
+def _empty() -> Plot:
+    plot = figure(7, 1)
+    plot.text(0.5, 0.5, "These sites have no elements.", ha="center", va="center")
     return plot
 
 

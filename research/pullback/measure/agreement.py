@@ -69,7 +69,12 @@ def compare(
     strict = judged({})
     if all(each.agrees for each in strict):
         return strict
-    return judged(_noise(reference, point, theirs, epsilon))
+    noise = _noise(reference, point, theirs, epsilon, epsilon**0.75)
+    if any(not each.agrees and not noise[each.tensor] for each in strict):
+        # Nothing moved, as when the inputs are added to something far larger.
+        coarse = _noise(reference, point, theirs, epsilon, epsilon**0.5)
+        noise = {name: noise[name] or coarse[name] for name in noise}
+    return judged(noise)
 
 
 def rms(values: np.ndarray) -> float:
@@ -110,14 +115,15 @@ def _noise(
     point: Tensors,
     centre: Mapping[str | None, np.ndarray],
     epsilon: float,
+    step: float,
 ) -> dict[str | None, float]:
     """The largest absolute error that rounding makes in each quantity.
 
-    The step changes every rounding decision and is too small for curvature to show. So a second
-    difference is rounding inside the function, and a first one, scaled down to one unit in the last
-    place, is what rounding the inputs does.
+    The relative `step` changes every rounding decision and is too small for curvature to show. So
+    a second difference is rounding inside the function, and a first one, scaled down to one unit in
+    the last place, is what rounding the inputs does.
     """
-    rng, step = np.random.default_rng(0), epsilon**0.75
+    rng = np.random.default_rng(0)
     sizes = {name: np.maximum(np.abs(x), rms(x) or 1.0) for name, x in point.items()}
     noise = dict.fromkeys(centre, 0.0)
     for _ in range(_PAIRS):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from pullback.bayes import store
+from pullback.bayes.draws import Sites, extremes, summary_table
 from pullback.bayes.formulas.aliasing import Alias
 from pullback.bayes.formulas.design import restored
 from pullback.bayes.formulas.layout import GroupLayout, Layout
 from pullback.bayes.formulas.predict import predict
-from pullback.bayes.posterior import Posterior, Sites, extremes, summary_table
+from pullback.bayes.posterior import Posterior
 from pullback.bayes.sampler_settings import check_seed
 from pullback.display import Block, Fields, Heading, Result, Table
 
