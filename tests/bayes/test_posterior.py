@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.bayes.posterior import STATS, Posterior
+from pullback.bayes.nuts_run import STATS
+from pullback.bayes.posterior import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 
 ODD_NAME = "<b>[red]$x^$"

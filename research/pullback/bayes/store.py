@@ -1,21 +1,19 @@
 """A posterior on disk: posterior.json, and its arrays in the safetensors file that it names."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from pullback.atomic import write_tensors
+from pullback.bayes.nuts_run import STATS, NutsRun
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.data.files import read_json, write_json
 from pullback.errors import InputError, cannot_write
 
-if TYPE_CHECKING:
-    from pullback.bayes.posterior import Posterior
+Run = TypeVar("Run", bound=NutsRun)
 
 FORMAT = 1
 MANIFEST = "posterior.json"
@@ -26,7 +24,7 @@ _ARRAYS = re.compile(r"draws-[0-9a-f]{8}\.safetensors")
 
 
 def save(
-    posterior: Posterior,
+    posterior: NutsRun,
     folder: str | os.PathLike[str],
     overwrite: bool,
     manifest: str = MANIFEST,
@@ -81,18 +79,19 @@ def _check_place(path: Path, manifest: str, held: list[Path], overwrite: bool) -
 
 
 def load(
-    folder: str | os.PathLike[str], manifest: str = MANIFEST, newest_format: int = FORMAT
-) -> tuple[Posterior, dict[str, Any]]:
-    """The posterior that `save` wrote, and its whole manifest."""
+    kind: type[Run],
+    folder: str | os.PathLike[str],
+    manifest: str = MANIFEST,
+    newest_format: int = FORMAT,
+) -> tuple[Run, dict[str, Any]]:
+    """The posterior that `save` wrote, as a `kind`, and its whole manifest."""
     from safetensors.numpy import load_file
-
-    from pullback.bayes.posterior import STATS, Posterior
 
     path = Path(folder).expanduser() / manifest
     document = read_json(path, newest_format)
     with reading(path):
         arrays = load_file(path.with_name(document["arrays"]))
-        posterior = Posterior(
+        posterior = kind(
             draws={name: arrays[f"draws/{name}"] for name in document["sites"]},
             stats={name: arrays[f"stats/{name}"] for name in STATS},
             settings=SamplerSettings(**document["settings"]),

@@ -139,7 +139,7 @@ class Fit(Result):
 
 
 def load_fit(folder: str | os.PathLike[str]) -> Fit:
-    posterior, document = store.load(folder, MANIFEST, FORMAT)
+    posterior, document = store.load(Posterior, folder, MANIFEST, FORMAT)
     with store.reading(Path(folder) / MANIFEST):
         stored = document["layout"]
         groups = [

@@ -48,7 +48,9 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
 
 
 def load(folder: RunFolder) -> Posterior:
-    return store.load(folder.path)[0]
+    from pullback.bayes.posterior import Posterior
+
+    return store.load(Posterior, folder.path)[0]
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
