@@ -77,6 +77,12 @@ def compare(
     return judged(noise)
 
 
+def value_noise(value: Callable[[Tensors], float], point: Tensors, epsilon: float) -> float:
+    """The largest absolute error that rounding makes in `value` next to `point`."""
+    centre = _quantities((value(point), {}))
+    return _noise(lambda moved: (value(moved), {}), point, centre, epsilon, epsilon**0.75)[None]
+
+
 def rms(values: np.ndarray) -> float:
     """Of the finite entries, without overflow."""
     values = values[np.isfinite(values)]

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from pullback.measure.agreement import Tensors, rms
+from pullback.measure.agreement import Tensors, rms, value_noise
 from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
 from pullback.progress import progress
@@ -78,6 +79,10 @@ class _Prober:
         self.floor = RMS_FLOOR * min(1.0, max(abs(self.centre), *self.rms.values()) or 1.0)
         self.epsilon = objective.epsilon
 
+    @cached_property
+    def _noise(self) -> float:
+        return value_noise(self.objective.value, self.objective.point, self.epsilon)
+
     def tensors(self, names: list[str], label: str) -> list[Probe]:
         probes: list[Probe] = []
         with progress(f"checking {label}", len(names)) as bar:
@@ -135,6 +140,10 @@ class _Prober:
         magnitude = _magnitude(tensor.ravel()[entries])
         scale = max(self.rms[name], self.floor / max(magnitude, 1.0))
         found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
+        if found.status == "wrong" and self._noise > line.input_noise:
+            # An ill-conditioned function rounds by far more than its size suggests.
+            line = replace(line, input_noise=self._noise)
+            found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
         index = tuple(map(int, np.unravel_index(entries[0], tensor.shape)))
         return Probe(
             tensor=name,
