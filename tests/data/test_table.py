@@ -14,6 +14,7 @@ from pullback.data import table as table_module
 from pullback.data.table import read_table
 from pullback.data.table_labels import label_notes
 from pullback.data.table_summary import describe_columns
+from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 
 CLEAN = 'group,x,y\n"Köln, Süd",1.5,-2\nNA,0.25,1000\n007,3,4e-1\n'
 SEMICOLON = "group;x;y\nKöln, Süd;1,5;-2\nNA;0,25;1.000\n007;3;4e-1\n"
@@ -269,3 +270,12 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(InputError, match=r"pullback\[tables\]"):
         read_table(tmp_path / "t.xlsx")
+
+
+def test_a_model_bound_to_a_table_says_what_it_read_and_guessed(tmp_path, capsys):
+    (tmp_path / "m.py").write_text("def model(day, y): pass")
+    rows = "".join(f"2024-01-0{n},{n / 2}\n" for n in range(1, 4))
+    (tmp_path / "t.csv").write_text(f"Survey\nday,y\n{rows}")
+    bound = bind_model(ModelConfig(source=tmp_path / "m.py"), DataConfig(path=tmp_path / "t.csv"))
+    assert "Took line 2" in bound.notes[0] and "day looks like dates" in bound.notes[1]
+    assert "y (number): 0.5 to 1.5" in capsys.readouterr().err

@@ -26,6 +26,7 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
 }
+_ADVICE = "Export it as text or, if it is a table, give it its usual suffix, such as .xlsx."
 
 
 class NotText(InputError):
@@ -66,7 +67,7 @@ def decode(raw: bytes | bytearray, path: Path) -> Decoded:
     """The text of `raw`, which came from `path`."""
     for magic, kind in _NOT_TEXT.items():
         if raw.startswith(magic):
-            raise NotText(f"{path} is {kind}, not text")
+            raise NotText(f"{path} is {kind}, not text. {_ADVICE}")
     matches = charset_normalizer.from_bytes(
         raw, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
     )

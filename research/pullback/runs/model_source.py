@@ -16,6 +16,7 @@ from pydantic import Field
 from pullback.bayes.bound import BoundModel
 from pullback.data.table import Table, read_table
 from pullback.data.table_labels import label_notes, quantity_notes
+from pullback.data.table_summary import describe_columns
 from pullback.errors import InputError, nearest
 from pullback.progress import notify
 from pullback.settings import Section, validated
@@ -81,6 +82,11 @@ def bind_model(model: ModelConfig, data: DataConfig, seed: int = 0) -> BoundMode
         numeric=[column for column in numeric if column in used],
     )
     dropped = len(table) - len(frame)
+    if data.path:
+        read = [
+            "  {column} ({type}): {values}".format(**c) for c in describe_columns(frame.items())
+        ]
+        notify("\n".join([f"Using {len(frame):,} rows of {table.name}:", *read]))
     notes = [*table.guesses, *table.dropped_notes(len(frame))]
     for column in map(str, frame.select_dtypes("category")):
         notes += label_notes(column, frame[column].cat.categories)

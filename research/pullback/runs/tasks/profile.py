@@ -45,7 +45,8 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Profile:
     folder.record_data(*bound.files)
     density = _lower(config, bound)
     measured = profile(density, seed=config.seed, **config.profile.model_dump())
-    figures = measured.to_dict() | {"model": bound.name, "notes": bound.notes}
+    figures = measured.to_dict() | {"model": bound.name}
+    figures["notes"] = [*bound.notes, *figures["notes"]]
     result = Profile(figures)
     folder.rewind("profile", -1)
     folder.log({"profile": 0} | {k: v for k, v in figures.items() if isinstance(v, float)})
