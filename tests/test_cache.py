@@ -158,3 +158,7 @@ def test_a_second_training_run_finds_every_program_that_the_first_stored(tmp_pat
     assert not hits()
     stored = {path.name.removesuffix("-cache") for path in tmp_path.glob("xla/*-cache")}
     assert stored and hits("train.lr=0.002") == stored
+    for path in tmp_path.glob("xla/*-cache"):
+        path.write_bytes(DAMAGE["halved"](path.read_bytes()))
+    assert not hits()
+    assert any(XlaPrograms(tmp_path / "xla").get(key) for key in stored)

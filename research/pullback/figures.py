@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from pullback.atomic import write_bytes
+from pullback.atomic import replacing
 from pullback.display import printable
 
 
@@ -18,7 +18,8 @@ class Plot(Figure):
         return buffer.getvalue()
 
     def write(self, path: Path) -> None:
-        write_bytes(path, self.png())
+        with replacing(path) as partial:
+            self.savefig(partial, format="png")
 
     _repr_png_ = png
 

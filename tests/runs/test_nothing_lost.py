@@ -33,7 +33,7 @@ def contents(folder):
 def sampler(monkeypatch, tmp_path):
     """Makes the sample task give stored draws, whole or marked as interrupted."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Plot, "png", lambda self: b"picture")
+    monkeypatch.setattr(Plot, "savefig", lambda self, path, format: path.write_bytes(b"picture"))
 
     def use(interrupted):
         posterior = pb.load(STORED / "posterior_alone")

@@ -36,7 +36,7 @@ _FLOAT = np.dtype(np.float64)
 def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) -> "Density":
     """The density of `model(*args, **kwargs)`. Nothing is compiled, and the data are copied."""
     if isinstance(model, BoundModel):
-        model, kwargs = model.function, model.kwargs | kwargs
+        return lower(model.function, *args, **(model.kwargs | kwargs))
     if not callable(model):
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
     entry_address()  # loading the interpreter is no part of lowering

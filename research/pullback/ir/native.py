@@ -67,7 +67,7 @@ def source_files(module: str) -> list[Path]:
 @functools.cache
 def _imported(file: Path) -> list[str]:
     """Every name that could be an imported module. Parsing the file would slow each start."""
-    names = []
+    names: list[str] = []
     for parent, members in _IMPORT.findall(file.read_text("utf-8")):
         words = re.findall(r"[\w.]+", members)
         names += [parent, *(f"{parent}.{word}" for word in words)] if parent else words
@@ -77,7 +77,7 @@ def _imported(file: Path) -> list[str]:
 @functools.cache
 def _fingerprint(module: str) -> str:
     digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__} {sys.version}".encode())
-    for source in source_files(module):
+    for source in (Path(__file__), *source_files(module)):  # this file sets compiler options
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

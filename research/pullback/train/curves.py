@@ -17,8 +17,8 @@ def plot_loss(metrics: "pd.DataFrame", held_out: list[str], path: Path) -> None:
     counts = metrics.count()
     if counts.get("loss", 0) > counts.get("train_loss", 0):
         rows = metrics[["step", "loss"]].dropna()
-        style = {"color": "C0", "alpha": 0.4, "marker": "." if len(rows) == 1 else ""}
-        axes.plot(rows["step"], rows["loss"], label="training, as logged", **style)
+        style = ".C0" if len(rows) == 1 else "-C0"
+        axes.plot(rows["step"], rows["loss"], style, alpha=0.4, label="training, as logged")
     for number, (column, label) in enumerate(curves):
         if column in metrics:
             rows = metrics[["step", column]].dropna()

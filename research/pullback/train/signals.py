@@ -65,7 +65,9 @@ def redelivered_interrupts() -> Iterator[Callable[[int], None]]:
 
     def send(number: int) -> None:
         time.sleep(_RETRY_SECONDS)
-        if active:
+        if active and hasattr(signal, "pthread_kill"):  # which also ends a wait for a process
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        elif active:
             _thread.interrupt_main(signal.Signals(number))
 
     def again(number: int) -> None:
