@@ -258,6 +258,13 @@ def test_parquet_keeps_a_named_index_as_a_column(tmp_path):
     assert frame.to_dict("list") == {"x": [1.234, 2.5], "g": ["NA", "Köln"]}
 
 
+def test_a_column_of_lists_is_refused_only_if_used(tmp_path):
+    FRAME.assign(tags=[[1], [], [2, 3]]).to_parquet(path := tmp_path / "t.parquet")
+    assert len(read_table(path).select(["x"])) == 2
+    with pytest.raises(InputError, match="'tags' holds lists"):
+        read_table(path).select(["tags"])
+
+
 @pytest.mark.parametrize("name", ["t.xlsx", "t.parquet"])
 def test_a_damaged_workbook_or_parquet_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(b"PK\x03\x04rest")

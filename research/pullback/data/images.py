@@ -120,12 +120,10 @@ class Images:
         chosen = np.linspace(0, len(self) - 1, min(len(self), _TRIED_FOR_ROOM)).astype(int)
         items = self.source.store[self.source.rows[chosen]]
         if self.source.in_memory:
-            ends = (self.framing.arrays(items, np.full((len(items), 2), at)) for at in _ENDS)
-            return not np.array_equal(*ends)
-        return any(
-            not np.array_equal(*(self.framing.file(path, (at, at)) for at in _ENDS))
-            for path in items
-        )
+            first, last = (self.framing.arrays(items, np.full((len(items), 2), at)) for at in _ENDS)
+            return not np.array_equal(first, last)
+        pairs = ([self.framing.file(path, (at, at)) for at in _ENDS] for path in items)
+        return any(not np.array_equal(first, last) for first, last in pairs)
 
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation, on a 0-1 scale, over an even sample.

@@ -157,7 +157,10 @@ class Table:
                 raise InputError(f"{self.where(len(frame) - 1)} is a row of totals. Remove it.")
 
     def _column(self, name: str) -> Column:
-        return self._cells[self.columns.index(self.find(name))]
+        column = self._cells[self.columns.index(self.find(name))]
+        if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
+            raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
+        return column
 
     def _matches(self, name: str) -> list[str]:
         exact = [column for column in self.columns if column == name]

@@ -21,7 +21,9 @@ def read_workbook(path: Path) -> Cells:
             path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine"
         )
     sheets = [name for name, sheet in book.items() if sheet.size]
-    rows = book[sheets[0]].to_numpy() if sheets else []
+    if not sheets:
+        raise InputError(f"{path} is empty")
+    rows = book[sheets[0]].to_numpy()
     records = ((number, list(map(as_text, row))) for number, row in enumerate(rows, 1))
     cells = under_header((record for record in records if any(record[1])), str(path), "row")
     if sheets[1:]:
