@@ -130,12 +130,13 @@ def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str
 
 def _agreement(density: Density, xla: XlaGradient, points: np.ndarray) -> dict[str, Any]:
     """The largest differences where XLA has a number, and whether rounding explains them all."""
-    split, comparisons, finite = density.source.traced.split, [], True
+    traced, comparisons, finite = density.source.traced, [], True
     for x in points:
         value, gradient = density.value_and_grad(x)
-        expected = xla.evaluate(point := split(x))
-        finite &= all(np.isfinite(each).all() for each in (expected[0], *expected[1].values()))
-        comparisons += compare((value, split(gradient)), expected, xla.evaluate, point, _EPSILON)
+        expected = xla.evaluate(point := traced.split(x))
+        finite &= math.isfinite(expected[0]) and bool(np.isfinite(traced.join(expected[1])).all())
+        found = value, traced.split(gradient)
+        comparisons += compare(found, expected, xla.evaluate, point, _EPSILON)
 
     def largest(of_value: bool) -> float | None:
         own = (each.difference for each in comparisons if (each.tensor is None) == of_value)
