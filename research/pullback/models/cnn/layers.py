@@ -44,12 +44,12 @@ class Context(NamedTuple):
     """What a forward pass is told beside its inputs.
 
     Attributes:
-        index: The layer's place in the network, which sets its random numbers apart.
+        position: The layer's place in the network, which sets its random numbers apart.
         keys: A random key per example in training, and None in evaluation.
         fast: Whether to use the methods that are written for a CPU.
     """
 
-    index: int
+    position: int
     keys: "Array | None"
     fast: bool
 
@@ -204,7 +204,7 @@ class Dropout(Layer):
             return x
 
         def mask(key: "Array") -> "Array":
-            key = jax.random.fold_in(key, context.index)
+            key = jax.random.fold_in(key, context.position)
             return jax.random.uniform(key, x.shape[1:], np.float32) >= self.rate
 
         kept = Features(jax.vmap(mask)(context.keys)).laid_out(x.batch_last)

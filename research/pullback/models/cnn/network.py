@@ -14,7 +14,7 @@ from pullback.models.cnn.layers import Context, Features
 
 def init(net: Architecture, seed: int, head_only: bool = False) -> dict[str, np.ndarray]:
     """Each layer's initial weights, drawn in NumPy because each JAX draw would compile."""
-    params = {}
+    params: dict[str, np.ndarray] = {}
     for index, stage in enumerate(net.stages):
         if stage.name == HEAD or not head_only:
             own = stage.layer.init(stage.input, np.random.default_rng([seed, index]), net.init)
