@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pandas as pd
@@ -16,6 +17,7 @@ from pullback.bayes import sample
 from pullback.figures import Plot
 from pullback.runs.sweep.result import failure_file, status_of
 from pullback.train.curves import plot_loss
+from pullback.train.signals import interruptible
 
 STORED = Path(__file__).parents[1] / "fixtures/format_1"
 COMMAND = [sys.executable, "-m", "pullback"]
@@ -120,6 +122,13 @@ def test_an_interrupt_that_the_garbage_collector_drops_still_stops_the_run(toy, 
     finally:
         signal.signal(signal.SIGINT, previous)
     assert status("a") == status("b") == "interrupted"
+
+
+def test_an_interrupt_leaves_no_timer_for_the_exit_to_wait_for():
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        (timer := threading.Timer(20, print)).start()
+        signal.raise_signal(signal.SIGTERM)
+    assert timer.finished.is_set()
 
 
 @pytest.mark.parametrize("module", ["click", "pullback.runs.run"])

@@ -42,6 +42,7 @@ def interruptible() -> Iterator[None]:
         else:
             raise KeyboardInterrupt
 
+    earlier = threading.enumerate()
     try:
         with redelivered_interrupts() as again, _handled(_heeded(), handle):
             if _received:
@@ -52,6 +53,10 @@ def interruptible() -> Iterator[None]:
             raise KeyboardInterrupt from error
         raise
     finally:
+        # Interrupted while it looks for devices, JAX leaves a timer that holds up the exit.
+        for thread in threading.enumerate() if _received else ():
+            if isinstance(thread, threading.Timer) and thread not in earlier:
+                thread.cancel()
         _received.clear()
 
 
