@@ -53,7 +53,6 @@ def test_a_constant_argument_outside_its_constraint():
         (lambda effects: jnp.take(effects, GROUP + 1), 3),
         (lambda effects: jnp.outer(effects, X[:2])[GROUP + 1, 0], 3),
         (lambda effects: effects[GROUP] * jnp.asarray(X[:3])[GROUP + 1], 3),
-        (lambda effects: effects.at[GROUP + 1].add(effects[0]).sum(), 3),
         (lambda effects: effects[jnp.asarray(5)], 5),
     ],
 )

@@ -1,6 +1,6 @@
 """Every one-array and two-array function of these JAX modules, on data and on parameters.
 
-Lowering knows some of them by name, and their bodies change between releases of JAX.
+Lowering knows some of them by their formulas, and their bodies change between releases of JAX.
 """
 
 import inspect

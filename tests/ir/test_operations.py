@@ -28,6 +28,13 @@ IN_JAX = {
     "pow": (jnp.power, POSITIVE, UNIT),
     "max": (jnp.maximum, ANY, ANY),
     "min": (jnp.minimum, ANY, ANY),
+    **{f"max{n}": (lambda *a: jnp.stack(a).max(0), *[ANY] * n) for n in (3, 4)},
+    **{f"min{n}": (lambda *a: jnp.stack(a).min(0), *[ANY] * n) for n in (3, 4)},
+    "cbrt": (jnp.cbrt, ANY),
+    "log_ndtr_slope": (
+        lambda x: jax.lax.stop_gradient(jax.vmap(jax.grad(special.log_ndtr))(x)),
+        ANY,
+    ),
     "neg": (jnp.negative, ANY),
     "select": (jnp.where, TRUTH, ANY, ANY),
     "detach": (jax.lax.stop_gradient, ANY),
@@ -65,12 +72,20 @@ IN_JAX = {
     **{name: (getattr(jnp, name), ANY) for name in ("floor", "trunc", "rint", "sign")},
     **{name: (getattr(jnp, name), ANY) for name in ("sin", "cos", "atan", "sinh", "cosh", "asinh")},
 }
-NO_DERIVATIVE = {"detach", "decay", "trigamma", "clamp_index"}  # by design, unlike their slope
+NO_DERIVATIVE = {
+    "log_ndtr_slope",
+    "detach",
+    "decay",
+    "trigamma",
+    "clamp_index",
+}  # by design, unlike their slope
 
 
 def apply(f, op, *args):
     if op in ("softplus", "logistic", "logaddexp"):
         args = (*args, f("decay", f("sub", *args) if args[1:] else args[0]))
+    if op == "log_ndtr_slope":
+        args = (*args, f("log_ndtr", *args))
     return f(op, *args)
 
 

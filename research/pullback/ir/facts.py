@@ -10,7 +10,7 @@ _KEEPS_POSITIVE = _MOVES | {"add", "mul", "div", "sqrt", "square", "sum", "cumsu
 _ALWAYS_POSITIVE = frozenset({"exp", "decay", "softplus", "logistic", "cosh"})
 _TOTAL = (_KEEPS_POSITIVE - {"div", "sqrt"}) | _ALWAYS_POSITIVE
 _TOTAL |= {"param", "sub", "neg", "abs", "max", "select", "tanh", "expm1", "logaddexp", "sin"}
-_TOTAL |= {"cos", "scatter", "matmul", "row_max"}
+_TOTAL |= {"cos", "scatter", "matmul", "row_max", "max3", "max4", "min3", "min4"}
 _TOTAL_ON_POSITIVES = frozenset({"div", "sqrt", "log", "log1p", "lgamma"})
 _NO_LARGER = _MOVES | {
     "param",

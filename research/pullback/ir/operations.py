@@ -4,6 +4,7 @@ To add one, add a row here and its machine code to `kernels/elementwise.py`, and
 primitive to it in `lowering/arithmetic.py`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,8 +73,20 @@ def _bell(f: Any, x: Any, height: float) -> Any:
     return f("mul", f("exp", f("neg", f("square", x))), height)
 
 
-def _hazard(f: Any, y: Any, x: Any) -> Any:
-    return f("mul", f("exp", f("sub", f("mul", f("square", x), -0.5), y)), math.tau**-0.5)
+def _log_ndtr_slope(x: Any, _: Any) -> Any:
+    return math.sqrt(2 / math.pi) / _scipy("erfcx")(x * -math.sqrt(0.5))
+
+
+def _extreme(choose: Any, arity: int) -> Operation:
+    """The largest or smallest of several. As in JAX, those that tie share the adjoint equally."""
+
+    def pullback(i: int, f: Any, g: Any, y: Any, *args: Any) -> Any:
+        ties = [f("eq", arg, y) for arg in args]
+        count = functools.reduce(functools.partial(f, "add"), ties)
+        return f("mul", f("div", g, count), ties[i])
+
+    pullbacks = tuple(functools.partial(pullback, i) for i in range(arity))
+    return Operation(lambda *args: functools.reduce(choose, args), pullbacks)
 
 
 def _sign_or_one(f: Any, x: Any) -> Any:
@@ -120,6 +133,7 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "square": _smooth(np.square, lambda f, y, x: f("mul", x, 2.0), CHEAP),
     "sqrt": Operation(np.sqrt, (lambda f, g, y, x: f("mul", _over(f, g, y), 0.5),), 3 * CHEAP),
+    "cbrt": _smooth(np.cbrt, lambda f, y, x: f("div", 1 / 3, f("square", y)), LIBM),
     "pow": Operation(np.power, (_scaled(_pow_base), _scaled(_pow_exponent)), LIBM),
     "abs": _smooth(np.abs, lambda f, y, x: _sign_or_one(f, x), CHEAP),
     # As in JAX, a tie shares the adjoint equally.
@@ -137,6 +151,10 @@ OPERATIONS: dict[str, Operation] = {
             _scaled(lambda f, y, a, b: f("larger_share", a, b)),
         ),
     ),
+    "max3": _extreme(np.maximum, 3),
+    "max4": _extreme(np.maximum, 4),
+    "min3": _extreme(np.minimum, 3),
+    "min4": _extreme(np.minimum, 4),
     "select": Operation(
         lambda condition, yes, no: np.where(condition != 0, yes, no),
         (
@@ -209,7 +227,8 @@ OPERATIONS: dict[str, Operation] = {
         ),
         LIBM,
     ),
-    "log_ndtr": _smooth(_scipy("log_ndtr"), _hazard, LIBM),
+    "log_ndtr": _smooth(_scipy("log_ndtr"), lambda f, y, x: f("log_ndtr_slope", x, y), LIBM),
+    "log_ndtr_slope": _flat(_log_ndtr_slope, 2),  # only ever a derivative, of x and log_ndtr(x)
     "erf": _smooth(_scipy("erf"), lambda f, y, x: _bell(f, x, _ERF_HEIGHT), LIBM),
     "erfc": _smooth(_scipy("erfc"), lambda f, y, x: _bell(f, x, -_ERF_HEIGHT), LIBM),
     "sin": _smooth(np.sin, lambda f, y, x: f("cos", x), LIBM),

@@ -22,17 +22,32 @@ _NEEDS_A_VALUE = (
 )
 
 
+def _wide_type(array: Any) -> Any:
+    """In their own type, counts would wrap in a distribution's `y + 1` or `-y`."""
+    kind = getattr(array.dtype, "kind", None)
+    if kind == "f":
+        return np.float64
+    if kind not in ("i", "u"):
+        return array.dtype
+    # What `jax.random.PRNGKey` and `split` return must stay as it is.
+    is_key = isinstance(array, jax.Array) and array.dtype == np.uint32 and array.shape[-1:] == (2,)
+    too_large = array.dtype == np.uint64 and np.asarray(array).max(initial=0) >= 2**63
+    return array.dtype if is_key or too_large else np.int64
+
+
 def private_copy(argument: Any) -> Any:
-    """Arrays are copied and widened to float64, and a pandas column becomes an array."""
+    """Arrays are copied and widened to float64 or int64, and a pandas column becomes an array."""
 
     def copy_leaf(leaf: Any) -> Any:
         if type(leaf).__name__ == "Series" and np.asarray(leaf).dtype.kind in "fiub":
             leaf = np.asarray(leaf)
         if type(leaf) is np.ndarray:
-            return np.array(leaf, np.float64 if leaf.dtype.kind == "f" else None)
-        if isinstance(leaf, jax.Array) and leaf.dtype in (np.float16, np.float32):
+            return np.array(leaf, _wide_type(leaf))
+        if isinstance(leaf, np.number):
+            return leaf.astype(_wide_type(leaf))
+        if isinstance(leaf, jax.Array) and (wide := _wide_type(leaf)) != leaf.dtype:
             with jax.enable_x64():
-                return jax.device_put(np.asarray(leaf, np.float64))
+                return jax.device_put(np.asarray(leaf, wide))
         return leaf
 
     if type(argument) is dict:  # JAX's trees would sort the keys
@@ -64,7 +79,8 @@ def trace_model(model: Callable[[], Any]) -> Traced:
 
 def _trace(model: Callable[[], Any]) -> Traced:
     try:
-        with abstractly():
+        # Without their custom rules, softmax and logsumexp are plain code, which lowers.
+        with abstractly(), jax.softmax_custom_jvp(False):
             return trace(functools.partial(model_outputs, model), unconstrained_shapes(model))
     except (InputError, Warning, MemoryError):
         raise

@@ -19,6 +19,14 @@ def _clamp_index(index: Value, last: Value) -> Value:
     return where(index > 0.0, where(index < last, index, last), 0.0)
 
 
+def _max(a: Value, b: Value) -> Value:
+    return where((a > b) | ~a.equals(a), a, b)
+
+
+def _min(a: Value, b: Value) -> Value:
+    return where((a < b) | ~a.equals(a), a, b)
+
+
 def _xlogy(x: Value, y: Value) -> Value:
     return where(x.equals(0.0) & y.equals(y), 0.0, x * transcendental.log(y))
 
@@ -37,7 +45,7 @@ def _from_libm(name: str) -> Callable[[Value], Value]:
     return lambda a: libm(name, a)
 
 
-_FROM_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc"
+_FROM_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc cbrt"
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
@@ -54,8 +62,12 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "trunc": lambda a: a.intrinsic("trunc"),
     "rint": lambda a: a.intrinsic("rint"),
     "sign": lambda a: where(a > 0.0, 1.0, where(a < 0.0, -1.0, a)),
-    "max": lambda a, b: where((a > b) | ~a.equals(a), a, b),
-    "min": lambda a, b: where((a < b) | ~a.equals(a), a, b),
+    "max": _max,
+    "min": _min,
+    "max3": lambda a, b, c: _max(_max(a, b), c),
+    "min3": lambda a, b, c: _min(_min(a, b), c),
+    "max4": lambda a, b, c, d: _max(_max(a, b), _max(c, d)),
+    "min4": lambda a, b, c, d: _min(_min(a, b), _min(c, d)),
     "lt": lambda a, b: _number(a < b),
     "le": lambda a, b: _number(a <= b),
     "eq": lambda a, b: _number(a.equals(b)),
@@ -82,6 +94,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "trigamma": special.trigamma,
     "betaln": special.betaln,
     "log_ndtr": special.log_ndtr,
+    "log_ndtr_slope": special.log_ndtr_slope,
     "pow": lambda a, b: libm("pow", a, b),
     "atan2": lambda a, b: libm("atan2", a, b),
     **{name: _from_libm(name) for name in _FROM_LIBM.split()},

@@ -9,13 +9,18 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
-from pullback.ir.lowering.rules import RULES, operand_kind, rule
+from pullback.ir.lowering.integers import type_bounds
+from pullback.ir.lowering.rules import RULES, any_value, named, operand_kind, rule, unset
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Tensor, Unsupported
 
-_SAME_NAME = """add sub mul neg rem square sqrt pow abs max min floor sign is_finite lt le eq exp
-expm1 log log1p tanh lgamma digamma erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh acosh
+_SAME_NAME = """add sub mul neg square sqrt cbrt abs max min floor sign is_finite lt le eq exp expm1
+log log1p tanh lgamma digamma erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh acosh
 atanh"""
+
+# Every kernel is accurate to a few ulp, whatever accuracy is asked for.
+_PARAMETERS = {"out_dtype": unset, **any_value("accuracy unroll")}
+_EARLIER_RULES = frozenset(RULES)
 
 
 def logistic(f: Builder, x: Node) -> Node:
@@ -42,8 +47,21 @@ def _horner(f: Builder, x: Node, *coefficients: Node) -> Node:
 
 
 def _clamp(f: Builder, low: Node, x: Node, high: Node) -> Node:
-    raised = f("select", f("le", x, low), low, x)
-    return f("select", f("le", high, raised), high, raised)
+    """A bound that is reached takes the whole gradient, and one that is NaN is the result."""
+
+    def unless(inside: Node, value: Node, bound: Node) -> Node:
+        return f("select", f("or", inside, f("not", f("eq", value, value))), value, bound)
+
+    raised = unless(f("lt", low, x), x, low)
+    return unless(f("lt", raised, high), raised, high)
+
+
+def _log2(f: Builder, x: Node) -> Node:
+    """On data it is exact at the powers of two, where it is apt to be rounded down or up."""
+    if x.value is None:
+        return f("div", f("log", x), math.log(2))
+    with np.errstate(all="ignore"):
+        return f.const(np.log2(x.value))
 
 
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
@@ -54,8 +72,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "ceil": lambda f, x: f("neg", f("floor", f("neg", x))),
     "rsqrt": lambda f, x: f("div", 1.0, f("sqrt", x)),
     "exp2": lambda f, x: f("exp", f("mul", x, math.log(2))),
-    "log2": lambda f, x: f("div", f("log", x), math.log(2)),
-    "cbrt": lambda f, x: f("mul", f("sign", x), f("pow", f("abs", x), 1 / 3)),
+    "log2": _log2,
     "fma": lambda f, a, b, c: f("add", f("mul", a, b), c),
     "fmuladd": lambda f, a, b, c: f("add", f("mul", a, b), c),
     "stop_gradient": lambda f, x: f("detach", x),
@@ -69,7 +86,9 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
 
 
 def _register(primitive: str, apply: Callable[..., Node]) -> None:
-    RULES[primitive] = lambda f, eqn, *args: elementwise(f, functools.partial(apply, f), *args)
+    @rule(primitive, **_PARAMETERS)
+    def lower(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
+        return elementwise(f, functools.partial(apply, f), *args)
 
 
 for _name in _SAME_NAME.split():
@@ -86,15 +105,37 @@ def _logic(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
     return elementwise(f, lambda *x: apply(f, *x) if apply else f(eqn.primitive.name, *x), *args)
 
 
-@rule("div")
-def _div(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
-    if operand_kind(eqn) == "f":
-        return elementwise(f, lambda x, y: f("div", x, y), a, b)
-    # An exact multiple of y, times a rounded 1 / y, is close enough to round.
-    return elementwise(f, lambda x, y: f("rint", f("div", f("sub", x, f("rem", x, y)), y)), a, b)
+@rule("div", "rem")
+def _divide(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
+    """As in XLA, an integer over 0 is -1, and leaves itself as the remainder."""
+    name = eqn.primitive.name
+    if not b.bounds:
+        return elementwise(f, functools.partial(f, name), a, b)
+    may_be_zero = b.bounds[0] <= 0 <= b.bounds[1]
+
+    def whole(x: Node, y: Node) -> Node:
+        result = f("rem", x, y)
+        if name == "div":  # an exact multiple of y, times a rounded 1 / y, is close enough to round
+            result = f("rint", f("div", f("sub", x, result), y))
+        by_zero = -1.0 if name == "div" else x
+        return f("select", f("eq", y, 0.0), by_zero, result) if may_be_zero else result
+
+    return elementwise(f, whole, a, b)
 
 
-@rule("round")
+@rule("pow")
+def _pow(f: Builder, eqn: Any, base: Tensor, exponent: Tensor) -> Tensor:
+    def whole(x: Node, n: Node) -> Node:
+        """As in JAX, x ** 0 is flat even at x = 0, where n * x ** (n - 1) is NaN."""
+        is_zero = f("eq", n, 0.0)
+        return f("select", is_zero, 1.0, f("pow", x, f("add", n, is_zero)))
+
+    if operand_kind(eqn) != "f":
+        raise Unsupported
+    return elementwise(f, whole if exponent.bounds else functools.partial(f, "pow"), base, exponent)
+
+
+@rule("round", rounding_method=named("TO_NEAREST_EVEN", "AWAY_FROM_ZERO"))
 def _round(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     def away_from_zero(node: Node) -> Node:
         whole = f("trunc", node)
@@ -105,7 +146,7 @@ def _round(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return elementwise(f, functools.partial(f, "rint") if to_even else away_from_zero, x)
 
 
-@rule("integer_pow")
+@rule("integer_pow", **any_value("y"))
 def _integer_pow(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     def power(node: Node, n: int) -> Node:
         if n <= 1:
@@ -129,13 +170,21 @@ def _select(f: Builder, eqn: Any, which: Tensor, *cases: Tensor) -> Tensor:
     return elementwise(f, choose, which, *cases)
 
 
-@rule("convert_element_type")
+@rule("convert_element_type", **any_value("new_dtype weak_type"))
 def _convert(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     source, target = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     if target.kind == "b" and source.kind != "b":
         return elementwise(f, lambda node: f("not", f("eq", node, 0.0)), x)
     if target.kind in "iu" and source.kind == "f":
-        return elementwise(f, lambda node: f("trunc", node), x)
+        return elementwise(f, functools.partial(_saturated, f, *type_bounds(target)), x)
     if target.kind == "f" and target != np.float64 and x.data is not None:
         return Tensor(f.const(x.data.astype(target)), x.shape)
-    return x
+    return Tensor(x.node, x.shape)
+
+
+def _saturated(f: Builder, low: float, high: float, x: Node) -> Node:
+    """As in XLA, a float beyond an integer type becomes its nearest end, and NaN becomes 0."""
+    return f("select", f("eq", x, x), f("min", f("max", f("trunc", x), low), high), 0.0)
+
+
+ELEMENTWISE_PRIMITIVES = frozenset(RULES) - _EARLIER_RULES

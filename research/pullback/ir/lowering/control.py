@@ -1,18 +1,26 @@
 """`cond` and `scan`."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback.ir import loops
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
+from pullback.ir.lowering import integers
+from pullback.ir.lowering.rules import any_value
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns
-from pullback.ir.lowering.values import Opaque, Tensor, Value, fits
+from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
 from pullback.ir.operations import OPERATIONS
 
 # Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
 Call = Callable[[Any, Sequence[Value], bool], list[Value]]
+
+COND_PARAMETERS = any_value("branches branches_platforms")
+SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
 
 
 def cond(f: Builder, call: Call, eqn: Any, which: Value, *args: Value) -> list[Value]:
@@ -27,13 +35,14 @@ def cond(f: Builder, call: Call, eqn: Any, which: Value, *args: Value) -> list[V
         return call(branches[int(which.node.number)], args, False)
 
     def gate(taken: Tensor, arg: Value) -> Value:
-        if not isinstance(arg, Tensor) or arg.data is not None:
+        if not isinstance(arg, Tensor) or arg.data is not None or arg.bounds:
             return arg
         return elementwise(f, lambda on, x: f("select", on, x, f("detach", x)), taken, arg)
 
     def choose(taken: Tensor, yes: Value, no: Value) -> Value:
         if isinstance(yes, Tensor) and isinstance(no, Tensor):
-            return elementwise(f, lambda *nodes: f("select", *nodes), taken, yes, no)
+            chosen = elementwise(f, lambda *nodes: f("select", *nodes), taken, yes, no)
+            return dataclasses.replace(chosen, bounds=hull(yes, no))
         return _opaque(no if isinstance(yes, Tensor) else yes, "cond")
 
     results: list[Value] = []
@@ -61,11 +70,16 @@ def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], unroll: bool) 
         results = call(body, [*args[:fixed], *state, *rows], not unroll)
         return results[:carried], results[carried:]
 
-    run = _unrolled if unroll else _as_loop
-    finals, outputs = run(f, step, starts, stacks, length, reverse)
+    if unroll:
+        finals, outputs = _unrolled(f, step, starts, stacks, length, reverse)
+    else:
+        dtypes = [var.aval.dtype for var in eqn.outvars[:carried]]
+        finals, outputs = _as_loop(f, step, starts, dtypes, stacks, length, reverse)
     stacked: list[Value] = (
         [
-            Tensor(output, var.aval.shape) if isinstance(output, Node) else output
+            dataclasses.replace(output, shape=var.aval.shape)
+            if isinstance(output, Tensor)
+            else output
             for output, var in zip(outputs, eqn.outvars[carried:], strict=True)
         ]
         if length
@@ -75,11 +89,11 @@ def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], unroll: bool) 
 
 
 def _nothing(f: Builder, aval: Any) -> Value:
-    return Tensor(f.const([]), aval.shape) if fits(aval) else Opaque("scan")
+    return from_array(f, np.empty(aval.shape, aval.dtype)) if fits(aval) else Opaque("scan")
 
 
 _Step = Callable[[Sequence[Value], Sequence[Value]], tuple[list[Value], list[Value]]]
-_Results = tuple[list[Value], list[Node | Opaque]]
+_Results = tuple[list[Value], list[Value]]  # the outputs are flat
 
 
 def _unrolled(
@@ -89,16 +103,13 @@ def _unrolled(
         if not isinstance(stack, Tensor):
             return _opaque(stack, "scan")
         width = stack.node.size // length
-        return (
-            Tensor(f.slice(stack.node, t * width, width), stack.shape[1:])
-            if width
-            else Tensor(stack.node, stack.shape[1:])
-        )
+        node = f.slice(stack.node, t * width, width) if width else stack.node
+        return Tensor(node, stack.shape[1:], stack.bounds)
 
-    def join(values: Sequence[Value]) -> Node | Opaque:
+    def join(values: Sequence[Value]) -> Value:
         missing = [_opaque(value, "scan") for value in values if not isinstance(value, Tensor)]
         nodes = [value.node for value in values if isinstance(value, Tensor)]
-        return missing[0] if missing else f.concat(nodes)
+        return missing[0] if missing else Tensor(f.concat(nodes), (), hull(*values))
 
     passes, direction = [], -1 if reverse else 1
     for t in range(length)[::direction]:
@@ -111,6 +122,7 @@ def _as_loop(
     f: Builder,
     step: _Step,
     starts: list[Value],
+    dtypes: Sequence[Any],
     stacks: Sequence[Value],
     length: int,
     reverse: bool,
@@ -124,18 +136,37 @@ def _as_loop(
             return _opaque(value, "scan"), {}
         shape = value.shape[skip:]
         parts = {f.placeholder(p.size // passes): p for p in pieces(value.node, math.prod(shape))}
-        return Tensor(f.concat(list(parts)), shape), parts
+        return Tensor(f.concat(list(parts)), shape, value.bounds), parts
 
     slices = [stand_in(stack, length, 1) for stack in stacks]
     rows = {placeholder: stack for _, parts in slices for placeholder, stack in parts.items()}
     state = [stand_in(start, 1, 0) for start in starts]
-    while True:  # a carry that turns opaque in one pass is opaque in the next
-        updates, outputs = step([value for value, _ in state], [value for value, _ in slices])
+    guesses: dict[int, list[Bounds]] = {
+        i: integers.carry_bounds(start.bounds, length, dtypes[i])
+        for i, start in enumerate(starts)
+        if isinstance(start, Tensor) and start.bounds
+    }
+
+    def guessed(i: int, value: Value) -> Value:
+        if i in guesses and isinstance(value, Tensor):
+            return dataclasses.replace(value, bounds=guesses[i][0])
+        return value
+
+    while True:  # until no carry turns opaque, and none outgrows the guess at its bounds
+        current = [guessed(i, value) for i, (value, _) in enumerate(state)]
+        updates, outputs = step(current, [value for value, _ in slices])
         lost = [i for i, u in enumerate(updates) if state[i][1] and not isinstance(u, Tensor)]
-        if not lost:
+        outgrown = [
+            i
+            for i, (guess, *_) in guesses.items()
+            if not integers.carry_stays_within(starts[i], guess, updates[i], length)
+        ]
+        if not lost and not outgrown:
             break
         for i in lost:
             state[i] = _opaque(updates[i], "scan"), {}
+        for i in outgrown:
+            del guesses[i][0]
 
     carries = [
         loops.Carry(placeholder, parts[placeholder], piece)
@@ -152,16 +183,16 @@ def _as_loop(
         if carry.update.op in OPERATIONS and carry.update.value is None
     }
     finals = [
-        Tensor(f.concat([history[part].final(f) for part in parts]), value.shape)
+        Tensor(f.concat([history[part].final(f) for part in parts]), value.shape, hull(update))
         if isinstance(value, Tensor)
         else value
-        for value, parts in state
+        for (value, parts), update in zip(state, updates, strict=True)
     ]
 
-    def stack(output: Value) -> Node | Opaque:
+    def stack(output: Value) -> Value:
         if not isinstance(output, Tensor):
             return _opaque(output, "scan")
         parts = loops.batch(f, pieces(output.node, output.node.size), rows, length)
-        return from_columns(f, parts) if parts else output.node
+        return Tensor(from_columns(f, parts) if parts else output.node, (), output.bounds)
 
     return finals, [stack(output) for output in outputs]

@@ -8,21 +8,26 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.lowering.linear_algebra import product
 from pullback.ir.lowering.movement import padded
-from pullback.ir.lowering.rules import result_shape, rule
+from pullback.ir.lowering.rules import any_value, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import move, transpose
 from pullback.ir.lowering.values import Tensor, Unsupported
 
 _MOST_PATCH_ELEMENTS = 2**22  # beyond this, XLA's own kernel repays a call from Python
 
 
-@rule("conv_general_dilated")
+@rule(
+    "conv_general_dilated",
+    batch_group_count=lambda count: count == 1,
+    **any_value("window_strides padding lhs_dilation rhs_dilation dimension_numbers"),
+    **any_value("feature_group_count precision preferred_element_type"),
+)
 def _convolve(f: Builder, eqn: Any, x: Tensor, kernel: Tensor) -> Tensor:
     x_axes, kernel_axes, result_axes = eqn.params["dimension_numbers"]
     x, kernel = transpose(f, x, x_axes), transpose(f, kernel, kernel_axes)
     batch, outputs, *extent = (result_shape(eqn)[axis] for axis in result_axes)
     groups, window = eqn.params["feature_group_count"], kernel.shape[2:]
     rows, depth = batch * math.prod(extent), math.prod(kernel.shape[1:])
-    if eqn.params["batch_group_count"] > 1 or not 0 < groups * rows * depth <= _MOST_PATCH_ELEMENTS:
+    if operand_kind(eqn) == "b" or not 0 < groups * rows * depth <= _MOST_PATCH_ELEMENTS:
         raise Unsupported
 
     def patches(positions: np.ndarray, zero: np.ndarray) -> np.ndarray:

@@ -1,19 +1,26 @@
-"""Functions of JAX and NumPyro that bring a derivative of their own, or an opaque body.
+"""Functions of JAX that bring a derivative of their own, or a body that works on bits.
 
-Differentiating the body of a `custom_jvp` can give another result than its rule, so a function
-that is not listed here is left to JAX. One of the same name in a user's file is not listed.
+A call is taken for one of them only if its body, and its derivative rule if it has one, are the
+very formulas that the installed JAX traces for that function. Names play no part.
 """
 
 import functools
 import math
-import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.arithmetic import logaddexp
+from pullback.ir.lowering.formulas import Formula, NotElementwise, formulas, long_axes, operand
+from pullback.ir.lowering.rules import result_shape
+from pullback.ir.lowering.tensors import broadcast_to, elementwise, transpose
+from pullback.ir.lowering.values import Shape, Tensor
 
 
 def _hypot(f: Builder, a: Node, b: Node) -> Node:
@@ -21,7 +28,8 @@ def _hypot(f: Builder, a: Node, b: Node) -> Node:
     size = f("detach", f("max", f("abs", a), f("abs", b)))
     at_origin = f("eq", size, 0.0)
     x, y = (f("div", side, f("add", size, at_origin)) for side in (a, b))
-    return f("mul", size, f("sqrt", f("add", f("add", f("square", x), f("square", y)), at_origin)))
+    scaled = f("sqrt", f("add", f("add", f("square", x), f("square", y)), at_origin))
+    return f("select", f("eq", size, math.inf), math.inf, f("mul", size, scaled))
 
 
 def _gamma(f: Builder, x: Node) -> Node:
@@ -32,45 +40,116 @@ def _gamma(f: Builder, x: Node) -> Node:
     return f("mul", f("exp", f("lgamma", x)), f("select", f("lt", x, 0.0), sign, 1.0))
 
 
-_ELEMENTWISE: dict[str, Callable[..., Node]] = {
-    "xlogy": lambda f, x, y: f("xlogy", x, y),
-    "xlog1py": lambda f, x, y: f("xlog1py", x, y),
-    "logaddexp": logaddexp,
-    "hypot": _hypot,
-    "logit": lambda f, x: f("log", f("div", x, f("sub", 1.0, x))),
-    "relu": lambda f, x: f("select", f("le", x, 0.0), 0.0, x),
-    "gamma_real": _gamma,
-    "betaln": lambda f, a, b: f("betaln", a, b),
-    "log_ndtr": lambda f, x: f("log_ndtr", x),
-    "ndtr": lambda f, x: f("mul", f("erfc", f("mul", x, -math.sqrt(0.5))), 0.5),
-    "log1mexp": lambda f, x: f("log", f("neg", f("expm1", f("neg", x)))),
+def _log1mexp(f: Builder, x: Node) -> Node:
+    """Mächler (2012). The form for large x is kept from a small one, where its slope is 0 / 0."""
+    small = f("lt", x, math.log(2))
+    near = f("log", f("neg", f("expm1", f("neg", x))))
+    far = f("log1p", f("neg", f("exp", f("neg", f("select", small, 1.0, x)))))
+    return f("select", small, near, far)
+
+
+_Native = Callable[..., Node]
+
+# By number of operands. Each is traced when it is first compared, so the cheap ones come first.
+_WITH_A_RULE: dict[int, dict[Callable[..., Any], _Native]] = {
+    1: {
+        jax.nn.relu: lambda f, x: f("select", f("le", x, 0.0), 0.0, x),
+        special.logit: lambda f, x: f("log", f("div", x, f("sub", 1.0, x))),
+        jax.nn.log1mexp: _log1mexp,
+        special.log_ndtr: lambda f, x: f("log_ndtr", x),
+        special.ndtr: lambda f, x: f("mul", f("erfc", f("mul", x, -math.sqrt(0.5))), 0.5),
+        special.gamma: _gamma,
+    },
+    2: {
+        special.xlogy: lambda f, x, y: f("xlogy", x, y),
+        special.xlog1py: lambda f, x, y: f("xlog1py", x, y),
+        jnp.logaddexp: logaddexp,
+        jnp.hypot: _hypot,
+    },
 }
-# Their rules are only a faster way to the derivative of the body.
-_FAITHFUL_BODY = frozenset({"softmax", "logsumexp_impl"})
 
 
-def _library_name(body: Any) -> str:
-    """The name of the function that `body` was traced from, if JAX's own source holds it."""
-    found = re.fullmatch(r"(\w+) at (.+):\d+", body.debug_info.func_src_info or "")
-    return found[1].lstrip("_") if found and _in_jax(found[2]) else ""
+def lower_known(f: Builder, eqn: Any, args: Sequence[Tensor]) -> Tensor | None:
+    """The result of a `custom_jvp_call` or a `jit`, if it computes a function that is known."""
+    candidates = _candidates(eqn)
+    if not candidates or not (value := _value(eqn)):
+        return None
+    for function, native in candidates.items():
+        theirs = _reference(function, len(args), eqn.primitive.name)
+        if theirs and _same(eqn, value, *theirs):
+            shape = result_shape(eqn)
+            placed = [_placed(f, x, value.axes[i], len(shape)) for i, x in enumerate(args)]
+            return broadcast_to(f, elementwise(f, functools.partial(native, f), *placed), shape)
+    return None
+
+
+def _candidates(eqn: Any) -> dict[Callable[..., Any], _Native]:
+    if len(eqn.outvars) != 1:
+        return {}
+    if eqn.primitive.name == "custom_jvp_call":
+        return {} if eqn.params["num_consts"] else _WITH_A_RULE.get(len(eqn.invars), {})
+    if eqn.primitive.name == "jit" and len(eqn.invars) == 2:
+        steps = eqn.params["jaxpr"].eqns
+        if any(step.primitive.name == "lgamma" for step in steps):
+            return {special.betaln: lambda f, a, b: f("betaln", a, b)}
+    return {}
 
 
 @functools.cache
-def _in_jax(path: str) -> bool:
-    import jax
+def _reference(
+    function: Callable[..., Any], arity: int, primitive: str
+) -> tuple[Any, Formula] | None:
+    """The call that JAX traces for `function` and its formula, if it is one `primitive`."""
+    scalars = [jax.ShapeDtypeStruct((), np.float64)] * arity
+    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*scalars).jaxpr
+    while len(jaxpr.eqns) == 1 and list(jaxpr.eqns[0].invars) == list(jaxpr.invars):
+        (eqn,) = jaxpr.eqns
+        if eqn.primitive.name == primitive:
+            return (eqn, value) if (value := _value(eqn)) else None
+        if eqn.primitive.name != "jit":
+            break
+        jaxpr = eqn.params["jaxpr"].jaxpr
+    return None
 
-    return Path(path).is_relative_to(Path(jax.__file__).parent)
+
+def _same(eqn: Any, value: Formula, reference: Any, reference_value: Formula) -> bool:
+    if value.digest != reference_value.digest:
+        return False
+    if eqn.primitive.name == "jit":
+        return True
+    try:
+        ours = _derivative_rule(eqn)
+    except NotElementwise:
+        return False
+    except Exception:
+        # JAX cannot differentiate its xlogy of integers, so there is no rule to depart from.
+        return any(var.aval.dtype.kind != "f" for var in eqn.invars)
+    digests = [formula.digest for formula in _derivative_rule(reference)]
+    return [x.digest for x in ours] == digests and all(x.axes == value.axes for x in ours)
 
 
-def as_operation(f: Builder, body: Any) -> Callable[..., Node] | None:
-    """The elementwise function of nodes that `body` computes, if it is a known one."""
-    known = _ELEMENTWISE.get(_library_name(body))
-    return functools.partial(known, f) if known else None
+def _operands(eqn: Any, role: str = "operand") -> list[Formula]:
+    return [operand(i, var.aval.shape, role) for i, var in enumerate(eqn.invars)]
 
 
-def has_faithful_body(body: Any) -> bool:
-    return _library_name(body) in _FAITHFUL_BODY
+def _value(eqn: Any) -> Formula | None:
+    has_rule = eqn.primitive.name != "jit"
+    body = eqn.params["call_jaxpr" if has_rule else "jaxpr"]
+    try:
+        return formulas(body.jaxpr, body.consts, _operands(eqn), values_only=has_rule)[0]
+    except NotElementwise:
+        return None
 
 
-def name_of(body: Any) -> str:
-    return str(body.debug_info.func_name)
+def _derivative_rule(eqn: Any) -> list[Formula]:
+    """The value and the tangent that a `custom_jvp` gives under differentiation."""
+    jaxpr, consts, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(eqn.invars))
+    return formulas(jaxpr, consts, _operands(eqn) + _operands(eqn, "tangent"), values_only=True)
+
+
+def _placed(f: Builder, x: Tensor, along: tuple[int, ...], rank: int) -> Tensor:
+    """`x` with `rank` axes, and its long axes at `along`."""
+    lengths: Shape = tuple(x.shape[axis] for axis in long_axes(x.shape))
+    ordered = transpose(f, Tensor(x.node, lengths), np.argsort(along).tolist())
+    at = dict(zip(along, lengths, strict=True))
+    return Tensor(ordered.node, tuple(at.get(axis, 1) for axis in range(rank)))

@@ -1,7 +1,7 @@
 """Gathers, scatters and dynamic slices, all as positions in the flat operand.
 
-XLA clamps or drops an index that is out of range. Where the index is data and the model did not
-ask for that, it is a mistake, and `IndexOutOfRange` is raised.
+A mode that says what becomes of an index out of range is obeyed: clip, fill or drop. Plain `x[i]`
+says nothing, and XLA clamps. Where `i` is data that is a mistake, and `IndexOutOfRange` is raised.
 """
 
 import functools
@@ -12,11 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.build import Builder
+from pullback.ir.build import Builder, IndexOutOfRange, check_range
 from pullback.ir.graph import Node
-from pullback.ir.lowering.rules import result_shape, rule
+from pullback.ir.lowering.rules import Accepts, any_value, named, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import broadcast_to, columns, elementwise
-from pullback.ir.lowering.values import Shape, Tensor, Unsupported
+from pullback.ir.lowering.values import Filled, Shape, Tensor, Unsupported
+
+_SHARED = {
+    "mode": named("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),
+    **any_value("dimension_numbers indices_are_sorted unique_indices"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,15 @@ class _Windows:
     shape: Shape
 
     def positions(self, f: Builder, strict: bool) -> Node:
+        """If `strict`, one element out of range is a mistake. A wider box is always moved in."""
         strides = [math.prod(self.operand[axis + 1 :]) for axis in range(len(self.operand))]
         corner = f.const(0.0)
         for axis, start in self.starts.items():
             last = self.operand[axis] - self.sizes[axis]
-            inside = f("clamp_index", start, last) if strict else f("min", f("max", start, 0), last)
+            if strict and self.sizes[axis] == 1:
+                inside = f("clamp_index", start, last)
+            else:
+                inside = f("min", f("max", start, 0), last)
             step = inside if strides[axis] == 1 else f("mul", inside, strides[axis])
             corner = step if corner.number == 0 else f("add", corner, step)
         counts = np.indices(self.shape, sparse=True) if self.counted else ()
@@ -53,6 +62,16 @@ class _Windows:
             last = self.operand[axis] - self.sizes[axis]
             inside = f("and", inside, f("and", f("le", 0.0, start), f("le", start, last)))
         return self._spread(f, inside)
+
+    def first_outside(self) -> str:
+        """Words for a start that is data and out of range, if there is one."""
+        try:
+            for axis, start in self.starts.items():
+                if start.value is not None:
+                    check_range(start.value, self.operand[axis] - self.sizes[axis] + 1)
+        except IndexOutOfRange as error:
+            return str(error)
+        return ""
 
     def _spread(self, f: Builder, per_box: Node) -> Node:
         boxes = Tensor(f.broadcast(per_box, math.prod(self.batch)), self.batch)
@@ -79,20 +98,28 @@ def _one_window(x: Tensor, starts: Sequence[Tensor], shape: Shape) -> _Windows:
     return _Windows(x.shape, shape, corner, {axis: axis for axis in corner}, (), shape)
 
 
-@rule("gather")
+def _float_holds(fill: Any) -> bool:
+    """The default for unsigned 64 bits, an end of the range, is allowed to round."""
+    return not isinstance(fill, int | np.integer) or float(fill) == int(fill) or fill == 2**64 - 1
+
+
+@rule("gather", fill_value=_float_holds, **_SHARED, **any_value("slice_sizes"))
 def _gather(f: Builder, eqn: Any, x: Tensor, indices: Tensor) -> Tensor:
     shape, mode, fill = result_shape(eqn), eqn.params["mode"].name, eqn.params["fill_value"]
     windows = _windows(f, x, indices, eqn.params["dimension_numbers"], shape)
-    fills = mode == "FILL_OR_DROP"
-    # Without a fill value from the model, JAX's is NaN or the end of the integer range.
-    chosen = fills and fill is not None and abs(float(fill)) < 2**31 - 1
-    taken = f.take(x.node, windows.positions(f, strict=mode != "CLIP" and not chosen))
-    if fills and (chosen or indices.data is None):
-        taken = f("select", windows.inside(f), taken, math.nan if fill is None else float(fill))
-    return Tensor(taken, shape)
+    taken = f.take(x.node, windows.positions(f, strict=mode == "PROMISE_IN_BOUNDS"))
+    if mode != "FILL_OR_DROP":
+        return Tensor(taken, shape)
+    if fill is None and operand_kind(eqn) != "f":
+        raise Unsupported
+    fill = math.nan if fill is None else float(np.asarray(fill).astype(eqn.outvars[0].aval.dtype))
+    error = windows.first_outside()
+    if error or indices.data is None:
+        taken = f("select", windows.inside(f), taken, fill)
+    return Filled(taken, shape, error=error) if error and math.isnan(fill) else Tensor(taken, shape)
 
 
-@rule("dynamic_slice")
+@rule("dynamic_slice", **any_value("slice_sizes"))
 def _dynamic_slice(f: Builder, eqn: Any, x: Tensor, *starts: Tensor) -> Tensor:
     shape = result_shape(eqn)
     return Tensor(f.take(x.node, _one_window(x, starts, shape).positions(f, strict=True)), shape)
@@ -100,20 +127,34 @@ def _dynamic_slice(f: Builder, eqn: Any, x: Tensor, *starts: Tensor) -> Tensor:
 
 @rule("dynamic_update_slice")
 def _dynamic_update(f: Builder, eqn: Any, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
-    positions = _one_window(x, starts, update.shape).positions(f, strict=True)
+    positions = _one_window(x, starts, update.shape).positions(f, strict=False)
     return Tensor(_overwrite(f, x.node, positions, update.node), x.shape)
 
 
-@rule("scatter", "scatter-add", "scatter-sub")
+def _combines_by(primitive: str | None) -> dict[str, Accepts]:
+    """The parameters of a scatter whose update is `primitive(old, new)`, or the new value."""
+
+    def accepts(jaxpr: Any) -> bool:
+        if jaxpr is None or len(jaxpr.eqns) != 1:
+            return jaxpr is None and primitive is None
+        (eqn,) = jaxpr.eqns
+        wired = list(eqn.invars) == list(jaxpr.invars) and list(eqn.outvars) == list(jaxpr.outvars)
+        return wired and eqn.primitive.name == primitive
+
+    return {"update_jaxpr": accepts, "update_consts": lambda consts: not consts, **_SHARED}
+
+
+@rule("scatter", **_combines_by(None))
+@rule("scatter-add", **_combines_by("add"))
+@rule("scatter-sub", **_combines_by("sub"))
 def _scatter(f: Builder, eqn: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     if not updates.node.size:
         return x
     windows = _windows(f, x, indices, eqn.params["dimension_numbers"], updates.shape)
-    clips = eqn.params["mode"].name == "CLIP"
-    # JAX's own counting and repeating rely on dropping, and do so with constant updates.
-    positions = windows.positions(f, strict=not clips and updates.data is None)
+    mode = eqn.params["mode"].name
+    positions = windows.positions(f, strict=mode == "PROMISE_IN_BOUNDS")
     size = x.node.size
-    kept = f.const(1.0) if clips else windows.inside(f)
+    kept = f.const(1.0) if mode == "CLIP" else windows.inside(f)
     spare = int(kept.value is None or not kept.value.all())  # an element for what is dropped
     positions = f("select", kept, positions, size) if spare else positions
     if eqn.primitive.name != "scatter":

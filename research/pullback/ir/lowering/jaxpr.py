@@ -10,42 +10,56 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
 from pullback.errors import InputError
 from pullback.ir.build import Builder, IndexOutOfRange
-from pullback.ir.graph import Node, Origin
+from pullback.ir.evaluate import evaluate
+from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering import (  # noqa: F401 (importing a module registers its rules)
     arithmetic,
     control,
     convolution,
     functions,
     indexing,
+    integers,
     linear_algebra,
     movement,
     reductions,
 )
-from pullback.ir.lowering.rules import RULES
+from pullback.ir.lowering.rules import RULES, any_value, understood
 from pullback.ir.lowering.source import at_line, in_log_prob, user_line
-from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import (
+    Filled,
     Opaque,
     Tensor,
     Unsupported,
     Value,
     fits,
     from_array,
-    overflowed,
     to_array,
 )
 
 MAX_ELEMENTS = 2**27
 
-_CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr", "remat2"})
-_CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_CAN_OVERFLOW = frozenset(
-    {"add", "sub", "mul", "neg", "square", "integer_pow", "pow", "convert_element_type"}
-    | {"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"}
+_CUSTOM = {
+    "custom_jvp_call": any_value("call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros"),
+    "custom_vjp_call": any_value(
+        "call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros"
+    ),
+}
+_CALLS = {
+    "jit": any_value(
+        "jaxpr name inline keep_unused donated_invars in_shardings out_shardings in_layouts "
+        "out_layouts ctx_mesh compiler_options_kvs"
+    ),
+    "remat2": any_value("jaxpr prevent_cse differentiated policy"),
+    **dict.fromkeys(("closed_call", "call", "eval_jaxpr"), any_value("call_jaxpr jaxpr name")),
+}
+# The parameters that are understood, of the primitives that hold jaxprs.
+_HIGHER_ORDER = (
+    _CUSTOM | _CALLS | {"cond": control.COND_PARAMETERS, "scan": control.SCAN_PARAMETERS}
 )
 
 
@@ -83,7 +97,22 @@ def lower_jaxpr(
                 values = walk.equation(eqn, scope)
             kept += [] if users else [value.node for value in values if isinstance(value, Tensor)]
             scope.forget(last_read)
-        return {position: scope.read(jaxpr.outvars[position]) for position in wanted}, kept
+        outputs = {position: scope.read(jaxpr.outvars[position]) for position in wanted}
+    if walk.filled:
+        size = sum(x.node.size for x in inputs)
+        for position, origin in wanted.items():
+            if origin.stage is Stage.FORWARD and _always_nan(outputs[position], size):
+                outputs[position] = walk.filled
+    return outputs, kept
+
+
+def _always_nan(value: Value, input_size: int) -> bool:
+    """Whether a model left a filled NaN in a term, so that the index was a mistake after all."""
+    if not isinstance(value, Tensor) or value.data is not None:
+        return False
+    points = np.random.default_rng(0).uniform(-2, 2, (8, input_size))
+    points[0] = np.abs(points[0])
+    return all(np.isnan(evaluate([value.node], x)[value.node]).any() for x in points)
 
 
 class _Scope:
@@ -111,6 +140,7 @@ class _Scope:
 class _Walk:
     def __init__(self, f: Builder) -> None:
         self.f = f
+        self.filled: Opaque | None = None  # the first gather that put NaN for an index in the data
         self._in_loop = False
 
     def call(self, closed: Any, args: Sequence[Value], as_loop: bool = False) -> list[Value]:
@@ -142,15 +172,17 @@ class _Walk:
 
     def _apply(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if name in _HIGHER_ORDER and not understood(eqn, _HIGHER_ORDER[name]):
+            return self._by_jax(eqn, name, args)
         if name in _CALLS or name in _CUSTOM:
             body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-            inner = getattr(body, "jaxpr", body)
-            if len(tensors) == len(args) and (known := functions.as_operation(self.f, inner)):
-                return [elementwise(self.f, known, *tensors)]
-            on_data = all(tensor.data is not None for tensor in tensors)
-            if name in _CALLS or on_data or functions.has_faithful_body(inner):
+            if len(tensors) == len(args) and (known := functions.lower_known(self.f, eqn, tensors)):
+                return [known]
+            # Differentiating the body of a custom function can give another result than its rule.
+            if name in _CALLS or all(tensor.data is not None for tensor in tensors):
                 return self.call(body, args)
-            name = f"{name.removesuffix('_call')} {functions.name_of(inner)}"
+            function = getattr(body, "jaxpr", body).debug_info.func_name
+            name = f"{name.removesuffix('_call')} {function}"
         elif name == "cond":
             return control.cond(self.f, self.call, eqn, *args)
         elif name == "scan":
@@ -170,13 +202,19 @@ class _Walk:
 
     def _by_rule(self, eqn: Any, name: str, tensors: list[Tensor]) -> list[Value]:
         if eqn.outvars and all(0 in var.aval.shape for var in eqn.outvars):
-            return [Tensor(self.f.const([]), var.aval.shape) for var in eqn.outvars]
-        result = RULES[name](self.f, eqn, *tensors)
-        if isinstance(result, list):
-            return [*result]
-        if name in _CAN_OVERFLOW and overflowed(result, eqn.outvars[0].aval):
+            return [from_array(self.f, np.empty(v.aval.shape, v.aval.dtype)) for v in eqn.outvars]
+        if not understood(eqn, RULES[name].parameters):
             raise Unsupported
-        return [result]
+        result = RULES[name].lower(self.f, eqn, *tensors)
+        if isinstance(result, Filled) and not self.filled:
+            self.filled = Opaque(name, f"{result.error}{at_line(self.f.origin)}")
+        results = result if isinstance(result, list) else [result]
+        return [
+            integers.as_its_type(self.f, eqn, tensors, tensor, var.aval.dtype)
+            if var.aval.dtype.kind in "iu"
+            else Tensor(tensor.node, tensor.shape)
+            for tensor, var in zip(results, eqn.outvars, strict=True)
+        ]
 
     def _by_jax(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
         if opaque := [arg for arg in args if isinstance(arg, Opaque)]:

@@ -9,12 +9,12 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.reductions import row_sums
-from pullback.ir.lowering.rules import result_shape, rule
+from pullback.ir.lowering.rules import any_value, result_shape, rule
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns, move, transpose
 from pullback.ir.lowering.values import Tensor
 
 
-@rule("dot_general")
+@rule("dot_general", **any_value("dimension_numbers precision preferred_element_type"))
 def _dot(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
     (a_inner, b_inner), (a_batch, b_batch) = eqn.params["dimension_numbers"]
     shape = result_shape(eqn)
@@ -60,7 +60,7 @@ def _swap(f: Builder, x: Tensor) -> Tensor:
     return transpose(f, x, [*range(rank - 2), rank - 1, rank - 2])
 
 
-@rule("triangular_solve")
+@rule("triangular_solve", **any_value("left_side lower transpose_a conjugate_a unit_diagonal"))
 def _triangular_solve(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
     left, lower, n = eqn.params["left_side"], eqn.params["lower"], a.shape[-1]
     transposed = bool(eqn.params["transpose_a"]) ^ (not lower) ^ (not left)

@@ -8,29 +8,32 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.lowering.rules import result_shape, rule
+from pullback.ir.lowering.rules import any_value, result_shape, rule
 from pullback.ir.lowering.tensors import broadcast_to, move, transpose
 from pullback.ir.lowering.values import Tensor, Unsupported
 
 
-@rule("copy", "stage", "device_put", "name", "optimization_barrier", "sharding_constraint")
+@rule("copy", "stage", "optimization_barrier")
+@rule("name", **any_value("name"))
+@rule("device_put", **any_value("devices srcs copy_semantics"))
+@rule("sharding_constraint", **any_value("layout context_mesh unconstrained_dims"))
 def _unchanged(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
     return list(args)
 
 
-@rule("reshape", "squeeze")
+@rule("reshape", "squeeze", **any_value("new_sizes dimensions"))
 def _reshape(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         x = transpose(f, x, eqn.params["dimensions"])
     return Tensor(x.node, result_shape(eqn))
 
 
-@rule("transpose")
+@rule("transpose", **any_value("permutation"))
 def _transpose(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return transpose(f, x, eqn.params["permutation"])
 
 
-@rule("broadcast_in_dim")
+@rule("broadcast_in_dim", **any_value("shape broadcast_dimensions"))
 def _broadcast(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     shape = result_shape(eqn)
     lengths = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
@@ -52,7 +55,7 @@ def _along(f: Builder, x: Tensor, axis: int, wanted: range) -> Tensor:
     return _box(f, x, [wanted if i == axis else range(n) for i, n in enumerate(x.shape)])
 
 
-@rule("slice")
+@rule("slice", **any_value("start_indices limit_indices strides"))
 def _slice(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     steps = eqn.params["strides"] or [1] * len(x.shape)
     return _box(
@@ -60,35 +63,35 @@ def _slice(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     )
 
 
-@rule("split")
+@rule("split", **any_value("sizes axis"))
 def _split(f: Builder, eqn: Any, x: Tensor) -> list[Tensor]:
     bounds = itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))
     return [_along(f, x, eqn.params["axis"], range(*pair)) for pair in bounds]
 
 
-@rule("unstack")
+@rule("unstack", **any_value("axis"))
 def _unstack(f: Builder, eqn: Any, x: Tensor) -> list[Tensor]:
     axis = eqn.params["axis"]
     parts = (_along(f, x, axis, range(i, i + 1)) for i in range(x.shape[axis]))
     return [Tensor(part.node, result_shape(eqn)) for part in parts]
 
 
-@rule("concatenate")
+@rule("concatenate", **any_value("dimension"))
 def _concatenate(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
     return move(f, lambda *parts: np.concatenate(parts, eqn.params["dimension"]), *args)
 
 
-@rule("stack")
+@rule("stack", **any_value("axis"))
 def _stack(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
     return move(f, lambda *parts: np.stack(parts, eqn.params["axis"]), *args)
 
 
-@rule("tile")
+@rule("tile", **any_value("reps"))
 def _tile(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return move(f, lambda positions: np.tile(positions, eqn.params["reps"]), x)
 
 
-@rule("rev")
+@rule("rev", **any_value("dimensions"))
 def _reverse(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return move(f, lambda positions: np.flip(positions, eqn.params["dimensions"]), x)
 
@@ -106,25 +109,25 @@ def padded(x: np.ndarray, fill: np.ndarray, config: Sequence[tuple[int, int, int
     return result
 
 
-@rule("pad")
+@rule("pad", **any_value("padding_config"))
 def _pad(f: Builder, eqn: Any, x: Tensor, filler: Tensor) -> Tensor:
     return move(f, lambda p, fill: padded(p, fill, eqn.params["padding_config"]), x, filler)
 
 
-@rule("iota")
+@rule("iota", **any_value("dtype shape dimension"))
 def _iota(f: Builder, eqn: Any) -> Tensor:
     shape = result_shape(eqn)
     counts = np.indices(shape, sparse=True)[eqn.params["dimension"]]
     return Tensor(f.const(np.broadcast_to(counts, shape)), shape)
 
 
-@rule("empty", "empty2")
+@rule("empty", "empty2", **any_value("shape dtype memory_space"))
 def _empty(f: Builder, eqn: Any) -> Tensor:
     shape = result_shape(eqn)
     return Tensor(f.const(np.zeros(math.prod(shape))), shape)
 
 
-@rule("sort")
+@rule("sort", **any_value("dimension is_stable num_keys"))
 def _sort(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
     keys = [arg.data for arg in args[: eqn.params["num_keys"]]]
     if any(key is None for key in keys):
@@ -134,10 +137,15 @@ def _sort(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
     return [move(f, lambda positions: np.take_along_axis(positions, ranks, axis), x) for x in args]
 
 
-@rule("call_hi_primitive")
+def _is_nonzero(primitive: Any) -> bool:
+    kind = type(primitive)
+    return kind.__name__ == "Nonzero" and kind.__module__.startswith("jax.")
+
+
+@rule("call_hi_primitive", _prim=_is_nonzero)
 def _nonzero(f: Builder, eqn: Any, x: Tensor | None = None, *_: Tensor) -> list[Tensor]:
     """JAX 0.12 finds the indices of a triangle with this."""
-    if type(eqn.params["_prim"]).__name__ != "Nonzero" or x is None or x.data is None:
+    if x is None or x.data is None:
         raise Unsupported
     found = [Tensor(f.const(index), index.shape) for index in np.nonzero(x.data)]
     if [index.shape for index in found] != [var.aval.shape for var in eqn.outvars]:

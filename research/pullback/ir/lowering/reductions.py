@@ -10,7 +10,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.arithmetic import logaddexp
-from pullback.ir.lowering.rules import operand_kind, result_shape, rule
+from pullback.ir.lowering.rules import any_value, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import (
     SHORT,
     columns,
@@ -33,6 +33,8 @@ def _combiner(f: Builder, kind: str) -> Callable[[Node, Node], Node]:
 
 def _written_out(f: Builder, kind: str, rows: Node, width: int) -> Node:
     parts = [Tensor(column, (column.size,)) for column in columns(f, rows, width)]
+    if kind in ("max", "min") and width > 2:  # in pairs, a tie of three would be shared unequally
+        return elementwise(f, functools.partial(f, f"{kind}{width}"), *parts).node
     return functools.reduce(functools.partial(elementwise, f, _combiner(f, kind)), parts).node
 
 
@@ -56,12 +58,14 @@ def _row_products(f: Builder, rows: Node, width: int) -> Node:
     return rows
 
 
-@rule(*(f"reduce_{kind}" for kind in _NEUTRAL))
+@rule(*(f"reduce_{kind}" for kind in _NEUTRAL), **any_value("axes"))
 def _reduce(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     kind, shape = eqn.primitive.name.removeprefix("reduce_"), result_shape(eqn)
     if kind in ("and", "or") and operand_kind(eqn) != "b":
         raise Unsupported
     if not x.node.size:
+        if kind in ("max", "min") and operand_kind(eqn) != "f":
+            raise Unsupported  # it has no infinity
         return Tensor(f.const(np.full(shape, _NEUTRAL[kind])), shape)
     return Tensor(_reduced(f, kind, *to_last(f, x, eqn.params["axes"])), shape)
 
@@ -82,7 +86,7 @@ def _reduced(f: Builder, kind: str, rows: Node, width: int) -> Node:
     return f("neg", _reduced(f, "max", f("neg", rows), width))
 
 
-@rule("argmax", "argmin")
+@rule("argmax", "argmin", **any_value("axes index_dtype"))
 def _position_of_extreme(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     """The first position that holds the extreme or a NaN."""
     rows, width = to_last(f, x, eqn.params["axes"])
@@ -93,7 +97,7 @@ def _position_of_extreme(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return Tensor(first, result_shape(eqn))
 
 
-@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", **any_value("axis reverse"))
 def _running(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     kind, axis, reverse = eqn.primitive.name[3:], eqn.params["axis"], eqn.params["reverse"]
     rows, width = to_last(f, x, [axis])

@@ -1,27 +1,65 @@
-"""The table of rules, by the name of the JAX primitive that each one lowers."""
+"""The table of rules, by the name of the JAX primitive that each one lowers.
 
-from collections.abc import Callable
+A rule declares every parameter that it understands, with a test of its value. An equation with any
+other parameter or value never reaches the rule, and is left to JAX.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pullback.ir.lowering.values import Tensor
 
-# A rule takes the builder, the equation and its operands. It may raise `Unsupported`.
-Rule = Callable[..., Tensor | list[Tensor]]
+Accepts = Callable[[Any], bool]
+# It takes the builder, the equation and its operands, and may raise `Unsupported`.
+Lower = Callable[..., Tensor | list[Tensor]]
+
+# Where an array lives changes no value, whatever the primitive.
+PLACEMENT = frozenset({"sharding", "out_sharding"})
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Lower
+    parameters: Mapping[str, Accepts]
+
+
 RULES: dict[str, Rule] = {}
 
 
-def rule(*primitives: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(primitives, function))
-        return function
+def rule(*primitives: str, **parameters: Accepts) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        RULES.update(dict.fromkeys(primitives, Rule(lower, parameters)))
+        return lower
 
     return register
+
+
+def any_value(names: str) -> dict[str, Accepts]:
+    """Parameters that the rule obeys in full, that the types repeat, or that change no value."""
+    return dict.fromkeys(names.split(), lambda _: True)
+
+
+def unset(value: Any) -> bool:
+    return value is None
+
+
+def named(*names: str) -> Accepts:
+    """Accepts these members of an enumeration."""
+    return lambda value: getattr(value, "name", None) in names
+
+
+def understood(eqn: Any, parameters: Mapping[str, Accepts]) -> bool:
+    return all(
+        name in PLACEMENT or (name in parameters and parameters[name](value))
+        for name, value in eqn.params.items()
+    )
 
 
 def result_shape(eqn: Any) -> tuple[int, ...]:
     return tuple(eqn.outvars[0].aval.shape)
 
 
-def operand_kind(eqn: Any) -> str:
-    """NumPy's letter for the type of the first operand."""
-    return str(eqn.invars[0].aval.dtype.kind)
+def operand_kind(eqn: Any, position: int = 0) -> str:
+    """NumPy's letter for the type of an operand."""
+    return str(eqn.invars[position].aval.dtype.kind)

@@ -1,6 +1,5 @@
 """What a jaxpr's variable holds while it is being lowered."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +10,32 @@ from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 
 Shape = tuple[int, ...]
+Bounds = tuple[float, float]
 _EXACT = 2**53  # float64 holds every integer up to here
 
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """A node read as a C-ordered array. Integers and truth values are held as float64 too."""
+    """A node read as a C-ordered array. Integers and truth values are held as float64 too.
+
+    Integers, and nothing else, have `bounds`. A rule need not set them: see `integers.py`.
+    """
 
     node: Node
     shape: Shape
+    bounds: Bounds | None = None
 
     @property
     def data(self) -> np.ndarray | None:
         """The array, if it depends on no parameter."""
         return None if self.node.value is None else self.node.value.reshape(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Filled(Tensor):
+    """A gather that put NaN where the data index past the end. `error` names such an index."""
+
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,12 +73,15 @@ def from_array(f: Builder, array: Any) -> Value:
     if not fits(jax.typeof(array)):
         return Foreign(array)
     held = np.asarray(array)
-    if held.dtype.kind in "iu" and held.dtype.itemsize == 8 and held.size:
+    if held.dtype.kind not in "iu":
+        return Tensor(f.const(held), held.shape)
+    bounds = measured(held)
+    if max(-bounds[0], bounds[1]) >= _EXACT:
         # The ends of the range stand for infinities, and may be rounded.
         ends = np.iinfo(held.dtype)
-        if any(abs(int(x)) > _EXACT and x not in (ends.min, ends.max) for x in _ends(held)):
+        if (np.abs(held[(held != ends.min) & (held != ends.max)]) > _EXACT).any():
             return Foreign(array)
-    return Tensor(f.const(held), held.shape)
+    return Tensor(f.const(held), held.shape, bounds)
 
 
 def to_array(value: Value, aval: Any) -> Any:
@@ -83,15 +97,11 @@ def to_array(value: Value, aval: Any) -> Any:
     return np.where(below, np.where(below, data, 0).astype(aval.dtype), largest)
 
 
-def overflowed(value: Value, aval: Any) -> bool:
-    """Whether integer arithmetic on data left the range in which float64 mimics it."""
-    if not isinstance(value, Tensor) or aval.dtype.kind not in "iu" or not math.prod(aval.shape):
-        return False
-    if (data := value.data) is None:
-        return False
-    (low, high), ends = _ends(data), np.iinfo(aval.dtype)
-    return not max(ends.min, -_EXACT) <= low <= high <= min(ends.max, _EXACT)
+def measured(array: np.ndarray) -> Bounds:
+    return (float(array.min()), float(array.max())) if array.size else (0.0, 0.0)
 
 
-def _ends(array: np.ndarray) -> tuple[Any, Any]:
-    return array.min(), array.max()
+def hull(*values: Value) -> Bounds | None:
+    """Bounds that hold for all the integer tensors among `values`."""
+    found = [value.bounds for value in values if isinstance(value, Tensor) and value.bounds]
+    return (min(found)[0], max(high for _, high in found)) if found else None

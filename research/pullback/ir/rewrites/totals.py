@@ -20,6 +20,7 @@ from pullback.ir.graph import VIEWS, Node, Stage, as_gather, order
 _LARGE = 1e6
 _KEEPS_PLAIN = VIEWS | {"param", "concat", "take", "put", "scatter", "cumsum", "matvec", "detach"}
 _KEEPS_PLAIN |= {"add", "sub", "mul", "select", "max", "min", "row_max", "abs", "floor", "rint"}
+_KEEPS_PLAIN |= {"max3", "max4", "min3", "min4"}
 
 
 @dataclass(frozen=True)
