@@ -72,13 +72,8 @@ IN_JAX = {
     **{name: (getattr(jnp, name), ANY) for name in ("floor", "trunc", "rint", "sign")},
     **{name: (getattr(jnp, name), ANY) for name in ("sin", "cos", "atan", "sinh", "cosh", "asinh")},
 }
-NO_DERIVATIVE = {
-    "log_ndtr_slope",
-    "detach",
-    "decay",
-    "trigamma",
-    "clamp_index",
-}  # by design, unlike their slope
+# By design, unlike their slope.
+NO_DERIVATIVE = {"detach", "decay", "trigamma", "log_ndtr_slope", "clamp_index"}
 
 
 def apply(f, op, *args):

@@ -79,7 +79,7 @@ def trace_model(model: Callable[[], Any]) -> Traced:
 
 def _trace(model: Callable[[], Any]) -> Traced:
     try:
-        # Without their custom rules, softmax and logsumexp are plain code, which lowers.
+        # Without its custom rule, softmax is plain code, which lowers.
         with abstractly(), jax.softmax_custom_jvp(False):
             return trace(functools.partial(model_outputs, model), unconstrained_shapes(model))
     except (InputError, Warning, MemoryError):

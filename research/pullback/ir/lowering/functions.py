@@ -1,12 +1,14 @@
 """Functions of JAX that bring a derivative of their own, or a body that works on bits.
 
 A call is taken for one of them only if its body, and its derivative rule if it has one, are the
-very formulas that the installed JAX traces for that function. Names play no part.
+very formulas that the installed JAX traces for that function. Only `has_faithful_body` goes
+by where a function was defined, and it replaces nothing.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -70,7 +72,7 @@ _WITH_A_RULE: dict[int, dict[Callable[..., Any], _Native]] = {
 
 
 def lower_known(f: Builder, eqn: Any, args: Sequence[Tensor]) -> Tensor | None:
-    """The result of a `custom_jvp_call` or a `jit`, if it computes a function that is known."""
+    """The first result of a `custom_jvp_call` or a `jit`, if its function is a known one."""
     candidates = _candidates(eqn)
     if not candidates or not (value := _value(eqn)):
         return None
@@ -83,8 +85,17 @@ def lower_known(f: Builder, eqn: Any, args: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
+def has_faithful_body(body: Any) -> bool:
+    """Whether this is JAX's own logsumexp, whose rule is a faster way to its body's derivative.
+
+    That stays so however it is batched, since the body is lowered as it stands.
+    """
+    source = Path(jax.__file__).parent / "_src" / "ops" / "special.py"
+    return (body.debug_info.func_src_info or "").startswith(f"_logsumexp_impl at {source}:")
+
+
 def _candidates(eqn: Any) -> dict[Callable[..., Any], _Native]:
-    if len(eqn.outvars) != 1:
+    if not eqn.outvars:
         return {}
     if eqn.primitive.name == "custom_jvp_call":
         return {} if eqn.params["num_consts"] else _WITH_A_RULE.get(len(eqn.invars), {})

@@ -177,12 +177,13 @@ class _Walk:
         if name in _CALLS or name in _CUSTOM:
             body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
             if len(tensors) == len(args) and (known := functions.lower_known(self.f, eqn, tensors)):
-                return [known]
+                return [known, *[Opaque(name)] * (len(eqn.outvars) - 1)]
             # Differentiating the body of a custom function can give another result than its rule.
-            if name in _CALLS or all(tensor.data is not None for tensor in tensors):
+            inner = getattr(body, "jaxpr", body)
+            on_data = all(tensor.data is not None for tensor in tensors)
+            if name in _CALLS or on_data or functions.has_faithful_body(inner):
                 return self.call(body, args)
-            function = getattr(body, "jaxpr", body).debug_info.func_name
-            name = f"{name.removesuffix('_call')} {function}"
+            name = f"{name.removesuffix('_call')} {inner.debug_info.func_name}"
         elif name == "cond":
             return control.cond(self.f, self.call, eqn, *args)
         elif name == "scan":
