@@ -13,7 +13,7 @@ from pullback.cache import XlaPrograms, cache_dir
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer
 from pullback.data.text.tokens import TokenFile
-from pullback.ir import native
+from pullback.native import jit
 
 DAMAGE = {
     "emptied": lambda raw: b"",
@@ -58,11 +58,11 @@ def compile_step(cache, monkeypatch, tmp_path):
     def forget():
         for name in [name for name in sys.modules if name.partition(".")[0] == "kernels"]:
             del sys.modules[name]
-        native._fingerprint.cache_clear()
+        jit._fingerprint.cache_clear()
 
     def compile_step():
         forget()
-        step = native.cached_jit()(importlib.import_module("kernels.inner.step").step)
+        step = jit.cached_jit()(importlib.import_module("kernels.inner.step").step)
         return step(1), bool(step.stats.cache_hits)
 
     yield compile_step

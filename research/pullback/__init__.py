@@ -11,18 +11,18 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "InputError": "errors",
     "RunFailed": "errors",
-    "SamplingWarning": "bayes.advice",
-    "fit": "bayes.fit",
+    "SamplingWarning": "bayes.posterior.advice",
+    "fit": "formulas.fit",
     "gradcheck": "measure.gradcheck.check",
-    "language_model": "train.language.sources",
+    "language_model": "language.sources",
     "load": "runs.stored",
-    "lower": "bayes.density",
+    "lower": "bayes.model.density",
     "profile": "measure.breakdown.profile",
     "radon": "runs.model_source",
     "repeated": "measure.timer",
     "report": "runs.report.page",
     "run": "runs.run",
-    "sample": "bayes.sample",
+    "sample": "bayes.mcmc.sample",
     "sweep": "runs.sweep.runner",
     "time_contenders": "measure.timer",
     "workloads": "runs.workloads",
@@ -30,12 +30,13 @@ _PUBLIC = {
 __all__ = list(_PUBLIC)
 
 if TYPE_CHECKING:
-    from pullback.bayes.advice import SamplingWarning as SamplingWarning
-    from pullback.bayes.density import lower as lower
-    from pullback.bayes.fit import fit as fit
-    from pullback.bayes.sample import sample as sample
+    from pullback.bayes.mcmc.sample import sample as sample
+    from pullback.bayes.model.density import lower as lower
+    from pullback.bayes.posterior.advice import SamplingWarning as SamplingWarning
     from pullback.errors import InputError as InputError
     from pullback.errors import RunFailed as RunFailed
+    from pullback.formulas.fit import fit as fit
+    from pullback.language.sources import language_model as language_model
     from pullback.measure.breakdown.profile import profile as profile
     from pullback.measure.gradcheck.check import gradcheck as gradcheck
     from pullback.measure.timer import repeated as repeated
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from pullback.runs.stored import load as load
     from pullback.runs.sweep.runner import sweep as sweep
     from pullback.runs.workloads import workloads as workloads
-    from pullback.train.language.sources import language_model as language_model
 
 
 def __getattr__(name: str) -> Any:

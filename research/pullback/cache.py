@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from pullback.atomic import write_bytes
-from pullback.progress import notify
+from pullback.display.progress import notify
 
 CHECKSUM_BYTES = 4
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from scipy.special import softmax
 
 import pullback as pb
-from pullback.data.images import read_splits
+from pullback.data.images.dataset import read_splits
 
 CLASSES = ["$x^$", "<b>red", "blue"]
 LAYERS = [

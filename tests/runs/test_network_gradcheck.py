@@ -14,9 +14,9 @@ import pullback as pb
 from pullback import models
 from pullback.measure.gradcheck import check
 from pullback.measure.gradcheck.probes import probe_objective
-from pullback.models.kernels import registry
 from pullback.models.kernels.tracing import Kernel, first_alike
 from pullback.models.transformer import decoding, reference
+from pullback.native import ffi
 from pullback.runs.config import load_config
 from pullback.runs.registry import task_named
 from pullback.train import devices
@@ -169,12 +169,12 @@ def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
 ):
     called = set()
 
-    def target(handler, dtype, real=registry.target):
+    def target(handler, dtype, real=ffi.target):
         called.add((f"{handler.__module__.split('.')[-1]}.{handler.__name__}", dtype.name))
         return real(handler, dtype)
 
     pretend(monkeypatch, AVX2, 1)
-    monkeypatch.setattr(registry, "target", target)
+    monkeypatch.setattr(ffi, "target", target)
     run = pb.run(source, overrides | {"train.steps": 1}, out=tmp_path / "run")
     trained = {name for name, _ in called}
     report = json.loads(cli("gradcheck", run.path, "--probes", 1, "--json").stdout)

@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.bayes import sample
-from pullback.figures import Plot
+from pullback.bayes.mcmc import sample
+from pullback.display.figures import Plot
 from pullback.runs.sweep.result import failure_file, status_of
 from pullback.train.curves import plot_loss
 from pullback.train.signals import interruptible

@@ -9,9 +9,9 @@ import pytest
 from scipy.special import log_softmax
 
 import pullback as pb
+from pullback.language.sources import from_checkpoint
 from pullback.models.transformer import reference
 from pullback.train import checkpoint
-from pullback.train.language.sources import from_checkpoint
 
 TINY = {
     "model.n_layer": 1,

@@ -3,7 +3,7 @@
 import click
 
 from pullback.cli.output import emit, json_option
-from pullback.display import Summary
+from pullback.display.result import Summary
 
 
 @click.command("export")
@@ -12,7 +12,7 @@ from pullback.display import Summary
 @json_option
 def command(source: str, folder: str, as_json: bool) -> None:
     """Write a trained transformer as a Llama-format Hugging Face folder."""
-    from pullback.train.language.sources import language_model
+    from pullback.language.sources import language_model
 
     model = language_model(source)
     facts = {"folder": model.export(folder), "parameters": model.shape.parameter_count}

@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from pullback.cli.output import emit, json_option
-from pullback.display import Summary, printable
+from pullback.display.blocks import printable
+from pullback.display.result import Summary
 
 
 @click.command("generate")
@@ -26,7 +27,7 @@ def command(
 
     RUN may also be a Llama-format folder or a model's name on Hugging Face.
     """
-    from pullback.train.language.sources import language_model
+    from pullback.language.sources import language_model
 
     if greedy:
         options["temperature"] = 0.0

@@ -13,8 +13,8 @@ import click
 
 import pullback
 from pullback.cli.output import BAD_INPUT, FAILED, INTERRUPTED, whether_read_or_not
+from pullback.display.progress import notify, stderr
 from pullback.errors import InputError, RunFailed, nearest
-from pullback.progress import notify, stderr
 from pullback.train.signals import interruptible
 
 COMMANDS = (

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import click
 
-from pullback.display import Result
-from pullback.progress import discard
+from pullback.display.progress import discard
+from pullback.display.result import Result
 
 FAILED = 1
 BAD_INPUT = 2

@@ -11,7 +11,7 @@ from pullback.cli.output import emit, json_option
 @json_option
 def command(runs: tuple[str, ...], out: str, as_json: bool) -> None:
     """Write one self-contained HTML page about runs or sweeps."""
-    from pullback.display import Summary
+    from pullback.display.result import Summary
     from pullback.runs.report.page import report
 
     emit(Summary("Report", {"report": report(*runs, out=out)}), as_json)

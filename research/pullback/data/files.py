@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pullback.atomic import write_bytes
+from pullback.display.records import jsonable
 from pullback.errors import InputError
-from pullback.records import jsonable
 
 
 def data_hash(paths: Iterable[str | os.PathLike[str]]) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.display import Block, Fields, Heading, Note, Result, Table
+from pullback.display.blocks import Block, Fields, Heading, Note, Table
+from pullback.display.result import Result
 from pullback.measure.timer import Contender, time_contenders, timed
 
 

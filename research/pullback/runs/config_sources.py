@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pullback.data.decoding import read_text
+from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
-from pullback.progress import notify
 from pullback.runs.folder import MANIFEST, RunFolder
 
 MOST_BYTES = 1 << 20

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pullback.data.files import data_hash, read_json, write_json, write_text
+from pullback.display.records import jsonable
 from pullback.errors import InputError
-from pullback.records import jsonable
 
 if TYPE_CHECKING:
     import pandas as pd

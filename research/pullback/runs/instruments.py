@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback.display import Result
+from pullback.display.result import Result
 from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.config_sources import Overrides, builtin_configs, is_model_file, run_folder_of

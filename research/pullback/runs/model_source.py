@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from pullback.bayes.bound import BoundModel
-from pullback.data.table import Table, read_table
-from pullback.data.table_labels import label_notes, quantity_notes
-from pullback.data.table_summary import describe_columns
+from pullback.bayes.model.bound import BoundModel
+from pullback.data.tables.labels import label_notes, quantity_notes
+from pullback.data.tables.summary import describe_columns
+from pullback.data.tables.table import Table, read_table
+from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
-from pullback.progress import notify
 from pullback.settings import Section, validated
 
 RADON_CSV = Path(str(resources.files("pullback.data") / "radon.csv"))

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from pullback.display import Result, Rows
+from pullback.display.result import Result, Rows
 from pullback.errors import InputError
 from pullback.runs.folder import RunFolder
 
 
 def predict(run: RunFolder, inputs: Sequence[str], top: int, invert: bool) -> Result:
-    from pullback.bayes.formulas.result import load_fit
+    from pullback.formulas.result import load_fit
 
     model = load_fit(run.path)
     if len(inputs) > 1:

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from pullback.data.files import write_json, write_text
-from pullback.display import Result
+from pullback.display.progress import notify
+from pullback.display.result import Result
 from pullback.errors import InputError, RunFailed
-from pullback.progress import notify
 from pullback.runs import environment
 from pullback.runs.config import config_text, config_values, load_config
 from pullback.runs.config_sources import Overrides, Source, flattened, locate, run_folder_of

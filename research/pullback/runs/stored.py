@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pullback.display import Block, Fields, Result
+from pullback.display.blocks import Block, Fields
+from pullback.display.result import Result
 from pullback.runs.config import load_config
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.registry import TASKS, Entry, ready_task, required, task_named

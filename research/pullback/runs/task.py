@@ -11,7 +11,8 @@ from pydantic import Field
 from pullback.settings import Section
 
 if TYPE_CHECKING:
-    from pullback.display import Block, Result
+    from pullback.display.blocks import Block
+    from pullback.display.result import Result
     from pullback.measure.throughput import Workloads
     from pullback.runs.config_sources import Source
     from pullback.runs.folder import RunFolder

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pullback.figures import figure
+from pullback.display.figures import figure
 
 if TYPE_CHECKING:
     import pandas as pd

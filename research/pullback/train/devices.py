@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from llvmlite import binding as llvm
 
+from pullback.display.progress import notify
 from pullback.errors import InputError
-from pullback.progress import notify
 from pullback.train import allocator, processes
 from pullback.train.settings import TrainSettings
 

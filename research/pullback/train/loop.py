@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from pullback.display.progress import notify, progress
 from pullback.errors import InputError, RunFailed
-from pullback.progress import notify, progress
 from pullback.train import checkpoint, processes
 from pullback.train.batches import Batch, evaluation_order, load_ahead, training_order
 from pullback.train.curves import plot_loss

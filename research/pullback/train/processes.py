@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from pullback.display.progress import notify, stderr
 from pullback.errors import InputError
-from pullback.progress import notify, stderr
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from pullback.display import Summary
+from pullback.display.result import Summary
 from pullback.errors import InputError, RunFailed, cannot_write
 from pullback.runs.task import RunConfig, Task
 from pullback.settings import PathOrName, Section

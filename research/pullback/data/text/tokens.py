@@ -15,8 +15,8 @@ from pullback.atomic import replacing
 from pullback.cache import CHECKSUM_BYTES, cache_dir, checksum, report_unwritable
 from pullback.data.text.corpus import Corpus
 from pullback.data.text.tokenizer import Tokenizer
+from pullback.display.progress import progress
 from pullback.errors import InputError
-from pullback.progress import progress
 
 _PIECES_AT_ONCE = 16
 _READ_BYTES = 1 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.bayes.density import Density
+from pullback.bayes.model.density import Density
 from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import Instruction
 from pullback.ir.graph import Stage

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pullback.figures import Plot, figure, literal
+from pullback.display.figures import Plot, figure, literal
 
 _OURS, _THEIRS = "#1f77b4", "#999999"
 _MOST_BARS = 10

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pullback.bayes.bound import BoundModel
-from pullback.bayes.density import Density, lower
+from pullback.bayes.model.bound import BoundModel
+from pullback.bayes.model.density import Density, lower
 from pullback.errors import InputError
 from pullback.ir.graph import Stage
 from pullback.ir.machine import Machine

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from pullback.display import Block, Code, Fields, Heading, Note, Picture, Result, Table
+from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture, Table
+from pullback.display.result import Result
 from pullback.measure.agreement import tolerance
 
 if TYPE_CHECKING:
-    from pullback.figures import Plot
+    from pullback.display.figures import Plot
 
 _FORMATS = {"µs": ".3f", "%": ".1f", "spread": ".1%", "cells": ",", "first gradient, s": ".2f"}
 

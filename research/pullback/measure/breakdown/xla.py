@@ -9,7 +9,7 @@ import numpy as np
 from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model
 
-from pullback.bayes.density import Density
+from pullback.bayes.model.density import Density
 from pullback.measure.agreement import Evaluation, Tensors
 from pullback.measure.timer import timed
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pullback.bayes.density import Density
+from pullback.bayes.model.density import Density
 from pullback.errors import InputError
 from pullback.measure.agreement import Tensors
 from pullback.measure.gradcheck.objective import Objective, of_function

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from pullback.display.progress import progress
 from pullback.measure.agreement import Tensors, rms, value_noise
 from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
-from pullback.progress import progress
 
 RMS_FLOOR = 1e-4
 _NUDGE = 1e-3

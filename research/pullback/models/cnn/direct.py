@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pullback.models.kernels import registry, scattered
-from pullback.models.kernels.lanes import LANES
+from pullback.models.kernels import scattered
+from pullback.native import ffi
+from pullback.native.vector import LANES
 
 
 class _Tables(NamedTuple):
@@ -88,6 +89,6 @@ def _operand(x: Array, tables: _Tables) -> tuple[Any, ...]:
     return x, *(table.astype(np.int32) for table in tables)
 
 
-def _kernel(handler: registry.Handler, result: jax.ShapeDtypeStruct, **options: Any) -> Any:
-    target = registry.target(handler, result.dtype)
+def _kernel(handler: ffi.Handler, result: jax.ShapeDtypeStruct, **options: Any) -> Any:
+    target = ffi.target(handler, result.dtype)
     return jax.ffi.ffi_call(target, result, vmap_method="sequential", **options)

@@ -8,13 +8,8 @@ recomputes the probabilities. The first result is `workspace` elements of scratc
 from typing import Any
 
 from pullback.models.kernels import strips
-from pullback.models.kernels.call_frame import (
-    argument,
-    dimensions,
-    only_asks_version,
-    result,
-)
-from pullback.models.kernels.lanes import LANES, at, internal, splat
+from pullback.native.call_frame import argument, dimensions, only_asks_version, result
+from pullback.native.vector import LANES, at, internal, splat
 
 
 def workspace(size: int, length: int) -> int:

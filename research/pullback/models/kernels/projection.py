@@ -10,14 +10,14 @@ One call does all the products that are ready, as XLA hands whatever else is rea
 from typing import Any
 
 from pullback.models.kernels import strips
-from pullback.models.kernels.call_frame import (
+from pullback.native.call_frame import (
     argument,
     argument_count,
     dimensions,
     only_asks_version,
     result,
 )
-from pullback.models.kernels.lanes import LANES, at, internal, load, splat, store
+from pullback.native.vector import LANES, at, internal, load, splat, store
 
 _DEPTH = 384
 _BLOCK = 128 * _DEPTH

@@ -8,14 +8,8 @@ Each handler keeps six sums, which hide the latency of a multiply-add and fit in
 
 from typing import Any
 
-from pullback.models.kernels.call_frame import (
-    argument,
-    dimensions,
-    only_asks_version,
-    result,
-    table,
-)
-from pullback.models.kernels.lanes import LANES, at, load, splat, store
+from pullback.native.call_frame import argument, dimensions, only_asks_version, result, table
+from pullback.native.vector import LANES, at, load, splat, store
 
 MIXED_ROWS = 6
 LEFT_ROWS, RIGHT_ROWS = 3, 2

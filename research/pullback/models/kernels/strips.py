@@ -7,7 +7,7 @@ of 16 and is given by its pointer alone.
 import math
 from typing import Any
 
-from pullback.models.kernels.lanes import (
+from pullback.native.vector import (
     LANES,
     TILE,
     at,

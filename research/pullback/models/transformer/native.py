@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pullback.models.kernels import attention, projection, registry
-from pullback.models.kernels.lanes import LANES
+from pullback.models.kernels import attention, projection
+from pullback.native import ffi
+from pullback.native.vector import LANES
 
 
 def rotary_attention(
@@ -67,12 +68,12 @@ project.defvjp(lambda *inputs: (project(*inputs), inputs), _project_backward)
 
 
 def _call(
-    handler: registry.Handler, inputs: tuple[jax.Array, ...], shapes: list[tuple[int, ...]]
+    handler: ffi.Handler, inputs: tuple[jax.Array, ...], shapes: list[tuple[int, ...]]
 ) -> tuple[jax.Array, ...]:
     """The results but for the first, which is the handler's scratch memory."""
     dtype = inputs[0].dtype
     if dtype not in (np.float32, np.float64) or any(x.dtype != dtype for x in inputs):
         raise TypeError("the kernels need arrays that are all float32 or all float64")
     results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    target = registry.target(handler, dtype)
+    target = ffi.target(handler, dtype)
     return tuple(jax.ffi.ffi_call(target, results, vmap_method="sequential")(*inputs)[1:])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from pullback.figures import Plot, figure, literal
+from pullback.display.figures import Plot, figure, literal
 
 _AXES = ("step", "epoch")
 _COLUMNS = 3

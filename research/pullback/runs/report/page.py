@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pullback
 from pullback.data.files import write_text
+from pullback.display.markup import escape, to_html
 from pullback.errors import InputError, cannot_write
-from pullback.markup import escape, to_html
 from pullback.runs.folder import RunFolder
 from pullback.runs.report.sections import Part, comparison, run_part
 from pullback.runs.sweep.plan import MANIFEST

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.display import Block, Code, Fields, Heading, Note, Picture, Table
+from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture, Table
 from pullback.errors import InputError
 from pullback.runs.config_sources import flattened
 from pullback.runs.folder import RunFolder

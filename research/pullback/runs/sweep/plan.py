@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pullback.data.files import read_json, write_json
+from pullback.display.records import jsonable
 from pullback.errors import InputError
-from pullback.records import jsonable
 from pullback.runs.config import build_config, config_text, config_values, source_name
 from pullback.runs.config_sources import (
     Layer,

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pullback.figures import Plot, figure, literal
+from pullback.display.figures import Plot, figure, literal
 
 _MOST_LEGEND_ENTRIES = 12
 

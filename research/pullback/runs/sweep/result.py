@@ -7,9 +7,10 @@ from typing import Any
 import pandas as pd
 
 from pullback.atomic import replacing
-from pullback.display import Block, Fields, Heading, Note, Picture, Result, Table
+from pullback.display.blocks import Block, Fields, Heading, Note, Picture, Table
+from pullback.display.figures import Plot
+from pullback.display.result import Result
 from pullback.errors import InputError, nearest
-from pullback.figures import Plot
 from pullback.runs.config_sources import flattened
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.sweep.plan import Plan

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pullback.data.files import write_text
+from pullback.display.progress import notify
 from pullback.errors import InputError
-from pullback.progress import notify
 from pullback.runs.config_sources import Overrides, Source, builtin_configs
 from pullback.runs.run import RUNS
 from pullback.runs.sweep.plan import MANIFEST, Plan, Point, plan

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pullback.bayes.sampler_settings import FitSettings
-from pullback.data.table import read_table
+from pullback.data.tables.table import read_table
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import RADON_CSV
 from pullback.runs.prediction import predict
@@ -15,8 +15,8 @@ from pullback.runs.tasks.sample import write_outputs
 from pullback.settings import Section
 
 if TYPE_CHECKING:
-    from pullback.bayes.formulas.build import Problem
-    from pullback.bayes.formulas.result import Fit
+    from pullback.formulas.build import Problem
+    from pullback.formulas.result import Fit
 
 
 class ModelConfig(Section):
@@ -39,7 +39,7 @@ class Config(RunConfig):
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
     """Fit. Resuming starts again, and the seed then repeats the draws that were kept."""
-    from pullback.bayes.fit import solve
+    from pullback.formulas.fit import solve
 
     problem = _problem(config)
     folder.record_data(config.data.path or RADON_CSV)
@@ -49,19 +49,19 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
 
 
 def load(folder: RunFolder) -> Fit:
-    from pullback.bayes.formulas.result import load_fit
+    from pullback.formulas.result import load_fit
 
     return load_fit(folder.path)
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
-    from pullback.bayes.density import lower
+    from pullback.bayes.model.density import lower
 
     return {"density": (lower(_problem(config).model), None)}
 
 
 def _problem(config: Config) -> Problem:
-    from pullback.bayes.formulas.build import Problem
+    from pullback.formulas.build import Problem
 
     table = read_table(config.data.path or RADON_CSV)
     return Problem(config.model.formula, table, config.model.family, config.model.priors)

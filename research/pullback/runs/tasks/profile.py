@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, create_model
 
-from pullback.bayes.bound import BoundModel
+from pullback.bayes.model.bound import BoundModel
 from pullback.data.files import write_text
 from pullback.ir.passes import Passes
 from pullback.runs.folder import RunFolder
@@ -16,7 +16,7 @@ from pullback.runs.task import RunConfig, Task
 from pullback.settings import Section
 
 if TYPE_CHECKING:
-    from pullback.bayes.density import Density
+    from pullback.bayes.model.density import Density
     from pullback.measure.breakdown.result import Profile
 
 _SWITCHES: dict[str, Any] = {field.name: (bool, True) for field in dataclasses.fields(Passes)}
@@ -66,7 +66,7 @@ def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
 
 
 def _lower(config: Config, bound: BoundModel) -> Density:
-    from pullback.bayes.density import lower
+    from pullback.bayes.model.density import lower
 
     return lower(bound.function, **bound.kwargs).with_passes(**dict(config.passes))
 

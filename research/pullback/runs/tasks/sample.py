@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from pullback.atomic import replacing
-from pullback.bayes import store
+from pullback.bayes.posterior import store
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 from pullback.runs.task import RunConfig, Task
 
 if TYPE_CHECKING:
-    from pullback.bayes.formulas.result import Fit
-    from pullback.bayes.posterior import Posterior
+    from pullback.bayes.posterior.result import Posterior
+    from pullback.formulas.result import Fit
 
 
 class SamplerConfig(SamplerSettings):
@@ -33,8 +33,8 @@ class Config(RunConfig):
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     """Sample. Resuming starts again, and the seed then repeats the draws that were kept."""
-    from pullback.bayes.density import lower
-    from pullback.bayes.sample import run_sampler
+    from pullback.bayes.mcmc.sample import run_sampler
+    from pullback.bayes.model.density import lower
 
     bound = bind_model(config.model, config.data, config.seed)
     folder.record_data(*bound.files)
@@ -48,13 +48,13 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
 
 
 def load(folder: RunFolder) -> Posterior:
-    from pullback.bayes.posterior import Posterior
+    from pullback.bayes.posterior.result import Posterior
 
     return store.load(Posterior, folder.path)[0]
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
-    from pullback.bayes.density import lower
+    from pullback.bayes.model.density import lower
 
     bound = bind_model(config.model, config.data, config.seed)
     return {"density": (lower(bound.function, **bound.kwargs), None)}

@@ -12,7 +12,8 @@ from pullback.train import processes
 from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 
 if TYPE_CHECKING:
-    from pullback.display import Block, Result
+    from pullback.display.blocks import Block
+    from pullback.display.result import Result
     from pullback.measure.throughput import Workloads
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.cnn.trained import TrainedClassifier

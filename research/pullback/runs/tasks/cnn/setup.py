@@ -4,16 +4,16 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from pullback.data.image_framing import Framing
-from pullback.data.images import Images, Splits, read_splits
+from pullback.data.images.dataset import Images, Splits, read_splits
+from pullback.data.images.framing import Framing
+from pullback.display.progress import notify
 from pullback.errors import InputError
 from pullback.models.cnn import architecture
 from pullback.models.cnn.settings import CnnSettings
-from pullback.progress import notify
-from pullback.runs.tasks.cnn.classifier import Classifier, spelled_out
 from pullback.runs.tasks.cnn.config import Config, DataConfig
 from pullback.train import devices
 from pullback.train.settings import TrainSettings
+from pullback.vision.classifier import Classifier, spelled_out
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 2_000_000

@@ -11,21 +11,22 @@ import jax
 import numpy as np
 import pandas as pd
 
-from pullback.data.images import Images, Labelled, Splits, read_splits
-from pullback.display import Block, Fields, Heading, Result, Table
+from pullback.data.images.dataset import Images, Labelled, Splits, read_splits
+from pullback.display.blocks import Block, Fields, Heading, Table
+from pullback.display.progress import progress
+from pullback.display.result import Result
 from pullback.errors import InputError, nearest
-from pullback.progress import progress
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
-from pullback.runs.tasks.cnn.classifier import Classifier
 from pullback.runs.tasks.cnn.config import Config
-from pullback.runs.tasks.cnn.evaluation import Evaluation
-from pullback.runs.tasks.cnn.prediction import Inputs, Prediction, input_files
 from pullback.train import checkpoint
 from pullback.train.batches import Share, evaluation_order, load_ahead
 from pullback.train.devices import default_backend
 from pullback.train.problem import Dataset
+from pullback.vision.classifier import Classifier
+from pullback.vision.evaluation import Evaluation
+from pullback.vision.prediction import Inputs, Prediction, input_files
 
 _PREFETCH = 2
 _MOST_EPOCHS_SHOWN = 20

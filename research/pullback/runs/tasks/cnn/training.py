@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 
-from pullback.data.images import Images, Splits
-from pullback.display import Result, Summary
+from pullback.data.images.dataset import Images, Splits
+from pullback.display.progress import notify
+from pullback.display.result import Result, Summary
 from pullback.errors import InputError
 from pullback.models.cnn import network
 from pullback.models.cnn.architecture import HEAD
-from pullback.progress import notify
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
-from pullback.runs.tasks.cnn.classifier import Classifier
 from pullback.runs.tasks.cnn.config import Config
 from pullback.runs.tasks.cnn.trained import TrainedClassifier
-from pullback.runs.tasks.cnn.weights import open_start
 from pullback.train import checkpoint
 from pullback.train.devices import usable_cores
 from pullback.train.loop import train
 from pullback.train.problem import Params, Problem
+from pullback.vision.classifier import Classifier
+from pullback.vision.weights import open_start
 
 _MOST_DECODERS = 8
 

@@ -10,7 +10,7 @@ from pullback.train import processes
 from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 
 if TYPE_CHECKING:
-    from pullback.display import Result
+    from pullback.display.result import Result
     from pullback.measure.throughput import Workloads
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.transformer.trained import TrainedTransformer

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
+from pullback.language.sampling import Sampling
 from pullback.models.transformer.shape import Shape
 from pullback.runs.task import RunConfig
 from pullback.settings import PathOrName, Section
-from pullback.train.language.sampling import Sampling
 from pullback.train.settings import TrainSettings
 
 

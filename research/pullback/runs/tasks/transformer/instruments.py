@@ -6,6 +6,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from pullback.language import generation
+from pullback.language.sampling import Sampling
+from pullback.language.sources import language_model
 from pullback.measure.throughput import Workload, Workloads
 from pullback.measure.timer import repeated
 from pullback.models.transformer.shape import Shape, init
@@ -14,9 +17,6 @@ from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
 from pullback.train.batches import Batch
 from pullback.train.devices import usable_cores
-from pullback.train.language import generation
-from pullback.train.language.sampling import Sampling
-from pullback.train.language.sources import language_model
 from pullback.train.problem import Params
 from pullback.train.step import Stepper
 

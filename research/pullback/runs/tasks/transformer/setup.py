@@ -8,12 +8,12 @@ import jax
 from jax.sharding import Mesh
 
 from pullback.errors import InputError
+from pullback.language.model import LanguageModel
+from pullback.language.sources import language_model
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
 from pullback.train import devices
-from pullback.train.language.model import LanguageModel
-from pullback.train.language.sources import language_model
 from pullback.train.problem import Loss, Params
 from pullback.train.settings import TrainSettings
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.display import Block, Code, Fields, Heading, Picture, Result, Summary
+from pullback.display.blocks import Block, Code, Fields, Heading, Picture
+from pullback.display.result import Result, Summary
+from pullback.language.evaluation import evaluate
+from pullback.language.model import LanguageModel
+from pullback.language.sources import from_checkpoint
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer.config import SampleConfig
-from pullback.runs.tasks.transformer.evaluation import evaluate
 from pullback.train import checkpoint
-from pullback.train.language.model import LanguageModel
-from pullback.train.language.sources import from_checkpoint
 
 _SAMPLE = "sample.txt"
 

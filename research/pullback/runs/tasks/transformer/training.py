@@ -6,17 +6,17 @@ import functools
 from pullback.data.text.corpus import Corpus, read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer, train_bpe
 from pullback.data.text.tokens import TokenFile, split_windows
-from pullback.display import Result, Summary
+from pullback.display.progress import notify
+from pullback.display.result import Result, Summary
 from pullback.errors import InputError
+from pullback.language.model import LanguageModel
+from pullback.language.sources import from_checkpoint
 from pullback.models.transformer.shape import init
-from pullback.progress import notify
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
 from pullback.runs.tasks.transformer.trained import TrainedTransformer
 from pullback.train import checkpoint, loop
-from pullback.train.language.model import LanguageModel
-from pullback.train.language.sources import from_checkpoint
 from pullback.train.problem import Problem
 
 

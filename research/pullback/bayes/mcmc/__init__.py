@@ -1,0 +1,1 @@
+"""NUTS with its warm-up, and the engines that run chains."""

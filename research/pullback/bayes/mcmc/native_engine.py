@@ -1,0 +1,139 @@
+"""Native chains on threads, with progress and Ctrl-C handled by the calling thread."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
+from pullback.bayes.mcmc.nuts.workspace import TRANSITION
+from pullback.bayes.model.density import Density
+from pullback.bayes.posterior.nuts_run import STATS
+from pullback.bayes.posterior.result import Posterior
+from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.display.progress import progress as progress_bar
+
+MAX_THREADS = 32
+CHUNK_CELLS = 1 << 20  # unconstrained numbers that a chain holds before it constrains them
+POLL_SECONDS = 0.1
+
+
+class _Job:
+    """What the threads share. Each writes only the rows of its own chain."""
+
+    def __init__(
+        self, density: Density, settings: SamplerSettings, one_draw: dict[str, np.ndarray]
+    ) -> None:
+        self.density, self.settings = density, settings
+        self.stop = np.zeros(1, np.uint8)
+        shape = (settings.chains, settings.draws)
+        self.draws = {name: np.empty(shape + v.shape[1:], v.dtype) for name, v in one_draw.items()}
+        self.transitions = np.zeros((settings.chains, settings.draws * settings.thin), TRANSITION)
+        self.kept = np.zeros(settings.chains, int)
+        self.warmup_steps = np.zeros(settings.chains, int)
+        self.seconds = np.zeros((settings.chains, 2))
+        self.warm: list[int] = []  # the chains that are past warm-up
+        self._running: dict[int, Chain] = {}
+        self._finished: list[int] = []
+        self._density_lock = threading.Lock()
+        cells = max(density.size, sum(value.size for value in one_draw.values()))
+        self._chunk = max(1, CHUNK_CELLS // cells)
+
+    def iterations(self) -> int:
+        return sum(self._finished) + sum(chain.iteration for chain in self._running.copy().values())
+
+    def run_chain(self, index: int, start: np.ndarray, rng: np.random.Generator) -> None:
+        if self.stop[0]:
+            return
+        settings, began = self.settings, time.perf_counter()
+        with self._density_lock:
+            native = self.density.native()
+        self._running[index] = chain = Chain(
+            native,
+            start,
+            rng,
+            target_accept=settings.target_accept,
+            max_depth=settings.max_depth,
+            stop=self.stop,
+        )
+        chain.warm_up(settings.warmup, settings.metric)
+        warmed = time.perf_counter()
+        self.warm.append(index)
+        while (left := settings.draws - self.kept[index]) and not self.stop[0]:
+            self._keep(index, *chain.draw(min(left, self._chunk), settings.thin))
+        self.warmup_steps[index] = chain.warmup_steps
+        self.seconds[index] = warmed - began, time.perf_counter() - warmed
+        self._finished.append(self._running.pop(index).iteration)
+
+    def _keep(self, index: int, positions: np.ndarray, transitions: np.ndarray) -> None:
+        if not len(positions):
+            return
+        with self._density_lock:
+            values = self.density.constrain(positions, list(self.draws))
+        first, last, thin = self.kept[index], self.kept[index] + len(positions), self.settings.thin
+        for name, array in self.draws.items():
+            array[index, first:last] = values[name]
+        self.transitions[index, first * thin : last * thin] = transitions
+        self.kept[index] = last
+
+
+def run_native(
+    density: Density,
+    settings: SamplerSettings,
+    starts: Sequence[np.ndarray],
+    rngs: Sequence[np.random.Generator],
+    one_draw: dict[str, np.ndarray],
+    progress: bool,
+) -> Posterior:
+    """Run every chain. `one_draw` gives the sites to keep, with their shapes and types.
+
+    By default all chains run at once, even on fewer cores: the system then balances the load,
+    and an interrupted run has draws from every chain.
+    """
+    prepare_kernels()
+    job = _Job(density, settings, one_draw)
+    total = settings.chains * (settings.warmup + settings.draws * settings.thin)
+    pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
+    futures, interrupted = [], False
+    with progress_bar("sampling", total, progress) as bar:
+        try:
+            for index, (start, rng) in enumerate(zip(starts, rngs, strict=True)):
+                futures.append(pool.submit(job.run_chain, index, start, rng))
+            while True:
+                done, pending = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
+                bar.update(job.iterations())
+                if not pending or any(future.exception() for future in done):
+                    break
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            job.stop[0] = 1
+            pool.shutdown(wait=False)
+            # A chain in warm-up has nothing to hand over, and may be busy with a large metric.
+            wait([futures[index] for index in job.warm.copy() if index < len(futures)])
+    for future in futures:
+        if future.done():
+            future.result()
+    if not job.kept.any():
+        raise KeyboardInterrupt
+
+    chains, count = _largest_block(job.kept)
+    transitions = job.transitions[chains, : count * settings.thin]
+    warmup, sampling = job.seconds[chains].mean(axis=0).tolist()
+    return Posterior(
+        draws={name: array[chains, :count] for name, array in job.draws.items()},
+        stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
+        settings=settings,
+        gradients=int(job.warmup_steps.sum() + job.transitions["steps"].sum()),
+        seconds={"warmup": warmup, "sampling": sampling},
+        interrupted=interrupted,
+    )
+
+
+def _largest_block(kept: np.ndarray) -> tuple[slice | np.ndarray, int]:
+    """The chains and the common length that keep the most draws."""
+    count = max(sorted(kept), key=lambda length: length * np.sum(kept >= length))
+    chains = np.flatnonzero(kept >= count)
+    return slice(None) if len(chains) == len(kept) else chains, int(count)

@@ -1,0 +1,148 @@
+"""One Markov chain: its buffers, its warm-up schedule and its calls into native code."""
+
+import ctypes
+import functools
+import math
+from typing import Protocol
+
+import numpy as np
+from numba.core import event
+
+from pullback.bayes.mcmc.nuts import loop, workspace
+from pullback.bayes.mcmc.nuts import metric as metrics
+from pullback.bayes.mcmc.nuts.workspace import CURRENT, GRADIENT, SCALE, TRANSITION
+from pullback.bayes.sampler_settings import MetricKind
+from pullback.display.progress import notify
+
+# Shares of warm-up. The metric is refitted after each of REFITS, and is final after the last.
+REFITS = (0.05, 0.1, 0.2, 0.4, 0.85)
+
+_LogDensity = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 3)
+
+
+class NativeDensity(Protocol):
+    """`double f(void *context, double *x, double *gradient)` at `address`, for one thread."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def context(self) -> int: ...
+
+
+class Chain:
+    """A chain from a start with a finite density and gradient. One thread may advance it.
+
+    Its draws depend on `rng` alone. Setting `stop[0]` from another thread ends a call within one
+    gradient evaluation.
+    """
+
+    def __init__(
+        self,
+        density: NativeDensity,
+        start: np.ndarray,
+        rng: np.random.Generator,
+        *,
+        target_accept: float = 0.8,
+        max_depth: int = 10,
+        stop: np.ndarray | None = None,
+    ) -> None:
+        prepare_kernels()
+        self.size = size = len(start)
+        self.warmup_steps = 0
+        self._density = density  # owns the memory behind the context pointer
+        self._rng = rng
+        self._stop = np.zeros(1, np.uint8) if stop is None else stop
+        self._system = workspace.new_system(density.address, density.context, size, max_depth)
+        self._states = np.zeros(1, workspace.STATE)
+        self._state = state = self._states[0]
+        state["step_size"], state["target_accept"] = 0.1, target_accept
+        state["max_depth"] = max_depth
+        self._restart = loop.RESTART_STEP
+
+        position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
+        position[:size] = start
+        evaluate = _LogDensity(density.address)
+        state["log_density"] = evaluate(density.context, position.ctypes.data, gradient.ctypes.data)
+
+    @property
+    def iteration(self) -> int:
+        """Transitions so far, warm-up included. Any thread may read it."""
+        return int(self._state["iteration"])
+
+    @property
+    def rank(self) -> int:
+        """The number of directions in which the metric is not diagonal."""
+        return int(np.count_nonzero(self._system.gains[workspace.INVERSE_METRIC]))
+
+    def warm_up(self, count: int, metric: MetricKind) -> None:
+        """Adapt for `count` transitions.
+
+        The diagonal adapts after every draw until a refit finds directions to add. From then on
+        the metric changes only at refits. The last stretch tunes the step size alone.
+        """
+        if count == 0:
+            return
+        work = self._system.work
+        slope = np.abs(work[CURRENT + GRADIENT, : self.size])
+        work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
+        for share in REFITS:
+            length = int(share * count) - self.iteration
+            window = min(length, metrics.window_length(metric, self.size))
+            mode = loop.ADAPT_STEP | (0 if self.rank else loop.ADAPT_DIAGONAL)
+            self._adapt(length - window, mode, keep=False)
+            record = metrics.Window(*self._adapt(window, mode, keep=True))
+            if self._stop[0]:
+                return
+            found = metrics.refit(metric, record, self.rank > 0)
+            if found is not None and (self.rank or len(found.variances)):
+                self.set_metric(found)
+        self._adapt(count - self.iteration, loop.ADAPT_STEP | loop.SYMMETRIC, keep=False)
+        self._state["step_size"] = math.exp(self._state["log_step_average"])
+
+    def draw(self, count: int, thin: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """`count` unconstrained draws and the record of their `count * thin` transitions."""
+        positions = np.empty((count, self.size))
+        transitions = self._advance(count * thin, 0, thin, positions, positions[:0])
+        kept = len(transitions) // thin
+        return positions[:kept], transitions[: kept * thin]
+
+    def set_metric(self, metric: metrics.Metric) -> None:
+        if self.rank == 0 or len(metric.variances) == 0:
+            self._restart = loop.RESTART_STEP
+        self._state["counts"] = 0  # the diagonal's windows are stale if it ever adapts again
+        self._system = workspace.with_metric(self._system, *metric)
+
+    def _adapt(self, count: int, mode: int, keep: bool) -> tuple[np.ndarray, ...]:
+        positions, gradients = np.empty((2, count if keep else 0, self.size))
+        transitions = self._advance(count, mode, 1, positions, gradients)
+        self.warmup_steps += int(transitions["steps"].sum())
+        return transitions, positions, gradients
+
+    def _advance(
+        self, count: int, mode: int, thin: int, positions: np.ndarray, gradients: np.ndarray
+    ) -> np.ndarray:
+        transitions = np.zeros(count, TRANSITION)
+        if count == 0 or self._stop[0]:
+            return transitions[:0]
+        mode, self._restart = mode | self._restart, 0
+        buffers = (self._stop, transitions, positions, gradients)
+        done = loop.advance(self._system, self._rng, self._states, mode, thin, *buffers)
+        return transitions[:done]
+
+
+class _CompileNotice(event.Listener):
+    def on_start(self, compilation: event.Event) -> None:
+        if compilation.data["dispatcher"] is loop.advance:
+            notify("Compiling the sampler. This happens once after installing, in about 10 s.")
+
+    def on_end(self, compilation: event.Event) -> None:
+        pass
+
+
+@functools.cache
+def prepare_kernels() -> None:
+    """Load or compile the native code, by making no transitions of an empty system."""
+    system, rng = workspace.new_system(0, 0, 1, 1), np.random.default_rng(0)
+    states, stop, rows = np.zeros(1, workspace.STATE), np.zeros(1, np.uint8), np.empty((0, 1))
+    with event.install_listener("numba:compile", _CompileNotice()):
+        loop.advance(system, rng, states, 0, 1, stop, np.zeros(0, TRANSITION), rows, rows)

@@ -1,0 +1,122 @@
+"""The memory of one chain. A `Chain` owns it, and native code mutates it in place.
+
+Every vector is a row of `System.work`, padded with zeros to whole lanes. Momenta are kept in
+coordinates divided by the row `SCALE`, where the inverse metric is
+
+    I + basis.T @ diag(variances - 1) @ basis
+
+with orthonormal rows in `basis`. No rows give a diagonal metric, and a full set a dense one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.bayes.mcmc.nuts.lanes import LANES
+from pullback.native.jit import cached_jit
+
+# Without Numba's runtime a kernel can neither allocate nor count references.
+kernel = cached_jit(nogil=True, _nrt=False, error_model="numpy")
+inner_kernel = cached_jit(
+    _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+
+BASIS_BLOCK = 4  # rows of the basis that are applied in one pass
+
+# A point is three rows: position, gradient, and the inverse metric times the scaled gradient.
+GRADIENT, ACCELERATION = 1, 2
+# A leaf is three rows: momentum, the sum of the trajectory's momenta up to it, and velocity.
+# Under a diagonal metric velocity equals momentum, and the third rows of both go unused.
+SUM, VELOCITY = 1, 2
+
+SCALE = 0
+SCRATCH = 1
+MOMENTUM_SUM = 2
+CURRENT = 3  # a point: the chain's state
+CANDIDATE = 6  # a point: the draw from the subtree that is being built
+END_POINTS = 9  # two points: the trajectory's backward and forward ends
+END_LEAVES = 15  # their two leaves
+MOMENTS = 21  # two sets of four rows: mean and squared deviation of positions and of gradients
+LEAVES = 29  # the leaves that open subtrees still need, two for each level of depth
+
+# Rows of `System.gains`, the factors along the basis.
+INVERSE_METRIC, METRIC_ROOT = 0, 1
+
+
+class System(NamedTuple):
+    """A log density, a metric, and room to integrate."""
+
+    address: int
+    context: int
+    size: int
+    work: np.ndarray
+    basis: np.ndarray
+    gains: np.ndarray
+
+
+STATE = np.dtype(
+    [
+        ("log_density", "f8"),  # at CURRENT
+        ("step_size", "f8"),
+        ("target_accept", "f8"),
+        ("max_depth", "i8"),
+        ("iteration", "i8"),
+        # Dual averaging.
+        ("updates", "f8"),
+        ("anchor", "f8"),
+        ("mean_error", "f8"),
+        ("log_step_average", "f8"),
+        # The diagonal metric: which set of MOMENTS is in use, and the draws in each.
+        ("foreground", "i8"),
+        ("counts", "f8", (2,)),
+    ],
+    align=True,
+)
+
+TRANSITION = np.dtype(
+    [
+        ("log_density", "f8"),
+        ("energy", "f8"),
+        ("accept", "f8"),
+        ("symmetric_accept", "f8"),
+        ("step_size", "f8"),
+        ("steps", "i4"),
+        ("depth", "i2"),
+        ("diverging", "?"),
+        ("saturated", "?"),  # stopped by the depth limit and not by a U-turn
+        ("moved", "?"),
+    ],
+    align=True,
+)
+
+
+def new_system(address: int, context: int, size: int, max_depth: int) -> System:
+    """A system with the unit metric."""
+    work = _aligned_zeros(LEAVES + 6 * (max_depth + 1), _round_up(size, LANES))
+    work[SCALE, :size] = 1.0
+    return System(address, context, size, work, work[:0], np.zeros((2, 0)))
+
+
+def with_metric(
+    system: System, scale: np.ndarray, basis: np.ndarray, variances: np.ndarray
+) -> System:
+    """Install a metric. The result shares `work` with `system` and replaces it."""
+    rank = len(variances)
+    padded = _aligned_zeros(_round_up(rank, BASIS_BLOCK), system.work.shape[1])
+    padded[:rank, : system.size] = basis
+    gains = np.zeros((2, len(padded)))
+    gains[INVERSE_METRIC, :rank] = variances - 1
+    gains[METRIC_ROOT, :rank] = variances**-0.5 - 1
+    system.work[SCALE, : system.size] = scale
+    return system._replace(basis=padded, gains=gains)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _aligned_zeros(rows: int, width: int) -> np.ndarray:
+    """A matrix whose rows start on cache lines."""
+    flat = np.zeros(rows * width + LANES)
+    skip = -(flat.ctypes.data // flat.itemsize) % LANES
+    return flat[skip : skip + rows * width].reshape(rows, width)

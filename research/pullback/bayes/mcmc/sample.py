@@ -1,0 +1,153 @@
+"""`sample`: NUTS on a lowered model."""
+
+import os
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.bayes.mcmc.native_engine import run_native
+from pullback.bayes.mcmc.nuts.workspace import TRANSITION
+from pullback.bayes.mcmc.starts import Init, find_starts
+from pullback.bayes.model.bound import BoundModel
+from pullback.bayes.model.density import Density, lower
+from pullback.bayes.posterior.advice import announce
+from pullback.bayes.posterior.result import Posterior
+from pullback.bayes.sampler_settings import Engine, MetricKind, SamplerSettings, check_seed
+from pullback.display.progress import notify
+from pullback.errors import InputError, nearest
+from pullback.settings import validated
+
+MAX_DENSE_SIZE = 2000
+
+
+def sample(
+    density: Density | BoundModel,
+    chains: int = 4,
+    warmup: int = 1000,
+    draws: int = 1000,
+    seed: int = 0,
+    *,
+    thin: int = 1,
+    sites: Sequence[str] | None = None,
+    init: Init = None,
+    target_accept: float = 0.8,
+    max_depth: int = 10,
+    metric: MetricKind = "auto",
+    engine: Engine = "native",
+    threads: int | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Draw from the posterior of `density = lower(model, ...)`.
+
+    Each chain adapts for `warmup` transitions and then keeps `draws`, one in every `thin`, of the
+    latent and deterministic `sites` (all by default). `init` gives constrained starts for any
+    sites, as one dict or a list with one per chain. A seed gives the same draws on any number of
+    `threads`. `engine="xla"` runs NumPyro's NUTS instead.
+
+    Ctrl-C returns the draws so far, marked `interrupted`; if there are none it is raised as
+    usual. Signs that the draws cannot be trusted are issued as `SamplingWarning`s.
+    """
+    values = {
+        "chains": chains,
+        "warmup": warmup,
+        "draws": draws,
+        "thin": thin,
+        "target_accept": target_accept,
+        "max_depth": max_depth,
+        "metric": metric,
+        "engine": engine,
+        "threads": threads,
+    }
+    settings = validated(SamplerSettings, values, "sample")
+    lowered = lower(density) if isinstance(density, BoundModel) else density
+    posterior = run_sampler(lowered, settings, seed, sites, init, progress)
+    if isinstance(density, BoundModel):
+        posterior.notes, posterior.levels = density.notes + posterior.notes, density.levels
+    announce(posterior)
+    return posterior
+
+
+def run_sampler(
+    density: Density,
+    settings: SamplerSettings,
+    seed: int,
+    sites: Sequence[str] | None = None,
+    init: Init = None,
+    progress: bool = True,
+) -> Posterior:
+    """`sample` for validated settings. It leaves reporting the warnings to the caller."""
+    began = time.perf_counter()
+    _check_request(density, settings, seed)
+    streams = np.random.SeedSequence(int(seed)).spawn(settings.chains)
+    rngs = [np.random.Generator(np.random.SFC64(stream)) for stream in streams]
+    starts = find_starts(density, init, rngs)
+    kept = _kept_sites(density.constrain(starts[0][None]), sites)
+    _check_memory(kept, settings)
+    started = time.perf_counter()
+
+    notes = []
+    if settings.engine == "xla":
+        from pullback.bayes.mcmc.xla_engine import run_xla
+
+        posterior = run_xla(density, settings, starts, rngs[0], list(kept), progress)
+    else:
+        if density.residual:
+            notes.append(
+                f"JAX differentiates {', '.join(map(str, density.residual))}, which the "
+                "interpreter cannot express. Every gradient therefore calls back into Python, and "
+                'chains take turns. engine="xla" may be faster for this model.'
+            )
+            if progress:
+                notify(notes[-1])
+        posterior = run_native(density, settings, starts, rngs, kept, progress)
+    posterior.seed, posterior.notes = int(seed), notes
+    posterior.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
+    return posterior
+
+
+def _check_request(density: object, settings: SamplerSettings, seed: object) -> None:
+    if not isinstance(density, Density):
+        raise InputError(
+            f"sample takes a lowered model, not a {type(density).__name__}: "
+            "write sample(lower(model, *args))."
+        )
+    if density.size == 0:
+        raise InputError("The model has no latent sites, so there is nothing to sample.")
+    if settings.metric == "dense" and density.size > MAX_DENSE_SIZE:
+        raise InputError(
+            f"A dense metric is limited to {MAX_DENSE_SIZE:,} parameters and the model has "
+            f'{density.size:,}. Use metric="low_rank".'
+        )
+    check_seed(seed)
+
+
+def _kept_sites(
+    one_draw: dict[str, np.ndarray], sites: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    if sites is None:
+        return one_draw
+    names = [sites] if isinstance(sites, str) else list(sites)
+    if not names:
+        raise InputError("sites is empty. Name at least one, or leave it out to keep them all.")
+    for name in names:
+        if name not in one_draw:
+            raise InputError(
+                f"sites: {name!r} is not a latent or deterministic site."
+                f"{nearest(str(name), one_draw)}"
+            )
+    return {name: one_draw[name] for name in names}
+
+
+def _check_memory(one_draw: dict[str, np.ndarray], settings: SamplerSettings) -> None:
+    if not hasattr(os, "sysconf"):
+        return
+    each = sum(value.nbytes for value in one_draw.values()) + settings.thin * TRANSITION.itemsize
+    needed = settings.chains * settings.draws * each
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        largest = max(one_draw, key=lambda name: one_draw[name].size)
+        raise InputError(
+            f"The draws would take {needed / 1e9:,.0f} GB and this machine has "
+            f"{memory / 1e9:,.0f}. Keep fewer draws, or fewer sites (the largest is {largest!r})."
+        )

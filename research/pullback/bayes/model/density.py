@@ -1,0 +1,230 @@
+"""A NumPyro model's log density and gradient, run by the interpreter."""
+
+import dataclasses
+import functools
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pullback.bayes.model.bound import BoundModel
+from pullback.bayes.model.explain import Explainer
+from pullback.bayes.model.fallback import MachineWithResidual, Residual
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.missing import with_nan_filled
+from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
+from pullback.errors import InputError, nearest
+from pullback.ir.build import Builder
+from pullback.ir.differentiate import differentiate
+from pullback.ir.graph import Node
+from pullback.ir.kernels.dispatch import entry_address
+from pullback.ir.lowering.source import at_line
+from pullback.ir.lowering.values import Opaque, Tensor
+from pullback.ir.machine import Machine
+from pullback.ir.passes import Passes
+from pullback.ir.program import Program, build_program
+
+_FLOAT = np.dtype(np.float64)
+
+
+def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) -> "Density":
+    """The density of `model(*args, **kwargs)`. Nothing is compiled, and the data are copied."""
+    if isinstance(model, BoundModel):
+        return lower(model.function, *args, **(model.kwargs | kwargs))
+    if not callable(model):
+        raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
+    entry_address()  # loading the interpreter is no part of lowering
+    density = Density(TracedModel(model, args, kwargs), Passes())
+    for site, primitive in density.residual_causes.items():
+        warnings.warn(
+            f"site {site!r} uses {primitive}, which the interpreter does not have. JAX "
+            "differentiates that site, which takes a compilation and is slower.",
+            stacklevel=2,
+        )
+    return density
+
+
+class Density:
+    """The log density on unconstrained space. Any number of threads may use one.
+
+    `sites` gives each latent site's unconstrained shape, in the order of the flat vector.
+    `residual` names the sites that JAX evaluates, and `residual_causes` the primitive to blame.
+    """
+
+    def __init__(self, source: TracedModel, passes: Passes, prior_only: bool = False) -> None:
+        start = time.perf_counter()
+        self.source, self._passes, self._prior_only = source, passes, prior_only
+        self._keys, self._threads = source.density_keys(prior_only), threading.local()
+        self.model, self.args, self.kwargs = source.function, source.args, source.kwargs
+        self.sites = dict(source.traced.shapes)
+        self.size = source.traced.size
+        self._shape = (self.size,)
+        self.program, left_out = _compile(source.traced, self._keys, passes)
+        self.residual_causes = {name: primitive for (_, name), primitive in left_out.items()}
+        self.residual = tuple(self.residual_causes)
+        self._by_jax = Residual(source.traced, list(left_out)) if left_out else None
+        self._threads.run = self.native().run
+        self._seconds = source.seconds + time.perf_counter() - start
+
+    def value_and_grad(self, x: Any) -> tuple[float, np.ndarray]:
+        """Minus NumPyro's potential energy, and its gradient. Outside a guard: -inf and zeros."""
+        try:
+            run = self._threads.run
+        except AttributeError:
+            run = self._threads.run = self.native().run
+        if type(x) is not np.ndarray or x.shape != self._shape or x.dtype is not _FLOAT:
+            x = self._points(x, 1)
+        return run(x)  # type: ignore[no-any-return]
+
+    def _points(self, x: Any, rank: int) -> np.ndarray:
+        try:
+            array = np.ascontiguousarray(x, np.float64)
+        except (TypeError, ValueError):
+            raise InputError(f"a point is {self.size} numbers, not {x!r:.80}") from None
+        if array.ndim != rank or array.shape[-1] != self.size:
+            wanted = f"({self.size},)" if rank == 1 else f"(points, {self.size})"
+            raise InputError(f"expected an array of shape {wanted}, not {array.shape}")
+        return array
+
+    def native(self) -> Machine | MachineWithResidual:
+        """For one thread: `address` is `double f(void *context, double *x, double *gradient)`.
+
+        It and `context` are valid for as long as the returned object lives.
+        """
+        machine = Machine(self.program)
+        return MachineWithResidual(machine, self._by_jax) if self._by_jax else machine
+
+    def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
+        points = self._points(xs, 2)
+        if not np.isfinite(points).all():
+            raise InputError("only finite points can be constrained")
+        return self.source.constrain(points, sites)
+
+    def unconstrain(self, values: Mapping[str, Any], x: Any) -> np.ndarray:
+        """`x`, changed so that the named latent sites take the given constrained values."""
+        return self.source.unconstrain(values, self._points(x, 1))
+
+    def explain(self, x: Any) -> str | None:
+        """Why the value or the gradient at `x` is not finite, or None if both are."""
+        value, gradient = self.value_and_grad(x)
+        if math.isfinite(value) and np.isfinite(gradient).all():
+            return None
+        return self._explainer(self._points(x, 1))
+
+    def with_passes(self, **switches: bool) -> "Density":
+        """The same density with some optimisation passes switched, to measure their worth."""
+        names = [field.name for field in dataclasses.fields(Passes)]
+        for name in switches.keys() - names:
+            raise InputError(f"{name!r} is not a pass.{nearest(name, names)}")
+        passes = dataclasses.replace(self._passes, **switches)
+        return self if passes == self._passes else Density(self.source, passes, self._prior_only)
+
+    @functools.cached_property
+    def prior(self) -> "Density":
+        """The latent sites' terms alone."""
+        return Density(self.source, self._passes, prior_only=True)
+
+    @property
+    def is_numpyros_potential(self) -> bool:
+        """Whether NumPyro's potential energy of `model` is meant to be minus this density."""
+        return not self._prior_only and not self.source.traced.names("departs")
+
+    def by_jax(self, x: np.ndarray) -> Callable[[Any], Any]:
+        """The density as a JAX function of the flat vector. Use it under `jax.enable_x64`.
+
+        `x` is a point with a finite value, at which NaN in the data is tested for doing harm.
+        """
+        traced = self.source.traced
+        as_written = traced.sum_by_jax(self._keys)
+        with jax.enable_x64():
+            value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
+            if np.isfinite(gradient).all():
+                return as_written
+            filled = with_nan_filled(traced).sum_by_jax(self._keys)
+            return filled if math.isclose(jax.jit(filled)(x), value, rel_tol=1e-12) else as_written
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self.source.traced, self._keys)
+
+    def facts(self) -> dict[str, Any]:
+        """Sizes of the model and of its program, and the seconds that lowering took."""
+        traced = self.source.traced
+        observed = [name for kind, name in self._keys if kind == "observed"]
+        return {
+            "observations": sum(math.prod(traced.aval(("term", name)).shape) for name in observed),
+            "parameters": self.size,
+            "instructions": len(self.program.instructions),
+            "arena_cells": self.program.arena_cells,
+            "constant_cells": len(self.program.constants),
+            "guards": len(self.program.guards),
+            "residual": dict(self.residual_causes),
+            "passes_off": [k for k, on in dataclasses.asdict(self._passes).items() if not on],
+            "lower_seconds": self._seconds,
+        }
+
+    def __copy__(self) -> "Density":
+        return Density(self.source, self._passes, self._prior_only)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Density":
+        """The trace owns its data and never changes, so a copy shares it."""
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jaxpr cannot be pickled, so the model is, and is lowered again on arrival."""
+        model = (self.model, self.args, self.kwargs)
+        return _unpickled, (model, self._passes, self._prior_only, self.sites, _samples(self))
+
+    def __repr__(self) -> str:
+        shown = [f"{name}{list(shape) or ''}" for name, shape in list(self.sites.items())[:12]]
+        sites = ", ".join(shown + ["..."] * (len(self.sites) > 12))
+        residual = f"; JAX evaluates {', '.join(self.residual)}" if self.residual else ""
+        count = len(self.program.instructions)
+        return f"<Density of {self.size} parameters ({sites}) in {count} instructions{residual}>"
+
+
+def _samples(density: Density) -> list[float]:
+    points = np.sin(np.arange(1, density.size + 1)) * np.array([[0.1], [1.0], [2.0]])
+    return [density.value_and_grad(x)[0] for x in points]
+
+
+def _unpickled(
+    model: tuple[Any, ...], passes: Passes, prior_only: bool, sites: Any, samples: list[float]
+) -> Density:
+    density = Density(TracedModel(*model), passes, prior_only)
+    if density.sites != sites or not np.allclose(_samples(density), samples, rtol=1e-8):
+        raise InputError(
+            "the pickled Density cannot be restored: its model's code, or data that the model "
+            "reads from outside its arguments, have changed since pb.lower. Lower it again."
+        )
+    return density
+
+
+def _compile(traced: Traced, keys: Sequence[Key], passes: Passes) -> tuple[Program, dict[Key, str]]:
+    """The program for the terms that the IR can express, and what stops each of the others."""
+    f = Builder(passes)
+    lowered = traced.lower(f, keys)
+    check_outputs(lowered.outputs)
+    terms: list[Node] = []
+    left_out = {}
+    for key, value in lowered.outputs.items():
+        if key[0] in SUMMED and isinstance(value, Tensor):
+            terms.append(value.node)
+        elif key[0] in SUMMED:
+            left_out[key] = value.primitive if isinstance(value, Opaque) else "a foreign type"
+    result = differentiate(f, terms, lowered.params)
+    guards = ["the input is finite, checked as it is copied in"] + [
+        f"site {guard.origin.site!r}: {guard.op}[{guard.size}]{at_line(guard.origin)}"
+        for guard in result.guards
+    ]
+    program = build_program(
+        result.value, result.gradient, traced.size, passes, lowered.dead_code, guards
+    )
+    return program, left_out

@@ -1,0 +1,55 @@
+"""Why a density or its gradient is not finite at a point: the site, the operation and the line."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
+from pullback.ir.build import Builder
+from pullback.ir.diagnose import Fault, find_fault
+from pullback.ir.evaluate import evaluate
+from pullback.ir.lowering.source import at_line
+from pullback.ir.lowering.values import Tensor
+from pullback.ir.passes import Passes
+from pullback.ir.reverse import vjp
+from pullback.ir.rewrites.prune import prune
+
+
+class Explainer:
+    """Holds the graph with each site's terms apart and no row merged."""
+
+    def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
+        self._traced, self._f = traced, Builder(Passes())
+        lowered = traced.lower(self._f, keys)
+        terms = {key: term for key, term in lowered.outputs.items() if key[0] in SUMMED}
+        native = {key: term.node for key, term in terms.items() if isinstance(term, Tensor)}
+        self._params = lowered.params
+        self._terms = dict(zip(native, prune(self._f, list(native.values())), strict=True))
+        self._residual = [key for key in terms if key not in native]
+
+    def __call__(self, x: np.ndarray) -> str:
+        for name, piece in self._traced.split(x).items():
+            if not np.isfinite(piece).all():
+                return f"The point itself is not finite at site {name!r}."
+        values = evaluate(self._terms.values(), x)
+        for (_, name), term in self._terms.items():
+            if fault := find_fault(term, values):
+                return _sentence("log density", name, fault)
+        for (_, name), term in self._terms.items():
+            adjoints = vjp(self._f, [term], [self._f.const(np.ones(term.size))], self._params)
+            values = evaluate(adjoints, x)
+            for adjoint in adjoints:
+                if fault := find_fault(adjoint, values):
+                    return _sentence("gradient", name, fault)
+        for key in self._residual:
+            with jax.enable_x64():
+                results = jax.value_and_grad(self._traced.sum_by_jax([key]))(x)
+            for what, result in zip(("log density", "gradient"), results, strict=True):
+                if not np.isfinite(result).all():
+                    return f"The {what} of site {key[1]!r}, which JAX evaluates, is not finite."
+        return "Each site is finite, but their sum overflows."
+
+
+def _sentence(what: str, site: str, fault: Fault) -> str:
+    return f"The {what} of site {site!r} is not finite: {fault.cause}{at_line(fault.origin)}."

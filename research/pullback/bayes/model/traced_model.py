@@ -1,0 +1,142 @@
+"""A model traced on its data: its sites and terms at flat vectors, without XLA where the IR can."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.model import private_copy, trace_model
+from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.errors import InputError, nearest
+from pullback.ir.build import Builder
+from pullback.ir.lowering.values import Tensor
+from pullback.ir.machine import Machine
+from pullback.ir.passes import Passes
+from pullback.ir.program import build_program
+
+_GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
+
+
+class _Outputs:
+    """Some outputs of a traced function, for many points at once."""
+
+    def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
+        self._avals = {key: traced.aval(key) for key in keys}
+        f = Builder(Passes())
+        outputs = traced.lower(f, keys).outputs
+        check_outputs(outputs)
+        self._native = {key: v.node for key, v in outputs.items() if isinstance(v, Tensor)}
+        joined = f.concat(list(self._native.values()))
+        self._program = build_program(f.const(0.0), joined, traced.size, f.passes)
+        self._others = [key for key in outputs if key not in self._native]
+        self._by_jax = jax.jit(jax.vmap(traced.by_jax(self._others)))
+
+    def __call__(self, xs: np.ndarray) -> dict[Key, np.ndarray]:
+        flat = Machine(self._program).run_rows(xs)[1]
+        ends = list(itertools.accumulate(node.size for node in self._native.values()))
+        values = dict(zip(self._native, np.hsplit(flat, ends), strict=False))
+        if self._others:
+            with jax.enable_x64():
+                values |= zip(self._others, self._by_jax(xs), strict=True)
+        return {
+            key: np.array(
+                values[key], np.float64 if aval.dtype.kind == "f" else aval.dtype
+            ).reshape(len(xs), *aval.shape)
+            for key, aval in self._avals.items()
+        }
+
+
+class TracedModel:
+    """`function(*args, **kwargs)`, traced once on copies of the data, which took `seconds`.
+
+    Every density of the model shares one. `traced` splits and joins the flat vector.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        start = time.perf_counter()
+        self.function = function
+        self.args, self.kwargs = private_copy((args, kwargs))
+        self._bound = functools.partial(function, *self.args, **self.kwargs)
+        self.traced = trace_model(self._bound)
+        self._forward: dict[tuple[Key, ...], _Outputs] = {}
+        self._inverse: dict[tuple[str, ...], _Outputs] = {}
+        self.seconds = time.perf_counter() - start
+
+    def density_keys(self, prior_only: bool) -> list[Key]:
+        """The outputs that a density needs. Latent values tell constraining from the rest."""
+        return [
+            (kind, name)
+            for kind, name in self.traced.positions
+            if name in self.traced.shapes or (kind != "value" and not prior_only)
+        ]
+
+    def evaluate(self, keys: Sequence[Key], xs: np.ndarray) -> dict[Key, np.ndarray]:
+        """Chosen values and elementwise terms at each row of `xs`."""
+        if (chosen := tuple(keys)) not in self._forward:
+            self._forward[chosen] = _Outputs(self.traced, chosen)
+        return self._forward[chosen](xs)
+
+    def constrain(self, xs: np.ndarray, sites: Sequence[str] | None) -> dict[str, np.ndarray]:
+        known = self.traced.names("value")
+        names = known if sites is None else list(sites)
+        _check_names(names, known, "a latent or deterministic site")
+        return {name: v for (_, name), v in self.evaluate(_values_of(names), xs).items()}
+
+    def unconstrain(self, values: Mapping[str, Any], x: np.ndarray) -> np.ndarray:
+        _check_names(list(values), list(self.traced.shapes), "a latent site")
+        given = {name: self._as_value(name, value) for name, value in values.items()}
+        if (names := tuple(given)) not in self._inverse:
+            shapes = {_GIVEN + name: value.shape for name, value in given.items()}
+            with handlers.abstractly():
+                function = functools.partial(_inverse, self._bound, names)
+                inverse = trace(function, {**self.traced.shapes, **shapes})
+                self._inverse[names] = _Outputs(inverse, _values_of(names))
+        found = self._inverse[names](np.concatenate([x, *map(np.ravel, given.values())])[None])
+        free = {name: rows[0] for (_, name), rows in found.items()}
+        x = self.traced.join(self.traced.split(x) | free)
+        back = self.constrain(x[None], names)
+        for name, value in given.items():
+            if not np.isfinite(free[name]).all() or not np.allclose(
+                back[name][0], value, 1e-5, 1e-6
+            ):
+                raise InputError(f"the value given for site {name!r} is not inside its support")
+        return x
+
+    def _as_value(self, name: str, value: Any) -> np.ndarray:
+        shape = self.traced.aval(("value", name)).shape
+        try:
+            return np.broadcast_to(np.asarray(value, np.float64), shape)
+        except (TypeError, ValueError):
+            count = f"{math.prod(shape)} numbers in shape {shape}" if shape else "one number"
+            raise InputError(f"site {name!r} takes {count}, not {value!r:.80}") from None
+
+
+def _values_of(names: Sequence[str]) -> list[Key]:
+    return [("value", name) for name in names]
+
+
+def _check_names(names: Sequence[str], known: Sequence[str], kind: str) -> None:
+    for name in set(names).difference(known):
+        raise InputError(f"{name!r} is not {kind} of the model.{nearest(name, known)}")
+
+
+def _inverse(
+    model: Callable[[], Any], names: Sequence[str], inputs: dict[str, Any]
+) -> dict[Key, Any]:
+    """The model is run because a site's support can depend on the sites before it."""
+
+    def value_of(site: handlers.Site) -> Any:
+        name = site["name"]
+        return inputs[_GIVEN + name] if name in names else handlers.constrained(inputs, site)[0]
+
+    sites = handlers.run_model(model, value_of)
+    return {("value", n): handlers.bijection(sites[n]).inv(sites[n]["value"]) for n in names}

@@ -1,0 +1,131 @@
+"""What one run of a model gives: each site's value and its terms of the log density."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from pullback.bayes.model.tracing.handlers import (
+    RENAMED_OUTSIDE,
+    Site,
+    constrained,
+    is_latent,
+    jacobian_owner,
+    run_model,
+    send_jacobian,
+)
+from pullback.bayes.model.tracing.traced import Key
+from pullback.errors import InputError
+
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def model_outputs(model: Callable[[], Any], params: Mapping[str, Any]) -> dict[Key, Any]:
+    log_jacobians = {}
+
+    def value_of(site: Site) -> Any:
+        value, log_jacobian = constrained(params, site)
+        if log_jacobian is not None:
+            log_jacobians[site["name"]] = log_jacobian
+            send_jacobian(site["name"], log_jacobian)
+        return value
+
+    sites = run_model(model, value_of)
+    if not any(site["type"] == "sample" for site in sites.values()):
+        raise InputError(
+            "the function has no sample site, so it has no density. pb.lower takes a NumPyro "
+            "model; for a plain JAX function of parameters, use pb.gradcheck(function, params)."
+        )
+    outputs: dict[Key, Any] = {}
+    for name, site in sites.items():
+        if site["type"] == "deterministic" and isinstance(site["value"], _NUMBERS):
+            outputs["value", name] = site["value"]
+        elif (owner := jacobian_owner(site)) is not None:
+            outputs["jacobian", owner] = _term(site, site["fn"])
+        elif str(name).endswith("_factor") and (angle := name[:-7] + "_unwrapped") in params:
+            # `CircularReparam` samples from a flat distribution, and adds the prior as a factor.
+            outputs["term", angle] += _term(site, site["fn"])
+        elif is_latent(site):
+            outputs["value", name] = site["value"]
+            outputs["term", name] = _term(site, _unvalidated(site["fn"]))
+            if RENAMED_OUTSIDE in site["infer"]:
+                outputs["departs", name] = True
+        elif site["type"] == "sample":
+            # NumPyro tests NumPy data with NumPy, which fails on a bound that is a parameter.
+            site["value"] = jnp.asarray(site["value"])
+            _check_shapes(site)
+            outputs["term", name] = _term(site, site["fn"])
+            outputs |= _support(site)
+    for name, log_jacobian in log_jacobians.items():
+        if ("jacobian", name) not in outputs:
+            outputs |= _blocked_jacobian(sites[name], log_jacobian)
+    return outputs
+
+
+def _blocked_jacobian(site: Site, log_jacobian: Any) -> dict[Key, Any]:
+    """A `block` that exposes a site by name hides its Jacobian's factor, and NumPyro loses it."""
+    name = site["name"]
+    if site.get("_control_flow_done"):
+        raise InputError(
+            f"a block handler exposes site {name!r} of a scan or cond but hides its log Jacobian. "
+            "List the sites to hide, with block(hide=[...])."
+        )
+    scaled = log_jacobian if site["scale"] is None else site["scale"] * log_jacobian
+    return {("jacobian", name): scaled, ("departs", name): True}
+
+
+def _term(site: Site, distribution: dist.Distribution) -> Any:
+    log_prob = distribution.log_prob(site["value"])
+    return log_prob if site["scale"] is None else site["scale"] * log_prob
+
+
+def _unvalidated(distribution: dist.Distribution) -> dist.Distribution:
+    """A latent value is in the support by construction, and checking some takes eigenvalues."""
+    trusting = copy.copy(distribution)
+    trusting._validate_args = False
+    if isinstance(trusting, _WRAPPERS):
+        trusting.base_dist = _unvalidated(trusting.base_dist)
+    return trusting
+
+
+def _support(site: Site) -> dict[Key, Any]:
+    base, masks = site["fn"], []
+    while isinstance(base, _WRAPPERS):
+        if isinstance(base, dist.MaskedDistribution):
+            masks.append((base._mask, base.event_dim))
+        base = base.base_dist
+    if isinstance(base, dist.Unit):
+        return {}
+    observed: dict[Key, Any] = {("observed", site["name"]): site["value"]}
+    if not getattr(base, "_validate_args", False):
+        return observed
+    inside = base.support(site["value"])
+    for mask, event_dim in masks:
+        aligned = jnp.reshape(mask, jnp.shape(mask) + (1,) * (event_dim - base.support.event_dim))
+        inside = inside | jnp.logical_not(aligned)
+    return observed | {("inside", site["name"]): inside}
+
+
+def _check_shapes(site: Site) -> None:
+    name, data, model = site["name"], jnp.shape(site["value"]), tuple(site["fn"].shape())
+    try:
+        joint = np.broadcast_shapes(data, model)
+    except ValueError:
+        raise InputError(
+            f"site {name!r} has data of shape {data}, and a distribution of shape {model}"
+        ) from None
+    count, terms = math.prod(data), math.prod(joint)
+    if count > 1 and terms > count and (terms > math.prod(model) or terms == count**2):
+        warnings.warn(
+            f"site {name!r} has data of shape {data} and a distribution of shape {model}, which "
+            f"broadcast to {joint}: each observation counts {terms // count:,} times. If that is "
+            "not meant, flatten the column with .ravel().",
+            stacklevel=1,
+        )

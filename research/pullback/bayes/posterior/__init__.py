@@ -1,0 +1,1 @@
+"""Posterior draws: their diagnostics, plots and files."""

@@ -1,0 +1,76 @@
+"""Trace and forest plots."""
+
+import numpy as np
+
+from pullback.bayes.posterior.scalars import Scalars
+from pullback.display.figures import Plot, figure, literal
+
+TRACE_ROWS = 12
+FOREST_ROWS = 200
+BINS = 40
+
+
+def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
+    """A histogram and a trace per scalar. `diverging` is (chains, draws)."""
+    if not len(scalars):
+        return _empty()
+    labels, draws, title = _varying(scalars, TRACE_ROWS)
+    plot = figure(9, 0.6 + 1.1 * len(labels))
+    grid = plot.subplots(len(labels), 2, width_ratios=(1, 3), squeeze=False)
+    for (left, right), label, chains in zip(grid, labels, draws, strict=True):
+        finite = chains[np.isfinite(chains)]
+        edges = np.histogram_bin_edges(finite, BINS)
+        for number, chain in enumerate(chains):
+            colour = f"C{number % 10}"
+            left.stairs(np.histogram(chain, edges)[0], edges, color=colour)
+            right.plot(chain, color=colour, linewidth=0.4, alpha=0.7)
+        right.plot(np.nonzero(diverging)[1], chains[diverging], "kx", markersize=4)
+        left.set_title(literal(label), fontsize=9, loc="left")
+        left.set_yticks([])
+        right.margins(x=0)
+        for axes in (left, right):
+            axes.tick_params(labelsize=8)
+    grid[-1, 1].set_xlabel("draw (× marks a divergence)" if diverging.any() else "draw")
+    if title:
+        plot.suptitle(title, fontsize=10)
+    return plot
+
+
+def forest(scalars: Scalars) -> Plot:
+    """Medians with 50% and 90% intervals, over all chains."""
+    if not len(scalars):
+        return _empty()
+    labels, draws, title = _varying(scalars, FOREST_ROWS)
+    shares = (0.05, 0.25, 0.5, 0.75, 0.95)
+    low, lower, median, upper, high = np.quantile(draws, shares, axis=(1, 2))
+    plot = figure(7, 0.9 + 0.22 * len(labels))
+    axes, rows = plot.subplots(), np.arange(len(labels))
+    if low.min() < 0 < high.max():
+        axes.axvline(0, color="0.8", linewidth=0.8)
+    axes.hlines(rows, low, high, linewidth=1)
+    axes.hlines(rows, lower, upper, linewidth=3.5)
+    axes.plot(median, rows, "o", markersize=4, markerfacecolor="white")
+    axes.set_yticks(rows, [literal(label) for label in labels], fontsize=8)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.set_xlabel("median, with 50% and 90% intervals")
+    axes.set_title(title, fontsize=10)
+    return plot
+
+
+def _empty() -> Plot:
+    plot = figure(7, 1)
+    plot.text(0.5, 0.5, "These sites have no elements.", ha="center", va="center")
+    return plot
+
+
+def _varying(scalars: Scalars, limit: int) -> tuple[list[str], np.ndarray, str]:
+    """Up to `limit` scalars, without constants unless all are, and a title if some are left."""
+    numbers: list[int] = []
+    for number in range(len(scalars)):
+        if np.ptp(scalars.take([number])) > 0:
+            numbers.append(number)
+        if len(numbers) > limit:
+            break
+    title = f"The first {limit} of {len(scalars):,} scalars" * (len(numbers) > limit)
+    numbers = numbers[:limit] or list(range(min(limit, len(scalars))))
+    return scalars.labels(numbers), scalars.take(numbers), title

@@ -1,0 +1,1 @@
+"""From IDX files and class folders to labelled images of one size."""

@@ -1,0 +1,214 @@
+"""Labelled images from IDX files or class folders, in splits, as data sets for the trainer."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pullback.data.files import data_hash
+from pullback.data.images import idx, image_folder
+from pullback.data.images.framing import CENTRE, Framing
+from pullback.errors import InputError, nearest
+
+MNIST_SAMPLE = Path(__file__).parent / "mnist_sample"
+
+_MEASURED_NUMBERS = 1 << 23  # the pixel statistics look at about this many
+_TRIED_FOR_ROOM = 64
+_ENDS = (0.0, 0.9999)  # of a shift
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Some `rows` of a store of images: pixels (n, height, width, channels), or n paths."""
+
+    store: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.store.ndim == 4
+
+    def name(self, index: int) -> str:
+        """A path, or an IDX image's place in its file, counted from 0."""
+        return f"#{self.rows[index]}" if self.in_memory else self.store[self.rows[index]]
+
+    def only(self, chosen: np.ndarray) -> "Labelled":
+        return Labelled(self.store, self.rows[chosen], self.labels[chosen])
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Images by split: "train", "validation" or "test". Labels index `classes`.
+
+    Attributes:
+        content: The height and width of IDX images; None for files.
+        digest: A hash of the contents that does not depend on where they lie.
+        range_16_bit: The part of their range that 16-bit files use, if it is small.
+    """
+
+    parts: dict[str, Labelled]
+    classes: tuple[str, ...]
+    channels: int
+    content: tuple[int, int] | None
+    digest: str
+    range_16_bit: tuple[int, int] | None = None
+
+    def with_validation(self, fraction: float, seed: int) -> "Splits":
+        """Hold out that part of each class, unless a validation split was given."""
+        if "validation" in self.parts or "train" not in self.parts or not fraction:
+            return self
+        train, rng = self.parts["train"], np.random.default_rng(seed)
+        held = np.zeros(len(train), bool)
+        for label in range(len(self.classes)):
+            members = np.flatnonzero(train.labels == label)
+            count = min(max(1, round(fraction * len(members))), len(members) - 1)
+            held[rng.permutation(members)[:count]] = True
+        if not held.any():
+            return self
+        parts = {**self.parts, "train": train.only(~held), "validation": train.only(held)}
+        return replace(self, parts=parts)
+
+    def relabelled(self, classes: Sequence[str]) -> "Splits":
+        """The same images with labels that index a trained network's `classes`."""
+        place = {name: index for index, name in enumerate(classes)}
+        for name in self.classes:
+            if name not in place:
+                raise InputError(f"the network has no class {name!r}.{nearest(name, classes)}")
+        new = np.array([place[name] for name in self.classes], np.int32)
+        parts = {split: replace(p, labels=new[p.labels]) for split, p in self.parts.items()}
+        return replace(self, parts=parts, classes=tuple(classes))
+
+
+@dataclass(frozen=True)
+class Images:
+    """A data set for the trainer. Files are decoded in `load`, and nothing of them is kept.
+
+    In training, `offset` moves each picture within its free room and `flip` mirrors half of them.
+    """
+
+    source: Labelled
+    framing: Framing
+    offset: bool = False
+    flip: bool = False
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def load(self, indices: np.ndarray, seed: int | None) -> dict[str, np.ndarray]:
+        items = self.source.store[self.source.rows[indices]]
+        draws = _uniform(indices, seed) if seed is not None and (self.offset or self.flip) else None
+        shifts = draws[:, :2] if draws is not None and self.offset else None
+        if self.source.in_memory:
+            pixels = self.framing.arrays(items, shifts)
+        else:
+            places = [CENTRE] * len(items) if shifts is None else shifts.tolist()
+            pixels = np.stack(list(map(self.framing.file, items, places)))
+        if draws is not None and self.flip:
+            mirrored = draws[:, 2] < 0.5
+            pixels[mirrored] = pixels[mirrored, :, ::-1]
+        return {"image": pixels, "label": self.source.labels[indices]}
+
+    def has_room(self) -> bool:
+        """Whether `offset` can move any picture of an even sample."""
+        chosen = np.linspace(0, len(self) - 1, min(len(self), _TRIED_FOR_ROOM)).astype(int)
+        items = self.source.store[self.source.rows[chosen]]
+        if self.source.in_memory:
+            first, last = (self.framing.arrays(items, np.full((len(items), 2), at)) for at in _ENDS)
+            return not np.array_equal(first, last)
+        pairs = ([self.framing.file(path, (at, at)) for at in _ENDS] for path in items)
+        return any(not np.array_equal(first, last) for first, last in pairs)
+
+    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each channel's mean and standard deviation, on a 0-1 scale, over an even sample.
+
+        They become constants of the compiled step. With two digits, another seed's split mostly
+        gives the same ones, and finds its step in XLA's cache.
+        """
+        each = self.framing.side**2 * self.framing.channels
+        count = min(len(self), 2048, math.ceil(_MEASURED_NUMBERS / each))
+        pixels = self.load(np.linspace(0, len(self) - 1, count).astype(int), None)["image"]
+        planes = [pixels[..., channel] for channel in range(self.framing.channels)]
+        means = tuple(round(float(plane.mean()) / 255, 2) for plane in planes)
+        return means, tuple(float(f"{plane.std() / 255:.2g}") or 1.0 for plane in planes)
+
+
+def read_splits(path: Path | None, skip_bad: bool = False, names: Sequence[str] = ()) -> Splits:
+    """The images in a folder, or the bundled MNIST sample. `names` name IDX labels 0, 1, ..."""
+    path = path or MNIST_SAMPLE
+    if not path.is_dir():
+        cause = "is a file: name the folder that holds it" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}")
+    try:
+        pairs = idx.find_pairs(path)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    if pairs:
+        return _from_idx(pairs, names)
+    if names:
+        raise InputError(
+            f"data.classes is for IDX labels; the folders of {path} name their classes"
+        )
+    return _from_folders(path, skip_bad)
+
+
+def _from_idx(pairs: dict[str, tuple[Path, Path]], names: Sequence[str]) -> Splits:
+    read = {split: idx.read_pair(*files) for split, files in pairs.items()}
+    first = "train" if "train" in read else next(iter(read))
+    shape = read[first][0].shape[1:]
+    values = np.arange(len(names)) if names else np.unique(read[first][1])
+    parts = {}
+    for split, (pixels, labels) in read.items():
+        if pixels.shape[1:] != shape:
+            raise InputError(
+                f"{pairs[split][0]} has images of shape {pixels.shape[1:]}, "
+                f"but those of {pairs[first][0]} are {shape}"
+            )
+        if len(unknown := np.flatnonzero(~np.isin(labels, values))):
+            place = f"{pairs[split][1]}: image {unknown[0]}"
+            cause = "data.classes does not name" if names else f"{pairs[first][1]} does not have"
+            raise InputError(f"{place} has label {labels[unknown[0]]}, which {cause}")
+        indices = np.searchsorted(values, labels).astype(np.int32)
+        parts[split] = Labelled(pixels, np.arange(len(pixels)), indices)
+    digest = data_hash(file for files in pairs.values() for file in files)
+    return Splits(parts, tuple(names or map(str, values)), shape[2], shape[:2], digest)
+
+
+def _from_folders(root: Path, skip_bad: bool) -> Splits:
+    listing = image_folder.list_classes(root)
+    known = listing.get("train") or {name: [] for split in listing.values() for name in split}
+    for split, classes in listing.items():
+        for name in classes:
+            if name not in known:
+                raise InputError(
+                    f"{root}: class {name!r} is in the {split} split, but not in the training "
+                    f"split.{nearest(name, known)}"
+                )
+    listing, channels, digest, range_16_bit = image_folder.check_files(listing, skip_bad)
+    order = {name: index for index, name in enumerate(sorted(known, key=_natural))}
+    parts = {}
+    for split, classes in listing.items():
+        paths = np.array([path for paths in classes.values() for path in paths], object)
+        labels = np.repeat([order[name] for name in classes], list(map(len, classes.values())))
+        if len(paths):
+            parts[split] = Labelled(paths, np.arange(len(paths)), labels.astype(np.int32))
+    return Splits(parts, tuple(order), channels, None, digest, range_16_bit)
+
+
+def _natural(name: str) -> tuple[list[int | str], str]:
+    """Puts class 2 before class 10."""
+    return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _uniform(indices: np.ndarray, seed: int) -> np.ndarray:
+    """Three numbers in [0, 1) for each index, from it and the seed alone, by SplitMix64."""
+    z = (indices.astype(np.uint64) + np.uint64(seed << 32)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (z ^ (z >> np.uint64(31))).view(np.uint16).reshape(-1, 4)[:, :3] / 2**16

@@ -1,0 +1,100 @@
+"""How pictures of any size become a network's square input."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image, ImageOps
+
+from pullback.data.images import image_file
+from pullback.settings import Section
+
+Resize = Literal["crop", "stretch", "pad"]
+CENTRE = (0.5, 0.5)
+
+_BORDER = 2  # around an IDX image, on each side: 28 becomes 32
+_FILTER = Image.Resampling.BILINEAR
+
+
+class Framing(Section):
+    """The framing that a network was trained with, which is stored with its weights.
+
+    A `shift` is a pair of numbers in [0, 1), down and across: where in its free room a crop or a
+    small picture is put.
+
+    Attributes:
+        crop: The part of the shorter side that `resize = "crop"` keeps.
+        content: The height and width of the IDX images trained on, which files then imitate.
+        range_16_bit: The values of a 16-bit grey file that become black and white, if not all.
+    """
+
+    side: int
+    channels: int
+    resize: Resize = "crop"
+    crop: float = 1.0
+    content: tuple[int, int] | None = None
+    range_16_bit: tuple[int, int] | None = None
+
+    def arrays(self, pixels_BHWC: np.ndarray, shifts_B2: np.ndarray | None = None) -> np.ndarray:
+        """IDX images on a black square, whole, and then scaled to `side` if that differs."""
+        count, height, width, channels = pixels_BHWC.shape
+        canvas = self._canvas(height, width)
+        rows, columns = canvas - height, canvas - width
+        padded = np.zeros((count, canvas + rows, canvas + columns, channels), np.uint8)
+        padded[:, rows:canvas, columns:canvas] = pixels_BHWC
+        room = np.array([rows, columns])
+        starts = room - (room // 2 if shifts_B2 is None else (shifts_B2 * (room + 1)).astype(int))
+        views = sliding_window_view(padded, (canvas, canvas, channels), axis=(1, 2, 3))
+        placed = views[np.arange(count), starts[..., 0], starts[..., 1], 0]
+        if (canvas, channels) == (self.side, self.channels):
+            return placed
+        pictures = (Image.fromarray(one[..., 0] if channels == 1 else one) for one in placed)
+        return np.stack([self._stretched(picture) for picture in pictures])
+
+    def file(
+        self, path: str, shift: tuple[float, float] = CENTRE, invert: bool = False
+    ) -> np.ndarray:
+        """An image file as (side, side, channels) bytes."""
+        image = image_file.read(
+            path, self.channels, round(self.side / self.crop), self.range_16_bit
+        )
+        if invert:
+            image = ImageOps.invert(image)
+        if self.content and image.size != (self._canvas(*self.content),) * 2:
+            return self.arrays(_pixels(_within(image, *self.content))[None])[0]
+        if self.content or self.resize == "stretch":
+            return self._stretched(image)
+        if self.resize == "pad":
+            image = _within(image, self.side, self.side)
+            canvas = Image.new(image.mode, (self.side, self.side))
+            canvas.paste(image, _corner(shift, self.side - image.width, self.side - image.height))
+            return _pixels(canvas)
+        # torchvision's Resize(side / crop) and CenterCrop(side), with their rounding, in one pass.
+        width, height = (int(self.side / self.crop) * n // min(image.size) for n in image.size)
+        spare = width - self.side, height - self.side
+        left, top = (round(n / 2) for n in spare) if shift == CENTRE else _corner(shift, *spare)
+        x0, x1 = (x * image.width / width for x in (left, left + self.side))
+        y0, y1 = (y * image.height / height for y in (top, top + self.side))
+        return _pixels(image.resize((self.side, self.side), _FILTER, (x0, y0, x1, y1)))
+
+    def _canvas(self, height: int, width: int) -> int:
+        longer = max(height, width)
+        return self.side if 0 <= self.side - longer <= 2 * _BORDER else longer + 2 * _BORDER
+
+    def _stretched(self, image: Image.Image) -> np.ndarray:
+        return _pixels(image_file.flattened(image, self.channels).resize((self.side,) * 2, _FILTER))
+
+
+def _within(image: Image.Image, height: int, width: int) -> Image.Image:
+    """The image scaled to fit, with its proportions kept."""
+    scale = min(height / image.height, width / image.width)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, _FILTER)
+
+
+def _corner(shift: tuple[float, float], spare_width: int, spare_height: int) -> tuple[int, int]:
+    return int(shift[1] * (spare_width + 1)), int(shift[0] * (spare_height + 1))
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.asarray(image).reshape(image.height, image.width, -1)

@@ -1,0 +1,1 @@
+"""From CSV, workbook and Parquet files to columns of numbers and labels."""

@@ -1,0 +1,247 @@
+"""The one table reader. Cells stay text until a caller says which columns it uses, and as what."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pullback.data.decoding import read_text
+from pullback.data.tables.delimited import split_cells
+from pullback.data.tables.formats import (
+    PARQUET_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    read_parquet,
+    read_workbook,
+)
+from pullback.data.tables.labels import Column, as_labels, distinct, quantity_notes
+from pullback.data.tables.numbers import (
+    MISSING,
+    decimal_mark,
+    plain_numbers,
+    resembles_number,
+    to_number,
+)
+from pullback.errors import InputError, nearest
+
+MOST_BYTES = 1 << 30
+
+_SAMPLE_CELLS = 2000
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
+
+
+def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Table":
+    """Open delimited text, a workbook, Parquet or a DataFrame, all under the same rules."""
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source, "the table")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a table is a DataFrame or a path, not a {type(source).__name__}")
+    path = Path(source).expanduser()
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        return _from_frame(read_parquet(path), str(path))
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        cells, unit, notes = read_workbook(path), "row", list[str]()
+    else:
+        text, _, notes = read_text(path, MOST_BYTES)
+        cells, unit = split_cells(text, str(path)), "line"
+    notes += cells.notes
+    return Table(str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes)
+
+
+def _from_frame(frame: pd.DataFrame, name: str) -> "Table":
+    if not len(frame):
+        raise InputError(f"{name} has no rows")
+    names, columns = [str(column) for column in frame], [column for _, column in frame.items()]
+    return Table(name, names, columns, "row", frame.index, ",")
+
+
+class Table:
+    """Named columns, and for each row the place where the user will find it.
+
+    Attributes:
+        guesses: Sentences for the user on each guess that could change a result: those about the
+            file, and then those about the columns that `select` has read so far.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        names: Sequence[str],
+        columns: Sequence[Column],
+        unit: str,
+        places: np.ndarray | pd.Index,
+        separator: str | None,
+        guesses: Iterable[str] = (),
+    ) -> None:
+        self.name = name
+        self.columns = tuple(names)
+        self.guesses = list(guesses)
+        self._cells = columns
+        self._unit, self._places, self._separator = unit, places, separator
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._matches(name))
+
+    def where(self, row: int) -> str:
+        """The file and line of the row at this position, for a message."""
+        return f"{self.name}, {self._unit} {self._places[row]}"
+
+    def find(self, name: str) -> str:
+        """The table's own spelling of a column's name; case and spacing may differ."""
+        matches = self._matches(name)
+        if len(matches) > 1:
+            raise InputError(f"{self.name} has {len(matches)} columns named {name!r}; rename one")
+        if not matches:
+            listed = ", ".join(map(repr, self.columns[:12])) + ", ..." * (len(self.columns) > 12)
+            hint = nearest(name, self.columns) or f" Its columns are {listed}."
+            raise InputError(f"{self.name} has no column {name!r}.{hint}")
+        return matches[0]
+
+    def holds_words(self, name: str) -> bool:
+        """Whether a column has text in it and no number."""
+        column = self._column(name)
+        if any(map(resembles_number, distinct(column[:_SAMPLE_CELLS])[1])):
+            return False
+        return _all_words(distinct(column)[1])
+
+    def select(
+        self, columns: Iterable[str], labels: Collection[str] = (), numeric: Collection[str] = ()
+    ) -> pd.DataFrame:
+        """The complete rows of these columns, named as asked and indexed by position.
+
+        `labels` become categoricals of text, in which only an empty cell is missing. `numeric`
+        columns become float64. Any other column is one or the other throughout, or is refused.
+        """
+        chosen: dict[str, np.ndarray | pd.Categorical] = {}
+        for name in dict.fromkeys([*columns, *labels, *numeric]):
+            column = self._column(name)
+            if name in labels:
+                chosen[name] = as_labels(column, missing={""})
+            else:
+                chosen[name] = self._typed(name, column, name in numeric)
+        frame = pd.DataFrame(chosen, index=pd.RangeIndex(len(self)))
+        self._refuse_totals(frame)
+        complete = frame.dropna()
+        if not len(complete):
+            worst = frame.isna().sum().idxmax()
+            raise InputError(
+                f"{self.name} has no complete row; column {worst!r} has the most missing values"
+            )
+        labelled = map(str, frame.select_dtypes("category"))
+        used = {name: complete[name].cat.remove_unused_categories() for name in labelled}
+        return complete.assign(**used)
+
+    def dropped_notes(self, kept: int) -> list[str]:
+        """What to tell the user when `select` has left `kept` rows."""
+        dropped = len(self) - kept
+        return [f"Dropped {dropped:,} of {len(self):,} rows for a missing value."] * (dropped > 0)
+
+    def _guessed(self, *notes: str) -> None:
+        self.guesses += [note for note in notes if note not in self.guesses]
+
+    def _refuse_totals(self, frame: pd.DataFrame) -> None:
+        """A spreadsheet's last row, called Total and summing a column, is no observation."""
+        last = (str(column[-1]) for column in self._cells if isinstance(column, np.ndarray))
+        if len(frame) > 2 and any(map(_TOTAL.fullmatch, last)):
+            numbers = frame.select_dtypes("number")
+            if np.isclose(numbers.iloc[:-1].sum(), numbers.iloc[-1], rtol=1e-3).any():
+                raise InputError(f"{self.where(len(frame) - 1)} is a row of totals. Remove it.")
+
+    def _column(self, name: str) -> Column:
+        column = self._cells[self.columns.index(self.find(name))]
+        if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
+            raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
+        return column
+
+    def _matches(self, name: str) -> list[str]:
+        exact = [column for column in self.columns if column == name]
+        return exact or [column for column in self.columns if _folded(column) == _folded(name)]
+
+    def _typed(self, name: str, column: Column, numeric: bool) -> np.ndarray | pd.Categorical:
+        if isinstance(column.dtype, pd.CategoricalDtype) and not numeric:
+            return as_labels(column, missing={""})
+        if isinstance(column, pd.Series) and column.dtype.kind in "biuf":
+            values = column.to_numpy(np.float64, na_value=np.nan)
+        elif isinstance(column, pd.Series) and column.dtype.kind in "mMc":
+            raise InputError(f"{self.name}: convert column {name!r} from {column.dtype} to numbers")
+        elif isinstance(column, np.ndarray) and (plain := _plain(column)) is not None:
+            values = plain
+        else:
+            codes, cells = distinct(column)
+            if not numeric and _all_words(cells):
+                # Among words, "none" is an answer.
+                words = as_labels(column, missing=MISSING - {"none"})
+                self._guessed(*quantity_notes(name, list(words.categories)))
+                return words
+            values = self._numbers(name, codes, cells, numeric)
+        if np.isinf(values).any():
+            row = int(np.isinf(values).argmax())
+            raise InputError(f"{self.where(row)}: column {name!r} holds an infinite value")
+        return values
+
+    def _numbers(self, name: str, codes: np.ndarray, cells: list[str], numeric: bool) -> np.ndarray:
+        def refuse(code: int, cause: str) -> InputError:
+            place = self.where(int((codes == code).argmax()))
+            return InputError(f"{place}: {cells[code][:60]!r} in column {name!r} {cause}")
+
+        own = decimal_mark(cells[:_SAMPLE_CELLS]) or decimal_mark(cells)
+        mark = own or self._decimal_mark
+        values = np.full(len(cells), np.nan)
+        for code, cell in enumerate(cells):
+            value = to_number(
+                cell, mark or ("," if self._separator == ";" and "," in cell else ".")
+            )
+            if value is None:
+                if cell.lower() in MISSING:
+                    continue
+                advice = "" if numeric else " If the column holds labels, declare it as such."
+                raise refuse(code, f"is not a number. Correct it or leave it empty.{advice}")
+            if mark is None and "," in cell and self._separator != ";":
+                raise refuse(code, "may have a decimal comma or grouped digits. Remove the comma.")
+            values[code] = value
+        if own is None:
+            self._note_decimal_mark(name, cells, values, mark)
+        return values[codes]
+
+    def _note_decimal_mark(
+        self, name: str, cells: list[str], values: np.ndarray, mark: str | None
+    ) -> None:
+        """Say how a column like 1.234 or 1,234 was read, unless a decimal point is evident."""
+        evident = mark == "." or (mark is None and self._separator != ";")
+        for cell, value in zip(cells, values, strict=True):
+            if not np.isnan(value) and ("," in cell or ("." in cell and not evident)):
+                self._guessed(
+                    f"In {name}, {cell!r} is read as {value:.12g}: the column does not show "
+                    "whether that mark groups digits or starts the decimals."
+                )
+                return
+
+    @cached_property
+    def _decimal_mark(self) -> str | None:
+        """What the whole table suggests, for a column that could be read either way."""
+        if self._separator is None:  # A workbook's numbers were spelled here, with points.
+            return "."
+        texts = (column[:200] for column in self._cells if isinstance(column, np.ndarray))
+        return decimal_mark(cell for column in texts for cell in column)
+
+
+def _plain(column: np.ndarray) -> np.ndarray | None:
+    """The quick way for a long column, if its start shows that it has decimal points."""
+    return plain_numbers(column) if decimal_mark(column[:_SAMPLE_CELLS]) == "." else None
+
+
+def _all_words(cells: list[str]) -> bool:
+    return not any(map(resembles_number, cells)) and any(c.lower() not in MISSING for c in cells)
+
+
+def _folded(name: str) -> str:
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().split())

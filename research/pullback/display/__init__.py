@@ -1,0 +1,1 @@
+"""How results, figures and progress appear in a terminal, a notebook or a report."""

@@ -1,0 +1,52 @@
+"""`fit`: a mixed model from a formula and a table."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from pullback.bayes.mcmc.sample import run_sampler
+from pullback.bayes.model.density import lower
+from pullback.bayes.posterior.advice import announce
+from pullback.bayes.sampler_settings import FitSettings, SamplerSettings, check_seed
+from pullback.data.tables.table import read_table
+from pullback.display.progress import notify
+from pullback.formulas.build import Problem
+from pullback.formulas.result import Fit
+from pullback.settings import validated
+
+
+def fit(
+    formula: str,
+    table: pd.DataFrame | str | os.PathLike[str],
+    family: str = "gaussian",
+    seed: int = 0,
+    *,
+    priors: Mapping[str, str] | None = None,
+    progress: bool = True,
+    **sampler: Any,
+) -> Fit:
+    """Sample the model that an lme4 formula such as `y ~ x + (1 + x | g)` describes.
+
+    `family` is gaussian, bernoulli, binomial, poisson or negative_binomial. `priors` replaces
+    defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. The
+    other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
+    metric, engine and threads.
+    """
+    settings = validated(FitSettings, sampler, "fit")
+    check_seed(seed)
+    problem = Problem(formula, read_table(table), family, priors)
+    for note in problem.notes if progress else ():
+        notify(note)
+    result = solve(problem, settings, seed, progress)
+    announce(result.posterior)
+    return result
+
+
+def solve(problem: Problem, settings: SamplerSettings, seed: int, progress: bool = True) -> Fit:
+    """Lower and sample a problem. It leaves reporting the warnings to the caller."""
+    posterior = run_sampler(lower(problem.model), settings, seed, problem.sites, progress=progress)
+    posterior.draws = problem.in_user_units(posterior.draws)
+    posterior.notes = problem.notes + posterior.notes
+    return Fit(posterior, problem.layout)

@@ -1,0 +1,194 @@
+"""Hugging Face's Llama folder: its config and tensor names to and from the decoder's."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most published weights use)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pullback.atomic import write_tensors
+from pullback.data.files import read_json
+from pullback.display.progress import notify
+from pullback.errors import InputError
+from pullback.models.transformer.shape import Shape, tensor_shapes
+from pullback.settings import validated
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+_REQUIRED_KEYS = {
+    "vocab_size": "vocab_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_embd": "hidden_size",
+    "ffn_dim": "intermediate_size",
+}
+_OPTIONAL_KEYS = {  # with the defaults of transformers' LlamaConfig
+    "n_kv_head": ("num_key_value_heads", None),
+    "block_size": ("max_position_embeddings", 2048),
+    "rope_base": ("rope_theta", 10000.0),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "init_std": ("initializer_range", 0.02),
+}
+_ONLY_VALUES = {  # options that would change the arithmetic; each may also be absent or null
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "sliding_window": None,
+    "quantization_config": None,
+}
+_TENSORS = {
+    "embedding": "model.embed_tokens",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention.norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.out": "self_attn.o_proj",
+    "ffn.norm": "post_attention_layernorm",
+    "ffn.gate": "mlp.gate_proj",
+    "ffn.up": "mlp.up_proj",
+    "ffn.down": "mlp.down_proj",
+}
+
+
+def read_shape(config: Mapping[str, Any], path: Path) -> Shape:
+    """The architecture in a config.json. An option that the decoder lacks is refused by name."""
+
+    def refuse(key: str, supported: object) -> InputError:
+        given = json.dumps(config.get(key))
+        return InputError(f"{path}: {key} = {given} is not supported, only {json.dumps(supported)}")
+
+    if config.get("model_type") != "llama":
+        raise refuse("model_type", "llama")
+    for key, supported in _ONLY_VALUES.items():
+        if config.get(key) not in (None, supported):
+            raise refuse(key, supported)
+    if missing := [key for key in _REQUIRED_KEYS.values() if key not in config]:
+        raise InputError(f"{path} lacks {', '.join(missing)}")
+    values = {ours: config[theirs] for ours, theirs in _REQUIRED_KEYS.items()}
+    values |= {ours: config.get(*theirs) for ours, theirs in _OPTIONAL_KEYS.items()}
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    for key in ("rope_scaling", "rope_parameters"):  # transformers 4 and 5
+        rope = config.get(key) or {}
+        if not isinstance(rope, dict) or any(
+            name != "rope_theta" and value != plain.get(name) for name, value in rope.items()
+        ):
+            raise refuse(key, {"rope_type": "default"})
+        values["rope_base"] = rope.get("rope_theta", values["rope_base"])
+    shape = validated(Shape, values, str(path))
+    if config.get("head_dim") not in (None, shape.head_size):
+        raise refuse("head_dim", shape.head_size)
+    return shape
+
+
+def as_stored(folder: Path, shape: Shape) -> Shape:
+    """`shape` untied, as transformers unties it, if the weights hold a head of their own."""
+    heads = [tensor for _, _, tensor in _tensors(folder, [_HEAD])]
+    if not heads or all(np.array_equal(t, heads[0]) for _, _, t in _tensors(folder, [_EMBEDDING])):
+        return shape
+    notify(f"{folder} holds an {_HEAD} unlike its embedding, so tie_word_embeddings is ignored.")
+    return shape.model_copy(update={"tie_embeddings": False})
+
+
+def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
+    """Float32 parameters from one safetensors file or several shards, a tensor at a time."""
+    sizes = tensor_shapes(shape)
+    ours = {_their_name(name): name for name in sizes}
+    if shape.tie_embeddings:  # the one matrix may be stored under either name, or under both
+        ours[_HEAD] = "embedding"
+    params = {}
+    for path, theirs, tensor in _tensors(folder):
+        if theirs.endswith("rotary_emb.inv_freq"):
+            continue  # some writers store these, which follow from the config
+        if theirs not in ours:
+            raise InputError(f"{path} holds {theirs}, which {CONFIG}'s model does not have")
+        name = ours[theirs]
+        params[name] = np.asarray(_turned(name, tensor), np.float32, order="C")
+        if params[name].shape != sizes[name]:
+            raise InputError(f"{path}: {theirs} has shape {tensor.shape}, against {CONFIG}")
+    if missing := [theirs for theirs, name in ours.items() if name not in params]:
+        raise InputError(f"the weights in {folder} lack {', '.join(missing[:3])}")
+    return params
+
+
+def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[str, Any]) -> None:
+    """Write config.json and the weights. `ids` are the special tokens, such as `eos_token_id`."""
+    _check_expressible(shape, params)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        **{theirs: getattr(shape, ours) for ours, theirs in _REQUIRED_KEYS.items()},
+        **{theirs: getattr(shape, ours) for ours, (theirs, _) in _OPTIONAL_KEYS.items()},
+        "num_key_value_heads": shape.kv_heads,
+        "hidden_act": "silu",
+        "torch_dtype": "float32",
+        **ids,
+    }
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    tensors = {
+        _their_name(name): np.asarray(_turned(name, np.asarray(value)), order="C")
+        for name, value in params.items()
+    }
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+
+
+def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:
+    """Refuse a variant of the decoder that would load elsewhere as a plain Llama."""
+    for key, field in type(shape).model_fields.items():
+        if key not in _REQUIRED_KEYS | _OPTIONAL_KEYS:
+            setting = f"model.{key} = {getattr(shape, key)!r}"
+            if getattr(shape, key) != field.get_default(call_default_factory=True):
+                raise InputError(f"cannot export: Llama's format has no key for {setting}")
+            notify(f"The export leaves out {setting}: Llama's format has no key for it.")
+    for name in params:
+        if re.sub(r"^layers\.\d+\.", "", name) not in _TENSORS:
+            raise InputError(f"cannot export: Llama's format has no place for the tensor {name}")
+
+
+def _tensors(
+    folder: Path, only: Collection[str] | None = None
+) -> Iterator[tuple[Path, str, np.ndarray]]:
+    names = [WEIGHTS]
+    if (index := folder / f"{WEIGHTS}.index.json").exists() and not (folder / WEIGHTS).exists():
+        names = sorted(
+            {Path(name).name for name in read_json(index).get("weight_map", {}).values()}
+        )
+    for path in (folder / name for name in names):
+        if not path.exists():
+            raise InputError(f"{path} is missing. Weights must be safetensors, never a pickle")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for key in file.keys():  # noqa: SIM118  (not a dict)
+                    # A LlamaModel, which has no head, saves its tensors without the prefix.
+                    bare = key.startswith(("embed_tokens.", "layers.", "norm."))
+                    name = f"model.{key}" if bare else key
+                    if only is not None and name not in only:
+                        continue
+                    if (kind := file.get_slice(key).get_dtype()) not in _FLOATS:
+                        raise InputError(f"{path}: {key} is {kind}, and only floats are supported")
+                    yield path, name, file.get_tensor(key)
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _their_name(name: str) -> str:
+    if name.startswith("layers."):
+        _, index, part = name.split(".", 2)
+        return f"model.layers.{index}.{_TENSORS[part]}.weight"
+    return f"{_TENSORS[name]}.weight"
+
+
+def _turned(name: str, tensor: np.ndarray) -> np.ndarray:
+    """PyTorch stores a linear layer as (outputs, inputs)."""
+    return tensor if name == "embedding" else tensor.T

@@ -1,0 +1,161 @@
+"""A decoder with its weights and tokenizer: what a user generates from and exports."""
+
+import itertools
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pullback.atomic import replacing
+from pullback.data.text.tokenizer import Tokenizer
+from pullback.errors import InputError, cannot_write
+from pullback.language import generation, llama_format
+from pullback.language.sampling import Sampling
+from pullback.models.transformer import fast, reference
+from pullback.models.transformer.shape import Shape
+from pullback.settings import validated
+from pullback.train.checkpoint import Checkpoint
+from pullback.train.devices import default_backend
+from pullback.train.problem import Params
+
+TOKENIZER = "tokenizer.json"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+_PLAIN_TOKENIZER_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+_PATHS: dict[bool, Any] = {True: fast, False: reference}
+
+
+@dataclass(frozen=True, repr=False)
+class LanguageModel:
+    """A model that `pb.language_model` opens. Its weights are read when first needed.
+
+    Attributes:
+        special_ids: A published model's start, end and padding tokens, as its config names them.
+        companions: Its other small files, such as the chat template, which an export carries on.
+        fast: False if it was trained on the reference path, which it then also computes with.
+    """
+
+    shape: Shape
+    tokenizer: Tokenizer
+    read_weights: Callable[[], Params]
+    special_ids: Mapping[str, Any] = field(default_factory=dict)
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+    fast: bool = True
+
+    def __post_init__(self) -> None:
+        if self.tokenizer.size > self.shape.vocab_size:
+            raise InputError(
+                f"the tokenizer has {self.tokenizer.size:,} tokens, but the model's vocab_size "
+                f"is {self.shape.vocab_size:,}"
+            )
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self.shape.parameter_count:,} parameters: {self.shape})"
+
+    @cached_property
+    def params(self) -> Params:
+        """The weights by name, as JAX arrays."""
+        weights = self.read_weights()
+        return {name: jax.device_put(weights.pop(name)) for name in list(weights)}
+
+    def generate(self, prompt: str = "", **options: Any) -> str:
+        """The text that follows `prompt`, without it.
+
+        Options: `tokens` (200), `temperature` (0.8; 0 is greedy), `top_k`, `top_p` and `seed` (0).
+        A published model also stops at its end token.
+        """
+        return "".join(self.stream(prompt, **options))
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """`generate` in pieces of whole characters, each as soon as it is known."""
+        ids = self._prompt_ids(prompt)
+        return self.tokenizer.stream(self.generate_ids(ids, **options), after=ids)
+
+    def generate_ids(self, prompt: str | Sequence[int], **options: Any) -> Iterator[int]:
+        """`stream` as token ids."""
+        sampling = validated(Sampling, options, "generate")
+        ids = self._prompt_ids(prompt)
+        ends = np.ravel(self.special_ids.get("eos_token_id", [])).tolist()
+        tokens = generation.generate(
+            self.params, self.shape, ids, sampling, self.tokenizer.size, self.fast
+        )
+        return itertools.takewhile(lambda token: token not in ends, tokens)
+
+    def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
+        """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""
+        ids = self._prompt_ids(prompt)
+        if len(ids) > self.shape.block_size:
+            raise InputError(f"{len(ids):,} tokens exceed block_size, {self.shape.block_size:,}")
+        compiled = _compiled(_PATHS[self.fast if fast is None else fast].logits)
+        return np.asarray(compiled(self.params, np.array([ids], np.int32), shape=self.shape))[0]
+
+    def token_losses(self, tokens_BT: np.ndarray, targets_BT: np.ndarray) -> np.ndarray:
+        """The cross-entropy of each target, in nats."""
+        compiled = _compiled(_PATHS[self.fast].token_losses)
+        return np.asarray(compiled(self.params, tokens_BT, targets_BT, shape=self.shape))
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a Llama-format Hugging Face folder, which must be new or empty."""
+        final = Path(folder).expanduser().absolute()
+        if final.exists() and (not final.is_dir() or any(final.iterdir())):
+            raise InputError(f"{folder} already exists: export to a new or empty folder")
+        plain = {"tokenizer_config.json": json.dumps(_PLAIN_TOKENIZER_CONFIG, indent=2).encode()}
+        # Without the explicit nulls, transformers would take bytes 1 and 2 for special tokens.
+        ids = {key: self.special_ids.get(key) for key in SPECIAL_IDS}
+        try:
+            with replacing(final) as partial:
+                partial.mkdir(parents=True)
+                llama_format.write(partial, self.shape, self.params, ids)
+                for name, content in (plain | self.files()).items():
+                    (partial / name).write_bytes(content)
+        except OSError as error:
+            raise cannot_write(folder, error) from None
+        return final
+
+    def files(self) -> dict[str, bytes]:
+        """The small files that travel with the weights."""
+        return {**self.companions, TOKENIZER: self.tokenizer.definition.encode()}
+
+    def metadata(self) -> dict[str, Any]:
+        """What a checkpoint must record beside `files` for the model to be opened again."""
+        return {
+            "transformer": self.shape.model_dump(),
+            "special_ids": dict(self.special_ids),
+            "fast": self.fast,
+        }
+
+    def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(int, prompt))
+        if outside := [token for token in ids if not 0 <= token < self.shape.vocab_size]:
+            raise InputError(
+                f"token {outside[0]} is outside a vocabulary of {self.shape.vocab_size}"
+            )
+        start = self.special_ids.get("bos_token_id")
+        return ids or (self.tokenizer.encode("\n") or [0] if start is None else [start])
+
+
+def trained_fast(saved: Checkpoint) -> bool:
+    """Which path a checkpoint was trained on. If it does not say, the config of its run does."""
+    if "fast" in saved.metadata:
+        return bool(saved.metadata["fast"])
+    config = saved.path.absolute().parent.parent / "config.toml"
+    try:
+        return bool(tomllib.loads(config.read_text("utf-8"))["model"]["fast"])
+    except (OSError, ValueError, KeyError):  # it was copied out of its run
+        return True
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return default_backend().jit_inference(function, static_argnames="shape")

@@ -1,0 +1,63 @@
+"""Opening a language model from a run folder, a Llama-format folder or a Hugging Face name."""
+
+import functools
+import os
+
+from pullback.cache import cache_xla_programs
+from pullback.data import hub
+from pullback.data.files import read_json
+from pullback.data.text.tokenizer import Tokenizer
+from pullback.errors import InputError
+from pullback.language import llama_format
+from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel, trained_fast
+from pullback.models.transformer.shape import Shape
+from pullback.train import checkpoint
+
+_GENERATION = "generation_config.json"
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _GENERATION,
+)
+
+
+def language_model(source: str | os.PathLike[str]) -> LanguageModel:
+    """Open a run's last checkpoint, a Llama-format folder, or `owner/name` on Hugging Face."""
+    wanted = [llama_format.CONFIG, TOKENIZER, *_COMPANIONS]
+    folder = hub.locate(os.fspath(source), wanted)
+    cache_xla_programs()
+    if not (folder / llama_format.CONFIG).exists():
+        return from_checkpoint(checkpoint.latest(folder))
+
+    config = read_json(folder / llama_format.CONFIG)
+    shape = llama_format.read_shape(config, folder / llama_format.CONFIG)
+    if not (folder / TOKENIZER).exists():
+        raise InputError(f"{folder} has no {TOKENIZER}; transformers' save_pretrained writes one")
+    if (folder / _GENERATION).exists():
+        config |= read_json(folder / _GENERATION)
+
+    # Fetched apart, so that an unsupported model is refused before its weights come.
+    stored = functools.cache(lambda: hub.locate(os.fspath(source), ["model*.safetensors*"]))
+    if shape.tie_embeddings:
+        shape = llama_format.as_stored(stored(), shape)
+    return LanguageModel(
+        shape,
+        Tokenizer((folder / TOKENIZER).read_text("utf-8", "replace"), str(folder / TOKENIZER)),
+        lambda: llama_format.read_weights(stored(), shape),
+        {key: config[key] for key in SPECIAL_IDS if config.get(key) is not None},
+        {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()},
+    )
+
+
+def from_checkpoint(saved: checkpoint.Checkpoint) -> LanguageModel:
+    if "transformer" not in saved.metadata:
+        raise InputError(f"{saved.path} is not a transformer's checkpoint")
+    return LanguageModel(
+        Shape.model_validate(saved.metadata["transformer"]),
+        Tokenizer(saved.file(TOKENIZER).decode()),
+        saved.weights,
+        saved.metadata["special_ids"],
+        {name: saved.file(name) for name in _COMPANIONS if name in saved.checksums},
+        fast=trained_fast(saved),
+    )

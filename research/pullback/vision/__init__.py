@@ -1,0 +1,1 @@
+"""A trained image classifier at work: published weights, prediction and evaluation."""

@@ -1,0 +1,288 @@
+import csv
+import gzip
+import io
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pullback import InputError
+from pullback.data.tables import table as table_module
+from pullback.data.tables.labels import label_notes
+from pullback.data.tables.summary import describe_columns
+from pullback.data.tables.table import read_table
+from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
+
+CLEAN = 'group,x,y\n"Köln, Süd",1.5,-2\nNA,0.25,1000\n007,3,4e-1\n'
+SEMICOLON = "group;x;y\nKöln, Süd;1,5;-2\nNA;0,25;1.000\n007;3;4e-1\n"
+SAME = {
+    "clean": CLEAN.encode(),
+    "semicolon": SEMICOLON.encode(),
+    "tab": "group\tx\ty\nKöln, Süd\t1.5\t-2\nNA\t0.25\t1000\n007\t3\t4e-1".encode(),
+    "separator hint": f"sep=;\n{SEMICOLON}".encode(),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "title": f"Survey, 2024\n\n{CLEAN}".encode(),
+    "padded title": f"Survey;;\nExported:;today;\n;;\n{SEMICOLON}".encode(),
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
+    "header case": CLEAN.replace("group,x,y", " Group , X,Y ").encode(),
+    "order and row names": ',y,x,group\n0,-2,1.5,"Köln, Süd"\n1,1000,.25,NA\n2,.4,3,007'.encode(),
+    "trailing separators": CLEAN.replace("\n", ",\n").encode(),
+    "spaces": CLEAN.replace(",1", " , 1").replace("NA", " NA ").encode(),
+    "typeset numbers": CLEAN.replace("-2", "−2").replace("1000", '"1,000"').encode(),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / "t.csv")
+
+    return read
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_an_ordinary_file_reads_like_a_clean_one(read, name):
+    frame = read(SAME[name]).select(["group", "x", "y"], labels=["group"])
+    expected = {"group": ["Köln, Süd", "NA", "007"], "x": [1.5, 0.25, 3], "y": [-2, 1000, 0.4]}
+    assert frame.to_dict("list") == expected
+
+
+def test_labels_keep_their_spelling_and_sort_naturally(read):
+    frame = read("g\ng10\n10\n7\n007\ng2\n").select(["g"], labels=["g"])
+    assert list(frame["g"].cat.categories) == ["007", "7", "10", "g2", "g10"]
+    assert read("g\n2.0\n10.0\n").select([], labels=["g"])["g"].tolist() == ["2", "10"]
+
+
+@pytest.mark.parametrize("slip", ["st paul", "St Paul.", "St  Paul", "Ｓt Paul"])
+def test_labels_that_look_alike_stay_apart_and_are_pointed_out(read, slip):
+    levels = read(f"g\nSt Paul\n{slip}\nAnoka\n").select([], labels=["g"])["g"].cat.categories
+    [note] = label_notes("g", levels)
+    assert len(levels) == 3 and repr(slip) in note and "'St Paul'" in note
+    assert not label_notes("g", ["7", "007", "Na", "St Paul"])
+
+
+@pytest.mark.parametrize("last", ["", "NA", "n/a", "nan", "−3", "1 000", "TRUE", "-.5E+2"])
+def test_a_long_column_reads_its_last_cell_as_a_short_one_does(read, last):
+    short, long = (read("g,x\n" + f"a,{x}\n" * n + f"b,{last}") for x, n in ((1, 1), (0.5, 2500)))
+    assert long.select(["x"])["x"].tolist()[2500:] == short.select(["x"])["x"].tolist()[1:]
+
+
+def test_only_used_columns_drop_rows(read):
+    table = read("g,x,answer,note\na,1,yes,\nb,NA,no,n\n,3,no,n\nc,4,NA,n\nd,nan,no,\ne,6,none,")
+    frame = table.select(["x", "answer"], labels=["g"])
+    assert (len(table), frame.index.tolist()) == (6, [0, 5])
+    assert list(frame["g"].cat.categories) == ["a", "e"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\n\nx,y\n1,2\n\n3,oops\n", "t.csv, line 6: 'oops' in column 'y' is not a number"),
+        ('x,y\n"a\nb",2\n3,<5\n4,<5\n5,<5\n', "line 4: '<5'"),
+        ("x,y\n1,0.5\n2,1_2\n", "line 3: '1_2'"),
+        ("x,y\n1,5%\n2,6%\n", "line 2: '5%'"),
+        ('x,y\n1,"1,234"\n', "line 2: '1,234'.*decimal comma"),
+        ("x;y\n1;1,5\n2;2,5\n3;2.5\n", "line 4: '2.5'"),
+        ("x,y\na,1\nb,2\nTotal,3\n", "line 4 is a row of totals"),
+        ("x,y\n1,inf\n", "line 2.*infinite"),
+        ("x,y\n1,2\n3,4\n5,6,7\n", "line 4: 3 cells under a header of 2"),
+        ("x,y\n1,2\n3,4\n5", "line 4: 1 cell under"),
+        ('x,y\n1,2\n3,"4\n5,6\n', "line 3: a quote is never closed"),
+        ("x,yy\n1,2\n", "no column 'y'. Did you mean 'yy'"),
+        ("x,y,y\n1,2,3\n", "2 columns named 'y'"),
+        ("x,y\n1,\n2,\n", "no complete row; column 'y'"),
+        ("1,2\n3,4\n", "expected a header"),
+        ("x,y\n", "no rows"),
+        ("\n", "is empty"),
+        ("<!DOCTYPE html><p>Not found", "web page"),
+        (b"PK\x03\x04rest", "Excel"),
+        (b"x,y\n1,2\n\x00\x01\x02", "NUL"),
+        (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content).select(["y"])
+
+
+def test_the_size_limit_applies_after_decompression(read, monkeypatch):
+    monkeypatch.setattr(table_module, "MOST_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read(gzip.compress(b"x,y\n" + b"1,2\n" * 300_000))
+
+
+def test_the_limits_on_columns_and_on_a_cell(read):
+    with pytest.raises(InputError, match="100,001 columns; the limit is 100,000"):
+        read("x," * 100_000 + "y\n" + "1," * 100_000 + "2\n")
+    with pytest.raises(InputError, match=r"line 3: .*over 128 KiB"):
+        read("x,y\n1,2\n3," + "a" * 140_000)
+
+
+def test_a_dataframe_follows_the_same_rules():
+    source = pd.DataFrame(
+        {
+            "id": [1.0, np.nan, 10.0, 2.0],
+            "flag": [True, False, True, False],
+            "dose": pd.Categorical(["low", "low", "high", "low"], ["low", "mid", "high"]),
+            "text": ["1", "2", "x", "4"],
+        },
+        index=list("abcd"),
+    )
+    frame = read_table(source).select(["flag", "dose"], labels=["id"])
+    assert (frame["id"].tolist(), frame["flag"].tolist()) == (["1", "10", "2"], [1, 1, 0])
+    assert list(frame["dose"].cat.categories) == ["low", "high"]
+    with pytest.raises(InputError, match="row c: 'x'"):
+        read_table(source).select(["text"])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.text('ab1 ,;"\t\n|é', min_size=1).map(str.strip).filter(bool),
+            st.floats(allow_nan=False, allow_infinity=False),
+        ),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("g", "x"), *rows])
+    path = tmp_path_factory.getbasetemp() / "property.csv"
+    path.write_bytes(text.getvalue().encode())
+    frame = read_table(path).select(["g", "x"], labels=["g"])
+    assert list(frame.itertuples(index=False, name=None)) == rows
+
+
+def guesses(table, *columns):
+    table.select(columns)
+    return " ".join(table.guesses)
+
+
+@pytest.mark.parametrize("name", ["clean", "tab", "utf-8-sig", "utf-16", "gzip", "blank rows"])
+def test_a_file_that_leaves_no_doubt_has_no_guesses(read, name):
+    assert not guesses(read(SAME[name]), "x", "y")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (SAME["cp1252"], "as Windows-1252"),
+        (SAME["title"], "Took line 3 of"),
+        ("x;y\n1,5;1.234\n2,5;2.500\n", "'1.234' is read as 1234:"),
+        ("x;y\n1;1.234\n2;2.500\n", "'1.234' is read as 1.234:"),
+        ("x;y\n1;1,234\n2;2,500\n", "'1,234' is read as 1.234:"),
+        ('x,y,n\n1,2,"big\n3,4,ok\n5,6,"late" again\n7,8,ok\n', "lines 2 to 4 are read as one row"),
+        ('n,x,y\rok,0,0\r"big,1,2\r5 ft",3,4\r', "lines 3 to 4 are read as one row"),
+    ],
+)
+def test_a_guess_that_could_change_a_result_is_reported(read, content, said):
+    assert said in guesses(read(content), "y")
+
+
+def test_a_comment_of_two_lines_and_three_decimals_are_no_guess(read):
+    assert not guesses(read('x,y,n\n1,1.234,"one,\ntwo"\n3,2.345,ok\n'), "y")
+
+
+@pytest.mark.parametrize(
+    ("kind", "forms"),
+    [
+        (
+            "dates",
+            ["2024-01-0{}", "{}/2/24", "{} Jan 2024", "March {}, 2024", "0{}:30", "2024-Q{}"],
+        ),
+        ("amounts", ["₹{}", "R$ {}", "{} kg", "{}.5mg", "CHF {}", "<{}", "-{}°C"]),
+        (None, ["g{}", "site {}", "S-0{}", "marsh{}"]),
+    ],
+)
+def test_dates_and_amounts_that_become_labels_are_pointed_out(read, kind, forms):
+    for form in forms:
+        table = read("x;y\n" + "".join(f"{form.format(n)};0\n" for n in range(1, 5)))
+        table.select([], labels=["x"])
+        assert not table.guesses
+        said = guesses(table, "x")
+        assert f"looks like {kind}" in said if kind else not said, form
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ["nan", "#N/A", "NULL", "<NA>", "\\N", "None", "?", "missing", "1.0", "1\u200b", "\ufeff2"],
+)
+def test_a_group_that_may_be_none_is_pointed_out(odd):
+    [note] = label_notes("g", ["0", "1", "2", "3", odd])
+    assert odd in note or repr(odd) in note
+
+
+def test_markers_among_names_are_pointed_out_but_answers_are_not():
+    assert "named NULL and one named -;" in label_notes("g", ["a", "b", "NULL", "-"])[0]
+    assert not label_notes("g", ["none", "some", "all", "Na", "K"])
+
+
+def test_columns_are_described_by_type_and_range_or_levels(read):
+    table = read("g,x,n\n" + "".join(f"g{n},{n / 4},{n * 10**6}\n" for n in range(1, 12)))
+    assert describe_columns(table.select(["g", "x", "n"]).items()) == [
+        {"column": "g", "type": "labels", "values": "11 levels: g1, g2, g3, ..., g11"},
+        {"column": "x", "type": "number", "values": "0.25 to 2.75"},
+        {"column": "n", "type": "integer", "values": "1000000 to 11000000"},
+    ]
+
+
+FRAME = pd.DataFrame({"g": ["NA", "007", "Köln"], "x": [1.234, np.nan, 2.5], "n": ["1,5"] * 3})
+
+
+def test_a_workbook_reads_like_its_csv_and_names_its_own_rows(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        FRAME.assign(y=[1, 2, "<5"]).to_excel(book, sheet_name="Data", index=False, startrow=2)
+        book.sheets["Data"]["A1"] = "Survey"
+        FRAME.to_excel(book, sheet_name="Old")
+    table = read_table(path)
+    frame = table.select(["x"], labels=["g"])
+    assert frame.to_dict("list") == {"x": [1.234, 2.5], "g": ["NA", "Köln"]}
+    assert "Took row 3" in table.guesses[0] and "sheet 'Data', the first of 2" in table.guesses[1]
+    with pytest.raises(InputError, match=r"t\.xlsx, row 6: '<5'"):
+        table.select(["y"])
+
+
+def test_parquet_keeps_a_named_index_as_a_column(tmp_path):
+    FRAME.set_index("g").to_parquet(path := tmp_path / "t.parquet")
+    frame = read_table(path).select(["x"], labels=["g"])
+    assert frame.to_dict("list") == {"x": [1.234, 2.5], "g": ["NA", "Köln"]}
+
+
+def test_a_column_of_lists_is_refused_only_if_used(tmp_path):
+    FRAME.assign(tags=[[1], [], [2, 3]]).to_parquet(path := tmp_path / "t.parquet")
+    assert len(read_table(path).select(["x"])) == 2
+    with pytest.raises(InputError, match="'tags' holds lists"):
+        read_table(path).select(["tags"])
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet"])
+def test_a_damaged_workbook_or_parquet_file_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"PK\x03\x04rest")
+    with pytest.raises(InputError, match=f"cannot read .*{name}"):
+        read_table(tmp_path / name)
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    FRAME.to_excel(tmp_path / "t.xlsx")
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(InputError, match=r"pullback\[tables\]"):
+        read_table(tmp_path / "t.xlsx")
+
+
+def test_a_model_bound_to_a_table_says_what_it_read_and_guessed(tmp_path, capsys):
+    (tmp_path / "m.py").write_text("def model(day, y): pass")
+    rows = "".join(f"2024-01-0{n},{n / 2}\n" for n in range(1, 4))
+    (tmp_path / "t.csv").write_text(f"Survey\nday,y\n{rows}")
+    bound = bind_model(ModelConfig(source=tmp_path / "m.py"), DataConfig(path=tmp_path / "t.csv"))
+    assert "Took line 2" in bound.notes[0] and "day looks like dates" in bound.notes[1]
+    assert "y (number): 0.5 to 1.5" in capsys.readouterr().err
