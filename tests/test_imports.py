@@ -17,16 +17,21 @@ PACKAGE = ROOT / "research/pullback"
 
 # A part imports from itself and from lower layers. Modules beside the folders are layer 0.
 LAYERS = {
-    "ir": 1,
-    "bayes": 2,
-    "models": 2,
+    "display": 0,
+    "native": 1,
     "data": 2,
-    "measure": 3,
-    "train": 3,
-    "runs": 4,
-    "cli": 5,
+    "ir": 3,
+    "models": 4,
+    "bayes": 5,
+    "formulas": 6,
+    "train": 7,
+    "language": 8,
+    "vision": 9,
+    "measure": 10,
+    "runs": 11,
+    "cli": 12,
 }
-SIDEWAYS = {("bayes", "models"), ("bayes", "data"), ("train", "measure")}
+SIDEWAYS = {("cache.py", "display"), ("language", "runs"), ("vision", "runs")}
 HEAVY = {"jax", "matplotlib", "numba", "numpy", "numpyro", "optax", "pandas", "pydantic"}
 
 
