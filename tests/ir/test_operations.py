@@ -10,6 +10,7 @@ from pullback.ir.build import Builder
 from pullback.ir.evaluate import evaluate
 from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.patterns import FUSED
+from pullback.ir.kernels.table import OPCODES
 from pullback.ir.machine import Machine
 from pullback.ir.operations import OPERATIONS
 from pullback.ir.passes import Passes
@@ -148,3 +149,11 @@ def test_superinstruction_is_chosen_and_equals_its_parts(pattern, size):
     assert program.instructions[-1].kernel.removesuffix(".scalar") == pattern.name
     found = Machine(program).run(x)[1]
     np.testing.assert_allclose(found, evaluate([root], x)[root], rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", sorted(IN_JAX.keys() - {"detach"}))  # which needs no instruction
+def test_a_fault_planted_in_a_kernel_is_found(op, monkeypatch):
+    monkeypatch.setitem(OPCODES, op, OPCODES["abs" if op == "neg" else "neg"])
+    with pytest.raises(AssertionError, match="Not equal"):
+        test_operation(op)
