@@ -9,11 +9,12 @@ import tempfile
 import numpy as np
 import pytest
 
-from pullback.cache import XlaPrograms, cache_dir
+from pullback.cache import cache_dir
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer
 from pullback.data.text.tokens import TokenFile
 from pullback.native import jit
+from pullback.native.xla_cache import XlaPrograms
 
 DAMAGE = {
     "emptied": lambda raw: b"",

@@ -11,9 +11,6 @@ from pathlib import Path
 
 import platformdirs
 
-from pullback.atomic import write_bytes
-from pullback.display.progress import notify
-
 CHECKSUM_BYTES = 4
 
 
@@ -46,39 +43,10 @@ def intact(stored: bytes) -> bytes | None:
     return content if stored[-CHECKSUM_BYTES:] == checksum([content]) else None
 
 
-@functools.cache
-def report_unwritable(folder: Path, cause: str) -> None:
-    notify(f"Going on without the cache {folder}: {cause}. PULLBACK_CACHE chooses another folder.")
-
-
-def cache_xla_programs() -> None:
-    """Let a second run skip compilation, unless the user has chosen a place for JAX's cache."""
-    import jax
-    from jax._src import compilation_cache
-
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(folder := cache_dir("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        compilation_cache._cache = XlaPrograms(folder)  # type: ignore[assignment]
-
-
-class XlaPrograms:
-    """JAX's `CacheInterface`. Its own writes in place, and never replaces a damaged entry."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def get(self, key: str) -> bytes | None:
-        try:
-            return intact((self._path / f"{key}-cache").read_bytes())
-        except OSError:
-            return None
-
-    def put(self, key: str, value: bytes) -> None:
-        try:
-            write_bytes(self._path / f"{key}-cache", value + checksum([value]))
-        except OSError as error:
-            report_unwritable(self._path, error.strerror)
+def unwritable(folder: Path, error: OSError) -> str:
+    """What to tell a user whose work goes on although the cache refused a file."""
+    cause = error.strerror
+    return f"Going on without the cache {folder}: {cause}. PULLBACK_CACHE chooses another folder."
 
 
 def _roots() -> Iterator[Path]:

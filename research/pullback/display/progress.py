@@ -1,5 +1,6 @@
 """Progress bars and notices. They go to stderr, so that stdout holds only the result."""
 
+import functools
 import os
 import shutil
 import sys
@@ -128,3 +129,9 @@ def notify(text: str) -> None:
     for bar in _open_bars:
         bar.erase()
     stderr.write(f"{printable(text)}\n")
+
+
+@functools.cache
+def notify_once(text: str) -> None:
+    """`notify`, unless this process has said the same before."""
+    notify(text)

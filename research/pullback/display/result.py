@@ -15,34 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from pullback.display.blocks import (
     Block,
-    Code,
     Fields,
     Heading,
-    Note,
-    Picture,
     Table,
-    format_value,
-    printable,
 )
 from pullback.display.records import jsonable, write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = [
-    "Block",
-    "Code",
-    "Fields",
-    "Heading",
-    "Note",
-    "Picture",
-    "Result",
-    "Rows",
-    "Summary",
-    "Table",
-    "format_value",
-    "printable",
-]
 
 
 class Result(ABC):

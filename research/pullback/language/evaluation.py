@@ -1,43 +1,28 @@
 """Scoring a trained decoder on every token of a text."""
 
 import math
-import os
-from pathlib import Path
 
 import numpy as np
 
-from pullback.data.text.corpus import read_corpus
+from pullback.data.text.corpus import Corpus
 from pullback.data.text.tokens import TokenFile, validation_start
 from pullback.display.progress import progress
 from pullback.display.result import Summary
 from pullback.errors import InputError
 from pullback.language.model import LanguageModel
-from pullback.runs.config import load_config
-from pullback.runs.folder import RunFolder
 
 
 def evaluate(
-    model: LanguageModel, folder: RunFolder, data: str | os.PathLike[str] | None, split: str | None
+    model: LanguageModel, corpus: Corpus, part: str, validation: float, batch: tuple[int, int]
 ) -> Summary:
-    config = load_config(folder.path)
-    if split not in (None, "validation", "train"):
-        raise InputError(f"a text has no {split} split, only validation and train")
-    path = config.data.path if data is None else Path(data).expanduser()
-    if data is None and path and not path.exists():
-        raise InputError(f"{path}, the run's text, is gone. Name a text with --data")
-    corpus = read_corpus(path)
-    if data is None and corpus.digest != folder.manifest()["data_hash"]:
-        raise InputError(f"{corpus.name} has changed since the run. Name a text with --data")
-
+    """Loss and perplexity on the `part` "train", "validation" or "all". `batch` is a shape."""
     tokens = TokenFile(corpus, model.tokenizer)
-    cut = validation_start(len(tokens), config.data.validation)
-    part = split or ("validation" if data is None else "all")
-    start, end = {"train": (0, cut), "validation": (cut, len(tokens)), "all": (0, len(tokens))}[
-        part
-    ]
+    cut = validation_start(len(tokens), validation)
+    spans = {"train": (0, cut), "validation": (cut, len(tokens)), "all": (0, len(tokens))}
+    start, end = spans[part]
     if (count := end - start - 1) < 1:
         raise InputError(f"{corpus.name} ({part}) has fewer than two tokens to score")
-    nats = _total_loss(model, tokens, start, end, config.train.batch_size, config.model.block_size)
+    nats = _total_loss(model, tokens, start, end, *batch)
     figures = {"text": corpus.name, "part": part, "tokens": count, "loss": nats / count}
     with np.errstate(over="ignore"):
         figures["perplexity"] = float(np.exp(nats / count))

@@ -3,7 +3,6 @@
 import functools
 import os
 
-from pullback.cache import cache_xla_programs
 from pullback.data import hub
 from pullback.data.files import read_json
 from pullback.data.text.tokenizer import Tokenizer
@@ -11,6 +10,7 @@ from pullback.errors import InputError
 from pullback.language import llama_format
 from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel, trained_fast
 from pullback.models.transformer.shape import Shape
+from pullback.native.xla_cache import cache_xla_programs
 from pullback.train import checkpoint
 
 _GENERATION = "generation_config.json"

@@ -1,1 +1,1 @@
-"""What all native code shares: Numba's cache, the vector type and XLA's foreign calls."""
+"""What all native code shares: caches of machine code, the vector type, XLA's foreign calls."""

@@ -9,7 +9,7 @@ import jax
 import numba
 import numpy as np
 
-from pullback.display.progress import notify
+from pullback.display.progress import notify_once
 from pullback.native.jit import cached_cfunc
 
 Handler = Callable[[Any], int]
@@ -20,9 +20,8 @@ def target(handler: Handler, dtype: np.dtype) -> str:
     return _registered(handler, dtype.name)[0]
 
 
-@functools.cache
 def _announce() -> None:
-    notify("Compiling native kernels, once for this machine.")
+    notify_once("Compiling native kernels, once for this machine.")
 
 
 @functools.cache

@@ -20,11 +20,11 @@ import numba
 from numba.core import caching, ccallback, sigutils
 from numba.core.runtime import rtsys
 
-from pullback.cache import cache_dir, checksum, intact, report_unwritable
-from pullback.display.progress import notify
+from pullback.cache import cache_dir, checksum, intact, unwritable
+from pullback.display.progress import notify_once
 
 _IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
-_NEVER_COMPILED = (cache_dir.__module__, notify.__module__)
+_NEVER_COMPILED = (cache_dir.__module__, notify_once.__module__)
 
 
 def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -147,4 +147,4 @@ class _Cache(caching.FunctionCache):
         try:
             self._save_overload(signature, compiled)
         except OSError as error:
-            report_unwritable(Path(self._cache_path).parent, error.strerror)
+            notify_once(unwritable(Path(self._cache_path).parent, error))

@@ -4,8 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from pullback.cache import cache_xla_programs
 from pullback.errors import InputError, nearest
+from pullback.native.xla_cache import cache_xla_programs
 from pullback.runs.task import Task
 
 TASKS = {

@@ -10,13 +10,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from pullback.data import hub
+from pullback.data.files import read_json
 from pullback.data.images.framing import Framing
 from pullback.display.progress import notify
 from pullback.errors import InputError
 from pullback.models.cnn import from_torch, network
 from pullback.models.cnn.architecture import HEAD
 from pullback.models.cnn.settings import CnnSettings
-from pullback.runs.folder import MANIFEST, read_json
 from pullback.train import checkpoint
 from pullback.vision.classifier import Classifier, spelled_out
 
@@ -64,7 +64,7 @@ def open_start(source: str, model: CnnSettings) -> Start:
     path = Path(source)
     if path.name == "weights.safetensors" and (path.parent / "checkpoint.json").exists():
         path = path.parent
-    if (path / MANIFEST).exists() or (path / "checkpoint.json").exists():
+    if checkpoint.saved_steps(path) or (path / "checkpoint.json").exists():
         saved = checkpoint.latest(path)
         return Start(source, Classifier.stored_in(saved), saved.weights())
     path = hub.locate(source, [_WEIGHTS, _CONFIG])
@@ -82,7 +82,9 @@ def _read_tensors(file: Path) -> dict[str, np.ndarray]:
     if file.suffix in (".bin", ".pt", ".pth"):
         raise InputError(f"{file} is a pickle, which is never loaded: convert it to safetensors")
     if not file.is_file():
-        raise InputError(f"model.weights: {file.parent} is not a run, and has no {file.name}")
+        raise InputError(
+            f"model.weights: {file.parent} has no checkpoint of a run, and no {file.name}"
+        )
     try:
         return load_file(file)
     except (SafetensorError, OSError, TypeError) as error:

@@ -12,10 +12,10 @@ from typing import BinaryIO
 import numpy as np
 
 from pullback.atomic import replacing
-from pullback.cache import CHECKSUM_BYTES, cache_dir, checksum, report_unwritable
+from pullback.cache import CHECKSUM_BYTES, cache_dir, checksum, unwritable
 from pullback.data.text.corpus import Corpus
 from pullback.data.text.tokenizer import Tokenizer
-from pullback.display.progress import progress
+from pullback.display.progress import notify_once, progress
 from pullback.errors import InputError
 
 _PIECES_AT_ONCE = 16
@@ -118,7 +118,7 @@ def _rebuilt(
         with replacing(path) as partial, open(partial, "wb") as file:
             file.write(checksum(_written(file, corpus, tokenizer, dtype)))
     except OSError as error:
-        report_unwritable(path.parent, error.strerror)
+        notify_once(unwritable(path.parent, error))
     if mapped := _mapped(path):
         return mapped
     memory = io.BytesIO()

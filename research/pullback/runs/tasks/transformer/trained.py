@@ -8,11 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from pullback.data.text.corpus import read_corpus
 from pullback.display.blocks import Block, Code, Fields, Heading, Picture
 from pullback.display.result import Result, Summary
+from pullback.errors import InputError
 from pullback.language.evaluation import evaluate
 from pullback.language.model import LanguageModel
 from pullback.language.sources import from_checkpoint
+from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer.config import SampleConfig
 from pullback.train import checkpoint
@@ -46,7 +49,18 @@ class TrainedTransformer(Result):
         self, data: str | os.PathLike[str] | None = None, split: str | None = None
     ) -> Summary:
         """The loss over all of the text `data`, or else over the run's validation part."""
-        return evaluate(self.model, self._folder, data, split)
+        config = load_config(self._folder.path)
+        if split not in (None, "validation", "train"):
+            raise InputError(f"a text has no {split} split, only validation and train")
+        path = config.data.path if data is None else Path(data).expanduser()
+        if data is None and path and not path.exists():
+            raise InputError(f"{path}, the run's text, is gone. Name a text with --data")
+        corpus = read_corpus(path)
+        if data is None and corpus.digest != self._folder.manifest()["data_hash"]:
+            raise InputError(f"{corpus.name} has changed since the run. Name a text with --data")
+        part = split or ("validation" if data is None else "all")
+        batch = config.train.batch_size, config.model.block_size
+        return evaluate(self.model, corpus, part, config.data.validation, batch)
 
     def write_sample(self, sample: SampleConfig) -> None:
         if sample.tokens:
