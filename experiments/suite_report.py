@@ -86,7 +86,7 @@ def main():
         print(f"| {' | '.join(line)} |")
     for column in ("speedup", "plain_speedup"):
         print(f"geometric mean of {column}: {np.exp(np.log(frame[column]).mean()):.2f}")
-    print("with a residual:", [name for name, sites in frame["residual"].items() if sites])
+    print("with a JAX fallback:", [name for name, sites in frame["residual"].items() if sites])
     plot(frame).savefig(folder / "suite.png")
 
 

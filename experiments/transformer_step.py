@@ -64,7 +64,7 @@ def main(overrides):
         rate = ours.items / timing.median
         print(f"{name:18}{1e3 * timing.median:8.1f} ms{rate:9,.0f} tokens/s  ±{timing.spread:.0%}")
     own, *peers = (timing.median for timing in timings.values())
-    print(f"{min(peers) / own:.2f} times as fast as the better PyTorch")
+    print(f"speed-up {min(peers) / own:.2f} over the better PyTorch")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def test_a_point_outside_the_guards_is_refused():
         pb.profile(pb.lower(model), points=[[0.0], [5.0]])
 
 
-def test_a_residual_has_its_row():
+def test_a_jax_fallback_has_its_row():
     with pytest.warns(UserWarning):
         density = pb.lower(
             lambda: numpyro.sample("a", dist.VonMises(0, numpyro.sample("k", dist.Gamma(2.0))))

@@ -32,5 +32,6 @@ def command(
     """
     from pullback.runs.instruments import check_config
 
-    overrides += (f"data.path={data}",) * (data is not None)
+    if data is not None:
+        overrides += (f"data.path={data}",)
     emit(check_config(model, overrides, **options), as_json)

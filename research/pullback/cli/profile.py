@@ -22,5 +22,8 @@ def command(
 
     named = bool(words) and "=" not in words[0]
     source, overrides = words[0] if named else "radon", list(words[named:])
-    overrides += [f"data.path={data}"] * (data is not None) + ["profile.listing=true"] * listing
+    if data is not None:
+        overrides.append(f"data.path={data}")
+    if listing:
+        overrides.append("profile.listing=true")
     emit(profile_source(source, overrides, out), as_json)

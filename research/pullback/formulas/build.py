@@ -89,11 +89,12 @@ class Problem:
     @property
     def sites(self) -> list[str]:
         """The model's sites that `in_user_units` needs."""
-        names = ["beta"] * bool(self.layout.coefficients)
+        names = ["beta"] if self.layout.coefficients else []
         names += filter(None, [self.layout.dispersion])
         for k, group in enumerate(self._groups):
             count = len(group.effects)
-            names += [f"tau{k}", *[f"L{k}"] * (count > 1), *(f"b{k}.{i}" for i in range(count))]
+            names += [f"tau{k}", f"L{k}"] if count > 1 else [f"tau{k}"]
+            names += [f"b{k}.{i}" for i in range(count)]
         return names
 
     def in_user_units(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -137,8 +137,8 @@ class Design:
         actual = self._types.get(name, role) if role == "any" else role
         values = self.table.select(
             [name],
-            labels=[name] * (actual in ("factor", "group")),
-            numeric=[name] * (actual == "numeric"),
+            labels=[name] if actual in ("factor", "group") else [],
+            numeric=[name] if actual == "numeric" else [],
         )[name]
         is_text = isinstance(values.dtype, pd.CategoricalDtype)
         if role == "any":

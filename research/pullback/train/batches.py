@@ -42,7 +42,7 @@ class Share:
         mine = request.indices[self.rank * size : (self.rank + 1) * size]
         arrays = data.load(mine if len(mine) else request.indices[:1], request.seed)
         if len(mine) < size:
-            # Padding repeats a real example: zeros could give a NaN, which no weight removes.
+            # Padding repeats a real example: zeros could give a NaN, which masking does not remove.
             rows = np.arange(size).clip(max=max(len(mine), 1) - 1)
             arrays = {name: array[rows] for name, array in arrays.items()}
         return Batch(arrays, len(request.indices))

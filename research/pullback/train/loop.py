@@ -96,7 +96,7 @@ class _Trainer:
             mesh,
             seed=seed,
             frozen=problem.frozen,
-            outer=problem.outer,
+            muon_excluded=problem.muon_excluded,
         )
         if saved:
             self.stepper.restore(saved.optimizer_state())

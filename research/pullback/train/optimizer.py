@@ -30,12 +30,12 @@ def split_frozen(params: Params, patterns: tuple[str, ...]) -> tuple[Params, Par
 
 
 def build(
-    settings: TrainSettings, lr: jax.Array | float, outer: tuple[str, ...] = ()
+    settings: TrainSettings, lr: jax.Array | float, muon_excluded: tuple[str, ...] = ()
 ) -> optax.GradientTransformation:
     """The optimiser at rate `lr`, which may be traced: its state does not depend on the rate.
 
     Weight decay leaves out biases and gains. Muon takes the matrices and kernels whose names do
-    not match `outer`, and gives the rest to AdamW.
+    not match `muon_excluded`, and gives the rest to AdamW.
     """
 
     def decayed(params: Params) -> Params:
@@ -55,7 +55,7 @@ def build(
 
     def labels(params: Params) -> dict[str, str]:
         return {
-            name: "muon" if value.ndim > 1 and not _matches(name, outer) else "adamw"
+            name: "muon" if value.ndim > 1 and not _matches(name, muon_excluded) else "adamw"
             for name, value in params.items()
         }
 

@@ -23,7 +23,7 @@ batch is split, and is None in evaluation.
 
 
 class Dataset(Protocol):
-    """Numbered examples. The trainer chooses the order, pads and splits."""
+    """A map-style dataset. The trainer chooses the order, pads and splits."""
 
     def __len__(self) -> int: ...
 
@@ -58,7 +58,7 @@ class Problem:
         init: Makes the first parameters, which the trainer then owns. A resume does not call it.
         held_out: Sets to evaluate, by name. The plateau schedule watches "validation".
         frozen: Name patterns of tensors to leave as they are, beside those in `train.freeze`.
-        outer: Name patterns of matrices that Muon leaves to AdamW: embeddings and output layers.
+        muon_excluded: Name patterns of matrices that Muon leaves to AdamW, such as embeddings.
         prefetch: Batches to load ahead of the step in background threads.
         metadata: JSON values to store in each checkpoint.
         files: Small files to store in each checkpoint, by name.
@@ -73,7 +73,7 @@ class Problem:
     data: Dataset
     held_out: Mapping[str, Dataset] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
-    outer: tuple[str, ...] = ()
+    muon_excluded: tuple[str, ...] = ()
     prefetch: int = 0
     metadata: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)

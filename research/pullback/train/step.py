@@ -47,9 +47,14 @@ class Stepper:
         *,
         seed: int = 0,
         frozen: tuple[str, ...] = (),
-        outer: tuple[str, ...] = (),
+        muon_excluded: tuple[str, ...] = (),
     ) -> None:
-        self._loss, self._settings, self._mesh, self._outer = loss, settings, mesh, outer
+        self._loss, self._settings, self._mesh, self._muon_excluded = (
+            loss,
+            settings,
+            mesh,
+            muon_excluded,
+        )
         self._whole, self._split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
         self._local_devices = len(mesh.local_devices)
         self._options = backend(mesh).compiler_options
@@ -62,7 +67,9 @@ class Stepper:
 
         trainable, fixed = optimizer.split_frozen(params, frozen + settings.freeze)
         trainable, self._frozen = self._replicate(trainable), self._replicate(fixed)
-        start = jax.jit(optimizer.build(settings, 0.0, outer).init, out_shardings=self._whole)
+        start = jax.jit(
+            optimizer.build(settings, 0.0, muon_excluded).init, out_shardings=self._whole
+        )
         key = np.random.SeedSequence(seed).generate_state(2)
         self._state = _State(trainable, start(trainable), self._replicate(key))
 
@@ -77,7 +84,7 @@ class Stepper:
         """Start one update and return at once; `read` waits for the result.
 
         Read a result before starting the step after next: a long queue of all-reduces deadlocks
-        XLA's CPU runtime. `stop` is a wish to stop, which the result carries to every process.
+        XLA's CPU runtime. `stop` is a request to stop, which the result carries to every process.
         """
         self._state, result = self._step(self._state, self._frozen, *self._feed(batch, lr, stop))
         return result
@@ -112,7 +119,7 @@ class Stepper:
         return self._evaluate(self._state, self._frozen, *self._feed(batch, 0.0, stop))
 
     def read(self, result: jax.Array) -> tuple[dict[str, float], bool]:
-        """Each metric's sum over the real rows, and whether any process wishes to stop."""
+        """Each metric's sum over the real rows, and whether any process has requested a stop."""
         *sums, stop = _host(result).tolist()
         return dict(zip(self._names, sums, strict=True)), stop > 0
 
@@ -196,7 +203,7 @@ class Stepper:
             compiler_options=self._options,
         )
 
-    # The methods below are traced. `controls` is one row: learning rate, real rows, wish to stop.
+    # The methods below are traced. `controls` is one row: learning rate, real rows, stop requested.
 
     def _whole_step(
         self, state: _State, frozen: Params, batch: Any, controls: jax.Array
@@ -217,7 +224,7 @@ class Stepper:
         return self._all_reduce((gradient, self._result(sums, controls)))
 
     def _update(self, state: _State, _: Params, gradient: Params, controls: jax.Array) -> _State:
-        rule = optimizer.build(self._settings, controls[0, 0], self._outer)
+        rule = optimizer.build(self._settings, controls[0, 0], self._muon_excluded)
         updates, optimizer_state = rule.update(gradient, state.optimizer, state.trainable)
         # The next key only has to differ: each example's key is a hash of it.
         key = state.key + np.array([0, 1], np.uint32)

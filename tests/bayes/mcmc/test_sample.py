@@ -216,7 +216,7 @@ def test_without_a_finite_start_the_site_and_the_operation_are_named(term, opera
         pb.sample(pb.lower(model))
 
 
-def test_a_model_with_a_residual_samples_and_says_why_it_is_slower():
+def test_a_model_with_a_jax_fallback_samples_and_says_why_it_is_slower():
     def model():
         x = numpyro.sample("x", dist.Normal().expand([2]))
         numpyro.factor("spectrum", -0.5 * jnp.sum(jnp.abs(jnp.fft.fft(x + 0j) - 2) ** 2))

@@ -1,4 +1,4 @@
-"""Every NumPyro distribution is native, residual or refused by name, and never wrong.
+"""Every NumPyro distribution is native, fallback or refused by name, and never wrong.
 
 The table in docs/distributions.md is what this walk finds: a row that differs fails the test,
 with the row to put in its place.
@@ -23,11 +23,11 @@ PAGE = Path(__file__).parents[3] / "docs/distributions.md"
 
 
 def status(density, site):
-    return "residual" if site in density.residual else "native"
+    return "fallback" if site in density.residual else "native"
 
 
 def documented(cell):
-    """A cell reads "native", or "native; residual on JAX 0.12"."""
+    """A cell reads "native", or "native; fallback on JAX 0.12"."""
     usual, _, exception = cell.partition("; ")
     other, _, version = exception.partition(" on JAX ")
     return other if version and jax.__version__.startswith(f"{version}.") else usual

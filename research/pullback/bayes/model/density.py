@@ -14,7 +14,7 @@ import numpy as np
 
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.explain import Explainer
-from pullback.bayes.model.fallback import MachineWithResidual, Residual
+from pullback.bayes.model.fallback import JaxFallback, MachineWithFallback
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
@@ -54,7 +54,7 @@ class Density:
     """The log density on unconstrained space. Any number of threads may use one.
 
     `sites` gives each latent site's unconstrained shape, in the order of the flat vector.
-    `residual` names the sites that JAX evaluates, and `residual_causes` the primitive to blame.
+    `residual` names the sites of the JAX fallback, and `residual_causes` the primitive to blame.
     """
 
     def __init__(self, source: TracedModel, passes: Passes, prior_only: bool = False) -> None:
@@ -68,7 +68,7 @@ class Density:
         self.program, left_out = _compile(source.traced, self._keys, passes)
         self.residual_causes = {name: primitive for (_, name), primitive in left_out.items()}
         self.residual = tuple(self.residual_causes)
-        self._by_jax = Residual(source.traced, list(left_out)) if left_out else None
+        self._by_jax = JaxFallback(source.traced, list(left_out)) if left_out else None
         self._threads.run = self.native().run
         self._seconds = source.seconds + time.perf_counter() - start
 
@@ -92,13 +92,13 @@ class Density:
             raise InputError(f"expected an array of shape {wanted}, not {array.shape}")
         return array
 
-    def native(self) -> Machine | MachineWithResidual:
+    def native(self) -> Machine | MachineWithFallback:
         """For one thread: `address` is `double f(void *context, double *x, double *gradient)`.
 
         It and `context` are valid for as long as the returned object lives.
         """
         machine = Machine(self.program)
-        return MachineWithResidual(machine, self._by_jax) if self._by_jax else machine
+        return MachineWithFallback(machine, self._by_jax) if self._by_jax else machine
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
@@ -184,10 +184,10 @@ class Density:
 
     def __repr__(self) -> str:
         shown = [f"{name}{list(shape) or ''}" for name, shape in list(self.sites.items())[:12]]
-        sites = ", ".join(shown + ["..."] * (len(self.sites) > 12))
-        residual = f"; JAX evaluates {', '.join(self.residual)}" if self.residual else ""
+        sites = ", ".join(shown) + (", ..." if len(self.sites) > 12 else "")
+        fallback = f"; JAX evaluates {', '.join(self.residual)}" if self.residual else ""
         count = len(self.program.instructions)
-        return f"<Density of {self.size} parameters ({sites}) in {count} instructions{residual}>"
+        return f"<Density of {self.size} parameters ({sites}) in {count} instructions{fallback}>"
 
 
 def _samples(density: Density) -> list[float]:

@@ -26,7 +26,7 @@ class Explainer:
         native = {key: term.node for key, term in terms.items() if isinstance(term, Tensor)}
         self._params = lowered.params
         self._terms = dict(zip(native, prune(self._f, list(native.values())), strict=True))
-        self._residual = [key for key in terms if key not in native]
+        self._fallback = [key for key in terms if key not in native]
 
     def __call__(self, x: np.ndarray) -> str:
         for name, piece in self._traced.split(x).items():
@@ -42,7 +42,7 @@ class Explainer:
             for adjoint in adjoints:
                 if fault := find_fault(adjoint, values):
                     return _sentence("gradient", name, fault)
-        for key in self._residual:
+        for key in self._fallback:
             with jax.enable_x64():
                 results = jax.value_and_grad(self._traced.sum_by_jax([key]))(x)
             for what, result in zip(("log density", "gradient"), results, strict=True):

@@ -15,7 +15,7 @@ _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p, _DOUBLES, _DOUBLES)
 
 
-class Residual:
+class JaxFallback:
     """The sum of some terms. XLA compiles it on the first call."""
 
     def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
@@ -28,20 +28,20 @@ class Residual:
         return float(value), np.asarray(gradient)
 
 
-class MachineWithResidual:
+class MachineWithFallback:
     """Has a Machine's `run`, `address` and `context`. The address calls back into Python."""
 
     context = 0
 
-    def __init__(self, machine: Machine, residual: Residual) -> None:
-        self._machine, self._residual = machine, residual
+    def __init__(self, machine: Machine, fallback: JaxFallback) -> None:
+        self._machine, self._fallback = machine, fallback
         self._callback = _Callback(self._from_native)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
     def run(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self._machine.run(x)
         if value > -math.inf:
-            extra, slope = self._residual(x)
+            extra, slope = self._fallback(x)
             if value + extra > -math.inf:
                 return value + extra, gradient + slope
         return -math.inf, np.zeros_like(gradient)

@@ -143,7 +143,8 @@ class Table:
     def dropped_notes(self, kept: int) -> list[str]:
         """What to tell the user when `select` has left `kept` rows."""
         dropped = len(self) - kept
-        return [f"Dropped {dropped:,} of {len(self):,} rows for a missing value."] * (dropped > 0)
+        note = f"Dropped {dropped:,} of {len(self):,} rows for a missing value."
+        return [note] if dropped else []
 
     def _guessed(self, *notes: str) -> None:
         self.guesses += [note for note in notes if note not in self.guesses]

@@ -33,7 +33,7 @@ def profile(
 ) -> Profile:
     """Time one gradient, whole and by stage, site and instruction, beside NumPyro's.
 
-    `points` are rows of unconstrained vectors; by default 16 seeded ones inside the guards.
+    `points` are rows of unconstrained vectors; by default 16 seeded ones in the support.
     `seconds` is spent on each whole gradient, and a tenth of it on each part.
     """
     if isinstance(density, BoundModel):
@@ -57,7 +57,7 @@ def profile(
         timings = time_contenders(contenders, seconds=seconds)
     parts = time_parts(density, probes, seconds / 10)
 
-    # With a residual the native loop is only part of the work, and the call is all of it.
+    # With a JAX fallback the native loop is only part of the work, and the call is all of it.
     native = in_microseconds(timings["interpreter"])
     whole = in_microseconds(timings["interpreter_call"]) if density.residual else native
     facts = density.facts()

@@ -55,7 +55,7 @@ class Profile(Result):
             "One evaluation": stages,
             "By site": self._table("sites"),
             "By kind of instruction": self._table("kinds"),
-            "Beside XLA": self._engines(),
+            "Against XLA, the baseline": self._engines(),
         }
         names = {"us": "µs", "percent": "%"}
         return [
@@ -73,10 +73,10 @@ class Profile(Result):
     def _static(self) -> dict[str, Any]:
         f = self._figures
         counts = ("observations", "parameters", "instructions", "arena_cells", "guards")
-        residual = [f"{site} ({primitive})" for site, primitive in f["residual"].items()]
+        fallback = [f"{site} ({primitive})" for site, primitive in f["residual"].items()]
         return {
             **{name.replace("_", " ").capitalize(): f"{f[name]:,}" for name in counts},
-            "Residual": ", ".join(residual) or "none",
+            "JAX fallback": ", ".join(fallback) or "none",
             **({"Passes off": ", ".join(f["passes_off"])} if f["passes_off"] else {}),
         }
 
@@ -85,7 +85,7 @@ class Profile(Result):
         xla_first = f["xla_initialize_seconds"] + f["xla_compile_seconds"]
         rows = [
             (
-                "interpreter, with its residual"
+                "interpreter, with the JAX fallback"
                 if f["residual"]
                 else "interpreter, in a native loop",
                 "interpreter",
@@ -112,8 +112,7 @@ class Profile(Result):
             agreement += ", which is rounding: the model is ill-conditioned at these points"
         where = "not pinned" if f["core"] is None else f"pinned to core {f['core']}"
         blocks: list[Block] = [
-            f"The interpreter is {f['speedup']:.2f} times as fast as XLA in a compiled loop "
-            f"(JAX {f['jax']}).",
+            f"Speed-up: {f['speedup']:.2f}× over XLA in a compiled loop (JAX {f['jax']}).",
             f"The engines agree: {agreement}."
             if self.passed
             else Note(f"the engines DISAGREE: {agreement}."),
@@ -127,7 +126,10 @@ class Profile(Result):
         return blocks
 
     def illustrated(self) -> list[Block]:
-        return [*self.blocks(), Picture(self.plot().png(), "The breakdown beside XLA")]
+        return [
+            *self.blocks(),
+            Picture(self.plot().png(), "The breakdown, and XLA as the baseline"),
+        ]
 
     def plot(self) -> Plot:
         from pullback.measure.breakdown.plot import plot_breakdown

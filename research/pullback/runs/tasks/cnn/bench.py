@@ -26,7 +26,7 @@ def classifier_workloads(config: Config, folder: RunFolder | None) -> Workloads:
     net, fast = classifier.net, setup.uses_fast_path(config, mesh)
     frozen = net.frozen(config.train.finetune)
     stepper = Stepper(
-        classifier.loss(fast), init(), config.train, mesh, frozen=frozen, outer=(HEAD,)
+        classifier.loss(fast), init(), config.train, mesh, frozen=frozen, muon_excluded=(HEAD,)
     )
     rng, rows = np.random.default_rng(config.seed), stepper.share.rows
     arrays: dict[str, np.ndarray] = {

@@ -61,7 +61,7 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
             if name in parts
         },
         frozen=classifier.net.frozen(config.train.finetune),
-        outer=(HEAD,),
+        muon_excluded=(HEAD,),
         prefetch=0 if quick else max(2, min(usable_cores(), _MOST_DECODERS)),
         metadata=classifier.metadata(),
         unit="images",

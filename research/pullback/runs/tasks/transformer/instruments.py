@@ -28,7 +28,7 @@ def transformer_workloads(config: Config, folder: RunFolder | None) -> Workloads
     window = min(asked, shape.block_size)
     mesh = setup.connect(config, shape, window)
     loss = setup.loss(shape, config.model.fast, setup.native_parts(mesh, config.train))
-    stepper = Stepper(loss, weights(), config.train, mesh, outer=setup.OUTER)
+    stepper = Stepper(loss, weights(), config.train, mesh, muon_excluded=setup.MUON_EXCLUDED)
     rng, count = np.random.default_rng(config.seed), config.train.examples_per_step
     tokens = rng.integers(shape.vocab_size, size=(stepper.share.rows, window + 1), dtype=np.int32)
     contenders = stepper.contenders(Batch({"tokens": tokens}, count))
@@ -50,7 +50,9 @@ def transformer_workloads(config: Config, folder: RunFolder | None) -> Workloads
         "devices": mesh.size,
         "threads": usable_cores(),
     }
-    notes = [f"The window of {asked:,} is clamped to block_size, {window:,}."] * (window < asked)
+    notes = []
+    if window < asked:
+        notes.append(f"The window of {asked:,} is clamped to block_size, {window:,}.")
     return Workloads("Transformer throughput", "tokens", facts, by_name, tuple(notes))
 
 

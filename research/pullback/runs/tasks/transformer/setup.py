@@ -17,7 +17,7 @@ from pullback.train import devices
 from pullback.train.problem import Loss, Params
 from pullback.train.settings import TrainSettings
 
-OUTER = ("embedding", "output")
+MUON_EXCLUDED = ("embedding", "output")
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 30_000_000

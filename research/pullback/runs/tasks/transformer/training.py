@@ -54,7 +54,7 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
         setup.loss(shape, config.model.fast, setup.native_parts(mesh, config.train)),
         training,
         {"validation": validation} if validation else {},
-        outer=setup.OUTER,
+        muon_excluded=setup.MUON_EXCLUDED,
         metadata=model.metadata(),
         files=model.files(),
         digest=corpus.digest,
