@@ -155,7 +155,7 @@ def test_the_kernels_follow_the_config_and_the_machine(
     config = load_config("transformer", TINY | {"train.devices": 1} | overrides)
     [(paths, params)] = task_named("transformer").gradcheck_targets(config).values()
     trained = paths.functions["fast" if config.model.fast else "reference"]
-    for text in str(jax.make_jaxpr(trained)(params)), paths.notes[0]:
+    for text in str(jax.make_jaxpr(trained)(params)), str(paths.coverage):
         assert {k for k in ("attention", "projection") if f"{k}.forward" in text} == expected
 
 
@@ -179,7 +179,8 @@ def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
     trained = {name for name, _ in called}
     report = json.loads(cli("gradcheck", run.path, "--probes", 1, "--json").stdout)
     assert trained and trained == {name for name, dtype in called if dtype == "float64"}
-    assert report["passed"] and all(name in report["notes"][0] for name in trained)
+    assert report["passed"] and not report["notes"]
+    assert set(report["coverage"]["native_kernels"].split(", ")) == trained
 
 
 @pytest.mark.slow

@@ -174,7 +174,7 @@ def test_a_run_on_the_reference_path_evaluates_and_generates_on_it(tmp_path, mon
 @pytest.mark.slow
 def test_the_small_model_is_checked_on_three_paths_with_every_native_kernel(cli):
     report = json.loads(cli("gradcheck", "transformer", "--json").stdout)
-    assert report["passed"] and "projection.backward" in report["notes"][0]
+    assert report["passed"] and "projection.backward" in report["coverage"]["native_kernels"]
     assert {probe["target"] for probe in report["probes"]} == {"reference", "fast", "decoding"}
 
 

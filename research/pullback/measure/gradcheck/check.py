@@ -68,7 +68,7 @@ def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> G
     check = GradCheck(options.precision, method, options.verbose)
     for label, (target, params) in targets.items():
         if isinstance(target, Implementations):
-            check.notes += target.notes
+            check.coverage |= target.coverage
         _check_implementations(_objectives(label, target, params, options), options.seed, check)
     if options.precision == "float32" and any(_is_density(f) for f, _ in targets.values()):
         check.notes.append(

@@ -1,6 +1,6 @@
 """What is checked: a scalar function of named NumPy tensors, and the gradient that it claims."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,12 +19,12 @@ class Implementations:
     """Scalar JAX functions of the same parameters that claim to be one function, by name.
 
     The first of `functions` is the reference. Those in `value_only` have no gradient, and need not
-    be traceable. `notes` are printed with the result, to say for example which kernels ran.
+    be traceable. `coverage` has fields for the result, such as which kernels ran.
     """
 
     functions: Mapping[str, Callable[[Any], Any]]
     value_only: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    notes: Sequence[str] = ()
+    coverage: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ class GradCheck(Result):
     """The probes of each implementation, and how it compares with its reference.
 
     `comparisons` is keyed by the names of the two. `zero_gradients` lists, by implementation, the
-    tensors whose gradient is all zero. Printing shows the worst cases, or everything if `verbose`.
+    tensors whose gradient is all zero, and `coverage` says what inputs and kernels a network was
+    checked on. Printing shows the worst cases, or everything if `verbose`.
     """
 
     precision: str
@@ -32,6 +33,7 @@ class GradCheck(Result):
     probes: dict[str, list[Probe]] = field(default_factory=dict)
     comparisons: dict[tuple[str, str], list[Comparison]] = field(default_factory=dict)
     zero_gradients: dict[str, list[str]] = field(default_factory=dict)
+    coverage: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -88,6 +90,7 @@ class GradCheck(Result):
                 for each in own
             ],
             "zero_gradients": self.zero_gradients,
+            "coverage": dict(self.coverage),
             "notes": list(self.notes),
             "probes": self.to_frame().to_dict("records"),
         }
@@ -110,6 +113,7 @@ class GradCheck(Result):
         blocks += map(Note, self.notes)
         worst_case = f"{self.worst.tensor} {_place(self.worst)}, error {self.worst.error:.1e}"
         summary = {
+            **{key.replace("_", " ").capitalize(): text for key, text in self.coverage.items()},
             "Probes": "{agrees} agree, {wrong} wrong, {inconclusive} inconclusive".format(
                 **self.counts
             ),

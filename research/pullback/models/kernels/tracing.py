@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 _MODELS = Path(__file__).parents[1]
-_KINDS = ("native kernels", "custom gradients", "XLA's kernels")
+_KINDS = ("native_kernels", "custom_gradients", "library_kernels")
 
 Size = TypeVar("Size")
 
@@ -40,14 +40,12 @@ def first_alike(
     return next(sizes, full), wanted
 
 
-def describe(kernels: list[Kernel]) -> str:
-    """A sentence or a few, with each name once."""
+def describe(kernels: list[Kernel]) -> dict[str, str]:
+    """The names of each kind that is in use. Native kernels are listed even if there are none."""
     names = {kind: sorted({k.name for k in kernels if k.kind == kind}) for kind in _KINDS}
-    return " ".join(
-        f"{kind[0].upper()}{kind[1:]}: {', '.join(own) or 'none'}."
-        for kind, own in names.items()
-        if own or kind == _KINDS[0]
-    )
+    return {
+        kind: ", ".join(own) or "none" for kind, own in names.items() if own or kind == _KINDS[0]
+    }
 
 
 def _walk(jaxpr: Any) -> Iterator[Kernel]:

@@ -78,8 +78,9 @@ def _paths(
     paths = {"reference": functools.partial(loss, x=x, labels=labels, fast=False)}
     if fast:
         paths["fast"] = functools.partial(loss, x=x, labels=labels, fast=True)
-    note = (
-        f"Checked on {rows} random images, with the kernels that the "
-        f"{'fast' if fast else 'reference'} path takes for {batch} per device. {describe(kernels)}"
-    )
-    return Implementations(paths, notes=[note]), params
+    coverage = {
+        "checked_on": f"{rows} random images",
+        "kernels_of": f"the {'fast' if fast else 'reference'} path, for {batch} images per device",
+        **describe(kernels),
+    }
+    return Implementations(paths, coverage=coverage), params

@@ -69,17 +69,14 @@ def _paths(
     def decoded(params: Params) -> jax.Array:
         return decoding.token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean()
 
-    checked = f"Checked on {rows} x {length} random tokens"
+    coverage = {"checked_on": f"{rows} x {length} random tokens"}
     if native is None:
-        note = f"{checked}. With model.fast false, only the reference path trains and generates."
-        return Implementations({"reference": mean(trained)}, notes=[note])
+        coverage["kernels_of"] = "the reference path alone, since model.fast is false"
+        return Implementations({"reference": mean(trained)}, coverage=coverage)
     reference = mean(setup.loss(shape, False, native))
-    note = (
-        f"{checked}, with the kernels that the fast path takes for {batch[0]} x {batch[1]} per "
-        f"device. {describe(kernels)}"
-    )
+    coverage["kernels_of"] = f"the fast path, for {batch[0]} x {batch[1]} tokens per device"
     paths = {"reference": reference, "fast": mean(trained), "decoding": decoded}
-    return Implementations(paths, notes=[note])
+    return Implementations(paths, coverage=coverage | describe(kernels))
 
 
 def _mean(loss: Loss, params: Params, tokens: Any) -> jax.Array:
