@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from jax.scipy import special
 
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.build import Builder
+from pullback.ir.codegen.program import build_program
 from pullback.ir.evaluate import evaluate
 from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.patterns import FUSED
 from pullback.ir.kernels.table import OPCODES
-from pullback.ir.machine import Machine
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.passes import Passes
-from pullback.ir.program import build_program
-from pullback.ir.reverse import vjp
+from pullback.ir.transforms.reverse import vjp
 
 ANY, POSITIVE, UNIT, TRUTH = (-4, 4), (0.05, 30), (-0.9, 0.9), None
 

@@ -12,9 +12,9 @@ from numpyro import sample
 import pullback as pb
 from pullback.ir.build import Builder
 from pullback.ir.evaluate import evaluate
+from pullback.ir.operations import identities
 from pullback.ir.passes import Passes
-from pullback.ir.reverse import vjp
-from pullback.ir.rewrites import identities
+from pullback.ir.transforms.reverse import vjp
 
 from ..reference import agreeing, as_model, assert_close, cells, free, kernels, points
 

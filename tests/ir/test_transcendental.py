@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.special
 
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.build import Builder
-from pullback.ir.machine import Machine
+from pullback.ir.codegen.program import build_program
 from pullback.ir.passes import Passes
-from pullback.ir.program import build_program
 
 from .test_operations import apply
 

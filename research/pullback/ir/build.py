@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from pullback.errors import InputError
-from pullback.ir import facts
 from pullback.ir.evaluate import compute
 from pullback.ir.graph import VIEWS, ArrayKey, Node, Origin, as_gather, between
-from pullback.ir.operations import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations import facts
+from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations.identities import simplify
 from pullback.ir.passes import Passes
-from pullback.ir.rewrites.identities import simplify
 
 MAX_NODES = 5_000_000
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.ir.graph import Node, Origin, Stage, as_gather
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.graph import Loop, Node, order
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 
 def evaluate(

@@ -20,15 +20,15 @@ from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
 from pullback.errors import InputError, nearest
+from pullback.ir.backends.dispatch import entry_address
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.build import Builder
-from pullback.ir.differentiate import differentiate
+from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
-from pullback.ir.kernels.dispatch import entry_address
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import Opaque, Tensor
-from pullback.ir.machine import Machine
 from pullback.ir.passes import Passes
-from pullback.ir.program import Program, build_program
+from pullback.ir.transforms.differentiate import differentiate
 
 _FLOAT = np.dtype(np.float64)
 

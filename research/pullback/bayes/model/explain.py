@@ -12,8 +12,8 @@ from pullback.ir.evaluate import evaluate
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
-from pullback.ir.reverse import vjp
-from pullback.ir.rewrites.prune import prune
+from pullback.ir.transforms.reverse import vjp
+from pullback.ir.transforms.rewrites.prune import prune
 
 
 class Explainer:

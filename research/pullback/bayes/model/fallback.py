@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.ir.machine import Machine
+from pullback.ir.backends.interpreter import Machine
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p, _DOUBLES, _DOUBLES)

@@ -15,11 +15,11 @@ from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.model import private_copy, trace_model
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.errors import InputError, nearest
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.build import Builder
+from pullback.ir.codegen.program import build_program
 from pullback.ir.lowering.values import Tensor
-from pullback.ir.machine import Machine
 from pullback.ir.passes import Passes
-from pullback.ir.program import build_program
 
 _GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pullback.ir.codegen.index_plans import panels, plan_gather, plan_scatter
 from pullback.ir.codegen.steps import Operand, Rows, Step, Table, Whole, holder
 from pullback.ir.graph import Loop, Node, Origin, order
 from pullback.ir.kernels.patterns import FUSED, PLAIN, Expression, Pattern
 from pullback.ir.kernels.table import SCALAR
-from pullback.ir.operations import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations.index_plans import panels, plan_gather, plan_scatter
 
 ZERO, _ONE = (Node("const", (), 1, None, Origin(), np.array([value])) for value in (0.0, 1.0))
 

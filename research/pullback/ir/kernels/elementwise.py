@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from pullback.ir.kernels import special, transcendental
-from pullback.ir.kernels.lanes import Value, libm, where
+from pullback.ir.kernels.values import Value, libm, where
 
 
 def _number(condition: Value) -> Value:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.lanes import (
+from pullback.ir.kernels.operands import Operands
+from pullback.ir.kernels.patterns import add_up
+from pullback.ir.kernels.values import (
     DOUBLE,
     Pointer,
     Value,
@@ -18,8 +20,6 @@ from pullback.ir.kernels.lanes import (
     when,
     where,
 )
-from pullback.ir.kernels.operands import Operands
-from pullback.ir.kernels.patterns import add_up
 
 
 def copy_scalar(operands: Operands) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WIDTH
-from pullback.ir.kernels.lanes import INDEX, Pointer, Value, pack, where
+from pullback.ir.kernels.values import INDEX, Pointer, Value, pack, where
 
 
 class Operands:

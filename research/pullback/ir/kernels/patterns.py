@@ -14,8 +14,8 @@ from functools import cached_property
 
 from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.lanes import DOUBLE, Value, Variable, first_lanes, loop, when, where
 from pullback.ir.kernels.operands import Operands
+from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, when, where
 
 Expression = str | tuple[str, tuple["Expression", ...]]
 

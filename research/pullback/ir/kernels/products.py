@@ -7,8 +7,8 @@ second, and so on, padded with zeros. A product with it from either side then st
 from collections.abc import Callable
 
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.lanes import DOUBLE, Value, Variable, first_lanes, loop, when, where
 from pullback.ir.kernels.operands import Operands
+from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, when, where
 
 
 def _zeros(like: Value, count: int) -> list[Variable]:

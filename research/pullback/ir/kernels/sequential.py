@@ -7,8 +7,8 @@ import numba
 import numpy as np
 from numba import types
 
-from pullback.ir.kernels.lanes import DOUBLE, Variable, loop
 from pullback.ir.kernels.operands import Kernel, Operands
+from pullback.ir.kernels.values import DOUBLE, Variable, loop
 
 Doubles = Any
 

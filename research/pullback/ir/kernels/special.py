@@ -2,8 +2,8 @@
 
 import math
 
-from pullback.ir.kernels.lanes import Value, libm, patched, where
 from pullback.ir.kernels.transcendental import exp, log, log1p, polynomial
+from pullback.ir.kernels.values import Value, libm, patched, where
 
 _BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
 _LARGE = 8  # from here on the series are good to 1e-16

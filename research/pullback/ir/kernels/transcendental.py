@@ -5,7 +5,7 @@ For one number, the C library's table-driven exp and log have half the latency, 
 
 import math
 
-from pullback.ir.kernels.lanes import Value, libm, where
+from pullback.ir.kernels.values import Value, libm, where
 
 _LN2_HIGH = 6.93147180369123816490e-01  # 32 trailing zero bits: its multiples are exact
 _LN2_LOW = 1.90821492927058770002e-10

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir import loops
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering import integers
 from pullback.ir.lowering.rules import any_value
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns
 from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.transforms import loops
 
 # Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
 Call = Callable[[Any, Sequence[Value], bool], list[Value]]

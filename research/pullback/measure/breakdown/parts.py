@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pullback.bayes.model.density import Density
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import Instruction
+from pullback.ir.codegen.program import CONTROL, Program, build_program
 from pullback.ir.graph import Stage
-from pullback.ir.machine import Machine
 from pullback.ir.passes import Passes
-from pullback.ir.program import CONTROL, Program, build_program
 from pullback.measure.timer import Contender, Timing, repeated, time_contenders
 
 MOST_SITES = 12

@@ -11,8 +11,8 @@ import numpy as np
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.errors import InputError
+from pullback.ir.backends.interpreter import Machine
 from pullback.ir.graph import Stage
-from pullback.ir.machine import Machine
 from pullback.measure.agreement import compare
 from pullback.measure.breakdown.parts import in_microseconds, looped, time_parts
 from pullback.measure.breakdown.result import Profile

@@ -21,8 +21,8 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
-from pullback.ir.rewrites.compensated import CompensatedSum
-from pullback.ir.rewrites.costs import INSTRUCTION, cost_per_row
+from pullback.ir.transforms.rewrites.compensated import CompensatedSum
+from pullback.ir.transforms.rewrites.costs import INSTRUCTION, cost_per_row
 
 _MAX_WORK = 5e9  # rows times k², which is what a factorisation costs
 _MAX_STEPS = 10_000

@@ -11,9 +11,9 @@ from numba.extending import intrinsic
 
 from pullback.display.progress import notify
 from pullback.ir.kernels.encoding import FLAG_SHIFT, WIDTH, WORDS, Header
-from pullback.ir.kernels.lanes import DOUBLE, WORD, Pointer, Value, Variable, loop, when, where
 from pullback.ir.kernels.operands import Kernel, Operands
 from pullback.ir.kernels.table import KERNELS, OPCODES
+from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, Variable, loop, when, where
 from pullback.native.jit import cached_cfunc, cached_jit
 
 _BYTES = 8 * WORDS

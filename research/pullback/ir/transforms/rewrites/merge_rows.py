@@ -16,9 +16,9 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
-from pullback.ir.operations import OPERATIONS
-from pullback.ir.rewrites.costs import GATHER, INSTRUCTION, cost_per_row
-from pullback.ir.rewrites.partitions import MIN_ROWS, Partition, Partitions
+from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.transforms.rewrites.costs import GATHER, INSTRUCTION, cost_per_row
+from pullback.ir.transforms.rewrites.partitions import MIN_ROWS, Partition, Partitions
 
 _WORTH_MERGING = 0.85  # the share of distinct rows under which weights and shorter loops win
 _LONG_RUN = 8

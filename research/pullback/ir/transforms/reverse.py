@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pullback.ir import loops
 from pullback.ir.build import Builder
 from pullback.ir.graph import Loop, Node, Stage, between
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.transforms import loops
 
 # An addition to an adjoint: the node is added to the elements from the given offset on.
 Share = tuple[int, Node]

@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Loop, Node, between, order
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
-from pullback.ir.rewrites.partitions import MIN_ROWS, Partition, Partitions
-from pullback.ir.rewrites.quadratic_form import as_quadratic_form
-from pullback.ir.rewrites.totals import Objective, Summand
+from pullback.ir.transforms.rewrites.partitions import MIN_ROWS, Partition, Partitions
+from pullback.ir.transforms.rewrites.quadratic_form import as_quadratic_form
+from pullback.ir.transforms.rewrites.totals import Objective, Summand
 
 
 def sufficient_statistics(f: Builder, objective: Objective) -> Objective:

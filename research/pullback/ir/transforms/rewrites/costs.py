@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pullback.ir.graph import Node
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 GATHER = 6  # with the scatter that is its reverse
 INSTRUCTION = 60  # starting one, whatever its length

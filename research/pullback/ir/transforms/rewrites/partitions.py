@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.ir.graph import Node, order
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 MIN_ROWS = 16  # a shorter vector is two machine instructions however many of its rows differ
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pullback.ir.graph import VIEWS, Node
-from pullback.ir.operations import TRUTH_VALUED
+from pullback.ir.operations.functions import TRUTH_VALUED
 
 _MOVES = VIEWS | {"concat", "detach"}
 _KEEPS_POSITIVE = _MOVES | {"add", "mul", "div", "sqrt", "square", "sum", "cumsum", "min"}

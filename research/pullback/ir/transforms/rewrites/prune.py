@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
-from pullback.ir.operations import OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 
 _BY_ELEMENT = OPERATIONS.keys() | {"gather", "slice", "concat", "matvec", "scatter"}
 

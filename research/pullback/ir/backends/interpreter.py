@@ -5,12 +5,12 @@ from collections.abc import Container
 
 import numpy as np
 
+from pullback.ir.backends import dispatch
 from pullback.ir.codegen.instructions import Place
 from pullback.ir.codegen.layout import aligned_zeros
-from pullback.ir.kernels import dispatch
+from pullback.ir.codegen.program import CONTROL, Program
 from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WORDS, Header
 from pullback.ir.kernels.table import OPCODES
-from pullback.ir.program import CONTROL, Program
 
 
 class Machine:

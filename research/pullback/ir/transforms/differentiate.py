@@ -8,11 +8,11 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
-from pullback.ir.reverse import vjp
-from pullback.ir.rewrites import totals
-from pullback.ir.rewrites.gaussian import sufficient_statistics
-from pullback.ir.rewrites.merge_rows import merge_rows
-from pullback.ir.rewrites.prune import prune
+from pullback.ir.transforms.reverse import vjp
+from pullback.ir.transforms.rewrites import totals
+from pullback.ir.transforms.rewrites.gaussian import sufficient_statistics
+from pullback.ir.transforms.rewrites.merge_rows import merge_rows
+from pullback.ir.transforms.rewrites.prune import prune
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""From graph to graph: the reverse pass, batching, loops and rewrites."""
