@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -33,3 +34,13 @@ def reference_data():
     if not os.environ.get("PULLBACK_DATA"):
         pytest.skip("PULLBACK_DATA is not set")
     return Path(os.environ["PULLBACK_DATA"]).absolute()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_graphs():
+    """Every graph that any test lowers is verified after each pass."""
+    from pullback.ir.build import Builder
+    from pullback.ir.verify import verify
+
+    with mock.patch.object(Builder, "after_pass", lambda self, name, roots: verify(roots)):
+        yield

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.infer.util import potential_energy
 
 import pullback as pb
+from pullback.ir.codegen.instructions import regions
 
 TOLERANCE = 1e-9
 
@@ -76,6 +77,10 @@ def as_model(function, *shapes):
 
 def kernels(density):
     return [instruction.kernel for instruction in density.program.instructions]
+
+
+def loops(density):
+    return list(regions(density.program.body))
 
 
 def cells(density):

@@ -8,7 +8,7 @@ from jax import lax
 
 import pullback as pb
 
-from ..reference import agreeing, as_model, assert_agrees, assert_matches, by_xla, kernels, points
+from ..reference import agreeing, as_model, assert_agrees, assert_matches, by_xla, loops, points
 
 RNG = np.random.default_rng(0)
 Y = RNG.normal(size=12)
@@ -138,7 +138,7 @@ def test_work_that_needs_no_carry_leaves_the_loop():
 
 
 def test_a_map_needs_no_loop():
-    assert "loop" not in kernels(pb.lower(as_model(mapped, (6,))))
+    assert not loops(pb.lower(as_model(mapped, (6,))))
 
 
 def test_the_program_does_not_grow_with_the_length():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy import special
 
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.evaluate import evaluate
@@ -86,7 +86,7 @@ def apply(f, op, *args):
 
 
 def run(f, output, x):
-    return Machine(build_program(f.const(0.0), output, len(x), f.passes)).run(x)[1]
+    return Interpreter(build_program(f.const(0.0), output, len(x), f.passes)).run(x)[1]
 
 
 def test_every_operation_has_a_kernel_and_a_case():
@@ -147,7 +147,7 @@ def test_superinstruction_is_chosen_and_equals_its_parts(pattern, size):
     x = rng.uniform(0.1, 2, len(leaves) * size)
     program = build_program(f.const(0.0), root, len(x), f.passes)
     assert program.instructions[-1].kernel.removesuffix(".scalar") == pattern.name
-    found = Machine(program).run(x)[1]
+    found = Interpreter(program).run(x)[1]
     np.testing.assert_allclose(found, evaluate([root], x)[root], rtol=1e-12, atol=1e-14)
 
 

@@ -16,7 +16,7 @@ from pullback.ir.operations import identities
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import vjp
 
-from ..reference import agreeing, as_model, assert_close, cells, free, kernels, points
+from ..reference import agreeing, as_model, assert_close, cells, free, kernels, loops, points
 
 RNG = np.random.default_rng(0)
 C = RNG.uniform(1, 2, 6)
@@ -149,7 +149,7 @@ def test_sorted_rows_make_runs():
 def test_long_chains_run_in_one_loop_of_blocks(groups, sort_rows):
     density = agreeing(regression, "bernoulli", 9001, groups, True).with_passes(sort_rows=sort_rows)
     whole = density.with_passes(blocks=False)
-    assert kernels(density).count("loop") == 1
+    assert len(loops(density)) == 1
     assert density.program.arena_cells < 9001 < whole.program.arena_cells
     x = points(density)[0]
     assert_close(density.value_and_grad(x)[1], whole.value_and_grad(x)[1])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.passes import Passes
@@ -41,7 +41,7 @@ def on_constants(build, *arrays):
     result = build(f, *map(f.const, arrays))
     program = build_program(f.const(0.0), result, 0, f.passes)
     assert program.instructions
-    return Machine(program).run(np.zeros(0))[1]
+    return Interpreter(program).run(np.zeros(0))[1]
 
 
 @pytest.mark.parametrize("op", EXACT)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.ir.graph import Node, Origin, Stage, as_gather
+from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.operations.products import Matvec
+from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ def _bad_operand(
         condition, yes, no = node.args
         chosen = yes if _element(values, condition, element) else no
         return chosen, element % chosen.size
-    if node.op in ("gather", "slice", "broadcast"):
+    if node.op in VIEWS:
         source, index = as_gather(node)
         return source, int(index[element])
     if node.op == "concat":
-        part = int(np.searchsorted(node.attr, element, side="right")) - 1
-        return node.args[part], element - int(node.attr[part])
+        part, start = next(pair for pair in reversed(parts_of(node)) if pair[1] <= element)
+        return part, element - start
     for arg in node.args:
         if node.op in OPERATIONS:
             if not np.isfinite(_element(values, arg, element)):
@@ -67,7 +69,7 @@ def _bad_operand(
 
 def _describe(node: Node, element: int, values: Mapping[Node, np.ndarray]) -> str:
     result = _element(values, node, element)
-    if node.op == "matvec" and not np.isfinite(node.attr[element]).all():
+    if isinstance(node.operation, Matvec) and not np.isfinite(node.operation.matrix[element]).all():
         return "a matrix of data holds NaN or an infinity"
     if node.origin.stage in (Stage.BACKWARD, Stage.CHAIN):
         return f"the derivative of {node.origin.primitive or node.op} is {result}"

@@ -1,38 +1,23 @@
 """The graph: immutable nodes that each hold a flat float64 vector. A scalar has size 1.
 
-Besides the elementwise operations of `operations.py`, whose operands are scalars or have the
-node's size, there are these, with the `attr` that each carries:
-
-| op | args | attr | value |
-|---|---|---|---|
-| const | | | `value` |
-| param | | offset | a slice of the program's input |
-| placeholder | | | a carry, row or shared value of a loop body |
-| broadcast | scalar | | the scalar, `size` times |
-| slice | x | start | `x[start : start + size]` |
-| gather | x | index | `x[index]` |
-| scatter | x | index | segment sums: `out[index[i]] += x[i]` |
-| take, put | x, index | | gather and scatter with a computed index |
-| concat | parts | their bounds | the parts, end to end |
-| sum | x | | |
-| cumsum | x | width, reverse | running sums along rows |
-| row_max | x | width | the largest of each row |
-| matvec, vecmat | x | matrix | `matrix @ x`, `x @ matrix` |
-| matmul | a, b | m, k, n | row-major products, batched |
-| cholesky | a | n | lower factors of lower triangles, batched |
-| solve | lower, b | n, m, transpose | triangular solves for the m rows of b, batched |
-| scan | starts, rows, shared | Loop | each carry's `length + 1` values in turn |
+What a node computes is its `Operation`. The operations are in `operations/`, and those with a body
+in `transforms/loops.py`.
 """
 
 from __future__ import annotations
 
+import abc
 import enum
 import itertools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+
+from pullback.ir.calls import Call
+from pullback.ir.passes import Passes
 
 
 class Stage(enum.Enum):
@@ -63,17 +48,18 @@ class Origin:
 
 @dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
 class Node:
-    """One operation. Ids grow with time, so sorting by id puts operands first.
+    """One use of an operation. Ids grow with time, so sorting by id puts operands first.
 
+    `op` is the operation's name.
     `value` is set when the node depends on no input. `finite` and `positive` say what holds for
     every finite input, barring overflow and underflow; `positive` allows NaN unless `finite`.
     `never_overflows` is `finite` with no exception, so that even a test for overflow is known.
     """
 
+    operation: Operation
     op: str
     args: tuple[Node, ...]
     size: int
-    attr: Any
     origin: Origin
     value: np.ndarray | None = None
     finite: bool = False
@@ -90,25 +76,116 @@ class Node:
         return f"%{self.id} = {self.op}[{self.size}]({', '.join(f'%{a.id}' for a in self.args)})"
 
 
-@dataclass(frozen=True, eq=False)
-class Loop:
-    """The closed body of a scan. Each of `length` passes maps `carries` to `updates`.
+# An operand, and the sorted positions that are read of it. None is all of them.
+Read = tuple[Node, np.ndarray | None]
 
-    Forwards, pass t reads row t of each carry's values and writes row t + 1. In reverse, the
-    start is the last row, and pass t reads row t + 1 and writes row t.
+
+class Operation(abc.ABC):
+    """All that the IR knows about one kind of node. A subclass is a frozen dataclass.
+
+    Its fields are the operation's attributes. It cannot be made until it has the abstract methods.
     """
 
-    length: int
-    reverse: bool
-    carries: tuple[Node, ...]
-    rows: tuple[Node, ...]
-    shared: tuple[Node, ...]
-    updates: tuple[Node, ...]
+    name: str
 
-    @property
-    def placeholders(self) -> tuple[Node, ...]:
-        """In the order of the scan's args."""
-        return self.carries + self.rows + self.shared
+    @abc.abstractmethod
+    def result_size(self, *args: Node) -> int: ...
+
+    @abc.abstractmethod
+    def accepts(self, *args: Node) -> bool:
+        """Whether these operands fit the attributes. Only the verifier asks."""
+
+    @abc.abstractmethod
+    def compute(self, *values: np.ndarray) -> Any:
+        """The meaning, in NumPy. It folds constants and is the reference for the kernel."""
+
+    @abc.abstractmethod
+    def pull_back(
+        self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
+    ) -> Iterator[tuple[int, Node]]:
+        """Given the result's adjoint `g`: the position and adjoint of each wanted operand."""
+
+    @abc.abstractmethod
+    def batch(self, f: Build, node: Node, batch: Batch) -> Node:
+        """The node's values for all members of the batch, end to end."""
+
+    @abc.abstractmethod
+    def instruction(self, node: Node) -> Call[Node]: ...
+
+    def build(self, f: Build, *args: Node) -> Node:
+        """The node, or a simpler one that equals it."""
+        return f.node(self, *args)
+
+    def granule(self, node: Node) -> int:
+        """The result can be computed in part, this many elements at a time. 0 if it cannot."""
+        return 0
+
+    def reads(self, node: Node, positions: np.ndarray | None) -> list[Read]:
+        """What the elements at `positions` read. None is all of them."""
+        return [(arg, None) for arg in node.args]
+
+    def restricted(self, f: Build, positions: np.ndarray, args: Sequence[Node]) -> Node:
+        """The elements at `positions` alone, from the operands that `reads` named."""
+        return self.build(f, *args)
+
+    def key(self) -> Hashable:
+        """Equal for operations that mean the same."""
+        return type(self), *map(_hashable, vars(self).values())
+
+
+class Build(Protocol):
+    """What a rule makes nodes with. `build.Builder` has the details."""
+
+    passes: Passes
+    origin: Origin
+
+    def __call__(self, op: str, *operands: Node | np.ndarray | float) -> Node: ...
+    def apply(self, operation: Operation, *args: Node) -> Node: ...
+    def node(self, operation: Operation, *args: Node) -> Node: ...
+    def at(self, origin: Origin) -> AbstractContextManager[None]: ...
+    def const(self, values: Any) -> Node: ...
+    def zeros(self, size: int) -> Node: ...
+    def placeholder(self, size: int) -> Node: ...
+    def broadcast(self, x: Node, size: int) -> Node: ...
+    def slice(self, x: Node, start: int, size: int) -> Node: ...
+    def gather(self, x: Node, index: np.ndarray) -> Node: ...
+    def concat(self, pieces: Sequence[Node]) -> Node: ...
+    def scatter(self, x: Node, index: np.ndarray, size: int) -> Node: ...
+    def sum(self, x: Node) -> Node: ...
+    def take(self, x: Node, index: Node) -> Node: ...
+    def put(self, x: Node, index: Node, size: int) -> Node: ...
+    def remake(self, node: Node, args: Sequence[Node]) -> Node: ...
+    def substitute(self, roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]: ...
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`count` evaluations at once. `stacked` has the values of the nodes that vary among them."""
+
+    f: Build
+    count: int
+    stacked: dict[Node, Node]
+
+    def stack(self, node: Node) -> Node:
+        if node in self.stacked:
+            return self.stacked[node]
+        return self.f.gather(node, np.tile(np.arange(node.size), self.count))
+
+    def spread(self, node: Node, size: int) -> Node:
+        """`stack`, with a scalar repeated to `size` elements in each member."""
+        if node.size == size:
+            return self.stack(node)
+        return self.f.gather(self.stack(node), self.positions(np.zeros(size, int), 1))
+
+    def positions(self, index: np.ndarray, stride: int) -> np.ndarray:
+        """`index` for each member in turn, where the members lie `stride` elements apart."""
+        return (np.arange(self.count)[:, None] * stride + index).reshape(-1)
+
+
+def _hashable(attribute: Any) -> Hashable:
+    if not isinstance(attribute, np.ndarray):
+        return attribute  # type: ignore[no-any-return]
+    return (attribute.shape, attribute.tobytes()) if attribute.size <= 64 else ArrayKey(attribute)
 
 
 class ArrayKey:
@@ -149,18 +226,3 @@ def between(leaves: Iterable[Node], roots: Iterable[Node]) -> list[Node]:
             reached.add(node)
             found.append(node)
     return found
-
-
-def as_gather(node: Node) -> tuple[Node, np.ndarray]:
-    """Any node as `source[index]`, where the source is no view."""
-    if node.op == "gather":
-        return node.args[0], node.attr
-    if node.op == "slice":
-        return node.args[0], np.arange(node.attr, node.attr + node.size)
-    if node.op == "broadcast":
-        source, index = as_gather(node.args[0])
-        return source, np.broadcast_to(index, node.size)
-    return node, np.arange(node.size)
-
-
-VIEWS = frozenset({"gather", "slice", "broadcast"})

@@ -21,7 +21,7 @@ from pullback.bayes.model.tracing.missing import with_nan_filled
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
 from pullback.errors import InputError, nearest
 from pullback.ir.backends.dispatch import entry_address
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
@@ -92,12 +92,12 @@ class Density:
             raise InputError(f"expected an array of shape {wanted}, not {array.shape}")
         return array
 
-    def native(self) -> Machine | MachineWithFallback:
+    def native(self) -> Interpreter | MachineWithFallback:
         """For one thread: `address` is `double f(void *context, double *x, double *gradient)`.
 
         It and `context` are valid for as long as the returned object lives.
         """
-        machine = Machine(self.program)
+        machine = Interpreter(self.program)
         return MachineWithFallback(machine, self._by_jax) if self._by_jax else machine
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.model import private_copy, trace_model
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.errors import InputError, nearest
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.lowering.values import Tensor
@@ -39,7 +39,7 @@ class _Outputs:
         self._by_jax = jax.jit(jax.vmap(traced.by_jax(self._others)))
 
     def __call__(self, xs: np.ndarray) -> dict[Key, np.ndarray]:
-        flat = Machine(self._program).run_rows(xs)[1]
+        flat = Interpreter(self._program).run_rows(xs)[1]
         ends = list(itertools.accumulate(node.size for node in self._native.values()))
         values = dict(zip(self._native, np.hsplit(flat, ends), strict=False))
         if self._others:

@@ -1,4 +1,4 @@
-"""The dispatch from one instruction to the next, and the native entry points around it."""
+"""The dispatch from one instruction to the next, and the native entry point around it."""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from pullback.display.progress import notify
-from pullback.ir.kernels.encoding import FLAG_SHIFT, WIDTH, WORDS, Header
+from pullback.ir.kernels.encoding import FLAG_SHIFT, WIDTH, WORDS, Header, LoopWord
 from pullback.ir.kernels.operands import Kernel, Operands
 from pullback.ir.kernels.table import KERNELS, OPCODES
 from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, Variable, loop, when, where
-from pullback.native.jit import cached_cfunc, cached_jit
+from pullback.native.jit import cached_cfunc
 
 _BYTES = 8 * WORDS
 
@@ -46,11 +46,23 @@ def _handlers(context: Any, module: Any) -> Any:
         builder.ret_void()
         return function
 
-    def end(instruction: Value, loop_pass: Value, first: Value) -> tuple[Value, Value, Value]:
-        with when(loop_pass + 1 < Pointer(instruction, WORD)[1], likely=True):
-            _jump(table, (first, loop_pass + 1, first), "musttail")
-            instruction.builder.ret_void()
-        return instruction + _BYTES, loop_pass.constant(0), first
+    def opening(row: Value, outer_pass: Value, outer_first: Value) -> tuple[Value, Value, Value]:
+        words = Pointer(row, WORD)
+        words[LoopWord.OUTER_PASS], words[LoopWord.OUTER_FIRST] = outer_pass, outer_first
+        return row + _BYTES, row.constant(0), row + _BYTES
+
+    def opening_to_test(row: Value, *outer: Value) -> tuple[Value, Value, Value]:
+        return row + Pointer(row, WORD)[LoopWord.ROWS] * _BYTES, *opening(row, *outer)[1:]
+
+    def closing(goes_on: Callable[[Value, Value], Value]) -> _Handler:
+        def handler(row: Value, loop_pass: Value, first: Value) -> tuple[Value, Value, Value]:
+            with when(goes_on(loop_pass, Pointer(row, WORD)[LoopWord.LIMIT]), likely=True):
+                _jump(table, (first, loop_pass + 1, first), "musttail")
+                row.builder.ret_void()
+            words = Pointer(first - _BYTES, WORD)
+            return row + _BYTES, words[LoopWord.OUTER_PASS], words[LoopWord.OUTER_FIRST]
+
+        return handler
 
     def running(kernel: Kernel) -> _Handler:
         def handler(instruction: Value, loop_pass: Value, first: Value) -> Any:
@@ -61,8 +73,10 @@ def _handlers(context: Any, module: Any) -> Any:
 
     handlers: dict[str, _Handler] = {
         "stop": lambda *_: None,
-        "loop": lambda instruction, zero, _: (instruction + _BYTES, zero, instruction + _BYTES),
-        "end": end,
+        "loop": opening,
+        "end": closing(lambda loop_pass, passes: loop_pass + 1 < passes),
+        "while": opening_to_test,
+        "end_while": closing(lambda _, condition: ~Pointer(condition)[0].equals(0.0)),
         **{name: running(kernel) for name, kernel in KERNELS.items()},
     }
     table.initializer = ir.Constant(kind, [define(name, handlers[name]) for name in OPCODES])
@@ -119,43 +133,5 @@ def _compiled_entry() -> Any:
 
 
 def entry_address() -> int:
-    """The address of `double f(void *header, double *x, double *out)`, which runs a program.
-
-    It returns the program's value. That is -inf for a NaN or an input that is not finite, and
-    the output is then zeros.
-    """
+    """The address of the `Executable` function whose context is a `Header`."""
     return int(_compiled_entry().address)
-
-
-@intrinsic
-def _call_intrinsic(typing_context: Any, address: Any, header: Any, x: Any, out: Any) -> Any:
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(DOUBLE, [WORD] * 3)
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
-
-    return types.float64(types.int64, types.int64, types.int64, types.int64), write
-
-
-_call: Any = _call_intrinsic  # Numba supplies the first argument
-
-
-@cached_jit(nogil=True)
-def _run_once(address: int, header: int, x: int, out: int) -> Any:
-    return _call(address, header, x, out)
-
-
-def bound_call(header: int, x: np.ndarray, out: np.ndarray) -> Callable[[], float]:
-    """One run on fixed buffers. Numba's dispatch by type would cost more than a small model."""
-    compiled = _run_once.compile((types.int64,) * 4)
-    return functools.partial(compiled, entry_address(), header, x.ctypes.data, out.ctypes.data)
-
-
-@cached_jit(nogil=True)
-def run_rows(address: int, header: int, xs: Any, outs: Any, count: int) -> Any:
-    """Run on `count` rows of `xs`, going round as often as needed. Returns the values' sum."""
-    total, row = 0.0, 0
-    for _ in range(count):
-        x, out = xs.ctypes.data + row * xs.strides[0], outs.ctypes.data + row * outs.strides[0]
-        total += _call(address, header, np.int64(x), np.int64(out))
-        row = row + 1 if row + 1 < len(xs) else 0
-    return total

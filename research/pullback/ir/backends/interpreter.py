@@ -1,87 +1,85 @@
-"""A program made runnable: its code at real addresses, and an arena of its own."""
+"""The back end that compiles nothing: a program's rows at real addresses, for `dispatch.py`."""
 
-import copy
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
 from pullback.ir.backends import dispatch
-from pullback.ir.codegen.instructions import Place
+from pullback.ir.backends.executable import Executable
+from pullback.ir.codegen.instructions import Body, Instruction, Place, Region
 from pullback.ir.codegen.layout import aligned_zeros
-from pullback.ir.codegen.program import CONTROL, Program
-from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WORDS, Header
+from pullback.ir.codegen.program import Program
+from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WORDS, Control, Header
 from pullback.ir.kernels.table import OPCODES
 
 
-class Machine:
-    """Owns one arena, so one thread at a time may use it. It allocates nothing while it runs.
+class Interpreter(Executable):
+    def __init__(
+        self, program: Program, body: Body | None = None, arena: np.ndarray | None = None
+    ) -> None:
+        self._arena = aligned_zeros(program.arena_cells) if arena is None else arena
+        homes = self._arena.ctypes.data, program.constants.ctypes.data
 
-    `address` is a C function `double f(void *context, double *x, double *out)`.
-    """
+        def address(place: Place) -> int:
+            return int(homes[place.slot.data is not None] + 8 * program.cell(place))
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.address = dispatch.entry_address()
-        self._arena = aligned_zeros(program.arena_cells)
-        self._code = self._encode()
+        self._code = encode(program.body if body is None else body, address)
         self._header = np.zeros(len(Header), np.int64)
         self._header[Header.CODE] = self._code.ctypes.data
-        self._header[Header.INPUT] = self._address(program.input)
+        self._header[Header.INPUT] = address(program.input)
         self._header[Header.INPUT_SIZE] = program.input_size
-        self._header[Header.OUTPUT] = self._address(program.output)
+        self._header[Header.OUTPUT] = address(program.output)
         self._header[Header.OUTPUT_SIZE] = program.output_size
-        self._header[Header.VALUE] = self._address(program.value)
-        self.context = self._header.ctypes.data
-        self._x, self._out = np.zeros(program.input_size), np.zeros(program.output_size)
-        self._run = dispatch.bound_call(self.context, self._x, self._out)
+        self._header[Header.VALUE] = address(program.value)
+        super().__init__(program, dispatch.entry_address(), self._header.ctypes.data)
 
-    def _address(self, place: Place) -> int:
-        home = self._arena if place.slot.data is None else self.program.constants
-        return int(home.ctypes.data + 8 * self.program.cell(place))
-
-    def _encode(self) -> np.ndarray:
-        count = len(self.program.instructions) + 1  # the last row of zeros is STOP
-        code = aligned_zeros(count * WORDS)[: count * WORDS].view(np.int64).reshape(count, WORDS)
-        homes = self._arena.ctypes.data, self.program.constants.ctypes.data
-        for row, instruction in zip(code, self.program.instructions, strict=False):
-            words = [OPCODES[instruction.kernel], instruction.length] + [0] * 2 * OPERANDS
-            for position, operand in enumerate(instruction.operands):
-                if isinstance(operand, int):
-                    words[2 + position] = operand
-                    continue
-                home = homes[operand.slot.data is not None]
-                words[0] |= operand.scalar << FLAG_SHIFT + position
-                words[2 + position] = home + 8 * self.program.cell(operand)
-                words[2 + OPERANDS + position] = 8 * operand.step
-            row[:] = words
-        return code
-
-    def part(self, chosen: Container[int], reads_input: bool = False) -> "Machine":
-        """A machine that runs only these instructions, on what this one's arena holds.
+    def part(self, chosen: Container[int], reads_input: bool = False) -> "Interpreter":
+        """Runs only the instructions with these numbers, on what this one's arena holds.
 
         It is for timing with `run_rows`, and shares the arena. Its output is not written.
         """
-        rows: list[int] = []
-        for number, instruction in enumerate(self.program.instructions):
-            if instruction.kernel == "end" and self.program.instructions[rows[-1]].kernel == "loop":
-                rows.pop()
-            elif number in chosen or instruction.kernel in CONTROL:
-                rows.append(number)
-        part = copy.copy(self)
-        part._code, part._header = self._code[[*rows, -1]], self._header.copy()
-        part._header[Header.CODE] = part._code.ctypes.data
+        kept = {each for number, each in enumerate(self.program.instructions) if number in chosen}
+        part = Interpreter(self.program, _only(self.program.body, kept), self._arena)
         part._header[Header.INPUT_SIZE] *= reads_input
         part._header[Header.OUTPUT_SIZE] = 0
-        part.context = part._header.ctypes.data
         return part
 
-    def run(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """The value and the output. The caller checks that `x` has the input's shape."""
-        self._x[...] = x
-        return self._run(), self._out.copy()
 
-    def run_rows(self, xs: np.ndarray, count: int | None = None) -> tuple[float, np.ndarray]:
-        """The sum of the values, and the outputs, going round the rows `count` times in all."""
-        outs = np.empty((len(xs), self.program.output_size))
-        count = len(xs) if count is None else count
-        return dispatch.run_rows(self.address, self.context, xs, outs, count), outs
+def _only(body: Body, kept: Container[Instruction]) -> Body:
+    items: list[Instruction | Region] = []
+    for item in body:
+        if isinstance(item, Instruction):
+            items += [item] if item in kept else []
+        elif inner := _only(item.body, kept):
+            # Without all of its body, a loop on a condition might never end.
+            items.append(item if item.condition else Region(inner, item.origin, item.passes))
+    return items
+
+
+def encode(body: Body, address: Callable[[Place], int]) -> np.ndarray:
+    """The rows that `kernels.encoding` describes, and then a STOP."""
+    rows = [*_rows(body, address), [Control.STOP]]
+    code = aligned_zeros(len(rows) * WORDS)[: len(rows) * WORDS].view(np.int64).reshape(-1, WORDS)
+    for row, words in zip(code, rows, strict=True):
+        row[: len(words)] = words
+    return code
+
+
+def _rows(body: Body, address: Callable[[Place], int]) -> Iterator[list[int]]:
+    for item in body:
+        if isinstance(item, Region):
+            inner = list(_rows(item.body, address))
+            limit = address(item.condition) if item.condition else item.passes
+            yield [Control.WHILE if item.condition else Control.LOOP, limit, len(inner) + 1]
+            yield from inner
+            yield [Control.END_WHILE if item.condition else Control.END, limit]
+            continue
+        words = [OPCODES[item.kernel], item.length] + [0] * 2 * OPERANDS
+        for position, operand in enumerate(item.operands):
+            if isinstance(operand, int):
+                words[2 + position] = operand
+            else:
+                words[0] |= operand.scalar << FLAG_SHIFT + position
+                words[2 + position] = address(operand)
+                words[2 + OPERANDS + position] = 8 * operand.step
+        yield words

@@ -8,7 +8,8 @@ forward and backward work meet in one loop and the data are read once.
 import itertools
 from collections import defaultdict
 
-from pullback.ir.codegen.steps import Rows, Step, holder
+from pullback.ir.calls import Rows
+from pullback.ir.codegen.steps import Step, holder
 from pullback.ir.graph import Node
 
 BLOCK = 512

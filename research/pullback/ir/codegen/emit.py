@@ -2,23 +2,32 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
+from pullback.ir.calls import Rows, Table, Whole
 from pullback.ir.codegen import blocks
-from pullback.ir.codegen.instructions import Instruction, Place, Slot
+from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.selection import ZERO, as_recurrence, select
-from pullback.ir.codegen.steps import Operand, Rows, Step, Table, Whole, holder
-from pullback.ir.graph import ArrayKey, Loop, Node, Origin, Stage
+from pullback.ir.codegen.steps import Operand, Step, holder
+from pullback.ir.graph import ArrayKey, Node, Origin, Stage, order
+from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.table import SCALAR, SUMS
+from pullback.ir.operations.leaves import Param
+from pullback.ir.operations.views import Slice, parts_of
 from pullback.ir.passes import Passes
+from pullback.ir.transforms.loops import Loop, Scan
+from pullback.ir.transforms.while_loop import While
 
 
 class Emitter:
-    """Collects `instructions`. `place` says where a root was left."""
+    """Collects a program's `body`. `place` says where a root was left."""
 
     def __init__(self, input_size: int, passes: Passes) -> None:
-        self.instructions: list[Instruction] = []
+        self.body: list[Instruction | Region] = []
         self.input = Slot.for_vector(input_size)
         self._passes = passes
         self._places: dict[Node, Place] = {}
@@ -37,10 +46,10 @@ class Emitter:
                 self._in_blocks(group, reads)
 
     def place(self, node: Node) -> Place:
-        if node.op == "slice":
-            return self.place(node.args[0]).moved(node.attr)
-        if node.op == "param":
-            return Place(self.input, node.attr)
+        if isinstance(node.operation, Slice):
+            return self.place(node.args[0]).moved(node.operation.start)
+        if isinstance(node.operation, Param):
+            return Place(self.input, node.operation.offset)
         if node not in self._places:
             if node.op == "const":
                 self._places[node] = Place(Slot(node.size, node.value))
@@ -55,28 +64,37 @@ class Emitter:
         return Place(place.slot, place.cell, place.step, scalar=node.size == 1)
 
     def _add(self, kernel: str, length: int, origin: Origin, *operands: Place | int) -> None:
-        self.instructions.append(Instruction(kernel, length, operands, origin))
+        self.body.append(Instruction(kernel, length, operands, origin))
+
+    @contextmanager
+    def _region(
+        self, origin: Origin, passes: int, condition: Place | None = None
+    ) -> Iterator[None]:
+        outer, self.body = self.body, []
+        yield
+        outer.append(Region(self.body, origin, passes, condition))
+        self.body = outer
 
     def _copy(self, target: Place, node: Node, origin: Origin) -> None:
         if (source := self._rows(node)) != dataclasses.replace(target, scalar=source.scalar):
-            self._add("copy" + SCALAR * (node.size == 1), node.size, origin, target, source)
+            self._add(_copy_kernel(node), node.size, origin, target, source)
 
     def _claim(self, steps: Sequence[Step]) -> None:
         """Let a part of a concatenation be computed where it belongs, if it overruns no other."""
         computed = {step.node for step in steps if step.kernel not in ("concat", "fill")}
         for node in (step.node for step in steps if step.kernel == "concat"):
-            for part, start in zip(node.args, node.attr, strict=False):
+            for part, start in parts_of(node):
                 fits = (part.size == 1 and part.op != "matvec") or start + part.size == node.size
                 if fits and part in computed and part not in self._places:
-                    self._places[part] = self.place(node).moved(int(start))
+                    self._places[part] = self.place(node).moved(start)
 
     def _whole(self, step: Step) -> None:
         node, out = step.node, self.place(step.node)
         if step.kernel == "concat":
-            for part, start in zip(node.args, node.attr, strict=False):
-                self._copy(out.moved(int(start)), part, node.origin)
-        elif step.kernel == "scan":
-            self._scan(node, node.attr)
+            for part, start in parts_of(node):
+                self._copy(out.moved(start), part, node.origin)
+        elif isinstance(node.operation, Loop):
+            self._loop(node, node.operation)
         else:
             operands = [self._operand(operand) for operand in step.operands]
             if step.kernel in SUMS:
@@ -107,7 +125,7 @@ class Emitter:
     def _table(self, table: Table, block: int) -> Place:
         key = (ArrayKey(table.source), table.encode, block)
         if key not in self._tables:
-            data = table.in_blocks(block)
+            data = _in_rows(table, block)
             self._tables[key] = Place(Slot(data.nbytes // 8, data), step=data.strides[0] // 8)
         place = self._tables[key]
         return place if block < len(table.source) else Place(place.slot)
@@ -120,9 +138,8 @@ class Emitter:
         local = [s.node for s in group if s.initial is None and inner[s.node] == reads[s.node]]
         for step in group:
             self._initialise(step)
-        self._add("loop", passes, group[0].node.origin)
-        self._one_block(group, local, blocks.BLOCK, None)
-        self._add("end", passes, group[0].node.origin)
+        with self._region(group[0].node.origin, passes):
+            self._one_block(group, local, blocks.BLOCK, None)
         if rest:
             self._one_block(group, local, rest, passes)
 
@@ -147,8 +164,29 @@ class Emitter:
             operands = [*map(resolve, step.operands), *([out] if step.kernel in SUMS else [])]
             self._add(step.kernel, rows, step.node.origin, out, *operands)
 
-    def _scan(self, node: Node, loop: Loop) -> None:
-        outer, history, targets = dict(zip(loop.placeholders, node.args, strict=True)), 0, []
+    def _loop(self, node: Node, loop: Loop) -> None:
+        outer = dict(zip(loop.placeholders, node.args, strict=True))
+        steps = select(loop.results, self._passes.fuse, lambda rows: False)
+        if isinstance(loop, Scan):
+            self._scan(node, loop, outer, steps)
+        else:
+            assert isinstance(loop, While)
+            self._while(node, loop, outer, steps)
+        for inner in order(loop.results):  # another node may have the same body
+            if inner.op != "const":
+                self._places.pop(inner, None)
+
+    def _standing(self, node: Node, origin: Origin) -> Place:
+        """A place that an inner loop can read: one that does not move with the loop around it."""
+        return self._copied(node, origin) if self.place(node).step else self.place(node)
+
+    def _copied(self, node: Node, origin: Origin) -> Place:
+        place = Place(Slot(1) if node.size == 1 else Slot.for_vector(node.size))
+        self._copy(place, node, origin)
+        return place
+
+    def _scan(self, node: Node, loop: Scan, outer: dict[Node, Node], steps: list[Step]) -> None:
+        history, targets = 0, []
         sign = -1 if loop.reverse else 1
         for carry in loop.carries:
             start = self.place(node).moved(history + loop.reverse * loop.length * carry.size)
@@ -158,10 +196,11 @@ class Emitter:
             history += (loop.length + 1) * carry.size
         for row in loop.rows:
             first = loop.reverse * (loop.length - 1) * row.size
-            self._places[row] = self.place(outer[row]).moved(first, sign * row.size)
-        self._places |= {shared: self.place(outer[shared]) for shared in loop.shared}
+            self._places[row] = self._standing(outer[row], node.origin).moved(
+                first, sign * row.size
+            )
+        self._places |= {s: self._standing(outer[s], node.origin) for s in loop.shared}
 
-        steps = select(loop.updates, self._passes.fuse, lambda rows: False)
         direct = {
             step.node for step in steps if step.kernel.endswith(SCALAR) or step.kernel in SUMS
         }
@@ -174,9 +213,43 @@ class Emitter:
             self._add("recurrence", loop.length, node.origin, targets[0], *operands)
             return
         self._claim(steps)
-        self._add("loop", loop.length, node.origin)
-        for step in steps:
-            self._whole(step)
-        for update, target in zip(loop.updates, targets, strict=True):
-            self._copy(target, update, node.origin)
-        self._add("end", loop.length, node.origin)
+        with self._region(node.origin, loop.length):
+            for step in steps:
+                self._whole(step)
+            for update, target in zip(loop.updates, targets, strict=True):
+                self._copy(target, update, node.origin)
+
+    def _while(self, node: Node, loop: While, outer: dict[Node, Node], steps: list[Step]) -> None:
+        place, origin = self.place(node), node.origin
+        for carry in loop.carries:
+            self._copy(place, outer[carry], origin)
+            self._places[carry], place = place, place.moved(carry.size)
+        self._places |= {s: self._standing(outer[s], origin) for s in loop.shared}
+        self._claim(steps)
+        with self._region(origin, 1, self._places[loop.carries[0]]):
+            for step in steps:
+                self._whole(step)
+            # The carries are overwritten in place, so one that is passed on is saved first.
+            changed = [
+                (c, u) for c, u in zip(loop.carries, loop.updates, strict=True) if u is not c
+            ]
+            saved = {u: self._copied(u, origin) for _, u in changed if holder(Rows(u)) in outer}
+            for carry, update in changed:
+                source = saved.get(update) or self._rows(update)
+                self._add(_copy_kernel(carry), carry.size, origin, self._places[carry], source)
+
+
+def _copy_kernel(node: Node) -> str:
+    return "copy" + SCALAR * (node.size == 1)
+
+
+def _in_rows(table: Table, block: int) -> np.ndarray:
+    """One row for each block, padded with zeros to whole vectors and to one length."""
+    starts = range(0, len(table.source), block)
+    pieces = [table.encode(table.source[start : start + block]) for start in starts]
+    longest = max(map(len, pieces))
+    rows = np.zeros((len(pieces), longest + -longest % WIDTH), pieces[0].dtype)
+    for row in rows[::-1]:
+        row[: len(pieces[-1])] = pieces[-1]
+        del pieces[-1]
+    return rows

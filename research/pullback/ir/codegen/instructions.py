@@ -1,5 +1,6 @@
-"""Instructions whose operands are places in slots, before the slots have addresses."""
+"""A tree of regions and instructions. Their operands are places in slots that have no address."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +24,7 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A cell of a slot, which moves by `step` cells in each pass of a loop."""
+    """A cell of a slot, which moves by `step` cells in each pass of the innermost loop."""
 
     slot: Slot
     cell: int = 0
@@ -34,11 +35,44 @@ class Place:
         return Place(self.slot, self.cell + cells, self.step + step, self.scalar)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Instruction:
-    """The result's place comes first. `loop` and `end` bracket a loop of `length` passes."""
+    """The result's place comes first."""
 
     kernel: str
     length: int
     operands: tuple[Place | int, ...]
     origin: Origin
+
+    @property
+    def places(self) -> list[Place]:
+        return [operand for operand in self.operands if isinstance(operand, Place)]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A loop. It runs `body` `passes` times or, with a `condition`, while that cell is not zero."""
+
+    body: Sequence["Instruction | Region"]
+    origin: Origin
+    passes: int = 1
+    condition: Place | None = None
+
+
+Body = Sequence[Instruction | Region]
+
+
+def walk(body: Body, passes: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction, and how often it runs. A loop on a condition counts as one pass."""
+    for item in body:
+        if isinstance(item, Region):
+            yield from walk(item.body, passes * item.passes)
+        else:
+            yield item, passes
+
+
+def regions(body: Body) -> Iterator[Region]:
+    for item in body:
+        if isinstance(item, Region):
+            yield item
+            yield from regions(item.body)

@@ -1,24 +1,23 @@
-"""A finished program: instructions, constants and the layout of the arena that it runs in."""
+"""A finished program: a tree of instructions, its constants, and the layout of its arena."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.ir.codegen import layout
 from pullback.ir.codegen.emit import Emitter
-from pullback.ir.codegen.instructions import Instruction, Place, Slot
+from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
 from pullback.ir.graph import Node
 from pullback.ir.passes import Passes
-
-CONTROL = ("loop", "end")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """Maps `input_size` numbers to a value and `output_size` numbers. Printing lists it."""
 
-    instructions: Sequence[Instruction]
+    body: Body
     input: Place
     input_size: int
     output: Place
@@ -33,14 +32,13 @@ class Program:
         """The place's first cell, in `constants` if its slot has data and else in the arena."""
         return self.starts[place.slot] + place.cell
 
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [instruction for instruction, _ in walk(self.body)]
+
     def passes(self) -> list[int]:
         """How often each instruction runs in one evaluation."""
-        counts, current = [], 1
-        for instruction in self.instructions:
-            current = instruction.length if instruction.kernel == "loop" else current
-            counts.append(current)
-            current = 1 if instruction.kernel == "end" else current
-        return counts
+        return [passes for _, passes in walk(self.body)]
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.instructions)} instructions, {self.arena_cells} arena cells>"
@@ -50,19 +48,28 @@ class Program:
             "a: arena cell; c: constant cell; +n: moves by n cells in each pass; [n]: length",
             f"input      {self._name(self.input)}[{self.input_size}]",
         ]
-        indent = ""
-        for number, each in enumerate(self.instructions):
-            indent = "" if each.kernel == "end" else indent
-            text = f"loop {each.length}" if each.kernel == "loop" else each.kernel
-            if each.kernel not in CONTROL:
-                result, *operands = map(self._name, each.operands)
-                text = f"{result} = {each.kernel}[{each.length}] {', '.join(operands)}"
-            about = filter(None, (each.origin.stage.value, each.origin.site, each.origin.locate()))
-            lines.append(f"{number:>5}  {indent + text:<66} ; {', '.join(about)}")
-            indent = "  " if each.kernel == "loop" else indent
+        lines += self._listing(self.body, itertools.count(), "")
         lines.append(f"objective  {self._name(self.value)}")
         lines.append(f"gradient   {self._name(self.output)}[{self.output_size}]")
         return "\n".join([*lines, *(f"guard      {guard}" for guard in self.guards)])
+
+    def _listing(self, body: Body, numbers: Iterator[int], indent: str) -> Iterator[str]:
+        for item in body:
+            if isinstance(item, Instruction):
+                result, *operands = map(self._name, item.operands)
+                number, text = str(next(numbers)), f"{item.kernel}[{item.length}]"
+                text = f"{result} = {text} {', '.join(operands)}"
+            else:
+                number = ""
+                text = (
+                    f"while {self._name(item.condition)}"
+                    if item.condition
+                    else f"loop {item.passes}"
+                )
+            about = filter(None, (item.origin.stage.value, item.origin.site, item.origin.locate()))
+            yield f"{number:>5}  {indent + text:<66} ; {', '.join(about)}"
+            if isinstance(item, Region):
+                yield from self._listing(item.body, numbers, indent + "  ")
 
     def _name(self, operand: Place | int) -> str:
         if isinstance(operand, int):
@@ -86,15 +93,15 @@ def build_program(
     """`also` is computed though nothing reads it. `guards` describe what `value` checks."""
     emitter = Emitter(input_size, passes)
     emitter.run([value, output, *also])
-    instructions = emitter.instructions
+    body = emitter.body
     source, target, result = Place(emitter.input), emitter.place(output), emitter.place(value)
     kept = [source.slot, target.slot, result.slot]
-    pooled, constants = layout.pool(instructions, kept)
-    starts, cells = layout.arena(instructions, kept, passes.reuse_slots)
+    pooled, constants = layout.pool(body, kept)
+    starts, cells = layout.arena(body, kept, passes.reuse_slots)
     for slot in pooled:  # the pool's copy is the only one worth keeping
         slot.data = constants[pooled[slot] :][: slot.cells]
     return Program(
-        instructions,
+        body,
         source,
         input_size,
         target,

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pullback.ir.codegen.steps import Operand, Rows, Step, Table, Whole, holder
-from pullback.ir.graph import Loop, Node, Origin, order
+from pullback.ir.calls import Rows, Whole
+from pullback.ir.codegen.steps import Operand, Step, holder
+from pullback.ir.graph import Node, Origin, order
 from pullback.ir.kernels.patterns import FUSED, PLAIN, Expression, Pattern
 from pullback.ir.kernels.table import SCALAR
-from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
-from pullback.ir.operations.index_plans import panels, plan_gather, plan_scatter
+from pullback.ir.operations.functions import COMMUTATIVE
+from pullback.ir.operations.leaves import LEAVES, Const
+from pullback.ir.transforms.loops import Scan
 
-ZERO, _ONE = (Node("const", (), 1, None, Origin(), np.array([value])) for value in (0.0, 1.0))
-
-_LEAVES = frozenset({"const", "param", "placeholder"})
+ZERO, _ONE = (Node(Const(1, x), Const.name, (), 1, Origin(), x) for x in np.array([[0.0], [1.0]]))
 
 _PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
 for _pattern in sorted(FUSED + PLAIN, key=lambda pattern: -len(pattern.operations)):
@@ -29,17 +29,17 @@ def select(roots: Sequence[Node], fuse: bool, in_blocks: Callable[[int], bool]) 
     uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
     selector = _Selector(uses, fuse, in_blocks)
     for node in nodes:
-        if node.op not in _LEAVES and node.op != "slice":
+        if node.op not in LEAVES and node.op != "slice":
             selector.choose(node)
     needed, steps = {holder(Whole(root)) for root in roots}, []
     for node in reversed(nodes):
-        if node in needed and node.op not in _LEAVES:
+        if node in needed and node.op not in LEAVES:
             steps.append(selector.best[node])
             needed.update(map(holder, steps[-1].reads))
     return steps[::-1]
 
 
-def as_recurrence(loop: Loop, body: Sequence[Step]) -> tuple[Node, Node] | None:
+def as_recurrence(loop: Scan, body: Sequence[Step]) -> tuple[Node, Node] | None:
     """a and b, if the whole of a loop is x = x * a + b on one number."""
     if len(loop.carries) == 1 and [step.kernel for step in body] == ["mul_add" + SCALAR]:
         *factors, addend = (read.node for read in body[0].reads)
@@ -74,50 +74,12 @@ class _Selector:
                 elif inner.op == "sum" and self._absorbs(node, inner):
                     scaled = [*step.operands[:-1], Rows(other)]
                     yield dataclasses.replace(step, node=node, operands=scaled)
-        if node.op in OPERATIONS or node.op == "sum":
+        call = node.operation.instruction(node)
+        if call.kernel in _PATTERNS:
             yield from self._by_pattern(node)
         else:
-            yield self._step(node)
-
-    def _step(self, node: Node) -> Step:
-        op, attr, x, size = node.op, node.attr, node.args[0], node.size
-        whole: list[Operand] = [Whole(arg) for arg in node.args]
-        match op:
-            case "broadcast":
-                return Step("fill", node, size, [Rows(x)])
-            case "concat":
-                return Step(op, node, size, [Rows(part) for part in node.args])
-            case "gather":
-                kernel, operands = plan_gather(x, attr)
-                return Step(kernel, node, size, operands, divisible=kernel != "tile")
-            case "scatter" | "vecmat":
-                if op == "scatter":
-                    kernel, operands = plan_scatter(x, attr)
-                else:
-                    kernel, operands = op, [Rows(x), Table(attr, panels), size]
-                if x.op == "broadcast":  # these kernels cannot take one number for all rows
-                    operands[0] = Whole(x)
-                divisible = kernel != "sum_tiles" and x.op != "broadcast"
-                return Step(kernel, node, x.size, operands, ZERO, divisible)
-            case "matvec":
-                return Step(op, node, size, [*whole, Table(attr, panels), x.size], divisible=True)
-            case "matmul":
-                return Step(op, node, size // (attr[0] * attr[2]), [*whole, *attr])
-            case "take":
-                return Step(op, node, size, [*whole, x.size])
-            case "put":
-                return Step(op, node, x.size, [*whole, size], ZERO)
-            case "cumsum":
-                return Step(op, node, size, [*whole, *map(int, attr)])
-            case "row_max":
-                return Step(op, node, size, [*whole, attr])
-            case "cholesky":
-                return Step(op, node, size // attr**2, [*whole, attr])
-            case "solve":
-                return Step(op, node, x.size // attr[0] ** 2, [*whole, *map(int, attr)])
-            case "scan":
-                return Step(op, node, attr.length, whole)
-        raise ValueError(f"{op} has no kernel")
+            initial = ZERO if call.accumulates else None
+            yield Step(call.kernel, node, call.length, call.operands, initial, call.divisible)
 
     def _by_pattern(self, node: Node) -> Iterator[Step]:
         for pattern in _PATTERNS[node.op]:
@@ -146,7 +108,7 @@ class _Selector:
         op, parts = expression
         if op == "gather":
             if self.best[node].kernel == "gather":
-                yield self.best[node].operands
+                yield list(self.best[node].operands)
             return
         swaps = op in COMMUTATIVE and not all(isinstance(part, str) for part in parts)
         for args in (node.args, node.args[::-1]) if swaps else (node.args,):

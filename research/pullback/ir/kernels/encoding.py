@@ -1,11 +1,14 @@
-"""How a program lies in memory. The linker writes this form and the dispatch loop reads it.
+"""How a program lies in memory. The interpreter writes this form and the dispatch loop reads it.
 
 An instruction is `WORDS` 64-bit words:
 
     opcode + (scalar flags << 16), length, OPERANDS values, OPERANDS steps
 
-An operand is an address or a plain integer; the destination comes first. In pass t of a loop it
-means `value + t * step`. Flag i says that operand i is one number, to be used in every lane.
+An operand is an address or a plain integer; the destination comes first. In pass t of the
+innermost loop it means `value + t * step`. Flag i says that operand i is one number, to be used in
+every lane.
+
+A loop is its body between two rows of `Control`, whose words `LoopWord` names.
 
 Kernels work in whole vectors of `WIDTH` doubles. They may read past the end of an operand and,
 unless they say otherwise, write past the end of their result, so every slot is padded.
@@ -36,3 +39,12 @@ class Control(IntEnum):
     STOP = 0
     LOOP = 1
     END = 2
+    WHILE = 3
+    END_WHILE = 4
+
+
+class LoopWord(IntEnum):
+    LIMIT = 1  # the number of passes, or the address of the condition
+    ROWS = 2  # from the opening row to the closing one
+    OUTER_PASS = 3  # where the opening row keeps the state of the loop around it
+    OUTER_FIRST = 4

@@ -15,6 +15,7 @@ from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_colum
 from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.transforms import loops
+from pullback.ir.transforms.batch import batch
 
 # Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
 Call = Callable[[Any, Sequence[Value], bool], list[Value]]
@@ -192,7 +193,7 @@ def _as_loop(
     def stack(output: Value) -> Value:
         if not isinstance(output, Tensor):
             return _opaque(output, "scan")
-        parts = loops.batch(f, pieces(output.node, output.node.size), rows, length)
+        parts = batch(f, pieces(output.node, output.node.size), rows, length)
         return Tensor(from_columns(f, parts) if parts else output.node, (), output.bounds)
 
     return finals, [stack(output) for output in outputs]

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.build import Builder, IndexOutOfRange, check_range
+from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.rules import Accepts, any_value, named, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import broadcast_to, columns, elementwise
 from pullback.ir.lowering.values import Filled, Shape, Tensor, Unsupported
+from pullback.ir.operations.elementwise import IndexOutOfRange, check_range
 
 _SHARED = {
     "mode": named("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),

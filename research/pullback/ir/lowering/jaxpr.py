@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from pullback.errors import InputError
-from pullback.ir.build import Builder, IndexOutOfRange
+from pullback.ir.build import Builder
 from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering import (  # noqa: F401 (importing a module registers its rules)
@@ -40,6 +40,7 @@ from pullback.ir.lowering.values import (
     from_array,
     to_array,
 )
+from pullback.ir.operations.elementwise import IndexOutOfRange
 
 MAX_ELEMENTS = 2**27
 

@@ -12,6 +12,8 @@ from pullback.ir.lowering.reductions import row_sums
 from pullback.ir.lowering.rules import any_value, result_shape, rule
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns, move, transpose
 from pullback.ir.lowering.values import Tensor
+from pullback.ir.operations.products import Matmul
+from pullback.ir.operations.triangular import Cholesky, Solve
 
 
 @rule("dot_general", **any_value("dimension_numbers precision preferred_element_type"))
@@ -47,12 +49,12 @@ def product(f: Builder, a: Tensor, b: Tensor) -> Node:
             return f.concat([f.matvec(matrix, f.slice(a.node, i * k, k)) for i in range(m)])
         if n == 1:  # `matmul` would fill one lane
             return row_sums(f, times(a, Tensor(b.node, (batch, 1, k))).node, k)
-    return f.node("matmul", (a.node, b.node), batch * m * n, (m, k, n))
+    return f.apply(Matmul(m, k, n), a.node, b.node)
 
 
 @rule("cholesky")
 def _cholesky(f: Builder, eqn: Any, a: Tensor) -> Tensor:
-    return Tensor(f.node("cholesky", (a.node,), a.node.size, a.shape[-1]), a.shape)
+    return Tensor(f.apply(Cholesky(a.shape[-1]), a.node), a.shape)
 
 
 def _swap(f: Builder, x: Tensor) -> Tensor:
@@ -73,7 +75,7 @@ def _triangular_solve(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
     if n <= SHORT and matrix.size == n * n:
         solved = _substitute(f, matrix, columns(f, rows.node, n), transposed)
     else:
-        solved = f.node("solve", (matrix, rows.node), rows.node.size, (n, count, transposed))
+        solved = f.apply(Solve(n, count, transposed), matrix, rows.node)
     result = Tensor(solved, rows.shape)
     return _swap(f, result) if left and not is_vector else result
 

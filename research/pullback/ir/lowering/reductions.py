@@ -20,6 +20,7 @@ from pullback.ir.lowering.tensors import (
     transpose,
 )
 from pullback.ir.lowering.values import Tensor, Unsupported
+from pullback.ir.operations.sums import Cumsum, RowMax
 
 _OPERATION = {"sum": "add", "prod": "mul"}
 _NEUTRAL = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf, "and": 1, "or": 0}
@@ -82,7 +83,7 @@ def _reduced(f: Builder, kind: str, rows: Node, width: int) -> Node:
     if kind == "and":
         return f("eq", row_sums(f, f("not", rows), width), 0.0)
     if kind == "max":
-        return f.node("row_max", (rows,), rows.size // width, width)
+        return f.apply(RowMax(width), rows)
     return f("neg", _reduced(f, "max", f("neg", rows), width))
 
 
@@ -108,7 +109,7 @@ def _running(f: Builder, eqn: Any, x: Tensor) -> Tensor:
             parts[i] = combine(parts[i - 1], parts[i])
         rows = from_columns(f, parts[::step])
     elif kind == "sum":
-        rows = f.node("cumsum", (rows,), rows.size, (width, bool(reverse)))
+        rows = f.apply(Cumsum(width, bool(reverse)), rows)
     else:
         rows = _by_doubling(f, combine, rows, np.arange(rows.size).reshape(-1, width)[:, ::step])
     axes = [*(other for other in range(len(x.shape)) if other != axis), axis]

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from pullback.ir.graph import VIEWS, Node
+from pullback.ir.graph import Node
 from pullback.ir.operations.functions import TRUTH_VALUED
+from pullback.ir.operations.products import Matvec, Vecmat
+from pullback.ir.operations.views import VIEWS
 
 _MOVES = VIEWS | {"concat", "detach"}
 _KEEPS_POSITIVE = _MOVES | {"add", "mul", "div", "sqrt", "square", "sum", "cumsum", "min"}
@@ -27,7 +29,7 @@ _NO_LARGER = _MOVES | {
 
 
 def annotate(node: Node) -> None:
-    op, args = node.op, node.args
+    operation, op, args = node.operation, node.op, node.args
     if node.value is not None and op != "broadcast":
         node.finite = bool(np.isfinite(node.value).all())
         node.positive = bool((node.value > 0).all())
@@ -41,7 +43,7 @@ def annotate(node: Node) -> None:
     total = (
         op in _TOTAL
         or (op in _TOTAL_ON_POSITIVES and args[-1].positive)
-        or (op in ("matvec", "vecmat") and bool(np.isfinite(node.attr).all()))
+        or (isinstance(operation, Matvec | Vecmat) and bool(np.isfinite(operation.matrix).all()))
     )
     node.finite = op in TRUTH_VALUED or (total and all(arg.finite for arg in args))
     node.never_overflows = op in TRUTH_VALUED or (

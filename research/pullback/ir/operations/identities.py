@@ -5,25 +5,19 @@ commutative operation arrive with vectors before scalars and, among those, const
 No rule regroups additions, so none can cancel digits that the model as written keeps.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pullback.ir.graph import Node
-
-if TYPE_CHECKING:
-    from pullback.ir.build import Builder
+from pullback.ir.graph import Build, Node
 
 Rule = Callable[..., Node | None]
 RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
-def simplify(f: Builder, op: str, args: tuple[Node, ...]) -> Node | None:
+def simplify(f: Build, op: str, args: tuple[Node, ...]) -> Node | None:
     for rule in RULES.get(op, ()):
         if (replacement := rule(f, *args)) is not None:
             return replacement
@@ -56,13 +50,13 @@ def _moderate(value: np.ndarray | None) -> bool:
 
 
 @_rule("neg")
-def negation_is_a_factor(f: Builder, x: Node) -> Node | None:
+def negation_is_a_factor(f: Build, x: Node) -> Node | None:
     """-x = x * -1, exactly. Signs then travel with other factors."""
     return f("mul", x, -1.0)
 
 
 @_rule("add")
-def add_zero_or_negated(f: Builder, a: Node, b: Node) -> Node | None:
+def add_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     """a + 0 = a and a + -b = a - b, exactly but for the sign of zero."""
     if b.number == 0:
         return a
@@ -72,7 +66,7 @@ def add_zero_or_negated(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("sub")
-def subtract_zero_or_negated(f: Builder, a: Node, b: Node) -> Node | None:
+def subtract_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     """a - 0 = a, 0 - b = -b and a - -b = a + b, exactly but for the sign of zero."""
     if b.number == 0:
         return a
@@ -82,7 +76,7 @@ def subtract_zero_or_negated(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("add")
-def softplus(f: Builder, a: Node, b: Node) -> Node | None:
+def softplus(f: Build, a: Node, b: Node) -> Node | None:
     """max(x, 0) + log1p(exp(-|x|)) = softplus(x). At 0 the slope becomes the true 1/2."""
     for ramp, tail in ((a, b), (b, a)):
         if ramp.op == "max" and ramp.args[1].number == 0 and tail.op == "log1p":
@@ -94,7 +88,7 @@ def softplus(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("add")
-def log_sum_of_two(f: Builder, a: Node, b: Node) -> Node | None:
+def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
     """log(exp(x - m) + exp(y - m)) + m = logaddexp(x, y), for finite m."""
     for logarithm, shift in ((a, b), (b, a)):
         if logarithm.op == "log" and logarithm.args[0].op == "add":
@@ -106,7 +100,7 @@ def log_sum_of_two(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("mul")
-def trivial_product(f: Builder, a: Node, b: Node) -> Node | None:
+def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
     """a * 1 = a, a * a = square(a), and a * 0 = 0 for finite a."""
     if b.number == 1:
         return a
@@ -116,7 +110,7 @@ def trivial_product(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("mul")
-def merge_constants(f: Builder, a: Node, b: Node) -> Node | None:
+def merge_constants(f: Build, a: Node, b: Node) -> Node | None:
     """(x * c) * d = x * (c * d), within an ulp, where that makes no constant longer."""
     if a.op == "mul" and _moderate(b.value):
         for x, c in (a.args, a.args[::-1]):
@@ -126,7 +120,7 @@ def merge_constants(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("mul")
-def factors_move_out(f: Builder, a: Node, b: Node) -> Node | None:
+def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
     """(v * s) * t = v * (s * t) and (v * s) * w = (v * w) * s, within an ulp barring overflow."""
     for x, other in ((a, b), (b, a)):
         if x.value is None and x.size >= other.size and (split := _factor(x)):
@@ -139,7 +133,7 @@ def factors_move_out(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("div")
-def divide_once(f: Builder, a: Node, b: Node) -> Node | None:
+def divide_once(f: Build, a: Node, b: Node) -> Node | None:
     """a / b = a * (1 / b) for a constant b or a scalar under a vector, within an ulp."""
     if (b.value is None and b.size < a.size) or (_moderate(b.value) and np.all(b.value)):
         return f("mul", a, f("div", 1.0, b))
@@ -147,7 +141,7 @@ def divide_once(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("div")
-def factors_leave_a_quotient(f: Builder, a: Node, b: Node) -> Node | None:
+def factors_leave_a_quotient(f: Build, a: Node, b: Node) -> Node | None:
     """(v * s) / w = (v / w) * s and v / (w * s) = (v / w) / s, within an ulp barring overflow."""
     if a.value is None and (split := _factor(a)):
         return f("mul", f("div", split[0], b), split[1])
@@ -157,7 +151,7 @@ def factors_leave_a_quotient(f: Builder, a: Node, b: Node) -> Node | None:
 
 
 @_rule("square")
-def square_of_a_product(f: Builder, x: Node) -> Node | None:
+def square_of_a_product(f: Build, x: Node) -> Node | None:
     """(v * s)² = v² * s² for a scalar or constant s, within two ulp barring overflow."""
     if x.op == "mul":
         rest, factor = x.args
@@ -167,7 +161,7 @@ def square_of_a_product(f: Builder, x: Node) -> Node | None:
 
 
 @_rule("log")
-def log_of_known_forms(f: Builder, x: Node) -> Node | None:
+def log_of_known_forms(f: Build, x: Node) -> Node | None:
     """log(exp(a)) = a, log(sqrt(a)) = log(a) / 2, and log(a * c) = log(a) + log(c) for c > 0.
 
     These hold to a few ulp of 1 + |result|, and where exp overflows the right side is the truth.
@@ -184,7 +178,7 @@ def log_of_known_forms(f: Builder, x: Node) -> Node | None:
 
 
 @_rule("pow")
-def small_powers(f: Builder, x: Node, p: Node) -> Node | None:
+def small_powers(f: Build, x: Node, p: Node) -> Node | None:
     """Powers 0, 1, 2, -1 and 1/2 need no call to the C library."""
     match p.number:
         case 0:
@@ -201,7 +195,7 @@ def small_powers(f: Builder, x: Node, p: Node) -> Node | None:
 
 
 def _times_logarithm(logarithm: str) -> Rule:
-    def known_multiplier(f: Builder, x: Node, y: Node) -> Node | None:
+    def known_multiplier(f: Build, x: Node, y: Node) -> Node | None:
         """xlogy(c, y) = c * log(y) on the rows where c is not 0, and 0 on the others."""
         if x.value is None:
             return None
@@ -216,44 +210,44 @@ _rule("xlog1py")(_times_logarithm("log1p"))
 
 
 @_rule("abs")
-def size_of_a_positive(f: Builder, x: Node) -> Node | None:
+def size_of_a_positive(f: Build, x: Node) -> Node | None:
     """|x| = x for x >= 0."""
     return x if x.positive or x.op in ("abs", "square") else None
 
 
 @_rule("max")
-def no_lower_bound(f: Builder, a: Node, b: Node) -> Node | None:
+def no_lower_bound(f: Build, a: Node, b: Node) -> Node | None:
     """max(a, -inf) = a."""
     return a if b.number == -math.inf else None
 
 
 @_rule("min")
-def no_upper_bound(f: Builder, a: Node, b: Node) -> Node | None:
+def no_upper_bound(f: Build, a: Node, b: Node) -> Node | None:
     """min(a, inf) = a."""
     return a if b.number == math.inf else None
 
 
 @_rule("select")
-def trivial_choice(f: Builder, condition: Node, yes: Node, no: Node) -> Node | None:
+def trivial_choice(f: Build, condition: Node, yes: Node, no: Node) -> Node | None:
     """A choice between equals is none, and a negated condition swaps the branches."""
     if yes is no:
         return yes
     return f("select", condition.args[0], no, yes) if condition.op == "not" else None
 
 
-def _surely_finite(f: Builder, x: Node) -> bool:
+def _surely_finite(f: Build, x: Node) -> bool:
     """A model's own test for overflow must stay. Without a distribution's, the sum overflows."""
     return x.never_overflows or (x.finite and f.origin.in_log_prob())
 
 
 @_rule("is_finite")
-def known_to_be_finite(f: Builder, x: Node) -> Node | None:
+def known_to_be_finite(f: Build, x: Node) -> Node | None:
     """is_finite(x) is true for finite x."""
     return f.const(1.0) if _surely_finite(f, x) else None
 
 
 @_rule("eq")
-def finite_equals(f: Builder, a: Node, b: Node) -> Node | None:
+def finite_equals(f: Build, a: Node, b: Node) -> Node | None:
     """A finite number equals itself and no infinity."""
     if (a is b or b.number in (math.inf, -math.inf)) and _surely_finite(f, a):
         return f.const(a is b)
@@ -262,38 +256,38 @@ def finite_equals(f: Builder, a: Node, b: Node) -> Node | None:
 
 @_rule("lt")
 @_rule("le")
-def finite_between_infinities(f: Builder, a: Node, b: Node) -> Node | None:
+def finite_between_infinities(f: Build, a: Node, b: Node) -> Node | None:
     """-inf < x < inf for finite x."""
     below = b.number == math.inf and _surely_finite(f, a)
     return f.const(1.0) if below or (a.number == -math.inf and _surely_finite(f, b)) else None
 
 
 @_rule("le")
-def positive_is_not_negative(f: Builder, a: Node, b: Node) -> Node | None:
+def positive_is_not_negative(f: Build, a: Node, b: Node) -> Node | None:
     """0 <= x for positive x, even if it underflows."""
     return f.const(1.0) if a.number == 0 and b.positive and b.finite else None
 
 
 @_rule("not")
-def double_negation(f: Builder, x: Node) -> Node | None:
+def double_negation(f: Build, x: Node) -> Node | None:
     """not not x = x, as x is 0 or 1."""
     return x.args[0] if x.op == "not" else None
 
 
 @_rule("and")
-def trivial_conjunction(f: Builder, a: Node, b: Node) -> Node | None:
+def trivial_conjunction(f: Build, a: Node, b: Node) -> Node | None:
     """a and true = a and a = a; a and false = false."""
     return a if b.number == 1 or a is b else b if b.number == 0 else None
 
 
 @_rule("or")
-def trivial_disjunction(f: Builder, a: Node, b: Node) -> Node | None:
+def trivial_disjunction(f: Build, a: Node, b: Node) -> Node | None:
     """a or false = a or a = a; a or true = true."""
     return a if b.number == 0 or a is b else b if b.number == 1 else None
 
 
 @_rule("and")
-def spelled_out_finiteness(f: Builder, a: Node, b: Node) -> Node | None:
+def spelled_out_finiteness(f: Build, a: Node, b: Node) -> Node | None:
     """x == x and x != inf and x != -inf is is_finite(x)."""
     tests = [test for side in (a, b) for test in (side.args if side.op == "and" else [side])]
     same = [t.args[0] for t in tests if t.op == "eq" and t.args[0] is t.args[1]]

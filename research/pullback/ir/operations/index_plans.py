@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pullback.ir.codegen.steps import Operand, Rows, Table, Whole
+from pullback.ir.calls import Call, Rows, Table, Whole
 from pullback.ir.graph import Node
 from pullback.ir.kernels.encoding import WIDTH
 
@@ -10,22 +10,30 @@ from pullback.ir.kernels.encoding import WIDTH
 _REPEAT_RUNS, _SUM_RUNS, _SUM_GROUPS = 6, 4, 24
 
 
-def plan_gather(source: Node, index: np.ndarray) -> tuple[str, list[Operand]]:
-    if _run_count(index) * _REPEAT_RUNS <= len(index):
-        return "repeat_runs", [Whole(source), Table(index, _runs)]
+def plan_gather(source: Node, index: np.ndarray) -> Call[Node]:
+    rows = len(index)
+    if _run_count(index) * _REPEAT_RUNS <= rows:
+        return Call("repeat_runs", rows, [Whole(source), Table(index, _runs)], divisible=True)
     if period := _period(index):
-        return "tile", [Whole(source, int(index[0])), period]
-    return "gather", [Whole(source), Table(index, _indices)]
+        return Call("tile", rows, [Whole(source, int(index[0])), period])
+    return Call("gather", rows, [Whole(source), Table(index, _indices)], divisible=True)
 
 
-def plan_scatter(source: Node, index: np.ndarray) -> tuple[str, list[Operand]]:
+def plan_scatter(source: Node, index: np.ndarray) -> Call[Node]:
     if _run_count(index) * _SUM_RUNS <= len(index):
-        return "sum_runs", [Rows(source), Table(index, _runs)]
+        return streamed("sum_runs", source, Table(index, _runs))
     if index[0] == 0 and (period := _period(index)):
-        return "sum_tiles", [Rows(source), period]
+        return Call("sum_tiles", source.size, [Whole(source), period], accumulates=True)
     if np.count_nonzero(np.bincount(index)) * _SUM_GROUPS <= min(len(index), 512):
-        return "sum_groups", [Rows(source), Table(index, _group_sizes), Table(index, _group_rows)]
-    return "scatter", [Rows(source), Table(index, _indices)]
+        return streamed("sum_groups", source, Table(index, _group_sizes), Table(index, _group_rows))
+    return streamed("scatter", source, Table(index, _indices))
+
+
+def streamed(kernel: str, source: Node, *others: Table | int) -> Call[Node]:
+    """A kernel that adds up the rows of `source`, and cannot take one number for all of them."""
+    rows = source.op != "broadcast"
+    operands = [Rows(source) if rows else Whole(source), *others]
+    return Call(kernel, source.size, operands, accumulates=True, divisible=rows)
 
 
 def panels(matrix: np.ndarray) -> np.ndarray:

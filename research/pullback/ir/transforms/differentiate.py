@@ -1,13 +1,14 @@
 """From the terms of an objective to the graph of its value and gradient."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
+from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites import totals
 from pullback.ir.transforms.rewrites.gaussian import sufficient_statistics
@@ -24,24 +25,37 @@ class Differentiated:
 
 def differentiate(f: Builder, terms: Sequence[Node], params: Sequence[Node]) -> Differentiated:
     """The sum of all elements of `terms`, and its gradient by `params`, which tile the input."""
-    objective = _rewrite(
-        f, totals.Objective([totals.Summand(t, np.ones(1)) for t in terms if t.size])
-    )
+    objective = totals.Objective([totals.Summand(t, np.ones(1)) for t in terms if t.size])
+    f.after_pass("lowering", objective.roots)
+    for rewrite in _rewrites(f.passes):
+        objective = rewrite(f, objective)
+        f.after_pass(rewrite.__name__, objective.roots)
     total = totals.add_up(f, objective.summands)
     adjoints = vjp(f, [total], [f.const(1.0)], params)
     with f.at(Origin(stage=Stage.CHAIN)):
         gradient = f.concat(adjoints)
-    return Differentiated(totals.guarded(f, total, objective.guards), gradient, objective.guards)
+    value = totals.guarded(f, total, objective.guards)
+    f.after_pass("reverse", [value, gradient])
+    return Differentiated(value, gradient, objective.guards)
 
 
-def _rewrite(f: Builder, objective: totals.Objective) -> totals.Objective:
-    def pushed(objective: totals.Objective) -> totals.Objective:
-        return totals.push_down(f, objective) if f.passes.identities else objective
+Rewrite = Callable[[Builder, totals.Objective], totals.Objective]
 
-    objective = pushed(objective.rewritten(functools.partial(prune, f)))
-    if f.passes.sufficient_statistics:
-        objective = sufficient_statistics(f, objective)
-        objective = pushed(objective.rewritten(functools.partial(prune, f)))
-    if f.passes.merge_rows or f.passes.sort_rows:
-        objective = pushed(objective.rewritten(functools.partial(merge_rows, f)))
-    return objective
+
+def _rewrites(passes: Passes) -> Iterator[Rewrite]:
+    push_down: list[Rewrite] = [totals.push_down] if passes.identities else []
+    yield from (_on_roots(prune), *push_down)
+    if passes.sufficient_statistics:
+        yield from (sufficient_statistics, _on_roots(prune), *push_down)
+    if passes.merge_rows or passes.sort_rows:
+        yield from (_on_roots(merge_rows), *push_down)
+
+
+def _on_roots(rewrite: Callable[[Builder, Sequence[Node]], list[Node]]) -> Rewrite:
+    """For a rewrite that keeps the value of every root."""
+
+    @functools.wraps(rewrite)
+    def on_objective(f: Builder, objective: totals.Objective) -> totals.Objective:
+        return objective.rewritten(functools.partial(rewrite, f))
+
+    return on_objective

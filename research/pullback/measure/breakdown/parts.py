@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pullback.bayes.model.density import Density
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import Instruction
-from pullback.ir.codegen.program import CONTROL, Program, build_program
+from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Stage
 from pullback.ir.passes import Passes
 from pullback.measure.timer import Contender, Timing, repeated, time_contenders
@@ -19,7 +19,7 @@ MOST_SITES = 12
 _VALUE_STAGES = (Stage.CONSTRAIN, Stage.FORWARD, Stage.GUARD)
 
 
-def looped(machine: Machine, points: np.ndarray) -> Contender:
+def looped(machine: Interpreter, points: np.ndarray) -> Contender:
     return lambda count: machine.run_rows(points, count)
 
 
@@ -27,7 +27,7 @@ def time_parts(density: Density, points: np.ndarray, seconds: float) -> dict[str
     """Rows by stage, site and kind of instruction, and timings of what the program avoids."""
     # With slots shared, a part would read values that later instructions have overwritten.
     program = density.with_passes(reuse_slots=False).program
-    machine = Machine(program)
+    machine = Interpreter(program)
     machine.run_rows(points)
     cells = [
         each.length * passes
@@ -49,8 +49,8 @@ def time_parts(density: Density, points: np.ndarray, seconds: float) -> dict[str
         "value_only": looped(machine.part(value, reads_input=True), points),
         "allocate": repeated(lambda: np.zeros(len(arena))),
         "clear": repeated(lambda: arena.fill(0.0)),
-        "input check": looped(Machine(_input_check(density.size)), points),
-        "no input check": looped(Machine(_input_check(density.size, needed=False)), points),
+        "input check": looped(Interpreter(_input_check(density.size)), points),
+        "no input check": looped(Interpreter(_input_check(density.size, needed=False)), points),
         "clear nothing": repeated(lambda: nothing.fill(0.0)),
     }
     timings = time_contenders(contenders, seconds=seconds, rounds=7)
@@ -85,8 +85,7 @@ def in_microseconds(timing: Timing) -> dict[str, float]:
 def _grouped(program: Program, key: Callable[[Instruction], str]) -> dict[str, set[int]]:
     groups = defaultdict(set)
     for number, instruction in enumerate(program.instructions):
-        if instruction.kernel not in CONTROL:
-            groups[key(instruction)].add(number)
+        groups[key(instruction)].add(number)
     return dict(groups)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.errors import InputError
-from pullback.ir.backends.interpreter import Machine
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
 from pullback.measure.agreement import compare
 from pullback.measure.breakdown.parts import in_microseconds, looped, time_parts
@@ -47,7 +47,7 @@ def profile(
     probes = _probe_points(density, seed) if points is None else _checked(density, points)
     first = timed(lambda: density.value_and_grad(probes[0]))[1]
     contenders = {
-        "interpreter": looped(Machine(density.program), probes),
+        "interpreter": looped(Interpreter(density.program), probes),
         "interpreter_call": _per_call(density.value_and_grad, probes),
     }
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):

@@ -17,6 +17,8 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
 from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.operations.products import Matvec
+from pullback.ir.operations.views import Gather
 from pullback.ir.transforms.rewrites.costs import GATHER, INSTRUCTION, cost_per_row
 from pullback.ir.transforms.rewrites.partitions import MIN_ROWS, Partition, Partitions
 
@@ -56,8 +58,8 @@ def merge_rows(f: Builder, roots: Sequence[Node]) -> list[Node]:
     for node in nodes:
         frame = frames.get(node)
         with f.at(node.origin):
-            if frame and frame.rows is not None and node.op == "matvec":
-                new[node] = f.matvec(node.attr[frame.rows], at(node.args[0], None))
+            if frame and frame.rows is not None and isinstance(node.operation, Matvec):
+                new[node] = f.matvec(node.operation.matrix[frame.rows], at(node.args[0], None))
             elif frame and frame.rows is not None:
                 args = [new[a] if frames.get(a) is frame else at(a, frame.rows) for a in node.args]
                 new[node] = f.broadcast(f(node.op, *args), len(frame.rows))
@@ -124,8 +126,8 @@ def _choose_order(
         outside = [user for user in users[node] if frames.get(user) is not frame]
         movable &= all(user.op in ("sum", "gather") for user in outside)
         for arg in node.args if node.op != "matvec" else ():
-            if arg.op == "gather":
-                indices.append(arg.attr)
+            if isinstance(arg.operation, Gather):
+                indices.append(arg.operation.index)
             elif arg in frames and (other := frames[arg].partition) not in (None, partition):
                 indices.append(other.labels)  # type: ignore[union-attr]
             elif arg.size > 1 and arg.value is None and frames.get(arg) is not frame:

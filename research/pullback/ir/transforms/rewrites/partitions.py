@@ -6,6 +6,8 @@ import numpy as np
 
 from pullback.ir.graph import Node, order
 from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.operations.products import Matvec
+from pullback.ir.operations.views import Gather
 
 MIN_ROWS = 16  # a shorter vector is two machine instructions however many of its rows differ
 
@@ -59,11 +61,12 @@ class Partitions:
             return self._number(node.value.view(np.int64))
         if node.op in OPERATIONS:
             return self.join(list(node.args), node.size)
-        if node.op == "gather":
-            source = self.of(node.args[0])
-            return self._number(node.attr if source is None else source.labels[node.attr])
-        if node.op == "matvec":
-            return self._matrix_rows(node.attr)
+        match node.operation:
+            case Gather(index):
+                source = self.of(node.args[0])
+                return self._number(index if source is None else source.labels[index])
+            case Matvec(matrix):
+                return self._matrix_rows(matrix)
         return None
 
     def _matrix_rows(self, matrix: np.ndarray) -> Partition | None:

@@ -21,6 +21,8 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
+from pullback.ir.operations.products import Matvec
+from pullback.ir.operations.views import Gather
 from pullback.ir.transforms.rewrites.compensated import CompensatedSum
 from pullback.ir.transforms.rewrites.costs import INSTRUCTION, cost_per_row
 
@@ -130,14 +132,19 @@ def _decompose(f: Builder, mean: Node, rows: np.ndarray) -> _Linear | None:
             scaled = factor is not None or bool((scale != 1).any())
             on_data = any(arg.value is not None for arg in node.args)
             linear.cancels |= node.op == "sub" or (node.op == "add" and (scaled or on_data))
-        elif node.size == 1 or node.op in ("gather", "matvec"):
-            unknown, source = (
-                (node.args[0], node.attr) if node.size > 1 else (node, np.zeros(0, int))
-            )
+        elif read := _unknown(node):
+            unknown, source = read
             linear.parts.append((f("mul", unknown, factor) if factor else unknown, scale, source))
         else:
             return None
     return None
+
+
+def _unknown(node: Node) -> tuple[Node, np.ndarray] | None:
+    match node.operation:
+        case Gather(source) | Matvec(source) if node.size > 1:
+            return node.args[0], source
+    return (node, np.zeros(0, int)) if node.size == 1 else None
 
 
 def _linear_step(

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.graph import VIEWS, Node, Stage, as_gather, order
+from pullback.ir.graph import Node, Stage, order
+from pullback.ir.operations.sums import Scatter
+from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 
 _LARGE = 1e6
 _KEEPS_PLAIN = VIEWS | {"param", "concat", "take", "put", "scatter", "cumsum", "matvec", "detach"}
@@ -69,7 +71,12 @@ def push_down(f: Builder, objective: Objective) -> Objective:
     summands, guards = [], list(objective.guards)
     for node in reversed(nodes):
         own = [Summand(node, weights, factor) for factor, weights in pending.pop(node, {}).items()]
-        if not own or uses[node] or node.value is not None or not _opens(node, own, plain):
+        if (
+            not own
+            or uses[node]
+            or node.value is not None
+            or not _sum_distributes_over(node, own, plain)
+        ):
             summands += own
             continue
         with f.at(node.origin):
@@ -92,7 +99,7 @@ def _plain_values(nodes: Sequence[Node]) -> set[Node]:
     return plain
 
 
-def _opens(node: Node, summands: Sequence[Summand], plain: set[Node]) -> bool:
+def _sum_distributes_over(node: Node, summands: Sequence[Summand], plain: set[Node]) -> bool:
     match node.op:
         case "add" | "sub":
             large = any(a.value is not None and np.abs(a.value).max() > _LARGE for a in node.args)
@@ -103,7 +110,7 @@ def _opens(node: Node, summands: Sequence[Summand], plain: set[Node]) -> bool:
             falls = all(s.factor is None and (s.weights > 0).all() for s in summands)
             return falls and node.args[2].number == -math.inf
         case "gather":  # an element left out may be NaN, which no weight of 0 would hide
-            return bool(np.bincount(node.attr, minlength=node.args[0].size).all())
+            return bool(np.bincount(as_gather(node)[1], minlength=node.args[0].size).all())
     return node.op in ("sum", "scatter", "broadcast", "concat")
 
 
@@ -139,11 +146,12 @@ def _open(f: Builder, summand: Summand) -> Iterator[Summand]:
         case "sum" | "broadcast":
             yield onto(node.args[0], weights)
         case "gather":
-            yield Summand(node.args[0], np.bincount(node.attr, each), factor)
-        case "scatter":
-            yield Summand(node.args[0], each[node.attr] if len(weights) > 1 else weights, factor)
+            yield Summand(node.args[0], np.bincount(as_gather(node)[1], each), factor)
+        case _ if isinstance(node.operation, Scatter):
+            spread = each[node.operation.index] if len(weights) > 1 else weights
+            yield Summand(node.args[0], spread, factor)
         case "concat":
-            for part, start in zip(node.args, node.attr, strict=False):
+            for part, start in parts_of(node):
                 yield Summand(part, each[start : start + part.size], factor)
 
 

@@ -1,0 +1,46 @@
+"""How an operation asks for a kernel: the kernel's name, its length and its operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+N = TypeVar("N")  # a node of the graph
+
+
+@dataclass(frozen=True)
+class Rows(Generic[N]):
+    """An operand that is read in step with the kernel's rows, or one number for all of them."""
+
+    node: N
+
+
+@dataclass(frozen=True)
+class Whole(Generic[N]):
+    """An operand that the kernel may read anywhere, from element `start` on."""
+
+    node: N
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Table:
+    """Constant data. `encode` gives the kernel's form of any run of the rows of `source`."""
+
+    source: np.ndarray
+    encode: Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Call(Generic[N]):
+    """The result is the kernel's operand 0, and `operands` follow it.
+
+    A kernel that `accumulates` adds to its result. A `divisible` one can run a few rows at a time.
+    """
+
+    kernel: str
+    length: int
+    operands: Sequence[Rows[N] | Whole[N] | Table | int]
+    accumulates: bool = False
+    divisible: bool = False

@@ -1,0 +1,129 @@
+"""Matrix products: with a matrix of data, and of two computed matrices. All are row-major."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pullback.ir.calls import Call, Table, Whole
+from pullback.ir.graph import Batch, Build, Node
+from pullback.ir.operations.index_plans import panels, streamed
+from pullback.ir.operations.sums import Linear, RowWise
+
+
+@dataclass(frozen=True, eq=False)
+class Matvec(Linear):
+    """`matrix @ x`"""
+
+    name = "matvec"
+    matrix: np.ndarray
+
+    def result_size(self, *args: Node) -> int:
+        return len(self.matrix)
+
+    def accepts(self, *args: Node) -> bool:
+        return [arg.size for arg in args] == [self.matrix.shape[1]]
+
+    def compute(self, *values: np.ndarray) -> Any:
+        return self.matrix @ values[0]
+
+    def pull_back(
+        self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
+    ) -> Iterator[tuple[int, Node]]:
+        yield 0, f.apply(Vecmat(self.matrix), g)
+
+    def batch(self, f: Build, node: Node, batch: Batch) -> Node:
+        return _rows_times(f, batch, node.args[0], self.matrix.T)
+
+    def instruction(self, node: Node) -> Call[Node]:
+        x, table = node.args[0], Table(self.matrix, panels)
+        return Call("matvec", node.size, [Whole(x), table, x.size], divisible=True)
+
+    def granule(self, node: Node) -> int:
+        return 1
+
+    def restricted(self, f: Build, positions: np.ndarray, args: Sequence[Node]) -> Node:
+        return f.apply(Matvec(self.matrix[positions]), *args)
+
+
+@dataclass(frozen=True, eq=False)
+class Vecmat(Linear):
+    """`x @ matrix`"""
+
+    name = "vecmat"
+    matrix: np.ndarray
+
+    def result_size(self, *args: Node) -> int:
+        return int(self.matrix.shape[1])
+
+    def accepts(self, *args: Node) -> bool:
+        return [arg.size for arg in args] == [len(self.matrix)]
+
+    def compute(self, *values: np.ndarray) -> Any:
+        return values[0] @ self.matrix
+
+    def pull_back(
+        self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
+    ) -> Iterator[tuple[int, Node]]:
+        yield 0, f.apply(Matvec(self.matrix), g)
+
+    def batch(self, f: Build, node: Node, batch: Batch) -> Node:
+        return _rows_times(f, batch, node.args[0], self.matrix)
+
+    def instruction(self, node: Node) -> Call[Node]:
+        return streamed("vecmat", node.args[0], Table(self.matrix, panels), node.size)
+
+
+def _rows_times(f: Build, batch: Batch, x: Node, matrix: np.ndarray) -> Node:
+    return f.apply(Matmul(batch.count, *matrix.shape), batch.stack(x), f.const(matrix))
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(RowWise):
+    """`a @ b` for any number of pairs of an m x k and a k x n matrix."""
+
+    name = "matmul"
+    m: int
+    k: int
+    n: int
+
+    def result_size(self, *args: Node) -> int:
+        return args[0].size // self.k * self.n
+
+    def accepts(self, *args: Node) -> bool:
+        pairs = args[0].size // (self.m * self.k)
+        return [arg.size for arg in args] == [pairs * self.m * self.k, pairs * self.k * self.n]
+
+    def compute(self, *values: np.ndarray) -> Any:
+        return values[0].reshape(-1, self.m, self.k) @ values[1].reshape(-1, self.k, self.n)
+
+    def pull_back(
+        self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
+    ) -> Iterator[tuple[int, Node]]:
+        (a, b), m, k, n = node.args, self.m, self.k, self.n
+        if wanted[0]:
+            yield 0, f.apply(Matmul(m, n, k), g, transposed(f, b, k, n))
+        if wanted[1]:
+            yield 1, f.apply(Matmul(k, m, n), transposed(f, a, m, k), g)
+
+    def batch(self, f: Build, node: Node, batch: Batch) -> Node:
+        a, b = node.args
+        if b not in batch.stacked and self.row_widths(node):
+            return f.apply(replace(self, m=batch.count * self.m), batch.stack(a), b)
+        return super().batch(f, node, batch)
+
+    def instruction(self, node: Node) -> Call[Node]:
+        pairs = node.size // (self.m * self.n)
+        return Call("matmul", pairs, [*map(Whole, node.args), self.m, self.k, self.n])
+
+    def row_widths(self, node: Node) -> tuple[int, int, int] | None:
+        return (0, self.k, self.n) if node.size == self.m * self.n else None
+
+    def restricted(self, f: Build, positions: np.ndarray, args: Sequence[Node]) -> Node:
+        return f.apply(replace(self, m=len(positions) // self.n), *args)
+
+
+def transposed(f: Build, x: Node, rows: int, columns: int) -> Node:
+    """Each of the matrices in `x`."""
+    return f.gather(x, np.arange(x.size).reshape(-1, rows, columns).swapaxes(1, 2).reshape(-1))
