@@ -40,10 +40,12 @@ def assert_close(ours, theirs, tolerance=TOLERANCE):
 
 
 def assert_matches(density, xs, expected, tolerance=TOLERANCE):
-    for x, (value, gradient) in zip(xs, expected, strict=True):
-        ours = density.value_and_grad(x)
-        assert_close(ours[0], value, tolerance)
-        assert_close(ours[1], gradient, tolerance)
+    """On both back ends."""
+    for run in (density.value_and_grad, density.native().run):
+        for x, (value, gradient) in zip(xs, expected, strict=True):
+            ours = run(x)
+            assert_close(ours[0], value, tolerance)
+            assert_close(ours[1], gradient, tolerance)
 
 
 def assert_agrees(density, xs=None, tolerance=TOLERANCE):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pullback.ir
+from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import regions
@@ -113,7 +114,8 @@ def value(root, x):
 
 def assert_runs_as_meant(f, root, x):
     program = build_program(f.const(0.0), root, len(x), f.passes)
-    assert_close(Interpreter(program).run(x)[1], value(root, x), 1e-12)
+    for executable in (Interpreter(program), Backends(program).executable()):
+        assert_close(executable.run(x)[1], value(root, x), 1e-12)
 
 
 def test_every_operation_has_a_case():

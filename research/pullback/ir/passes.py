@@ -17,3 +17,4 @@ class Passes:
     sort_rows: bool = True  # order rows by group, so that gathers and scatters become runs
     blocks: bool = True  # run long chains in cache-sized blocks
     reuse_slots: bool = True  # share arena cells between values that are not live together
+    compile: bool = True  # machine code for the program, where a job is long enough to gain by it

@@ -1,6 +1,5 @@
 """The versions and hardware that a run records. Nothing here starts a JAX backend."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pullback
+from pullback.native.cores import usable_cores
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "numba", "numpyro", "optax", "pandas")
 
@@ -26,7 +26,7 @@ def hardware() -> dict[str, Any]:
     with suppress(OSError):
         if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             processor = match[1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     return {
         "processor": processor,
         "cores": cores,

@@ -13,6 +13,7 @@ from llvmlite import binding as llvm
 
 from pullback.display.progress import notify
 from pullback.errors import InputError
+from pullback.native.cores import usable_cores
 from pullback.train import allocator, processes
 from pullback.train.settings import TrainSettings
 
@@ -113,11 +114,6 @@ def connect(settings: TrainSettings, split_cpu: bool = True, fewest_rows: int = 
     # The first exchange opens the connections and waits only 30 s, so it precedes any slow work.
     processes.agree(mesh, {"[train] settings": settings})
     return mesh
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def rows_per_device(mesh: Mesh, settings: TrainSettings) -> int:

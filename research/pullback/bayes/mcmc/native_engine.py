@@ -14,10 +14,12 @@ from pullback.bayes.posterior.nuts_run import STATS
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.display.progress import progress as progress_bar
+from pullback.native.cores import usable_cores
 
 MAX_THREADS = 32
 CHUNK_CELLS = 1 << 20  # unconstrained numbers that a chain holds before it constrains them
 POLL_SECONDS = 0.1
+GRADIENTS_PER_ITERATION = 64  # of a typical run: four chains, and 16 leapfrog steps
 
 
 class _Job:
@@ -48,8 +50,10 @@ class _Job:
         if self.stop[0]:
             return
         settings, began = self.settings, time.perf_counter()
-        with self._density_lock:
-            native = self.density.native()
+        # Not by the number of chains or threads, which must not change a chain's draws.
+        gradients = GRADIENTS_PER_ITERATION * (settings.warmup + settings.draws * settings.thin)
+        spare = min(settings.threads or MAX_THREADS, usable_cores()) // settings.chains
+        native = self.density.native(gradients=gradients, threads=max(1, spare))
         self._running[index] = chain = Chain(
             native,
             start,

@@ -110,7 +110,7 @@ def _prior_draws(prior: "Density", rng: np.random.Generator) -> Iterator[np.ndar
     start = next((x for x in _uniform(prior.size, RADIUS, rng) if _usable(prior, x)), None)
     if start is None:
         return
-    chain = Chain(prior.native(), start, rng, max_depth=PRIOR_DEPTH)
+    chain = Chain(prior.native(gradients=1), start, rng, max_depth=PRIOR_DEPTH)
     chain.warm_up(PRIOR_WARMUP, "diagonal")
     for _ in range(PRIOR_DRAWS):
         yield chain.draw(1)[0][0]

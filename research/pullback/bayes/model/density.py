@@ -20,8 +20,9 @@ from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
 from pullback.errors import InputError, nearest
+from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.dispatch import entry_address
-from pullback.ir.backends.interpreter import Interpreter
+from pullback.ir.backends.executable import Executable
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
@@ -69,7 +70,8 @@ class Density:
         self.residual_causes = {name: primitive for (_, name), primitive in left_out.items()}
         self.residual = tuple(self.residual_causes)
         self._by_jax = JaxFallback(source.traced, list(left_out)) if left_out else None
-        self._threads.run = self.native().run
+        self._backends = Backends(self.program)
+        self._threads.run = self.native(gradients=1).run
         self._seconds = source.seconds + time.perf_counter() - start
 
     def value_and_grad(self, x: Any) -> tuple[float, np.ndarray]:
@@ -77,7 +79,7 @@ class Density:
         try:
             run = self._threads.run
         except AttributeError:
-            run = self._threads.run = self.native().run
+            run = self._threads.run = self.native(gradients=1).run
         if type(x) is not np.ndarray or x.shape != self._shape or x.dtype is not _FLOAT:
             x = self._points(x, 1)
         return run(x)  # type: ignore[no-any-return]
@@ -92,12 +94,15 @@ class Density:
             raise InputError(f"expected an array of shape {wanted}, not {array.shape}")
         return array
 
-    def native(self) -> Interpreter | MachineWithFallback:
-        """For one thread: `address` is `double f(void *context, double *x, double *gradient)`.
+    def native(
+        self, *, gradients: float = math.inf, threads: int = 1
+    ) -> Executable | MachineWithFallback:
+        """The fastest form of the program, for one caller that will take so many `gradients`.
 
-        It and `context` are valid for as long as the returned object lives.
+        `address` is `double f(void *context, double *x, double *gradient)`. It and `context` are
+        valid for as long as the returned object lives. `threads` share the work on long data.
         """
-        machine = Interpreter(self.program)
+        machine = self._backends.executable(gradients, threads)
         return MachineWithFallback(machine, self._by_jax) if self._by_jax else machine
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:

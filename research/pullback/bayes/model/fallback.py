@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.ir.backends.interpreter import Interpreter
+from pullback.ir.backends.executable import Executable
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p, _DOUBLES, _DOUBLES)
@@ -29,11 +29,11 @@ class JaxFallback:
 
 
 class MachineWithFallback:
-    """Has a Interpreter's `run`, `address` and `context`. The address calls back into Python."""
+    """Has an Executable's `run`, `address` and `context`. The address calls back into Python."""
 
     context = 0
 
-    def __init__(self, machine: Interpreter, fallback: JaxFallback) -> None:
+    def __init__(self, machine: Executable, fallback: JaxFallback) -> None:
         self._machine, self._fallback = machine, fallback
         self._callback = _Callback(self._from_native)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0

@@ -10,10 +10,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from pullback.display.progress import notify
-from pullback.ir.kernels.encoding import FLAG_SHIFT, WIDTH, WORDS, Header, LoopWord
+from pullback.ir.backends.boundary import copy_in, copy_out, is_inside
+from pullback.ir.kernels.encoding import FLAG_SHIFT, WORDS, Header, LoopWord
 from pullback.ir.kernels.operands import Kernel, Operands
 from pullback.ir.kernels.table import KERNELS, OPCODES
-from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, Variable, loop, when, where
+from pullback.ir.kernels.values import WORD, Pointer, Value, when, where
 from pullback.native.jit import cached_cfunc
 
 _BYTES = 8 * WORDS
@@ -84,54 +85,59 @@ def _handlers(context: Any, module: Any) -> Any:
 
 
 @intrinsic
-def _interpret(typing_context: Any, header: Any, x: Any, out: Any) -> Any:
+def _dispatch(typing_context: Any, row: Any, loop_pass: Any) -> Any:
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        row, loop_pass = (Value(builder, arg) for arg in args)
+        _jump(_handlers(context, builder.module), (row, loop_pass, row), False)
+        return context.get_dummy_value()
+
+    return types.none(row, loop_pass), write
+
+
+@intrinsic
+def _evaluate(typing_context: Any, header: Any, x: Any, out: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         header = Pointer(Value(builder, args[0]), WORD)
         x, out = (Pointer(Value(builder, arg)) for arg in args[1:])
-        finite = _copy_in(Pointer(header[Header.INPUT]), x, header[Header.INPUT_SIZE])
-        code = header[Header.CODE]
-        _jump(_handlers(context, builder.module), (code, code.constant(0), code), False)
+        finite = copy_in(Pointer(header[Header.INPUT]), x, header[Header.INPUT_SIZE])
+        interpret(header[Header.INTERPRET], header[Header.CODE], header.address.constant(0))
         value = Pointer(header[Header.VALUE])[0]
-        inside = finite & (value > -np.inf)
-        _copy_out(out, Pointer(header[Header.OUTPUT]), header[Header.OUTPUT_SIZE], inside)
+        inside = is_inside(finite, value)
+        copy_out(out, Pointer(header[Header.OUTPUT]), header[Header.OUTPUT_SIZE], inside)
         return where(inside, value, -np.inf).raw
 
     return types.float64(header, x, out), write
 
 
-def _copy_in(target: Pointer, source: Pointer, size: Value) -> Value:
-    """Whether every number is finite, which the rewrites take for granted."""
-    poison = Variable(size.constant(0.0, DOUBLE).splat())
-
-    def copy(offset: Value, lanes: Value) -> None:
-        target[offset] = lanes
-        poison.add(lanes * 0.0)
-
-    whole = size & -WIDTH
-    with loop(0, whole, WIDTH) as offset:
-        copy(offset, source.lanes(offset))
-    copy(whole, source.load_first(whole, size - whole))
-    return ~(~poison.get().equals(0.0)).any()
+def interpret(address: Value, row: Value, loop_pass: Value) -> None:
+    """Writes a call of the function at `interpret_address`."""
+    kind = ir.FunctionType(ir.VoidType(), [WORD] * 2)
+    row.builder.call(row.builder.inttoptr(address.raw, kind.as_pointer()), [row.raw, loop_pass.raw])
 
 
-def _copy_out(target: Pointer, source: Pointer, size: Value, keep: Value) -> None:
-    with loop(0, size & -WIDTH, WIDTH) as offset:
-        target[offset] = where(keep, source.lanes(offset), 0.0)
-    with loop(size & -WIDTH, size) as offset:
-        target[offset] = where(keep, source[offset], 0.0)
+def _interpret(row: int, loop_pass: int) -> None:
+    _dispatch(row, loop_pass)  # type: ignore[call-arg]
 
 
 def _entry(header: int, x: int, out: int) -> float:
-    return _interpret(header, x, out)  # type: ignore[no-any-return,call-arg]
+    return _evaluate(header, x, out)  # type: ignore[no-any-return,call-arg]
 
 
 @functools.cache
-def _compiled_entry() -> Any:
-    signature = types.float64(types.int64, types.int64, types.int64)
+def _compiled() -> tuple[Any, Any]:
+    word = types.int64
     message = "Compiling the interpreter for this machine. This happens once and serves all models."
-    return cached_cfunc(_entry, signature, lambda: notify(message))
+    return (
+        cached_cfunc(_interpret, types.none(word, word), lambda: notify(message)),
+        cached_cfunc(_entry, types.float64(word, word, word), lambda: None),
+    )
+
+
+def interpret_address() -> int:
+    """The address of `void f(row, pass)`, which runs instructions from a row until a STOP."""
+    return int(_compiled()[0].address)
 
 
 def entry_address() -> int:
     """The address of the `Executable` function whose context is a `Header`."""
-    return int(_compiled_entry().address)
+    return int(_compiled()[1].address)

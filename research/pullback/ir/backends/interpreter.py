@@ -31,6 +31,7 @@ class Interpreter(Executable):
         self._header[Header.OUTPUT] = address(program.output)
         self._header[Header.OUTPUT_SIZE] = program.output_size
         self._header[Header.VALUE] = address(program.value)
+        self._header[Header.INTERPRET] = dispatch.interpret_address()
         super().__init__(program, dispatch.entry_address(), self._header.ctypes.data)
 
     def part(self, chosen: Container[int], reads_input: bool = False) -> "Interpreter":
@@ -58,7 +59,7 @@ def _only(body: Body, kept: Container[Instruction]) -> Body:
 
 def encode(body: Body, address: Callable[[Place], int]) -> np.ndarray:
     """The rows that `kernels.encoding` describes, and then a STOP."""
-    rows = [*_rows(body, address), [Control.STOP]]
+    rows: list[list[int]] = [*_rows(body, address), [Control.STOP]]
     code = aligned_zeros(len(rows) * WORDS)[: len(rows) * WORDS].view(np.int64).reshape(-1, WORDS)
     for row, words in zip(code, rows, strict=True):
         row[: len(words)] = words

@@ -67,12 +67,10 @@ class Emitter:
         self.body.append(Instruction(kernel, length, operands, origin))
 
     @contextmanager
-    def _region(
-        self, origin: Origin, passes: int, condition: Place | None = None
-    ) -> Iterator[None]:
+    def _region(self, origin: Origin, passes: int, **kind: Any) -> Iterator[None]:
         outer, self.body = self.body, []
         yield
-        outer.append(Region(self.body, origin, passes, condition))
+        outer.append(Region(self.body, origin, passes, **kind))
         self.body = outer
 
     def _copy(self, target: Place, node: Node, origin: Origin) -> None:
@@ -101,7 +99,11 @@ class Emitter:
                 operands.append(self._rows(step.initial or ZERO))
             else:
                 self._initialise(step)
-            self._add(step.kernel, step.length, node.origin, out, *operands)
+            tables = (each.source for each in step.operands if isinstance(each, Table))
+            index = next((source for source in tables if source.dtype.kind == "i"), None)
+            self.body.append(
+                Instruction(step.kernel, step.length, (out, *operands), node.origin, index)
+            )
 
     def _initialise(self, step: Step) -> None:
         if step.initial is None:
@@ -138,7 +140,8 @@ class Emitter:
         local = [s.node for s in group if s.initial is None and inner[s.node] == reads[s.node]]
         for step in group:
             self._initialise(step)
-        with self._region(group[0].node.origin, passes):
+        sums = [(self.place(step.node), step.node.size) for step in group if step.initial]
+        with self._region(group[0].node.origin, passes, sums=sums):
             self._one_block(group, local, blocks.BLOCK, None)
         if rest:
             self._one_block(group, local, rest, passes)
@@ -213,7 +216,8 @@ class Emitter:
             self._add("recurrence", loop.length, node.origin, targets[0], *operands)
             return
         self._claim(steps)
-        with self._region(node.origin, loop.length):
+        carries = [(self._places[carry], carry.size) for carry in loop.carries]
+        with self._region(node.origin, loop.length, carries=carries):
             for step in steps:
                 self._whole(step)
             for update, target in zip(loop.updates, targets, strict=True):
@@ -226,7 +230,7 @@ class Emitter:
             self._places[carry], place = place, place.moved(carry.size)
         self._places |= {s: self._standing(outer[s], origin) for s in loop.shared}
         self._claim(steps)
-        with self._region(origin, 1, self._places[loop.carries[0]]):
+        with self._region(origin, 1, condition=self._places[loop.carries[0]]):
             for step in steps:
                 self._whole(step)
             # The carries are overwritten in place, so one that is passed on is saved first.

@@ -37,12 +37,17 @@ class Place:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Instruction:
-    """The result's place comes first."""
+    """The result's place comes first. `index` is what a table of indices encodes, if it is one."""
 
     kernel: str
     length: int
     operands: tuple[Place | int, ...]
     origin: Origin
+    index: np.ndarray | None = None
+
+    @property
+    def result(self) -> Place:
+        return self.places[0]
 
     @property
     def places(self) -> list[Place]:
@@ -51,12 +56,18 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A loop. It runs `body` `passes` times or, with a `condition`, while that cell is not zero."""
+    """A loop. It runs `body` `passes` times or, with a `condition`, while that cell is not zero.
+
+    `carries` are what each pass of a scan reads from the one before. A loop over blocks of rows has
+    `sums` instead: its passes add to these places, and are otherwise independent.
+    """
 
     body: Sequence["Instruction | Region"]
     origin: Origin
     passes: int = 1
     condition: Place | None = None
+    carries: Sequence[tuple[Place, int]] = ()  # each with its size
+    sums: Sequence[tuple[Place, int]] | None = None
 
 
 Body = Sequence[Instruction | Region]

@@ -26,6 +26,7 @@ class Program:
     starts: dict[Slot, int]
     constants: np.ndarray
     arena_cells: int
+    passes_on: Passes
     guards: Sequence[str] = ()
 
     def cell(self, place: Place) -> int:
@@ -110,5 +111,6 @@ def build_program(
         starts | pooled,
         constants,
         cells,
+        passes,
         guards,
     )

@@ -31,6 +31,7 @@ class Header(IntEnum):
     OUTPUT = 3
     OUTPUT_SIZE = 4
     VALUE = 5
+    INTERPRET = 6
 
 
 class Control(IntEnum):

@@ -8,15 +8,18 @@ sum * scale + addend, which chains the terms of a log density and lets blocks ac
 
 import ast
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.operands import Operands
 from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, when, where
 
+T = TypeVar("T")
 Expression = str | tuple[str, tuple["Expression", ...]]
 
 _SUPERINSTRUCTIONS = {
@@ -100,29 +103,40 @@ class Pattern:
         return self.expression[0] == "sum"
 
     @property
+    def gathers(self) -> bool:
+        return "gather" in self.operations
+
+    @property
     def has_scalar_form(self) -> bool:
-        return not self.sums and "gather" not in self.operations
+        return not self.sums and not self.gathers
+
+    def leaves(self, operands: Iterable[T]) -> list[tuple[T, T | None]]:
+        """The operand of each letter, and with it the table of indices if it is gathered."""
+        remaining, parts = iter(operands), list(_walk(self.expression))
+        return [
+            (next(remaining), next(remaining) if before[0] == "gather" else None)
+            for before, part in itertools.pairwise(parts)
+            if isinstance(part, str)
+        ]
+
+    def compute(self, leaves: Iterable[Value]) -> Value:
+        """Some rows of the result, or of what is summed."""
+        return _compute(self.expression[1][0] if self.sums else self.expression, iter(leaves))
 
     def scalar_kernel(self, operands: Operands) -> None:
         leaves = (operands.doubles(position)[0] for position in range(1, 7))
-        operands.doubles(0)[0] = _compute(self.expression, leaves)
+        operands.doubles(0)[0] = self.compute(leaves)
 
     def vector_kernel(self, operands: Operands) -> None:
-        body = self.expression[1][0] if self.sums else self.expression
-        readers: list[Callable[[Value], Value]] = []
-        position, gathering = 1, False
-        for part in _walk(body):
-            if isinstance(part, str):
-                readers.append((operands.gathered if gathering else operands.stream)(position))
-                position += 1 + gathering
-            gathering = not isinstance(part, str) and part[0] == "gather"
+        leaves = self.leaves(itertools.count(1))
+        readers = [(operands.gathered if table else operands.stream)(at) for at, table in leaves]
 
         def at(offset: Value) -> Value:
-            return _compute(body, (read(offset) for read in readers))
+            return self.compute(read(offset) for read in readers)
 
         result, length = operands.doubles(0), operands.length
         if self.sums:
-            _finish_sum(operands, add_up(at, length), position)
+            _finish_sum(operands, add_up(at, length), 1 + len(leaves) + self.gathers)
         else:
             with loop(0, length, WIDTH) as offset:
                 result[offset] = at(offset)
@@ -140,38 +154,66 @@ def _finish_sum(operands: Operands, total: Value, position: int) -> None:
     operands.doubles(0)[0] = total * scale + addend
 
 
+class RunningSum:
+    """Two sums of vectors take turns, so that additions overlap."""
+
+    def __init__(self, like: Value) -> None:
+        self._even, self._odd = (Variable(like.constant(0.0, DOUBLE).splat()) for _ in range(2))
+
+    def add(self, value: Value, inside: Value | None = None) -> None:
+        """Only the lanes that are `inside`, if that is given."""
+        newest = self._even.get() + (value if inside is None else where(inside, value, 0.0))
+        self._even.set(self._odd.get())
+        self._odd.set(newest)
+
+    def lanes(self) -> Value:
+        return self._even.get() + self._odd.get()
+
+
+class SoftplusSum:
+    """A sum of softplus with one logarithm for many rows: sum log(1 + d) = log prod(1 + d).
+
+    The product is kept less 1, so tiny terms survive. As d <= 1, `MOST_ROWS` cannot overflow it.
+    """
+
+    MOST_ROWS = 512 * WIDTH
+
+    def __init__(self, like: Value) -> None:
+        zero = like.constant(0.0, DOUBLE).splat()
+        self._ramps, self._even, self._odd = (Variable(zero) for _ in range(3))
+
+    def add(self, x: Value, exp_neg_abs: Value, inside: Value | None = None) -> None:
+        counts = ~(x < 0.0) if inside is None else inside & ~(x < 0.0)
+        self._ramps.add(where(counts, x, 0.0))
+        d = exp_neg_abs if inside is None else where(inside, exp_neg_abs, 0.0)
+        newest = self._even.get() * (d + 1.0) + d
+        self._even.set(self._odd.get())
+        self._odd.set(newest)
+
+    def lanes(self) -> Value:
+        even, odd = self._even.get(), self._odd.get()
+        return self._ramps.get() + ELEMENTWISE["log1p"](even * (odd + 1.0) + odd)
+
+
 def add_up(at: Callable[[Value], Value], length: Value) -> Value:
     """The sum of the first `length` numbers that `at` gives, a vector at a time."""
-    zero = length.constant(0.0, DOUBLE).splat()
-    even, odd = Variable(zero), Variable(zero)
-    whole = length & -WIDTH
+    total, whole = RunningSum(length), length & -WIDTH
     with loop(0, whole, WIDTH) as offset:
-        newest = even.get() + at(offset)  # two sums take turns, so that additions overlap
-        even.set(odd.get())
-        odd.set(newest)
+        total.add(at(offset))
     with when(whole < length):
-        even.add(where(first_lanes(length - whole), at(whole), 0.0))
-    return (even.get() + odd.get()).total()
+        total.add(at(whole), first_lanes(length - whole))
+    return total.lanes().total()
 
 
 def sum_softplus(operands: Operands) -> None:
-    """The pattern of this name with one logarithm for many rows: sum log(1 + d) = log prod(1 + d).
-
-    The product is kept less 1, so tiny terms survive. As d <= 1, a stretch cannot overflow it.
-    """
-    x, decayed, length = operands.stream(1), operands.stream(2), operands.length
-    zero, stretch = length.constant(0.0, DOUBLE).splat(), 512 * WIDTH
-    total = Variable(zero)
+    """The pattern of this name, by way of `SoftplusSum`."""
+    x, exp_neg_abs, length = operands.stream(1), operands.stream(2), operands.length
+    total, stretch = Variable(length.constant(0.0, DOUBLE).splat()), SoftplusSum.MOST_ROWS
     with loop(0, length, stretch) as start:
-        even, odd = Variable(zero), Variable(zero)
+        part = SoftplusSum(length)
         with loop(start, where(start + stretch < length, start + stretch, length), WIDTH) as offset:
-            inside, ramp = first_lanes(length - offset), x(offset)
-            total.add(where(inside & ~(ramp < 0.0), ramp, 0.0))
-            d = where(inside, decayed(offset), 0.0)
-            newest = even.get() * (d + 1.0) + d
-            even.set(odd.get())
-            odd.set(newest)
-        total.add(ELEMENTWISE["log1p"](even.get() * (odd.get() + 1.0) + odd.get()))
+            part.add(x(offset), exp_neg_abs(offset), first_lanes(length - offset))
+        total.add(part.lanes())
     _finish_sum(operands, total.get().total(), 3)
 
 

@@ -7,6 +7,8 @@ from pullback.ir.kernels.patterns import FUSED, PLAIN, sum_softplus
 
 SCALAR = ".scalar"  # the suffix of a kernel's form for one number
 
+PATTERNS = {pattern.name: pattern for pattern in PLAIN + FUSED}
+PATTERNS |= {name + SCALAR: each for name, each in PATTERNS.items() if each.has_scalar_form}
 SUMS = frozenset(pattern.name for pattern in PLAIN + FUSED if pattern.sums)
 
 KERNELS: dict[str, Kernel] = {

@@ -1,7 +1,7 @@
-"""Arithmetic that writes machine code: how kernels get explicit SIMD out of Numba.
+"""Arithmetic that writes machine code: how kernels get explicit SIMD out of LLVM.
 
-A kernel is a plain Python function over `Value`s. It runs once, while Numba compiles the
-interpreter, and each operator appends one LLVM instruction. The same function gives scalar or
+A kernel is a plain Python function over `Value`s. It runs while the interpreter or a program is
+compiled, and each operator appends one LLVM instruction. The same function gives scalar or
 vector code, according to the values it is handed. LLVM splits a vector of `WIDTH` doubles into
 whatever registers the machine has.
 
@@ -11,6 +11,7 @@ infinity keep their meaning.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,26 @@ def _element(kind: Any) -> Any:
 
 def _shaped_like(kind: Any, element: Any) -> Any:
     return ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
+
+
+def _constant(element: Any, number: float) -> Any:
+    return _interned(element, float(number).hex() if element == DOUBLE else int(number))
+
+
+# Making and printing constants is most of the time that llvmlite takes.
+@functools.lru_cache(4096)
+def _interned(element: Any, number: str | int) -> Any:
+    return ir.Constant(element, float.fromhex(number) if isinstance(number, str) else number)
+
+
+@functools.lru_cache(4096)
+def _repeated(scalar: Any) -> Any:
+    return ir.Constant(ir.VectorType(scalar.type, WIDTH), [scalar] * WIDTH)
+
+
+@functools.lru_cache(4096)
+def _mask(lanes: tuple[int, ...]) -> Any:
+    return ir.Constant(ir.VectorType(INDEX, len(lanes)), [_constant(INDEX, lane) for lane in lanes])
 
 
 def _operator(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., Value]:
@@ -91,29 +112,43 @@ class Value:
     def is_vector(self) -> bool:
         return isinstance(self.raw.type, ir.VectorType)
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is known to be, while the code is being written."""
+        zero = _constant(DOUBLE, 0.0)
+        return self.raw is zero or self.raw is _repeated(zero)
+
     def new(self, raw: Any) -> Value:
         return Value(self.builder, raw)
 
     def constant(self, number: float, element: Any = None) -> Value:
         """`number` with this value's shape, and its element type unless another is given."""
-        element = element or _element(self.raw.type)
-        scalar = ir.Constant(element, float(number) if element == DOUBLE else number)
-        kind = _shaped_like(self.raw.type, element)
-        return self.new(ir.Constant(kind, [scalar] * WIDTH) if self.is_vector else scalar)
+        scalar = _constant(element or _element(self.raw.type), number)
+        return self.new(_repeated(scalar) if self.is_vector else scalar)
 
     def splat(self) -> Value:
         """A scalar repeated in every lane."""
         if self.is_vector:
             return self
+        if isinstance(self.raw, ir.Constant):
+            return self.new(_repeated(self.raw))
         empty = ir.Constant(ir.VectorType(self.raw.type, WIDTH), ir.Undefined)
-        return self.new(self.builder.insert_element(empty, self.raw, INDEX(0))).shuffle([0] * WIDTH)
+        return self.new(empty).with_lane(0, self).shuffle([0] * WIDTH)
 
-    def shuffle(self, lanes: list[int]) -> Value:
-        mask = ir.Constant(ir.VectorType(INDEX, WIDTH), lanes)
-        return self.new(self.builder.shuffle_vector(self.raw, self.raw, mask))
+    def shuffle(self, lanes: list[int], other: Value | None = None) -> Value:
+        """The given lanes of this vector and, from `WIDTH` on, of the other."""
+        second = self if other is None else other
+        return self.new(self.builder.shuffle_vector(self.raw, second.raw, _mask(tuple(lanes))))
 
     def lane(self, position: int) -> Value:
-        return self.new(self.builder.extract_element(self.raw, INDEX(position)))
+        return self.new(self.builder.extract_element(self.raw, _constant(INDEX, position)))
+
+    def with_lane(self, position: int, scalar: Value) -> Value:
+        at = _constant(INDEX, position)
+        return self.new(self.builder.insert_element(self.raw, scalar.raw, at))
+
+    def to_integer(self) -> Value:
+        return self.new(self.builder.fptosi(self.raw, WORD))
 
     def total(self) -> Value:
         """The sum of the lanes, pairwise."""
@@ -162,7 +197,7 @@ def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
 def pack(scalars: list[Value]) -> Value:
     vector = scalars[0].splat()
     for position, scalar in enumerate(scalars[1:], 1):
-        vector = vector.new(vector.builder.insert_element(vector.raw, scalar.raw, INDEX(position)))
+        vector = vector.with_lane(position, scalar)
     return vector
 
 
@@ -268,4 +303,18 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
     identity = ir.MDValue(module, hints, name=str(len(module.metadata)))
     identity.operands = (identity, *hints)  # LLVM asks that a loop's hints refer to themselves
     builder.branch(test).set_metadata("llvm.loop", identity)
+    builder.position_at_end(done)
+
+
+@contextmanager
+def repeat(condition: Callable[[], Value], like: Value) -> Iterator[Value]:
+    """`while condition():`. It gives a counter that stays 0."""
+    builder = like.builder
+    test, body, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().raw, body, done)
+    builder.position_at_end(body)
+    yield like.constant(0)
+    builder.branch(test)
     builder.position_at_end(done)

@@ -4,13 +4,13 @@ import numpy as np
 
 from pullback.measure.throughput import Workload, Workloads
 from pullback.models.cnn.architecture import HEAD
+from pullback.native.cores import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
 from pullback.runs.tasks.cnn.training import starting_point
 from pullback.train import checkpoint
 from pullback.train.batches import Batch
-from pullback.train.devices import usable_cores
 from pullback.train.step import Stepper
 from pullback.vision.classifier import Classifier
 

@@ -8,12 +8,12 @@ from pullback.display.result import Result, Summary
 from pullback.errors import InputError
 from pullback.models.cnn import network
 from pullback.models.cnn.architecture import HEAD
+from pullback.native.cores import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
 from pullback.runs.tasks.cnn.trained import TrainedClassifier
 from pullback.train import checkpoint
-from pullback.train.devices import usable_cores
 from pullback.train.loop import train
 from pullback.train.problem import Params, Problem
 from pullback.vision.classifier import Classifier

@@ -12,11 +12,11 @@ from pullback.language.sources import language_model
 from pullback.measure.throughput import Workload, Workloads
 from pullback.measure.timer import repeated
 from pullback.models.transformer.shape import Shape, init
+from pullback.native.cores import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
 from pullback.train.batches import Batch
-from pullback.train.devices import usable_cores
 from pullback.train.problem import Params
 from pullback.train.step import Stepper
 
