@@ -39,7 +39,7 @@ IN_JAX = {
     "neg": (jnp.negative, ANY),
     "select": (jnp.where, TRUTH, ANY, ANY),
     "detach": (jax.lax.stop_gradient, ANY),
-    "larger_share": (jax.vmap(jax.grad(jnp.maximum)), TRUTH, TRUTH),
+    "max_grad_weight": (jax.vmap(jax.grad(jnp.maximum)), TRUTH, TRUTH),
     "clamp_index": (lambda i, last: jax.lax.stop_gradient(jnp.clip(i, 0, last)), ANY, (1, 3)),
     "is_finite": (jnp.isfinite, ANY),
     "lt": (jnp.less, TRUTH, TRUTH),
@@ -48,7 +48,7 @@ IN_JAX = {
     "not": (jnp.logical_not, TRUTH),
     "and": (jnp.logical_and, TRUTH, TRUTH),
     "or": (jnp.logical_or, TRUTH, TRUTH),
-    "decay": (lambda x: jax.lax.stop_gradient(jnp.exp(-abs(x))), ANY),
+    "exp_neg_abs": (lambda x: jax.lax.stop_gradient(jnp.exp(-abs(x))), ANY),
     "softplus": (jax.nn.softplus, ANY),
     "logistic": (special.expit, ANY),
     "logaddexp": (jnp.logaddexp, ANY, ANY),
@@ -74,12 +74,12 @@ IN_JAX = {
     **{name: (getattr(jnp, name), ANY) for name in ("sin", "cos", "atan", "sinh", "cosh", "asinh")},
 }
 # By design, unlike their slope.
-NO_DERIVATIVE = {"detach", "decay", "trigamma", "log_ndtr_slope", "clamp_index"}
+NO_DERIVATIVE = {"detach", "exp_neg_abs", "trigamma", "log_ndtr_slope", "clamp_index"}
 
 
 def apply(f, op, *args):
     if op in ("softplus", "logistic", "logaddexp"):
-        args = (*args, f("decay", f("sub", *args) if args[1:] else args[0]))
+        args = (*args, f("exp_neg_abs", f("sub", *args) if args[1:] else args[0]))
     if op == "log_ndtr_slope":
         args = (*args, f("log_ndtr", *args))
     return f(op, *args)
@@ -138,7 +138,7 @@ def test_superinstruction_is_chosen_and_equals_its_parts(pattern, size):
         op, parts = expression
         args = [build(part) for part in parts]
         if op in ("softplus", "logistic", "logaddexp"):  # its last operand is no free one
-            args[-1] = f("decay", f("sub", *args[:2]) if op == "logaddexp" else args[0])
+            args[-1] = f("exp_neg_abs", f("sub", *args[:2]) if op == "logaddexp" else args[0])
         if op == "gather":
             return f.gather(args[0], rng.permutation(size))
         return f.sum(*args) if op == "sum" else f(op, *args)

@@ -35,9 +35,9 @@ def _xlog1py(x: Value, y: Value) -> Value:
     return where(x.equals(0.0) & y.equals(y), 0.0, x * transcendental.log1p(y))
 
 
-def _logaddexp(a: Value, b: Value, decayed: Value) -> Value:
-    """Given `decay(a - b)`, which is NaN for two equal infinities."""
-    gain = transcendental.softplus_from(a.constant(0.0), where(a.equals(b), 1.0, decayed))
+def _logaddexp(a: Value, b: Value, exp_neg_abs: Value) -> Value:
+    """Given `exp_neg_abs(a - b)`, which is NaN for two equal infinities."""
+    gain = transcendental.softplus_from(a.constant(0.0), where(a.equals(b), 1.0, exp_neg_abs))
     return where(a < b, b, a) + gain
 
 
@@ -76,14 +76,14 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "or": lambda a, b: _number(_holds(a + b)),
     "is_finite": lambda a: _number(abs(a) < math.inf),
     "select": lambda condition, yes, no: where(_holds(condition), yes, no),
-    "larger_share": lambda a, b: where(a > b, 1.0, where(a.equals(b), 0.5, 0.0)),
+    "max_grad_weight": lambda a, b: where(a > b, 1.0, where(a.equals(b), 0.5, 0.0)),
     "clamp_index": _clamp_index,
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,
     "log": transcendental.log,
     "log1p": transcendental.log1p,
     "tanh": transcendental.tanh,
-    "decay": transcendental.decay,
+    "exp_neg_abs": transcendental.exp_neg_abs,
     "softplus": transcendental.softplus_from,
     "logistic": transcendental.logistic_from,
     "logaddexp": _logaddexp,

@@ -43,7 +43,7 @@ _SUPERINSTRUCTIONS = {
     "sub_div": "div(sub(a, b), c)",
     "hypotenuse": "sqrt(add(mul(square(a), b), c))",
     "sub_log1p": "sub(a, log1p(b))",
-    "decay_sub": "decay(sub(a, b))",
+    "exp_neg_abs_sub": "exp_neg_abs(sub(a, b))",
     "logaddexp_add": "add(logaddexp(a, b, c), d)",
     "logistic_mul_add": "add(mul(logistic(a, b), c), d)",
     "mul_add_mul_add": "add(add(mul(a, b), mul(c, d)), e)",

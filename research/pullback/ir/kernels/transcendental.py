@@ -93,24 +93,24 @@ def log1p(x: Value) -> Value:
     return _outside_log(u, _log_plus(u, lost))
 
 
-def decay(x: Value) -> Value:
+def exp_neg_abs(x: Value) -> Value:
     """exp(-|x|), the one exponential that softplus and its derivative share."""
     return exp(-abs(x))
 
 
-def softplus_from(x: Value, decayed: Value) -> Value:
-    """log(1 + exp(x)), given `decay(x)`. That lies in [0, 1], which needs no range reduction."""
-    upper = decayed > math.sqrt(2) - 1
-    s = where(upper, decayed - 1.0, decayed) / (decayed + where(upper, 3.0, 2.0))
+def softplus_from(x: Value, exp_neg_abs: Value) -> Value:
+    """log(1 + exp(x)), from `exp_neg_abs(x)`. In [0, 1], that needs no range reduction."""
+    upper = exp_neg_abs > math.sqrt(2) - 1
+    s = where(upper, exp_neg_abs - 1.0, exp_neg_abs) / (exp_neg_abs + where(upper, 3.0, 2.0))
     z = s * s
     series = z * polynomial(z, [2 / (2 * n + 1) for n in range(1, 11)])
-    small = where(decayed < 1e-17, decayed, (s + s) + s * series)
+    small = where(exp_neg_abs < 1e-17, exp_neg_abs, (s + s) + s * series)
     return (small + where(upper, math.log(2), 0.0)) + _at_least(x, 0.0)
 
 
-def logistic_from(x: Value, decayed: Value) -> Value:
-    """1 / (1 + exp(-x)), given `decay(x)`."""
-    return where(x >= 0.0, 1.0, decayed) / (1.0 + decayed)
+def logistic_from(x: Value, exp_neg_abs: Value) -> Value:
+    """1 / (1 + exp(-x)), given `exp_neg_abs(x)`."""
+    return where(x >= 0.0, 1.0, exp_neg_abs) / (1.0 + exp_neg_abs)
 
 
 def tanh(x: Value) -> Value:

@@ -24,14 +24,14 @@ _EARLIER_RULES = frozenset(RULES)
 
 
 def logistic(f: Builder, x: Node) -> Node:
-    return f("logistic", x, f("decay", x))
+    return f("logistic", x, f("exp_neg_abs", x))
 
 
 def logaddexp(f: Builder, a: Node, b: Node) -> Node:
     for x, other in ((a, b), (b, a)):
         if other.value is not None and not other.value.any():
-            return f("softplus", x, f("decay", x))
-    return f("logaddexp", a, b, f("decay", f("sub", a, b)))
+            return f("softplus", x, f("exp_neg_abs", x))
+    return f("logaddexp", a, b, f("exp_neg_abs", f("sub", a, b)))
 
 
 def _half_turns(op: str) -> Callable[[Builder, Node], Node]:

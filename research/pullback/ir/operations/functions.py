@@ -109,7 +109,7 @@ def _over_radius(f: Any, top: Any, a: Any, b: Any) -> Any:
     return f("div", top, f("add", f("square", a), f("square", b)))
 
 
-def _larger_share(a: Any, b: Any) -> Any:
+def _max_grad_weight(a: Any, b: Any) -> Any:
     return np.where(a > b, 1.0, np.where(a == b, 0.5, 0.0))
 
 
@@ -140,15 +140,15 @@ OPERATIONS: dict[str, Operation] = {
     "max": Operation(
         np.maximum,
         (
-            _scaled(lambda f, y, a, b: f("larger_share", a, b)),
-            _scaled(lambda f, y, a, b: f("larger_share", b, a)),
+            _scaled(lambda f, y, a, b: f("max_grad_weight", a, b)),
+            _scaled(lambda f, y, a, b: f("max_grad_weight", b, a)),
         ),
     ),
     "min": Operation(
         np.minimum,
         (
-            _scaled(lambda f, y, a, b: f("larger_share", b, a)),
-            _scaled(lambda f, y, a, b: f("larger_share", a, b)),
+            _scaled(lambda f, y, a, b: f("max_grad_weight", b, a)),
+            _scaled(lambda f, y, a, b: f("max_grad_weight", a, b)),
         ),
     ),
     "max3": _extreme(np.maximum, 3),
@@ -164,7 +164,7 @@ OPERATIONS: dict[str, Operation] = {
         ),
     ),
     "detach": _flat(np.positive, 1),
-    "larger_share": _flat(_larger_share, 2),
+    "max_grad_weight": _flat(_max_grad_weight, 2),
     "clamp_index": _flat(lambda index, last: np.fmin(np.fmax(index, 0), last), 2),
     "floor": _flat(np.floor, 1),
     "trunc": _flat(np.trunc, 1),
@@ -183,22 +183,22 @@ OPERATIONS: dict[str, Operation] = {
     "log1p": Operation(np.log1p, (lambda f, g, y, x: f("div", g, f("add", x, 1.0)),), SERIES),
     "tanh": _smooth(np.tanh, lambda f, y, x: _one_minus_square(f, y), SERIES),
     # The next three take exp(-|x|) as a last operand, so that value and slope share it.
-    "decay": _flat(lambda x: np.exp(-np.abs(x)), 1),
+    "exp_neg_abs": _flat(lambda x: np.exp(-np.abs(x)), 1),
     "softplus": Operation(
         lambda x, _: np.logaddexp(x, 0.0),
-        (_scaled(lambda f, y, x, decayed: f("logistic", x, decayed)), None),
+        (_scaled(lambda f, y, x, exp_neg_abs: f("logistic", x, exp_neg_abs)), None),
         2 * SERIES,
     ),
     "logistic": Operation(
-        lambda x, decayed: np.where(x >= 0, 1.0, decayed) / (1 + decayed),
+        lambda x, exp_neg_abs: np.where(x >= 0, 1.0, exp_neg_abs) / (1 + exp_neg_abs),
         (_scaled(lambda f, y, *_: f("mul", y, f("sub", 1.0, y))), None),
         SERIES,
     ),
     "logaddexp": Operation(
         lambda a, b, _: np.logaddexp(a, b),
         (
-            _scaled(lambda f, y, a, b, decayed: f("logistic", f("sub", a, b), decayed)),
-            _scaled(lambda f, y, a, b, decayed: f("logistic", f("sub", b, a), decayed)),
+            _scaled(lambda f, y, a, b, exp_neg_abs: f("logistic", f("sub", a, b), exp_neg_abs)),
+            _scaled(lambda f, y, a, b, exp_neg_abs: f("logistic", f("sub", b, a), exp_neg_abs)),
             None,
         ),
         2 * SERIES,

@@ -83,7 +83,7 @@ def softplus(f: Build, a: Node, b: Node) -> Node | None:
             x, power = ramp.args[0], tail.args[0]
             size = _negated(power.args[0]) if power.op == "exp" else None
             if size and size.op == "abs" and size.args[0] is x:
-                return f("softplus", x, f("decay", x))
+                return f("softplus", x, f("exp_neg_abs", x))
     return None
 
 
@@ -95,7 +95,7 @@ def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
             gaps = [power.args[0] for power in logarithm.args[0].args if power.op == "exp"]
             terms = [gap.args[0] for gap in gaps if gap.op == "sub" and gap.args[1] is shift]
             if len(terms) == 2:
-                return f("logaddexp", *terms, f("decay", f("sub", *terms)))
+                return f("logaddexp", *terms, f("exp_neg_abs", f("sub", *terms)))
     return None
 
 
