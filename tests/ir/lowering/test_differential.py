@@ -15,7 +15,7 @@ from jax.scipy import special
 import pullback as pb
 from pullback.ir.lowering.rules import RULES
 
-from ..reference import agreeing, as_model, assert_agrees
+from ...reference import agreeing, as_model, assert_agrees
 
 BINARY = [
     lambda a, b: special.xlogy(a, 1 + b * b),

@@ -11,7 +11,7 @@ import pytest
 import pullback as pb
 from pullback.ir.passes import Passes
 
-from ..reference import assert_agrees, assert_matches, free, points
+from ...reference import assert_agrees, assert_matches, free, points
 
 PASSES = [field.name for field in dataclasses.fields(Passes)]
 

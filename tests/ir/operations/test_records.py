@@ -29,7 +29,7 @@ from pullback.ir.transforms.rewrites.prune import prune
 from pullback.ir.transforms.while_loop import while_loop
 from pullback.ir.verify import MalformedGraph, verify
 
-from ..reference import assert_close
+from ...reference import assert_close
 
 RNG = np.random.default_rng(0)
 SIZE = 18  # of each of the two operands, whose elements lie between 0.1 and 1

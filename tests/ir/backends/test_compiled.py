@@ -21,7 +21,7 @@ from pullback.ir.backends.compiled import jit
 from pullback.ir.backends.compiled.executable import Compiled
 from pullback.ir.backends.interpreter import Interpreter
 
-from ..reference import as_model, assert_agrees, assert_close, free, points
+from ...reference import as_model, assert_agrees, assert_close, free, points
 
 
 def regression(rows, groups=30, seed=0):

@@ -9,7 +9,7 @@ from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.passes import Passes
 
-from .test_operations import apply
+from ..operations.test_functions import apply
 
 RNG = np.random.default_rng(0)
 TINY, HUGE = np.finfo(float).tiny, np.finfo(float).max

@@ -8,7 +8,7 @@ from jax import lax
 
 import pullback as pb
 
-from ..reference import agreeing, as_model, assert_agrees, assert_matches, by_xla, loops, points
+from ...reference import agreeing, as_model, assert_agrees, assert_matches, by_xla, loops, points
 
 RNG = np.random.default_rng(0)
 Y = RNG.normal(size=12)

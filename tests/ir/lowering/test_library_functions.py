@@ -13,7 +13,7 @@ from jax.scipy import special
 
 import pullback as pb
 
-from ..reference import as_model, assert_agrees
+from ...reference import as_model, assert_agrees
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:site 'f0' uses")]
 ARGUMENTS = np.random.default_rng(0).uniform(0.1, 0.9, (2, 6))

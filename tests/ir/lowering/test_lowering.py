@@ -9,7 +9,7 @@ from jax.scipy import linalg, special
 
 import pullback as pb
 
-from ..reference import agreeing, as_model, assert_agrees, kernels
+from ...reference import agreeing, as_model, assert_agrees, kernels
 
 RNG = np.random.default_rng(0)
 INDEX = RNG.integers(7, size=30)

@@ -11,7 +11,7 @@ import pytest
 import pullback as pb
 from pullback.ir.transforms.rewrites.compensated import CompensatedSum
 
-from ..reference import assert_agrees, cells, free
+from ...reference import assert_agrees, cells, free
 
 RNG = np.random.default_rng(0)
 ROWS, EPOCH = 3000, 1.7e12  # a timestamp in milliseconds

@@ -16,7 +16,7 @@ from pullback.ir.operations import identities
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import vjp
 
-from ..reference import agreeing, as_model, assert_close, cells, free, kernels, loops, points
+from ...reference import agreeing, as_model, assert_close, cells, free, kernels, loops, points
 
 RNG = np.random.default_rng(0)
 C = RNG.uniform(1, 2, 6)
