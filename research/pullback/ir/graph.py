@@ -1,7 +1,7 @@
 """The graph: immutable nodes that each hold a flat float64 vector. A scalar has size 1.
 
 What a node computes is its `Operation`. The operations are in `operations/`, and those with a body
-in `transforms/loops.py`.
+in `transforms/`.
 """
 
 from __future__ import annotations

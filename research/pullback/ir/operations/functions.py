@@ -20,7 +20,7 @@ CHEAP, SERIES, LIBM = 1, 6, 60  # the relative cost per element, forward and bac
 
 
 @dataclass(frozen=True)
-class Operation:
+class Function:
     compute: Callable[..., Any]
     pullbacks: tuple[Pullback, ...]
     cost: int = CHEAP
@@ -35,13 +35,13 @@ def _scipy(name: str) -> Callable[..., Any]:
     return compute
 
 
-def _smooth(compute: Callable[..., Any], slope: Callable[..., Any], cost: int) -> Operation:
+def _smooth(compute: Callable[..., Any], slope: Callable[..., Any], cost: int) -> Function:
     """A function of one operand whose derivative is `slope(f, y, x)`."""
-    return Operation(compute, (lambda f, g, y, x: f("mul", g, slope(f, y, x)),), cost)
+    return Function(compute, (lambda f, g, y, x: f("mul", g, slope(f, y, x)),), cost)
 
 
-def _flat(compute: Callable[..., Any], arity: int) -> Operation:
-    return Operation(compute, (None,) * arity)
+def _flat(compute: Callable[..., Any], arity: int) -> Function:
+    return Function(compute, (None,) * arity)
 
 
 def _same(f: Any, g: Any, *_: Any) -> Any:
@@ -77,7 +77,7 @@ def _log_ndtr_slope(x: Any, _: Any) -> Any:
     return math.sqrt(2 / math.pi) / _scipy("erfcx")(x * -math.sqrt(0.5))
 
 
-def _extreme(choose: Any, arity: int) -> Operation:
+def _extreme(choose: Any, arity: int) -> Function:
     """The largest or smallest of several. As in JAX, those that tie share the adjoint equally."""
 
     def pullback(i: int, f: Any, g: Any, y: Any, *args: Any) -> Any:
@@ -86,7 +86,7 @@ def _extreme(choose: Any, arity: int) -> Operation:
         return f("mul", f("div", g, count), ties[i])
 
     pullbacks = tuple(functools.partial(pullback, i) for i in range(arity))
-    return Operation(lambda *args: functools.reduce(choose, args), pullbacks)
+    return Function(lambda *args: functools.reduce(choose, args), pullbacks)
 
 
 def _sign_or_one(f: Any, x: Any) -> Any:
@@ -115,12 +115,12 @@ def _max_grad_weight(a: Any, b: Any) -> Any:
 
 _ERF_HEIGHT = 2 / math.sqrt(math.pi)
 
-OPERATIONS: dict[str, Operation] = {
-    "add": Operation(np.add, (_same, _same)),
-    "sub": Operation(np.subtract, (_same, _negated)),
-    "neg": Operation(np.negative, (_negated,)),
-    "mul": Operation(np.multiply, (_scaled(lambda f, y, a, b: b), _scaled(lambda f, y, a, b: a))),
-    "div": Operation(
+OPERATIONS: dict[str, Function] = {
+    "add": Function(np.add, (_same, _same)),
+    "sub": Function(np.subtract, (_same, _negated)),
+    "neg": Function(np.negative, (_negated,)),
+    "mul": Function(np.multiply, (_scaled(lambda f, y, a, b: b), _scaled(lambda f, y, a, b: a))),
+    "div": Function(
         np.divide,
         (
             lambda f, g, y, a, b: _over(f, g, b),
@@ -128,23 +128,23 @@ OPERATIONS: dict[str, Operation] = {
         ),
         2 * CHEAP,
     ),
-    "rem": Operation(
+    "rem": Function(
         np.fmod, (_same, _scaled(lambda f, y, a, b: f("neg", f("trunc", f("div", a, b))))), LIBM
     ),
     "square": _smooth(np.square, lambda f, y, x: f("mul", x, 2.0), CHEAP),
-    "sqrt": Operation(np.sqrt, (lambda f, g, y, x: f("mul", _over(f, g, y), 0.5),), 3 * CHEAP),
+    "sqrt": Function(np.sqrt, (lambda f, g, y, x: f("mul", _over(f, g, y), 0.5),), 3 * CHEAP),
     "cbrt": _smooth(np.cbrt, lambda f, y, x: f("div", 1 / 3, f("square", y)), LIBM),
-    "pow": Operation(np.power, (_scaled(_pow_base), _scaled(_pow_exponent)), LIBM),
+    "pow": Function(np.power, (_scaled(_pow_base), _scaled(_pow_exponent)), LIBM),
     "abs": _smooth(np.abs, lambda f, y, x: _sign_or_one(f, x), CHEAP),
     # As in JAX, a tie shares the adjoint equally.
-    "max": Operation(
+    "max": Function(
         np.maximum,
         (
             _scaled(lambda f, y, a, b: f("max_grad_weight", a, b)),
             _scaled(lambda f, y, a, b: f("max_grad_weight", b, a)),
         ),
     ),
-    "min": Operation(
+    "min": Function(
         np.minimum,
         (
             _scaled(lambda f, y, a, b: f("max_grad_weight", b, a)),
@@ -155,7 +155,7 @@ OPERATIONS: dict[str, Operation] = {
     "max4": _extreme(np.maximum, 4),
     "min3": _extreme(np.minimum, 3),
     "min4": _extreme(np.minimum, 4),
-    "select": Operation(
+    "select": Function(
         lambda condition, yes, no: np.where(condition != 0, yes, no),
         (
             None,
@@ -179,22 +179,22 @@ OPERATIONS: dict[str, Operation] = {
     "or": _flat(np.logical_or, 2),
     "exp": _smooth(np.exp, lambda f, y, x: y, SERIES),
     "expm1": _smooth(np.expm1, lambda f, y, x: f("add", y, 1.0), SERIES),
-    "log": Operation(np.log, (lambda f, g, y, x: _over(f, g, x),), SERIES),
-    "log1p": Operation(np.log1p, (lambda f, g, y, x: f("div", g, f("add", x, 1.0)),), SERIES),
+    "log": Function(np.log, (lambda f, g, y, x: _over(f, g, x),), SERIES),
+    "log1p": Function(np.log1p, (lambda f, g, y, x: f("div", g, f("add", x, 1.0)),), SERIES),
     "tanh": _smooth(np.tanh, lambda f, y, x: _one_minus_square(f, y), SERIES),
     # The next three take exp(-|x|) as a last operand, so that value and slope share it.
     "exp_neg_abs": _flat(lambda x: np.exp(-np.abs(x)), 1),
-    "softplus": Operation(
+    "softplus": Function(
         lambda x, _: np.logaddexp(x, 0.0),
         (_scaled(lambda f, y, x, exp_neg_abs: f("logistic", x, exp_neg_abs)), None),
         2 * SERIES,
     ),
-    "logistic": Operation(
+    "logistic": Function(
         lambda x, exp_neg_abs: np.where(x >= 0, 1.0, exp_neg_abs) / (1 + exp_neg_abs),
         (_scaled(lambda f, y, *_: f("mul", y, f("sub", 1.0, y))), None),
         SERIES,
     ),
-    "logaddexp": Operation(
+    "logaddexp": Function(
         lambda a, b, _: np.logaddexp(a, b),
         (
             _scaled(lambda f, y, a, b, exp_neg_abs: f("logistic", f("sub", a, b), exp_neg_abs)),
@@ -203,12 +203,12 @@ OPERATIONS: dict[str, Operation] = {
         ),
         2 * SERIES,
     ),
-    "xlogy": Operation(
+    "xlogy": Function(
         _scipy("xlogy"),
         (_scaled(lambda f, _, x, y: f("log", y)), _scaled(lambda f, _, x, y: f("div", x, y))),
         SERIES,
     ),
-    "xlog1py": Operation(
+    "xlog1py": Function(
         _scipy("xlog1py"),
         (
             _scaled(lambda f, _, x, y: f("log1p", y)),
@@ -219,7 +219,7 @@ OPERATIONS: dict[str, Operation] = {
     "lgamma": _smooth(_scipy("gammaln"), lambda f, y, x: f("digamma", x), 4 * SERIES),
     "digamma": _smooth(_scipy("digamma"), lambda f, y, x: f("trigamma", x), 4 * SERIES),
     "trigamma": _flat(lambda x: _scipy("polygamma")(1, x), 1),  # only ever a derivative
-    "betaln": Operation(
+    "betaln": Function(
         _scipy("betaln"),
         (
             _scaled(lambda f, y, a, b: _digamma_gap(f, a, b)),
@@ -239,7 +239,7 @@ OPERATIONS: dict[str, Operation] = {
         np.arccos, lambda f, y, x: f("neg", _inverse_root(f, _one_minus_square(f, x))), LIBM
     ),
     "atan": _smooth(np.arctan, lambda f, y, x: _over_radius(f, 1.0, x, 1.0), LIBM),
-    "atan2": Operation(
+    "atan2": Function(
         np.arctan2,
         (
             _scaled(lambda f, y, a, b: _over_radius(f, b, a, b)),
