@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.errors import InputError
 from pullback.ir.evaluate import compute
-from pullback.ir.graph import Node, Operation, Origin, between
+from pullback.ir.graph import Node, Operation, Origin, Remark, between
 from pullback.ir.operations import facts
 from pullback.ir.operations.elementwise import Elementwise
 from pullback.ir.operations.indexed import Put, Take
@@ -30,6 +30,7 @@ class Builder:
         self.origin = Origin()
         self._known: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
         self._count = 0
+        self.remarks: list[Remark] = []
 
     @contextmanager
     def at(self, origin: Origin) -> Iterator[None]:
@@ -41,6 +42,10 @@ class Builder:
 
     def after_pass(self, name: str, roots: Sequence[Node]) -> None:
         """Called with each whole graph on the way to a program. The tests verify it here."""
+
+    def note(self, text: str, origin: Origin, applied: bool = True) -> None:
+        """Tell the user what a rewrite did or, if it was not `applied`, why not."""
+        self.remarks.append(Remark(text, origin, applied))
 
     def apply(self, operation: Operation, *args: Node) -> Node:
         """The operation's result, in the simplest form that it knows."""

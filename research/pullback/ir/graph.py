@@ -9,10 +9,11 @@ from __future__ import annotations
 import abc
 import enum
 import itertools
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,19 +32,38 @@ class Stage(enum.Enum):
     CHAIN = "chain rule"
 
 
+class Source:
+    """The code that a node came from; here, none. Asking reads a traceback, which is slow."""
+
+    def line(self) -> tuple[str, int] | None:
+        """The file and line of the user's code."""
+        return None
+
+    def in_log_prob(self) -> bool:
+        """Whether it is the log density of one of NumPyro's distributions, and not the user's."""
+        return False
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Why a node exists. The two functions read a traceback, and are slow.
-
-    `locate` gives the line of the user's code. `in_log_prob` says that the node comes from the
-    log density of one of NumPyro's distributions, and not from code of the user's.
-    """
+    """Why a node exists."""
 
     site: str = ""
     stage: Stage = Stage.FORWARD
     primitive: str = ""
-    locate: Callable[[], str] = str
-    in_log_prob: Callable[[], bool] = bool
+    source: Source = field(default=Source())
+
+    def locate(self) -> str:
+        line = self.source.line()
+        return f"{os.path.basename(line[0])}:{line[1]}" if line else ""
+
+
+class Remark(NamedTuple):
+    """What a rewrite did to some site's work, or what kept it from that. The profile shows it."""
+
+    text: str
+    origin: Origin
+    applied: bool
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
@@ -143,6 +163,7 @@ class Build(Protocol):
     def apply(self, operation: Operation, *args: Node) -> Node: ...
     def node(self, operation: Operation, *args: Node) -> Node: ...
     def at(self, origin: Origin) -> AbstractContextManager[None]: ...
+    def note(self, text: str, origin: Origin, applied: bool = True) -> None: ...
     def const(self, values: Any) -> Node: ...
     def zeros(self, size: int) -> Node: ...
     def placeholder(self, size: int) -> Node: ...

@@ -228,7 +228,8 @@ def test_the_c_function_gives_the_same_and_stays_inside_its_arrays(residual):
     assert density.residual == ("angle",) * residual
     native, x, out = density.native(), points(density)[0], np.full(density.size + 8, 7.0)
     function = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 3)(native.address)
-    value, gradient = density.value_and_grad(x)
+    value, gradient = native.run(x)
+    assert_close([value, *gradient], np.append(*density.value_and_grad(x)), 1e-13)
     assert function(native.context, x.ctypes.data, out.ctypes.data) == value
     np.testing.assert_array_equal(out, [*gradient, *[7.0] * 8])
 

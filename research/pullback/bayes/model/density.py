@@ -230,6 +230,6 @@ def _compile(traced: Traced, keys: Sequence[Key], passes: Passes) -> tuple[Progr
         for guard in result.guards
     ]
     program = build_program(
-        result.value, result.gradient, traced.size, passes, lowered.dead_code, guards
+        result.value, result.gradient, traced.size, passes, lowered.dead_code, guards, f.remarks
     )
     return program, left_out

@@ -9,7 +9,7 @@ import numpy as np
 from pullback.ir.codegen import layout
 from pullback.ir.codegen.emit import Emitter
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
-from pullback.ir.graph import Node
+from pullback.ir.graph import Node, Remark
 from pullback.ir.passes import Passes
 
 
@@ -28,6 +28,7 @@ class Program:
     arena_cells: int
     passes_on: Passes
     guards: Sequence[str] = ()
+    remarks: Sequence[Remark] = ()
 
     def cell(self, place: Place) -> int:
         """The place's first cell, in `constants` if its slot has data and else in the arena."""
@@ -90,6 +91,7 @@ def build_program(
     passes: Passes,
     also: Sequence[Node] = (),
     guards: Sequence[str] = (),
+    remarks: Sequence[Remark] = (),
 ) -> Program:
     """`also` is computed though nothing reads it. `guards` describe what `value` checks."""
     emitter = Emitter(input_size, passes)
@@ -113,4 +115,5 @@ def build_program(
         cells,
         passes,
         guards,
+        remarks,
     )

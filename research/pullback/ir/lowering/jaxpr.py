@@ -3,8 +3,6 @@
 The one exception is a primitive that has no rule and reads the data alone: JAX computes it once.
 """
 
-import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +27,7 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     reductions,
 )
 from pullback.ir.lowering.rules import RULES, any_value, understood
-from pullback.ir.lowering.source import at_line, in_log_prob, user_line
+from pullback.ir.lowering.source import Traceback, at_line
 from pullback.ir.lowering.values import (
     Filled,
     Opaque,
@@ -92,9 +90,7 @@ def lower_jaxpr(
     with jax.enable_x64():
         scope = _Scope(f, closed, inputs)
         for eqn, origin, last_read, users in reversed(plan):
-            locate = functools.partial(user_line, eqn.source_info.traceback)
-            trusted = functools.partial(in_log_prob, eqn.source_info.traceback)
-            with f.at(dataclasses.replace(origin, locate=locate, in_log_prob=trusted)):
+            with f.at(origin):
                 values = walk.equation(eqn, scope)
             kept += [] if users else [value.node for value in values if isinstance(value, Tensor)]
             scope.forget(last_read)
@@ -155,19 +151,20 @@ class _Walk:
         return [scope.read(var) for var in scope.jaxpr.outvars]
 
     def equation(self, eqn: Any, scope: _Scope) -> list[Value]:
-        name, outer = eqn.primitive.name, self.f.origin
+        name, around = eqn.primitive.name, self.f.origin
+        origin = Origin(around.site, around.stage, name, Traceback(eqn, around.source))
         for var in eqn.outvars:
             if math.prod(shape := getattr(var.aval, "shape", ())) > MAX_ELEMENTS:
                 raise InputError(
-                    f"site {outer.site!r} needs an array of shape {shape}{at_line(outer)}, and the "
-                    f"limit is {MAX_ELEMENTS:,} elements"
+                    f"site {origin.site!r} needs an array of shape {shape}{at_line(origin)}, and "
+                    f"the limit is {MAX_ELEMENTS:,} elements"
                 )
-        with self.f.at(Origin(outer.site, outer.stage, name, outer.locate, outer.in_log_prob)):
+        with self.f.at(origin):
             args = [scope.read(var) for var in eqn.invars]
             try:
                 values = self._apply(eqn, name, args)
             except IndexOutOfRange as error:
-                values = [Opaque(name, f"{error}{at_line(outer)}")] * len(eqn.outvars)
+                values = [Opaque(name, f"{error}{at_line(origin)}")] * len(eqn.outvars)
         scope.values.update(zip(eqn.outvars, values, strict=True))
         return values
 

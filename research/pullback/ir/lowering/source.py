@@ -1,6 +1,7 @@
 """Which line of the user's code an equation came from."""
 
 import functools
+import itertools
 import os
 import sysconfig
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 import jax
 
-from pullback.ir.graph import Origin
+from pullback.ir.graph import Origin, Source
 
 _PACKAGE = Path(__file__).parents[2]
+_JAX = f"{Path(jax.__file__).parent}{os.sep}"
+_DISTRIBUTIONS = os.path.join("", "numpyro", "distributions", "")
 
 
 @functools.cache
@@ -24,24 +27,32 @@ def is_users(file_name: str) -> bool:
     return not any(path.is_relative_to(folder) for folder in libraries)
 
 
-def user_line(traceback: Any) -> str:
-    for frame in traceback.frames if traceback else ():
-        if frame.function_name.startswith("make_jaxpr"):
-            break  # further out is whoever asked for the trace
-        if is_users(frame.file_name):
-            return f"{Path(frame.file_name).name}:{frame.line_num}"
-    return ""
+class Traceback(Source):
+    """An equation's, inside the equation `outer` that holds its jaxpr."""
 
+    def __init__(self, eqn: Any, outer: Source) -> None:
+        self._traceback, self._outer = eqn.source_info.traceback, outer
 
-def in_log_prob(traceback: Any) -> bool:
-    """Whether only JAX and NumPyro's distributions stand between a `log_prob` and the equation."""
-    inside = False
-    for frame in traceback.frames if traceback else ():
-        if f"{os.sep}numpyro{os.sep}distributions{os.sep}" in frame.file_name:
-            inside = inside or "log_prob" in frame.function_name
-        elif inside or f"{os.sep}jax{os.sep}" not in frame.file_name:
-            break
-    return inside
+    @functools.cached_property
+    def _frames(self) -> list[Any]:
+        """Innermost first, without JAX's. Beyond the trace they are stale, since JAX caches it."""
+        frames = self._traceback.frames if self._traceback else ()
+        own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
+        return [frame for frame in own if not frame.file_name.startswith(_JAX)]
+
+    def line(self) -> tuple[str, int] | None:
+        lines = (
+            (each.file_name, each.line_num) for each in self._frames if is_users(each.file_name)
+        )
+        return next(lines, None) or self._outer.line()
+
+    def in_log_prob(self) -> bool:
+        library = [
+            *itertools.takewhile(lambda each: _DISTRIBUTIONS in each.file_name, self._frames)
+        ]
+        if any("log_prob" in frame.function_name for frame in library):
+            return True
+        return len(library) == len(self._frames) and self._outer.in_log_prob()
 
 
 def at_line(origin: Origin) -> str:

@@ -237,7 +237,7 @@ def trivial_choice(f: Build, condition: Node, yes: Node, no: Node) -> Node | Non
 
 def _surely_finite(f: Build, x: Node) -> bool:
     """A model's own test for overflow must stay. Without a distribution's, the sum overflows."""
-    return x.never_overflows or (x.finite and f.origin.in_log_prob())
+    return x.never_overflows or (x.finite and f.origin.source.in_log_prob())
 
 
 @_rule("is_finite")

@@ -16,6 +16,8 @@ from pullback.ir.transforms.rewrites.partitions import MIN_ROWS, Partition, Part
 from pullback.ir.transforms.rewrites.quadratic_form import as_quadratic_form
 from pullback.ir.transforms.rewrites.totals import Objective, Summand
 
+_SCALE_VARIES = "the scale is a different parameter from row to row"
+
 
 def sufficient_statistics(f: Builder, objective: Objective) -> Objective:
     partitions, summands = Partitions(), []
@@ -33,9 +35,11 @@ def _reduced(f: Builder, summand: Summand, partitions: Partitions) -> list[Summa
     residual, scale = found
     sign = np.sign(weights[0])
     if not (weights * sign > 0).all() or not np.isfinite(weights).all():
+        _refuse(f, "its rows have weights of both signs, or of zero")
         return None
     data, mean = _data_and_mean(f, residual)
     if not np.isfinite(data).all():
+        _refuse(f, "its data are not all finite")
         return None
     cells = partitions.join([mean] if scale is None else [mean, scale], size)
     rows, rest, reduced = np.arange(size), np.zeros(size), []
@@ -45,13 +49,23 @@ def _reduced(f: Builder, summand: Summand, partitions: Partitions) -> list[Summa
         scale = scale and f.gather(scale, rows)
         reduced = [Summand(scale or f.const(np.ones(len(rows))), spread, factor)]
 
-    if scale is None and (form := as_quadratic_form(f, mean, rows, weights * sign, (data, rest))):
+    form = (
+        _SCALE_VARIES if scale else as_quadratic_form(f, mean, rows, weights * sign, (data, rest))
+    )
+    if isinstance(form, Node):
+        f.note(f"sufficient statistics: {size:,} rows became {form.size:,} squares", f.origin)
         return [*reduced, Summand(f("square", form), np.array([sign]), factor)]
     if cells is None:
+        _refuse(f, f"no two of its {size:,} rows share mean and scale, and {form}")
         return None
+    f.note(f"sufficient statistics: {size:,} rows became {len(cells):,} cells", f.origin)
     gap = f("sub", data, f.gather(mean, rows))
     squares = f("square", f("add", gap, rest) if rest.any() else gap)
     return [*reduced, Summand(f("mul", squares, scale) if scale else squares, weights, factor)]
+
+
+def _refuse(f: Builder, reason: str) -> None:
+    f.note(f"no sufficient statistics: {reason}", f.origin, applied=False)
 
 
 def _square(f: Builder, node: Node) -> tuple[Node, Node | None] | None:

@@ -45,6 +45,7 @@ def merge_rows(f: Builder, roots: Sequence[Node]) -> list[Node]:
     frames = _connect(_choose_partitions(f, nodes, users))
     for each in dict.fromkeys(frames.values()):
         _choose_order(f, each, frames, users)
+        _remark(f, each)
 
     new: dict[Node, Node] = {}
 
@@ -76,6 +77,29 @@ def merge_rows(f: Builder, roots: Sequence[Node]) -> list[Node]:
         with f.at(root.origin):
             result.append(at(root, None))
     return result
+
+
+def _remark(f: Builder, frame: _Frame) -> None:
+    last = max(frame.nodes, key=lambda node: node.id)
+    rows, origin = f"{last.size:,} rows", last.origin
+    if frame.partition is not None:
+        f.note(f"equal rows merged: {rows} became {len(frame.partition):,}", origin)
+    elif f.passes.merge_rows and _reads_data(frame):
+        text = f"not merged: too few of its {rows} repeat, as they hold continuous data"
+        f.note(text, origin, applied=False)
+    elif f.passes.merge_rows:
+        f.note(f"not merged: too few of its {rows} share their parameters", origin, applied=False)
+    if frame.partition is None and frame.rows is not None:
+        f.note(f"{rows} sorted by group", origin)
+
+
+def _reads_data(frame: _Frame) -> bool:
+    """Whether some constant of the frame has mostly distinct values."""
+    columns = (arg.value for node in frame.nodes for arg in node.args if arg.size == node.size)
+    return any(node.op == "matvec" for node in frame.nodes) or any(
+        column is not None and len(np.unique(column[:MIN_ROWS])) > MIN_ROWS // 2
+        for column in columns
+    )
 
 
 def _has_frame(node: Node) -> bool:

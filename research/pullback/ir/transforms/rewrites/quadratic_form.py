@@ -47,11 +47,14 @@ class _Linear:
 
 def as_quadratic_form(
     f: Builder, mean: Node, rows: np.ndarray, weights: np.ndarray, data: tuple[np.ndarray, ...]
-) -> Node | None:
-    """A short vector whose squares add up as those of sqrt(weights) (sum(data) - mean[rows]) do."""
+) -> Node | str:
+    """A short vector whose squares add up as those of sqrt(weights) (sum(data) - mean[rows]) do.
+
+    Or else the reason why there is none.
+    """
     linear = _decompose(f, mean, rows)
     if linear is None:
-        return None
+        return "the mean is not linear in the parameters"
     unknowns = list(dict.fromkeys(unknown for unknown, _, _ in linear.parts))
     starts = np.cumsum([0, *(unknown.size for unknown in unknowns)])
     k, column = int(starts[-1]), dict(zip(unknowns, starts, strict=False))
@@ -61,7 +64,7 @@ def as_quadratic_form(
         or len(rows) * k * k > _MAX_WORK
         or k >= len(rows)
     ):
-        return None
+        return f"the mean has too many unknowns ({k:,}) for a quadratic form to pay"
 
     def design(chunk: slice) -> np.ndarray:
         own = rows[chunk]
@@ -86,13 +89,13 @@ def as_quadratic_form(
     target = functools.reduce(lambda total, y: total.plus_product(y, 1.0), data, linear.offset)
     first = _factor(design, weights, lambda matrix, chunk: target[chunk].rounded())
     if not np.isfinite(first).all():
-        return None
+        return "its predictors are not all finite"
     # Cutting off weak directions keeps the centre, and so t - t0, no larger than the data need.
     norms = np.linalg.norm(first[:, :k], axis=0)
     norms[norms == 0] = 1
     fit, _, _, singular = np.linalg.lstsq(first[:, :k] / norms, first[:, k], rcond=1e-4)
     if linear.cancels and singular[0] > _WELL_CONDITIONED * singular[-1]:
-        return None
+        return "multiplying out a difference in the mean would lose digits: centre the predictor"
     centre = fit / norms
     factor = _factor(design, weights, misfit)
     moved = f("sub", f.concat(unknowns), centre)
@@ -114,7 +117,7 @@ def _factor(
 
 
 def _decompose(f: Builder, mean: Node, rows: np.ndarray) -> _Linear | None:
-    """Whatever is not a linear step from `mean` is an unknown, so this fails only by size."""
+    """Whatever is not a linear step from `mean` is an unknown, if it is a scalar or is indexed."""
     linear = _Linear(CompensatedSum(np.zeros(len(rows)), np.zeros(len(rows))))
     stack: list[tuple[Node, np.ndarray, Node | None]] = [(mean, np.ones(1), None)]
     for _ in range(_MAX_STEPS):
