@@ -1,4 +1,4 @@
-"""A vector of 16 floats for Numba, and raw pointers to load it from.
+"""A SIMD vector for Numba, its arithmetic, and loads of 16 lanes through raw pointers.
 
 Numba vectorises loops, but cannot hold a tile of sums in registers. LLVM splits this type over
 whatever registers the processor has.
@@ -26,16 +26,16 @@ internal: Any = numba.njit(error_model="numpy", **_UNWRAPPED)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, LANES))
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
 @intrinsic
@@ -65,11 +65,24 @@ def splat(_: Any, pointer: Any, number: Any) -> Any:
     """`number` in every lane, in the precision that `pointer` points to."""
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        empty = ir.VectorType(arguments[1].type, LANES)(ir.Undefined)
-        first = builder.insert_element(empty, arguments[1], cgutils.int32_t(0))
-        return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, LANES)(None))
+        return broadcast(builder, arguments[1], LANES)
 
     return Vector(pointer.dtype)(pointer, pointer.dtype), emit
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        vector, half = arguments[0], x.lanes // 2
+        while half:
+            partners = ir.VectorType(cgutils.int32_t, x.lanes)([i ^ half for i in range(x.lanes)])
+            vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, partners))
+            half //= 2
+        return builder.extract_element(vector, cgutils.int32_t(0))
+
+    return x.dtype(x), emit
 
 
 @intrinsic
@@ -112,7 +125,7 @@ def exp(_: Any, x: Any) -> Any:
         if x.dtype == types.float32:
             return _single_exp(builder, *arguments)
         kind = ir.FunctionType(arguments[0].type, [arguments[0].type])
-        libm = cgutils.get_or_insert_function(builder.module, kind, f"llvm.exp.v{LANES}f64")
+        libm = cgutils.get_or_insert_function(builder.module, kind, f"llvm.exp.v{x.lanes}f64")
         return builder.call(libm, arguments)
 
     return x(x), emit
@@ -120,7 +133,7 @@ def exp(_: Any, x: Any) -> Any:
 
 def _single_exp(builder: Any, x: Any) -> Any:
     """2ⁿ exp(r), with n the integer nearest to x / log 2 and a Taylor series in the rest, r."""
-    integers = ir.VectorType(cgutils.int32_t, LANES)
+    integers = ir.VectorType(cgutils.int32_t, x.type.count)
 
     def fused(a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
@@ -139,9 +152,20 @@ def _single_exp(builder: Any, x: Any) -> Any:
     return builder.select(underflows, x.type(0.0), builder.fmul(series, power))
 
 
+def broadcast(builder: Any, number: Any, lanes: int) -> Any:
+    """Emit a vector with `number` in every lane."""
+    empty = ir.VectorType(number.type, lanes)(ir.Undefined)
+    first = builder.insert_element(empty, number, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, lanes)(None))
+
+
+def vector_pointer(builder: Any, first: Any, lanes: int) -> Any:
+    """Emit a pointer to the vector that starts at the element `first`."""
+    return builder.bitcast(first, ir.VectorType(first.type.pointee, lanes).as_pointer())
+
+
 def _address(builder: Any, pointer: Any, offset: Any, lanes: int = LANES) -> Any:
-    vector = ir.VectorType(pointer.type.pointee, lanes)
-    return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
+    return vector_pointer(builder, builder.gep(pointer, [offset]), lanes)
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:
@@ -158,6 +182,7 @@ def _define(operation: Callable[..., Any], instruction: str) -> None:
 
 
 _define(operator.add, "fadd")
+_define(operator.iadd, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")

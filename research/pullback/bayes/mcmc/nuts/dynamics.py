@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pullback.bayes.mcmc.nuts.lanes import LANES, call_density, load, splat, store, total
+from pullback.bayes.mcmc.nuts.rows import LANES, call_density, load, splat, store
 from pullback.bayes.mcmc.nuts.workspace import (
     ACCELERATION,
     BASIS_BLOCK,
@@ -16,6 +16,7 @@ from pullback.bayes.mcmc.nuts.workspace import (
     System,
     inner_kernel,
 )
+from pullback.native.vector import total
 
 
 @inner_kernel

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.bayes.mcmc.nuts.dynamics import copy_rows, draw_momentum, leapfrog
-from pullback.bayes.mcmc.nuts.lanes import LANES, load, splat, store
+from pullback.bayes.mcmc.nuts.rows import LANES, load, splat, store
 from pullback.bayes.mcmc.nuts.workspace import (
     CURRENT,
     END_LEAVES,

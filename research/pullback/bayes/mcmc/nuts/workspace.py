@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback.bayes.mcmc.nuts.lanes import LANES
+from pullback.bayes.mcmc.nuts.rows import LANES
 from pullback.native.jit import cached_jit
 
 # Without Numba's runtime a kernel can neither allocate nor count references.
