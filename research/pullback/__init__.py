@@ -15,7 +15,7 @@ _PUBLIC = {
     "fit": "formulas.fit",
     "gradcheck": "measure.gradcheck.check",
     "language_model": "language.sources",
-    "load": "runs.stored",
+    "load": "runs.load",
     "lower": "bayes.model.density",
     "profile": "measure.breakdown.profile",
     "radon": "runs.model_source",
@@ -41,10 +41,10 @@ if TYPE_CHECKING:
     from pullback.measure.gradcheck.check import gradcheck as gradcheck
     from pullback.measure.timer import repeated as repeated
     from pullback.measure.timer import time_contenders as time_contenders
+    from pullback.runs.load import load as load
     from pullback.runs.model_source import radon as radon
     from pullback.runs.report.page import report as report
     from pullback.runs.run import run as run
-    from pullback.runs.stored import load as load
     from pullback.runs.sweep.runner import sweep as sweep
     from pullback.runs.workloads import workloads as workloads
 

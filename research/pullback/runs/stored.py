@@ -1,4 +1,4 @@
-"""A run folder opened again: `pb.load`, and the `Run` that it and `pb.run` give."""
+"""A run folder opened again: the `Run` that `pb.run` and `pb.load` give."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from pullback.display.blocks import Block, Fields
 from pullback.display.result import Result
 from pullback.runs.config import load_config
-from pullback.runs.folder import MANIFEST, RunFolder
-from pullback.runs.registry import TASKS, Entry, ready_task, required, task_named
+from pullback.runs.folder import RunFolder
+from pullback.runs.registry import Entry, ready_task, required
 from pullback.runs.task import Task
 
 if TYPE_CHECKING:
@@ -80,20 +80,6 @@ class Run(Result):
         if name.startswith("_") or name == "result":
             raise AttributeError(name)
         return getattr(self.result, name)
-
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Open a run folder as a `Run`; also a sweep, or a posterior or fit saved on its own."""
-    folder = RunFolder(Path(path).expanduser())
-    if os.path.exists(folder / "sweep.json"):
-        from pullback.runs.sweep.result import Sweep
-
-        return Sweep(folder.path)
-    if not os.path.exists(folder / MANIFEST):
-        for task in map(task_named, TASKS):
-            if task.saved_as and os.path.exists(folder / task.saved_as):
-                return task.load(folder)
-    return Run(RunFolder.open(path))
 
 
 def opened_for(path: str, entry: Callable[[Task], Entry | None]) -> tuple[RunFolder, Entry]:
