@@ -7,12 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from numpyro.infer.util import potential_energy
 
 import pullback as pb
 from pullback.ir.codegen.instructions import regions
 
 TOLERANCE = 1e-9
+
+_unknown = Primitive("unknown_sine")
+_unknown.def_impl(jnp.sin)
+_unknown.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_unknown, mlir.lower_fun(jnp.sin, multiple_results=False))
+ad.defjvp(_unknown, lambda tangent, x: tangent * jnp.cos(x))
+batching.defvectorized(_unknown)
+
+
+def unknown_sine(x):
+    """The sine, as a primitive that will never have a rule. It forces a JAX fallback."""
+    return _unknown.bind(x)
 
 
 def points(density, count=3, radius=2.0, seed=0):

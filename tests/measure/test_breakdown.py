@@ -9,6 +9,8 @@ import pytest
 
 import pullback as pb
 
+from ..reference import free, unknown_sine
+
 MODEL = """
 import numpyro, numpyro.distributions as dist
 
@@ -62,11 +64,9 @@ def test_a_point_outside_the_guards_is_refused():
 
 def test_a_jax_fallback_has_its_row():
     with pytest.warns(UserWarning):
-        density = pb.lower(
-            lambda: numpyro.sample("a", dist.VonMises(0, numpyro.sample("k", dist.Gamma(2.0))))
-        )
+        density = pb.lower(lambda: numpyro.sample("a", dist.Normal(unknown_sine(free("k")))))
     result = pb.profile(density, seconds=0.01)
-    assert result.passed and "a (bessel_i0e)" in repr(result)
+    assert result.passed and "a (unknown_sine)" in repr(result)
     assert result.to_frame().set_index("stage").loc["residual", "how"] == "by difference"
 
 

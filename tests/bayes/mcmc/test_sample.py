@@ -17,6 +17,8 @@ import pytest
 import pullback as pb
 from pullback.bayes.posterior import diagnostics
 
+from ...reference import unknown_sine
+
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
@@ -219,13 +221,13 @@ def test_without_a_finite_start_the_site_and_the_operation_are_named(term, opera
 def test_a_model_with_a_jax_fallback_samples_and_says_why_it_is_slower():
     def model():
         x = numpyro.sample("x", dist.Normal().expand([2]))
-        numpyro.factor("spectrum", -0.5 * jnp.sum(jnp.abs(jnp.fft.fft(x + 0j) - 2) ** 2))
+        numpyro.factor("tilt", jnp.arcsin(unknown_sine(x[0] / 8)) * 8)
 
-    with pytest.warns(UserWarning, match="spectrum"):
+    with pytest.warns(UserWarning, match="tilt"):
         density = pb.lower(model)
     posterior = pb.sample(density, 2, 150, 300)
-    assert_mean(posterior.draws["x"], [4 / 3, 0])
-    assert "spectrum" in posterior.notes[0] and "Python" in posterior.notes[0]
+    assert_mean(posterior.draws["x"], [1, 0])
+    assert "tilt" in posterior.notes[0] and "Python" in posterior.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from numpyro.infer import reparam
 
 import pullback as pb
 
-from ...reference import agreeing, assert_agrees, assert_close, points
+from ...reference import agreeing, assert_agrees, assert_close, points, unknown_sine
 
 RNG = np.random.default_rng(0)
 X, Y, GROUP = RNG.normal(size=60), RNG.normal(size=60), RNG.integers(7, size=60)
@@ -181,14 +181,14 @@ def test_constrain_and_unconstrain():
         dependent_support()
         weights = sample("weights", dist.Dirichlet(jnp.ones(3)))
         deterministic("heavy", weights > 0.3)
-        deterministic("ranked", jnp.sort(weights))
+        deterministic("sines", unknown_sine(weights))
 
     density = pb.lower(model)
     xs = points(density, 4)
     values = density.constrain(xs)
     assert_close(values["upper"], 1 + 2 / (1 + np.exp(-xs[:, 0])))
     assert_close(values["share"], values["upper"] / (1 + np.exp(-xs[:, 1])))
-    assert_close(values["ranked"], np.sort(values["weights"]))
+    assert_close(values["sines"], np.sin(values["weights"]))
     np.testing.assert_array_equal(values["heavy"], values["weights"] > 0.3, strict=True)
     latent = {name: values[name][0] for name in density.sites}
     assert_close(density.unconstrain(latent, xs[1]), xs[0])
@@ -216,13 +216,13 @@ def test_threads_share_a_density(radon):
     np.testing.assert_array_equal(together, [radon.value_and_grad(x)[1] for x in xs])
 
 
-@pytest.mark.filterwarnings("ignore:site 'angle' uses bessel_i0e")
+@pytest.mark.filterwarnings("ignore:site 'angle' uses unknown_sine")
 @pytest.mark.parametrize("residual", [False, True])
 def test_the_c_function_gives_the_same_and_stays_inside_its_arrays(residual):
     def model():
         schools()
-        kind = dist.VonMises if residual else dist.Normal
-        sample("angle", kind(0.0, sample("k", dist.Gamma(2.0))), obs=0.5)
+        sine = unknown_sine if residual else jnp.sin
+        sample("angle", dist.Normal(sine(sample("k", dist.Gamma(2.0)))), obs=0.5)
 
     density = pb.lower(model)
     assert density.residual == ("angle",) * residual

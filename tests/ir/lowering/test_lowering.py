@@ -9,7 +9,7 @@ from jax.scipy import linalg, special
 
 import pullback as pb
 
-from ...reference import agreeing, as_model, assert_agrees, kernels
+from ...reference import agreeing, as_model, assert_agrees, kernels, unknown_sine
 
 RNG = np.random.default_rng(0)
 INDEX = RNG.integers(7, size=30)
@@ -183,8 +183,7 @@ logaddexp.defjvp(lambda x, t: (x[0] * x[1], t[0] - t[1]))
     [
         (halved_slope, "custom_jvp halved_slope"),
         (lambda x: logaddexp(x, x * x), "custom_jvp logaddexp"),
-        (jnp.sort, "sort"),
-        (lambda x: jnp.fft.rfft(x).real, "fft"),
+        (unknown_sine, "unknown_sine"),
     ],
 )
 def test_what_has_no_rule_is_left_to_jax(function, cause):
@@ -206,7 +205,7 @@ def test_what_has_no_rule_is_left_to_jax(function, cause):
         lambda: (jnp.asarray(INDEX[:7]) & np.iinfo(np.int64).max).astype(float),
         lambda: special.gamma(DATA[0]),
         lambda: jnp.interp(DATA[0], np.arange(-3.0, 4), DATA[1]),
-        lambda: lax.scan(lambda c, row: (jnp.sort(c + row), None), DATA[0], DATA)[0],
+        lambda: lax.scan(lambda c, row: (unknown_sine(c + row), None), DATA[0], DATA)[0],
     ],
 )
 def test_jax_computes_once_what_has_no_rule_and_reads_data_alone(on_data):

@@ -8,7 +8,16 @@ from jax import lax
 
 import pullback as pb
 
-from ...reference import agreeing, as_model, assert_agrees, assert_matches, by_xla, loops, points
+from ...reference import (
+    agreeing,
+    as_model,
+    assert_agrees,
+    assert_matches,
+    by_xla,
+    loops,
+    points,
+    unknown_sine,
+)
 
 RNG = np.random.default_rng(0)
 Y = RNG.normal(size=12)
@@ -159,11 +168,11 @@ def test_a_counter_that_runs_past_the_end_is_refused():
 def test_an_unknown_primitive_in_a_carry_spoils_only_what_reads_it():
     def function(x):
         def step(carry, y):
-            return (jnp.sin(carry[0] + y), jnp.sort(carry[1] * y), carry[1]), None
+            return (jnp.sin(carry[0] + y), unknown_sine(carry[1] * y), carry[1]), None
 
         return lax.scan(step, (x[0], x, x), Y)[0]
 
-    with pytest.warns(UserWarning, match="uses sort"):
+    with pytest.warns(UserWarning, match="uses unknown_sine"):
         density = pb.lower(as_model(function, (6,)))
     assert density.residual == ("f1", "f2")
     assert_agrees(density)
