@@ -1,3 +1,5 @@
+from typing import get_args
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from scipy.special import expit, log_softmax
 from pullback import InputError
 from pullback.models.cnn import convolution, from_torch, network
 from pullback.models.cnn.architecture import Architecture, Stage, build
-from pullback.models.cnn.layers import Conv, Dense, Dropout, Features, Layer, Pool
+from pullback.models.cnn.layers import AnyLayer, Conv, Dense, Dropout, Features, Layer, Pool
 from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.gradcheck import EVERY_KIND, targets
 
@@ -94,7 +96,9 @@ def test_dropout_is_unbiased_and_follows_each_examples_key():
 
 def test_the_gradient_check_network_uses_every_layer_kind_and_method():
     stages = build(EVERY_KIND, 2, 3).stages
-    assert {s.layer.kind for s in stages} == {"conv", "avg_pool", "max_pool", "dense", "dropout"}
+    classes = get_args(get_args(AnyLayer)[0])
+    kinds = {kind for each in classes for kind in get_args(each.model_fields["kind"].annotation)}
+    assert {s.layer.kind for s in stages} == kinds
     assert {
         convolution.choose((4, *s.input), s.shapes["weight"], s.layer.stride, s.layer.padding)
         for s in stages
