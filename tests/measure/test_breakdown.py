@@ -3,11 +3,13 @@
 import json
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
+from pullback.ir.kernels.elementwise import ELEMENTWISE
 
 from ..reference import free, unknown_sine
 
@@ -37,8 +39,13 @@ def test_a_profile_from_a_file_and_a_table(cli, tmp_path):
     assert (found["observations"], found["parameters"], found["passes_off"]) == (3, 2, ["fuse"])
     assert found["passed"] and found["gradient_difference"] < 1e-12
     assert sum(stage["us"] for stage in found["stages"]) == pytest.approx(found["interpreter_us"])
-    for table in ("sites", "kinds"):
+    for table in ("lines", "sites", "kinds"):
         assert sum(row["instructions"] for row in found[table]) == found["instructions"]
+        parts = [row["us"] for row in [*found[table], found["stages"][-1]]]
+        assert min(parts) >= 0 and sum(parts) == pytest.approx(found["interpreter_us"])
+    lines = {row["line"]: row["code"] for row in found["lines"]}
+    assert lines["m.py:5"].startswith("rate = ") and "dist.Poisson" in lines["m.py:6"]
+    assert found["compiled_speedup"] == pytest.approx(found["xla_us"] / found["compiled_us"])
     assert found["listing"] + "\n" == (tmp_path / "r/listing.txt").read_text()
     assert (tmp_path / "r/breakdown.png").read_bytes().startswith(b"\x89PNG")
 
@@ -55,6 +62,30 @@ def test_a_wrong_gradient_fails_the_profile(monkeypatch):
     result = pb.profile(density, seconds=0.01)
     assert not result.passed and "DISAGREE" in repr(result)
     assert result.to_dict()["points"] == 16
+
+
+def test_a_wrong_compiled_program_fails_the_profile_and_the_check(monkeypatch):
+    density = pb.lower(model)  # which loads the interpreter, so that it stays right
+    monkeypatch.setitem(ELEMENTWISE, "square", lambda a: a * a * 1.001)
+    assert not pb.profile(density, seconds=0.01).passed
+    assert not pb.gradcheck(density).passed
+    assert pb.gradcheck(density.with_passes(compile=False)).passed
+
+
+def test_the_profile_says_which_rewrites_applied_and_what_stood_in_the_way():
+    x, y = np.random.default_rng(0).normal(size=(2, 5000))
+
+    def two_likelihoods():
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("normal", dist.Normal(slope * x), obs=y)
+        numpyro.sample("heavy", dist.Cauchy(slope * x), obs=y)
+
+    density = pb.lower(two_likelihoods).with_passes(compile=False)
+    result = pb.profile(density, seconds=0.01)
+    found = {(row["site"], row["applied"]): row["text"] for row in result.to_dict()["rewrites"]}
+    assert "5,000 rows became 2 squares" in found["normal", True]
+    assert "continuous data" in found["heavy", False] and "not merged" in repr(result)
+    assert result.to_dict()["compiled_us"] is None and "compiled program" not in repr(result)
 
 
 def test_a_point_outside_the_guards_is_refused():

@@ -34,26 +34,31 @@ class Interpreter(Executable):
         self._header[Header.INTERPRET] = dispatch.interpret_address()
         super().__init__(program, dispatch.entry_address(), self._header.ctypes.data)
 
-    def part(self, chosen: Container[int], reads_input: bool = False) -> "Interpreter":
+    def part(
+        self, chosen: Container[int], reads_input: bool = False, writes_output: bool = False
+    ) -> "Interpreter":
         """Runs only the instructions with these numbers, on what this one's arena holds.
 
-        It is for timing with `run_rows`, and shares the arena. Its output is not written.
+        It is for timing with `run_rows`, and shares the arena.
         """
         kept = {each for number, each in enumerate(self.program.instructions) if number in chosen}
         part = Interpreter(self.program, _only(self.program.body, kept), self._arena)
         part._header[Header.INPUT_SIZE] *= reads_input
-        part._header[Header.OUTPUT_SIZE] = 0
+        part._header[Header.OUTPUT_SIZE] *= writes_output
         return part
 
 
 def _only(body: Body, kept: Container[Instruction]) -> Body:
     items: list[Instruction | Region] = []
-    for item in body:
+    for position, item in enumerate(body):
         if isinstance(item, Instruction):
             items += [item] if item in kept else []
-        elif inner := _only(item.body, kept):
-            # Without all of its body, a loop on a condition might never end.
-            items.append(item if item.condition else Region(inner, item.origin, item.passes))
+        elif (inner := _only(item.body, kept)) and not item.condition:
+            items.append(Region(inner, item.origin, item.passes))
+        elif inner and item.condition:  # only with its start and all of its body does it end alike
+            before = (each for each in body[:position] if isinstance(each, Instruction))
+            starts = [each for each in before if each.result.slot is item.condition.slot]
+            items += [*(each for each in starts if each not in kept), item]
     return items
 
 

@@ -10,13 +10,18 @@ _MOST_BARS = 10
 
 def plot_breakdown(figures: dict[str, Any]) -> Plot:
     plot = figure(11, 5.2)
-    axes = plot.subplot_mosaic([["engines"] * 3, ["stage", "site", "kind"]], height_ratios=[1, 3])
-    whole = {"interpreter": figures["interpreter_us"], "XLA, compiled loop": figures["xla_us"]}
-    title = (
-        f"One gradient of {literal(figures['model'])}: {figures['speedup']:.1f} times XLA's speed"
-    )
-    _bars(axes["engines"], whole, title, [_OURS, _THEIRS])
-    for by in ("stage", "site", "kind"):
+    parts = ["stage", "line" if figures.get("lines") else "site", "kind"]
+    axes = plot.subplot_mosaic([["engines"] * 3, parts], height_ratios=[1, 2.5])
+    engines = {
+        "compiled": "compiled program",
+        "interpreter": "interpreter",
+        "xla": "XLA, compiled loop",
+    }
+    whole = {label: us for key, label in engines.items() if (us := figures.get(f"{key}_us"))}
+    speedup = figures.get("compiled_speedup") or figures["speedup"]
+    title = f"One gradient of {literal(figures['model'])}: {speedup:.1f} times XLA's speed"
+    _bars(axes["engines"], whole, title, [_OURS] * (len(whole) - 1) + [_THEIRS])
+    for by in parts:
         rows = figures[f"{by}s"]
         rows = rows if by == "stage" else sorted(rows, key=lambda row: -row["us"])[:_MOST_BARS]
         _bars(axes[by], {row[by]: row["us"] for row in rows}, f"Interpreter, by {by}", [_OURS])

@@ -1,8 +1,8 @@
-"""Measure a density's gradient on both engines, and check that they agree."""
+"""Measure a density's gradient on every engine, and check that they agree."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.errors import InputError
+from pullback.ir.backends.compiled.executable import Compiled
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
 from pullback.measure.agreement import compare
@@ -31,7 +32,7 @@ def profile(
     seed: int = 0,
     listing: bool = False,
 ) -> Profile:
-    """Time one gradient, whole and by stage, site and instruction, beside NumPyro's.
+    """Time one gradient, whole and by stage, line, site and instruction, beside NumPyro's.
 
     `points` are rows of unconstrained vectors; by default 16 seeded ones in the support.
     `seconds` is spent on each whole gradient, and a tenth of it on each part.
@@ -50,17 +51,21 @@ def profile(
         "interpreter": looped(Interpreter(density.program), probes),
         "interpreter_call": _per_call(density.value_and_grad, probes),
     }
+    fastest, compile_seconds = timed(density.native)
+    if compiled := isinstance(fastest, Compiled):
+        contenders["compiled"] = looped(fastest, probes)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         xla = XlaGradient(density, probes)
-        agreement = _agreement(density, xla, probes)
+        agreement = _agreement(density, [density.value_and_grad, fastest.run], xla, probes)
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}
         timings = time_contenders(contenders, seconds=seconds)
-    parts = time_parts(density, probes, seconds / 10)
 
     # With a JAX fallback the native loop is only part of the work, and the call is all of it.
     native = in_microseconds(timings["interpreter"])
     whole = in_microseconds(timings["interpreter_call"]) if density.residual else native
+    parts = time_parts(density, probes, seconds / 10, native["us"])
     facts = density.facts()
+    as_compiled = in_microseconds(timings["compiled"]) if compiled else {}
     return Profile(
         {
             "model": getattr(density.model, "__name__", type(density.model).__name__),
@@ -73,6 +78,12 @@ def profile(
                 for key, number in in_microseconds(timings[name]).items()
             },
             "speedup": 1e6 * timings["xla"].median / whole["us"],
+            "compiled_us": as_compiled.get("us"),
+            "compiled_spread": as_compiled.get("spread"),
+            "compiled_speedup": 1e6 * timings["xla"].median / as_compiled["us"]
+            if compiled
+            else None,
+            "compile_seconds": compile_seconds if compiled else None,
             "value_only_us": parts["value_only"]["us"],
             "value_only_spread": parts["value_only"]["spread"],
             "first_gradient_seconds": facts["lower_seconds"] + first,
@@ -80,6 +91,8 @@ def profile(
             "xla_compile_seconds": xla.compile_seconds,
             **agreement,
             "stages": _stages(parts, native["us"], whole["us"]),
+            "lines": parts["line"],
+            "rewrites": parts["rewrites"],
             "sites": parts["site"],
             "kinds": parts["kind"],
             "points": len(probes),
@@ -114,7 +127,6 @@ def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str
         return row(stage.value, 0.0, "none" + remark)
 
     clearing = f"; sums only (all cells: {parts['clearing_us']:.2f} µs)"
-    rest = native - sum(each["us"] for each in measured.values())
     return [
         timed_row(Stage.CONSTRAIN),
         row("arena allocation", 0.0, f"reused (a new one: {parts['allocating_us']:.2f} µs)"),
@@ -124,19 +136,21 @@ def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str
         timed_row(Stage.BACKWARD),
         row("residual", whole - native, "none" if whole == native else "by difference"),
         timed_row(Stage.CHAIN),
-        row("rest", rest, "by difference: copies, less overlap"),
+        row("rest", parts["copies_us"], "measured: the call, and copying in and out"),
     ]
 
 
-def _agreement(density: Density, xla: XlaGradient, points: np.ndarray) -> dict[str, Any]:
+def _agreement(
+    density: Density, engines: Sequence[Callable[..., Any]], xla: XlaGradient, points: np.ndarray
+) -> dict[str, Any]:
     """The largest differences where XLA has a number, and whether rounding explains them all."""
     traced, comparisons, finite = density.source.traced, [], True
     for x in points:
-        value, gradient = density.value_and_grad(x)
         expected = xla.evaluate(point := traced.split(x))
         finite &= math.isfinite(expected[0]) and bool(np.isfinite(traced.join(expected[1])).all())
-        found = value, traced.split(gradient)
-        comparisons += compare(found, expected, xla.evaluate, point, _EPSILON)
+        for value, gradient in (engine(x) for engine in engines):
+            found = value, traced.split(gradient)
+            comparisons += compare(found, expected, xla.evaluate, point, _EPSILON)
 
     def largest(of_value: bool) -> float | None:
         own = (each.difference for each in comparisons if (each.tensor is None) == of_value)

@@ -14,11 +14,17 @@ from pullback.measure.agreement import tolerance
 if TYPE_CHECKING:
     from pullback.display.figures import Plot
 
+_CODE_WIDTH = 44
+_NAMES = {"us": "µs", "percent": "%"}
 _FORMATS = {"µs": ".3f", "%": ".1f", "spread": ".1%", "cells": ",", "first gradient, s": ".2f"}
 
 
+def _shortened(code: str) -> str:
+    return code if len(code) <= _CODE_WIDTH else code[: _CODE_WIDTH - 1] + "…"
+
+
 class Profile(Result):
-    """`to_dict()` holds every figure. `passed` says that the two engines agree up to rounding."""
+    """`to_dict()` holds every figure. `passed` says that the engines agree up to rounding."""
 
     def __init__(self, figures: dict[str, Any]) -> None:
         self._figures = figures
@@ -57,18 +63,30 @@ class Profile(Result):
             "By kind of instruction": self._table("kinds"),
             "Against XLA, the baseline": self._engines(),
         }
-        names = {"us": "µs", "percent": "%"}
         return [
             Heading(f"Gradient of {f['model']}"),
             Fields(self._static()),
             *([Code(f["listing"])] if f["listing"] else []),
             *(
-                Table(frame.rename(columns=names), title, _FORMATS)
+                Table(frame.rename(columns=_NAMES), title, _FORMATS)
                 for title, frame in tables.items()
             ),
+            *self._by_line(),
             *self._verdict(),
             *map(Note, f["notes"]),
         ]
+
+    def _by_line(self) -> list[Block]:
+        """A profile stored by the first release has none of this."""
+        if not self._figures.get("lines"):
+            return []
+        lines = self._table("lines")[["line", "us", "percent", "work", "code"]]
+        lines = lines.assign(code=lines["code"].map(_shortened)).rename(columns=_NAMES)
+        remarks = [
+            f"Site {each['site']!r} ({each['line']}): {each['text']}."
+            for each in self._figures["rewrites"]
+        ]
+        return [Table(lines, "By line of the model", _FORMATS), *remarks]
 
     def _static(self) -> dict[str, Any]:
         f = self._figures
@@ -95,6 +113,9 @@ class Profile(Result):
             ("interpreter, per Python call", "interpreter_call", None),
             ("XLA, per Python call", "xla_call", None),
         ]
+        if f.get("compiled_us"):
+            first = f["first_gradient_seconds"] + f["compile_seconds"]
+            rows.insert(0, ("compiled program, in a native loop", "compiled", first))
         return pd.DataFrame(
             [(label, f[f"{key}_us"], f[f"{key}_spread"], first) for label, key, first in rows],
             columns=["engine", "us", "spread", "first gradient, s"],
@@ -111,15 +132,18 @@ class Profile(Result):
         if self.passed and largest > tolerance(sys.float_info.epsilon):
             agreement += ", which is rounding: the model is ill-conditioned at these points"
         where = "not pinned" if f["core"] is None else f"pinned to core {f['core']}"
+        speedups = f"{f['speedup']:.2f}×"
+        if f.get("compiled_us"):
+            speedups = f"{f['compiled_speedup']:.2f}× compiled and {speedups} interpreted"
         blocks: list[Block] = [
-            f"Speed-up: {f['speedup']:.2f}× over XLA in a compiled loop (JAX {f['jax']}).",
+            f"Speed-up over XLA in a compiled loop (JAX {f['jax']}): {speedups}.",
             f"The engines agree: {agreement}."
             if self.passed
             else Note(f"the engines DISAGREE: {agreement}."),
             f"Medians of {f['rounds']} alternating rounds at {f['points']} rotating points, "
             f"{where}; spread is the interquartile range. Differences are relative. Of "
             f"XLA's first gradient, {f['xla_initialize_seconds']:.2f} s is NumPyro's "
-            "initialize_model. Parts are timed alone, so they need not add up.",
+            "initialize_model. Parts are the interpreter's, timed alone and scaled to add up.",
         ]
         if not f["xla_is_finite"]:
             blocks.append(Note("NumPyro's result holds NaN, and those numbers were not compared."))

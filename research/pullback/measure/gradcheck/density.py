@@ -1,8 +1,8 @@
-"""A Density as two objectives at one point: XLA, which is the reference, and the interpreter."""
+"""A Density as objectives at one point: XLA, which is the reference, and each back end."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback.bayes.model.density import Density
 from pullback.errors import InputError
+from pullback.ir.backends.compiled.executable import Compiled
 from pullback.measure.agreement import Tensors
 from pullback.measure.gradcheck.objective import Objective, of_function
 
@@ -28,25 +29,28 @@ def density_objectives(density: Density, point: Any, seed: int) -> dict[str, Obj
     everything = split(x := np.array(point, np.float64))
     start = {name: tensor for name, tensor in everything.items() if tensor.size}
 
-    def evaluate(tensors: Tensors) -> tuple[float, np.ndarray]:
-        return density.value_and_grad(join(everything | tensors))
+    def objective(run: Callable[[np.ndarray], tuple[float, np.ndarray]]) -> Objective:
+        return Objective(
+            start,
+            lambda tensors: float(run(join(everything | tensors))[0]),
+            lambda tensors: split(run(join(everything | tensors))[1]),
+            np.dtype(np.float64),
+        )
 
-    if not math.isfinite(evaluate(start)[0]):
+    if not math.isfinite(density.value_and_grad(x)[0]):
         raise InputError(f"there is no gradient at this point: {density.explain(x)}")
     by_jax = density.by_jax(x)
 
     def log_density(tensors: Tensors) -> Any:
         return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
 
-    return {
+    objectives = {
         "XLA": of_function(log_density, OrderedDict(start), "float64"),
-        "interpreter": Objective(
-            start,
-            lambda tensors: float(evaluate(tensors)[0]),
-            lambda tensors: split(evaluate(tensors)[1]),
-            np.dtype(np.float64),
-        ),
+        "interpreter": objective(density.value_and_grad),
     }
+    if isinstance(fastest := density.native(), Compiled):
+        objectives["compiled"] = objective(fastest.run)
+    return objectives
 
 
 def _finite_point(density: Density, rng: np.random.Generator) -> np.ndarray:
