@@ -1,6 +1,7 @@
 """From LLVM's text to machine code, which is kept for programs that differ only in their data."""
 
 import functools
+import weakref
 
 import llvmlite.binding as llvm
 from numba.core import codegen, config
@@ -22,20 +23,21 @@ class MachineCode:
             cpu=cpu or llvm.get_host_cpu_name(), features=features, opt=2, jit=True
         )
         # In the global context, each module's constants would stay for as long as the process.
-        self._context = llvm.create_context()
-        module = llvm.parse_assembly(text, self._context)
+        context = llvm.create_context()
+        module = llvm.parse_assembly(text, context)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         _simplify(module, machine)
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
+        weakref.finalize(self, _free, self._engine, context).atexit = False
 
     def address(self, function: str) -> int:
         return int(self._engine.get_function_address(function))
 
-    def __del__(self) -> None:
-        for part in ("_engine", "_context"):  # in this order
-            if hasattr(self, part):
-                getattr(self, part).close()
+
+def _free(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    engine.close()
+    context.close()
 
 
 def _simplify(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
