@@ -33,6 +33,13 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Scratch:
+    """Cells that the kernel may use as it likes while it runs."""
+
+    cells: int
+
+
+@dataclass(frozen=True)
 class Call(Generic[N]):
     """The result is the kernel's operand 0, and `operands` follow it.
 
@@ -41,6 +48,6 @@ class Call(Generic[N]):
 
     kernel: str
     length: int
-    operands: Sequence[Rows[N] | Whole[N] | Table | int]
+    operands: Sequence[Rows[N] | Whole[N] | Table | Scratch | int]
     accumulates: bool = False
     divisible: bool = False

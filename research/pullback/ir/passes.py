@@ -15,6 +15,7 @@ class Passes:
     merge_rows: bool = True  # compute identical rows once, and per group what is so
     sufficient_statistics: bool = True  # Gaussian terms per cell or as a quadratic form
     sort_rows: bool = True  # order rows by group, so that gathers and scatters become runs
+    dense_covariance: bool = True  # differentiate a Gaussian by its covariance, not its factor
     blocks: bool = True  # run long chains in cache-sized blocks
     reuse_slots: bool = True  # share arena cells between values that are not live together
     compile: bool = True  # machine code for the program, where a job is long enough to gain by it

@@ -4,8 +4,10 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
@@ -101,7 +103,7 @@ def run_native(
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
     futures, interrupted = [], False
-    with progress_bar("sampling", total, progress) as bar:
+    with progress_bar("sampling", total, progress) as bar, _one_blas_thread(density):
         try:
             for index, (start, rng) in enumerate(zip(starts, rngs, strict=True)):
                 futures.append(pool.submit(job.run_chain, index, start, rng))
@@ -134,6 +136,12 @@ def run_native(
         seconds={"warmup": warmup, "sampling": sampling},
         interrupted=interrupted,
     )
+
+
+def _one_blas_thread(density: Density) -> AbstractContextManager[object]:
+    """Else a chain that has tuned its metric would raise the count under another's gradient."""
+    calls_blas = any(each.kernel == "routines" for each in density.program.instructions)
+    return threadpool_limits(1, "blas") if calls_blas else nullcontext()
 
 
 def _largest_block(kept: np.ndarray) -> tuple[slice | np.ndarray, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.calls import Rows, Table, Whole
+from pullback.ir.calls import Rows, Scratch, Table, Whole
 from pullback.ir.codegen import blocks
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.selection import ZERO, as_recurrence, select
@@ -122,6 +122,8 @@ class Emitter:
                 return self.place(node).moved(start)
             case Table():
                 return self._table(operand, block or len(operand.source))
+            case Scratch(cells):
+                return Place(Slot.for_vector(cells))
         return int(operand)
 
     def _table(self, table: Table, block: int) -> Place:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pullback.ir.calls import Rows, Table, Whole
+from pullback.ir.calls import Rows, Scratch, Table, Whole
 from pullback.ir.graph import Node
 
 Read = Rows[Node] | Whole[Node]
-Operand = Read | Table | int
+Operand = Read | Table | Scratch | int
 
 
 @dataclass(eq=False)

@@ -108,26 +108,25 @@ def cholesky(length: int, out: Doubles, source: Doubles, n: int) -> None:
 
 
 @_kernel
-def solve(
-    length: int, out: Doubles, lower: Doubles, right: Doubles, n: int, m: int, transpose: int
-) -> None:
-    """Solve L x = b, or its transpose, for each of `m` rows b of each of `length` systems."""
-    for system in range(length):
-        matrix, first = system * n * n, system * m * n
-        for i in range(first, first + m * n):
-            out[i] = right[i]
-        for step in range(n):
-            i = n - 1 - step if transpose else step
-            row = matrix + i * n
-            scale = 1 / lower[row + i]
-            for x in range(first, first + m * n, n):
-                if transpose:
-                    solved = out[x + i] * scale
-                    out[x + i] = solved
-                    for k in range(i):
-                        out[x + k] -= solved * lower[row + k]
-                else:
-                    rest = out[x + i]
-                    for k in range(i):
-                        rest -= lower[row + k] * out[x + k]
-                    out[x + i] = rest * scale
+def lu(length: int, out: Doubles, source: Doubles, n: int) -> None:
+    """`length` column-major LU factorisations, each followed by its pivots and order of rows."""
+    for member in range(length):
+        first = member * n * (n + 2)
+        pivots, order = first + n * n, first + n * n + n
+        for i in range(n * n):
+            out[first + i] = source[member * n * n + i]
+        for i in range(n):
+            out[order + i] = i
+        for k in range(n):
+            column, best = first + k * n, k
+            for i in range(k + 1, n):
+                best = i if abs(out[column + i]) > abs(out[column + best]) else best
+            out[pivots + k] = best
+            out[order + k], out[order + best] = out[order + best], out[order + k]
+            for other in range(first, pivots, n):
+                out[other + k], out[other + best] = out[other + best], out[other + k]
+            scale = 1 / out[column + k] if out[column + k] != 0 else 1.0
+            for i in range(k + 1, n):
+                out[column + i] *= scale
+                for other in range(column + n, pivots, n):
+                    out[other + i] -= out[column + i] * out[other + k]

@@ -1,6 +1,6 @@
 """Every kernel by name, and its opcode."""
 
-from pullback.ir.kernels import indexing, products, sequential
+from pullback.ir.kernels import indexing, products, routines, sequential, triangular
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
 from pullback.ir.kernels.patterns import FUSED, PLAIN, sum_softplus
@@ -35,7 +35,9 @@ KERNELS: dict[str, Kernel] = {
     "cumsum": sequential.cumsum,
     "row_max": sequential.row_max,
     "cholesky": sequential.cholesky,
-    "solve": sequential.solve,
+    "lu": sequential.lu,
+    "solve": triangular.solve,
+    "routines": routines.routines,
 }
 
 OPCODES = {control.name.lower(): int(control) for control in Control} | {

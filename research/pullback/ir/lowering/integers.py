@@ -133,6 +133,8 @@ _CHOICES: dict[str, Callable[..., Bounds]] = {
     ),
     "sign": lambda eqn, a: (-1.0 if a[0] < 0 else 0.0, 1.0),
     "gather": _gathered,
+    "lu_pivots_to_permutation": lambda eqn, _: (0.0, eqn.params["permutation_size"] - 1.0),
+    "lu": lambda eqn, _: (0.0, eqn.invars[0].aval.shape[-2] - 1.0),
     "convert_element_type": _converted,
 }
 

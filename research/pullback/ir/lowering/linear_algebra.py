@@ -1,7 +1,8 @@
-"""Matrix products, Cholesky factors and triangular solves."""
+"""Matrix products, factorisations and triangular solves."""
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.reductions import row_sums
-from pullback.ir.lowering.rules import any_value, result_shape, rule
+from pullback.ir.lowering.rules import any_value, result_shape, rule, unset
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns, move, transpose
-from pullback.ir.lowering.values import Tensor
-from pullback.ir.operations.products import Matmul
+from pullback.ir.lowering.values import Tensor, Unsupported
+from pullback.ir.operations.decompositions import Eigh, Lu, Qr
+from pullback.ir.operations.matrices import parts
+from pullback.ir.operations.products import BLAS_PRODUCTS, Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
+from pullback.ir.operations.views import as_gather
 
 
 @rule("dot_general", **any_value("dimension_numbers precision preferred_element_type"))
@@ -47,7 +51,7 @@ def product(f: Builder, a: Tensor, b: Tensor) -> Node:
         if batch == 1 and b.data is not None and m <= SHORT and n > 1:
             matrix = np.ascontiguousarray(b.data[0].T)
             return f.concat([f.matvec(matrix, f.slice(a.node, i * k, k)) for i in range(m)])
-        if n == 1:  # `matmul` would fill one lane
+        if n == 1 and (m == 1 or m * k < BLAS_PRODUCTS):  # `matmul` would fill one lane
             return row_sums(f, times(a, Tensor(b.node, (batch, 1, k))).node, k)
     return f.apply(Matmul(m, k, n), a.node, b.node)
 
@@ -67,15 +71,15 @@ def _triangular_solve(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
     left, lower, n = eqn.params["left_side"], eqn.params["lower"], a.shape[-1]
     transposed = bool(eqn.params["transpose_a"]) ^ (not lower) ^ (not left)
     matrix = (a if lower else _swap(f, a)).node
-    if eqn.params["unit_diagonal"]:
-        matrix = f("select", np.resize(np.eye(n), matrix.size), 1.0, matrix)
+    unit = eqn.params["unit_diagonal"]
     is_vector = len(b.shape) < len(a.shape)
     rows = _swap(f, b) if left and not is_vector else b
     count = 1 if is_vector else rows.shape[-2]
     if n <= SHORT and matrix.size == n * n:
+        matrix = f("select", np.eye(n), 1.0, matrix) if unit else matrix
         solved = _substitute(f, matrix, columns(f, rows.node, n), transposed)
     else:
-        solved = f.apply(Solve(n, count, transposed), matrix, rows.node)
+        solved = f.apply(Solve(n, count, transposed, unit), matrix, rows.node)
     result = Tensor(solved, rows.shape)
     return _swap(f, result) if left and not is_vector else result
 
@@ -90,3 +94,58 @@ def _substitute(f: Builder, lower: Node, unknowns: list[Node], transposed: bool)
             unknowns[i] = f("sub", unknowns[i], f("mul", unknowns[j], entry))
         unknowns[i] = f("div", unknowns[i], f.slice(lower, i * n + i, 1))
     return from_columns(f, unknowns)
+
+
+def _from_lapack(f: Builder, node: Node, like: Tensor, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """The column-major parts of a decomposition of each matrix in `like`."""
+    nodes = parts(f, node, *map(math.prod, shapes))
+    found = [Tensor(x, (*like.shape[:-2], *s[::-1])) for x, s in zip(nodes, shapes, strict=True)]
+    return [_swap(f, x) if len(s) == 2 else x for x, s in zip(found, shapes, strict=True)]
+
+
+@rule("lu")
+def _lu(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
+    m, n = a.shape[-2:]
+    if m != n:
+        raise Unsupported
+    # `solve` stops the gradient first. With that moved after it, `slogdet` shares the factors.
+    detached = a.node.op == "detach"
+    node = f.apply(Lu(n), _swap(f, Tensor(a.node.args[0], a.shape) if detached else a).node)
+    return _from_lapack(f, f("detach", node) if detached else node, a, (n, n), (n,), (n,))
+
+
+@rule("lu_pivots_to_permutation", **any_value("permutation_size"))
+def _order_of_rows(f: Builder, eqn: Any, pivots: Tensor) -> Tensor:
+    """`Lu` leaves it just after the pivots."""
+    (source, index), n = as_gather(pivots.node), eqn.params["permutation_size"]
+    lu = (source.args[0] if source.op == "detach" else source).operation
+    if not isinstance(lu, Lu) or not lu.n == n == pivots.shape[-1]:
+        raise Unsupported
+    rows = index.reshape(-1, n) - np.arange(n)
+    if (rows != rows[:, :1]).any() or (rows % lu.sizes[1] != n * n).any():
+        raise Unsupported
+    return Tensor(f.gather(source, index + n), pivots.shape)
+
+
+@rule("eigh", algorithm=unset, **any_value("lower sort_eigenvalues subset_by_index"))
+def _eigh(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
+    n = a.shape[-1]
+    if eqn.params["subset_by_index"] not in (None, (0, n)):
+        raise Unsupported
+    node = f.apply(Eigh(n, eqn.params["lower"]), _swap(f, a).node)
+    return _from_lapack(f, node, a, (n, n), (n,))
+
+
+@rule("qr", pivoting=operator.not_, **any_value("full_matrices use_magma"))
+def _qr(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
+    m, n = a.shape[-2:]
+    if not a.node.size or (m > n and eqn.params["full_matrices"]):
+        raise Unsupported
+    k, columns = min(m, n), _swap(f, a)
+    node = f.apply(Qr(m, k), move(f, lambda p: p[..., :k, :], columns).node)
+    q, r = _from_lapack(f, node, a, (m, k), (k, k))
+    if n > m:  # the other columns of R are Q^T times those of A
+        rest = move(f, lambda p: p[..., m:].reshape(-1, m, n - m), a)
+        more = product(f, Tensor(_swap(f, q).node, (rest.shape[0], m, m)), rest)
+        r = move(f, lambda *p: np.concatenate(p, -1), r, Tensor(more, (*a.shape[:-1], n - m)))
+    return [q, r]

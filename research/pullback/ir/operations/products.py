@@ -9,7 +9,11 @@ import numpy as np
 from pullback.ir.calls import Call, Table, Whole
 from pullback.ir.graph import Batch, Build, Node
 from pullback.ir.operations.index_plans import panels, streamed
+from pullback.ir.operations.lapack import FIRST, RESULT, SECOND, Cell, Routine, call_routines
+from pullback.ir.operations.matrices import Strided, in_place, transposed
 from pullback.ir.operations.sums import Linear, RowWise
+
+BLAS_PRODUCTS = 1000  # multiplications in one product, from which it is worth a call of the library
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +118,18 @@ class Matmul(RowWise):
         return super().batch(f, node, batch)
 
     def instruction(self, node: Node) -> Call[Node]:
-        pairs = node.size // (self.m * self.n)
-        return Call("matmul", pairs, [*map(Whole, node.args), self.m, self.k, self.n])
+        m, k, n, pairs = self.m, self.k, self.n, node.size // (self.m * self.n)
+        if m * k * n < BLAS_PRODUCTS:
+            return Call("matmul", pairs, [*map(Whole, node.args), m, k, n])
+        a, b = in_place(node.args[0], m, k), in_place(node.args[1], k, n)
+        if n == 1:
+            routine = _times_vector(FIRST, a, m, k, SECOND, b.row)
+        elif m == 1:
+            routine = _times_vector(SECOND, b.transposed, n, k, FIRST, a.column)
+        else:
+            factors = SECOND, b.leading, FIRST, a.leading
+            routine = "dgemm", b.flag, a.flag, n, m, k, 1.0, *factors, 0.0, RESULT, n
+        return call_routines(node, pairs, [routine], [a, b])
 
     def row_widths(self, node: Node) -> tuple[int, int, int] | None:
         return (0, self.k, self.n) if node.size == self.m * self.n else None
@@ -124,6 +138,6 @@ class Matmul(RowWise):
         return f.apply(replace(self, m=len(positions) // self.n), *args)
 
 
-def transposed(f: Build, x: Node, rows: int, columns: int) -> Node:
-    """Each of the matrices in `x`."""
-    return f.gather(x, np.arange(x.size).reshape(-1, rows, columns).swapaxes(1, 2).reshape(-1))
+def _times_vector(at: Cell, a: Strided, rows: int, columns: int, x: Cell, step: int) -> Routine:
+    form = ("T", columns, rows) if a.flag == "N" else ("N", rows, columns)
+    return "dgemv", *form, 1.0, at, a.leading, x, step, 0.0, RESULT, 1

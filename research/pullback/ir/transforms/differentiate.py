@@ -11,6 +11,7 @@ from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites import totals
+from pullback.ir.transforms.rewrites.dense_covariance import dense_covariance
 from pullback.ir.transforms.rewrites.gaussian import sufficient_statistics
 from pullback.ir.transforms.rewrites.merge_rows import merge_rows
 from pullback.ir.transforms.rewrites.prune import prune
@@ -49,6 +50,8 @@ def _rewrites(passes: Passes) -> Iterator[Rewrite]:
         yield from (sufficient_statistics, _on_roots(prune), *push_down)
     if passes.merge_rows or passes.sort_rows:
         yield from (_on_roots(merge_rows), *push_down)
+    if passes.dense_covariance:
+        yield dense_covariance
 
 
 def _on_roots(rewrite: Callable[[Builder, Sequence[Node]], list[Node]]) -> Rewrite:

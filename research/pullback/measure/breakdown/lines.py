@@ -31,6 +31,8 @@ _PLAIN_NAMES = {
     "sums by group": "scatter sum_runs sum_groups sum_tiles put",
     "matrix products": "matvec vecmat matmul",
     "triangular solves": "solve",
+    "factorisations": "cholesky lu",
+    "BLAS and LAPACK": "routines",
     "copying": "copy fill",
     "exp and log": "exp expm1 log log1p exp_neg_abs softplus logistic logaddexp xlogy xlog1py",
     "gamma functions": "lgamma digamma trigamma betaln",
