@@ -28,6 +28,7 @@ from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import Carry, scan
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.ir.transforms.when import when
 from pullback.ir.transforms.while_loop import while_loop
 from pullback.ir.verify import MalformedGraph, verify
 
@@ -76,6 +77,22 @@ def nested(f, a, b):
     return scan(f, 3, False, [Carry(carry, f.slice(a, 0, 2), update)], {row: b})[0].node
 
 
+def linked(f, a, b):
+    """Passes read what some earlier ones wrote, and zeros."""
+    carry, row = f.placeholder(3), f.placeholder(3)
+    links = np.array([[0, 1, 2], [4, 0, 0], [3, 8, 0], [11, 6, 5], [0, 12, 7], [17, 9, 13]])
+    update = f("sin", f("add", f("mul", carry, f.slice(a, 0, 3)), row))
+    return scan(f, 6, False, [Carry(carry, f.zeros(3), update, links)], {row: b})[0].node
+
+
+def sometimes(f, a, b):
+    """One of the two runs."""
+    first = f("lt", f.slice(a, 0, 1), f.slice(b, 0, 1))
+    return f.concat(
+        [when(f, c, lambda: f("mul", f("sin", a), b)) for c in (first, f("not", first))]
+    )
+
+
 def grown(f, a, b):
     """Two carries swap places, and the number of passes depends on the operands."""
     x, y, z = (f.placeholder(3) for _ in range(3))
@@ -115,6 +132,8 @@ CASES = {
     "Qr": lambda f, a, b: f.apply(Qr(3, 2), a),
     "Scan": lambda f, a, b: summed(f, f.slice(a, 0, 3), b, f.slice(a, 3, 3)).node,
     "Scan, nested": nested,
+    "Scan, linked": linked,
+    "When": sometimes,
     "While": grown,
 }
 NO_GRADIENT = {"While"}

@@ -73,6 +73,36 @@ def nested(x):
     return lax.scan(outer, 0.0, ROWS)
 
 
+def thrice_nested(x):
+    def innermost(t, level):
+        return jnp.sin(level * x[t])
+
+    def inner(total, y):
+        return lax.fori_loop(0, 6, innermost, total + y), total
+
+    return lax.scan(lambda total, row: lax.scan(inner, total, row, reverse=True), x[0], ROWS[:5])
+
+
+def totals(x):
+    def step(carry, row):
+        level, one, many, doubled = carry
+        return (
+            jnp.sin(level + row[0]),
+            one - level**2 + x[1],
+            row * level + many,
+            doubled * 2,
+        ), many
+
+    return lax.scan(step, (x[0], x[2], x, x[3] / 99), ROWS, reverse=True)
+
+
+def volatility(x):
+    def step(scale, y):
+        return jnp.sqrt(jnp.exp(x[0]) * y**2 + x[1] ** 2 * scale**2), scale
+
+    return lax.scan(step, x[2], Y)
+
+
 def branching(x):
     def step(level, y):
         return lax.cond(level > y, lambda: jnp.log(level - y), lambda: level + x[0] ** 2), level
@@ -117,6 +147,10 @@ CASES = {
     "counted": (counted, (6,)),
     "filled": (filled, (6,)),
     "nested": (nested, (6,)),
+    "thrice nested": (thrice_nested, (6,)),
+    "totals": (totals, (6,)),
+    "volatility": (volatility, (3,)),
+    "volatilities": (volatility, (3, 5)),
     "branching": (branching, (2,)),
     "kalman": (kalman, (6, 5)),
     "two states": (forward_algorithm, (2, 2)),
@@ -155,6 +189,43 @@ def test_the_program_does_not_grow_with_the_length():
         return pb.lower(as_model(recurrent, (6, 6), (n, 6))).program.instructions
 
     assert len(of_length(2000)) <= len(of_length(20)) + 30
+
+
+def test_an_inner_loop_stays_a_loop():
+    def of_length(n):
+        def outer(level, y):
+            return lax.fori_loop(0, n, lambda t, z: z + jnp.sin(y - z) / (n + t), level), level
+
+        return pb.lower(as_model(lambda x: lax.scan(outer, x[0], x), (6,))).program.instructions
+
+    assert len(of_length(10_000)) <= len(of_length(20)) + 10
+
+
+def test_a_running_total_leaves_the_loop():
+    def function(x):
+        def step(carry, y):
+            return (jnp.tanh(carry[0] * y), carry[1] + jnp.cos(carry[0])), None
+
+        return lax.scan(step, (x[0], 0.0), Y)[0]
+
+    (cosine,) = (
+        i for i in agreeing(as_model(function, (1,))).program.instructions if i.kernel == "cos"
+    )
+    assert cosine.length == len(Y)
+
+
+def test_a_scale_recurs_as_its_square():
+    density = pb.lower(as_model(volatility, (3,)))
+    assert not loops(density)
+    assert loops(density.with_passes(squared_carries=False))
+
+
+def test_a_negative_square_spoils_all_later_scales():
+    def function(x):
+        return lax.scan(lambda s, y: (jnp.sqrt(s**2 + y), None), x[0], np.array([-1.0, 2, 2]))[0]
+
+    density = pb.lower(as_model(function, (1,)))
+    assert [np.isfinite(density.value_and_grad([x])[0]) for x in (0.5, 1.5)] == [False, True]
 
 
 def test_a_counter_that_runs_past_the_end_is_refused():

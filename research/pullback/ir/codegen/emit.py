@@ -172,14 +172,15 @@ class Emitter:
     def _loop(self, node: Node, loop: Loop) -> None:
         outer = dict(zip(loop.placeholders, node.args, strict=True))
         steps = select(loop.results, self._passes.fuse, lambda rows: False)
+        # Another node may have the same body. Constants may have a place outside it already.
+        own = [n for n in order(loop.results) if n.op != "const" and n not in self._places]
         if isinstance(loop, Scan):
             self._scan(node, loop, outer, steps)
         else:
             assert isinstance(loop, While)
             self._while(node, loop, outer, steps)
-        for inner in order(loop.results):  # another node may have the same body
-            if inner.op != "const":
-                self._places.pop(inner, None)
+        for inner in (*own, *loop.placeholders):
+            self._places.pop(inner, None)
 
     def _standing(self, node: Node, origin: Origin) -> Place:
         """A place that an inner loop can read: one that does not move with the loop around it."""
@@ -191,14 +192,20 @@ class Emitter:
         return place
 
     def _scan(self, node: Node, loop: Scan, outer: dict[Node, Node], steps: list[Step]) -> None:
-        history, targets = 0, []
+        history, targets, recalls = 0, [], []
         sign = -1 if loop.reverse else 1
         for carry in loop.carries:
             start = self.place(node).moved(history + loop.reverse * loop.length * carry.size)
             self._copy(start, outer[carry], node.origin)
             self._places[carry] = start.moved(0, sign * carry.size)
             targets.append(self._places[carry].moved(sign * carry.size))
-            history += (loop.length + 1) * carry.size
+            size = (loop.length + 1) * carry.size
+            if carry in loop.links:
+                self._places[carry] = Place(Slot.for_vector(carry.size))
+                past, links = self.place(node).moved(history), loop.links[carry][::sign]
+                table = Place(Slot(links.size, links.astype(float).reshape(-1)), step=carry.size)
+                recalls.append((carry, (self._places[carry], past, table, size)))
+            history += size
         for row in loop.rows:
             first = loop.reverse * (loop.length - 1) * row.size
             self._places[row] = self._standing(outer[row], node.origin).moved(
@@ -212,14 +219,16 @@ class Emitter:
         for update, target in zip(loop.updates, targets, strict=True):
             if update in direct and update not in self._places:
                 self._places[update] = target
-        if linear := as_recurrence(loop, steps):
+        if not loop.links and (linear := as_recurrence(loop, steps)):
             start = self._places[loop.carries[0]]
             operands = (Place(start.slot, start.cell), *map(self._rows, linear))
             self._add("recurrence", loop.length, node.origin, targets[0], *operands)
             return
         self._claim(steps)
-        carries = [(self._places[carry], carry.size) for carry in loop.carries]
+        carries = [(self._places[c], c.size) for c in loop.carries if c not in loop.links]
         with self._region(node.origin, loop.length, carries=carries):
+            for carry, recall in recalls:
+                self._add("take", carry.size, node.origin, *recall)
             for step in steps:
                 self._whole(step)
             for update, target in zip(loop.updates, targets, strict=True):

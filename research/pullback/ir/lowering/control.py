@@ -13,15 +13,15 @@ from pullback.ir.lowering import integers
 from pullback.ir.lowering.rules import any_value
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns
 from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
-from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.transforms import loops
-from pullback.ir.transforms.batch import batch
+from pullback.ir.transforms.recurrences.solve import solve
 
 # Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
 Call = Callable[[Any, Sequence[Value], bool], list[Value]]
 
 COND_PARAMETERS = any_value("branches branches_platforms")
 SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
+_UNROLLED, _UNROLLED_INSIDE = 2, 4  # the most passes of a scan that is written out
 
 
 def cond(f: Builder, call: Call, eqn: Any, which: Value, *args: Value) -> list[Value]:
@@ -58,14 +58,14 @@ def _opaque(value: Value, primitive: str) -> Opaque:
     return value if isinstance(value, Opaque) else Opaque(primitive)
 
 
-def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], unroll: bool) -> list[Value]:
+def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], nested: bool) -> list[Value]:
     if "ft_in" in eqn.params:  # JAX 0.12
         fixed, carried = (len(group) for group in eqn.params["ft_in"].unpack()[:2])
     else:
         fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
     body, length, reverse = eqn.params["jaxpr"], eqn.params["length"], eqn.params["reverse"]
     starts, stacks = list(args[fixed : fixed + carried]), args[fixed + carried :]
-    unroll = unroll or length <= 2
+    unroll = length <= (_UNROLLED_INSIDE if nested else _UNROLLED)
 
     def step(state: Sequence[Value], rows: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         results = call(body, [*args[:fixed], *state, *rows], not unroll)
@@ -175,25 +175,20 @@ def _as_loop(
         if parts and isinstance(update, Tensor)
         for placeholder, piece in zip(parts, pieces(update.node, update.node.size), strict=True)
     ]
-    found = loops.scan(f, length, reverse, carries, rows)
-    history = {carry.placeholder: past for carry, past in zip(carries, found, strict=True)}
-    rows |= {placeholder: past.incoming(f) for placeholder, past in history.items()}
-    rows |= {  # an output that is also a carry need not be computed again
-        carry.update: history[carry.placeholder].outgoing(f)
-        for carry in carries
-        if carry.update.op in OPERATIONS and carry.update.value is None
-    }
+    emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
+    recurrence = loops.Recurrence(f, length, reverse, carries, rows)
+    last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts])
     finals = [
-        Tensor(f.concat([history[part].final(f) for part in parts]), value.shape, hull(update))
+        Tensor(f.concat([last[part] for part in parts]), value.shape, hull(update))
         if isinstance(value, Tensor)
         else value
         for (value, parts), update in zip(state, updates, strict=True)
     ]
 
-    def stack(output: Value) -> Value:
+    def stack(output: Value, parts: Sequence[Node]) -> Value:
         if not isinstance(output, Tensor):
             return _opaque(output, "scan")
-        parts = batch(f, pieces(output.node, output.node.size), rows, length)
+        parts = [stacked[part] for part in parts]
         return Tensor(from_columns(f, parts) if parts else output.node, (), output.bounds)
 
-    return finals, [stack(output) for output in outputs]
+    return finals, [*map(stack, outputs, emitted)]

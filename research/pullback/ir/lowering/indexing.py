@@ -168,14 +168,17 @@ def _scatter(f: Builder, eqn: Any, x: Tensor, indices: Tensor, updates: Tensor) 
         and math.prod(windows.batch) > 1
     ):
         raise Unsupported
-    padded = f.concat([x.node, f.zeros(spare)])
-    return Tensor(f.slice(_overwrite(f, padded, positions, updates.node), 0, size), x.shape)
+    return Tensor(_overwrite(f, x.node, positions, updates.node, spare), x.shape)
 
 
-def _overwrite(f: Builder, x: Node, positions: Node, updates: Node) -> Node:
+def _overwrite(f: Builder, x: Node, positions: Node, updates: Node, spare: int = 0) -> Node:
+    """What goes to one of the `spare` positions after the end is dropped."""
     if positions.value is None:
-        written = f.put(f.const(np.ones(updates.size)), positions, x.size)
-        return f("select", written, f.put(updates, positions, x.size), x)
-    index = np.arange(x.size)
+        written, values = (
+            f.slice(f.put(each, positions, x.size + spare), 0, x.size)
+            for each in (f.const(np.ones(updates.size)), updates)
+        )
+        return f("select", written, values, x)
+    index = np.arange(x.size + spare)
     index[positions.value.astype(np.int64)] = x.size + np.arange(updates.size)
-    return f.gather(f.concat([x, updates]), index)
+    return f.gather(f.concat([x, updates]), index[: x.size])

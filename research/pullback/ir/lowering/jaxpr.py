@@ -185,7 +185,7 @@ class _Walk:
         elif name == "cond":
             return control.cond(self.f, self.call, eqn, *args)
         elif name == "scan":
-            values = control.scan(self.f, self.call, eqn, args, unroll=self._in_loop)
+            values = control.scan(self.f, self.call, eqn, args, nested=self._in_loop)
             stuck = any(isinstance(value, Opaque) and not value.error for value in values)
             on_data = all(tensor.data is not None for tensor in tensors)
             if not (stuck and on_data) or any(isinstance(arg, Opaque) for arg in args):

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.graph import Node, Origin, Stage
+from pullback.ir.graph import Node, Origin, Stage, order
+from pullback.ir.operations.leaves import Param
 from pullback.ir.passes import Passes
-from pullback.ir.transforms.reverse import vjp
+from pullback.ir.transforms.reverse import add_shares, vjp
 from pullback.ir.transforms.rewrites import totals
 from pullback.ir.transforms.rewrites.dense_covariance import dense_covariance
 from pullback.ir.transforms.rewrites.gaussian import sufficient_statistics
 from pullback.ir.transforms.rewrites.merge_rows import merge_rows
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.ir.transforms.rewrites.vectorise import vectorise
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,11 @@ def differentiate(f: Builder, terms: Sequence[Node], params: Sequence[Node]) -> 
         objective = rewrite(f, objective)
         f.after_pass(rewrite.__name__, objective.roots)
     total = totals.add_up(f, objective.summands)
-    adjoints = vjp(f, [total], [f.const(1.0)], params)
+    # A rewrite may read several of `params` as one.
+    starts = {n: n.operation.offset for n in order([total]) if isinstance(n.operation, Param)}
+    shares = zip(starts.values(), vjp(f, [total], [f.const(1.0)], [*starts]), strict=True)
     with f.at(Origin(stage=Stage.CHAIN)):
-        gradient = f.concat(adjoints)
+        gradient = add_shares(f, [*shares], sum(param.size for param in params))
     value = totals.guarded(f, total, objective.guards)
     f.after_pass("reverse", [value, gradient])
     return Differentiated(value, gradient, objective.guards)
@@ -46,6 +50,8 @@ Rewrite = Callable[[Builder, totals.Objective], totals.Objective]
 def _rewrites(passes: Passes) -> Iterator[Rewrite]:
     push_down: list[Rewrite] = [totals.push_down] if passes.identities else []
     yield from (_on_roots(prune), *push_down)
+    if passes.vectorise:
+        yield vectorise
     if passes.sufficient_statistics:
         yield from (sufficient_statistics, _on_roots(prune), *push_down)
     if passes.merge_rows or passes.sort_rows:

@@ -1,8 +1,9 @@
 """Loops. Only what depends on a carry stays inside; the rest is computed for all passes at once."""
 
 import abc
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from pullback.ir.calls import Call, Whole
 from pullback.ir.evaluate import evaluate_in_order
 from pullback.ir.graph import Batch, Build, Node, Operation, between, order
 from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.operations.products import transposed
+from pullback.ir.operations.sums import Cumsum
 from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.reverse import total, vjp
 
@@ -34,25 +37,33 @@ class Loop(Operation):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Carry:
-    """A placeholder, its value before the first pass, and its value after a pass."""
+    """A placeholder, its value before the first pass, and its value after a pass.
+
+    With `links`, a pass reads not what the last one wrote, but the elements of the history that its
+    row of `links` names. The start is then zeros, and no later element is named twice.
+    """
 
     placeholder: Node
     start: Node
     update: Node
+    links: np.ndarray | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class History:
     """The `length + 1` values of a carry, laid out as in `Scan`."""
 
     node: Node
     length: int
     reverse: bool
+    links: np.ndarray | None = None
 
     def incoming(self, f: Build) -> Node:
         """What each pass reads, by pass number."""
+        if self.links is not None:
+            return f.gather(self.node, self.links.reshape(-1))
         width = self.node.size // (self.length + 1)
         return f.slice(self.node, width if self.reverse else 0, self.length * width)
 
@@ -71,7 +82,7 @@ class Scan(Loop):
     """Each of `length` passes maps `carries` to `updates`. The value is each carry's history.
 
     Forwards, pass t reads row t of a history and writes row t + 1. In reverse, the start is the
-    last row, and pass t reads row t + 1 and writes row t.
+    last row, and pass t reads row t + 1 and writes row t. For `links`, see `Carry`.
     """
 
     name = "scan"
@@ -81,6 +92,7 @@ class Scan(Loop):
     rows: tuple[Node, ...]
     shared: tuple[Node, ...]
     updates: tuple[Node, ...]
+    links: Mapping[Node, np.ndarray] = field(default_factory=dict)
 
     @property
     def placeholders(self) -> tuple[Node, ...]:
@@ -105,22 +117,23 @@ class Scan(Loop):
         found, start = [], 0
         for carry in self.carries:
             size = (self.length + 1) * carry.size
-            found.append(History(f.slice(value, start, size), self.length, self.reverse))
+            own = f.slice(value, start, size)
+            found.append(History(own, self.length, self.reverse, self.links.get(carry)))
             start += size
         return found
 
     def compute(self, *values: np.ndarray) -> Any:
         given = dict(zip(self.placeholders, values, strict=True))
         stacks = {row: given[row].reshape(self.length, -1) for row in self.rows}
-        history = [[given[carry]] for carry in self.carries]
-        body, direction = order(self.updates), -1 if self.reverse else 1
-        for t in range(self.length)[::direction]:
+        history = {carry: np.tile(given[carry], (self.length + 1, 1)) for carry in self.carries}
+        body = order(self.updates)
+        for t in range(self.length)[:: -1 if self.reverse else 1]:
             given.update((row, stack[t]) for row, stack in stacks.items())
+            given.update((c, history[c].reshape(-1)[at[t]]) for c, at in self.links.items())
             found = evaluate_in_order(body, None, given)
-            for carry, update, past in zip(self.carries, self.updates, history, strict=True):
-                given[carry] = found[update]
-                past.append(found[update])
-        return np.concatenate([np.concatenate(past[::direction]) for past in history])
+            for carry, update in zip(self.carries, self.updates, strict=True):
+                given[carry] = history[carry][t + (not self.reverse)] = found[update]
+        return np.concatenate([past.reshape(-1) for past in history.values()])
 
     def batch(self, f: Build, node: Node, batch: Batch) -> Node:
         return _side_by_side(f, self, node, batch)
@@ -134,30 +147,115 @@ class Scan(Loop):
 def scan(
     f: Build, length: int, reverse: bool, carries: Sequence[Carry], rows: Mapping[Node, Node]
 ) -> list[History]:
-    """Run `carries` for `length` passes. `rows` maps placeholders to their stacked values.
+    """Run `carries` for `length` passes. `rows` maps placeholders to their stacked values."""
+    recurrence = Recurrence(f, length, reverse, list(carries), dict(rows))
+    recurrence.solve()
+    return [recurrence.histories[carry.placeholder] for carry in carries]
 
-    A carry that does not feed itself needs no loop, and one that depends on the data alone (a
-    counter, say) is run at once. Both become rows for the others.
-    """
-    rows, waiting, done = dict(rows), list(carries), {}
 
-    def settle(group: Sequence[Carry], found: Sequence[History]) -> None:
+# Given carries that read no other waiting one: their histories by a faster way, if it knows one.
+Shortcut = Callable[["Recurrence", Sequence[Carry]], Sequence[History] | None]
+
+
+@dataclass
+class Recurrence:
+    """A scan that is being taken apart. A carry whose history is found is a row for the others."""
+
+    f: Build
+    length: int
+    reverse: bool
+    waiting: list[Carry]
+    rows: dict[Node, Node]
+    histories: dict[Node, History] = field(default_factory=dict)
+
+    def with_carries(self, carries: Sequence[Carry]) -> "Recurrence":
+        """Another recurrence over the same passes and rows."""
+        return Recurrence(self.f, self.length, self.reverse, list(carries), dict(self.rows))
+
+    def stack(self, nodes: Sequence[Node]) -> list[Node]:
+        """The values in all passes of nodes that read no waiting carry."""
+        return batch(self.f, nodes, self.rows, self.length)
+
+    def history(self, start: Node, outgoing: Node, links: np.ndarray | None = None) -> History:
+        node = self.f.concat([outgoing, start] if self.reverse else [start, outgoing])
+        return History(node, self.length, self.reverse, links)
+
+    def solve(self, *shortcuts: Shortcut) -> None:
+        while self.solve_without_loops(list(self.waiting)):
+            reads = self._reads()
+            needed = {other for carry in reads for other in reads[carry] - {carry}}
+            core = [c for c in reads if c in needed or (c in reads[c] and not _is_total(c))]
+            groups = ([c for c in reads if c in each] for each in _closed_groups(core, reads))
+            tried = ((group, way(self, group)) for group in groups for way in shortcuts)
+            core, found = next((pair for pair in tried if pair[1]), (core, None))
+            self._settle(core, found or _loop(self, core))
+
+    def solve_without_loops(self, among: Sequence[Carry]) -> list[Carry]:
+        """Solves carries that read none, running totals, and loops on data. Gives what is left."""
+        while left := [carry for carry in among if carry in self.waiting]:
+            reads = self._reads()
+            if free := [carry for carry in left if not reads[carry]]:
+                updates = zip(free, self.stack([carry.update for carry in free]), strict=True)
+                self._settle(free, [self.history(c.start, new, c.links) for c, new in updates])
+            elif totals := [
+                carry for carry in left if reads[carry] == {carry} and _is_total(carry)
+            ]:
+                self._settle(totals, [self._total(carry) for carry in totals])
+            elif known := _on_data_alone(left, self.rows):
+                self._settle(known, _loop(self, known))
+            else:
+                break
+        return left
+
+    def _reads(self) -> dict[Carry, set[Carry]]:
+        owners = {carry.placeholder: carry for carry in self.waiting}
+        since = min(placeholder.id for placeholder in owners)
+        return {
+            carry: {owners[node] for node in order([carry.update], since) if node in owners}
+            for carry in self.waiting
+        }
+
+    def _settle(self, group: Sequence[Carry], found: Sequence[History]) -> None:
         for carry, history in zip(group, found, strict=True):
-            waiting.remove(carry)
-            done[carry], rows[carry.placeholder] = history, history.incoming(f)
+            self.waiting.remove(carry)
+            self.histories[carry.placeholder] = history
+            self.rows[carry.placeholder] = history.incoming(self.f)
+            if carry.update.op in OPERATIONS and carry.update.value is None:
+                self.rows[carry.update] = history.outgoing(self.f)  # not to be computed again
 
-    while waiting:
-        open_carries = [carry.placeholder for carry in waiting]
-        if free := [carry for carry in waiting if not between(open_carries, [carry.update])]:
-            updates = batch(f, [carry.update for carry in free], rows, length)
-            ends = [
-                (c.start, u)[:: -1 if reverse else 1] for c, u in zip(free, updates, strict=True)
-            ]
-            settle(free, [History(f.concat(pair), length, reverse) for pair in ends])
-        else:
-            group = _on_data_alone(waiting, rows) or list(waiting)
-            settle(group, _loop(f, length, reverse, group, rows))
-    return [done[carry] for carry in carries]
+    def _total(self, carry: Carry) -> History:
+        """The last value is a plain sum, which the rewrites of the objective can open."""
+        f, width, passes = self.f, carry.start.size, self.length + 1
+        if carry.update is carry.placeholder:
+            return self.history(carry.start, *self.stack([carry.start]))
+        (step,) = f.substitute([carry.update], {carry.placeholder: f.zeros(width)})
+        terms = self.history(carry.start, *self.stack([step])).node
+        sums = f.apply(Cumsum(passes, self.reverse), transposed(f, terms, passes, width))
+        earlier = History(transposed(f, sums, width, passes), self.length, self.reverse).incoming(f)
+        return self.history(earlier, f.scatter(terms, np.arange(terms.size) % width, width))
+
+
+def _is_total(carry: Carry) -> bool:
+    """Whether a pass only adds to the carry."""
+    chain = between([carry.placeholder], [carry.update])
+    return carry.links is None and all(
+        node.op in ("add", "sub")
+        and node.size == last.size
+        and [arg in chain for arg in node.args] in ([True, False], [False, node.op == "add"])
+        for last, node in itertools.pairwise(chain)
+    )
+
+
+def _closed_groups(core: Sequence[Carry], reads: Mapping[Carry, set[Carry]]) -> list[set[Carry]]:
+    """Each carry with all that it depends on, the smallest groups first."""
+    groups: list[set[Carry]] = []
+    for carry in core:
+        group = {carry}
+        while more := set().union(*(reads[each] for each in group)) - group:
+            group |= more
+        if group not in groups:
+            groups.append(group)
+    return sorted(groups, key=len)
 
 
 def _on_data_alone(carries: Sequence[Carry], rows: Mapping[Node, Node]) -> list[Carry]:
@@ -194,12 +292,16 @@ def close(
     return tuple(new.get(result, result) for result in results), hoisted, shared
 
 
-def _loop(
-    f: Build, length: int, reverse: bool, carries: Sequence[Carry], rows: Mapping[Node, Node]
-) -> list[History]:
+def _loop(recurrence: Recurrence, carries: Sequence[Carry]) -> list[History]:
+    f, rows, length = recurrence.f, recurrence.rows, recurrence.length
     placeholders = tuple(carry.placeholder for carry in carries)
-    body, hoisted, shared = close(f, placeholders, [carry.update for carry in carries], [*rows])
-    loop = Scan(length, reverse, placeholders, (*hoisted.values(),), (*shared.values(),), body)
+    # A row that is one number throughout, such as an adjoint of zero, can fold.
+    uniform = {r: f.broadcast(s.args[0], r.size) for r, s in rows.items() if s.op == "broadcast"}
+    updates = f.substitute([carry.update for carry in carries], uniform)
+    body, hoisted, shared = close(f, placeholders, updates, [*rows])
+    links = {carry.placeholder: carry.links for carry in carries if carry.links is not None}
+    inputs = placeholders, (*hoisted.values(),), (*shared.values(),)
+    loop = Scan(length, recurrence.reverse, *inputs, body, links)
     starts = (carry.start for carry in carries)
     return loop.histories(f, f.node(loop, *starts, *batch(f, [*hoisted], rows, length), *shared))
 
@@ -211,6 +313,12 @@ def _side_by_side(f: Build, loop: Scan, node: Node, members: Batch) -> Node:
     def swapped(x: Node, major: int, minor: int) -> np.ndarray:
         return np.arange(x.size).reshape(major, minor, -1).swapaxes(0, 1).reshape(minor, -1)
 
+    def links(carry: Node) -> np.ndarray | None:
+        if carry not in loop.links:
+            return None
+        row, column = np.divmod(loop.links[carry], carry.size)
+        return np.hstack([(row * count + member) * carry.size + column for member in range(count)])
+
     wide = {carry: f.placeholder(count * carry.size) for carry in loop.carries}
     varying = [each for each in loop.rows + loop.shared if outer[each] in members.stacked]
     wide |= {each: f.placeholder(count * each.size) for each in varying}
@@ -221,7 +329,7 @@ def _side_by_side(f: Build, loop: Scan, node: Node, members: Batch) -> Node:
     real = {wide.get(s, s): members.stacked.get(outer[s], outer[s]) for s in loop.shared}
     updates = f.substitute(batch(f, loop.updates, wide, count), real)
     carries = [
-        Carry(wide[carry], members.stack(outer[carry]), update)
+        Carry(wide[carry], members.stack(outer[carry]), update, links(carry))
         for carry, update in zip(loop.carries, updates, strict=True)
     ]
     found = [history.node for history in scan(f, loop.length, loop.reverse, carries, rows)]
@@ -238,7 +346,13 @@ def _pull_back(f: Build, loop: Scan, node: Node, g: Node) -> list[Node]:
     rows |= {carry: state.incoming(f) for carry, state in zip(loop.carries, states, strict=True)}
 
     later = [f.placeholder(carry.size) for carry in loop.carries]
-    pulled = _one_pass_back(f, loop, later)
+    own = [f.placeholder(carry.size) for carry in loop.carries]
+    # What a linked carry wrote may never be read, so its own adjoint cannot wait for a reader.
+    seeds = [
+        f("add", adjoint, extra) if carry in loop.links else adjoint
+        for carry, adjoint, extra in zip(loop.carries, later, own, strict=True)
+    ]
+    pulled = _one_pass_back(f, loop, seeds)
     # A pass's results are in the history, so they need not be computed again.
     results = {
         update: state.outgoing(f)
@@ -248,15 +362,20 @@ def _pull_back(f: Build, loop: Scan, node: Node, g: Node) -> list[Node]:
     stand_ins = {update: f.placeholder(update.size) for update in results}
     pulled = f.substitute(pulled, {shared: outer[shared] for shared in loop.shared} | stand_ins)
     carries, own_rows = [], {stand_ins[update]: results[update] for update in results}
-    for adjoint, through, history in zip(later, pulled, direct, strict=True):
-        own = f.placeholder(adjoint.size)
-        own_rows[own] = history.incoming(f)
-        carries.append(Carry(adjoint, history.final(f), f("add", through, own)))
+    for adjoint, extra, through, history in zip(later, own, pulled, direct, strict=True):
+        if history.links is None:
+            own_rows[extra] = history.incoming(f)
+            carries.append(Carry(adjoint, history.final(f), f("add", through, extra)))
+        else:
+            own_rows[extra] = history.outgoing(f)
+            readers = _readers(history.links, loop.reverse)
+            carries.append(Carry(adjoint, f.zeros(adjoint.size), through, readers))
     adjoints = scan(f, loop.length, not loop.reverse, carries, rows | own_rows)
+    own_rows |= {each: past.incoming(f) for each, past in zip(later, adjoints, strict=True)}
+    seeds = batch(f, seeds, own_rows, loop.length)
 
     stacks = {row: f.placeholder(stack.size) for row, stack in rows.items()}
     updates = batch(f, loop.updates, stacks, loop.length)
-    seeds = [history.incoming(f) for history in adjoints]
     others = vjp(f, updates, seeds, [*(stacks[row] for row in loop.rows), *loop.shared])
     real = {stacks[row]: rows[row] for row in rows} | {s: outer[s] for s in loop.shared}
     real |= {
@@ -265,6 +384,14 @@ def _pull_back(f: Build, loop: Scan, node: Node, g: Node) -> list[Node]:
         if update in results and stacked.op in OPERATIONS and stacked.value is None
     }
     return [history.final(f) for history in adjoints] + f.substitute(others, real)
+
+
+def _readers(links: np.ndarray, reverse: bool) -> np.ndarray:
+    """The links of the reverse loop: from each element that was written to the read of it."""
+    size, width = links.size, links.shape[1]
+    readers = np.full(size + width, 0 if reverse else size)
+    readers[links.reshape(-1)] = np.arange(size) + width * reverse
+    return (readers[:size] if reverse else readers[width:]).reshape(links.shape)
 
 
 def _one_pass_back(f: Build, loop: Scan, later: list[Node]) -> list[Node]:

@@ -27,10 +27,10 @@ def vjp(
             continue
         chain = node.origin.stage is Stage.CONSTRAIN or node in leaves
         with f.at(dataclasses.replace(node.origin, stage=Stage.CHAIN if chain else Stage.BACKWARD)):
-            adjoint = _add_up(f, shares.pop(node), node.size)
+            adjoint = add_shares(f, shares.pop(node), node.size)
             if node in leaves:
                 adjoints[node] = adjoint
-            elif isinstance(node.operation, Slice):  # see `_add_up`
+            elif isinstance(node.operation, Slice):  # see `add_shares`
                 shares[node.args[0]].append((node.operation.start, adjoint))
             elif adjoint.value is None or adjoint.value.any():
                 wanted = [arg in active for arg in node.args]
@@ -39,7 +39,7 @@ def vjp(
     return [adjoints.get(leaf) or f.zeros(leaf.size) for leaf in inputs]
 
 
-def _add_up(f: Build, shares: list[Share], size: int) -> Node:
+def add_shares(f: Build, shares: list[Share], size: int) -> Node:
     """Add the shares of one adjoint. Slices are laid side by side, never padded one by one."""
     whole = [node for _, node in shares if node.size == size]
     partial = [(start, node) for start, node in shares if node.size < size]

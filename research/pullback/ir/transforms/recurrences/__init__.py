@@ -1,0 +1,1 @@
+"""Faster ways to run the kinds of `scan` that people write."""

@@ -1,0 +1,219 @@
+"""A long carry of which a pass touches few elements: `h.at[t].set(...)`, or a rolling window.
+
+Where the positions are data, it is known which earlier pass wrote each element that a pass reads.
+The carry then shrinks to a few slots, one for each element touched, and each slot is linked to the
+last one that held its element. Time and memory no longer depend on the carry's length.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pullback.ir.graph import Node, between
+from pullback.ir.operations.views import VIEWS, Slice, as_gather
+from pullback.ir.transforms.elements import sources
+from pullback.ir.transforms.loops import Carry, Recurrence
+
+IN_REGISTERS = 16  # a carry this short is faster whole
+
+
+class _Refused(Exception):
+    pass
+
+
+def in_place(
+    recurrence: Recurrence, buffer: Node, outputs: Sequence[Node]
+) -> tuple[Callable[[], Node], list[Node]] | None:
+    """Replaces the waiting carry `buffer`, if it can.
+
+    Gives a function for its last value, to call when all is solved, and the new `outputs`.
+    """
+    f = recurrence.f
+    (carry,) = (each for each in recurrence.waiting if each.placeholder is buffer)
+    others = [each for each in recurrence.waiting if each is not carry]
+    roots = [*outputs, *(each.update for each in others)]
+    try:
+        uses = _Uses(recurrence, carry, roots)
+    except _Refused as refusal:
+        if str(refusal):
+            text = f"a carry of {buffer.size:,} elements is copied in each pass: {refusal}"
+            f.note(text, carry.update.origin, applied=False)
+        return None
+    touched = np.hstack([*uses.positions.values()])
+    cells, slots = _slots(touched, buffer.size)
+    passes = np.arange(recurrence.length)[:: -1 if recurrence.reverse else 1]
+    cells = _permuted(uses.moves, cells, passes[:, None])
+    earlier, latest = _previous_holders(cells, passes, buffer.size + 1)
+
+    count, size = cells.shape[1], cells.size
+    first, nothing = (0, size) if recurrence.reverse else (count, 0)  # positions in the history
+    start = f.concat([carry.start, f.const(0.0)])
+    linked, initial = f.placeholder(count), f.placeholder(count)
+    recurrence.rows[initial] = f.gather(start, np.where(earlier < 0, cells, buffer.size).ravel())
+    update, *roots = uses.on_slots(f("add", linked, initial), slots)
+    recurrence.waiting[:] = [
+        Carry(linked, f.zeros(count), update, np.where(earlier < 0, nothing, first + earlier)),
+        *(
+            dataclasses.replace(c, update=u)
+            for c, u in zip(others, roots[len(outputs) :], strict=True)
+        ),
+    ]
+    f.note(f"a carry of {buffer.size:,} elements is updated in place", carry.update.origin)
+
+    def final() -> Node:
+        at = _permuted(uses.moves, np.arange(buffer.size), recurrence.length)
+        both = f.concat([recurrence.histories[linked].outgoing(f), carry.start])
+        return f.gather(both, np.where(latest[at] < 0, size + at, latest[at]))
+
+    return final, roots[: len(outputs)]
+
+
+class _Uses:
+    """How a pass uses a buffer.
+
+    A version is the buffer after some updates. The pass ends with the elements `moves` of the
+    version `last`, once `fresh` values are written to it. `positions` has the elements that each
+    read or write touches, in a row for each pass. One past the end is an element to be dropped.
+    """
+
+    def __init__(self, recurrence: Recurrence, carry: Carry, roots: Sequence[Node]) -> None:
+        self._recurrence, self._buffer, self._roots = recurrence, carry.placeholder, roots
+        self._versions = {self._buffer}
+        self.positions: dict[Node, np.ndarray] = {}
+        for node in between([self._buffer], [carry.update, *roots]):
+            if self._is_version(node):
+                self._versions.add(node)
+        self._find_moves(carry.update)
+        for node in between([self._buffer], [self._last, self._fresh, *roots]):
+            if node in self._versions:
+                puts = (_put_under(arg, node.size) for arg in node.args)
+                self.positions |= {put: self._known(put.args[1]) for put in puts if put}
+            elif self._versions.isdisjoint(node.args):
+                continue
+            elif node.op == "take" and node.args[1] not in self._versions:
+                self.positions[node] = self._known(node.args[1])
+            elif node.op in VIEWS and 2 * node.size <= self._buffer.size:
+                self.positions[node] = self._in_every_pass(as_gather(node)[1])
+            else:
+                raise _Refused("a pass reads all of it")
+        if not self._versions.isdisjoint(roots):
+            raise _Refused("a pass gives out all of it")
+        self.positions[self._buffer] = self._in_every_pass(self._overwritten)
+        touched = np.hstack([*self.positions.values()])
+        if not touched.size:
+            raise _Refused
+        if 2 * len({column.tobytes() for column in touched.T}) > self._buffer.size:
+            raise _Refused("a pass touches most of it")
+
+    def _is_version(self, node: Node) -> bool:
+        def kind(arg: Node) -> str:
+            is_put = _put_under(arg, self._buffer.size)
+            return "v" if arg in self._versions else "p" if is_put else "s" * (arg.size == 1) or "?"
+
+        forms = {"select": ("ppv", "svv"), "add": ("vp", "pv"), "sub": ("vp",), "detach": ("v",)}
+        return "".join(map(kind, node.args)) in forms.get(node.op, ())
+
+    def _find_moves(self, update: Node) -> None:
+        f, size = self._recurrence.f, self._buffer.size
+        parts = [each for each in sources(update, np.arange(size)) if each[1] in self._versions]
+        self._last, self.moves = parts[0][1] if parts else self._buffer, np.full(size + 1, -1)
+        for which, version, at in parts:
+            if version is self._last:
+                self.moves[which] = at
+        self.moves[size] = size
+        kept = np.zeros(size + 1, bool)
+        kept[self.moves[self.moves >= 0]] = True
+        _, firsts = np.unique(self.moves, return_index=True)
+        fresh = np.setdiff1d(np.arange(size), firsts[self.moves[firsts] >= 0])
+        if 2 * len(fresh) > size:
+            raise _Refused
+        self.moves[fresh] = self._overwritten = np.flatnonzero(~kept)
+        self._fresh = f.concat([f.slice(update, int(i), 1) for i in fresh])
+
+    def _in_every_pass(self, positions: np.ndarray) -> np.ndarray:
+        return np.tile(positions, (self._recurrence.length, 1))
+
+    def _known(self, index: Node) -> np.ndarray:
+        recurrence = self._recurrence
+        if not between([carry.placeholder for carry in recurrence.waiting], [index]):
+            values = recurrence.stack([index])[0].value
+            if values is not None and ((values >= 0) & (values <= self._buffer.size)).all():
+                return values.astype(np.int64).reshape(recurrence.length, -1)
+        raise _Refused("the positions depend on a parameter or on an outer loop")
+
+    def on_slots(self, held: Node, slots: np.ndarray) -> list[Node]:
+        """The new update and roots. `slots` has the columns of `positions`, as places in `held`."""
+        f, rows = self._recurrence.f, self._recurrence.rows
+        ends = np.cumsum([each.shape[1] for each in self.positions.values()])
+        own = dict(zip(self.positions, np.hsplit(slots, ends[:-1]), strict=True))
+
+        def index(user: Node) -> Node:
+            if (own[user] == own[user][0]).all():
+                return f.const(own[user][0])
+            row = f.placeholder(own[user].shape[1])
+            rows[row] = f.const(own[user])
+            return row
+
+        def operand(arg: Node) -> Node:
+            if put := _put_under(arg, self._buffer.size):
+                return f.put(new.get(put.args[0], put.args[0]), index(put), held.size)
+            return new.get(arg, arg)
+
+        new = {self._buffer: held}
+        for node in between([self._buffer], [self._last, self._fresh, *self._roots])[1:]:
+            with f.at(node.origin):
+                if node in self._versions:
+                    new[node] = f(node.op, *map(operand, node.args))
+                elif node in own and node.op != "put":
+                    new[node] = f.take(new[node.args[0]], index(node))
+                else:
+                    new[node] = f.remake(node, [new.get(arg, arg) for arg in node.args])
+        update = new[self._last]
+        if self._fresh.size:
+            at, ones = index(self._buffer), f.const(np.ones(self._fresh.size))
+            fresh = f.put(new.get(self._fresh, self._fresh), at, held.size)
+            update = f("select", f.put(ones, at, held.size), fresh, update)
+        return [update, *(new.get(root, root) for root in self._roots)]
+
+
+def _put_under(node: Node, size: int) -> Node | None:
+    """The `put` that gives these `size` elements, and perhaps one more that is dropped."""
+    if node.size != size:
+        return None
+    if isinstance(node.operation, Slice) and node.operation.start == 0:
+        node = node.args[0]
+    return node if node.op == "put" else None
+
+
+def _slots(touched: np.ndarray, nowhere: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each pass's distinct elements, padded with `nowhere`, and the slot of each touched one."""
+    seen: dict[bytes, int] = {}
+    alike = np.array([seen.setdefault(column.tobytes(), len(seen)) for column in touched.T])
+    cells = touched[:, np.unique(alike, return_index=True)[1]]
+    keys = cells + (nowhere + 1) * np.arange(len(cells))[:, None]
+    _, firsts, labels = np.unique(keys.ravel(), return_index=True, return_inverse=True)
+    slots = firsts[labels].reshape(cells.shape) % cells.shape[1]
+    return np.where(slots == np.arange(cells.shape[1]), cells, nowhere), slots[:, alike]
+
+
+def _permuted(moves: np.ndarray, positions: np.ndarray, times: np.ndarray | int) -> np.ndarray:
+    """`moves` applied so many times: where an element would be if none were ever moved."""
+    while np.any(times):
+        positions = np.where(times & 1, moves[positions], positions)
+        moves, times = moves[moves], times >> 1
+    return positions
+
+
+def _previous_holders(
+    cells: np.ndarray, passes: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each slot the one that held its cell before, and for each cell its last. -1 is none."""
+    slots = np.arange(cells.size).reshape(cells.shape)[passes].ravel()
+    slots = slots[cells.ravel()[slots] < size - 1]
+    slots = slots[np.argsort(cells.ravel()[slots], kind="stable")]
+    held = cells.ravel()[slots]
+    earlier, latest = np.full(cells.size, -1), np.full(size, -1)
+    earlier[slots[1:]] = np.where(held[1:] == held[:-1], slots[:-1], -1)
+    np.maximum.at(latest, held, np.arange(len(slots)))
+    return earlier.reshape(cells.shape), np.append(slots, -1)[latest]

@@ -1,0 +1,27 @@
+"""From a scan as it was written to its results."""
+
+from collections.abc import Sequence
+
+from pullback.ir.graph import Node
+from pullback.ir.transforms.loops import Recurrence, Shortcut
+from pullback.ir.transforms.recurrences import buffers
+from pullback.ir.transforms.recurrences.scaled_products import scaled_products
+from pullback.ir.transforms.recurrences.squares import squared_carry
+
+
+def solve(
+    recurrence: Recurrence, outputs: Sequence[Node]
+) -> tuple[dict[Node, Node], dict[Node, Node]]:
+    """The last value of each carry, by its placeholder, and the values of each output."""
+    f, emitted, finals = recurrence.f, list(outputs), {}
+    long = [carry for carry in recurrence.waiting if carry.start.size > buffers.IN_REGISTERS]
+    if f.passes.in_place and long:
+        recurrence.solve_without_loops([c for c in recurrence.waiting if c not in long])  # counters
+        for placeholder in [carry.placeholder for carry in long]:
+            if found := buffers.in_place(recurrence, placeholder, emitted):
+                finals[placeholder], emitted = found
+    shortcuts: list[Shortcut] = [scaled_products] if f.passes.scaled_products else []
+    recurrence.solve(*shortcuts, *([squared_carry] if f.passes.squared_carries else []))
+    last = {placeholder: past.final(f) for placeholder, past in recurrence.histories.items()}
+    last |= {placeholder: final() for placeholder, final in finals.items()}
+    return last, dict(zip(outputs, recurrence.stack(emitted), strict=True))

@@ -1,0 +1,119 @@
+"""Long carries that are updated in place."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pullback as pb
+
+from ...reference import agreeing, as_model, assert_matches, by_xla, cells, points
+
+RNG = np.random.default_rng(0)
+SIZE = 40
+GAMES = RNG.integers(SIZE // 4, size=(60, 2)) * 3  # some players meet themselves, many never play
+
+
+def filled(x):
+    def step(t, h):
+        return h.at[t].set(jnp.sin(h[t - 1]) + x[0] * h[jnp.maximum(t - 3, 0)] + h[t])
+
+    return lax.fori_loop(1, len(x), step, x)
+
+
+def rated(x, reverse=False):
+    def step(ratings, pair):
+        change = jnp.tanh(ratings[pair[0]] - ratings[pair[1]] + x[1])
+        ratings = ratings.at[pair[0]].add(change).at[pair[1]].subtract(change / 2)
+        return ratings, (change, ratings[pair[0]], ratings[3])
+
+    return lax.scan(step, x, GAMES, reverse=reverse)
+
+
+def by_rows(x):
+    def step(t, h):
+        return h.at[t, :].set(jnp.tanh(h[t - 1] @ x[:5]) + h[t - 2, ::-1])
+
+    return lax.fori_loop(2, len(x), step, x)
+
+
+def seasonal(x):
+    def step(state, y):
+        level, seasons = state
+        miss = y - level - seasons[0]
+        return (level + 0.3 * miss, jnp.append(seasons[1:], seasons[0] + x[1] * miss)), miss
+
+    return lax.scan(step, (x[0], x), np.sin(np.arange(2.5 * len(x))))
+
+
+def lagged(x):
+    def step(lags, which):
+        new = jnp.sin(lags[0] + lags[7] * lags[which])
+        return jnp.roll(lags.at[which].add(x[2]), 2).at[0].set(new), lags[-1]
+
+    return lax.scan(step, x, GAMES[:, 0], reverse=True)
+
+
+def past_the_end(x):
+    def step(h, t):
+        return h.at[t].set(jnp.cos(h[0] + h[SIZE - 1])).at[t + 5].add(h[t // 2]), None
+
+    return lax.scan(step, x, np.arange(0, 2 * SIZE, 3))[0]
+
+
+def two_buffers(x):
+    def step(t, state):
+        a, b = state
+        b = lax.cond(a[t] > 0, lambda: b.at[t].set(a[t - 1] * b[t - 1]), lambda: b)
+        return lax.dynamic_update_slice(a, jnp.sin(b[t] + x[:2]), (t,)), b
+
+    return lax.fori_loop(1, SIZE, step, (x, x[::-1]))
+
+
+BUFFERS = {
+    "filled": (filled, (SIZE,)),
+    "ratings": (rated, (SIZE,)),
+    "ratings in reverse": (lambda x: rated(x, reverse=True), (SIZE,)),
+    "rows": (by_rows, (SIZE, 5)),
+    "seasons": (seasonal, (SIZE,)),
+    "lags": (lagged, (SIZE,)),
+    "dropped writes": (past_the_end, (SIZE,)),
+    "written only": (
+        lambda x: lax.fori_loop(3, 30, lambda t, h: h.at[t].set(x[t] ** 2), x),
+        (SIZE,),
+    ),
+    "two buffers": (two_buffers, (SIZE,)),
+    "in another loop": (lambda x: lax.map(filled, x), (3, SIZE)),
+}
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_agrees_with_xla(name):
+    density = pb.lower(as_model(*BUFFERS[name]))
+    assert density.residual == ()
+    xs = points(density, radius=1)
+    expected, copying = by_xla(density, xs), density.with_passes(in_place=False, compile=False)
+    assert_matches(density, xs, expected)
+    assert_matches(copying, xs, expected)
+    assert_matches(density.with_passes(fold=False, cse=False, compile=False), xs, expected)
+    assert 2 * cells(density) < cells(copying)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda h, t: h.at[t].set(jnp.sin(h.sum())),
+        lambda h, t: h.at[jnp.argmax(h[:9])].add(-1.0),
+        lambda h, t: (0.9 * h).at[t].add(h[t - 1]),
+    ],
+    ids=["reads all", "a computed position", "changes all"],
+)
+def test_a_carry_that_must_be_copied_keeps_its_meaning(update):
+    agreeing(as_model(lambda x: lax.fori_loop(1, 9, lambda t, h: update(h, t), x), (SIZE,)))
+
+
+@pytest.mark.parametrize("function", [filled, seasonal])
+def test_work_and_memory_are_linear_in_the_steps(function):
+    short, long = (pb.lower(as_model(function, (size,))) for size in (300, 3000))
+    assert cells(long) < 11 * cells(short)
+    assert long.program.arena_cells < 11 * short.program.arena_cells
