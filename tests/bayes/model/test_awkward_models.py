@@ -178,11 +178,6 @@ def test_a_sum_of_differences_from_large_data_is_not_split():
     assert_close(density.value_and_grad([shift])[0], math.fsum(math.exp(shift) - y), 1e-3)
 
 
-def test_a_discrete_latent_site_is_refused():
-    with pytest.raises(pb.InputError, match="site 'coin' is discrete"):
-        pb.lower(lambda: sample("coin", dist.Bernoulli(0.5), infer={"enumerate": "parallel"}))
-
-
 def test_subsampling_is_refused():
     def model():
         with plate("rows", 60, subsample_size=10) as rows:

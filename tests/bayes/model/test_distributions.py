@@ -1,4 +1,4 @@
-"""Every NumPyro distribution is native, fallback or refused by name, and never wrong.
+"""Every NumPyro distribution is native, fallback, summed out or refused by name, and never wrong.
 
 The table in docs/distributions.md is what this walk finds: a row that differs fails the test,
 with the row to put in its place.
@@ -16,7 +16,7 @@ import pytest
 
 import pullback as pb
 
-from ...reference import assert_agrees, points
+from ...reference import assert_agrees, assert_close, points
 from .distribution_cases import CLASSES, ROWS, fixed_data, instance
 
 PAGE = Path(__file__).parents[3] / "docs/distributions.md"
@@ -57,6 +57,9 @@ def walk(name):
         data, latent, as_prior = found["data"], False, "refused"
     else:
         data, latent, as_prior = found["data"], "v" in alone.sites, "data only"
+        if alone.source.summed:  # its probabilities add up to one
+            as_prior, x = "summed out", points(alone, 1, radius=0.7)[0]
+            assert_close(alone.value_and_grad(x)[0], alone.prior.value_and_grad(x)[0])
     if latent:  # a support may move with the parameters, so the data are drawn where those are
         centre = points(alone, 1, radius=0.7)[0]
         data = alone.constrain(centre[None], ["v"])["v"][0]

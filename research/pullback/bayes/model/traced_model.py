@@ -1,62 +1,29 @@
 """A model traced on its data: its sites and terms at flat vectors, without XLA where the IR can."""
 
 import functools
-import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from pullback.bayes.model.discrete.marginal import Marginal
+from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.tracing import handlers
-from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.model import private_copy, trace_model
-from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.bayes.model.tracing.traced import Key, trace
 from pullback.errors import InputError, nearest
-from pullback.ir.backends.interpreter import Interpreter
-from pullback.ir.build import Builder
-from pullback.ir.codegen.program import build_program
-from pullback.ir.lowering.values import Tensor
-from pullback.ir.passes import Passes
 
 _GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
-
-
-class _Outputs:
-    """Some outputs of a traced function, for many points at once."""
-
-    def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
-        self._avals = {key: traced.aval(key) for key in keys}
-        f = Builder(Passes())
-        outputs = traced.lower(f, keys).outputs
-        check_outputs(outputs)
-        self._native = {key: v.node for key, v in outputs.items() if isinstance(v, Tensor)}
-        joined = f.concat(list(self._native.values()))
-        self._program = build_program(f.const(0.0), joined, traced.size, f.passes)
-        self._others = [key for key in outputs if key not in self._native]
-        self._by_jax = jax.jit(jax.vmap(traced.by_jax(self._others)))
-
-    def __call__(self, xs: np.ndarray) -> dict[Key, np.ndarray]:
-        flat = Interpreter(self._program).run_rows(xs)[1]
-        ends = list(itertools.accumulate(node.size for node in self._native.values()))
-        values = dict(zip(self._native, np.hsplit(flat, ends), strict=False))
-        if self._others:
-            with jax.enable_x64():
-                values |= zip(self._others, self._by_jax(xs), strict=True)
-        return {
-            key: np.array(
-                values[key], np.float64 if aval.dtype.kind == "f" else aval.dtype
-            ).reshape(len(xs), *aval.shape)
-            for key, aval in self._avals.items()
-        }
 
 
 class TracedModel:
     """`function(*args, **kwargs)`, traced once on copies of the data, which took `seconds`.
 
-    Every density of the model shares one. `traced` splits and joins the flat vector.
+    Every density of the model shares one. `traced` splits and joins the flat vector. In it the
+    discrete latent sites, which `summed` names, are summed out. `joint` takes them as inputs and
+    has every site's outputs; without such sites it is `traced`.
     """
 
     def __init__(
@@ -66,9 +33,12 @@ class TracedModel:
         self.function = function
         self.args, self.kwargs = private_copy((args, kwargs))
         self._bound = functools.partial(function, *self.args, **self.kwargs)
-        self.traced = trace_model(self._bound)
-        self._forward: dict[tuple[Key, ...], _Outputs] = {}
-        self._inverse: dict[tuple[str, ...], _Outputs] = {}
+        self.joint = trace_model(self._bound)
+        self.summed = tuple(self.joint.finite)
+        self.marginal = Marginal(self.joint) if self.summed else None
+        self.traced = self.marginal.traced if self.marginal else self.joint
+        self._forward: dict[tuple[Key, ...], Outputs] = {}
+        self._inverse: dict[tuple[str, ...], Outputs] = {}
         self.seconds = time.perf_counter() - start
 
     def density_keys(self, prior_only: bool) -> list[Key]:
@@ -76,17 +46,24 @@ class TracedModel:
         return [
             (kind, name)
             for kind, name in self.traced.positions
-            if name in self.traced.shapes or (kind != "value" and not prior_only)
+            if name in self.traced.shapes or (kind != "value" and prior_only == (kind == "prior"))
         ]
 
     def evaluate(self, keys: Sequence[Key], xs: np.ndarray) -> dict[Key, np.ndarray]:
-        """Chosen values and elementwise terms at each row of `xs`."""
+        """Chosen values and elementwise terms at each row of `xs`.
+
+        Those that depend on discrete sites are taken at one draw of these given the row, which is
+        the same whenever the rows are.
+        """
+        traced = self.traced
+        if self.marginal and not traced.positions.keys() >= set(keys):
+            traced, xs = self.joint, self.marginal.complete(xs)
         if (chosen := tuple(keys)) not in self._forward:
-            self._forward[chosen] = _Outputs(self.traced, chosen)
+            self._forward[chosen] = Outputs(traced, chosen)
         return self._forward[chosen](xs)
 
     def constrain(self, xs: np.ndarray, sites: Sequence[str] | None) -> dict[str, np.ndarray]:
-        known = self.traced.names("value")
+        known = self.joint.names("value")
         names = known if sites is None else list(sites)
         _check_names(names, known, "a latent or deterministic site")
         return {name: v for (_, name), v in self.evaluate(_values_of(names), xs).items()}
@@ -99,7 +76,7 @@ class TracedModel:
             with handlers.abstractly():
                 function = functools.partial(_inverse, self._bound, names)
                 inverse = trace(function, {**self.traced.shapes, **shapes})
-                self._inverse[names] = _Outputs(inverse, _values_of(names))
+                self._inverse[names] = Outputs(inverse, _values_of(names))
         found = self._inverse[names](np.concatenate([x, *map(np.ravel, given.values())])[None])
         free = {name: rows[0] for (_, name), rows in found.items()}
         x = self.traced.join(self.traced.split(x) | free)
@@ -112,7 +89,7 @@ class TracedModel:
         return x
 
     def _as_value(self, name: str, value: Any) -> np.ndarray:
-        shape = self.traced.aval(("value", name)).shape
+        shape = self.joint.aval(("value", name)).shape
         try:
             return np.broadcast_to(np.asarray(value, np.float64), shape)
         except (TypeError, ValueError):
@@ -136,6 +113,8 @@ def _inverse(
 
     def value_of(site: handlers.Site) -> Any:
         name = site["name"]
+        if handlers.is_discrete(site):
+            return handlers.placeholder(site)
         return inputs[_GIVEN + name] if name in names else handlers.constrained(inputs, site)[0]
 
     sites = handlers.run_model(model, value_of)

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import Distribution, Unit, biject_to, constraints
 from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import _PYRO_STACK, Messenger
 
+from pullback.bayes.model.tracing.finite import Finite, finite_of
 from pullback.errors import InputError
 
 Site = dict[str, Any]
@@ -23,6 +25,7 @@ Site = dict[str, Any]
 # NumPyro's handler stack is global, so one model runs at a time.
 _LOCK = threading.RLock()
 _JACOBIAN_OF = "pullback_jacobian_of"
+IN_REVERSE = "pullback_in_reverse"  # the site is in a scan that runs backwards
 RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set this site
 
 
@@ -91,15 +94,16 @@ class _SetLatent(Messenger):
         if message["type"] == "control_flow":
             # The body runs cut off from the handlers around it, which rename its sites afterwards.
             scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
-            substitute = functools.partial(self._in_body, scopes)
+            reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
+            substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
         elif is_latent(message) and not message.get("_control_flow_done"):
             message["value"] = self._value_of(message)
 
-    def _in_body(self, scopes: list[Messenger], site: Site) -> Any:
+    def _in_body(self, scopes: list[Messenger], reverse: bool, site: Site) -> Any:
         if not is_latent(site):
             return None
-        renamed = dict(site)
+        renamed = {**site, IN_REVERSE: reverse}
         for scope in scopes:
             scope.process_message(renamed)
         if renamed["name"] != site["name"]:
@@ -119,11 +123,6 @@ def is_latent(site: Site) -> bool:
 def bijection(site: Site) -> Any:
     """The map from unconstrained space onto a latent site's support."""
     name, support = site["name"], site["fn"].support
-    if support.is_discrete:
-        raise InputError(
-            f"site {name!r} is discrete and not observed, so it has no gradient. Pass its data "
-            "as obs, or sum it out, as `MixtureSameFamily` does."
-        )
     try:
         return biject_to(support)
     except NotImplementedError:
@@ -133,27 +132,43 @@ def bijection(site: Site) -> Any:
         ) from None
 
 
-def unconstrained_shapes(model: Callable[[], Any]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+def is_discrete(site: Site) -> bool:
+    return bool(site["fn"].support.is_discrete)
 
-    def placeholder(site: Site) -> Any:
-        bijection(site)
-        return jnp.zeros(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+def placeholder(site: Site) -> Any:
+    """Zeros of a latent site's shape and type."""
+    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+    if is_discrete(site):
+        return jnp.zeros(shape, int)
+    bijection(site)
+    return jnp.zeros(shape)
+
+
+def latent_sites(model: Callable[[], Any]) -> tuple[dict[str, tuple[int, ...]], dict[str, Finite]]:
+    """The unconstrained shapes of the continuous ones, and the discrete ones."""
+    shapes, finite = {}, {}
 
     def record() -> None:
         for name, site in run_model(model, placeholder).items():
-            if is_latent(site):
+            if is_latent(site) and is_discrete(site):
+                finite[name] = finite_of(name, site["fn"].support, jnp.shape(site["value"]))
+            elif is_latent(site):
                 shapes[name] = tuple(bijection(site).inverse_shape(jnp.shape(site["value"])))
 
     jax.make_jaxpr(record)()
-    return shapes
+    return shapes, finite
+
+
+def at_step(array: Any, site: Site) -> Any:
+    """In a scan, the part of a site's stacked array that belongs to the current step."""
+    step = site["infer"].get("_scan_current_index")
+    return array if step is None else array[step]
 
 
 def constrained(params: Mapping[str, Any], site: Site) -> tuple[Any, Any]:
     """The site's value, and the log Jacobian of each event, which is None for the identity."""
-    free, transform = params[site["name"]], bijection(site)
-    if (step := site["infer"].get("_scan_current_index")) is not None:
-        free = free[step]
+    free, transform = at_step(params[site["name"]], site), bijection(site)
     value = transform(free)
     if value is free or not jnp.size(value):
         return value, None

@@ -1,5 +1,6 @@
 """Trace a model on its arguments, in float64 whatever precision they or the caller have."""
 
+import dataclasses
 import functools
 import gc
 import traceback
@@ -10,11 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from pullback.bayes.model.tracing.handlers import abstractly, unconstrained_shapes
+from pullback.bayes.model.tracing.finite import Finite, own_copy
+from pullback.bayes.model.tracing.handlers import abstractly, latent_sites
 from pullback.bayes.model.tracing.terms import model_outputs
-from pullback.bayes.model.tracing.traced import Traced, trace
+from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.errors import InputError
+from pullback.ir.build import Builder
 from pullback.ir.lowering.source import is_users
+from pullback.ir.lowering.values import Tensor, measured
+from pullback.ir.passes import Passes
 
 _NEEDS_A_VALUE = (
     " A model runs on abstract values here, as under `jax.jit`: branch with `jnp.where`, take "
@@ -81,7 +86,7 @@ def _trace(model: Callable[[], Any]) -> Traced:
     try:
         # Without its custom rule, softmax is plain code, which lowers.
         with abstractly(), jax.softmax_custom_jvp(False):
-            return trace(functools.partial(model_outputs, model), unconstrained_shapes(model))
+            return _trace_joint(model)
     except (InputError, Warning, MemoryError):
         raise
     except Exception as error:
@@ -92,3 +97,37 @@ def _trace(model: Callable[[], Any]) -> Traced:
         raise InputError(
             f"the model failed{where} with {type(error).__name__}: {first_line}.{advice}"
         ) from error
+
+
+def _trace_joint(model: Callable[[], Any]) -> Traced:
+    """Traced again while a support is computed, as it may depend on an earlier discrete site."""
+    shapes, finite = latent_sites(model)
+    shapes |= {name: each.shape for name, each in finite.items()}
+    shapes |= {own_copy(name): each.shape for name, each in finite.items()}
+    while True:
+        traced = trace(functools.partial(model_outputs, model, finite), shapes)
+        if not traced.names("low"):
+            return dataclasses.replace(traced, finite=finite)
+        for name, bounds in _computed_bounds(traced).items():
+            finite[name] = Finite(finite[name].shape, bounds)
+
+
+def _computed_bounds(traced: Traced) -> dict[str, tuple[int, int]]:
+    """Those that are data, or else the IR's bounds for the first site that still lacks its own."""
+    names, found = traced.names("low"), {}
+    keys: list[Key] = [(end, name) for name in names for end in ("low", "high")]
+    outputs = traced.lower(Builder(Passes()), keys).outputs
+    for name in names:
+        ranges = [
+            end.bounds if end.data is None else measured(end.data)
+            for end in (outputs["low", name], outputs["high", name])
+            if isinstance(end, Tensor) and (end.data is not None or name == names[0])
+        ]
+        if len(ranges) == 2 and ranges[0] and ranges[1]:
+            found[name] = int(ranges[0][0]), int(ranges[1][1])
+        elif name == names[0]:
+            raise InputError(
+                f"site {name!r} is discrete, and the ends of its support are neither data nor "
+                "integers with known bounds, so it cannot be summed out"
+            )
+    return found

@@ -11,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from pullback.bayes.model.tracing.finite import Finite, ends, is_uniform, own_copy
 from pullback.bayes.model.tracing.handlers import (
+    IN_REVERSE,
     RENAMED_OUTSIDE,
     Site,
+    at_step,
     constrained,
     is_latent,
     jacobian_owner,
@@ -27,10 +30,17 @@ _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 
-def model_outputs(model: Callable[[], Any], params: Mapping[str, Any]) -> dict[Key, Any]:
+def model_outputs(
+    model: Callable[[], Any], finite: Mapping[str, Finite], params: Mapping[str, Any]
+) -> dict[Key, Any]:
     log_jacobians = {}
+    discrete = {name: each.value(params[name]) for name, each in finite.items()}
 
     def value_of(site: Site) -> Any:
+        if site["name"] in discrete:
+            # Steps count up in either direction, and the input must lie as the stacked site does.
+            value = discrete[site["name"]]
+            return at_step(value[::-1] if site.get(IN_REVERSE) else value, site)
         value, log_jacobian = constrained(params, site)
         if log_jacobian is not None:
             log_jacobians[site["name"]] = log_jacobian
@@ -49,6 +59,8 @@ def model_outputs(model: Callable[[], Any], params: Mapping[str, Any]) -> dict[K
             outputs["value", name] = site["value"]
         elif (owner := jacobian_owner(site)) is not None:
             outputs["jacobian", owner] = _term(site, site["fn"])
+        elif name in finite:
+            outputs |= _discrete(site, finite[name], params[own_copy(name)])
         elif str(name).endswith("_factor") and (angle := name[:-7] + "_unwrapped") in params:
             # `CircularReparam` samples from a flat distribution, and adds the prior as a factor.
             outputs["term", angle] += _term(site, site["fn"])
@@ -66,6 +78,17 @@ def model_outputs(model: Callable[[], Any], params: Mapping[str, Any]) -> dict[K
     for name, log_jacobian in log_jacobians.items():
         if ("jacobian", name) not in outputs:
             outputs |= _blocked_jacobian(sites[name], log_jacobian)
+    return outputs
+
+
+def _discrete(site: Site, finite: Finite, own: Any) -> dict[Key, Any]:
+    name, support, value = site["name"], site["fn"].support, finite.value(own)
+    term = _term({**site, "value": value}, _unvalidated(site["fn"]))
+    if not is_uniform(name, support):
+        term = jnp.where(support(value), term, -np.inf)
+    outputs: dict[Key, Any] = {("value", name): site["value"], ("term", name): term}
+    if finite.bounds is None:
+        outputs["low", name], outputs["high", name] = ends(name, support)
     return outputs
 
 

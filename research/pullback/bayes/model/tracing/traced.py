@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from pullback.bayes.model.tracing.finite import Finite
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering.jaxpr import lower_jaxpr
@@ -18,9 +19,14 @@ from pullback.ir.lowering.values import Shape, Tensor, Value
 # value: a site's constrained value. jacobian, term: its parts of the log density.
 # observed, inside: an observed site's data, and whether each event of them is in the support.
 # departs: marks a latent site that NumPyro's own potential energy gets wrong.
-Kind = Literal["value", "jacobian", "term", "observed", "inside", "departs"]
+# low, high: the ends of a discrete site's support, where the model computes them.
+# table: a site's terms at each combination of the discrete values that they depend on.
+# prior: the sum over the discrete sites of the latent sites' terms alone.
+Kind = Literal[
+    "value", "jacobian", "term", "observed", "inside", "departs", "low", "high", "table", "prior"
+]
 Key = tuple[Kind, str]
-SUMMED = ("jacobian", "term")
+SUMMED = ("jacobian", "term", "prior")
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,16 @@ class Lowered:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """The inputs, of `shapes`, lie end to end in the flat vector, each in C order."""
+    """The inputs, of `shapes`, lie end to end in the flat vector, each in C order.
+
+    With `finite` sites it is a joint density. The continuous inputs are then followed by those
+    sites' values, and then by their own copies.
+    """
 
     jaxpr: Any
     shapes: Mapping[str, Shape]
     positions: Mapping[Key, int]
+    finite: Mapping[str, Finite] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -66,13 +77,17 @@ class Traced:
             spans[name] = slice(start, start := start + math.prod(shape))
         return spans
 
-    def lower(self, f: Builder, keys: Sequence[Key]) -> Lowered:
+    def inputs(self, f: Builder) -> list[Tensor]:
         inputs = []
         for name, span in self._spans().items():
             with f.at(Origin(name)):
                 inputs.append(
                     Tensor(f.param(span.start, span.stop - span.start), self.shapes[name])
                 )
+        return inputs
+
+    def lower(self, f: Builder, keys: Sequence[Key]) -> Lowered:
+        inputs = self.inputs(f)
         wanted = {
             self.positions[kind, name]: Origin(
                 name, Stage.CONSTRAIN if kind in ("value", "jacobian") else Stage.FORWARD

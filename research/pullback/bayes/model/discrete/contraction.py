@@ -1,0 +1,211 @@
+"""The sum over all variables of the product of factors, in logarithms, as plain JAX code."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import logsumexp
+
+from pullback.bayes.model.discrete.elimination import eliminate
+from pullback.bayes.model.discrete.schedule import Block, Step, schedule
+from pullback.bayes.model.discrete.scopes import NONE, tidy
+from pullback.bayes.model.discrete.tables import Factors
+from pullback.bayes.model.discrete.variables import Variables
+
+# Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
+IMPOSSIBLE = -1e100
+
+# What a factor is to a step of a loop: it reads more than the carried variables, it reads those
+# alone, or it is a message that the loop starts from. Outside loops, all are transitions.
+_TRANSITION, _EMISSION, _START = range(3)
+
+Fingerprints = Callable[[str], np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """Entries of a flat array: the axes of a table, and then one for factors.
+
+    Factor i is added at place `slots[i]` of a step's grid. With no `slots`, the last two axes
+    broadcast against the grid.
+    """
+
+    source: Hashable
+    index: np.ndarray
+    slots: np.ndarray | None
+
+    def __call__(self, arrays: Mapping[Hashable, Any], grid: tuple[int, ...]) -> Any:
+        entries = arrays[self.source][self.index]
+        if self.slots is None:
+            return entries
+        table = self.index.shape[:-1]
+        places = np.arange(math.prod(table))[:, None] * math.prod(grid) + self.slots
+        sums = jnp.zeros(math.prod(table + grid)).at[places.ravel()].add(entries.ravel())
+        return sums.reshape(table + grid)
+
+
+class Contraction:
+    """Sums out `variables` from the `factors` of some sites."""
+
+    def __init__(
+        self, variables: Variables, factors: Mapping[str, Factors], fingerprints: Fingerprints
+    ) -> None:
+        self._sites, self._fingerprints = list(factors), fingerprints
+        self.tree = eliminate(variables, [tidy(each.scopes) for each in factors.values()])
+        self.blocks = schedule(variables, self.tree)
+        self.steps = [step for block in self.blocks for step in block]
+        self._step_of, self._slot_of = np.zeros((2, len(variables)), int)
+        for number, step in enumerate(self.steps):
+            slots = np.flatnonzero(step.variables != NONE)
+            members = step.variables.ravel()[slots]
+            self._step_of[members], self._slot_of[members] = number, slots
+        self._lookups = defaultdict[tuple[int, int], list[_Lookup]](list)
+        self._constants: dict[Hashable, np.ndarray] = {}  # the factors that have no variable
+        for name, each in factors.items():
+            self._assign(name, each)
+        for number, block in enumerate(self.blocks):
+            self._assign((number,), self._messages(block[-1]))
+
+    def _messages(self, step: Step) -> Factors:
+        """Those of each chain's last variable, as an array of (*separator, chains)."""
+        last = step.variables[_passes(step) - 1, np.arange(chains := step.variables.shape[1])]
+        scopes = self.tree.cliques[last, 1 : len(step.shape)]
+        strides = [math.prod(step.shape[axis + 1 :]) * chains for axis in range(1, len(step.shape))]
+        return Factors(scopes, np.arange(chains), np.tile(np.array(strides, int), (chains, 1)))
+
+    def _assign(self, source: Hashable, factors: Factors) -> None:
+        """Each factor goes to the first of its variables to be summed out."""
+        varies = (factors.scopes != NONE).any(axis=1)
+        if not varies.all():
+            self._constants[source] = factors.starts[~varies]
+        if not varies.any():
+            return
+        scopes, starts, own = (
+            factors.scopes[varies],
+            factors.starts[varies],
+            factors.strides[varies],
+        )
+        ranks = np.where(scopes == NONE, len(self.tree.ranks), self.tree.ranks[scopes])
+        first = scopes[np.arange(len(scopes)), ranks.argmin(axis=1)]
+        cliques, numbers = self.tree.cliques[first], self._step_of[first]
+        strides = np.column_stack([(own * (scopes == v[:, None])).sum(axis=1) for v in cliques.T])
+        ranked = np.lexsort((self._slot_of[first], numbers))
+        for rows in np.split(ranked, np.flatnonzero(np.diff(numbers[ranked])) + 1):
+            step, slots = self.steps[number := int(numbers[rows[0]])], self._slot_of[first[rows]]
+            roles = np.where(
+                np.delete(strides[rows], step.carried, 1).any(1), _TRANSITION, _EMISSION
+            )
+            opens_loop = any(step is block[0] for block in self.blocks if step.carried)
+            if opens_loop and slots[roles == _EMISSION].max(initial=0) < step.variables.shape[1]:
+                roles[roles == _EMISSION] = _START
+            for role in np.unique(roles).tolist():
+                chosen = rows[roles == role]
+                axes = range(len(step.shape)) if role == _TRANSITION else step.carried
+                index = _entries(starts[chosen], strides[chosen], step.shape, axes)
+                grid = step.variables[:1] if role == _START else step.variables
+                lookup = self._lookup(source, index, slots[roles == role], grid, role)
+                self._lookups[number, role].append(lookup)
+
+    def _lookup(
+        self, source: Hashable, index: np.ndarray, slots: np.ndarray, grid: np.ndarray, role: int
+    ) -> _Lookup:
+        if not np.array_equal(slots, np.flatnonzero(grid != NONE)):
+            return _Lookup(source, index, slots)
+        chains = grid.shape[1]
+        repeating = role == _TRANSITION and len(grid) > 1 and source in self._sites
+        if repeating and (prints := self._fingerprints(source)) is not None:  # type: ignore[arg-type]
+            found = prints[index]
+            if (found == found[..., :1]).all():
+                return _Lookup(source, index[..., None, :1], None)
+            if (found == found[..., slots % chains]).all():
+                return _Lookup(source, index[..., None, :chains], None)
+        # Past the end of a chain, any factor will do.
+        nearest = np.searchsorted(slots, np.arange(grid.size)).clip(max=len(slots) - 1)
+        return _Lookup(source, index[..., nearest.reshape(grid.shape)], None)
+
+    def __call__(self, tables: Mapping[str, Any]) -> Any:
+        """The log of the sum, from each site's flat table."""
+        arrays = self._run(tables, None)
+        total = sum(jnp.sum(arrays[source][index]) for source, index in self._constants.items())
+        return jnp.where(total <= IMPOSSIBLE / 2, -np.inf, total)
+
+    def conditionals(self, tables: Mapping[str, Any]) -> list[Any]:
+        """For each step, (*shape, passes, chains): its variables' logits given their separators."""
+        self._run(tables, logits := list[Any]())
+        return logits
+
+    def _run(self, tables: Mapping[str, Any], logits: list[Any] | None) -> dict[Hashable, Any]:
+        arrays: dict[Hashable, Any] = {n: jnp.maximum(tables[n], IMPOSSIBLE) for n in self._sites}
+
+        def gathered(step: Step, role: int) -> Any:
+            grid = step.variables[:1].shape if role == _START else step.variables.shape
+            rank = len(step.shape if role == _TRANSITION else step.carried)
+            lookups = self._lookups[int(self._step_of[step.variables[0, 0]]), role]
+            parts = [lookup(arrays, grid) for lookup in lookups]
+            return functools.reduce(jnp.add, parts) if parts else jnp.zeros((1,) * (rank + 2))
+
+        for number, block in enumerate(self.blocks):
+            if block[0].carried:
+                messages = _loop(block, gathered, logits)
+            else:
+                (step,) = block
+                table = jnp.broadcast_to(gathered(step, _TRANSITION), _full(step))
+                messages = logsumexp(table, 0)
+                if logits is not None:
+                    logits.append(table)
+            arrays[(number,)] = messages.ravel()
+        return arrays
+
+
+def _passes(step: Step) -> np.ndarray:
+    return np.count_nonzero(step.variables != NONE, axis=0)
+
+
+def _full(step: Step) -> tuple[int, ...]:
+    return step.shape + step.variables.shape
+
+
+def _entries(starts: np.ndarray, strides: np.ndarray, shape: Any, axes: Any) -> np.ndarray:
+    """(*axes, factors). An axis that no factor reads has length 1."""
+    states = np.ix_(*(np.arange(shape[axis] if strides[:, axis].any() else 1) for axis in axes))
+    moves = (state[..., None] * strides[:, axis] for state, axis in zip(states, axes, strict=True))
+    return sum(moves, starts)
+
+
+def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] | None) -> Any:
+    """The forward algorithm. `alpha` is a step's incoming message plus its emissions."""
+    passes, chains = block[0].variables.shape
+
+    def carried(step: Step, length: int, role: int) -> Any:
+        shape = (*(step.shape[axis] for axis in step.carried), length, chains)
+        return jnp.moveaxis(jnp.broadcast_to(gathered(step, role), shape), -2, 0)
+
+    emissions = [carried(step, passes, _EMISSION) for step in block]
+    start = carried(block[0], 1, _START)[0] + emissions[0][0]
+    following = jnp.concatenate([emissions[0][1:], jnp.zeros_like(emissions[0][:1])])
+    ends = _passes(block[0]) - 1
+    if ragged := bool((ends < passes - 1).any()):
+        goes_on = np.arange(passes)[:, None] < ends
+        following = jnp.where(np.expand_dims(goes_on, tuple(range(1, start.ndim))), following, 0)
+    transitions = [jnp.moveaxis(gathered(step, _TRANSITION), -2, 0) for step in block]
+    rows = [each if len(each) > 1 else None for each in transitions], [*emissions[1:], following]
+
+    def one_pass(alpha: Any, row: Any) -> tuple[Any, Any]:
+        tables = []
+        for step, fixed, log_trans, log_emit in zip(block, transitions, *row, strict=True):
+            others = [axis for axis in range(len(step.shape)) if axis not in step.carried]
+            table = jnp.expand_dims(alpha, others) + (fixed[0] if log_trans is None else log_trans)
+            tables.append(table := jnp.broadcast_to(table, (*step.shape, chains)))
+            alpha = logsumexp(table, 0) + log_emit
+        return alpha, (alpha if ragged else None, [] if logits is None else tables)
+
+    alpha, (history, tables) = jax.lax.scan(one_pass, start, rows)
+    if logits is not None:
+        logits += [jnp.moveaxis(table, 0, -2) for table in tables]
+    return jnp.moveaxis(history, 0, -2)[..., ends, np.arange(chains)] if ragged else alpha

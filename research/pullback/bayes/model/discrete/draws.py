@@ -1,0 +1,51 @@
+"""Exact draws of the variables, in the reverse of the order that summed them out."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.bayes.model.discrete.contraction import Contraction
+from pullback.bayes.model.discrete.schedule import Step
+from pullback.bayes.model.discrete.scopes import NONE
+
+
+def generators(xs: np.ndarray) -> list[np.random.Generator]:
+    """One for each point, seeded by its bits and by how often it came before.
+
+    So draws follow from the seed that made the points, whoever asks for them and for which sites.
+    """
+    seen, found = Counter[bytes](), []
+    for x in np.ascontiguousarray(xs, np.float64):
+        seen[bits := x.tobytes()] += 1
+        found.append(np.random.default_rng(np.append(x.view(np.uint32), np.uint32(seen[bits]))))
+    return found
+
+
+def draw_states(
+    contraction: Contraction, logits: Sequence[np.ndarray], uniforms: np.ndarray
+) -> np.ndarray:
+    """(points, variables), from each step's conditionals and a uniform number for each variable."""
+    states = np.zeros((len(uniforms), uniforms.shape[1] + 1), int)  # the last is for `NONE`
+    points, tables = np.arange(len(uniforms))[:, None], list(logits)
+    for block in reversed(contraction.blocks):
+        prepared = []
+        for step in reversed(block):
+            separators = contraction.tree.cliques[step.variables, 1 : len(step.shape)]
+            separators[step.variables == NONE] = NONE
+            prepared.append((step, separators, _choices(step, tables.pop(), uniforms)))
+        chains = np.arange(block[0].variables.shape[1])
+        for t in reversed(range(len(block[0].variables))):
+            for step, separators, choices in prepared:
+                given = (states[:, column] for column in separators[t].T)
+                states[:, step.variables[t]] = choices[(points, *given, t, chains)]
+                states[:, NONE] = 0
+    return states[:, :-1]
+
+
+def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """(points, *separator, passes, chains): the state drawn at each state of the separator."""
+    with np.errstate(invalid="ignore"):
+        sums = np.cumsum(np.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
+    own = np.expand_dims(uniforms[:, step.variables], tuple(range(1, len(step.shape) + 1)))
+    return np.count_nonzero(sums[:, :-1] <= own * sums[:, -1:], axis=1)

@@ -1,0 +1,52 @@
+"""Value numbering by element: two elements with one fingerprint are equal at every point.
+
+That tells a chain's transitions to be the same at each step, whatever code computed them.
+"""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from pullback.ir.graph import Node, order
+from pullback.ir.operations.elementwise import Elementwise
+from pullback.ir.operations.sums import RowMax, Scatter
+from pullback.ir.operations.views import Broadcast, Concat, Gather, Slice
+
+
+def fingerprints(roots: Iterable[Node]) -> dict[Node, np.ndarray]:
+    """A 64-bit hash of the expression of each element."""
+    found: dict[Node, np.ndarray] = {}
+    for node in order(roots):
+        found[node] = np.broadcast_to(_of(node, [found[arg] for arg in node.args]), node.size)
+    return found
+
+
+def _of(node: Node, args: list[np.ndarray]) -> np.ndarray:
+    if node.value is not None:
+        return _mixed(node.value.view(np.uint64))
+    name = np.array([zlib.crc32(node.op.encode())], np.uint64)
+    match operation := node.operation:
+        case Broadcast() | Gather() | Slice() | Concat():
+            return np.asarray(operation.compute(*args))
+        case Elementwise() if node.op == "select" and node.args[0].value is not None:
+            return np.where(node.args[0].value, args[1], args[2])
+        case Elementwise():
+            for arg in args:
+                name = _mixed(_mixed(name) + arg)
+            return name
+        case Scatter():
+            sums = np.zeros(node.size, np.uint64)
+            np.add.at(sums, operation.index, args[0])
+            return _mixed(name + sums)
+        case RowMax():
+            return _mixed(name + args[0].reshape(node.size, -1).sum(axis=1))
+    return _mixed(_mixed(name << 32 | np.uint64(node.id)) + np.arange(node.size, dtype=np.uint64))
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """SplitMix64 (Steele, Lea and Flood 2014)."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31

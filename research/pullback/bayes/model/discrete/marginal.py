@@ -1,0 +1,83 @@
+"""A model with its discrete sites summed out, and draws of those sites."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from pullback.bayes.model.discrete.contraction import Contraction
+from pullback.bayes.model.discrete.draws import draw_states, generators
+from pullback.bayes.model.discrete.fingerprints import fingerprints
+from pullback.bayes.model.discrete.tables import Tables
+from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.outputs import Outputs
+from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.ir.build import Builder
+from pullback.ir.lowering.values import Tensor
+from pullback.ir.passes import Passes
+
+_CHUNK_CELLS = 1 << 22  # of the conditionals that are held at a time
+
+
+class Marginal:
+    """`traced` takes the continuous sites alone.
+
+    It has those outputs of `joint` that depend on no discrete site, and one term for the rest.
+    """
+
+    def __init__(self, joint: Traced) -> None:
+        self._variables = Variables(joint.finite)
+        self._shapes = dict(list(joint.shapes.items())[: -2 * len(joint.finite)])
+        with jax.enable_x64():
+            tables = Tables(joint, self._variables)
+            self._factors, self._tables = tables.factors, trace(tables, self._shapes)
+        self._whole = self._contraction(self._factors)
+        latent = [name for name in self._factors if name in joint.shapes]
+        # A prior needs the sum only if it has a continuous site in it.
+        prior = self._contraction(latent) if self._shapes.keys() & latent else None
+        first, *others = joint.finite
+        name = f"sum over {first}" + (f" and {len(others)} more" if others else "")
+
+        def sums(tables: dict[str, Any]) -> dict[Key, Any]:
+            found: dict[Key, Any] = {("term", name): self._whole(tables), ("departs", name): True}
+            return found | ({("prior", name): prior(tables)} if prior else {})
+
+        self.traced = self._trace(sums)
+
+    def _contraction(self, sites: Collection[str]) -> Contraction:
+        factors = {name: self._factors[name] for name in sites}
+        return Contraction(self._variables, factors, self._fingerprints)
+
+    def _fingerprints(self, site: str) -> np.ndarray | None:
+        (table,) = self._tables.lower(Builder(Passes()), [("table", site)]).outputs.values()
+        return fingerprints([table.node])[table.node] if isinstance(table, Tensor) else None
+
+    def _trace(self, of_tables: Callable[[dict[str, Any]], dict[Key, Any]]) -> Traced:
+        def outputs(params: dict[str, Any]) -> dict[Key, Any]:
+            results = jaxpr_as_fun(self._tables.jaxpr)(*params.values())
+            found = dict(zip(self._tables.positions, results, strict=True))
+            return found | of_tables({name: found["table", name] for name in self._factors})
+
+        with jax.enable_x64():
+            return trace(outputs, self._shapes)
+
+    @functools.cached_property
+    def _conditionals(self) -> tuple[Outputs, list[Key]]:
+        keys: list[Key] = [("table", f"step {i}") for i in range(len(self._whole.steps))]
+        traced = self._trace(lambda t: dict(zip(keys, self._whole.conditionals(t), strict=True)))
+        return Outputs(traced, keys), keys
+
+    def complete(self, xs: np.ndarray) -> np.ndarray:
+        """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it."""
+        (conditionals, keys), variables = self._conditionals, self._variables
+        uniforms = np.array([rng.random(len(variables)) for rng in generators(xs)])
+        cells = sum(math.prod(step.shape) * step.variables.size for step in self._whole.steps)
+        states, chunk = np.zeros((len(xs), len(variables))), max(1, _CHUNK_CELLS // max(1, cells))
+        for start in range(0, len(xs), chunk):
+            logits = conditionals(xs[(rows := slice(start, start + chunk))])
+            states[rows] = draw_states(self._whole, [logits[key] for key in keys], uniforms[rows])
+        return np.hstack([xs, *[variables.lows + states] * 2])

@@ -1,0 +1,187 @@
+"""The joint density as factors: a table for each element of a term, over the variables it reads."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from pullback.bayes.model.discrete import equations
+from pullback.bayes.model.discrete.dependence import Dependence
+from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, colour, too_large, widened
+from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.finite import own_copy
+from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
+from pullback.errors import InputError
+from pullback.ir.build import Builder
+from pullback.ir.graph import Origin
+from pullback.ir.lowering.jaxpr import lower_jaxpr
+from pullback.ir.lowering.values import Tensor
+from pullback.ir.passes import Passes
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Tables that lie in one flat array.
+
+    Factor i, with the variables `scopes[i]` at the states s, is at `starts[i] + strides[i] @ s`.
+    A variable may stand in a scope twice.
+    """
+
+    scopes: np.ndarray
+    starts: np.ndarray
+    strides: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Summand:
+    """An array of the jaxpr whose elements, times `weight`, are added to the log density."""
+
+    atom: Any
+    weight: float
+    scopes: np.ndarray  # numbers past the variables' own stand for the sites' own copies
+    colours: np.ndarray
+    sizes: list[int]  # of the table's leading axes, one for each colour
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.sizes) * len(self.scopes)
+
+
+class Tables:
+    """Splits the joint's outputs: `free` ones read no variable, and terms that do are `factors`."""
+
+    def __init__(self, joint: Traced, variables: Variables) -> None:
+        self._joint, self._variables = joint, variables
+        jaxpr, count = joint.jaxpr.jaxpr, len(variables)
+        self._inputs = dict(zip(joint.shapes, jaxpr.invars, strict=True))
+        self._spans = variables.spans | {
+            own_copy(name): slice(span.start + count, span.stop + count)
+            for name, span in variables.spans.items()
+        }
+        self._lows, self._counts = np.tile(variables.lows, 2), np.tile(variables.counts, 2)
+        self._downstream = equations.Downstream(jaxpr, map(self._inputs.get, self._spans))
+        self._names = jaxpr.debug_info.with_unknown_names()
+        self._dependence = Dependence(joint.size - 2 * count, self._lows, self._counts)
+        self._outputs = {key: jaxpr.outvars[at] for key, at in joint.positions.items()}
+
+        terms = {key: atom for key, atom in self._outputs.items() if key[0] in SUMMED}
+        split = {key: self._downstream.summands(atom) for key, atom in terms.items()}
+        scopes_of = self._analyse([atom for parts in split.values() for atom, _ in parts])
+        for name, span in variables.spans.items():
+            read = scopes_of(self._outputs["value", name])
+            if read.size and not np.array_equal(read.ravel(), np.arange(count)[span]):
+                raise InputError(f"a handler changes the value of the discrete site {name!r}")
+        self.free = [key for key, atom in self._outputs.items() if not scopes_of(atom).shape[1]]
+        self._summands: dict[str, list[_Summand]] = {}
+        for key in [key for key in terms if key not in self.free]:
+            # A sum over a plate, as `to_event` and `factor` make, is taken apart again.
+            widest = max(self._log_size(scopes_of(atom)) for atom, _ in split[key])
+            narrower = widest < self._log_size(scopes_of(terms[key]))
+            for atom, weight in split[key] if narrower else [(terms[key], 1.0)]:
+                summand = self._summand(key[1], atom, weight, scopes_of(atom))
+                self._summands.setdefault(key[1], []).append(summand)
+        self.factors = {name: self._factors(parts) for name, parts in self._summands.items()}
+
+    def _analyse(self, summands: list[Any]) -> Callable[[Any], np.ndarray]:
+        """A function that gives the scopes of an output or a summand."""
+        f, joint = Builder(Passes()), self._joint
+        atoms = [*self._outputs.values(), *summands]
+        names = [name for _, name in self._outputs] + [""] * len(summands)
+        jaxpr = joint.jaxpr.jaxpr.replace(outvars=atoms, debug_info=self._names)
+        closed, wanted = ClosedJaxpr(jaxpr, joint.jaxpr.consts), dict(enumerate(map(Origin, names)))
+        values = lower_jaxpr(f, closed, joint.inputs(f), wanted)[0]
+        check_outputs({key: values[at] for at, key in enumerate(self._outputs)})
+        lowered = {atom: values[at] for at, atom in enumerate(atoms) if atom in self._downstream}
+        found = self._dependence(v.node for v in lowered.values() if isinstance(v, Tensor))
+
+        def scopes_of(atom: Any) -> np.ndarray:
+            size = math.prod(atom.aval.shape)
+            if atom not in self._downstream or not size:
+                return np.empty((size, 0), int)
+            if isinstance(value := lowered[atom], Tensor):
+                return found.get(value.node, np.empty((size, 0), int))
+            inputs = self._downstream.behind(atom)[1]
+            spans = [span for name, span in self._spans.items() if self._inputs[name] in inputs]
+            return self._dependence.everything(np.r_[tuple(spans)], size)
+
+        return scopes_of
+
+    def _log_size(self, scopes: np.ndarray) -> float:
+        """Of the largest table."""
+        if scopes.max(initial=NONE) >= len(self._counts):
+            return math.inf
+        return float(np.log(np.append(self._counts, 1)[scopes]).sum(axis=1).max(initial=0))
+
+    def _summand(self, name: str, atom: Any, weight: float, scopes: np.ndarray) -> _Summand:
+        variables = self._variables
+        if not scopes.shape[1]:
+            return _Summand(atom, weight, scopes, np.zeros(len(self._counts), int), [])
+        if math.isinf(self._log_size(scopes)):
+            read = self._dependence.example(int(scopes.max())) % len(variables)
+            cause = f"one term of site {name!r} depends on {len(read):,} discrete values at once"
+            raise too_large(variables.names(read), cause, variables.log_combinations(read))
+        summand = _Summand(atom, weight, scopes, *colour(scopes, self._counts))
+        if summand.cells > MAX_CELLS:
+            each = math.prod(summand.sizes)
+            cause = f"site {name!r} has {len(scopes):,} terms, each at {each:,} combinations"
+            read = scopes[scopes != NONE] % len(variables)
+            raise too_large(variables.names(read), cause, math.log(summand.cells))
+        return summand
+
+    def _factors(self, summands: list[_Summand]) -> Factors:
+        width = max(summand.scopes.shape[1] for summand in summands)
+        parts, start = [], 0
+        for summand in summands:
+            scopes, sizes = widened(summand.scopes, width), summand.sizes
+            steps = [math.prod(sizes[axis + 1 :]) * len(scopes) for axis in range(len(sizes) or 1)]
+            strides = np.where(scopes == NONE, 0, np.array(steps)[summand.colours[scopes]])
+            scopes = np.where(scopes == NONE, NONE, scopes % len(self._variables))
+            parts.append((scopes, start + np.arange(len(scopes)), strides))
+            start += summand.cells
+        return Factors(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def __call__(self, params: Mapping[str, Any]) -> dict[Key, Any]:
+        """The free outputs, and each site's flat table, given the continuous sites."""
+        joint = self._joint
+        values = dict(zip(joint.jaxpr.jaxpr.constvars, joint.jaxpr.consts, strict=True))
+        for name, var in self._inputs.items():
+            # A zero is clipped to a value in the site's range.
+            values[var] = params[name] if name in params else np.zeros(joint.shapes[name])
+        equations.run(joint.jaxpr.jaxpr.eqns, values, self._names)
+        outputs = {key: equations.read(values, self._outputs[key]) for key in self.free}
+        for name, summands in self._summands.items():
+            outputs["table", name] = jnp.concatenate([self._table(s, values) for s in summands])
+        return outputs
+
+    def _table(self, summand: _Summand, shared: equations.Values) -> Any:
+        if not summand.sizes:
+            return summand.weight * jnp.ravel(equations.read(shared, summand.atom))
+        eqns, inputs = self._downstream.behind(summand.atom)
+        read = np.zeros(len(self._counts) + 1, bool)
+        read[summand.scopes] = True
+
+        def at(*states: Any) -> Any:
+            values = ChainMap[Any, Any]({}, shared)
+            for name, span in self._spans.items():
+                if (var := self._inputs[name]) in inputs and read[span].any():
+                    colours, shape = summand.colours[span], var.aval.shape
+                    first, *others = np.unique(colours[read[span]])
+                    state = jnp.broadcast_to(states[first], shape)
+                    for other in others:
+                        state = jnp.where(colours.reshape(shape) == other, states[other], state)
+                    values[var] = state + float(self._lows[span.start])
+            equations.run_with_exact_zeros(eqns, values, self._names)
+            return summand.weight * jnp.ravel(values[summand.atom])
+
+        # One `vmap` for each colour: what depends on few of them is computed for those alone.
+        axes = range(len(summand.sizes))
+        for axis in reversed(axes):
+            at = jax.vmap(at, [0 if other == axis else None for other in axes])
+        return jnp.ravel(at(*(np.arange(float(size)) for size in summand.sizes)))
