@@ -161,8 +161,8 @@ class Density:
 
     def facts(self) -> dict[str, Any]:
         """Sizes of the model and of its program, and the seconds that lowering took."""
-        traced = self.source.traced
-        observed = [name for kind, name in self._keys if kind == "observed"]
+        traced = self.source.joint
+        observed = [] if self._prior_only else traced.names("observed")
         return {
             "observations": sum(math.prod(traced.aval(("term", name)).shape) for name in observed),
             "parameters": self.size,
