@@ -20,6 +20,7 @@ from pullback.ir.operations.leaves import Param
 from pullback.ir.operations.views import Slice, parts_of
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.loops import Loop, Scan
+from pullback.ir.transforms.when import When
 from pullback.ir.transforms.while_loop import While
 
 
@@ -241,7 +242,8 @@ class Emitter:
             self._places[carry], place = place, place.moved(carry.size)
         self._places |= {s: self._standing(outer[s], origin) for s in loop.shared}
         self._claim(steps)
-        with self._region(origin, 1, condition=self._places[loop.carries[0]]):
+        rare = isinstance(loop, When) and loop.rare
+        with self._region(origin, 1, condition=self._places[loop.carries[0]], rare=rare):
             for step in steps:
                 self._whole(step)
             # The carries are overwritten in place, so one that is passed on is saved first.

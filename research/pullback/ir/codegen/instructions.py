@@ -59,7 +59,8 @@ class Region:
     """A loop. It runs `body` `passes` times or, with a `condition`, while that cell is not zero.
 
     `carries` are what each pass of a scan reads from the one before. A loop over blocks of rows has
-    `sums` instead: its passes add to these places, and are otherwise independent.
+    `sums` instead: its passes add to these places, and are otherwise independent. A `rare`
+    region seldom runs, and is not worth compiling.
     """
 
     body: Sequence["Instruction | Region"]
@@ -68,6 +69,7 @@ class Region:
     condition: Place | None = None
     carries: Sequence[tuple[Place, int]] = ()  # each with its size
     sums: Sequence[tuple[Place, int]] | None = None
+    rare: bool = False
 
 
 Body = Sequence[Instruction | Region]

@@ -15,6 +15,8 @@ from pullback.ir.transforms.while_loop import While
 class When(While):
     """A loop of no pass or one. It carries the condition, and a result that starts as zeros."""
 
+    rare: bool = False
+
     def pull_back(
         self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
     ) -> Iterator[tuple[int, Node]]:
@@ -24,9 +26,8 @@ class When(While):
             return
         seed = f.placeholder(g.size - 1)
         adjoints = vjp(f, self.updates[1:], [seed], [self.placeholders[i] for i in chosen])
-        rest = _guarded(
-            f, node.args[0], f.concat(adjoints), outer | {seed: f.slice(g, 1, seed.size)}
-        )
+        outer[seed] = f.slice(g, 1, seed.size)
+        rest = _guarded(f, node.args[0], f.concat(adjoints), outer, self.rare)
         for i, adjoint in zip(chosen, adjoints, strict=True):
             yield i, f.slice(rest, 0, adjoint.size)
             rest = f.slice(rest, adjoint.size, rest.size - adjoint.size)
@@ -35,8 +36,11 @@ class When(While):
         return _if_any(f, self, node, batch)
 
 
-def when(f: Build, condition: Node, make: Callable[[], Node]) -> Node:
-    """What `make` builds if the scalar `condition` is not zero, and else zeros."""
+def when(f: Build, condition: Node, make: Callable[[], Node], rare: bool = False) -> Node:
+    """What `make` builds if the scalar `condition` is not zero, and else zeros.
+
+    If that is `rare`, the compiled program leaves it to the interpreter.
+    """
     since = f.placeholder(0).id
     result = make()
     inside = order([result], since)
@@ -46,13 +50,16 @@ def when(f: Build, condition: Node, make: Callable[[], Node]) -> Node:
     for node in inside:
         new[node] = f.remake(node, [new.get(arg, arg) for arg in node.args])
     outer = {placeholder: node for node, placeholder in inputs.items()}
-    return _guarded(f, condition, new.get(result, result), outer)
+    return _guarded(f, condition, new.get(result, result), outer, rare)
 
 
-def _guarded(f: Build, condition: Node, result: Node, outer: Mapping[Node, Node]) -> Node:
+def _guarded(
+    f: Build, condition: Node, result: Node, outer: Mapping[Node, Node], rare: bool
+) -> Node:
     """`outer` gives the values of the placeholders that `result` reads."""
     shared = tuple(filter(set(order([result])).__contains__, outer))
-    branch = When((f.placeholder(1), f.placeholder(result.size)), shared, (f.const(0.0), result))
+    carries = f.placeholder(1), f.placeholder(result.size)
+    branch = When(carries, shared, (f.const(0.0), result), rare=rare)
     value = f.node(branch, condition, f.zeros(result.size), *(outer[each] for each in shared))
     return f.slice(value, 1, result.size)
 
@@ -62,7 +69,7 @@ def _if_any(f: Build, branch: When, node: Node, members: Batch) -> Node:
     wide = {s: f.placeholder(count * s.size) for s in outer if outer[s] in members.stacked}
     (result,) = batch(f, branch.updates[1:], wide, count)
     outer |= {wide[s]: members.stacked[outer[s]] for s in wide}
-    result = _guarded(f, f.sum(f("abs", members.stack(node.args[0]))), result, outer)
+    result = _guarded(f, f.sum(f("abs", members.stack(node.args[0]))), result, outer, branch.rare)
     result = f("select", members.spread(node.args[0], node.size - 1), result, 0.0)
     places = np.hstack([np.zeros((count, 1), int), 1 + np.arange(result.size).reshape(count, -1)])
     return f.gather(f.concat([f.const(0.0), result]), places.reshape(-1))

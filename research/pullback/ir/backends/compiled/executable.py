@@ -43,9 +43,10 @@ class Compiled(Executable):
             cell = compiled.starts[place.slot] + moved.get(place.slot, 0) + place.cell
             return int(homes[place.slot.data is not None] + 8 * cell)
 
-        self._calls = np.array(
-            [encode([call], functools.partial(address, moved)) for call, moved in compiled.calls]
-        )
+        self._rows = [
+            encode([call], functools.partial(address, moved)) for call, moved in compiled.calls
+        ]
+        self._calls = np.array([rows.ctypes.data for rows in self._rows], np.int64)
         self._context = layout.aligned_zeros(max(team.Board) + 1).view(np.int64)
         self._context[[Context.ARENA, Context.CONSTANTS]] = homes
         self._context[Context.CALLS] = self._calls.ctypes.data

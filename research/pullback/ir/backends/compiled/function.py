@@ -15,7 +15,6 @@ from pullback.ir.backends.compiled.plan import Called, Item, Loop, Plan
 from pullback.ir.backends.compiled.shards import Sharded
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.program import Program
-from pullback.ir.kernels.encoding import WORDS
 from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, Variable, loop, repeat, where
 
 EVALUATE = "evaluate"
@@ -26,7 +25,7 @@ class Context(IntEnum):
 
     ARENA = 0
     CONSTANTS = 1
-    CALLS = 2  # the interpreter's rows for `Module.calls`, each followed by a STOP
+    CALLS = 2  # for each of `Module.calls`, the address of the interpreter's rows
     INTERPRET = 3  # `dispatch.interpret_address()`
 
 
@@ -37,7 +36,7 @@ class Module:
     plan: Plan
     starts: Mapping[Slot, int]
     code: Any = field(default_factory=ir.Module)
-    calls: list[tuple[Instruction, Mapping[Slot, int]]] = field(default_factory=list)
+    calls: list[tuple[Instruction | Region, Mapping[Slot, int]]] = field(default_factory=list)
 
     def function(self, kind: Any, name: str) -> list[Value]:
         """Starts a function, and gives its arguments."""
@@ -111,7 +110,7 @@ class _Writer:
             else:
                 self._loop(item)
 
-    def _call(self, instruction: Instruction) -> None:
+    def _call(self, instruction: Instruction | Region) -> None:
         calls = self._module.calls
         number = self._context.constant(len(calls))
         if self._shard:
@@ -123,7 +122,7 @@ class _Writer:
             ]
         else:
             calls.append((instruction, {}))
-        row = self._words[Context.CALLS] + number * (2 * 8 * WORDS)
+        row = Pointer(self._words[Context.CALLS], WORD)[number]
         dispatch.interpret(self._words[Context.INTERPRET], row, self._pass)
         self.cells.forget_memory()
 

@@ -21,7 +21,7 @@ _UNROLLING_BUDGET = 2500  # in LLVM's instructions, beyond those of the shortest
 
 @dataclass(frozen=True, eq=False)
 class Called:
-    instruction: Instruction
+    instruction: Instruction | Region
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ def code_size(program: Program) -> int:
     """Roughly how many of LLVM's instructions the program needs."""
     short = _choose_unrolled(program.body)
     return sum(
-        unrolled.weight(i) if i in short else _looped_weight(i) for i in program.instructions
+        unrolled.weight(i) if i in short else _looped_weight(i) for i in _usual(program.body)
     )
 
 
@@ -58,6 +58,14 @@ def make_plan(program: Program) -> Plan:
     return Plan(body, frozenset([*ends, *_in_memory(body, users)]), has_shards)
 
 
+def _usual(body: Body) -> Iterator[Instruction]:
+    for item in body:
+        if isinstance(item, Instruction):
+            yield item
+        elif not item.rare:
+            yield from _usual(item.body)
+
+
 def _looped_weight(instruction: Instruction) -> int:
     pattern = PATTERNS.get(instruction.kernel)
     return 2 * len(instruction.operands) + (
@@ -68,7 +76,7 @@ def _looped_weight(instruction: Instruction) -> int:
 def _choose_unrolled(body: Body) -> set[Instruction]:
     """Longer vectors gain only where they are gathered or scattered, and cost time to compile."""
     by_length = defaultdict(list)
-    for instruction in filter(unrolled.can_unroll, (each for each, _ in walk(body))):
+    for instruction in filter(unrolled.can_unroll, _usual(body)):
         by_length[instruction.length].append(instruction)
     chosen, budget = set(), _UNROLLING_BUDGET
     for length, group in sorted(by_length.items()):
@@ -83,7 +91,7 @@ def _choose_unrolled(body: Body) -> set[Instruction]:
 
 def _items(body: Body, short: set[Instruction]) -> list[Item]:
     def item(part: Instruction | Region | Fused) -> Item:
-        if isinstance(part, Region):
+        if isinstance(part, Region) and not part.rare:
             return Loop(part, _items(part.body, short))
         return part if isinstance(part, Fused) or part in short else Called(part)
 
@@ -93,7 +101,7 @@ def _items(body: Body, short: set[Instruction]) -> list[Item]:
 def _in_memory(body: Sequence[Item], users: Counter[Slot]) -> Iterator[Slot]:
     for item in body:
         if isinstance(item, Called):
-            yield from (place.slot for place in item.instruction.places)
+            yield from (p.slot for each, _ in walk([item.instruction]) for p in each.places)
         elif isinstance(item, Instruction):
             yield from (place.slot for place in item.places if place.step)
             yield from unrolled.addressed(item)
@@ -133,6 +141,6 @@ def memory_uses(body: Sequence[Item], in_memory: frozenset[Slot]) -> Body:
             return Region(inner, region.origin, region.passes, region.condition)
         if isinstance(item, Fused):
             return use(item.body)
-        return use([item.instruction if isinstance(item, Called) else item])
+        return item.instruction if isinstance(item, Called) else use([item])
 
     return [*map(uses, body)]
