@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.calls import Call, Whole
+from pullback.ir.calls import Call, Rows, Whole
 from pullback.ir.evaluate import evaluate_in_order
 from pullback.ir.graph import Batch, Build, Node, Operation, between, order
 from pullback.ir.operations.functions import OPERATIONS
@@ -31,7 +31,9 @@ class Loop(Operation):
     def results(self) -> tuple[Node, ...]: ...
 
     def instruction(self, node: Node) -> Call[Node]:
-        return Call(self.name, 1, [*map(Whole, node.args)])  # which becomes a region
+        """It becomes a region. The carries' starts are copied, so a scalar can stand for one."""
+        starts, others = node.args[: len(self.results)], node.args[len(self.results) :]
+        return Call(self.name, 1, [*map(Rows, starts), *map(Whole, others)])
 
     def key(self) -> Hashable:
         return self

@@ -15,7 +15,7 @@ from pullback.ir.operations.views import VIEWS, Slice, as_gather
 from pullback.ir.transforms.elements import sources
 from pullback.ir.transforms.loops import Carry, Recurrence
 
-IN_REGISTERS = 16  # a carry this short is faster whole
+_COSTLY = 32  # elements, from which the user is told of a carry that is copied
 
 
 class _Refused(Exception):
@@ -36,7 +36,7 @@ def in_place(
     try:
         uses = _Uses(recurrence, carry, roots)
     except _Refused as refusal:
-        if str(refusal):
+        if str(refusal) and buffer.size >= _COSTLY:
             text = f"a carry of {buffer.size:,} elements is copied in each pass: {refusal}"
             f.note(text, carry.update.origin, applied=False)
         return None

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.ir.graph import Build, Node, between
+from pullback.ir.graph import Build, Node, between, order
 from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.sums import RowMax
 from pullback.ir.transforms.loops import Carry, History, Recurrence
@@ -42,7 +42,7 @@ def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[Hist
     f.note("the log-sum-exp recursion runs as scaled products", origin)
     forward = _Forward(recurrence, chains, f.concat([carry.start for carry in group]))
     fast, lost = forward.in_products()
-    slow = when(f, lost, forward.in_logarithms)
+    slow = when(f, lost, forward.in_logarithms, forward.mixes)
     # By parts, so that the select is pruned with them to the passes that are used.
     places = np.arange(slow.size).reshape(-1, *chains.states.shape)
     chosen = [
@@ -80,6 +80,9 @@ class _Forward:
             return functools.reduce(functools.partial(self._each, "add"), nodes)
 
         self._moves = total([each.reshape(len(each), -1) for each in chains.moves])
+        # If any state can follow any other, no share is far below the least chance of a move.
+        constants = (node.value for node in order(self._moves) if node.value is not None)
+        self.mixes = not any(np.isneginf(each).any() for each in constants)
         self._before, self._after = (
             self._if_active(total(terms), total([])) for terms in (chains.before, chains.after)
         )
@@ -167,7 +170,9 @@ class _Forward:
             reached = each("lt", 0.0, self._moved(held, possible(self._moves)))
             return count(each("and", reached, each("eq", new, 0.0)))
 
-        lost = f("lt", 0.0, when(f, count(each("not", each("lt", 0.0, new))), underflows))
+        lost = f(
+            "lt", 0.0, when(f, count(each("not", each("lt", 0.0, new))), underflows, self.mixes)
+        )
         logs = [_log(f, histories[part].node) for part in shares]
         logs = each("add", logs, [histories[part].node for part in after])
         return each("add", logs, self._spread(histories[offset].node)), lost

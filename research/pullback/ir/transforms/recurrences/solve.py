@@ -14,10 +14,11 @@ def solve(
 ) -> tuple[dict[Node, Node], dict[Node, Node]]:
     """The last value of each carry, by its placeholder, and the values of each output."""
     f, emitted, finals = recurrence.f, list(outputs), {}
-    long = [carry for carry in recurrence.waiting if carry.start.size > buffers.IN_REGISTERS]
-    if f.passes.in_place and long:
-        recurrence.solve_without_loops([c for c in recurrence.waiting if c not in long])  # counters
-        for placeholder in [carry.placeholder for carry in long]:
+    vectors = [carry for carry in recurrence.waiting if carry.start.size > 1]
+    if f.passes.in_place and vectors:
+        # Counters first: they give the positions.
+        recurrence.solve_without_loops([c for c in recurrence.waiting if c not in vectors])
+        for placeholder in [carry.placeholder for carry in vectors]:
             if found := buffers.in_place(recurrence, placeholder, emitted):
                 finals[placeholder], emitted = found
     shortcuts: list[Shortcut] = [scaled_products] if f.passes.scaled_products else []

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from pullback.ir.graph import between
-from pullback.ir.transforms.loops import Carry, History, Recurrence
+from pullback.ir.graph import Node, between
+from pullback.ir.transforms.loops import Carry, History, Recurrence, scan
+from pullback.ir.transforms.when import when
 
 
 def squared_carry(recurrence: Recurrence, group: Sequence[Carry]) -> list[History] | None:
@@ -16,14 +17,18 @@ def squared_carry(recurrence: Recurrence, group: Sequence[Carry]) -> list[Histor
     squares = [node for node in between([scale], [carry.update]) if scale in node.args]
     if any(node.op != "square" for node in squares):
         return None
-    variance, failures = f.placeholder(size), f.placeholder(size)
+    variance = f.placeholder(size)
     (update,) = f.substitute(carry.update.args, dict.fromkeys(squares, variance))
     inner = recurrence.with_carries([Carry(variance, f("square", carry.start), update)])
     inner.solve()
-    following = f.placeholder(size)
-    inner.rows[following] = inner.histories[variance].outgoing(f)
-    inner.waiting = [Carry(failures, f.zeros(size), f("add", failures, f("lt", following, 0.0)))]
-    inner.solve()
+    variances = inner.histories[variance].outgoing(f)
+    negative = f("lt", variances, 0.0)
+
+    def failures() -> Node:
+        count, row = f.placeholder(size), f.placeholder(size)
+        total = Carry(count, f.zeros(size), f("add", count, row))
+        return scan(f, inner.length, inner.reverse, [total], {row: negative})[0].outgoing(f)
+
+    spoiled = when(f, f.sum(negative), failures, rare=True)
     f.note("the recursion runs on the square of its carry", carry.update.origin)
-    roots = f("sqrt", f("select", failures, math.nan, following))
-    return [recurrence.history(carry.start, *inner.stack([roots]))]
+    return [recurrence.history(carry.start, f("sqrt", f("select", spoiled, math.nan, variances)))]
