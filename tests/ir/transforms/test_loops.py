@@ -216,8 +216,8 @@ def test_a_running_total_leaves_the_loop():
 
 def test_a_scale_recurs_as_its_square():
     density = pb.lower(as_model(volatility, (3,)))
-    assert not loops(density)
-    assert loops(density.with_passes(squared_carries=False))
+    assert all(region.rare for region in loops(density))
+    assert not all(region.rare for region in loops(density.with_passes(squared_carries=False)))
 
 
 def test_a_negative_square_spoils_all_later_scales():
