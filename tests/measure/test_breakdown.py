@@ -98,7 +98,7 @@ def test_a_jax_fallback_has_its_row():
         density = pb.lower(lambda: numpyro.sample("a", dist.Normal(unknown_sine(free("k")))))
     result = pb.profile(density, seconds=0.01)
     assert result.passed and "a (unknown_sine)" in repr(result)
-    assert result.to_frame().set_index("stage").loc["residual", "how"] == "by difference"
+    assert result.to_frame().set_index("stage").loc["residual", "how"] == "measured"
 
 
 @pytest.mark.parametrize(

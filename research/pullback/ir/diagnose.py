@@ -9,6 +9,7 @@ from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
+from pullback.ir.transforms.while_loop import MOST_PASSES
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ def find_fault(root: Node, values: Mapping[Node, np.ndarray]) -> Fault | None:
         if node.op == "select":
             condition, yes, no = node.args
             chosen = yes if _element(values, condition, element) else no
+            if chosen is no and no.value is not None and origin.primitive == "while":
+                return Fault(origin, f"a loop did not end in {MOST_PASSES:,} passes")
             if chosen.number == -np.inf:
                 return Fault(origin, "a guard failed: a value is outside the support")
         if not (found := _bad_operand(node, element, values)):

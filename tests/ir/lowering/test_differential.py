@@ -90,11 +90,10 @@ def test_integers_that_outgrow_float64_are_left_to_jax():
         assert_agrees(pb.lower(as_model(congruential(jnp.int64, 3), (3,))))
 
 
-def test_the_body_of_a_known_function_with_another_rule_is_left_to_jax():
+def test_the_body_of_a_known_function_with_another_rule_keeps_that_rule():
     impostor = jax.custom_jvp(special.xlogy.fun)
     impostor.defjvp(lambda x, t: (impostor(*x), t[0] - t[1]))
-    with pytest.warns(UserWarning, match="custom_jvp"):
-        assert_agrees(pb.lower(as_model(lambda x: impostor(x, 1 + x * x), (3,))))
+    agreeing(as_model(lambda x: impostor(x, 1 + x * x), (3,)))
 
 
 def test_the_slope_of_the_normal_tail():

@@ -9,7 +9,7 @@ from jax.scipy import linalg, special
 
 import pullback as pb
 
-from ...reference import agreeing, as_model, assert_agrees, kernels, unknown_sine
+from ...reference import agreeing, as_model, assert_agrees, unknown_sine
 
 RNG = np.random.default_rng(0)
 INDEX = RNG.integers(7, size=30)
@@ -167,31 +167,6 @@ def halved_slope(x):
 
 
 halved_slope.defjvp(lambda x, t: (x[0] ** 2, x[0] * t[0]))
-
-
-@jax.custom_jvp
-def logaddexp(a, b):
-    """A user's function that has the name of one of JAX's."""
-    return a * b
-
-
-logaddexp.defjvp(lambda x, t: (x[0] * x[1], t[0] - t[1]))
-
-
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (halved_slope, "custom_jvp halved_slope"),
-        (lambda x: logaddexp(x, x * x), "custom_jvp logaddexp"),
-        (unknown_sine, "unknown_sine"),
-    ],
-)
-def test_what_has_no_rule_is_left_to_jax(function, cause):
-    with pytest.warns(UserWarning, match=f"site 'f1' uses {cause}"):
-        density = pb.lower(as_model(lambda x: [jnp.sin(x), function(x)], (6,)))
-    assert density.residual == ("f1",)
-    assert "sin" in kernels(density)
-    assert_agrees(density)
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,19 @@ from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Operation, order
 from pullback.ir.operations.covariances import CholeskySolve, HalfLogDet, Mahalanobis
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
+from pullback.ir.operations.fallback import JaxFunction, call_jax
 from pullback.ir.operations.leaves import Leaf
 from pullback.ir.operations.products import Matmul, Vecmat
 from pullback.ir.operations.sums import Cumsum, RowMax
 from pullback.ir.operations.triangular import Cholesky, Precision, Solve, cholesky_solve
 from pullback.ir.operations.views import Gather
+from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import Carry, scan
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.ir.transforms.transposed import transposed
 from pullback.ir.transforms.when import when
 from pullback.ir.transforms.while_loop import while_loop
 from pullback.ir.verify import MalformedGraph, verify
@@ -104,6 +107,14 @@ def grown(f, a, b):
     return f.concat(while_loop(f, carries, f("lt", f.sum(x), f("mul", f.slice(b, 1, 1), 30.0))))
 
 
+def by_its_transpose(f, a, b):
+    seed = f.placeholder(SIZE)
+    surrogate = transposed(f, [a, b], seed, [f("mul", seed, b), f("mul", seed, a)])
+    return f.apply(WithGradient(), f("mul", a, b), surrogate)
+
+
+RUNNING = JaxFunction("cumsum", lambda a, s: (a * s).cumsum()[::2], (SIZE, 1), SIZE // 2)
+
 CASES = {
     "Elementwise": lambda f, a, b: f("div", a, f("add", b, f.slice(a, 0, 1))),
     "Broadcast": lambda f, a, b: f.broadcast(f.slice(a, 1, 1), 9),
@@ -135,8 +146,12 @@ CASES = {
     "Scan, linked": linked,
     "When": sometimes,
     "While": grown,
+    "WithGradient": lambda f, a, b: f.apply(
+        WithGradient(), f("sin", a), f("mul", f("detach", f("cos", a)), a)
+    ),
+    "Transposed": by_its_transpose,
+    "Fallback": lambda f, a, b: call_jax(f, RUNNING, [a, f.slice(b, 0, 1)], f.const(1.0)),
 }
-NO_GRADIENT = {"While"}
 
 
 def records(base=Operation):
@@ -176,7 +191,7 @@ def test_instruction(case):
     assert_runs_as_meant(f, root, x)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - NO_GRADIENT))
+@pytest.mark.parametrize("case", CASES)
 def test_reverse_rule(case):
     f, params, root, x = built(case)
     weights = RNG.normal(size=root.size)

@@ -16,6 +16,7 @@ from pullback.bayes.posterior.nuts_run import STATS
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.display.progress import progress as progress_bar
+from pullback.ir.callbacks import raising
 from pullback.native.cores import usable_cores
 
 MAX_THREADS = 32
@@ -102,11 +103,12 @@ def run_native(
     job = _Job(density, settings, one_draw)
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
+    run_chain = raising(on_error=lambda: job.stop.fill(1))(job.run_chain)
     futures, interrupted = [], False
     with progress_bar("sampling", total, progress) as bar, _one_blas_thread(density):
         try:
             for index, (start, rng) in enumerate(zip(starts, rngs, strict=True)):
-                futures.append(pool.submit(job.run_chain, index, start, rng))
+                futures.append(pool.submit(run_chain, index, start, rng))
             while True:
                 done, pending = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
                 bar.update(job.iterations())

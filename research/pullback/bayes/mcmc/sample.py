@@ -11,6 +11,7 @@ from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.fallback import fallback_cost
 from pullback.bayes.posterior.advice import announce
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import Engine, MetricKind, SamplerSettings, check_seed
@@ -94,9 +95,8 @@ def run_sampler(
     else:
         if density.residual:
             notes.append(
-                f"JAX differentiates {', '.join(map(str, density.residual))}, which the "
-                "interpreter cannot express. Every gradient therefore calls back into Python, and "
-                'chains take turns. engine="xla" may be faster for this model.'
+                f"JAX computes an operation of {', '.join(map(str, density.residual))}. "
+                + fallback_cost(density.program)
             )
             if progress:
                 notify(notes[-1])

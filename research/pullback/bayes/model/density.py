@@ -14,7 +14,7 @@ import numpy as np
 
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.explain import Explainer
-from pullback.bayes.model.fallback import JaxFallback, MachineWithFallback
+from pullback.bayes.model.fallback import fallback_warnings, fallbacks_by_site
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
@@ -25,9 +25,9 @@ from pullback.ir.backends.dispatch import entry_address
 from pullback.ir.backends.executable import Executable
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
-from pullback.ir.graph import Node
+from pullback.ir.graph import Origin
 from pullback.ir.lowering.source import at_line
-from pullback.ir.lowering.values import Opaque, Tensor
+from pullback.ir.lowering.values import tensors_only
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
 
@@ -42,12 +42,8 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
     entry_address()  # loading the interpreter is no part of lowering
     density = Density(TracedModel(model, args, kwargs), Passes())
-    for site, primitive in density.residual_causes.items():
-        warnings.warn(
-            f"site {site!r} uses {primitive}, which the interpreter does not have. JAX "
-            "differentiates that site, which takes a compilation and is slower.",
-            stacklevel=2,
-        )
+    for message in fallback_warnings(density.program, density._fallbacks):
+        warnings.warn(message, stacklevel=2)
     return density
 
 
@@ -66,10 +62,9 @@ class Density:
         self.sites = dict(source.traced.shapes)
         self.size = source.traced.size
         self._shape = (self.size,)
-        self.program, left_out = _compile(source.traced, self._keys, passes)
-        self.residual_causes = {name: primitive for (_, name), primitive in left_out.items()}
+        self.program, self._fallbacks = _compile(source.traced, self._keys, passes)
+        self.residual_causes = {name: cause.primitive for name, cause in self._fallbacks.items()}
         self.residual = tuple(self.residual_causes)
-        self._by_jax = JaxFallback(source.traced, list(left_out)) if left_out else None
         self._backends = Backends(self.program)
         self._threads.run = self.native(gradients=1).run
         self._seconds = source.seconds + time.perf_counter() - start
@@ -94,16 +89,13 @@ class Density:
             raise InputError(f"expected an array of shape {wanted}, not {array.shape}")
         return array
 
-    def native(
-        self, *, gradients: float = math.inf, threads: int = 1
-    ) -> Executable | MachineWithFallback:
+    def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
         """The fastest form of the program, for one caller that will take so many `gradients`.
 
         `address` is `double f(void *context, double *x, double *gradient)`. It and `context` are
         valid for as long as the returned object lives. `threads` share the work on long data.
         """
-        machine = self._backends.executable(gradients, threads)
-        return MachineWithFallback(machine, self._by_jax) if self._by_jax else machine
+        return self._backends.executable(gradients, threads)
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
@@ -212,18 +204,15 @@ def _unpickled(
     return density
 
 
-def _compile(traced: Traced, keys: Sequence[Key], passes: Passes) -> tuple[Program, dict[Key, str]]:
-    """The program for the terms that the IR can express, and what stops each of the others."""
+def _compile(
+    traced: Traced, keys: Sequence[Key], passes: Passes
+) -> tuple[Program, dict[str, Origin]]:
+    """The program for the terms, and the sites that need the JAX fallback, each with a cause."""
     f = Builder(passes)
     lowered = traced.lower(f, keys)
     check_outputs(lowered.outputs)
-    terms: list[Node] = []
-    left_out = {}
-    for key, value in lowered.outputs.items():
-        if key[0] in SUMMED and isinstance(value, Tensor):
-            terms.append(value.node)
-        elif key[0] in SUMMED:
-            left_out[key] = value.primitive if isinstance(value, Opaque) else "a foreign type"
+    keys = [key for key in keys if key[0] in SUMMED]
+    terms = [term.node for term in tensors_only([lowered.outputs[key] for key in keys])]
     result = differentiate(f, terms, lowered.params)
     guards = ["the input is finite, checked as it is copied in"] + [
         f"site {guard.origin.site!r}: {guard.op}[{guard.size}]{at_line(guard.origin)}"
@@ -232,4 +221,4 @@ def _compile(traced: Traced, keys: Sequence[Key], passes: Passes) -> tuple[Progr
     program = build_program(
         result.value, result.gradient, traced.size, passes, lowered.dead_code, guards, f.remarks
     )
-    return program, left_out
+    return program, fallbacks_by_site(program, [name for _, name in keys], terms)

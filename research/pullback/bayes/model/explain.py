@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
+from pullback.ir.codegen.program import build_program
 from pullback.ir.diagnose import Fault, find_fault
 from pullback.ir.evaluate import evaluate
+from pullback.ir.graph import Node, order
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
+from pullback.ir.transforms.loops import Loop
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
 
@@ -26,29 +29,29 @@ class Explainer:
         native = {key: term.node for key, term in terms.items() if isinstance(term, Tensor)}
         self._params = lowered.params
         self._terms = dict(zip(native, prune(self._f, list(native.values())), strict=True))
-        self._fallback = [key for key in terms if key not in native]
 
     def __call__(self, x: np.ndarray) -> str:
         for name, piece in self._traced.split(x).items():
             if not np.isfinite(piece).all():
                 return f"The point itself is not finite at site {name!r}."
-        values = evaluate(self._terms.values(), x)
+        values = self._values([*self._terms.values()], x)
         for (_, name), term in self._terms.items():
             if fault := find_fault(term, values):
                 return _sentence("log density", name, fault)
         for (_, name), term in self._terms.items():
             adjoints = vjp(self._f, [term], [self._f.const(np.ones(term.size))], self._params)
-            values = evaluate(adjoints, x)
+            values = self._values(adjoints, x)
             for adjoint in adjoints:
                 if fault := find_fault(adjoint, values):
                     return _sentence("gradient", name, fault)
-        for key in self._fallback:
-            with jax.enable_x64():
-                results = jax.value_and_grad(self._traced.sum_by_jax([key]))(x)
-            for what, result in zip(("log density", "gradient"), results, strict=True):
-                if not np.isfinite(result).all():
-                    return f"The {what} of site {key[1]!r}, which JAX evaluates, is not finite."
         return "Each site is finite, but their sum overflows."
+
+    def _values(self, roots: Sequence[Node], x: np.ndarray) -> dict[Node, np.ndarray]:
+        """Of every node. The interpreter runs the loops, which could take NumPy minutes."""
+        f, loops = self._f, [node for node in order(roots) if isinstance(node.operation, Loop)]
+        program = build_program(f.const(0.0), f.concat(loops), len(x), f.passes)
+        found = np.split(Interpreter(program).run(x)[1], np.cumsum([n.size for n in loops]))
+        return evaluate(roots, x, dict(zip(loops, found, strict=False)))
 
 
 def _sentence(what: str, site: str, fault: Fault) -> str:

@@ -1,54 +1,59 @@
-"""Sites that the IR cannot express: JAX differentiates them, and they are added in."""
+"""Which sites need the JAX fallback, and what that costs."""
 
-import ctypes
-import math
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 
-import jax
-import numpy as np
+from pullback.ir.codegen.instructions import walk
+from pullback.ir.codegen.program import Program
+from pullback.ir.graph import Node, Origin, order
+from pullback.ir.lowering.source import at_line
+from pullback.ir.operations.fallback import Fallback
+from pullback.ir.transforms.loops import Loop
+from pullback.ir.transforms.transposed import Transposed
 
-from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.ir.backends.executable import Executable
-
-_DOUBLES = ctypes.POINTER(ctypes.c_double)
-_Callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p, _DOUBLES, _DOUBLES)
-
-
-class JaxFallback:
-    """The sum of some terms. XLA compiles it on the first call."""
-
-    def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
-        self._compiled = jax.jit(jax.value_and_grad(traced.sum_by_jax(keys)))
-        self._cpu = jax.devices("cpu")[0]
-
-    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        with jax.enable_x64(), jax.default_device(self._cpu):
-            value, gradient = self._compiled(x)
-        return float(value), np.asarray(gradient)
+# Rough microseconds: of a call of JAX from a program, and of a leapfrog step of NumPyro's, which
+# is a fixed part and a part for each element that the program computes.
+_CALL, _STEP, _PER_ELEMENT = 25.0, 5.0, 1e-3
 
 
-class MachineWithFallback:
-    """Has an Executable's `run`, `address` and `context`. The address calls back into Python."""
+def fallbacks_by_site(
+    program: Program, sites: Sequence[str], terms: Sequence[Node]
+) -> dict[str, Origin]:
+    """For each site with a term that needs one of the program's callbacks, where that is from."""
+    if not (called := {callback.name for callback, _, _ in program.callbacks}):
+        return {}
+    causes = _causes(terms, called)
+    pairs = zip(sites, terms, strict=True)
+    return {site: cause for site, term in pairs if (cause := causes[term])}
 
-    context = 0
 
-    def __init__(self, machine: Executable, fallback: JaxFallback) -> None:
-        self._machine, self._fallback = machine, fallback
-        self._callback = _Callback(self._from_native)
-        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+def _causes(roots: Sequence[Node], called: set[str]) -> dict[Node, Origin | None]:
+    causes: dict[Node, Origin | None] = {}
+    for node in order(roots):
+        found = [causes[arg] for arg in node.args]
+        match node.operation:
+            case Fallback(function) if function.cause in called:
+                found.append(dataclasses.replace(node.origin, primitive=function.cause))
+            case Loop(results=body) | Transposed(adjoints=body):
+                found += _causes(body, called).values()
+        causes[node] = next(filter(None, found), None)
+    return causes
 
-    def run(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = self._machine.run(x)
-        if value > -math.inf:
-            extra, slope = self._fallback(x)
-            if value + extra > -math.inf:
-                return value + extra, gradient + slope
-        return -math.inf, np.zeros_like(gradient)
 
-    def _from_native(self, _: Any, x: Any, gradient: Any) -> float:
-        shape = (self._machine.program.input_size,)
-        value, np.ctypeslib.as_array(gradient, shape)[:] = self.run(
-            np.ctypeslib.as_array(x, shape).copy()
+def fallback_warnings(program: Program, causes: Mapping[str, Origin]) -> Iterator[str]:
+    for site, cause in causes.items():
+        yield (
+            f"site {site!r} uses {cause.primitive}{at_line(cause)}, which the interpreter does not "
+            f"have. JAX computes that operation. {fallback_cost(program)}"
         )
-        return value
+
+
+def fallback_cost(program: Program) -> str:
+    """In a sentence or two. It is estimated from the program, so no clock has a say."""
+    calls = sum(passes for _, _, passes in program.callbacks)
+    elements = sum(each.length * passes for each, passes in walk(program.body))
+    times = "once" if calls == 1 else f"{calls:,} times"
+    cost = f"Each gradient calls back into Python at least {times}, and chains take turns at that."
+    if calls * _CALL < _STEP + elements * _PER_ELEMENT:
+        return cost
+    return f'{cost} Sampling will likely be slower than NumPyro\'s own: use engine="xla".'

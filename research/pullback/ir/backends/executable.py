@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from pullback.ir.callbacks import raising
 from pullback.ir.codegen.program import Program
 from pullback.native.jit import cached_jit
 
@@ -26,6 +27,8 @@ class Executable:
         once = _run_once.compile((types.int64,) * 4)
         buffers = self._x.ctypes.data, self._out.ctypes.data
         self._run = functools.partial(once, address, context, *buffers)
+        if program.callbacks:
+            self._run = raising()(self._run)
 
     def run(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the output. The caller checks that `x` has the input's shape."""
@@ -36,7 +39,8 @@ class Executable:
         """The sum of the values, and the outputs, cycling through the rows for `count` runs."""
         outs = np.empty((len(xs), self.program.output_size))
         count = len(xs) if count is None else count
-        return _run_rows(self.address, self.context, xs, outs, count), outs
+        with raising():
+            return _run_rows(self.address, self.context, xs, outs, count), outs
 
 
 @intrinsic

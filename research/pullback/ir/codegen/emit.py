@@ -125,7 +125,7 @@ class Emitter:
                 return self._table(operand, block or len(operand.source))
             case Scratch(cells):
                 return Place(Slot.for_vector(cells))
-        return int(operand)
+        return operand if isinstance(operand, int) else int(operand)  # a Callback must stay alive
 
     def _table(self, table: Table, block: int) -> Place:
         key = (ArrayKey(table.source), table.encode, block)

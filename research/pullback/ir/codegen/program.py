@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pullback.ir.callbacks import Callback
 from pullback.ir.codegen import layout
 from pullback.ir.codegen.emit import Emitter
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
@@ -37,6 +38,16 @@ class Program:
     @property
     def instructions(self) -> list[Instruction]:
         return [instruction for instruction, _ in walk(self.body)]
+
+    @property
+    def callbacks(self) -> list[tuple[Callback, Instruction, int]]:
+        """What is left to JAX, each with its instruction and how often that runs."""
+        return [
+            (operand, instruction, passes)
+            for instruction, passes in walk(self.body)
+            for operand in instruction.operands
+            if isinstance(operand, Callback)
+        ]
 
     def passes(self) -> list[int]:
         """How often each instruction runs in one evaluation."""

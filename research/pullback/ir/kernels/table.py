@@ -1,6 +1,7 @@
 """Every kernel by name, and its opcode."""
 
 from pullback.ir.kernels import indexing, products, routines, sequential, triangular
+from pullback.ir.kernels.callback import callback
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
 from pullback.ir.kernels.patterns import FUSED, PLAIN, sum_softplus
@@ -14,6 +15,7 @@ SUMS = frozenset(pattern.name for pattern in PLAIN + FUSED if pattern.sums)
 KERNELS: dict[str, Kernel] = {
     **{pattern.name: pattern.vector_kernel for pattern in PLAIN + FUSED},
     **{p.name + SCALAR: p.scalar_kernel for p in PLAIN + FUSED if p.has_scalar_form},
+    "jax": callback,
     "sum_softplus": sum_softplus,
     "copy": indexing.copy,
     "copy" + SCALAR: indexing.copy_scalar,

@@ -24,16 +24,21 @@ SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft
 _UNROLLED, _UNROLLED_INSIDE = 2, 4  # the most passes of a scan that is written out
 
 
-def cond(f: Builder, call: Call, eqn: Any, which: Value, *args: Value) -> list[Value]:
-    """Every branch is computed. One that is not taken passes no gradient back, not even NaN."""
+def cond(
+    f: Builder, call_if: Callable[..., list[Value]], eqn: Any, which: Value, *args: Value
+) -> list[Value]:
+    """Every branch is computed. One that is not taken passes no gradient back, not even NaN.
+
+    `call_if` lowers a jaxpr on operands, and takes a truth value that says whether it is needed.
+    """
     branches = eqn.params["branches"]
     if platforms := eqn.params.get("branches_platforms"):
         cpu = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
-        return call(branches[cpu], args, False)
+        return call_if(branches[cpu], args, f.const(1.0))
     if not isinstance(which, Tensor):
         return [_opaque(which, "cond")] * len(eqn.outvars)
     if which.node.number is not None:
-        return call(branches[int(which.node.number)], args, False)
+        return call_if(branches[int(which.node.number)], args, f.const(1.0))
 
     def gate(taken: Tensor, arg: Value) -> Value:
         if not isinstance(arg, Tensor) or arg.data is not None or arg.bounds:
@@ -49,7 +54,7 @@ def cond(f: Builder, call: Call, eqn: Any, which: Value, *args: Value) -> list[V
     results: list[Value] = []
     for number, branch in enumerate(branches):
         taken = Tensor(f("eq", which.node, number), ())
-        values = call(branch, [gate(taken, arg) for arg in args], False)
+        values = call_if(branch, [gate(taken, arg) for arg in args], taken.node)
         results = [choose(taken, *pair) for pair in zip(values, results or values, strict=True)]
     return results
 

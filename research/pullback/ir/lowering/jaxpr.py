@@ -1,15 +1,14 @@
-"""Walk a jaxpr and apply each primitive's rule. No rule calls XLA.
+"""Walk a jaxpr and apply each primitive's rule. An equation that has none is left to JAX."""
 
-The one exception is a primitive that has no rule and reads the data alone: JAX computes it once.
-"""
-
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
+from jax.ref import AbstractRef
 
 from pullback.errors import InputError
 from pullback.ir.build import Builder
@@ -19,12 +18,15 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     arithmetic,
     control,
     convolution,
+    custom_rules,
+    fallback,
     functions,
     indexing,
     integers,
     linear_algebra,
     movement,
     reductions,
+    while_loop,
 )
 from pullback.ir.lowering.rules import RULES, any_value, understood
 from pullback.ir.lowering.source import Traceback, at_line
@@ -36,18 +38,13 @@ from pullback.ir.lowering.values import (
     Value,
     fits,
     from_array,
+    tensors_only,
     to_array,
 )
 from pullback.ir.operations.elementwise import IndexOutOfRange
 
 MAX_ELEMENTS = 2**27
 
-_CUSTOM = {
-    "custom_jvp_call": any_value("call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros"),
-    "custom_vjp_call": any_value(
-        "call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros"
-    ),
-}
 _CALLS = {
     "jit": any_value(
         "jaxpr name inline keep_unused donated_invars in_shardings out_shardings in_layouts "
@@ -57,9 +54,13 @@ _CALLS = {
     **dict.fromkeys(("closed_call", "call", "eval_jaxpr"), any_value("call_jaxpr jaxpr name")),
 }
 # The parameters that are understood, of the primitives that hold jaxprs.
-_HIGHER_ORDER = (
-    _CUSTOM | _CALLS | {"cond": control.COND_PARAMETERS, "scan": control.SCAN_PARAMETERS}
-)
+_HIGHER_ORDER = {
+    **_CALLS,
+    **custom_rules.PARAMETERS,
+    "cond": control.COND_PARAMETERS,
+    "scan": control.SCAN_PARAMETERS,
+    "while": while_loop.PARAMETERS,
+}
 
 
 def lower_jaxpr(
@@ -69,6 +70,9 @@ def lower_jaxpr(
 
     An equation takes the origin of the first wanted output that needs it.
     """
+    if _mutates(closed.jaxpr):
+        with jax.enable_x64():
+            closed = jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*closed.in_avals)
     jaxpr, origins = closed.jaxpr, list(wanted.values())
     rank: dict[Any, int] = {}
     for order, position in enumerate(wanted):
@@ -101,6 +105,11 @@ def lower_jaxpr(
             if origin.stage is Stage.FORWARD and _always_nan(outputs[position], size):
                 outputs[position] = walk.filled
     return outputs, kept
+
+
+def _mutates(jaxpr: Any) -> bool:
+    """Whether it makes a mutable array. The order of equations then matters, so JAX runs it all."""
+    return any(isinstance(var.aval, AbstractRef) for eqn in jaxpr.eqns for var in eqn.outvars)
 
 
 def _always_nan(value: Value, input_size: int) -> bool:
@@ -139,9 +148,28 @@ class _Walk:
         self.f = f
         self.filled: Opaque | None = None  # the first gather that put NaN for an index in the data
         self._in_loop = False
+        self._in_rule = False  # a derivative rule is not differentiated again
+        self._live = f.const(1.0)  # false in a branch that is not taken
+        self._rules = custom_rules.CustomRules(f, self._call_in_rule)
+
+    def _call_in_rule(self, closed: Any, args: Sequence[Value]) -> list[Value]:
+        outer, self._in_rule = self._in_rule, True
+        try:
+            return self.call(closed, args)
+        finally:
+            self._in_rule = outer
+
+    def _call_if(self, closed: Any, args: Sequence[Value], needed: Node) -> list[Value]:
+        outer, self._live = self._live, self.f("and", self._live, needed)
+        try:
+            return self.call(closed, args)
+        finally:
+            self._live = outer
 
     def call(self, closed: Any, args: Sequence[Value], as_loop: bool = False) -> list[Value]:
         scope, outer = _Scope(self.f, closed, args), self._in_loop
+        if _mutates(scope.jaxpr):
+            raise Unsupported
         self._in_loop = outer or as_loop
         try:
             for eqn in scope.jaxpr.eqns:
@@ -169,35 +197,50 @@ class _Walk:
         return values
 
     def _apply(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
+        try:
+            values = self._natively(eqn, name, args)
+        except Unsupported as reason:
+            values = [*filter(_is_mistake, reason.args), Opaque(name)][:1] * len(eqn.outvars)
+        missing = [isinstance(value, Opaque) and not value.error for value in values]
+        if not any(missing):
+            return values
+        found = fallback.by_jax(self.f, eqn, args, self._live)
+        return [found[i] if missing[i] else value for i, value in enumerate(values)]
+
+    def _natively(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
+        f = self.f
+        if name == "platform_index":  # `control.cond` picks the branch without it
+            return fallback.deferred(eqn, args)
+        if name not in _HIGHER_ORDER:
+            if name not in RULES or not all(fits(var.aval) for var in eqn.outvars):
+                raise Unsupported
+            return self._by_rule(eqn, name, tensors_only(args))
+        if not understood(eqn, _HIGHER_ORDER[name]):
+            raise Unsupported
+        if name == "cond":
+            return control.cond(f, self._call_if, eqn, *args)
+        if name == "scan":
+            return control.scan(f, self.call, eqn, args, nested=self._in_loop)
+        if name == "while":
+            if self._live.number and all(
+                to_array(x, v.aval) is not None for x, v in zip(args, eqn.invars, strict=True)
+            ):
+                raise Unsupported  # XLA is quicker than folding in NumPy
+            call = functools.partial(self.call, as_loop=True)
+            return while_loop.lower(f, call, eqn, args, self._live)
+        if name == "custom_linear_solve":
+            return self._rules.linear_solve(eqn, args, self.call)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if name in _HIGHER_ORDER and not understood(eqn, _HIGHER_ORDER[name]):
-            return self._by_jax(eqn, name, args)
-        if name in _CALLS or name in _CUSTOM:
-            body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-            if len(tensors) == len(args) and (known := functions.lower_known(self.f, eqn, tensors)):
-                return [known, *[Opaque(name)] * (len(eqn.outvars) - 1)]
-            # Differentiating the body of a custom function can give another result than its rule.
-            inner = getattr(body, "jaxpr", body)
-            on_data = all(tensor.data is not None for tensor in tensors)
-            if name in _CALLS or on_data or functions.has_faithful_body(inner):
-                return self.call(body, args)
-            name = f"{name.removesuffix('_call')} {inner.debug_info.func_name}"
-        elif name == "cond":
-            return control.cond(self.f, self.call, eqn, *args)
-        elif name == "scan":
-            values = control.scan(self.f, self.call, eqn, args, nested=self._in_loop)
-            stuck = any(isinstance(value, Opaque) and not value.error for value in values)
-            on_data = all(tensor.data is not None for tensor in tensors)
-            if not (stuck and on_data) or any(isinstance(arg, Opaque) for arg in args):
-                return values
-        elif name in RULES and len(tensors) == len(args) and all(fits(v.aval) for v in eqn.outvars):
-            try:
-                return self._by_rule(eqn, name, tensors)
-            except Unsupported:
-                pass
-        elif name == "platform_index":  # `control.cond` picks the branch without it
-            return [Opaque(name)]
-        return self._by_jax(eqn, name, args)
+        if len(tensors) == len(args) and (known := functions.lower_known(f, eqn, tensors)):
+            return [known, *fallback.deferred(eqn, args)[1:]]
+        body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+        if (
+            name in _CALLS
+            or self._in_rule
+            or functions.has_faithful_body(getattr(body, "jaxpr", body))
+        ):
+            return self.call(body, args)
+        return self._rules.function(eqn, args)
 
     def _by_rule(self, eqn: Any, name: str, tensors: list[Tensor]) -> list[Value]:
         if eqn.outvars and all(0 in var.aval.shape for var in eqn.outvars):
@@ -215,12 +258,6 @@ class _Walk:
             for tensor, var in zip(results, eqn.outvars, strict=True)
         ]
 
-    def _by_jax(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
-        if opaque := [arg for arg in args if isinstance(arg, Opaque)]:
-            return [max(opaque, key=lambda value: bool(value.error))] * len(eqn.outvars)
-        if eqn.effects or any(isinstance(arg, Tensor) and arg.data is None for arg in args):
-            return [Opaque(name)] * len(eqn.outvars)
-        arrays = [to_array(arg, var.aval) for arg, var in zip(args, eqn.invars, strict=True)]
-        result = eqn.primitive.bind(*arrays, **eqn.params)
-        results = result if eqn.primitive.multiple_results else [result]
-        return [from_array(self.f, array) for array in results]
+
+def _is_mistake(value: Value) -> bool:
+    return isinstance(value, Opaque) and bool(value.error)

@@ -4,15 +4,17 @@ A rule declares every parameter that it understands, with a test of its value. A
 other parameter or value never reaches the rule, and is left to JAX.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pullback.ir.lowering.values import Tensor
+from pullback.ir.lowering.values import Tensor, Value
 
 Accepts = Callable[[Any], bool]
 # It takes the builder, the equation and its operands, and may raise `Unsupported`.
 Lower = Callable[..., Tensor | list[Tensor]]
+# Lowers a closed jaxpr on the given operands.
+Call = Callable[[Any, Sequence[Value]], list[Value]]
 
 # Where an array lives changes no value, whatever the primitive.
 PLACEMENT = frozenset({"sharding", "out_sharding"})

@@ -1,5 +1,6 @@
 """What a jaxpr's variable holds while it is being lowered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,21 +47,40 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Opaque:
-    """A value that the IR cannot compute because of `primitive`. It spreads to all its users.
+class Deferred:
+    """A result of a `fallback.Step` that float64 cannot hold. JAX computes it with its users."""
 
-    With an `error`, the model is at fault and JAX would give a wrong answer too.
+    step: Any
+    position: int
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """No value, because of `primitive`. It spreads to all its users.
+
+    With an `error`, the model is at fault and JAX would give a wrong answer too. Without, it is
+    something that a `scan` or a `cond` cannot carry, and that result of theirs is left to JAX.
     """
 
     primitive: str
     error: str = ""
 
 
-Value = Tensor | Foreign | Opaque
+Value = Tensor | Foreign | Deferred | Opaque
 
 
 class Unsupported(Exception):
-    """Raised by a rule that cannot express this use of its primitive."""
+    """Raised by a rule that cannot express this use of its primitive.
+
+    An argument is the value that it could not use.
+    """
+
+
+def tensors_only(values: Sequence[Value]) -> list[Tensor]:
+    for value in values:
+        if not isinstance(value, Tensor):
+            raise Unsupported(value)
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def fits(aval: Any) -> bool:

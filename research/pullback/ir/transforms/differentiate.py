@@ -9,6 +9,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage, order
 from pullback.ir.operations.leaves import Param
+from pullback.ir.operations.with_gradient import without_surrogates
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import add_shares, vjp
 from pullback.ir.transforms.rewrites import totals
@@ -40,6 +41,7 @@ def differentiate(f: Builder, terms: Sequence[Node], params: Sequence[Node]) -> 
     with f.at(Origin(stage=Stage.CHAIN)):
         gradient = add_shares(f, [*shares], sum(param.size for param in params))
     value = totals.guarded(f, total, objective.guards)
+    value, gradient = without_surrogates(f, [value, gradient])
     f.after_pass("reverse", [value, gradient])
     return Differentiated(value, gradient, objective.guards)
 

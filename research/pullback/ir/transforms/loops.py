@@ -397,7 +397,9 @@ def _readers(links: np.ndarray, reverse: bool) -> np.ndarray:
 
 
 def _one_pass_back(f: Build, loop: Scan, later: list[Node]) -> list[Node]:
-    if sum(carry.size for carry in loop.carries) > min(len(loop.carries), 4):
+    # A `custom_vjp` need not be linear in the adjoint: it may clip it.
+    custom = any(node.op == "transposed" for node in order(loop.updates))
+    if custom or sum(carry.size for carry in loop.carries) > min(len(loop.carries), 4):
         return vjp(f, loop.updates, later, loop.carries)
     # For a few scalars the Jacobian is small, and it leaves the loop since no adjoint is in it.
     jacobian = [vjp(f, [update], [f.const(1.0)], loop.carries) for update in loop.updates]

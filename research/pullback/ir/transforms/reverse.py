@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from pullback.ir.graph import Build, Node, Stage, between
 from pullback.ir.operations.views import Slice
+from pullback.ir.operations.with_gradient import WithGradient
 
 # An addition to an adjoint: the node is added to the elements from the given offset on.
 Share = tuple[int, Node]
@@ -17,13 +18,16 @@ def vjp(
 ) -> list[Node]:
     """The adjoints of the leaves `inputs`, given those of `outputs`."""
     nodes = between(inputs, outputs)
-    active, leaves = set(nodes), set(inputs)
+    active, leaves = set(inputs), set(inputs)
+    for node in nodes:
+        if not active.isdisjoint(_differentiable(node)):
+            active.add(node)
     shares: dict[Node, list[Share]] = defaultdict(list)
     for output, seed in zip(outputs, seeds, strict=True):
         shares[output].append((0, seed))
     adjoints = {}
     for node in reversed(nodes):
-        if node not in shares:
+        if node not in shares or node not in active:
             continue
         chain = node.origin.stage is Stage.CONSTRAIN or node in leaves
         with f.at(dataclasses.replace(node.origin, stage=Stage.CHAIN if chain else Stage.BACKWARD)):
@@ -37,6 +41,13 @@ def vjp(
                 for position, share in node.operation.pull_back(f, node, adjoint, wanted):
                     shares[node.args[position]].append((0, share))
     return [adjoints.get(leaf) or f.zeros(leaf.size) for leaf in inputs]
+
+
+def _differentiable(node: Node) -> Sequence[Node]:
+    """The operands that an adjoint can reach. A loop behind a `detach` is not reversed in vain."""
+    if node.op == "detach":
+        return ()
+    return node.args[1:] if isinstance(node.operation, WithGradient) else node.args
 
 
 def add_shares(f: Build, shares: list[Share], size: int) -> Node:

@@ -13,12 +13,14 @@ from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import Instruction, regions, walk
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Stage
+from pullback.ir.operations.fallback import Fallback
 from pullback.ir.passes import Passes
 from pullback.measure.breakdown.lines import SHARED, Lines, main_work
 from pullback.measure.timer import Contender, Timing, repeated, time_contenders
 
 MOST_SITES = 12
 _COSTLY = 0.2  # of the whole gradient
+FALLBACK_STAGE = "residual"
 _VALUE_STAGES = (Stage.CONSTRAIN, Stage.FORWARD, Stage.GUARD)
 
 
@@ -41,7 +43,7 @@ def time_parts(
     runs = list(walk(program.body))
     cells = [each.length * passes for each, passes in runs]
     groups = {
-        "stage": _grouped(program, lambda each: each.origin.stage.value),
+        "stage": _grouped(program, _stage),
         "line": _largest(_grouped(program, lambda each: lines.label(each.origin)), cells),
         "site": _largest(_grouped(program, lambda each: each.origin.site or SHARED), cells),
         "kind": _grouped(program, lambda each: each.kernel if "." not in each.kernel else "scalar"),
@@ -51,7 +53,7 @@ def time_parts(
         for by, group in groups.items()
         for name, members in group.items()
     }
-    value = set().union(*(groups["stage"].get(stage.value, ()) for stage in _VALUE_STAGES))
+    value = {i for i, (each, _) in enumerate(runs) if each.origin.stage in _VALUE_STAGES}
     arena, nothing = np.zeros(density.program.arena_cells), np.zeros(0)
     contenders |= {
         "value_only": looped(machine.part(value, reads_input=True), points),
@@ -123,6 +125,10 @@ def _input_check(size: int, needed: bool = True) -> Program:
 
 def in_microseconds(timing: Timing) -> dict[str, float]:
     return {"us": 1e6 * timing.median, "spread": timing.spread}
+
+
+def _stage(instruction: Instruction) -> str:
+    return FALLBACK_STAGE if instruction.kernel == Fallback.name else instruction.origin.stage.value
 
 
 def _grouped(program: Program, key: Callable[[Instruction], str]) -> dict[str, set[int]]:

@@ -15,7 +15,7 @@ from pullback.ir.backends.compiled.executable import Compiled
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
 from pullback.measure.agreement import compare
-from pullback.measure.breakdown.parts import in_microseconds, looped, time_parts
+from pullback.measure.breakdown.parts import FALLBACK_STAGE, in_microseconds, looped, time_parts
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient
 from pullback.measure.timer import Contender, time_contenders, timed
@@ -60,10 +60,8 @@ def profile(
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}
         timings = time_contenders(contenders, seconds=seconds)
 
-    # With a JAX fallback the native loop is only part of the work, and the call is all of it.
-    native = in_microseconds(timings["interpreter"])
-    whole = in_microseconds(timings["interpreter_call"]) if density.residual else native
-    parts = time_parts(density, probes, seconds / 10, native["us"])
+    whole = in_microseconds(timings["interpreter"])
+    parts = time_parts(density, probes, seconds / 10, whole["us"])
     facts = density.facts()
     as_compiled = in_microseconds(timings["compiled"]) if compiled else {}
     return Profile(
@@ -90,7 +88,7 @@ def profile(
             "xla_initialize_seconds": xla.initialize_seconds,
             "xla_compile_seconds": xla.compile_seconds,
             **agreement,
-            "stages": _stages(parts, native["us"], whole["us"]),
+            "stages": _stages(parts),
             "lines": parts["line"],
             "rewrites": parts["rewrites"],
             "sites": parts["site"],
@@ -115,16 +113,17 @@ def _per_call(function: Callable[[np.ndarray], Any], points: np.ndarray) -> Cont
     return contender
 
 
-def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str, Any]]:
+def _stages(parts: dict[str, Any]) -> list[dict[str, Any]]:
     measured = {row["stage"]: row for row in parts["stage"]}
 
     def row(name: str, us: float, how: str, spread: float | None = None) -> dict[str, Any]:
         return {"stage": name, "us": us, "spread": spread, "how": how}
 
-    def timed_row(stage: Stage, remark: str = "") -> dict[str, Any]:
-        if found := measured.get(stage.value):
-            return row(stage.value, found["us"], "measured" + remark, found["spread"])
-        return row(stage.value, 0.0, "none" + remark)
+    def timed_row(stage: Stage | str, remark: str = "") -> dict[str, Any]:
+        name = stage if isinstance(stage, str) else stage.value
+        if found := measured.get(name):
+            return row(name, found["us"], "measured" + remark, found["spread"])
+        return row(name, 0.0, "none" + remark)
 
     clearing = f"; sums only (all cells: {parts['clearing_us']:.2f} µs)"
     return [
@@ -134,7 +133,7 @@ def _stages(parts: dict[str, Any], native: float, whole: float) -> list[dict[str
         timed_row(Stage.GUARD, f"; input check fused (alone: {parts['input_check_us']:.2f} µs)"),
         timed_row(Stage.CLEAR, clearing),
         timed_row(Stage.BACKWARD),
-        row("residual", whole - native, "none" if whole == native else "by difference"),
+        timed_row(FALLBACK_STAGE),
         timed_row(Stage.CHAIN),
         row("rest", parts["copies_us"], "measured: the call, and copying in and out"),
     ]

@@ -1,0 +1,99 @@
+"""Leave one equation to JAX: now if it reads the data alone, else whenever the program runs."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pullback.ir.build import Builder
+from pullback.ir.graph import Node
+from pullback.ir.lowering.integers import type_bounds
+from pullback.ir.lowering.values import Deferred, Opaque, Tensor, Value, fits, from_array, to_array
+from pullback.ir.operations.fallback import JaxFunction, call_jax
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An equation on its operands. Sorting by id puts the steps that it reads first."""
+
+    eqn: Any
+    args: Sequence[Value]
+    id: int = field(default_factory=itertools.count().__next__)
+
+
+def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def deferred(eqn: Any, args: Sequence[Value]) -> list[Value]:
+    step = Step(eqn, args)
+    return [Deferred(step, position) for position in range(len(eqn.outvars))]
+
+
+def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node) -> list[Value]:
+    """Where `live` is false, as in a branch that is not taken, JAX computes nothing."""
+    if not eqn.outvars:
+        return []
+    for mistake in (arg for arg in args if isinstance(arg, Opaque)):
+        return [mistake] * len(eqn.outvars)
+    arrays = [to_array(arg, var.aval) for arg, var in zip(args, eqn.invars, strict=True)]
+    if all(array is not None for array in arrays):
+        return [from_array(f, array) for array in bind(eqn, arrays)]
+
+    values, start = deferred(eqn, args), 0
+    held = {i: var.aval for i, var in enumerate(eqn.outvars) if _is_exact(var.aval)}
+    size = sum(aval.size for aval in held.values())
+    joined = _call(f, Step(eqn, args), [*held], size, live) if size else f.const([])
+    for i, aval in held.items():
+        bounds = type_bounds(aval.dtype) if aval.dtype.kind in "iu" else None
+        values[i] = Tensor(f.gather(joined, start + np.arange(aval.size)), aval.shape, bounds)
+        start += aval.size
+    return values
+
+
+def _is_exact(aval: Any) -> bool:
+    """Whether float64 holds every value of this type."""
+    return fits(aval) and (aval.dtype.kind not in "iu" or aval.dtype.itemsize < 8)
+
+
+def _call(f: Builder, last: Step, positions: Sequence[int], size: int, live: Node) -> Node:
+    """The results at `positions`, end to end. The deferred steps that they need are run too."""
+    found, waiting = {last}, [last]
+    while waiting:
+        new = {arg.step for arg in waiting.pop().args if isinstance(arg, Deferred)} - found
+        found |= new
+        waiting += new
+    steps = sorted(found, key=lambda step: step.id)
+    tensors = (arg for step in steps for arg in step.args if isinstance(arg, Tensor))
+    operands = list(dict.fromkeys(tensor.node for tensor in tensors if tensor.data is None))
+
+    def function(*flat: Any) -> Any:
+        given, results = dict(zip(operands, flat, strict=True)), dict[Step, list[Any]]()
+
+        def read(value: Value, aval: Any) -> Any:
+            if isinstance(value, Deferred):
+                return results[value.step][value.position]
+            if isinstance(value, Tensor) and value.data is None:
+                return given[value.node].reshape(aval.shape).astype(aval.dtype)
+            return to_array(value, aval)
+
+        for step in steps:
+            avals = (var.aval for var in step.eqn.invars)
+            results[step] = bind(step.eqn, [*map(read, step.args, avals)])
+        return jnp.concatenate([jnp.ravel(results[last][i]).astype(float) for i in positions])
+
+    sizes = tuple(node.size for node in operands)
+    return call_jax(f, JaxFunction(_name(steps[0].eqn), function, sizes, size), operands, live)
+
+
+def _name(eqn: Any) -> str:
+    name = str(eqn.primitive.name)
+    if name not in ("custom_jvp_call", "custom_vjp_call"):
+        return name
+    body = eqn.params["call_jaxpr"]
+    return f"{name.removesuffix('_call')} {getattr(body, 'jaxpr', body).debug_info.func_name}"
