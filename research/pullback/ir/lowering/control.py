@@ -60,7 +60,7 @@ def cond(
 
 
 def _opaque(value: Value, primitive: str) -> Opaque:
-    return value if isinstance(value, Opaque) else Opaque(primitive)
+    return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
 
 
 def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], nested: bool) -> list[Value]:

@@ -32,11 +32,14 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
 def deferred(eqn: Any, args: Sequence[Value]) -> list[Value]:
     step = Step(eqn, args)
-    return [Deferred(step, position) for position in range(len(eqn.outvars))]
+    return [Deferred(_cause(step), step, position) for position in range(len(eqn.outvars))]
 
 
-def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node) -> list[Value]:
-    """Where `live` is false, as in a branch that is not taken, JAX computes nothing."""
+def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node, cause: str = "") -> list[Value]:
+    """Where `live` is false, as in a branch that is not taken, JAX computes nothing.
+
+    `cause` is a primitive inside the equation that is to blame for this.
+    """
     if not eqn.outvars:
         return []
     for mistake in (arg for arg in args if isinstance(arg, Opaque)):
@@ -48,7 +51,7 @@ def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node) -> list[Valu
     values, start = deferred(eqn, args), 0
     held = {i: var.aval for i, var in enumerate(eqn.outvars) if _is_exact(var.aval)}
     size = sum(aval.size for aval in held.values())
-    joined = _call(f, Step(eqn, args), [*held], size, live) if size else f.const([])
+    joined = _call(f, Step(eqn, args), [*held], live, cause) if size else f.const([])
     for i, aval in held.items():
         bounds = type_bounds(aval.dtype) if aval.dtype.kind in "iu" else None
         values[i] = Tensor(f.gather(joined, start + np.arange(aval.size)), aval.shape, bounds)
@@ -61,7 +64,7 @@ def _is_exact(aval: Any) -> bool:
     return fits(aval) and (aval.dtype.kind not in "iu" or aval.dtype.itemsize < 8)
 
 
-def _call(f: Builder, last: Step, positions: Sequence[int], size: int, live: Node) -> Node:
+def _call(f: Builder, last: Step, positions: Sequence[int], live: Node, cause: str) -> Node:
     """The results at `positions`, end to end. The deferred steps that they need are run too."""
     found, waiting = {last}, [last]
     while waiting:
@@ -88,12 +91,15 @@ def _call(f: Builder, last: Step, positions: Sequence[int], size: int, live: Nod
         return jnp.concatenate([jnp.ravel(results[last][i]).astype(float) for i in positions])
 
     sizes = tuple(node.size for node in operands)
-    return call_jax(f, JaxFunction(_name(steps[0].eqn), function, sizes, size), operands, live)
+    size = sum(last.eqn.outvars[i].aval.size for i in positions)
+    return call_jax(f, JaxFunction(cause or _cause(last), function, sizes, size), operands, live)
 
 
-def _name(eqn: Any) -> str:
-    name = str(eqn.primitive.name)
+def _cause(step: Step) -> str:
+    for earlier in (arg for arg in step.args if isinstance(arg, Deferred)):
+        return earlier.primitive
+    name = str(step.eqn.primitive.name)
     if name not in ("custom_jvp_call", "custom_vjp_call"):
         return name
-    body = eqn.params["call_jaxpr"]
+    body = step.eqn.params["call_jaxpr"]
     return f"{name.removesuffix('_call')} {getattr(body, 'jaxpr', body).debug_info.func_name}"

@@ -201,11 +201,12 @@ class _Walk:
             values = self._natively(eqn, name, args)
         except Unsupported as reason:
             values = [*filter(_is_mistake, reason.args), Opaque(name)][:1] * len(eqn.outvars)
-        missing = [isinstance(value, Opaque) and not value.error for value in values]
-        if not any(missing):
+        missing = {i: x for i, x in enumerate(values) if isinstance(x, Opaque) and not x.error}
+        if not missing:
             return values
-        found = fallback.by_jax(self.f, eqn, args, self._live)
-        return [found[i] if missing[i] else value for i, value in enumerate(values)]
+        inner = next((x.primitive for x in missing.values() if x.primitive != name), "")
+        found = fallback.by_jax(self.f, eqn, args, self._live, inner)
+        return [found[i] if i in missing else value for i, value in enumerate(values)]
 
     def _natively(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
         f = self.f
