@@ -57,10 +57,26 @@ def vecmat(operands: Operands) -> None:
             step(row, x.lanes(row))
         with when(whole < length):
             step(whole, where(first_lanes(length - whole), x.lanes(whole), 0.0))
+        if count == WIDTH:
+            out[column] = out.lanes(column) + totals([total.get() for total in sums])
+            return
         for ahead, total in enumerate(sums):
             out[column + ahead] = out[column + ahead] + total.get().total()
 
-    _in_fours(columns, some_columns)
+    with loop(0, columns & -WIDTH, WIDTH) as column:
+        some_columns(column, WIDTH)
+    _in_fours(columns & WIDTH - 1, lambda i, count: some_columns((columns & -WIDTH) + i, count))
+
+
+def totals(vectors: list[Value]) -> Value:
+    """In lane i, the sum of the lanes of vector i."""
+    span = 1
+    while len(vectors) > 1:
+        low = [lane & ~span | WIDTH * bool(lane & span) for lane in range(WIDTH)]
+        high = [lane | span for lane in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, span = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs], 2 * span
+    return vectors[0]
 
 
 def matmul(operands: Operands) -> None:
