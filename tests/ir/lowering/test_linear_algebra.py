@@ -192,3 +192,17 @@ def test_no_thread_count_changes_a_bit_or_is_left_changed():
         for together in pool.map(lambda _: density.native().run_rows(xs, 9)[1], range(3)):
             np.testing.assert_array_equal(together, alone)
         assert threadpool_info() == before
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(64, 5), (203, 13), (4500, 17), (70, 1100)])
+def test_a_design_matrix_is_read_inside_the_loop_over_its_rows(rows, columns):
+    x, z = RNG.normal(size=(rows, columns)) / columns, RNG.normal(size=(rows, 6))
+
+    def both_ways(a, b, c, u):
+        mean = jnp.tanh(x @ a) * (x @ b) + z @ c
+        return jnp.sin(mean), jnp.cos((mean * u) @ x).sum() * mean.sum()
+
+    density = agreeing(as_model(both_ways, (columns,), (columns,), (6,), (rows,)))
+    called = {call.kernel for call, _ in density.native().compiled.calls if call.length >= 64}
+    assert "matvec" not in called
+    assert ("vecmat" in called) == (columns > 1000)

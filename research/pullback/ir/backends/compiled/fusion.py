@@ -3,13 +3,14 @@
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
+from pullback.ir.backends.compiled import tiles
 from pullback.ir.backends.compiled.cells import Cells
 from pullback.ir.backends.compiled.unrolled import finish_sum, pattern_weight
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.patterns import RunningSum, SoftplusSum
 from pullback.ir.kernels.table import PATTERNS
-from pullback.ir.kernels.values import INDEX, WORD, Pointer, Value, first_lanes, loop, pack
+from pullback.ir.kernels.values import INDEX, Pointer, Value, first_lanes, pack
 
 # A longer body than this, in LLVM's instructions, runs out of registers.
 _MOST_WEIGHT = 400
@@ -30,6 +31,8 @@ class Fused:
 
 
 def is_fusable(instruction: Instruction) -> bool:
+    if tiles.is_product(instruction):
+        return tiles.fit([instruction])
     return instruction.kernel in PATTERNS or instruction.kernel in ("gather", "fill")
 
 
@@ -42,7 +45,7 @@ def _operands(instruction: Instruction) -> list[tuple[Place, Place | None]]:
     places = instruction.places[1:]
     if pattern := PATTERNS.get(instruction.kernel):
         return pattern.leaves(places)
-    return [(places[0], places[1] if instruction.kernel == "gather" else None)]
+    return [(places[0], places[1] if instruction.kernel in ("gather", "matvec") else None)]
 
 
 class _Effects:
@@ -93,7 +96,9 @@ def _joins(group: Fused, effects: _Effects, new: Instruction) -> bool:
         return True
     if new.length != group.body[0].length or _weight([*group.body, new]) > _MOST_WEIGHT:
         return False
-    rows = {each.result for each in group.body if not _sums(each)}
+    if not tiles.fit([*group.body, new]):
+        return False
+    rows = {each.result for each in group.body if not _sums(each) and each.kernel != "vecmat"}
     totals = {each.result.slot for each in group.body if _sums(each)}
     for place, table in _operands(new):
         if place.slot in effects.writes and (table or place not in rows):
@@ -118,7 +123,8 @@ def write(cells: Cells, group: Fused, in_memory: Container[Slot]) -> None:
         special = each.kernel == "sum_softplus" and length <= SoftplusSum.MOST_ROWS
         sums[each] = SoftplusSum(zero) if special else RunningSum(zero)
 
-    with loop(0, zero.constant(length, WORD), WIDTH) as offset:
+    products = tiles.Tiles(cells, group.body)
+    with products.offsets() as offset:
         inside = first_lanes(length - offset) if length % WIDTH and sums else None
 
         def read(place: Place, table: Place | None) -> Value:
@@ -131,7 +137,13 @@ def write(cells: Cells, group: Fused, in_memory: Container[Slot]) -> None:
             return values[place]
 
         for each in group.body:
-            operands = [read(*operand) for operand in _operands(each)]
+            if each.kernel == "matvec":
+                operands = [products.result(each, offset)]
+            else:
+                operands = [read(*operand) for operand in _operands(each)]
+            if each.kernel == "vecmat":
+                products.add(each, offset, operands[0])
+                continue
             if isinstance(total := sums.get(each), SoftplusSum):
                 total.add(operands[0], operands[1], inside)
                 continue
