@@ -23,6 +23,7 @@ _PUBLIC = {
     "report": "runs.report.page",
     "run": "runs.run",
     "sample": "bayes.mcmc.sample",
+    "sample_prior": "bayes.predictive.prior",
     "sweep": "runs.sweep.runner",
     "time_contenders": "measure.timer",
     "workloads": "runs.workloads",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from pullback.bayes.mcmc.sample import sample as sample
     from pullback.bayes.model.density import lower as lower
     from pullback.bayes.posterior.advice import SamplingWarning as SamplingWarning
+    from pullback.bayes.predictive.prior import sample_prior as sample_prior
     from pullback.errors import InputError as InputError
     from pullback.errors import RunFailed as RunFailed
     from pullback.formulas.fit import fit as fit

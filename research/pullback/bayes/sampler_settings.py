@@ -39,5 +39,9 @@ class FitSettings(SamplerSettings):
 
 
 def check_seed(seed: object) -> None:
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or int(seed) < 0:
-        raise InputError(f"seed must be a whole number from 0, not {repr(seed)[:60]}.")
+    check_count("seed", seed, 0)
+
+
+def check_count(name: str, count: object, least: int = 1) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < least:
+        raise InputError(f"{name} must be a whole number from {least}, not {repr(count)[:60]}.")

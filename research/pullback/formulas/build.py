@@ -1,6 +1,7 @@
 """A formula and a table as a `MixedModel` in standard units, and its draws in the user's units."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,7 +28,11 @@ MAX_EFFECTS = 50
 
 
 class Problem:
-    """`model` is ready to lower, `layout` describes it, and `notes` are for the user."""
+    """`model` is ready to lower, `layout` describes it, and `notes` are for the user.
+
+    The model has one observed site, with a term for each row of `design` and the response in the
+    table's own units. Predictive draws, LOO and the checks of every family rest on that alone.
+    """
 
     def __init__(
         self, text: str, table: Table, family: str, priors: Mapping[str, str] | None
@@ -41,7 +46,7 @@ class Problem:
         if kind != "bernoulli":
             # Reading them as numbers names the first cell that is not one.
             wanted = [(name, "numeric") for name, role in wanted if role == "any"] + wanted
-        self._design = design = Design(table, wanted + mean.columns(), state)
+        self.design = design = Design(table, wanted + mean.columns(), state)
         self.notes = [*formula.notes, *design.notes()]
 
         offset = design.total(mean.offsets)
@@ -72,6 +77,8 @@ class Problem:
             offset=None if gaussian else shift,
         )
         self.model = with_information(model)
+        if gaussian:
+            self.model = replace(self.model, response=response.values, units=(shift, self._unit))
         self.layout = Layout(
             formula.text,
             kind,
@@ -84,6 +91,7 @@ class Problem:
             self._aliases,
             list(formula.dot),
             design.described(),
+            given_priors=dict(priors or {}),
         )
 
     @property
@@ -124,7 +132,7 @@ class Problem:
         return {name: named[name] for name in dict.fromkeys([*self.layout.parameters, *named])}
 
     def _fixed(self, terms: Terms, level: float) -> tuple[dict[str, int], np.ndarray, list[Prior]]:
-        names, matrix = self._design.matrix(terms)
+        names, matrix = self.design.matrix(terms)
         kept, unexplained = independent_columns(Scaling.of(matrix, self._intercept).apply(matrix))
         if redundant := [name for k, name in enumerate(names) if k not in kept]:
             self.notes.append(
@@ -159,8 +167,8 @@ class Problem:
         return Prior("exponential", (scale / self._unit,))
 
     def _grouping(self, term: GroupTerm) -> Grouping:
-        effects, matrix = self._design.matrix(term.effects)
-        codes, levels = self._design.groups(term.columns)
+        effects, matrix = self.design.matrix(term.effects)
+        codes, levels = self.design.groups(term.columns)
         group = GroupLayout(self._group_name(term, effects), effects, levels)
         self._check_grouping(group, matrix)
 

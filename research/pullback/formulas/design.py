@@ -189,7 +189,8 @@ class Design:
             lambda reduced: contrast if reduced else both, 2, True, True, expression.position
         )
 
-    def _factor(self, factor: Expression, values: pd.Categorical) -> Variable:
+    def with_learnt_levels(self, factor: Expression, values: pd.Categorical) -> pd.Categorical:
+        """The labels over the fitted rows' levels. Any other level is refused."""
         seen = list(values.categories)
         levels = self._factors[factor.text].setdefault("levels", factor.levels or seen)
         if unknown := sorted(set(seen) - set(levels)):
@@ -198,6 +199,11 @@ class Design:
                 f"{place}: {unknown[0]!r} is not a level of {factor.text} in this model."
                 f"{nearest(unknown[0], levels)}"
             )
+        return values.set_categories(levels)
+
+    def _factor(self, factor: Expression, values: pd.Categorical) -> Variable:
+        values = self.with_learnt_levels(factor, values)
+        levels = list(values.categories)
         if len(levels) < 2:
             raise InputError(f"formula: {factor.text} has only the level {levels[0]!r}. Remove it.")
         base = getattr(factor.contrasts, "base", None)
@@ -206,7 +212,7 @@ class Design:
                 f"formula: {factor.text} has no level {base!r}.{nearest(base, levels)}"
             )
         contrasts = factor.contrasts or TreatmentContrasts()
-        codes = values.set_categories(levels).codes
+        codes = values.codes
 
         def columns(reduced: bool) -> Columns:
             coding = contrasts.get_coding_matrix(levels, reduced)

@@ -47,11 +47,24 @@ def family_named(name: object, response: tuple[Expression, ...]) -> Family:
     return "bernoulli" if family == "binomial" and len(response) == 1 else family
 
 
+def observations(
+    design: Design, response: tuple[Expression, ...], family: Family
+) -> tuple[np.ndarray, np.ndarray | None, list[str]]:
+    """The response of fitted or of new rows, any numbers of trials, and notes for the user."""
+    if family == "gaussian":
+        return design.vector(response[0]), None, []
+    if family == "bernoulli":
+        values, notes = _outcomes(design, response[0])
+        return values, None, notes
+    values, *failures = (_counts(design, part, family) for part in response)
+    return values, values + failures[0] if failures else None, []
+
+
 def read_response(
     design: Design, response: tuple[Expression, ...], family: Family, offset: np.ndarray
 ) -> Response:
+    values, trials, notes = observations(design, response, family)
     if family == "gaussian":
-        values = design.vector(response[0])
         shifted = values - offset
         if np.ptp(shifted) == 0:
             raise InputError(
@@ -59,13 +72,7 @@ def read_response(
             )
         return Response(values, None, float(shifted.mean()), float(shifted.std(ddof=1)), [])
     if family in ("poisson", "negative_binomial"):
-        values = _counts(design, response[0], family)
         return Response(values, None, float(np.log(values.sum() + 0.5) - logsumexp(offset)), 1, [])
-    if family == "binomial":
-        values, failures = (_counts(design, part, family) for part in response)
-        trials, notes = values + failures, list[str]()
-    else:
-        trials, (values, notes) = None, _outcomes(design, response[0])
     share = (values.sum() + 0.5) / ((len(values) if trials is None else trials.sum()) + 1)
     return Response(values, trials, float(logit(share) - offset.mean()), 1, notes)
 
@@ -84,6 +91,7 @@ def _counts(design: Design, expression: Expression, family: Family) -> np.ndarra
 def _outcomes(design: Design, expression: Expression) -> tuple[np.ndarray, list[str]]:
     labels = design.values(expression)
     if isinstance(labels, pd.Categorical):
+        labels = design.with_learnt_levels(expression, labels)
         if len(labels.categories) != 2:
             raise InputError(
                 f"The bernoulli family needs two outcomes, and {expression.text} has "

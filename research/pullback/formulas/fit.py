@@ -9,12 +9,15 @@ import pandas as pd
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.model.density import lower
 from pullback.bayes.posterior.advice import announce
+from pullback.bayes.posterior.fitted import fingerprint
 from pullback.bayes.sampler_settings import FitSettings, SamplerSettings, check_seed
 from pullback.data.tables.table import read_table
 from pullback.display.progress import notify
 from pullback.formulas.build import Problem
 from pullback.formulas.result import Fit
 from pullback.settings import validated
+
+MOST_LATENT_CELLS = 1 << 23  # a larger fit keeps its effects only once; see `attach.fitted`
 
 
 def fit(
@@ -46,7 +49,13 @@ def fit(
 
 def solve(problem: Problem, settings: SamplerSettings, seed: int, progress: bool = True) -> Fit:
     """Lower and sample a problem. It leaves reporting the warnings to the caller."""
-    posterior = run_sampler(lower(problem.model), settings, seed, problem.sites, progress=progress)
+    density = lower(problem.model)
+    small = density.size * settings.chains * settings.draws <= MOST_LATENT_CELLS
+    kept = list(density.sites) if small else []
+    sites = list(dict.fromkeys(problem.sites + kept))
+    posterior = run_sampler(density, settings, seed, sites, progress=progress)
+    latent = {name: posterior.draws[name].copy() for name in kept}
     posterior.draws = problem.in_user_units(posterior.draws)
     posterior.notes = problem.notes + posterior.notes
-    return Fit(posterior, problem.layout)
+    posterior.fingerprint = fingerprint(density)
+    return Fit(posterior, problem.layout, latent).linked(lambda: (problem, density))

@@ -4,8 +4,10 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from pullback.bayes.posterior.labels import Labels
 from pullback.formulas import format1
 from pullback.formulas.aliasing import Alias
+from pullback.formulas.expression import Expression
 from pullback.formulas.parse import parse
 from pullback.formulas.terms import Predictor
 from pullback.models.mixed import DISPERSION_SITES, Family
@@ -38,7 +40,7 @@ class Layout:
     """`coefficients` maps each reported name to its column of the design; `state` is `Design`'s.
 
     `dot` lists what `.` stood for, and `columns` describes what was read. A fit made in format 1
-    keeps that format's reading of its formula, and its `aliases` are unknown.
+    keeps that format's reading of its formula, and its `aliases` and `given_priors` are unknown.
     """
 
     formula: str
@@ -53,6 +55,7 @@ class Layout:
     dot: list[str] = field(default_factory=list)
     columns: list[dict[str, str]] = field(default_factory=list)
     format1: bool = False
+    given_priors: dict[str, str] | None = None
 
     def predictor(self) -> Predictor:
         """The terms that the draws belong to."""
@@ -60,9 +63,20 @@ class Layout:
             return format1.predictor(self.formula)
         return parse(self.formula, self.dot).mean
 
+    def response(self) -> tuple[Expression, ...]:
+        return parse(self.formula, self.dot).response
+
     @property
     def dispersion(self) -> str | None:
         return DISPERSION_SITES.get(self.family)
+
+    @property
+    def labels(self) -> Labels:
+        """Each group's effects run over its levels."""
+        return Labels(
+            {name: [group.name] for group in self.groups for name in group.effect_names},
+            {group.name: [":".join(level) for level in group.levels] for group in self.groups},
+        )
 
     @property
     def parameters(self) -> list[str]:

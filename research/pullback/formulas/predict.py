@@ -1,22 +1,26 @@
 """Predictions for new rows, from the draws of a fit."""
 
 import copy
+import functools
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pullback.bayes.posterior.draws import interval
+from pullback.bayes.sampler_settings import check_seed
 from pullback.data.tables.table import read_table
 from pullback.errors import InputError
 from pullback.formulas.design import Design
-from pullback.formulas.families import inverse_link, simulate
+from pullback.formulas.families import inverse_link, observations, simulate
 from pullback.formulas.layout import GroupLayout, Layout
 from pullback.formulas.marks import NOT_ESTIMABLE, Marks
 from pullback.formulas.terms import GroupTerm
+from pullback.models.mixed import likelihood
 
 CHUNK_CELLS = 1 << 21  # rows × draws held at a time
 COLUMNS = ("mean", "sd", "lower", "upper")
@@ -61,69 +65,115 @@ class _GroupEffects:
         return np.einsum("dij,dj->id", self._root, rng.standard_normal(self._root.shape[:2]))
 
 
-def predict(
-    layout: Layout,
-    draws: Draws,
-    source: Any,
-    level: float,
-    noise: bool,
-    trials: int | str | None,
-    groups: bool,
-    seed: int,
-) -> pd.DataFrame:
+class Rows:
+    """A table's rows under a fit, with the options of `Fit.predict`. Making it issues warnings."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        draws: Draws,
+        source: Any,
+        groups: bool,
+        seed: int,
+        trials: int | str | None = None,
+        noise: bool = False,
+        with_response: bool = False,
+    ) -> None:
+        check_seed(seed)
+        if trials is not None and layout.family != "binomial":
+            raise InputError("trials applies only to a binomial fit.")
+        if noise and layout.family == "binomial" and trials is None:
+            raise InputError("New binomial observations need trials: a number or a column's name.")
+        self.layout, self.noise, self.seed = layout, noise, int(seed)
+        self.index = source.index if isinstance(source, pd.DataFrame) else None
+        predictor, table = layout.predictor(), read_table(source)
+        columns = predictor.columns(groups)
+        if isinstance(trials, str):
+            columns.append((trials, "numeric"))
+        if with_response:
+            columns += [column for part in layout.response() for column in part.columns]
+        self.design = design = Design(table, columns, copy.deepcopy(layout.state))
+        texts = list(table.guesses)
+        if missing := len(table) - len(design):
+            texts.append(
+                f"{missing:,} of {len(table):,} rows have a missing value and are predicted as NaN."
+            )
+
+        self.count = count = draws[layout.parameters[0]].size
+        names, whole = design.matrix(predictor.fixed)
+        self._matrix = whole[:, list(layout.coefficients.values())]
+        self._beta = _stacked(draws, list(layout.coefficients)).reshape(-1, count)
+        self._offset, self.sizes = design.total(predictor.offsets), _trials(design, trials)
+        pairs = list(zip(predictor.groups, layout.groups, strict=True)) if groups else []
+        self._terms = [_GroupEffects(*pair, design, draws, self.seed) for pair in pairs]
+        self.dispersion = draws[layout.dispersion].ravel() if layout.dispersion else np.ones(count)
+
+        self.marks = marks = Marks(design)
+        for term, group in pairs:
+            marks.check_groups(group, term.columns)
+        marks.check_values()
+        marks.check_span(layout, names, whole)
+        for text in dict.fromkeys(texts + marks.warnings):
+            warnings.warn(text, stacklevel=3)
+
+    def linear_predictor(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some of the design's rows at a time, and their (rows, draws)."""
+        chunk = max(1, CHUNK_CELLS // self.count)
+        for first in range(0, len(self.design), chunk):
+            rows = slice(first, first + chunk)
+            fixed = self._offset[rows, None] + self._matrix[rows] @ self._beta
+            yield rows, sum((term.on(rows) for term in self._terms), fixed)
+
+    def responses(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """The same with the expected response, and with that or else a new observation."""
+        family, rng = self.layout.family, np.random.default_rng(self.seed)
+        for rows, eta in self.linear_predictor():
+            each, sizes = inverse_link(family, eta), self.sizes[rows, None]
+            mean = each * sizes
+            new = simulate(family, each, self.dispersion, sizes, rng) if self.noise else mean
+            yield rows, mean, new
+
+    def gathered(self, pieces: Iterable[tuple[slice, np.ndarray]], width: int) -> np.ndarray:
+        """A row for each of the table's, with NaN where there is no prediction."""
+        out = np.full((len(self.design.table), width), np.nan)
+        for rows, values in pieces:
+            out[self.design.rows[rows]] = values
+        if NOT_ESTIMABLE in self.marks.rows:
+            out[self.design.rows[self.marks.rows[NOT_ESTIMABLE]]] = np.nan
+        return out
+
+
+def predict(rows: Rows, level: float) -> pd.DataFrame:
     """See `Fit.predict`."""
-    if not isinstance(level, float) or not 0 < level < 1:
-        raise InputError(f"level is a share between 0 and 1, such as 0.9, not {level!r}.")
-    if trials is not None and layout.family != "binomial":
-        raise InputError("trials applies only to a binomial fit.")
-    if noise and layout.family == "binomial" and trials is None:
-        raise InputError("New binomial observations need trials: a number or a column's name.")
-    predictor, table = layout.predictor(), read_table(source)
-    columns = predictor.columns(groups)
-    if isinstance(trials, str):
-        columns.append((trials, "numeric"))
-    design = Design(table, columns, copy.deepcopy(layout.state))
-    for guess in table.guesses:
-        warnings.warn(guess, stacklevel=3)
-    if missing := len(table) - len(design):
-        text = f"{missing:,} of {len(table):,} rows have a missing value and are predicted as NaN."
-        warnings.warn(text, stacklevel=3)
-
-    count = draws[layout.parameters[0]].size
-    names, whole = design.matrix(predictor.fixed)
-    matrix = whole[:, list(layout.coefficients.values())]
-    beta = _stacked(draws, list(layout.coefficients)).reshape(-1, count)
-    offset, sizes = design.total(predictor.offsets), _trials(design, trials)
-    pairs = list(zip(predictor.groups, layout.groups, strict=True)) if groups else []
-    terms = [_GroupEffects(term, group, design, draws, seed) for term, group in pairs]
-    dispersion = draws[layout.dispersion].ravel() if layout.dispersion else np.ones(count)
-
-    marks = Marks(design)
-    for term, group in pairs:
-        marks.check_groups(group, term.columns)
-    marks.check_values()
-    marks.check_span(layout, names, whole)
-    for text in dict.fromkeys(marks.warnings):
-        warnings.warn(text, stacklevel=3)
-
-    out = np.full((len(table), len(COLUMNS)), np.nan)
-    rng, chunk = np.random.default_rng(seed), max(1, CHUNK_CELLS // count)
-    for first in range(0, len(design), chunk):
-        rows = slice(first, first + chunk)
-        eta = sum((term.on(rows) for term in terms), offset[rows, None] + matrix[rows] @ beta)
-        each = inverse_link(layout.family, eta)
-        values = mean = each * sizes[rows, None]
-        if noise:
-            values = simulate(layout.family, each, dispersion, sizes[rows, None], rng)
-        bounds = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=1)
-        out[design.rows[rows]] = np.column_stack([mean.mean(axis=1), values.std(axis=1), *bounds])
-    if NOT_ESTIMABLE in marks.rows:
-        out[design.rows[marks.rows[NOT_ESTIMABLE]]] = np.nan
-    frame = pd.DataFrame(out, source.index if isinstance(source, pd.DataFrame) else None, COLUMNS)
-    for column, marked in marks.rows.items():
+    shares = interval(level)
+    pieces = (
+        (span, np.column_stack([mean.mean(axis=1), new.std(axis=1), *np.quantile(new, shares, 1)]))
+        for span, mean, new in rows.responses()
+    )
+    frame = pd.DataFrame(rows.gathered(pieces, len(COLUMNS)), rows.index, COLUMNS)
+    for column, marked in rows.marks.rows.items():
         # Numbers and not truth values, so that the frame's to_numpy() stays numeric.
-        frame[column] = np.bincount(design.rows[marked], minlength=len(table))
+        frame[column] = np.bincount(rows.design.rows[marked], minlength=len(frame))
     return frame
+
+
+def predict_draws(rows: Rows) -> np.ndarray:
+    return rows.gathered(((span, new) for span, _, new in rows.responses()), rows.count).T
+
+
+def log_likelihood(rows: Rows) -> np.ndarray:
+    """(draws, rows), from the model's own distribution of the response."""
+    from pullback.bayes.predictive.conditioned import log_density
+
+    family = rows.layout.family
+    response, trials = observations(rows.design, rows.layout.response(), family)[:2]
+
+    def terms(span: slice, eta: np.ndarray) -> np.ndarray:
+        own = functools.partial(likelihood, family, trials=None if trials is None else trials[span])
+        return log_density(own, {"eta": eta.T, "dispersion": rows.dispersion}, response[span]).T
+
+    pieces = ((span, terms(span, eta)) for span, eta in rows.linear_predictor())
+    return rows.gathered(pieces, rows.count).T
 
 
 def _stacked(draws: Draws, names: Sequence[str]) -> np.ndarray:

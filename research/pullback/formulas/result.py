@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from pullback.bayes.posterior import store
 from pullback.bayes.posterior.draws import Sites, extremes, summary_table
+from pullback.bayes.posterior.fitted import Drawn, Fitted, ModelLink, pooled
 from pullback.bayes.posterior.result import Posterior
-from pullback.bayes.sampler_settings import check_seed
+from pullback.data.tables.table import read_table
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
 from pullback.formulas.aliasing import Alias
 from pullback.formulas.design import restored
 from pullback.formulas.layout import GroupLayout, Layout
-from pullback.formulas.predict import predict
+from pullback.formulas.predict import Rows, log_likelihood, predict, predict_draws
 
 if TYPE_CHECKING:
+    from pullback.bayes.model.density import Density
     from pullback.display.figures import Plot
+    from pullback.formulas.build import Problem
+
+Source = pd.DataFrame | str | os.PathLike[str]
 
 FORMAT = 2
 MANIFEST = "fit.json"
@@ -33,13 +41,44 @@ class Fit(Result):
     """`posterior` holds the draws in the data's units, under the names of the summary's rows.
 
     Beside those, `b(g:x)` is each group's deviation in the effect x, as (chains, draws, levels).
+    `latent` are the draws of the NumPyro model's own sites, which a large fit does not keep.
     """
 
     posterior: Posterior
     layout: Layout
+    latent: Drawn = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.interrupted = self.posterior.interrupted
+        self.posterior.labels = self.layout.labels
+        self.posterior.link = ModelLink(ask="pb.load(folder, table=table)")
+
+    def linked(self, lowered: Callable[[], tuple[Problem, Density]]) -> Fit:
+        """This fit, with a way to its model for whatever needs one."""
+        posterior, latent, lowered = self.posterior, self.latent, functools.cache(lowered)
+
+        def fitted() -> Fitted:
+            from pullback.formulas import attach
+
+            return attach.fitted(*lowered(), posterior, latent)
+
+        posterior.link = ModelLink(fitted, "pb.load(folder, table=table)", lowered)
+        return self
+
+    def on_table(self, table: Callable[[], Source]) -> Fit:
+        """A stored fit, linked to the table that it was made from. That is read on first use."""
+
+        def lowered() -> tuple[Problem, Density]:
+            from pullback.formulas import attach
+
+            return attach.rebuilt(self.layout, read_table(table()), self.posterior)
+
+        return self.linked(lowered)
+
+    @property
+    def density(self) -> Density:
+        """The lowered NumPyro model, with parameters in standard units and the response `y`."""
+        return self.posterior.link.parts()[1]
 
     @property
     def priors(self) -> dict[str, str]:
@@ -50,22 +89,20 @@ class Fit(Result):
     def warnings(self) -> list[str]:
         return self.posterior.warnings
 
-    def summary(self) -> pd.DataFrame:
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
         """A row for each coefficient, standard deviation and correlation."""
-        return self.posterior.summary(self.layout.parameters)
+        return self.posterior.summary(self.layout.parameters, level)
 
-    def group_effects(self) -> pd.DataFrame:
+    def group_effects(self, level: float = 0.9) -> pd.DataFrame:
         """Each level's deviations from the coefficients, indexed by group, effect and level."""
         groups = self.layout.groups
-        rows = [
-            (g.name, e, ":".join(level)) for g in groups for e in g.effects for level in g.levels
-        ]
-        table = self.posterior.summary([name for group in groups for name in group.effect_names])
+        rows = [(g.name, e, ":".join(own)) for g in groups for e in g.effects for own in g.levels]
+        table = self.posterior.summary([name for g in groups for name in g.effect_names], level)
         return table.set_axis(pd.MultiIndex.from_tuples(rows, names=("group", "effect", "level")))
 
     def predict(
         self,
-        table: pd.DataFrame | str | os.PathLike[str],
+        table: Source,
         *,
         level: float = 0.9,
         noise: bool = False,
@@ -83,23 +120,50 @@ class Fit(Result):
         Where the fitted data do not determine some row's prediction, there is a warning and a
         further column that is 1 in those rows: `new_group`, `extrapolated` or `not_estimable`.
         """
-        check_seed(seed)
-        draws = self.posterior.draws
-        return predict(self.layout, draws, table, level, noise, trials, groups, int(seed))
+        rows = Rows(self.layout, self.posterior.draws, table, groups, seed, trials, noise)
+        return predict(rows, level)
+
+    def predict_draws(
+        self,
+        table: Source,
+        *,
+        noise: bool = False,
+        trials: int | str | None = None,
+        groups: bool = True,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """(draws, rows): what `predict` summarises. With `noise` they are new observations."""
+        rows = Rows(self.layout, self.posterior.draws, table, groups, seed, trials, noise)
+        return predict_draws(rows)
+
+    def log_likelihood(self, table: Source | None = None, *, seed: int = 0) -> np.ndarray:
+        """(draws, rows): the log density of each fitted row's response, or of each in `table`."""
+        if table is None:
+            (terms,) = self.posterior.log_likelihood().values()
+            return pooled(terms)
+        return log_likelihood(
+            Rows(self.layout, self.posterior.draws, table, True, seed, with_response=True)
+        )
 
     def plot_trace(self, sites: Sites = None) -> Plot:
         return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)
 
-    def plot_forest(self, sites: Sites = None) -> Plot:
-        return self.posterior.plot_forest(self.layout.parameters if sites is None else sites)
+    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
+        return self.posterior.plot_forest(self.layout.parameters if sites is None else sites, level)
 
-    def to_arviz(self) -> Any:
-        return self.posterior.to_arviz()
+    def to_arviz(
+        self,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """See `Posterior.to_arviz`. The response is `y`."""
+        return self.posterior.to_arviz(coords, dims, **options)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fit, without its data, into `folder` for `pullback.load`."""
         extra = {"format": FORMAT, "layout": dataclasses.asdict(self.layout)}
-        store.save(self.posterior, folder, overwrite, MANIFEST, extra)
+        store.save(self.posterior, folder, overwrite, MANIFEST, extra, self.latent)
 
     def blocks(self) -> list[Block]:
         layout = self.layout
@@ -155,4 +219,4 @@ def load_fit(folder: str | os.PathLike[str]) -> Fit:
         elif stored["aliases"] is not None:
             stored["aliases"] = [Alias(**alias) for alias in stored["aliases"]]
         layout = Layout(**stored)
-    return Fit(posterior, layout)
+    return Fit(posterior, layout, document["latent"])

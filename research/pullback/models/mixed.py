@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.distributions.transforms import AffineTransform
 
 from pullback.models.priors import Prior, sample_scalar, sample_vector
 
@@ -51,6 +52,7 @@ class MixedModel:
     trials: np.ndarray | None = None
     offset: np.ndarray | None = None
     response_site: str = "y"
+    units: tuple[Any, float] | None = None  # origin and unit of a Gaussian response's eta and sigma
 
     def __call__(self) -> None:
         eta: Any = np.zeros(len(self.response)) if self.offset is None else self.offset
@@ -64,22 +66,25 @@ class MixedModel:
                 _sample_effects(grouping, eta), grouping.design.T, strict=True
             ):
                 eta = eta + effects[grouping.codes] * column
-        numpyro.sample(self.response_site, self._likelihood(eta, dispersion), obs=self.response)
+        noise = likelihood(self.family, eta, dispersion, self.trials)
+        if self.units is not None:
+            noise = dist.TransformedDistribution(noise, AffineTransform(*self.units))
+        numpyro.sample(self.response_site, noise, obs=self.response)
 
-    def _likelihood(self, eta: Any, dispersion: Any) -> dist.Distribution:
-        match self.family:
-            case "gaussian":
-                return dist.Normal(eta, dispersion)
-            case "bernoulli":
-                return dist.BernoulliLogits(eta)
-            case "binomial":
-                assert self.trials is not None
-                return dist.BinomialLogits(eta, self.trials)
-            case "poisson":
-                return dist.Poisson(jnp.exp(eta))
-            case "negative_binomial":
-                # Mean exp(eta) and variance mean + mean² / shape.
-                return dist.NegativeBinomialLogits(dispersion, eta - jnp.log(dispersion))
+
+def likelihood(family: Family, eta: Any, dispersion: Any, trials: Any) -> dist.Distribution:
+    match family:
+        case "gaussian":
+            return dist.Normal(eta, dispersion)
+        case "bernoulli":
+            return dist.BernoulliLogits(eta)
+        case "binomial":
+            return dist.BinomialLogits(eta, trials)
+        case "poisson":
+            return dist.Poisson(jnp.exp(eta))
+        case "negative_binomial":
+            # Mean exp(eta) and variance mean + mean² / shape.
+            return dist.NegativeBinomialLogits(dispersion, eta - jnp.log(dispersion))
 
 
 def _sample_effects(grouping: Grouping, eta: Any) -> list[Any]:

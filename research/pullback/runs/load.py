@@ -4,13 +4,39 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pullback.errors import InputError
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.registry import TASKS, task_named
 from pullback.runs.stored import Run
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Open a run folder as a `Run`; also a sweep, or a posterior or fit saved on its own."""
+def load(path: str | os.PathLike[str], *, model: Any = None, table: Any = None) -> Any:
+    """Open a run folder as a `Run`; also a sweep, or a posterior or fit saved on its own.
+
+    Draws are saved without their data. For predictive draws, LOO and checks, give a posterior its
+    lowered `model` and a fit its `table`. A run finds them from its config.
+    """
+    opened = _open(path)
+    if model is not None or table is not None:
+        _attach(opened.result if isinstance(opened, Run) else opened, model, table)
+    return opened
+
+
+def _attach(result: Any, model: Any, table: Any) -> None:
+    from pullback.bayes.mcmc import attach
+    from pullback.bayes.posterior.fitted import ModelLink
+    from pullback.bayes.posterior.result import Posterior
+    from pullback.formulas.result import Fit
+
+    if isinstance(result, Posterior) and table is None:
+        result.link = ModelLink(attach.fitted(result, model))
+    elif isinstance(result, Fit) and model is None:
+        result.on_table(lambda: table).posterior.link.parts()
+    else:
+        raise InputError("load takes model= only for a posterior, and table= only for a fit.")
+
+
+def _open(path: str | os.PathLike[str]) -> Any:
     folder = RunFolder(Path(path).expanduser())
     if os.path.exists(folder / "sweep.json"):
         from pullback.runs.sweep.result import Sweep

@@ -13,6 +13,8 @@ from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.bayes.model.fallback import fallback_cost
 from pullback.bayes.posterior.advice import announce
+from pullback.bayes.posterior.fitted import Fitted, ModelLink
+from pullback.bayes.posterior.level_axes import level_labels
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import Engine, MetricKind, SamplerSettings, check_seed
 from pullback.display.progress import notify
@@ -64,7 +66,7 @@ def sample(
     lowered = lower(density) if isinstance(density, BoundModel) else density
     posterior = run_sampler(lowered, settings, seed, sites, init, progress)
     if isinstance(density, BoundModel):
-        posterior.notes, posterior.levels = density.notes + posterior.notes, density.levels
+        describe_table(posterior, density)
     announce(posterior)
     return posterior
 
@@ -103,7 +105,14 @@ def run_sampler(
         posterior = run_native(density, settings, starts, rngs, kept, progress)
     posterior.seed, posterior.notes = int(seed), notes
     posterior.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
+    posterior.link = ModelLink(Fitted(density, dict(posterior.draws), settings, run_sampler))
     return posterior
+
+
+def describe_table(posterior: Posterior, bound: BoundModel) -> None:
+    """Give a posterior the notes on its table, and the names of the table's levels."""
+    posterior.notes, posterior.levels = bound.notes + posterior.notes, bound.levels
+    posterior.labels = level_labels(posterior.link.get(), bound.levels)
 
 
 def _check_request(density: object, settings: SamplerSettings, seed: object) -> None:

@@ -70,7 +70,7 @@ def _on_mixing(run: NutsRun, examined: int) -> Iterator[str]:
     if draws < diagnostics.MIN_DRAWS:
         yield "There are too few draws to tell whether the chains agree. Take more draws."
         return
-    scalars = Scalars(run.draws)
+    scalars = Scalars(run.draws, run.labels)
     numbers = scalars.least_mixed(examined)
     if not len(numbers):
         return

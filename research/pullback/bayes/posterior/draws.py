@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pullback.bayes.posterior import diagnostics
+from pullback.bayes.posterior.labels import Labels
 from pullback.bayes.posterior.scalars import Scalars
 from pullback.display.blocks import Block, Table
 from pullback.errors import InputError, nearest
@@ -29,6 +30,7 @@ class Draws:
     """Constrained `draws` by site, each (chains, draws, ...)."""
 
     draws: dict[str, np.ndarray]
+    labels: Labels = field(default_factory=Labels, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,19 +38,29 @@ class Draws:
         chains, draws = next(iter(self.draws.values())).shape[:2]
         return chains, draws
 
-    def summary(self, sites: Sites = None) -> pd.DataFrame:
-        """A row per scalar. Constants, such as a Cholesky factor's zeros, get NaN diagnostics."""
+    def summary(self, sites: Sites = None, level: float = 0.9) -> pd.DataFrame:
+        """A row per scalar, with the quantiles that bound the central interval of this `level`.
+
+        Constants, such as a Cholesky factor's zeros, get NaN diagnostics.
+        """
         import pandas as pd
 
-        scalars = self._scalars(sites)
-        index = pd.Index(scalars.labels(), name="parameter")
-        return pd.DataFrame(scalars.describe(), index, list(diagnostics.COLUMNS))
+        from pullback.bayes.posterior.row_index import row_index
 
-    def plot_forest(self, sites: Sites = None) -> Plot:
-        """Each scalar's median with its 50% and 90% intervals."""
+        shares, scalars = interval(level), self._scalars(sites)
+        index = row_index(scalars.labels())
+        table = pd.DataFrame(scalars.describe(), index, list(diagnostics.COLUMNS))
+        if level == 0.9:
+            return table
+        table[["q5", "q95"]] = scalars.quantiles(shares)
+        return table.rename(columns={"q5": f"q{100 * shares[0]:g}", "q95": f"q{100 * shares[1]:g}"})
+
+    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
+        """Each scalar's median with its 50% interval, and that of this `level`."""
         from pullback.bayes.posterior import plots
 
-        return plots.forest(self._scalars(self.leading_sites() if sites is None else sites))
+        scalars = self._scalars(self.leading_sites() if sites is None else sites)
+        return plots.forest(scalars, interval(level))
 
     def leading_sites(self) -> list[str]:
         """The sites that are printed and plotted by default: the smallest, in model order."""
@@ -71,7 +83,14 @@ class Draws:
         for name in names:
             if name not in self.draws:
                 raise InputError(f"There are no draws of {name!r}.{nearest(str(name), self.draws)}")
-        return Scalars({name: self.draws[name] for name in names})
+        return Scalars({name: self.draws[name] for name in names}, self.labels)
+
+
+def interval(level: object) -> tuple[float, float]:
+    """The shares at which a central interval begins and ends."""
+    if not isinstance(level, float) or not 0 < level < 1:
+        raise InputError(f"level is a share between 0 and 1, such as 0.9, not {level!r}.")
+    return (1 - level) / 2, (1 + level) / 2
 
 
 def summary_table(summary: pd.DataFrame) -> Table:

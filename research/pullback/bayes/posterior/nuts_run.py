@@ -37,6 +37,8 @@ class NutsRun(Draws):
     notes: list[str] = field(default_factory=list)
     levels: dict[str, list[str]] = field(default_factory=dict)
     """The names behind the codes of each label column, if the data came from a table."""
+    fingerprint: list[float | None] | None = None
+    """What stored draws know their model and data by."""
 
     @property
     def divergences(self) -> int:

@@ -36,12 +36,12 @@ def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
     return plot
 
 
-def forest(scalars: Scalars) -> Plot:
-    """Medians with 50% and 90% intervals, over all chains."""
+def forest(scalars: Scalars, outer: tuple[float, float]) -> Plot:
+    """Medians with 50% intervals and those between the `outer` shares, over all chains."""
     if not len(scalars):
         return _empty()
     labels, draws, title = _varying(scalars, FOREST_ROWS)
-    shares = (0.05, 0.25, 0.5, 0.75, 0.95)
+    shares = (outer[0], 0.25, 0.5, 0.75, outer[1])
     low, lower, median, upper, high = np.quantile(draws, shares, axis=(1, 2))
     plot = figure(7, 0.9 + 0.22 * len(labels))
     axes, rows = plot.subplots(), np.arange(len(labels))
@@ -52,7 +52,7 @@ def forest(scalars: Scalars) -> Plot:
     axes.plot(median, rows, "o", markersize=4, markerfacecolor="white")
     axes.set_yticks(rows, [literal(label) for label in labels], fontsize=8)
     axes.set_ylim(len(labels) - 0.5, -0.5)
-    axes.set_xlabel("median, with 50% and 90% intervals")
+    axes.set_xlabel(f"median, with 50% and {100 * (outer[1] - outer[0]):g}% intervals")
     axes.set_title(title, fontsize=10)
     return plot
 

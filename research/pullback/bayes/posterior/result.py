@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pullback.bayes.posterior import advice, store
-from pullback.bayes.posterior.arviz_export import to_arviz
+from pullback.bayes.posterior.arviz_export import model_groups, to_arviz
 from pullback.bayes.posterior.draws import Sites, extremes
+from pullback.bayes.posterior.fitted import Drawn, ModelLink, fingerprint
 from pullback.bayes.posterior.nuts_run import STATS, NutsRun
 from pullback.display.blocks import Block, Fields, Heading, Note
+from pullback.display.records import write_csv
 from pullback.display.result import Result
 
 if TYPE_CHECKING:
@@ -19,8 +24,26 @@ if TYPE_CHECKING:
     from pullback.display.figures import Plot
 
 
+@dataclass(repr=False, eq=False)
 class Posterior(NutsRun, Result):
     """Constrained `draws` by site, each (chains, draws, ...), and the `stats` of NUTS."""
+
+    link: ModelLink = field(default_factory=ModelLink, kw_only=True)
+
+    def predict(self, *args: Any, seed: int = 0, **kwargs: Any) -> Drawn:
+        """Posterior predictive draws for the model's arguments, as {site: (chains, draws, ...)}.
+
+        With no arguments, they are replicates of the fitted data. Deterministic sites are included.
+        If the arguments leave some data out, the rest are held fixed; if not, all are drawn anew.
+        """
+        return self.link.get().predict(args, kwargs, seed)
+
+    def log_likelihood(self, *args: Any, **kwargs: Any) -> Drawn:
+        """Each observation's term of the log density, as {site: (chains, draws, ...)}.
+
+        It is that of the fitted data, unless the model's arguments are given.
+        """
+        return self.link.get().log_likelihood(args, kwargs)
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -34,14 +57,47 @@ class Posterior(NutsRun, Result):
         chosen = self.leading_sites() if sites is None else sites
         return plots.trace(self._scalars(chosen), self._per_draw("diverging"))
 
-    def to_arviz(self) -> Any:
-        """The posterior and sample_stats groups, in the container of the installed ArviZ."""
+    def to_arviz(
+        self,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        *,
+        predictive: bool = True,
+        seed: int = 0,
+    ) -> Any:
+        """The draws in the container of the installed ArviZ, with plates as dimensions.
+
+        If the model is at hand, `predictive` adds the data, the log likelihood, the prior and the
+        predictive draws. `coords` and `dims` are ArviZ's, and replace those found here.
+        """
         stats = {theirs: self._per_draw(ours) for ours, theirs in STATS.items()}
-        return to_arviz(self.draws, stats)
+        groups: dict[str, Any] = {"posterior": self.draws, "sample_stats": stats}
+        if predictive and self.link.exists:
+            groups |= model_groups(self.link.get(), seed)
+        return to_arviz(groups, self.with_model_facts().labels, coords, dims)
+
+    def with_model_facts(self) -> Posterior:
+        """A shallow copy that has what outlives the model: its plates and its fingerprint."""
+        if not self.link.is_open:
+            return self
+        fitted, own = self.link.get(), copy.copy(self)
+        own.fingerprint, own.labels = fingerprint(fitted.density), copy.deepcopy(self.labels)
+        sites = fitted.model.sites
+        # A plate whose levels are known already goes by their column's name.
+        known = {
+            plate: dim
+            for name, dims in self.labels.dims.items()
+            if name in sites
+            for plate, dim in zip(sites[name].plates, dims, strict=True)
+            if plate and dim
+        }
+        for name in fitted.model.names("observed") if fitted.reported else sites:
+            own.labels.add({name: [known.get(plate or "", plate) for plate in sites[name].plates]})
+        return own
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the posterior into `folder`, for `pullback.load`."""
-        store.save(self, folder, overwrite)
+        store.save(self.with_model_facts(), folder, overwrite)
 
     def run_blocks(self) -> list[Block]:
         """How the run went, and its notes and warnings."""
@@ -62,8 +118,15 @@ class Posterior(NutsRun, Result):
     def to_frame(self) -> pd.DataFrame:
         return self.summary()
 
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        from pullback.bayes.posterior.row_index import by_position
+
+        write_csv(by_position(self.summary()), path, index=True)
+
     def to_dict(self) -> dict[str, Any]:
-        table = self.summary()
+        from pullback.bayes.posterior.row_index import by_position
+
+        table = by_position(self.summary())
         return {
             **self.facts(),
             **extremes(table),

@@ -1,10 +1,11 @@
 """Draws by site, seen as one numbered list of labelled scalars."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pullback.bayes.posterior import diagnostics
+from pullback.bayes.posterior.labels import Labels, RowName
 
 BATCH_CELLS = 1 << 20
 
@@ -12,7 +13,8 @@ BATCH_CELLS = 1 << 20
 class Scalars:
     """Scalars in site order, then in C order. No draws are copied until they are asked for."""
 
-    def __init__(self, draws: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, draws: Mapping[str, np.ndarray], labels: Labels | None = None) -> None:
+        self._axes = [labels.axes(name) if labels else () for name in draws]
         self._names = list(draws)
         self._shapes = [array.shape[2:] for array in draws.values()]
         self._arrays = [a.reshape(*a.shape[:2], a[0, 0].size) for a in draws.values()]
@@ -22,12 +24,17 @@ class Scalars:
         return int(self._offsets[-1])
 
     def labels(self, numbers: Iterable[int] | None = None) -> list[str]:
-        """Names such as `sigma` and `z[3,1]`."""
-        labels = []
+        """Names such as `sigma` and `z[3,1]`, or `z[AITKIN,1]` where the levels are known."""
+        labels: list[str] = []
         for site, element in map(self._locate, range(len(self)) if numbers is None else numbers):
             shape, name = self._shapes[site], self._names[site]
-            index = ",".join(map(str, np.unravel_index(element, shape))) if shape else ""
-            labels.append(f"{name}[{index}]" if shape else name)
+            index = np.unravel_index(element, shape) if shape else ()
+            plain = f"{name}[{','.join(map(str, index))}]" if shape else name
+            if any(axes := self._axes[site]):
+                parts = (axis[i] if axis else str(i) for axis, i in zip(axes, index, strict=True))
+                labels.append(RowName(f"{name}[{','.join(parts)}]", plain))
+            else:
+                labels.append(plain)
         return labels
 
     def take(self, numbers: Iterable[int]) -> np.ndarray:
@@ -38,6 +45,11 @@ class Scalars:
     def describe(self) -> np.ndarray:
         """A row of `diagnostics.COLUMNS` for every scalar."""
         return self._map(diagnostics.describe, np.empty((0, len(diagnostics.COLUMNS))))
+
+    def quantiles(self, shares: Sequence[float]) -> np.ndarray:
+        """(scalars, len(shares))."""
+        empty = np.empty((0, len(shares)))
+        return self._map(lambda draws: np.quantile(1.0 * draws, shares, axis=(1, 2)).T, empty)
 
     def least_mixed(self, count: int) -> np.ndarray:
         """The numbers of up to `count` scalars, chosen by a cheap R-hat if there are more."""

@@ -1,13 +1,17 @@
 """A posterior on disk: posterior.json, and its arrays in the safetensors file that it names."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pullback.atomic import write_tensors
+from pullback.bayes.posterior.labels import Labels
 from pullback.bayes.posterior.nuts_run import STATS, NutsRun
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.data.files import read_json, write_json
@@ -15,7 +19,7 @@ from pullback.errors import InputError, cannot_write
 
 Run = TypeVar("Run", bound=NutsRun)
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "posterior.json"
 
 _MANIFESTS = {MANIFEST: "sample", "fit.json": "fit"}  # and the task whose run holds each
@@ -29,13 +33,18 @@ def save(
     overwrite: bool,
     manifest: str = MANIFEST,
     extra: dict[str, Any] | None = None,
+    latent: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Write the arrays under a new name and then the manifest, so a failed save loses nothing."""
+    """Write the arrays under a new name and then the manifest, so a failed save loses nothing.
+
+    `latent` are the model's own draws, where those of the posterior are in other units.
+    """
     path = Path(folder).expanduser()
     held = [path / name for name in _MANIFESTS if os.path.exists(path / name)]
     _check_place(path, manifest, held, overwrite)
     arrays = {f"draws/{name}": array for name, array in posterior.draws.items()}
     arrays |= {f"stats/{name}": array for name, array in posterior.stats.items()}
+    arrays |= {f"latent/{name}": array for name, array in (latent or {}).items()}
     file = f"draws-{os.urandom(4).hex()}.safetensors"
     document = {
         "format": FORMAT,
@@ -43,6 +52,8 @@ def save(
         "sites": list(posterior.draws),
         "settings": posterior.settings.model_dump(),
         **{name: getattr(posterior, name) for name in _FIELDS},
+        "labels": dataclasses.asdict(posterior.labels),
+        "fingerprint": posterior.fingerprint,
         **(extra or {}),
     }
     replaced = [old for old in held if old.name != manifest] + [_arrays_of(old) for old in held]
@@ -84,7 +95,7 @@ def load(
     manifest: str = MANIFEST,
     newest_format: int = FORMAT,
 ) -> tuple[Run, dict[str, Any]]:
-    """The posterior that `save` wrote, as a `kind`, and its whole manifest."""
+    """The posterior that `save` wrote, as a `kind`, and its manifest with the `latent` draws."""
     from safetensors.numpy import load_file
 
     path = Path(folder).expanduser() / manifest
@@ -96,8 +107,11 @@ def load(
             stats={name: arrays[f"stats/{name}"] for name in STATS},
             settings=SamplerSettings(**document["settings"]),
             **{name: document[name] for name in _FIELDS},
+            labels=Labels(**document.get("labels", {})),
+            fingerprint=document.get("fingerprint"),
         )
-    return posterior, document
+    latent = {k.removeprefix("latent/"): v for k, v in arrays.items() if k.startswith("latent/")}
+    return posterior, document | {"latent": latent}
 
 
 @contextmanager

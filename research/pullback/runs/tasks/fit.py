@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pullback.bayes.sampler_settings import FitSettings
 from pullback.data.tables.table import read_table
-from pullback.runs.folder import RunFolder
+from pullback.runs.config import load_config
+from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import RADON_CSV
 from pullback.runs.prediction import predict
 from pullback.runs.task import RunConfig, Task
@@ -51,7 +52,13 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
 def load(folder: RunFolder) -> Fit:
     from pullback.formulas.result import load_fit
 
-    return load_fit(folder.path)
+    fit = load_fit(folder.path)
+
+    def table() -> Path:
+        config: Any = load_config(folder.path)
+        return config.data.path or RADON_CSV
+
+    return fit.on_table(table) if (folder / MANIFEST).exists() else fit
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:

@@ -8,8 +8,10 @@ from pydantic import Field
 
 from pullback.atomic import replacing
 from pullback.bayes.posterior import store
+from pullback.bayes.posterior.fitted import Fitted, ModelLink
 from pullback.bayes.sampler_settings import SamplerSettings
-from pullback.runs.folder import RunFolder
+from pullback.runs.config import load_config
+from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 from pullback.runs.task import RunConfig, Task
 
@@ -33,7 +35,7 @@ class Config(RunConfig):
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     """Sample. Resuming starts again, and the seed then repeats the draws that were kept."""
-    from pullback.bayes.mcmc.sample import run_sampler
+    from pullback.bayes.mcmc.sample import describe_table, run_sampler
     from pullback.bayes.model.density import lower
 
     bound = bind_model(config.model, config.data, config.seed)
@@ -42,7 +44,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     settings = SamplerSettings(**chosen.model_dump(exclude={"sites", "init"}))
     density = lower(bound.function, **bound.kwargs)
     posterior = run_sampler(density, settings, config.seed, chosen.sites, chosen.init)
-    posterior.notes, posterior.levels = bound.notes + posterior.notes, bound.levels
+    describe_table(posterior, bound)
     write_outputs(posterior, posterior, folder)
     return posterior
 
@@ -50,7 +52,17 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
 def load(folder: RunFolder) -> Posterior:
     from pullback.bayes.posterior.result import Posterior
 
-    return store.load(Posterior, folder.path)[0]
+    posterior = store.load(Posterior, folder.path)[0]
+
+    def fitted() -> Fitted:
+        from pullback.bayes.mcmc import attach
+
+        config: Any = load_config(folder.path)
+        return attach.fitted(posterior, bind_model(config.model, config.data, config.seed))
+
+    if (folder / MANIFEST).exists():
+        posterior.link = ModelLink(fitted)
+    return posterior
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:

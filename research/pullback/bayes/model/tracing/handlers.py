@@ -74,7 +74,7 @@ class _Fixed(Messenger):
     """A density is one fixed function: no subsampling, and one key for any module's shapes."""
 
     def process_message(self, message: Site) -> None:
-        if message["type"] == "prng_key" and message["value"] is None:
+        if message["type"] == "prng_key" and message["kwargs"]["rng_key"] is None:
             message["value"] = jax.random.key(0)
         elif message["type"] == "plate" and message["args"][1] not in (None, message["args"][0]):
             raise InputError(

@@ -66,7 +66,7 @@ def model_outputs(
             outputs["term", angle] += _term(site, site["fn"])
         elif is_latent(site):
             outputs["value", name] = site["value"]
-            outputs["term", name] = _term(site, _unvalidated(site["fn"]))
+            outputs["term", name] = _term(site, unvalidated(site["fn"]))
             if RENAMED_OUTSIDE in site["infer"]:
                 outputs["departs", name] = True
         elif site["type"] == "sample":
@@ -83,7 +83,7 @@ def model_outputs(
 
 def _discrete(site: Site, finite: Finite, own: Any) -> dict[Key, Any]:
     name, support, value = site["name"], site["fn"].support, finite.value(own)
-    term = _term({**site, "value": value}, _unvalidated(site["fn"]))
+    term = _term({**site, "value": value}, unvalidated(site["fn"]))
     if not is_uniform(name, support):
         term = jnp.where(support(value), term, -np.inf)
     outputs: dict[Key, Any] = {("value", name): site["value"], ("term", name): term}
@@ -109,12 +109,12 @@ def _term(site: Site, distribution: dist.Distribution) -> Any:
     return log_prob if site["scale"] is None else site["scale"] * log_prob
 
 
-def _unvalidated(distribution: dist.Distribution) -> dist.Distribution:
+def unvalidated(distribution: dist.Distribution) -> dist.Distribution:
     """A latent value is in the support by construction, and checking some takes eigenvalues."""
     trusting = copy.copy(distribution)
     trusting._validate_args = False
     if isinstance(trusting, _WRAPPERS):
-        trusting.base_dist = _unvalidated(trusting.base_dist)
+        trusting.base_dist = unvalidated(trusting.base_dist)
     return trusting
 
 

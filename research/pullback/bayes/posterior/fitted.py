@@ -1,0 +1,197 @@
+"""A model with draws of its latent sites, which is what predictions and checks work from."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from pullback.bayes.posterior.nuts_run import NutsRun
+from pullback.bayes.sampler_settings import SamplerSettings, check_seed
+from pullback.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    from pullback.bayes.model.density import Density
+    from pullback.bayes.predictive.conditioned import Conditioned
+
+Drawn = dict[str, np.ndarray]
+
+
+class Sampler(Protocol):
+    def __call__(
+        self, density: Density, settings: SamplerSettings, seed: int, *, progress: bool
+    ) -> NutsRun: ...
+
+
+@dataclass(eq=False)
+class Fitted:
+    """`draws` are the model's own, each (chains, draws, ...), and `sampler` makes refits.
+
+    A formula's fit supplies the last two: `row_name` says where the user finds an observation, and
+    `reported` turns the model's draws into those of the summary.
+    """
+
+    density: Density
+    draws: Drawn
+    settings: SamplerSettings
+    sampler: Sampler
+    row_name: Callable[[int], str] | None = None
+    reported: Callable[[Drawn], Drawn] | None = None
+
+    @functools.cached_property
+    def model(self) -> Conditioned:
+        from pullback.bayes.predictive.prior import conditioned
+
+        return conditioned(self.density)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        chains, draws = next(iter(self.draws.values())).shape[:2]
+        return chains, draws
+
+    @functools.cached_property
+    def latent(self) -> Drawn:
+        """Every latent site's draws, with the chains end to end."""
+        names = self.model.names("latent")
+        if missing := [name for name in names if name not in self.draws]:
+            raise InputError(
+                f"This needs the draws of every latent site, and those of "
+                f"{', '.join(map(repr, missing))} were not kept. Sample again without `sites`."
+            )
+        return {name: pooled(self.draws[name]) for name in names}
+
+    @functools.cached_property
+    def observed(self) -> Drawn:
+        """The data of each observed site."""
+        first = {name: draws[:1] for name, draws in self.latent.items()}
+        found = self.model.at([("observed", n) for n in self.model.names("observed")], first)
+        return {name: values[0] for (_, name), values in found.items()}
+
+    def predict(self, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Drawn:
+        from pullback.bayes.predictive.simulate import Simulator
+
+        check_seed(seed)
+        model = self._on(args, kwargs)
+        drawn = [name for name in model.names("latent") if name not in self.latent]
+        if not set(drawn) & set(self.model.names("observed")):
+            drawn = [n for n in model.sites if n in drawn or n in model.names("observed")]
+        simulate = Simulator(model, drawn, model.names("deterministic"))
+        count = math.prod(self.shape)
+        return self.by_chain(simulate(self.latent, count, np.random.default_rng(seed)))
+
+    def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Drawn:
+        model = self._on(args, kwargs)
+        for name in model.names("latent"):
+            if name not in self.latent:
+                raise InputError(
+                    f"With these arguments site {name!r} is not observed and has no draws, so "
+                    "there is no likelihood. Pass its data."
+                )
+        terms = model.at([("term", n) for n in model.names("observed", "factor")], self.latent)
+        return self.by_chain({name: values for (_, name), values in terms.items()})
+
+    def by_chain(self, values: Drawn) -> Drawn:
+        return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
+
+    def likelihood_sites(self, sites: str | Sequence[str] | None) -> list[str]:
+        """The sites whose elements count as observations: by default all but the factors."""
+        observed, factors = self.model.names("observed"), self.model.names("factor")
+        names = observed if sites is None else [sites] if isinstance(sites, str) else list(sites)
+        for name in names:
+            if name not in observed + factors:
+                raise InputError(
+                    f"sites: {name!r} is not an observed site or a factor."
+                    f"{nearest(str(name), observed + factors)}"
+                )
+        if not names:
+            cause = "The model has no observed site, so it has no pointwise likelihood."
+            if factors:
+                cause += f" If a factor has a term for each observation, pass sites={factors[0]!r}."
+            raise InputError(cause)
+        return list(dict.fromkeys(names))
+
+    def name_of(self, site: str, element: int) -> str:
+        """An observation, by its place among the site's terms."""
+        if self.row_name:
+            return self.row_name(element)
+        shape = self.model.sites[site].batch_shape
+        return f"{site}[{','.join(map(str, np.unravel_index(element, shape)))}]" if shape else site
+
+    def _on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditioned:
+        """The model on new arguments, or on the fitted ones if there are none."""
+        from pullback.bayes.model.tracing.model import private_copy
+        from pullback.bayes.predictive.conditioned import Conditioned
+
+        if not args and not kwargs:
+            return self.model
+        args, kwargs = private_copy((args, kwargs))
+        model = Conditioned(functools.partial(self.density.model, *args, **kwargs))
+        for name in model.names("latent"):
+            new, draws = model.sites[name].shape, self.latent.get(name)
+            if draws is not None and new != draws.shape[1:]:
+                raise InputError(
+                    f"With these arguments site {name!r} has shape {new}, and its draws have "
+                    f"{draws.shape[1:]}. Keep its size as it was fitted, and give new groups a "
+                    "site of their own, which is drawn from its prior."
+                )
+        return model
+
+
+def pooled(draws: np.ndarray) -> np.ndarray:
+    """(chains, draws, ...) as (chains × draws, ...)."""
+    return draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
+
+
+def fingerprint(density: Density) -> list[float | None]:
+    """The log density at fixed points, by which stored draws know their model and data again."""
+    points = np.sin(np.arange(1, density.size + 1)) * np.array([[0.1], [1.0]])
+    values = (density.value_and_grad(x)[0] for x in points)
+    return [float(value) if math.isfinite(value) else None for value in values]
+
+
+def same_fingerprint(one: Sequence[float | None], other: Sequence[float | None]) -> bool:
+    return np.allclose(np.array(one, float), np.array(other, float), 1e-9, 1e-9, equal_nan=True)
+
+
+class ModelLink:
+    """A posterior's way to its model. A model may be any function, so a pickle leaves it out."""
+
+    def __init__(
+        self,
+        source: Fitted | Callable[[], Fitted] | None = None,
+        ask: str = "pb.load(folder, model=pb.lower(model, *args))",
+        parts: Callable[[], Any] | None = None,
+    ) -> None:
+        """A function is called on first use, and `ask` says how to supply a missing `source`.
+
+        `parts` gives whatever else the maker of the link has that cannot be pickled.
+        """
+        self._source, self._ask, self.parts = source, ask, parts or self.get
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self._source, Fitted)
+
+    @property
+    def exists(self) -> bool:
+        return self._source is not None
+
+    def get(self) -> Fitted:
+        if self._source is None:
+            raise InputError(
+                "This needs the model and its data, which are not saved or pickled with the "
+                f"draws. Open the saved folder with {self._ask}."
+            )
+        if not isinstance(self._source, Fitted):
+            self._source = self._source()
+        return self._source
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelLink:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelLink, (None, self._ask)
