@@ -128,8 +128,9 @@ def test_the_ir_knows_nothing_of_numpyro():
 
 def test_every_imported_library_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = project["dependencies"] + project["optional-dependencies"]["arviz"]
-    declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
+    extras = project["optional-dependencies"]
+    required = project["dependencies"] + extras["arviz"] + extras["tensorboard"]
+    declared = {re.match(r"[\w-]+", line)[0].lower().replace("-", "_") for line in required}
     providers = packages_distributions()
     libraries = {name[0] for names in imports(PACKAGE).values() for name in names}
     libraries -= sys.stdlib_module_names | {"pullback"}

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "InputError": "errors",
+    "Problem": "train.problem",
     "RunFailed": "errors",
     "SamplingWarning": "bayes.posterior.advice",
     "fit": "formulas.fit",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from pullback.runs.run import run as run
     from pullback.runs.sweep.runner import sweep as sweep
     from pullback.runs.workloads import workloads as workloads
+    from pullback.train.problem import Problem as Problem
 
 
 def __getattr__(name: str) -> Any:

@@ -53,7 +53,7 @@ def test_twenty_steps_equal_seven_and_thirteen(record, keys):
     toy.train(parts, steps=20, resume=True, **keys)
     assert_same_bits(whole.weights(), parts.weights())
     later = [
-        run.metrics().query("step > 7").drop(columns="seconds").reset_index(drop=True)
+        run.metrics().query("step > 7").filter(regex="^(?!.*second)").reset_index(drop=True)
         for run in (whole, parts)
     ]
     assert later[0].equals(later[1])

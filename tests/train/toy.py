@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.train import checkpoint, devices, loop
+from pullback.train.model import Model
 from pullback.train.problem import Problem
 from pullback.train.settings import TrainSettings
 
@@ -68,5 +69,6 @@ class Record:
 
 def train(record, data=None, resume=False, loss=loss, **keys):
     settings = TrainSettings(**{"batch_size": 8, "lr": 0.03, "log_every": 5, **keys})
-    problem = Problem(init, loss, data or Points(43), {"validation": Points(21, seed=2)})
-    return loop.train(problem, settings, devices.connect(settings), record, resume=resume)
+    splits = data or Points(43), Points(21, seed=2)
+    model = Model(Problem(lambda key: init(), loss, *splits, key_per_example=True), 0)
+    return loop.train(model, settings, devices.connect(settings), record, resume=resume)

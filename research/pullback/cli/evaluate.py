@@ -2,7 +2,8 @@
 
 import click
 
-from pullback.cli.output import emit, json_option
+from pullback.cli.output import best_option, emit, json_option
+from pullback.native.xla_cache import cached_xla_programs
 
 
 @click.command("evaluate")
@@ -18,13 +19,17 @@ from pullback.cli.output import emit, json_option
 @click.option(
     "--out", metavar="DIR", help="For a classifier's pictures. By default the run folder."
 )
+@best_option
 @json_option
-def command(run: str, data: str | None, split: str | None, out: str | None, as_json: bool) -> None:
-    """Score an image classifier or a language model.
+@cached_xla_programs()
+def command(
+    run: str, data: str | None, split: str | None, out: str | None, best: bool, as_json: bool
+) -> None:
+    """Score a trained network.
 
     For a classifier, also draw its confusions and worst mistakes.
     """
     from pullback.runs.stored import opened_for
 
-    folder, evaluate = opened_for(run, lambda task: task.evaluate)
+    folder, evaluate = opened_for(run, lambda task: task.evaluate, best)
     emit(evaluate(folder, data, split, out), as_json)

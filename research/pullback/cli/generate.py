@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
-from pullback.cli.output import emit, json_option
+from pullback.cli.output import best_option, emit, json_option
 from pullback.display.blocks import printable
 from pullback.display.result import Summary
+from pullback.native.xla_cache import cached_xla_programs
 
 
 @click.command("generate")
@@ -19,9 +20,11 @@ from pullback.display.result import Summary
 @click.option("--top-p", type=float, default=1.0, help="Draw among the likeliest with this mass.")
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--stream/--no-stream", default=True, help="Print as it comes (default), or whole.")
+@best_option
 @json_option
+@cached_xla_programs()
 def command(
-    source: str, prompt: str, greedy: bool, stream: bool, as_json: bool, **options: Any
+    source: str, prompt: str, greedy: bool, stream: bool, best: bool, as_json: bool, **options: Any
 ) -> None:
     """Continue a prompt with a trained transformer.
 
@@ -31,7 +34,7 @@ def command(
 
     if greedy:
         options["temperature"] = 0.0
-    pieces = language_model(source).stream(prompt, **options)
+    pieces = language_model(source, best=best).stream(prompt, **options)
     if as_json:
         emit(Summary("Generated", {"prompt": prompt, "text": "".join(pieces), **options}), True)
         return

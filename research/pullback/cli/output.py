@@ -13,6 +13,7 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+best_option = click.option("--best", is_flag=True, help="Use the best checkpoint, not the last.")
 
 
 @contextmanager

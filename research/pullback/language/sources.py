@@ -10,7 +10,6 @@ from pullback.errors import InputError
 from pullback.language import llama_format
 from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel, trained_fast
 from pullback.models.transformer.shape import Shape
-from pullback.native.xla_cache import cache_xla_programs
 from pullback.train import checkpoint
 
 _GENERATION = "generation_config.json"
@@ -22,13 +21,14 @@ _COMPANIONS = (
 )
 
 
-def language_model(source: str | os.PathLike[str]) -> LanguageModel:
-    """Open a run's last checkpoint, a Llama-format folder, or `owner/name` on Hugging Face."""
+def language_model(source: str | os.PathLike[str], *, best: bool = False) -> LanguageModel:
+    """Open a run's last or `best` checkpoint, a Llama-format folder, or a Hugging Face name."""
     wanted = [llama_format.CONFIG, TOKENIZER, *_COMPANIONS]
     folder = hub.locate(os.fspath(source), wanted)
-    cache_xla_programs()
     if not (folder / llama_format.CONFIG).exists():
-        return from_checkpoint(checkpoint.latest(folder))
+        return from_checkpoint(checkpoint.latest(folder, best))
+    if best:
+        raise InputError(f"{source} is no run, so it has no best checkpoint")
 
     config = read_json(folder / llama_format.CONFIG)
     shape = llama_format.read_shape(config, folder / llama_format.CONFIG)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pullback.display.blocks import Block, Fields, Heading, Note, Table
 from pullback.display.result import Result
-from pullback.measure.timer import Contender, time_contenders, timed
+from pullback.measure.timer import Contender, Timing, time_contenders, timed
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,13 @@ class Throughput(Result):
 
     def blocks(self) -> list[Block]:
         about, rate = self.workloads, f"{self.workloads.unit}/s"
-        formats = {rate: ",.0f", "ms": ",.2f", "spread": ".0%", "compile s": ".2f"}
+        formats = {
+            rate: ",.0f",
+            "ms": ",.2f",
+            "spread": ".0%",
+            "iterations": ",d",
+            "compile s": ".2f",
+        }
         frame = self.to_frame().set_axis(list(formats), axis="columns")
         if frame[rate].min() < 100:
             formats[rate] = ",.1f"
@@ -64,8 +70,10 @@ class Throughput(Result):
         ]
 
 
-def measure(workloads: Workloads, seconds: float = 1.0) -> Throughput:
-    """Time each workload for about `seconds`, in turns, and report medians.
+def measure(
+    workloads: Workloads, seconds: float = 1.0, *, iterations: int | None = None
+) -> Throughput:
+    """Time each workload for about `seconds`, or `iterations` times, in turns, and report medians.
 
     Compilation is what the first call takes beyond a later one. With XLA's disk cache warm, that
     is only tracing and loading.
@@ -73,12 +81,22 @@ def measure(workloads: Workloads, seconds: float = 1.0) -> Throughput:
     work = workloads.by_name
     first = {name: timed(functools.partial(load, 1))[1] for name, load in work.items()}
     rounds = 3 if min(first.values()) > 5 else 7
-    timings = time_contenders(work, seconds=seconds, rounds=rounds, pin=False)
+    if iterations:
+        turns = [
+            [timed(functools.partial(w, 1))[1] for w in work.values()] for _ in range(iterations)
+        ]
+        timings = {
+            name: Timing(own, 1, None)
+            for name, own in zip(work, zip(*turns, strict=True), strict=True)
+        }
+    else:
+        timings = time_contenders(work, seconds=seconds, rounds=rounds, pin=False)
     rows = {
         name: {
             f"{workloads.unit}_per_second": work[name].items / timing.median,
             "ms": 1e3 * timing.median,
             "spread": timing.spread,
+            "iterations": len(timing.samples) * timing.repeats,
             "compile_seconds": max(first[name] - timing.median, 0.0),
         }
         for name, timing in timings.items()

@@ -1,5 +1,7 @@
 """JAX's persistent compilation cache, kept in Pullback's cache folder and proof against damage."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pullback.atomic import write_bytes
@@ -7,15 +9,31 @@ from pullback.cache import cache_dir, checksum, intact, unwritable
 from pullback.display.progress import notify_once
 
 
-def cache_xla_programs() -> None:
+@contextmanager
+def cached_xla_programs() -> Iterator[None]:
     """Let a second run skip compilation, unless the user has chosen a place for JAX's cache."""
     import jax
     from jax._src import compilation_cache
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(folder := cache_dir("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        compilation_cache._cache = XlaPrograms(folder)  # type: ignore[assignment]
+    def use(options: dict[str, object]) -> None:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        yield
+        return
+    ours = {
+        "jax_compilation_cache_dir": str(folder := cache_dir("xla")),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }
+    before = {name: jax.config.values[name] for name in ours}
+    use(ours)
+    compilation_cache._cache = XlaPrograms(folder)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        use(before)
 
 
 class XlaPrograms:

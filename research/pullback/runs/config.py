@@ -25,12 +25,12 @@ Key = tuple[str, ...]
 
 
 def load_config(source: Source, overrides: Overrides = None) -> Any:
-    """The task's `Config` from a path, a built-in name, a run folder or a dict."""
+    """The task's `Config` from a path, a built-in name, a run folder, a dict or a problem."""
     return build_config([*read_layers(source), override_layer(overrides)], source_name(source))
 
 
 def source_name(source: Source) -> str:
-    return "config" if isinstance(source, Mapping) else os.fspath(source)
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "config"
 
 
 def build_config(layers: Sequence[Layer], name: str) -> Any:
@@ -46,7 +46,9 @@ def build_config(layers: Sequence[Layer], name: str) -> Any:
         _merge(values, layer.values, (), layer.folder, folders, typed)
     _restore_text(task.config, values, typed)
     _anchor_paths(validated(task.config, values, name), values, (), folders)
-    return validated(task.config, values, name)
+    config = validated(task.config, values, name)
+    config._problem = layers[0].problem
+    return config
 
 
 def _merge(

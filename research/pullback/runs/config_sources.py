@@ -3,19 +3,22 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pullback.data.decoding import read_text
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 from pullback.runs.folder import MANIFEST, RunFolder
 
+if TYPE_CHECKING:
+    from pullback.train.problem import Problem
+
 MOST_BYTES = 1 << 20
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Problem | Callable[..., Problem]"
 Overrides = Mapping[str, Any] | Iterable[str] | None
 
 
@@ -25,6 +28,7 @@ class Layer:
 
     values: Mapping[str, Any]
     folder: Path
+    problem: Any = None
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,14 @@ def locate(source: str | os.PathLike[str], relative_to: Path = Path()) -> Path:
     raise InputError(f"no config file or built-in config {os.fspath(source)!r}.{hint}")
 
 
+def source_stem(source: Source, default: str) -> str:
+    """What to call a run or a sweep of `source`."""
+    return locate(source).stem if isinstance(source, str | os.PathLike) else default
+
+
 def run_folder_of(source: Source) -> RunFolder | None:
     """The run that `source` names, if it names one."""
-    file = None if isinstance(source, Mapping) else locate(source)
+    file = locate(source) if isinstance(source, str | os.PathLike) else None
     if file and file.name == "config.toml" and (file.parent / MANIFEST).exists():
         return RunFolder.open(file.parent)
     return None
@@ -89,6 +98,8 @@ def read_layers(source: Source, folder: Path = Path(), seen: tuple[Path, ...] = 
     """The layers of `source`: first those of the config that it `extends`, then its own."""
     if isinstance(source, Mapping):
         values, name = dict(source), "config"
+    elif not isinstance(source, str | os.PathLike):
+        return [Layer({"task": "train"}, folder.absolute(), source)]
     else:
         path = locate(source, folder).absolute()
         if path.resolve() in seen:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,23 @@ FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 
+Callback = Callable[[dict[str, Any]], object]
+
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A run's files. In a shared run only one process's folder is `writable`."""
+    """A run's files. In a shared run only one process's folder is `writable`.
+
+    Attributes:
+        best: Whether a network is read from its best checkpoint, and not from its last.
+        callbacks: Each gets every row that is logged.
+    """
 
     path: Path
     writable: bool = True
+    best: bool = False
+    callbacks: tuple[Callback, ...] = ()
+    opened: float = field(default_factory=time.perf_counter, compare=False)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> RunFolder:
@@ -73,6 +84,8 @@ class RunFolder:
         if self.writable:
             with open(self / "metrics.jsonl", "a", encoding="utf-8") as file:
                 file.write(json.dumps(jsonable(row)) + "\n")
+            for callback in self.callbacks:
+                callback(dict(row))
 
     def metrics(self) -> pd.DataFrame:
         """The rows of metrics.jsonl. A line that a kill cut short is left out."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from pullback.display.result import Result
 from pullback.errors import InputError
+from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs.config import load_config
 from pullback.runs.config_sources import Overrides, builtin_configs, is_model_file, run_folder_of
 from pullback.runs.registry import TASKS, required, task_named
@@ -48,14 +49,18 @@ def check_config(source: str, overrides: Sequence[str], **options: Any) -> Resul
         return check_targets(targets, checked)
 
 
-def bench(source: str, overrides: Overrides = None) -> Result:
+def bench(source: str, overrides: Overrides = None, iterations: int | None = None) -> Result:
     """Time the model of a config, or of a run with its own weights."""
     config = load_config(source, overrides)
     task = task_named(config.task)
-    if task.workloads:
+    if task.trial:
         from pullback.measure.throughput import measure
 
-        return measure(task.workloads(config, run_folder_of(source)))
+        with cached_xla_programs():
+            trial = task.trial(config, run_folder_of(source))
+            return measure(trial.workloads(), iterations=iterations)
+    if iterations:
+        raise InputError("--iterations is for networks. Set a density's time with profile.seconds")
 
     from pullback.measure.breakdown.profile import profile
     from pullback.measure.breakdown.result import Profile

@@ -1,9 +1,6 @@
 """A NumPyro model from `FILE.py:FUNCTION`, its parameters filled from a table's columns by name."""
 
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -19,6 +16,7 @@ from pullback.data.tables.summary import describe_columns
 from pullback.data.tables.table import Table, read_table
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
+from pullback.runs.python_source import load_function
 from pullback.settings import Section, validated
 
 RADON_CSV = Path(str(resources.files("pullback.data") / "radon.csv"))
@@ -63,7 +61,7 @@ def bind_model(model: ModelConfig, data: DataConfig, seed: int = 0) -> BoundMode
         name, path, files = "radon", data.path or RADON_CSV, []
         labels, numeric = ["county"], ["floor", "log_uranium", "log_radon"]
     else:
-        file, function = _load_function(model.source)
+        file, function = load_function(model.source)
         name, files = model.source.name, [file]
         path, labels, numeric = data.path, [], []  # type: ignore[assignment]
 
@@ -175,32 +173,3 @@ def _resampled(
     if groups:
         names = pd.Index([f"{names[old]} {new}" for new, old in enumerate(copied.tolist())])
     return frame.iloc[drawn].assign(**{str(label): pd.Categorical.from_codes(group, names)})
-
-
-def _load_function(source: Path) -> tuple[Path, Callable[..., Any]]:
-    stem, _, name = source.name.partition(":")
-    file, name = source.with_name(stem or "."), name or "model"
-    if file.suffix != ".py" or not file.is_file():
-        raise InputError(f"a model is given as FILE.py:FUNCTION, and {file} is not a Python file")
-    notify(f"Executing {file}")
-    spec = importlib.util.spec_from_file_location(f"pullback_model_{file.stem}", file)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(file.parent))
-    try:
-        # Compiled here because cached bytecode misses an edit made within the same second.
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)
-        ]
-        place = f"{file}, line {lines[-1]}" if lines else str(file)
-        raise InputError(f"{place}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(file.parent))
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        own = [k for k, f in functions.items() if getattr(f, "__module__", None) == spec.name]
-        hint = nearest(name, own) or f" It defines: {', '.join(own) or 'none'}."
-        raise InputError(f"{file} has no function {name!r}.{hint}")
-    return file, functions[name]

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from pullback.errors import InputError, nearest
-from pullback.native.xla_cache import cache_xla_programs
 from pullback.runs.task import Task
 
 TASKS = {
     name: f"pullback.runs.tasks.{name}"
-    for name in ("profile", "fit", "sample", "transformer", "cnn")
+    for name in ("profile", "fit", "sample", "transformer", "cnn", "train")
 }
 
 Entry = TypeVar("Entry")
@@ -22,14 +21,6 @@ def task_named(name: object, source: str = "config") -> Task:
         hint = nearest(str(name), TASKS) or f" The tasks are {', '.join(TASKS)}."
         raise InputError(f"{source}: {problem}{hint}")
     return importlib.import_module(TASKS[name]).TASK
-
-
-def ready_task(name: object, source: str = "config") -> Task:
-    """The task, set up to run or to load."""
-    task = task_named(name, source)
-    if task.cache_xla:
-        cache_xla_programs()
-    return task
 
 
 def required(task: str, entry: Callable[[Task], Entry | None], source: str, kind: str) -> Entry:

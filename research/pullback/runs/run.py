@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from pullback.data.files import write_json, write_text
 from pullback.display.progress import notify
 from pullback.display.result import Result
 from pullback.errors import InputError, RunFailed
+from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs import environment
 from pullback.runs.config import config_text, config_values, load_config
-from pullback.runs.config_sources import Overrides, Source, flattened, locate, run_folder_of
-from pullback.runs.folder import LOCK, MANIFEST, RunFolder
-from pullback.runs.registry import ready_task, task_named
+from pullback.runs.config_sources import Overrides, Source, flattened, run_folder_of, source_stem
+from pullback.runs.folder import LOCK, MANIFEST, Callback, RunFolder
+from pullback.runs.registry import required, task_named
 from pullback.runs.stored import Run
 from pullback.runs.task import RunConfig
 from pullback.train.signals import redelivered_interrupts
@@ -34,28 +35,46 @@ def run(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    callback: Callback | None = None,
+    data: Any = None,
 ) -> Run:
     """Run a config: a path, a built-in name, a run folder (to repeat or resume it) or a dict.
+
+    Or train a `Problem`, or what a function makes from the keys of the `model` table.
 
     `overrides` are dotted keys, such as `{"train.epochs": 1}`. The folder is `out`, which must be
     new or empty, or else a new one under runs/. With `resume` it is the run to continue: `out`,
     or the folder given as `config`, or the latest run of this config under runs/.
+
+    `callback` gets each row of metrics as it is logged. `data` is arrays for a classifier:
+    `(images, labels)`, or a dict of such pairs by split.
     """
     settings = load_config(config, overrides)
+    if data is not None:
+        settings = required(settings.task, lambda t: t.with_arrays, "this", "config")(
+            settings, data
+        )
     if settings.sweep:
         notify("Running the base config once; `pullback sweep` runs its [sweep] table.")
     if earlier := run_folder_of(config):
         name = earlier.manifest().get("name", settings.task)
     else:
-        name = settings.task if isinstance(config, Mapping) else locate(config).stem
+        name = source_stem(config, settings.task)
     if out is None and resume:
         out = earlier or _latest(name)
-    return _execute(settings, name, None if out is None else Path(out).expanduser(), resume)
+    path = None if out is None else Path(out).expanduser()
+    return execute(settings, name, path, resume, (callback,) if callback else ())
 
 
-def _execute(config: RunConfig, name: str, out: Path | None, resume: bool) -> Run:
+def execute(
+    config: RunConfig,
+    name: str,
+    out: Path | None,
+    resume: bool,
+    callbacks: tuple[Callback, ...] = (),
+) -> Run:
     """Run a validated config. Resuming in a new folder starts the run, which suits a batch job."""
-    task = ready_task(config.task)
+    task = task_named(config.task)
     if not task.writes():
         if out is None:
             raise InputError("a run over several processes needs --out, the same for each")
@@ -63,9 +82,10 @@ def _execute(config: RunConfig, name: str, out: Path | None, resume: bool) -> Ru
         return Run(folder, task.run(config, folder, resume))
 
     existed = out is not None and os.path.exists(out)
-    folder = RunFolder(_make_folder(name, out))
+    folder = RunFolder(_make_folder(name, out), callbacks=callbacks)
     _check_free(folder, resume)  # before the lock leaves its file in a folder that is not ours
-    with folder.locked(), redelivered_interrupts():
+    cache = cached_xla_programs() if task.cache_xla else nullcontext()
+    with folder.locked(), redelivered_interrupts(), cache:
         _check_free(folder, resume)
         resume = resume and (folder / MANIFEST).exists()
         if resume:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from pullback.display.blocks import Block, Fields
 from pullback.display.result import Result
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
-from pullback.runs.registry import Entry, ready_task, required
+from pullback.runs.registry import Entry, required, task_named
 from pullback.runs.task import Task
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Run(Result):
     @property
     def result(self) -> Any:
         if self._result is None:
-            self._result = ready_task(self.folder.manifest()["task"], str(self.path)).load(
+            self._result = task_named(self.folder.manifest()["task"], str(self.path)).load(
                 self.folder
             )
         return self._result
@@ -82,9 +83,10 @@ class Run(Result):
         return getattr(self.result, name)
 
 
-def opened_for(path: str, entry: Callable[[Task], Entry | None]) -> tuple[RunFolder, Entry]:
+def opened_for(
+    path: str, entry: Callable[[Task], Entry | None], best: bool = False
+) -> tuple[RunFolder, Entry]:
     """A run's folder, and the entry of its task that a command needs."""
-    folder = RunFolder.open(path)
+    folder = replace(RunFolder.open(path), best=best)
     name = folder.manifest()["task"]
-    ready_task(name, path)
     return folder, required(name, entry, path, "run")

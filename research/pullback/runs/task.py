@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from pullback.settings import Section
 
 if TYPE_CHECKING:
     from pullback.display.blocks import Block
     from pullback.display.result import Result
-    from pullback.measure.throughput import Workloads
+    from pullback.measure.trial import Trial
     from pullback.runs.config_sources import Source
     from pullback.runs.folder import RunFolder
 
@@ -37,6 +37,8 @@ class RunConfig(Section):
     seed: int = Field(0, ge=0, lt=2**32)
     sweep: SweepConfig | None = None
 
+    _problem: Any = PrivateAttr(None)  # a Problem given from Python, or a function that makes one
+
 
 @dataclass(frozen=True)
 class Task:
@@ -56,11 +58,13 @@ class Task:
         writes: False in the processes of a shared run that must not write.
         saved_as: The file by which `pb.load` knows a result that was saved outside a run.
         report_blocks: What a report shows beyond the run's result.
-        workloads: What `pullback bench` times, given a config and perhaps its run. Without it the
-            one gradient target must be a Density, which is profiled.
+        trial: The training step that `pullback bench` and `pullback profile` measure, given a
+            network's config and perhaps its run. Without it the one gradient target must be a
+            Density, which is profiled.
         profile_config: What `pullback profile` runs, given a config's source and the config.
         evaluate: `pullback evaluate`, given the run, the data, the split and `--out`.
         predict: `pullback predict`, given the run, the inputs, `--top` and `--invert`.
+        with_arrays: The config that trains on the arrays given as `pb.run`'s `data`.
     """
 
     config: type[RunConfig]
@@ -74,7 +78,8 @@ class Task:
     writes: Callable[[], bool] = lambda: True
     saved_as: str | None = None
     report_blocks: Callable[[RunFolder], list[Block]] = lambda folder: []
-    workloads: Callable[[Any, RunFolder | None], Workloads] | None = None
+    trial: Callable[[Any, RunFolder | None], Trial] | None = None
     profile_config: Callable[[Source, Any], Source] | None = None
     evaluate: Callable[[RunFolder, str | None, str | None, str | None], Result] | None = None
     predict: Callable[[RunFolder, Sequence[str], int, bool], Result] | None = None
+    with_arrays: Callable[[Any, Any], RunConfig] | None = None

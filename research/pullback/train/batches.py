@@ -2,14 +2,15 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from pullback.train.problem import Dataset
+from pullback.train.datasets import Dataset
 
 _SHUFFLED_AT_ONCE = 1 << 14
 _FEISTEL_ROUNDS = 8
@@ -18,7 +19,7 @@ _FEISTEL_ROUNDS = 8
 class Batch(NamedTuple):
     """This process's rows. Of the whole batch, the first `count` rows are real."""
 
-    arrays: Mapping[str, np.ndarray]
+    arrays: Any
     count: int  # type: ignore[assignment]
 
 
@@ -42,9 +43,10 @@ class Share:
         mine = request.indices[self.rank * size : (self.rank + 1) * size]
         arrays = data.load(mine if len(mine) else request.indices[:1], request.seed)
         if len(mine) < size:
-            # Padding repeats a real example: zeros could give a NaN, which masking does not remove.
-            rows = np.arange(size).clip(max=max(len(mine), 1) - 1)
-            arrays = {name: array[rows] for name, array in arrays.items()}
+            # Padding cycles through the real examples, which keeps batch statistics close to
+            # theirs. Zeros could also give a NaN, which masking does not remove.
+            rows = np.arange(size) % max(len(mine), 1)
+            arrays = jax.tree.map(lambda array: array[rows], arrays)
         return Batch(arrays, len(request.indices))
 
 

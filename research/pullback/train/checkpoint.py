@@ -16,7 +16,7 @@ from pullback.atomic import replacing, write_tensors
 from pullback.data.files import read_json
 from pullback.errors import InputError, cannot_write
 
-FORMAT = 1
+FORMAT = 2  # 1 has no position.compile_seconds
 _FOLDER = "checkpoints"
 _INDEX, _WEIGHTS, _OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 
@@ -61,18 +61,19 @@ class Checkpoint:
         return path
 
 
-def saved_steps(run: Path) -> list[Path]:
-    """The checkpoint folders of a run, oldest first."""
-    found = (run / _FOLDER).glob("step-*")
-    complete = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(complete, key=lambda path: int(path.name.removeprefix("step-")))
+def saved_steps(run: Path, kind: str = "step") -> list[Path]:
+    """The checkpoint folders of a run, oldest first: those of every "step", or the "best"."""
+    found = (run / _FOLDER).glob(f"{kind}-*")
+    complete = [path for path in found if re.fullmatch(rf"{kind}-\d+", path.name)]
+    return sorted(complete, key=lambda path: int(path.name.removeprefix(f"{kind}-")))
 
 
-def latest(run: Path) -> Checkpoint:
-    """The newest checkpoint of a run folder, or the checkpoint folder that `run` itself is."""
-    steps = [run] if (run / _INDEX).exists() else saved_steps(run)
+def latest(run: Path, best: bool = False) -> Checkpoint:
+    """The newest or best checkpoint of a run, or the checkpoint folder that `run` itself is."""
+    steps = [run] if (run / _INDEX).exists() else saved_steps(run, "best" if best else "step")
     if not steps:
-        raise InputError(f"{run} holds no checkpoint")
+        cause = "best checkpoint, which is chosen by validation data" if best else "checkpoint"
+        raise InputError(f"{run} holds no {cause}")
     index = steps[-1] / _INDEX
     record = read_json(index, FORMAT)
     try:
@@ -89,16 +90,19 @@ def save(
     metadata: Mapping[str, Any],
     files: Mapping[str, bytes],
     keep: int,
+    kind: str = "step",
 ) -> Path:
-    """Write a checkpoint, then delete all but the newest `keep`.
+    """Write a checkpoint, then delete all others of its kind but the newest `keep` - 1.
 
     The folder gets its name only once everything in it is on disk, so a kill or a full disk leaves
     the earlier checkpoints as they were.
     """
-    final = run / _FOLDER / f"step-{position['step']:08d}"
+    final = run / _FOLDER / f"{kind}-{position['step']:08d}"
     try:
-        for left_by_a_kill in (*final.parent.glob(".step-*"), final.with_name("partial")):
+        for left_by_a_kill in (*final.parent.glob(f".{kind}-*"), final.with_name("partial")):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        if final.exists():  # a resumed run has reached a step again, and is better there
+            shutil.rmtree(final.rename(final.with_name(f".{final.name}")))
         with replacing(final) as partial:
             partial.mkdir(parents=True)
             write_tensors(partial / _WEIGHTS, weights)
@@ -114,7 +118,8 @@ def save(
             (partial / _INDEX).write_text(json.dumps(record, indent=1), encoding="utf-8")
     except OSError as error:
         raise cannot_write(final, error, "Earlier checkpoints are kept") from error
-    for old in saved_steps(run)[:-keep]:
+    others = [path for path in saved_steps(run, kind) if path != final]
+    for old in [*others, final][:-keep]:
         # Renamed first, so that a half-deleted step is never seen.
         shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
     return final

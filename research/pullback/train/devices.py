@@ -14,7 +14,7 @@ from llvmlite import binding as llvm
 from pullback.display.progress import notify
 from pullback.errors import InputError
 from pullback.native.cores import usable_cores
-from pullback.train import allocator, processes
+from pullback.train import processes
 from pullback.train.settings import TrainSettings
 
 AXIS = "batch"
@@ -80,26 +80,27 @@ def _backend(platform: str, cores_per_device: float, avx2_only: bool) -> Backend
     )
 
 
-def connect(settings: TrainSettings, split_cpu: bool = True, fewest_rows: int = 2) -> Mesh:
+def connect(
+    settings: TrainSettings, split_cpu: bool = True, fewest_rows: int = 2, spare: bool = True
+) -> Mesh:
     """Join the other processes, if any, and choose the devices of all of them.
 
     XLA keeps cores busier with a share of the batch each than by splitting every small operation,
     so with `split_cpu` each core becomes a device, as far as each gets `fewest_rows`. JAX allows
     that only until its first array is made: call this first. `train.devices` overrides the number
-    that each process uses.
+    that each process uses. With `spare`, JAX gets a device for each core even so, for later runs.
     """
     on_cpu = settings.devices or (
         _cpu_devices(settings.batch_size, fewest_rows) if split_cpu else 1
     )
-    _ask_for_cpu_devices(max(on_cpu, min(usable_cores(), _MOST_CPU_DEVICES)))
+    if spare or on_cpu > 1:
+        _ask_for_cpu_devices(max(on_cpu, min(usable_cores(), _MOST_CPU_DEVICES)))
     with _patient_collectives():
         processes.join()
         found = _find(settings.device)
     groups = [[d for d in found if d.process_index == p] for p in range(jax.process_count())]
     available = min(map(len, groups))
     cpu = found[0].platform == "cpu"
-    if cpu:
-        allocator.keep_freed_memory()
     if cpu and len(groups) > 1:
         processes.compile_alike()
     wanted = on_cpu if cpu else settings.devices or available

@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import jax
 import numpy as np
@@ -15,46 +16,74 @@ from jax.sharding import Mesh
 from pullback.display.progress import notify, progress
 from pullback.errors import InputError, RunFailed
 from pullback.train import checkpoint, processes
-from pullback.train.batches import Batch, evaluation_order, load_ahead, training_order
+from pullback.train.allocator import keep_freed_memory
+from pullback.train.batches import Batch, load_ahead, training_order
 from pullback.train.curves import plot_loss
-from pullback.train.position import Position, Tally
-from pullback.train.problem import Dataset, Folder, Problem
+from pullback.train.evaluation import measure
+from pullback.train.model import Model
+from pullback.train.optimizer import sets_own_rate
+from pullback.train.position import Position, Tally, score
+from pullback.train.problem import Params
 from pullback.train.schedule import learning_rate
 from pullback.train.settings import TrainSettings
 from pullback.train.signals import stop_requests
 from pullback.train.step import Stepper
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _REDRAW_SECONDS = 0.1
+# Drawing the loss may take these seconds and this part of the run. Then evaluations are skipped.
+_PLOT_SECONDS, _PLOT_SHARE = 2.0, 0.1
+
+
+class Folder(Protocol):
+    """Where a run is recorded. On a process that does not write, nothing is recorded."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def log(self, row: dict[str, Any], /) -> None: ...
+
+    def update(self, **entries: Any) -> None: ...
+
+    def rewind(self, key: str, last: int, /) -> None: ...
+
+    def metrics(self) -> "pd.DataFrame": ...
 
 
 def train(
-    problem: Problem,
+    model: Model,
     settings: TrainSettings,
     mesh: Mesh,
     folder: Folder,
     *,
     seed: int = 0,
     resume: bool = False,
+    opened: float | None = None,
 ) -> Position:
     """Train to the end and return the last position. The weights are in the last checkpoint.
+
+    `opened` is the `time.perf_counter` at which the set-up began.
 
     Raises:
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving.
         RunFailed: If the loss stops being finite. For a lost process, see `processes.watching`.
     """
-    if not len(problem.data):
-        raise InputError("there is nothing to train on")
-    if settings.schedule == "plateau" and not len(problem.held_out.get("validation", ())):
+    opened = opened or time.perf_counter()
+    if settings.schedule == "plateau" and "validation" not in model.problem.splits:
         raise InputError('train.schedule "plateau" needs validation data')
     watching = processes.watching(lambda error: folder.update(status="failed", error=error))
-    with stop_requests() as stop_requested, watching:
-        return _Trainer(problem, settings, mesh, folder, seed, resume, stop_requested).run()
+    with stop_requests() as stop_requested, watching, keep_freed_memory():
+        trainer = _Trainer(model, settings, mesh, folder, seed, resume, stop_requested)
+        trainer.announce(time.perf_counter() - opened)
+        return trainer.run()
 
 
 class _Trainer:
     def __init__(
         self,
-        problem: Problem,
+        model: Model,
         settings: TrainSettings,
         mesh: Mesh,
         folder: Folder,
@@ -62,26 +91,30 @@ class _Trainer:
         resume: bool,
         stop_requested: threading.Event,
     ) -> None:
-        self.problem, self.settings, self.folder, self.seed = problem, settings, folder, seed
+        self.problem = problem = model.problem
+        self.settings, self.mesh, self.folder, self.seed = settings, mesh, folder, seed
+        self.held_out = dict(problem.splits)
+        self.data = self.held_out.pop("train")
         self.writes = processes.rank() == 0
         # The request is this process's own. `stopping` is agreed: all set it after the same step.
         self.stop_requested, self.stopping = stop_requested, False
 
-        saved = None
+        saved, self.best = None, -math.inf
         if resume and checkpoint.saved_steps(folder.path):
             saved = checkpoint.latest(folder.path)
+        if resume and checkpoint.saved_steps(folder.path, "best"):
+            self.best = score(checkpoint.latest(folder.path, best=True).position["metrics"])
         self.at = Position.from_json(saved.position) if saved else Position()
         self.saved_step = saved.step if saved else None
-        self.mesh = mesh
         facts = {
             "seed": seed,
-            "data": (len(problem.data), problem.digest),
+            "data": (len(self.data), problem.digest),
             "model": (problem.metadata, problem.files),
             "checkpoint": saved and saved.checksums,
         }
         processes.agree(mesh, facts)
 
-        per_epoch = -(-len(problem.data) // settings.examples_per_step)
+        per_epoch = -(-len(self.data) // settings.examples_per_step)
         self.total = settings.total_steps(per_epoch)
         self.eval_every = settings.eval_every or per_epoch
         self.save_every = settings.checkpoint_every or self.eval_every
@@ -89,31 +122,42 @@ class _Trainer:
             raise InputError(
                 f"{folder.path} is already at step {self.at.step}, past the {self.total} asked for"
             )
-        self.stepper = Stepper(
-            problem.loss,
-            saved.weights() if saved else problem.init(),
-            settings,
-            mesh,
-            seed=seed,
-            frozen=problem.frozen,
-            muon_excluded=problem.muon_excluded,
-        )
+        if saved:
+            model.load(saved.weights)
+        start = time.perf_counter()
+        self.stepper = Stepper(model, settings, mesh, seed)
         if saved:
             self.stepper.restore(saved.optimizer_state())
+        self.stepper.compile(steps=self.at.step < self.total)
+        self.compiling = time.perf_counter() - start
+        self.at.compile_seconds += self.compiling
         if resume:
             folder.rewind("step", saved.step if saved else -1)
         self.began = time.perf_counter() - self.at.seconds
-        self.redrawn = 0.0
+        self.redrawn = self.plotting = 0.0
+        self.plotted: int | None = None
+        self.speed = Tally()  # the examples and seconds of the steps since the last log
+        self.lap = 0.0
+
+    def announce(self, seconds: float) -> None:
+        if steps := self.total - self.at.step:
+            lr = learning_rate(self.settings, self.at.step, self.total, self.at.plateau)
+            rate = f"from a learning rate of {lr:.3g}"
+            if sets_own_rate(self.problem.optimizer):
+                rate = "at the optimizer's own learning rate"
+            elif self.at.step + 1 < self.settings.warmup_steps:
+                rate += f", rising to {self.settings.lr:.3g}"
+            self._say(
+                f"Training {steps:,} step(s) {rate}. "
+                f"Set-up took {seconds:.1f} s, {self.compiling:.1f} s of it compiling."
+            )
 
     def run(self) -> Position:
-        at, problem = self.at, self.problem
-        size = self.settings.examples_per_step
-        order = training_order(len(problem.data), size, self.seed, at.epoch, at.offset)
+        at, size = self.at, self.settings.examples_per_step
+        order = training_order(len(self.data), size, self.seed, at.epoch, at.offset)
         requests = itertools.islice(order, self.total - at.step)
-        with (
-            closing(load_ahead(problem.data, requests, self.stepper.share, problem.prefetch)) as it,
-            progress("training", self.total, enabled=self.writes) as bar,
-        ):
+        batches = load_ahead(self.data, requests, self.stepper.share, self.problem.prefetch)
+        with closing(batches), progress("training", self.total, enabled=self.writes) as bar:
             while True:
                 if self._due(self.eval_every) and at.evaluated != at.step and not self.stopping:
                     self._evaluate()
@@ -121,9 +165,8 @@ class _Trainer:
                     self._save()
                 if self.stopping or at.step == self.total:
                     break
-                self._advance(it, bar.update)
-        if self.writes:
-            plot_loss(self.folder.metrics(), list(problem.held_out), self.folder.path / "loss.png")
+                self._advance(batches, bar.update)
+        self._plot()
         processes.agree(self.mesh, {})  # no process leaves while the last checkpoint is written
         if self.stopping or self.stop_requested.is_set():  # a signal may come after the last step
             self._say(f"Stopped and saved at step {at.step}.")
@@ -141,7 +184,7 @@ class _Trainer:
         """Step to the next evaluation or checkpoint, preparing each step while the last runs."""
         first = self.at.step
         ends = [(first // every + 1) * every for every in (self.eval_every, self.save_every)]
-        running = None
+        running, self.lap = None, time.perf_counter()
         for step in range(first, min(self.total, *ends)):
             lr = learning_rate(self.settings, step, self.total, self.at.plateau)
             started = (*self._start_step(batches, lr), lr)
@@ -168,28 +211,38 @@ class _Trainer:
         self, result: jax.Array, count: int, lr: float, show: Callable[[int, str], None]
     ) -> None:
         at = self.at
-        sums = self._read(result)
+        sums, stop, norm = self.stepper.read(result)
+        self.stopping |= stop
         if not math.isfinite(sums["loss"]):
             self._diverged(f"the loss is {sums['loss']} at step {at.step + 1}")
-        at.advance(sums, count, len(self.problem.data))
+        at.advance(sums, norm, count, len(self.data))
+        now = time.perf_counter()
+        self.speed.add({"seconds": now - self.lap}, count)
+        self.lap = now
         if self._due(self.settings.log_every):
-            self.folder.log({**self._place(), **at.since_log.means(), "lr": lr})
-            if self._scheduled(self.settings.log_every):
-                at.since_log = Tally()
-        if (now := time.perf_counter()) > self.redrawn + _REDRAW_SECONDS or at.step == self.total:
+            self._log(lr)
+        if now > self.redrawn + _REDRAW_SECONDS or at.step == self.total:
             self.redrawn = now
             show(at.step, self._live_text(Tally(count, sums).means()))
 
-    def _read(self, result: jax.Array) -> dict[str, float]:
-        sums, stop = self.stepper.read(result)
-        self.stopping |= stop
-        return sums
+    def _log(self, lr: float) -> None:
+        row = {**self._place(), **self.at.since_log.means()}
+        if not sets_own_rate(self.problem.optimizer):
+            row["lr"] = lr
+        row["examples_per_second"] = rate = 1 / self.speed.means()["seconds"]
+        if self.problem.tokens_per_example:
+            row["tokens_per_second"] = rate * self.problem.tokens_per_example
+        self.folder.log(row)
+        self.speed = Tally()
+        if self._scheduled(self.settings.log_every):
+            self.at.since_log = Tally()
 
     def _evaluate(self) -> None:
         at = self.at
         metrics = at.since_evaluation.means("train_")
-        for name, data in self.problem.held_out.items():
-            metrics |= self._measure(data, len(data)).means(f"{name}_")
+        for name, data in self.held_out.items():
+            tally, self.stopping = measure(self.stepper, data, len(data), self.stop_requested)
+            metrics |= tally.means(f"{name}_")
             if self.stopping:
                 return  # a resume starts this evaluation again
             if not math.isfinite(loss := metrics.get(f"{name}_loss", 0.0)):
@@ -204,45 +257,40 @@ class _Trainer:
         if self._scheduled(self.eval_every):
             at.since_evaluation, at.seconds_evaluated = Tally(), at.seconds
             if self.settings.schedule == "plateau":
-                score = metrics.get("validation_accuracy", -metrics["validation_loss"])
-                at.plateau = at.plateau.after(score, self.settings)
+                at.plateau = at.plateau.after(score(metrics), self.settings)
+        if self.writes and "validation" in self.held_out and score(metrics) > self.best:
+            self.best = score(metrics)
+            self._write(self.stepper.weights(), {}, 1, "best")
+        if self.plotting < _PLOT_SECONDS + _PLOT_SHARE * at.seconds:
+            self._plot()
 
-    def _measure(self, data: Dataset, size: int) -> Tally:
-        """The metrics of the first `size` examples, or of fewer if the run is stopping."""
-        tally, share = Tally(), self.stepper.evaluation_share
-        order = evaluation_order(size, self.settings.batch_size)
-        with closing(load_ahead(data, order, share, self.problem.prefetch)) as batches:
-            for batch in batches:
-                tally.add(
-                    self._read(self.stepper.evaluate(batch, self.stop_requested.is_set())),
-                    batch.count,
-                )
-                if self.stopping:
-                    break
-        return tally
+    def _plot(self) -> None:
+        if self.writes and self.plotted != self.at.step:
+            start, self.plotted = time.perf_counter(), self.at.step
+            plot_loss(self.folder.metrics(), list(self.held_out), self.folder.path / "loss.png")
+            spent = time.perf_counter() - start
+            self.plotting, self.began = self.plotting + spent, self.began + spent
 
     def _save(self) -> None:
-        at, problem = self.at, self.problem
+        at = self.at
         # A step's loss predates its update, so test these weights before they replace good ones.
-        loss = self._measure(problem.data, 1).sums["loss"]
-        weights = self.stepper.params()
-        if not (math.isfinite(loss) and all(np.isfinite(w).all() for w in weights.values())):
+        tally, stop = measure(self.stepper, self.data, 1, self.stop_requested)
+        self.stopping |= stop
+        weights = self.stepper.weights()
+        finite = (np.isfinite(weights[name]).all() for name in self.stepper.trained)
+        if not (math.isfinite(tally.sums["loss"]) and all(finite)):
             self._diverged(f"the weights or their loss are not finite after step {at.step}")
         at.seconds = time.perf_counter() - self.began
         if self.writes:
-            checkpoint.save(
-                self.folder.path,
-                weights,
-                self.stepper.optimizer_state(),
-                at.to_json(),
-                problem.metadata,
-                problem.files,
-                self.settings.keep_checkpoints,
-            )
-            for pattern in problem.derived:
+            self._write(weights, self.stepper.optimizer_state(), self.settings.keep_checkpoints)
+            for pattern in self.problem.derived:
                 for outdated in self.folder.path.glob(pattern):
                     outdated.unlink()
         self.saved_step = at.step
+
+    def _write(self, weights: Params, optimizer: Params, keep: int, kind: str = "step") -> None:
+        about = (self.at.to_json(), self.problem.metadata, self.problem.files)
+        checkpoint.save(self.folder.path, weights, optimizer, *about, keep, kind)
 
     def _diverged(self, cause: str) -> NoReturn:
         kept = "No checkpoint had been written yet"
@@ -258,7 +306,7 @@ class _Trainer:
         return {"step": self.at.step, "epoch": self._epoch()}
 
     def _live_text(self, batch: dict[str, float]) -> str:
-        size = len(self.problem.data)
+        size = len(self.data)
         parts = [
             f"epoch {self._epoch()}",
             f"{self.at.offset or size:,}/{size:,} {self.problem.unit}",

@@ -1,6 +1,6 @@
 """Optax optimisers from settings, and the choice of tensors that they may change."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,24 +9,95 @@ import jax.numpy as jnp
 import optax
 
 from pullback.errors import InputError
+from pullback.train.model import Model
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
 
 _MUON_UPDATE_RMS = 0.2  # AdamW's typical update size, so that one rate serves both
+_RATE_KEYS = ("lr", "schedule", "warmup_steps")
+_RULE_KEYS = ("optimizer", "momentum", "beta2", "weight_decay")
+
+_Evaluation = tuple[jax.Array, Params]  # a loss and its gradient
 
 
-def split_frozen(params: Params, patterns: tuple[str, ...]) -> tuple[Params, Params]:
-    """The trainable tensors and the frozen ones."""
+def trained_names(model: Model, freeze: tuple[str, ...]) -> list[str]:
+    """The floating-point parameters that neither `freeze` nor the problem's own patterns match."""
+    patterns, names = (*model.problem.frozen, *freeze), model.params.names
     for pattern in patterns:
-        if not any(_matches(name, [pattern]) for name in params):
+        if not any(_matches(name, [pattern]) for name in names):
             raise InputError(
                 f"train.freeze: {pattern!r} matches no tensor; the names are like "
-                + ", ".join(list(params)[:8])
+                + ", ".join(names[:8])
             )
-    frozen = {name: value for name, value in params.items() if _matches(name, patterns)}
-    if len(frozen) == len(params):
+    if not (trained := [n for n in model.differentiable() if not _matches(n, patterns)]):
         raise InputError("train.freeze leaves nothing to train")
-    return {name: value for name, value in params.items() if name not in frozen}, frozen
+    return trained
+
+
+def sets_own_rate(given: Any) -> bool:
+    """Whether a problem's optimiser is a finished transformation, which takes no learning rate."""
+    return hasattr(given, "update")
+
+
+class Optimizer:
+    """The config's optimiser or the problem's own, over tensors by name.
+
+    The problem's own sees the problem's pytree, so that its masks and labels apply, with None for
+    each leaf that is not trained.
+    """
+
+    def __init__(self, model: Model, settings: TrainSettings) -> None:
+        self._model, self._settings, self._own = model, settings, model.problem.optimizer
+        ignored = _RULE_KEYS if self._own is not None else ()
+        for key in ignored + (_RATE_KEYS if sets_own_rate(self._own) else ()):
+            if getattr(settings, key) != TrainSettings.model_fields[key].default:
+                advice = ". Give it as a function of the rate: optimizer=optax.adam"
+                raise InputError(
+                    f"train.{key} would have no effect, since the problem has its own optimizer"
+                    + (advice if key in _RATE_KEYS else "")
+                )
+
+    def init(self, trainable: Params) -> Any:
+        return self._rule(0.0).init(self._view(trainable))
+
+    def step(
+        self,
+        lr: jax.Array,
+        state: Any,
+        trainable: Params,
+        here: _Evaluation,
+        elsewhere: Callable[[Params], _Evaluation],
+    ) -> tuple[Params, Any]:
+        """The next parameters and state. `elsewhere` evaluates the same batch for a line search."""
+
+        def named(tree: Any) -> Params:
+            return tree if self._own is None else self._model.params.tensors(tree, trainable)
+
+        @jax.custom_jvp
+        def value_fn(tree: Any) -> jax.Array:
+            return elsewhere(named(tree))[0]
+
+        @value_fn.defjvp
+        def _(trees: Any, tangents: Any) -> tuple[jax.Array, Any]:
+            value, gradient = elsewhere(named(*trees))  # already summed over the devices
+            return value, optax.tree.vdot(gradient, named(*tangents)).astype(value.dtype)
+
+        gradient = self._view(here[1])
+        updates, state = optax.with_extra_args_support(self._rule(lr)).update(
+            gradient, state, self._view(trainable), value=here[0], grad=gradient, value_fn=value_fn
+        )
+        return optax.apply_updates(trainable, named(updates)), state
+
+    def _view(self, tensors: Params) -> Any:
+        return tensors if self._own is None else self._model.params.partial_tree(tensors)
+
+    def _rule(self, lr: jax.Array | float) -> optax.GradientTransformation:
+        if self._own is None:
+            return build(self._settings, lr, self._model.problem.muon_excluded)
+        rule = self._own if sets_own_rate(self._own) else self._own(lr)
+        # Either way a chain of two, so that a resumed run may turn clipping on.
+        clip = self._settings.clip
+        return optax.chain(_clip(clip) if clip else optax.identity(), rule)
 
 
 def build(

@@ -1,5 +1,6 @@
 """How far a run has come: the part of a checkpoint that is not tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -34,8 +35,9 @@ class Position:
         epoch: Epochs finished.
         offset: Examples used of the current epoch.
         evaluated: The step of the last finished evaluation, whose figures are in `metrics`.
-        seconds: Wall time so far, over all resumes; `seconds_evaluated` is that at the last
-            scheduled evaluation, and `phases` the totals of `train.time_phases`.
+        seconds: Wall time so far, over all resumes and without `compile_seconds`.
+            `seconds_evaluated` is that at the last scheduled evaluation, and `phases` the totals
+            of `train.time_phases`.
     """
 
     step: int = 0
@@ -45,17 +47,18 @@ class Position:
     metrics: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
     seconds_evaluated: float = 0.0
+    compile_seconds: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
     since_log: Tally = field(default_factory=Tally)
     since_evaluation: Tally = field(default_factory=Tally)
     plateau: Plateau = field(default_factory=Plateau)
 
-    def advance(self, sums: Mapping[str, float], count: int, epoch_size: int) -> None:
-        """Record one finished step of `count` examples."""
+    def advance(self, sums: Mapping[str, float], norm: float, count: int, epoch_size: int) -> None:
+        """Record one finished step of `count` examples, whose gradient had this `norm`."""
         self.step += 1
         finished, self.offset = divmod(self.offset + count, epoch_size)
         self.epoch += finished
-        self.since_log.add(sums, count)
+        self.since_log.add({**sums, "grad_norm": norm * count}, count)
         self.since_evaluation.add(sums, count)
 
     def to_json(self) -> dict[str, Any]:
@@ -64,4 +67,12 @@ class Position:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Position":
         nested = {"since_log": Tally, "since_evaluation": Tally, "plateau": Plateau}
-        return cls(**{k: nested[k](**v) if k in nested else v for k, v in record.items()})
+        at = cls(**{k: nested[k](**v) if k in nested else v for k, v in record.items()})
+        if at.since_log.count:  # format 1 has no norms, so the next mean of them is unknown
+            at.since_log.sums.setdefault("grad_norm", math.nan)
+        return at
+
+
+def score(metrics: Mapping[str, float]) -> float:
+    """What the plateau schedule and the best checkpoint go by. Higher is better."""
+    return metrics.get("validation_accuracy", -metrics["validation_loss"])

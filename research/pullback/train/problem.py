@@ -1,82 +1,86 @@
-"""What a model family hands to the trainer."""
+"""`pb.Problem`: what the trainer is given, by the built-in models and by a user alike."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
 
-import jax
-import numpy as np
-
-if TYPE_CHECKING:
-    import pandas as pd
+from pullback.errors import InputError
+from pullback.train.datasets import Dataset, as_dataset
 
 Params = dict[str, Any]
 """Tensors by name, as NumPy or JAX arrays. A kernel has its output axis last."""
 
-Loss = Callable[[Params, Any, jax.Array | None], Mapping[str, jax.Array]]
-"""`loss(params, batch, keys)` gives `{"loss": ..., other metrics}`, each with a value per example.
-
-It sees one device's share of a batch. `keys` holds a random key per example, the same however the
-batch is split, and is None in evaluation.
-"""
+Loss = Callable[..., Any]
 
 
-class Dataset(Protocol):
-    """A map-style dataset. The trainer chooses the order, pads and splits."""
-
-    def __len__(self) -> int: ...
-
-    def load(self, indices: np.ndarray, seed: int | None) -> Mapping[str, np.ndarray]:
-        """Arrays with a row per index. `seed` is one number per epoch, and None in evaluation.
-
-        A row must depend only on its index and `seed`: exact resume relies on that.
-        """
-        ...
-
-
-class Folder(Protocol):
-    """Where a run is recorded. On a process that does not write, nothing is recorded."""
-
-    @property
-    def path(self) -> Path: ...
-
-    def log(self, row: dict[str, Any], /) -> None: ...
-
-    def update(self, **entries: Any) -> None: ...
-
-    def rewind(self, key: str, last: int, /) -> None: ...
-
-    def metrics(self) -> "pd.DataFrame": ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Problem:
-    """A model, its loss and its data.
+    """A model, its loss and its data, for `pb.run`, `pb.gradcheck`, `pb.profile` and `pb.sweep`.
 
     Attributes:
-        init: Makes the first parameters, which the trainer then owns. A resume does not call it.
-        held_out: Sets to evaluate, by name. The plateau schedule watches "validation".
+        init: `init(key)` gives the parameters, any pytree.
+        loss: `loss(params, batch, key)` gives a loss for each example, or a dict of such arrays
+            with "loss" among them. It sees one device's share of a batch. `key` is None in
+            evaluation.
+        train: A pytree of arrays with a row for each example, or a map-style dataset.
+        validation: Likewise. It chooses the best checkpoint. `test` is only reported.
+        optimizer: An Optax transformation, or a function from the learning rate to one. By default
+            the config's.
+        stateful: There is state that is not trained. `init` then gives `(params, state)`, and
+            `loss(params, state, batch, key)` gives `(losses, state)`.
+        key_per_example: `key` has a row for each example, the same however a batch is split.
         frozen: Name patterns of tensors to leave as they are, beside those in `train.freeze`.
         muon_excluded: Name patterns of matrices that Muon leaves to AdamW, such as embeddings.
         prefetch: Batches to load ahead of the step in background threads.
+        digest: Text that changes when the data does. By default a hash of the arrays.
+        unit: What the progress line calls the examples.
+        tokens_per_example: If given, throughput is also logged in tokens.
         metadata: JSON values to store in each checkpoint.
         files: Small files to store in each checkpoint, by name.
         derived: Patterns of the run's files that were made from its weights, and that a new
             checkpoint therefore deletes.
-        digest: A hash of the data, by which processes that train together see that they share it.
-        unit: What the progress line calls the examples.
     """
 
-    init: Callable[[], Params]
+    init: Callable[[Any], Any]
     loss: Loss
-    data: Dataset
-    held_out: Mapping[str, Dataset] = field(default_factory=dict)
+    train: Any
+    validation: Any = None
+    optimizer: Any = None
+    _: KW_ONLY
+    test: Any = None
+    stateful: bool = False
+    key_per_example: bool = False
     frozen: tuple[str, ...] = ()
     muon_excluded: tuple[str, ...] = ()
     prefetch: int = 0
+    digest: str = ""
+    unit: str = "examples"
+    tokens_per_example: int = 0
     metadata: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
     derived: tuple[str, ...] = ()
-    digest: str = ""
-    unit: str = "examples"
+
+    def __post_init__(self) -> None:
+        for name, form in {"init": "key", "loss": "params, batch, key"}.items():
+            if not callable(getattr(self, name)):
+                raise InputError(f"a Problem's {name} must be a function: {name}({form})")
+        given = self.optimizer
+        if not (given is None or callable(given) or hasattr(given, "update")):
+            raise InputError(
+                f"a Problem's optimizer must be an Optax transformation, such as optax.adam(1e-3), "
+                f"or a function of the learning rate, such as optax.adam, not {given!r}"
+            )
+        if "train" not in self.splits:
+            raise InputError("there is nothing to train on")
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(data):,} {name}" for name, data in self.splits.items())
+        return f"Problem({sizes} {self.unit})"
+
+    @cached_property
+    def splits(self) -> dict[str, Dataset]:
+        """Those of "train", "validation" and "test" that have examples."""
+        given = {"train": self.train, "validation": self.validation, "test": self.test}
+        found = {name: as_dataset(data, name) for name, data in given.items() if data is not None}
+        return {name: data for name, data in found.items() if len(data)}

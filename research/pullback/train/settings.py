@@ -1,5 +1,6 @@
 """The `[train]` table of a config. Importing this does not import JAX."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -36,6 +37,8 @@ class TrainSettings(Section):
     checkpoint_every: int | None = Field(None, ge=1)
     keep_checkpoints: int = Field(1, ge=1)
     time_phases: bool = False
+    tensorboard: bool = False
+    callback: Path | None = None
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     devices: int | None = Field(None, ge=1, le=4096)
@@ -66,6 +69,6 @@ RESUMABLE_KEYS = (
     *LENGTH_KEYS,
     *(f"train.{key}" for key in ("lr", "clip", "schedule_steps", "device", "devices")),
     *(f"train.{key}" for key in ("log_every", "eval_every", "checkpoint_every")),
-    *(f"train.{key}" for key in ("keep_checkpoints", "time_phases")),
+    *(f"train.{key}" for key in ("keep_checkpoints", "time_phases", "tensorboard", "callback")),
 )
 """What a resumed run may change."""

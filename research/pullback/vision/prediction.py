@@ -1,4 +1,4 @@
-"""The likeliest classes of image files."""
+"""The likeliest classes of images without labels."""
 
 import os
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from pullback.data.images.arrays import as_pixels
 from pullback.data.images.framing import Framing
 from pullback.data.images.image_folder import image_paths
 from pullback.display.blocks import Block, Note, Table
@@ -22,16 +23,20 @@ _DARK, _LIGHT = 0.35, 0.65  # mean brightness of pictures on black, and on white
 
 @dataclass(frozen=True)
 class Inputs:
-    """Files without labels, framed as in training."""
+    """Images without labels, framed as in training. With `pixels`, `files` only names them."""
 
     files: list[str]
     framing: Framing
     invert: bool
+    pixels: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.files)
 
     def load(self, indices: np.ndarray, seed: int | None) -> dict[str, np.ndarray]:
+        if self.pixels is not None:
+            chosen = self.pixels[indices]
+            return {"image": self.framing.arrays(255 - chosen if self.invert else chosen)}
         pixels = [self.framing.file(self.files[index], invert=self.invert) for index in indices]
         return {"image": np.stack(pixels)}
 
@@ -46,7 +51,7 @@ class Prediction(Result):
         self.probabilities = softmax(logits.astype(np.float64), axis=1)
         self._ranked = np.argsort(-self.probabilities, axis=1, kind="stable")[:, :top]
         self._notes = []
-        if not inputs.invert and _looks_inverted(inputs, classifier):
+        if not inputs.invert and inputs.pixels is None and _looks_inverted(inputs, classifier):
             self._notes.append(
                 f"{self.files[0]} is mostly light, and the training images were mostly dark. "
                 "For ink on paper, pass --invert."
@@ -76,11 +81,19 @@ class Prediction(Result):
         return [Table(frame, formats={"probability": ".2%"}), *map(Note, self._notes)]
 
 
-def input_files(inputs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
+def open_inputs(inputs: Any, framing: Framing, invert: bool) -> Inputs:
+    """Paths of files and folders, or an array of images."""
+    if hasattr(inputs, "__array__") and np.asarray(inputs).dtype.kind not in "OU":
+        pixels = as_pixels(inputs, "images")
+        return Inputs([f"#{row}" for row in range(len(pixels))], framing, invert, pixels)
+    return Inputs(_input_files(inputs), framing, invert)
+
+
+def _input_files(inputs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
     files = []
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
         if not isinstance(given, str | os.PathLike):
-            raise InputError("predict takes paths; for an array of pixels, use logits")
+            raise InputError("predict takes paths, or one array of all the images")
         path = Path(given).expanduser()
         if not path.exists():
             raise InputError(f"{path} does not exist")

@@ -1,15 +1,16 @@
-"""Labelled images from IDX files or class folders, in splits, as data sets for the trainer."""
+"""Labelled images from arrays, IDX files or class folders, in splits, for the trainer."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pullback.data.files import data_hash
-from pullback.data.images import idx, image_folder
+from pullback.data.images import arrays, idx, image_folder
 from pullback.data.images.framing import CENTRE, Framing
 from pullback.errors import InputError, nearest
 
@@ -139,9 +140,16 @@ class Images:
         return means, tuple(float(f"{plane.std() / 255:.2g}") or 1.0 for plane in planes)
 
 
-def read_splits(path: Path | None, skip_bad: bool = False, names: Sequence[str] = ()) -> Splits:
-    """The images in a folder, or the bundled MNIST sample. `names` name IDX labels 0, 1, ..."""
-    path = path or MNIST_SAMPLE
+def read_splits(path: Any, skip_bad: bool = False, names: Sequence[str] = ()) -> Splits:
+    """The images of a folder, an .npz file or arrays, or else the bundled MNIST sample.
+
+    `names` name the labels 0, 1, ... of IDX files and arrays.
+    """
+    path = MNIST_SAMPLE if path is None else path
+    if not isinstance(path, Path) or (path.suffix == ".npz" and path.is_file()):
+        read = arrays.read(path) if isinstance(path, Path) else arrays.checked(path)
+        places = {split: (f"x_{split}", f"y_{split}") for split in read}
+        return _from_arrays(read, places, names, arrays.digest(read))
     if not path.is_dir():
         cause = "is a file: name the folder that holds it" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}")
@@ -150,7 +158,9 @@ def read_splits(path: Path | None, skip_bad: bool = False, names: Sequence[str] 
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if pairs:
-        return _from_idx(pairs, names)
+        read = {split: idx.read_pair(*files) for split, files in pairs.items()}
+        digest = data_hash(file for files in pairs.values() for file in files)
+        return _from_arrays(read, pairs, names, digest)
     if names:
         raise InputError(
             f"data.classes is for IDX labels; the folders of {path} name their classes"
@@ -158,8 +168,10 @@ def read_splits(path: Path | None, skip_bad: bool = False, names: Sequence[str] 
     return _from_folders(path, skip_bad)
 
 
-def _from_idx(pairs: dict[str, tuple[Path, Path]], names: Sequence[str]) -> Splits:
-    read = {split: idx.read_pair(*files) for split, files in pairs.items()}
+def _from_arrays(
+    read: arrays.Pairs, pairs: Mapping[str, tuple[Any, Any]], names: Sequence[str], digest: str
+) -> Splits:
+    """`pairs` name the images and the labels of each split, for messages."""
     first = "train" if "train" in read else next(iter(read))
     shape = read[first][0].shape[1:]
     values = np.arange(len(names)) if names else np.unique(read[first][1])
@@ -176,7 +188,6 @@ def _from_idx(pairs: dict[str, tuple[Path, Path]], names: Sequence[str]) -> Spli
             raise InputError(f"{place} has label {labels[unknown[0]]}, which {cause}")
         indices = np.searchsorted(values, labels).astype(np.int32)
         parts[split] = Labelled(pixels, np.arange(len(pixels)), indices)
-    digest = data_hash(file for files in pairs.values() for file in files)
     return Splits(parts, tuple(names or map(str, values)), shape[2], shape[:2], digest)
 
 

@@ -16,8 +16,11 @@ from pullback.measure.gradcheck.objective import (
     of_function,
 )
 from pullback.measure.gradcheck.probes import Method, probe_objective
+from pullback.measure.gradcheck.problem import scalar_loss
 from pullback.measure.gradcheck.result import GradCheck
 from pullback.settings import Section, validated
+from pullback.train.model import Model
+from pullback.train.problem import Problem
 
 _METHODS = {"float64": Method(4, 1e-5, None), "float32": Method(3, 0.05, 1e-2)}
 
@@ -45,12 +48,16 @@ def gradcheck(
     `fn` is a scalar JAX function of the pytree `params`, or a Density, for which `params` is an
     optional unconstrained point and the interpreter and XLA are also compared with each other.
 
+    A Problem is checked on a few training examples, at `params` or its first parameters.
+
     In float64 each tensor gets 4 seeded entries and a random direction, at several steps, with
     tolerance 1e-5. `precision="float32"` is the classic quick check: 3 entries, step 1e-2,
     tolerance 5%. An error is measured against the RMS of the tensor's gradient, at least 1e-4.
     """
     given = {"precision": precision, "probes": probes, "tolerance": tolerance, "seed": seed}
     options = validated(Options, given | {"verbose": verbose}, "gradcheck")
+    if isinstance(fn, Problem):
+        fn, params = scalar_loss(Model(fn, seed), params)
     with apart_from_caller(options.precision):
         return check_targets({getattr(fn, "__name__", "function"): (fn, params)}, options)
 

@@ -12,7 +12,7 @@ from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture,
 from pullback.errors import InputError
 from pullback.runs.config_sources import flattened
 from pullback.runs.folder import RunFolder
-from pullback.runs.registry import ready_task
+from pullback.runs.registry import task_named
 from pullback.runs.report.curves import plot_curves
 
 
@@ -85,7 +85,7 @@ def run_part(name: str, run: RunFolder) -> Part:
             Note(f"this run's status is {manifest['status']}. {manifest.get('error') or ''}")
         )
     try:
-        task = ready_task(manifest["task"], str(run.path))
+        task = task_named(manifest["task"], str(run.path))
         blocks += task.load(run).illustrated()
         blocks += task.report_blocks(run)
     except InputError as error:

@@ -14,7 +14,7 @@ from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 if TYPE_CHECKING:
     from pullback.display.blocks import Block
     from pullback.display.result import Result
-    from pullback.measure.throughput import Workloads
+    from pullback.measure.trial import Trial
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.cnn.trained import TrainedClassifier
 
@@ -38,10 +38,10 @@ def report_blocks(folder: RunFolder) -> list[Block]:
     return load(folder).evaluate().illustrated()
 
 
-def workloads(config: Config, folder: RunFolder | None) -> Workloads:
-    from pullback.runs.tasks.cnn.bench import classifier_workloads
+def trial(config: Config, folder: RunFolder | None) -> Trial:
+    from pullback.runs.tasks.cnn.bench import classifier_trial
 
-    return classifier_workloads(config, folder)
+    return classifier_trial(config, folder)
 
 
 def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
@@ -60,6 +60,12 @@ def predict(folder: RunFolder, inputs: Sequence[str], top: int, invert: bool) ->
     return load(folder).predict(inputs, top, invert)
 
 
+def with_arrays(config: Config, data: Any) -> Config:
+    from pullback.data.images.arrays import stored
+
+    return config.model_copy(update={"data": config.data.model_copy(update={"path": stored(data)})})
+
+
 TASK = Task(
     Config,
     run,
@@ -71,7 +77,8 @@ TASK = Task(
     cache_xla=True,
     writes=lambda: processes.rank() == 0,
     report_blocks=report_blocks,
-    workloads=workloads,
+    trial=trial,
     evaluate=evaluate,
     predict=predict,
+    with_arrays=with_arrays,
 )

@@ -1,5 +1,6 @@
 """From a config to a classifier that fits its data, and to the devices that train it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
@@ -12,6 +13,7 @@ from pullback.models.cnn import architecture
 from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.config import Config, DataConfig
 from pullback.train import devices
+from pullback.train.problem import Params, Problem
 from pullback.train.settings import TrainSettings
 from pullback.vision.classifier import Classifier, spelled_out
 
@@ -43,6 +45,21 @@ def connect(config: Config) -> Mesh:
 
 def uses_fast_path(config: Config, mesh: Mesh) -> bool:
     return config.model.fast and devices.backend(mesh).cpu_kernels
+
+
+def problem(
+    config: Config, classifier: Classifier, mesh: Mesh, weights: Callable[[], Params], data: Any
+) -> Problem:
+    """`data` has "image" and "label"."""
+    return Problem(
+        lambda key: weights(),
+        classifier.loss(uses_fast_path(config, mesh)),
+        data,
+        key_per_example=True,
+        frozen=classifier.net.frozen(config.train.finetune),
+        muon_excluded=(architecture.HEAD,),
+        unit="images",
+    )
 
 
 def read_data(config: Config) -> Splits:
@@ -92,7 +109,7 @@ def idle_keys(data: DataConfig, images: Images) -> list[str]:
     causes = {}
     if images.source.in_memory:
         given = [key for key in ("resize", "crop", "skip_bad") if getattr(data, key)]
-        causes = dict.fromkeys(given, "it is for image files, and these are IDX images")
+        causes = dict.fromkeys(given, "it is for image files, and these are arrays or IDX images")
     elif data.crop not in (None, 1) and images.framing.resize != "crop":
         causes["crop"] = f'data.resize is "{images.framing.resize}"'
     if data.offset and not images.has_room():

@@ -1,7 +1,7 @@
 """A trained classifier: what `pb.run` and `pb.load` give for the `cnn` task."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,47 +9,40 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
 from pullback.data.images.dataset import Images, Labelled, Splits, read_splits
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.progress import progress
-from pullback.display.result import Result
 from pullback.errors import InputError, nearest
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
-from pullback.train import checkpoint
+from pullback.runs.tasks.network import TrainedNetwork
 from pullback.train.batches import Share, evaluation_order, load_ahead
+from pullback.train.datasets import Dataset
 from pullback.train.devices import default_backend
-from pullback.train.problem import Dataset
 from pullback.vision.classifier import Classifier
 from pullback.vision.evaluation import Evaluation
-from pullback.vision.prediction import Inputs, Prediction, input_files
+from pullback.vision.prediction import Prediction, open_inputs
 
 _PREFETCH = 2
 _MOST_EPOCHS_SHOWN = 20
 
-PathLike = str | os.PathLike[str]
+PathLike = str | os.PathLike
 
 
-class TrainedClassifier(Result):
-    """The latest checkpoint of a run. Its weights are read when they are first needed."""
+class TrainedClassifier(TrainedNetwork):
+    """A checkpoint of a run. Its weights are read when they are first needed."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._saved = checkpoint.latest(folder.path)
+        super().__init__(folder)
         self._classifier = Classifier.stored_in(self._saved)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The class names, in the order of the logits."""
         return self._classifier.classes
-
-    def weights(self) -> dict[str, np.ndarray]:
-        """Tensors by name. Kernels are (height, width, in, out), and dense weights (in, out)."""
-        return self._saved.weights()
 
     def logits(self, pixels: Any) -> np.ndarray:
         """(n, classes) from images at the input size, (n, side, side, channels), valued 0-255."""
@@ -61,21 +54,18 @@ class TrainedClassifier(Result):
             )
         return self._logits(_Pixels(pixels))
 
-    def predict(
-        self, inputs: PathLike | Iterable[PathLike], top: int = 5, invert: bool = False
-    ) -> Prediction:
-        """The likeliest classes of image files, or of those in folders.
+    def predict(self, inputs: Any, top: int = 5, invert: bool = False) -> Prediction:
+        """The likeliest classes of image files, of those in folders, or of an array of images.
 
         `invert` swaps dark and light, for ink on paper when training had light on black.
         """
         if top < 1:
             raise InputError(f"top must be 1 or more, not {top}")
-        files = input_files(inputs)
-        data = Inputs(files, self._classifier.framing, invert)
+        data = open_inputs(inputs, self._classifier.framing, invert)
         return Prediction(data, self._logits(data), self._classifier, top)
 
-    def evaluate(self, data: PathLike | None = None, split: str | None = None) -> Evaluation:
-        """Score the run's own images, or those in `data`.
+    def evaluate(self, data: Any = None, split: str | None = None) -> Evaluation:
+        """Score the run's own images, or `data`: a folder, or `(images, labels)` as arrays.
 
         The split is `split`, or else the first there is of test, validation and train.
         """
@@ -94,23 +84,13 @@ class TrainedClassifier(Result):
         images = Images(part, self._classifier.framing)
         return Evaluation(name, images, self._logits(images), self.classes, notes)
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row per evaluation, which is one per epoch unless `train.eval_every` is set."""
-        metrics = self._folder.metrics()
-        if "seconds" not in metrics:
-            return pd.DataFrame()
-        return metrics[metrics["seconds"].notna()].dropna(axis=1, how="all").reset_index(drop=True)
-
     def to_dict(self) -> dict[str, Any]:
         at = self._saved.position
         return {
             "parameters": self._classifier.net.parameters,
             "classes": self.classes,
             "epochs": at["epoch"],
-            "steps": at["step"],
-            **at["metrics"],
-            "seconds": at["seconds"],
-            **{f"{phase}_seconds": seconds for phase, seconds in at["phases"].items()},
+            **self._progress(),
         }
 
     def blocks(self) -> list[Block]:
@@ -154,7 +134,7 @@ class TrainedClassifier(Result):
                 bar.update(index * size + batch.count)
         return np.concatenate(parts)
 
-    def _splits(self, path: PathLike | None) -> tuple[Splits, list[str]]:
+    def _splits(self, path: Any) -> tuple[Splits, list[str]]:
         data = self._config.data
         if path is None:
             if data.path is not None and not data.path.exists():
@@ -164,9 +144,10 @@ class TrainedClassifier(Result):
                 raise InputError("this run only imported a network: name images with --data")
             changed = splits.digest != self._folder.manifest().get("data_hash")
             return splits, ["The data has changed since training."] if changed else []
-        splits = read_splits(Path(path).expanduser(), data.skip_bad)
+        source = Path(path).expanduser() if isinstance(path, PathLike) else path
+        splits = read_splits(source, data.skip_bad)
         if splits.content and data.classes:
-            splits = read_splits(Path(path).expanduser(), names=data.classes)
+            splits = read_splits(source, names=data.classes)
         if splits.digest == self._folder.manifest().get("data_hash"):  # the same data, moved
             splits = splits.with_validation(data.validation, self._config.seed)
         return splits, []

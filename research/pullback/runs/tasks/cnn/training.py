@@ -1,21 +1,22 @@
 """Hands a classifier and its images to the trainer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pullback.data.images.dataset import Images, Splits
 from pullback.display.progress import notify
 from pullback.display.result import Result, Summary
 from pullback.errors import InputError
 from pullback.models.cnn import network
-from pullback.models.cnn.architecture import HEAD
 from pullback.native.cores import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
 from pullback.runs.tasks.cnn.trained import TrainedClassifier
+from pullback.runs.tasks.network import train_network
 from pullback.train import checkpoint
-from pullback.train.loop import train
-from pullback.train.problem import Params, Problem
+from pullback.train.model import Model
+from pullback.train.problem import Params
 from pullback.vision.classifier import Classifier
 from pullback.vision.weights import open_start
 
@@ -28,8 +29,9 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
     folder.record_data(digest=splits.digest)
     if resume and checkpoint.saved_steps(folder.path):
         # The trainer takes the weights from the checkpoint, so `model.weights` may be gone by now.
-        classifier = Classifier.stored_in(checkpoint.latest(folder.path))
-        init: Callable[[], Params] = dict
+        saved = checkpoint.latest(folder.path)
+        classifier = Classifier.stored_in(saved)
+        init: Callable[[], Params] = saved.weights
     else:
         classifier, init = starting_point(config, splits)
 
@@ -51,24 +53,17 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         for note in setup.idle_keys(config.data, data):
             notify(note)
     quick = data.source.in_memory and classifier.framing.side <= 64
-    problem = Problem(
-        init,
-        classifier.loss(setup.uses_fast_path(config, mesh)),
-        data,
-        held_out={
-            name: Images(parts[name], classifier.framing)
-            for name in ("validation", "test")
-            if name in parts
-        },
-        frozen=classifier.net.frozen(config.train.finetune),
-        muon_excluded=(HEAD,),
+    held_out = {name: Images(part, classifier.framing) for name, part in parts.items()}
+    problem = replace(
+        setup.problem(config, classifier, mesh, init, data),
+        validation=held_out.get("validation"),
+        test=held_out.get("test"),
         prefetch=0 if quick else max(2, min(usable_cores(), _MOST_DECODERS)),
         metadata=classifier.metadata(),
-        unit="images",
         derived=("confusion-*.png", "mistakes-*.png"),
         digest=splits.digest,
     )
-    at = train(problem, settings, mesh, folder, seed=config.seed, resume=resume)
+    at = train_network(Model(problem, config.seed), settings, mesh, folder, config.seed, resume)
     if not folder.writable:
         return Summary("Image classifier", {"steps": at.step, **at.metrics})
     return TrainedClassifier(folder)

@@ -11,7 +11,7 @@ from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 
 if TYPE_CHECKING:
     from pullback.display.result import Result
-    from pullback.measure.throughput import Workloads
+    from pullback.measure.trial import Trial
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.transformer.trained import TrainedTransformer
 
@@ -28,10 +28,10 @@ def load(folder: RunFolder) -> TrainedTransformer:
     return TrainedTransformer(folder)
 
 
-def workloads(config: Config, folder: RunFolder | None) -> Workloads:
-    from pullback.runs.tasks.transformer.instruments import transformer_workloads
+def trial(config: Config, folder: RunFolder | None) -> Trial:
+    from pullback.runs.tasks.transformer.instruments import transformer_trial
 
-    return transformer_workloads(config, folder)
+    return transformer_trial(config, folder)
 
 
 def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
@@ -50,6 +50,6 @@ TASK = Task(
     alternatives=(LENGTH_KEYS,),
     cache_xla=True,
     writes=lambda: processes.rank() == 0,
-    workloads=workloads,
+    trial=trial,
     evaluate=lambda folder, data, split, out: load(folder).evaluate(data, split),
 )

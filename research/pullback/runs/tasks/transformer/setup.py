@@ -1,7 +1,7 @@
 """From a config to a decoder's loss and to the devices that train it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,10 +14,8 @@ from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
 from pullback.train import devices
-from pullback.train.problem import Loss, Params
+from pullback.train.problem import Loss, Params, Problem
 from pullback.train.settings import TrainSettings
-
-MUON_EXCLUDED = ("embedding", "output")
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 30_000_000
@@ -58,6 +56,21 @@ def connect(config: Config, shape: Shape, window: int) -> Mesh:
         "Lower train.batch_size (train.accumulate makes up for it), model.block_size or the model",
     )
     return mesh
+
+
+def problem(
+    config: Config, shape: Shape, mesh: Mesh, weights: Callable[[], Params], data: Any, window: int
+) -> Problem:
+    """`data` has "tokens", with one more in a row than `window`."""
+    return Problem(
+        lambda key: weights(),
+        loss(shape, config.model.fast, native_parts(mesh, config.train)),
+        data,
+        key_per_example=True,
+        muon_excluded=("embedding", "output"),
+        unit="windows",
+        tokens_per_example=window,
+    )
 
 
 def native_parts(mesh: Mesh, train: TrainSettings) -> fast.Native:

@@ -10,24 +10,20 @@ import pandas as pd
 
 from pullback.data.text.corpus import read_corpus
 from pullback.display.blocks import Block, Code, Fields, Heading, Picture
-from pullback.display.result import Result, Summary
+from pullback.display.result import Summary
 from pullback.errors import InputError
 from pullback.language.evaluation import evaluate
 from pullback.language.model import LanguageModel
 from pullback.language.sources import from_checkpoint
 from pullback.runs.config import load_config
-from pullback.runs.folder import RunFolder
+from pullback.runs.tasks.network import TrainedNetwork
 from pullback.runs.tasks.transformer.config import SampleConfig
-from pullback.train import checkpoint
 
 _SAMPLE = "sample.txt"
 
 
-class TrainedTransformer(Result):
-    """The run's last checkpoint. `model` is its `LanguageModel`."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._saved = folder, checkpoint.latest(folder.path)
+class TrainedTransformer(TrainedNetwork):
+    """A checkpoint of the run. `model` is its `LanguageModel`."""
 
     @cached_property
     def model(self) -> LanguageModel:
@@ -83,15 +79,12 @@ class TrainedTransformer(Result):
         return blocks
 
     def _figures(self) -> dict[str, Any]:
-        position = self._saved.position
-        return {
-            "parameters": self.model.shape.parameter_count,
-            "steps": position["step"],
-            **position["metrics"],
-            "seconds": position["seconds"],
-            **{f"{name}_seconds": value for name, value in position["phases"].items()},
-        }
+        return {"parameters": self.model.shape.parameter_count, **self._progress()}
 
     def _sample(self) -> str | None:
         path = self._folder / _SAMPLE
-        return path.read_bytes().decode(errors="replace") if path.exists() else None
+        return (
+            path.read_bytes().decode(errors="replace")
+            if path.exists() and not self._folder.best
+            else None
+        )

@@ -13,11 +13,12 @@ from pullback.language.model import LanguageModel
 from pullback.language.sources import from_checkpoint
 from pullback.models.transformer.shape import init
 from pullback.runs.folder import RunFolder
+from pullback.runs.tasks.network import train_network
 from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
 from pullback.runs.tasks.transformer.trained import TrainedTransformer
-from pullback.train import checkpoint, loop
-from pullback.train.problem import Problem
+from pullback.train import checkpoint
+from pullback.train.model import Model
 
 
 def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result:
@@ -49,19 +50,17 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
             f"{corpus.name}: {len(tokens):,} tokens. "
             f"{shape.parameter_count:,} parameters on {mesh.size} device(s)."
         )
-    problem = Problem(
-        model.read_weights,
-        setup.loss(shape, config.model.fast, setup.native_parts(mesh, config.train)),
-        training,
-        {"validation": validation} if validation else {},
-        muon_excluded=setup.MUON_EXCLUDED,
+    problem = dataclasses.replace(
+        setup.problem(config, shape, mesh, model.read_weights, training, window),
+        validation=validation,
         metadata=model.metadata(),
         files=model.files(),
         digest=corpus.digest,
-        unit="windows",
         derived=("sample.txt",),
     )
-    end = loop.train(problem, config.train, mesh, folder, seed=config.seed, resume=resume)
+    end = train_network(
+        Model(problem, config.seed), config.train, mesh, folder, config.seed, resume
+    )
     if not folder.writable:
         return Summary("Finished; process 0 wrote the run", {"steps": end.step, **end.metrics})
     result = TrainedTransformer(folder)

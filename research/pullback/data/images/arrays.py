@@ -1,0 +1,89 @@
+"""Labelled images as NumPy arrays, in memory or in an .npz file with Keras's names."""
+
+import hashlib
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pullback.atomic import replacing
+from pullback.cache import cache_dir
+from pullback.errors import InputError, cannot_write
+
+SPLITS = ("train", "validation", "test")
+
+Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+"""Bytes (n, height, width, channels) and n labels, by split."""
+
+
+def as_pixels(images: Any, name: str) -> np.ndarray:
+    """Bytes from whole numbers valued 0-255, or from floats valued 0-1 or 0-255."""
+    x = np.asarray(images)
+    if x.ndim not in (3, 4) or x.shape[3:] not in ((), (1,), (3,)) or not x.size:
+        raise InputError(
+            f"{name} must have shape (n, height, width) or (n, height, width, 1 or 3), "
+            f"not {x.shape}"
+        )
+    if x.dtype.kind not in "buif" or not 0 <= x.min() <= x.max() <= 255:
+        raise InputError(f"{name} must be pixels valued 0-1 or 0-255, and not standardised")
+    if x.dtype.kind in "bf":
+        x = np.rint(x * np.float32(255) if x.max() <= 1 else x)
+    return x.astype(np.uint8, copy=False).reshape(*x.shape[:3], -1)
+
+
+def checked(data: Any) -> Pairs:
+    """From `(images, labels)`, or a dict of such pairs by split."""
+    pairs = {}
+    for split, pair in (data if isinstance(data, Mapping) else {"train": data}).items():
+        if split not in SPLITS or not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(
+                f"data must be (images, labels), or a dict of such pairs for {', '.join(SPLITS)}"
+            )
+        pixels, labels = as_pixels(pair[0], f"the {split} images"), np.asarray(pair[1])
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.dtype.kind == "f" and (labels % 1 == 0).all():
+            labels = labels.astype(np.int64)
+        if labels.shape != pixels.shape[:1] or labels.dtype.kind not in "buiUO":
+            raise InputError(
+                f"the {split} labels must be {len(pixels):,} whole numbers or names, one for each "
+                f"image, not {labels.dtype} of shape {labels.shape}"
+            )
+        pairs[split] = pixels, labels.astype(str if labels.dtype.kind in "UO" else np.int64)
+    if not pairs:
+        raise InputError("the data has no images. An .npz file needs x_train and y_train")
+    return pairs
+
+
+def read(path: Path) -> Pairs:
+    try:
+        with np.load(path) as file:
+            found = {s: (file[f"x_{s}"], file[f"y_{s}"]) for s in SPLITS if f"x_{s}" in file}
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {path} as NumPy arrays: {error}") from None
+    return checked(found)
+
+
+def digest(pairs: Pairs) -> str:
+    total = hashlib.sha256()
+    for split in sorted(pairs):
+        for array in pairs[split]:
+            total.update(f"{split} {array.shape}".encode())
+            total.update(np.ascontiguousarray(array).data)
+    return total.hexdigest()
+
+
+def stored(data: Any) -> Path:
+    """An .npz file in the cache, so that a run on arrays can be resumed, scored and repeated."""
+    pairs = checked(data)
+    path = cache_dir("images") / f"{digest(pairs)[:16]}.npz"
+    named: dict[str, Any] = {
+        f"{k}_{s}": v for s in pairs for k, v in zip("xy", pairs[s], strict=True)
+    }
+    try:
+        with replacing(path) as partial, open(partial, "wb") as file:
+            np.savez(file, **named)
+    except OSError as error:
+        raise cannot_write(path, error, "PULLBACK_CACHE chooses another folder") from None
+    return path

@@ -1,0 +1,104 @@
+"""Arrays and map-style datasets, in the one form that the trainer reads."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from pullback.errors import InputError
+
+
+class Dataset(Protocol):
+    """Examples, loaded a batch at a time. The trainer chooses the order, pads and splits."""
+
+    def __len__(self) -> int: ...
+
+    def load(self, indices: np.ndarray, seed: int | None) -> Any:
+        """A pytree of arrays with a row per index. `seed` is the epoch's, and None in evaluation.
+
+        A row must depend only on its index and `seed`: exact resume relies on that.
+        """
+        ...
+
+
+def as_dataset(data: Any, name: str) -> Dataset:
+    """A dict, tuple, table or array holds arrays. Whatever else has a length holds examples."""
+    if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
+        return Arrays(data, name)
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return Examples(data, name)
+    if hasattr(data, "__len__") and hasattr(data, "load"):
+        return data
+    raise InputError(
+        f"{name} must be arrays, or a dataset with __len__ and __getitem__, "
+        f"not a {type(data).__name__}"
+    )
+
+
+class Arrays:
+    """A pytree of arrays with a row for each example. A memory map stays on disk."""
+
+    def __init__(self, tree: Any, name: str) -> None:
+        if isinstance(tree, Mapping) or hasattr(tree, "columns"):
+            tree = {key: tree[key] for key in getattr(tree, "columns", tree)}
+        self.tree = _numeric(tree, name)
+        sizes = {_at(name, path): x.shape[:1] for path, x in jax.tree.leaves_with_path(self.tree)}
+        if len(set(sizes.values())) != 1 or () in sizes.values():
+            found = ", ".join(f"{at} has {n[0] if n else 'none'}" for at, n in sizes.items())
+            raise InputError(f"{name} needs arrays with one row for each example: {found}")
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self.tree)[0])
+
+    def load(self, indices: np.ndarray, seed: int | None) -> Any:
+        return jax.tree.map(lambda x: x[indices], self.tree)
+
+
+class Examples:
+    """A map-style dataset, as PyTorch's: `data[i]` is a pytree of one example's arrays."""
+
+    def __init__(self, data: Any, name: str) -> None:
+        self._data, self._name = data, name
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def load(self, indices: np.ndarray, seed: int | None) -> Any:
+        examples = [_numeric(self._data[i], f"{self._name}[{i}]") for i in indices.tolist()]
+        try:
+            return jax.tree.map(lambda *rows: np.stack(rows), *examples)
+        except ValueError as error:
+            raise InputError(
+                f"the examples of {self._name} differ in form, so pad them to one shape: {error}"
+            ) from None
+
+
+def digest(splits: Mapping[str, Dataset]) -> str:
+    """The SHA-256 of arrays. Of another dataset, which may augment at random, only the length."""
+    total = hashlib.sha256()
+    for name, data in splits.items():
+        total.update(f"{name} {len(data)}".encode())
+        for path, x in jax.tree.leaves_with_path(data.tree if isinstance(data, Arrays) else ()):
+            total.update(f"{_at(name, path)} {x.dtype} {x.shape}".encode())
+            for piece in np.array_split(x, 1 + (x.nbytes >> 26)):
+                total.update(piece.tobytes())
+    return total.hexdigest()
+
+
+def _numeric(tree: Any, name: str) -> Any:
+    def convert(path: Any, leaf: Any) -> np.ndarray:
+        try:
+            array = np.asarray(leaf)
+        except ValueError:
+            raise InputError(f"{_at(name, path)} has rows of different shapes") from None
+        if array.dtype.kind in "OSUMm":
+            raise InputError(f"{_at(name, path)} must hold numbers, not {array.dtype}")
+        return array
+
+    return jax.tree.map_with_path(convert, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def _at(name: str, path: Any) -> str:
+    return name + jax.tree_util.keystr(path)

@@ -1,0 +1,155 @@
+"""What one device computes in a step. Everything here is traced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from pullback.train.devices import AXIS
+from pullback.train.model import Model
+from pullback.train.optimizer import Optimizer
+from pullback.train.problem import Params
+
+_Sums = dict[str, jax.Array]
+
+
+class State(NamedTuple):
+    """What a step changes. `untrained` is the model's own state, such as batch statistics."""
+
+    trainable: Params
+    untrained: Params
+    optimizer: Any
+    key: jax.Array
+
+
+class Inputs(NamedTuple):
+    """What a step only reads. `controls` is one row: learning rate, real rows, stop requested."""
+
+    frozen: Params
+    batch: Any
+    controls: Any
+
+
+class Backward(NamedTuple):
+    """Summed over the devices. `result` is each metric's sum, then the requests to stop."""
+
+    gradient: Params
+    untrained: Params
+    result: jax.Array
+
+
+class Update:
+    """The parts of a step. Each result ends with the gradient's norm, or zero without one.
+
+    Attributes:
+        names: Of the metrics in a result by kind, "training" or "evaluation", once it is traced.
+    """
+
+    def __init__(self, model: Model, optimizer: Optimizer, parts: int, devices: int) -> None:
+        self._model, self._optimizer, self._parts, self._devices = model, optimizer, parts, devices
+        self.names: dict[str, list[str]] = {}
+
+    def whole_step(self, state: State, inputs: Inputs) -> tuple[State, jax.Array]:
+        return self.apply(state, inputs, self.backward(state, inputs))
+
+    def forward(self, state: State, inputs: Inputs) -> jax.Array:
+        def sums(untrained: Params, *part: Any) -> tuple[_Sums, Params]:
+            return self._sums(state.trainable | untrained, inputs, *part, state.key)
+
+        total, _ = self._accumulate(sums, state.untrained, inputs.batch)
+        return jnp.append(self._all_reduce(self._result(total, inputs, "training")), 0)
+
+    def evaluate(self, state: State, inputs: Inputs) -> jax.Array:
+        tensors, batch = state.trainable | state.untrained, inputs.batch
+        sums, _ = self._sums(tensors, inputs, batch, _row_numbers(batch), None)
+        return jnp.append(self._all_reduce(self._result(sums, inputs, "evaluation")), 0)
+
+    def backward(self, state: State, inputs: Inputs) -> Backward:
+        def mean_loss(trainable: Params, untrained: Params, *part: Any) -> tuple[jax.Array, Any]:
+            sums, after = self._sums(trainable | untrained, inputs, *part, state.key)
+            return sums["loss"] / inputs.controls[0, 1], (sums, after)
+
+        def gradient(*part: Any) -> tuple[Any, Params]:
+            found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
+            return (found, sums), after
+
+        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs.batch)
+        total, result = self._all_reduce((total, self._result(sums, inputs, "training")))
+        return Backward(total, jax.tree.map(self._agreed, untrained), result)
+
+    def apply(self, state: State, inputs: Inputs, found: Backward) -> tuple[State, jax.Array]:
+        def loss(backward: Backward) -> jax.Array:
+            return backward.result[self.names["training"].index("loss")] / inputs.controls[0, 1]
+
+        def elsewhere(trainable: Params) -> tuple[jax.Array, Params]:
+            there = self.backward(state._replace(trainable=trainable), inputs)
+            return loss(there), there.gradient
+
+        with jax.named_scope("optimizer"):
+            norm = optax.tree.norm(found.gradient).astype(jnp.float32)
+            trainable, optimizer_state = self._optimizer.step(
+                inputs.controls[0, 0],
+                state.optimizer,
+                state.trainable,
+                (loss(found), found.gradient),
+                elsewhere,
+            )
+        # The next key only has to differ: each example's key is a hash of it.
+        key = state.key + np.array([0, 1], np.uint32)
+        after = State(trainable, found.untrained, optimizer_state, key)
+        return after, jnp.append(found.result, norm)
+
+    def _sums(
+        self, tensors: Params, inputs: Inputs, batch: Any, rows: jax.Array, key: Any
+    ) -> tuple[_Sums, Params]:
+        if key is not None:
+            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        metrics, after = self._model.metrics(inputs.frozen | tensors, batch, rows, key)
+        real = rows < inputs.controls[0, 1]
+        sums = {k: jnp.where(real, v, 0).sum(dtype=jnp.float32) for k, v in metrics.items()}
+        return sums, after
+
+    def _accumulate(
+        self, function: Callable[..., tuple[Any, Params]], untrained: Params, batch: Any
+    ) -> tuple[Any, Params]:
+        """Sum `function(untrained, batch, rows)` over the micro-batches, passing the state on."""
+        whole = (batch, _row_numbers(batch))
+        if self._parts == 1:
+            return function(untrained, *whole)
+        stacked = jax.tree.map(lambda x: x.reshape(self._parts, -1, *x.shape[1:]), whole)
+        shapes, _ = jax.eval_shape(function, untrained, *jax.tree.map(lambda x: x[0], stacked))
+
+        def add(carry: Any, part: Any) -> tuple[Any, None]:
+            term, after = function(carry[1], *part)
+            return (jax.tree.map(jnp.add, carry[0], term), after), None
+
+        return jax.lax.scan(add, (jax.tree.map(jnp.zeros_like, shapes), untrained), stacked)[0]
+
+    def _result(self, sums: _Sums, inputs: Inputs, kind: str) -> jax.Array:
+        self.names[kind] = sorted(sums)
+        return jnp.stack([*(sums[name] for name in sorted(sums)), inputs.controls[0, 2]])
+
+    def _all_reduce(self, tree: Any) -> Any:
+        if self._devices == 1:
+            return tree
+        with jax.named_scope("all-reduce"):
+            flat, unflatten = ravel_pytree(tree)  # the devices meet once, not once per tensor
+            return unflatten(jax.lax.psum(flat, AXIS))
+
+    def _agreed(self, tensor: jax.Array) -> jax.Array:
+        """The devices' mean, or the first one's whole numbers."""
+        if self._devices == 1:
+            return tensor
+        if jnp.issubdtype(tensor.dtype, jnp.inexact):
+            return jax.lax.pmean(tensor, AXIS)
+        return jax.lax.all_gather(tensor, AXIS)[0]
+
+
+def _row_numbers(batch: Any) -> jax.Array:
+    """Where this device's rows lie in the whole batch."""
+    size = len(jax.tree.leaves(batch)[0])
+    return jax.lax.axis_index(AXIS) * size + jnp.arange(size, dtype=jnp.int32)
