@@ -62,7 +62,7 @@ def test_an_export_refuses_what_the_format_cannot_hold(tmp_path, capsys):
     with pytest.raises(pb.InputError, match=r"no place for the tensor layers\.0\.ffn\.bias"):
         model_of(Shape(**SIZES), **{"layers.0.ffn.bias": np.ones(8)}).export(tmp_path / "a")
     assert not list(tmp_path.iterdir())
-    model_of(Shape(**SIZES)).export(tmp_path / "plain")
+    model_of(Shape(**SIZES, dropout=0.1)).export(tmp_path / "plain")
     assert not capsys.readouterr().err
     model_of(Variant(**SIZES)).export(tmp_path / "a")
     assert "leaves out model.softcap" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pullback.models.transformer import fast, reference
+from pullback.models.transformer import decoding, fast, model, reference
 from pullback.models.transformer.attention import causal_attention
 from pullback.models.transformer.native import project, rotary_attention
 from pullback.models.transformer.shape import Shape, init
@@ -29,6 +29,7 @@ def value_and_gradient(path, shape):
     [
         ({"n_embd": 32, "n_kv_head": 1, "ffn_dim": 48, "vocab_size": 32}, 16),  # native projections
         ({"n_head": 6, "n_kv_head": 2, "tie_embeddings": False, "rope_base": 50}, 21),
+        ({"qk_norm": True, "mlp": "gelu", "n_kv_head": 1}, 5),
     ],
 )
 def test_the_fast_paths_equal_the_reference(keys, length):
@@ -43,6 +44,74 @@ def test_the_fast_paths_equal_the_reference(keys, length):
             np.testing.assert_allclose(
                 got_gradient[name], expected, atol=2e-5 * abs(expected).max()
             )
+
+
+def test_an_edit_to_the_block_reaches_every_path(monkeypatch):
+    def edited(ops, w, x, shape):
+        x += ops.embed(np.sin(np.arange(96.0).reshape(8, 12)), ops.positions)
+        return ops.apply(lambda a, b: a[..., ::-1] * b.max(-1, keepdims=True), x, x)
+
+    shape, (tokens, targets) = Shape(**SMALL, qk_norm=True), np.arange(24).reshape(2, 2, 6) % 19
+
+    def losses(path):
+        return jax.jit(lambda params: path(params, tokens, targets, shape))(init(shape, 0))
+
+    before = losses(reference.token_losses)
+    monkeypatch.setattr(model, "feed_forward", edited)
+    after = losses(reference.token_losses)
+    assert abs(after - before).min() > 1e-3
+    for path in (PATHS["native"], decoding.token_losses):
+        np.testing.assert_allclose(losses(path), after, atol=1e-4)
+
+
+def test_dropout_keeps_the_mean_and_is_the_same_on_each_path_and_split():
+    shape, keys = Shape(**SMALL), jax.random.split(jax.random.key(0), 4)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def dropped(kind, keys):
+        ops = kind(shape, tokens := np.zeros((len(keys), 50), int), keys)
+        x = ops.embed(np.ones((1, 12), "f"), tokens)
+        return [ops.dropout(x, 0.25) for _ in range(2)]
+
+    first, second = map(np.asarray, dropped(reference.Reference, keys))
+    assert set(np.unique(first)) == {0, np.float32(4 / 3)} and (first != second).any()
+    assert first.mean() == pytest.approx(1, abs=0.04)
+    np.testing.assert_array_equal(dropped(fast.Fast, keys[2:])[1].T, second[2:].reshape(-1, 12))
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("mlp", ["gelu", "relu2"])
+def test_the_variants_equal_pytorch(mlp):
+    import torch
+    from torch.nn import functional
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    shape, rng = Shape(**SMALL, qk_norm=True, mlp=mlp), np.random.default_rng(0)
+    params = {k: v * rng.uniform(0.5, 1.5, v.shape).astype("f") for k, v in init(shape, 0).items()}
+    w = {name.removeprefix("layers.0."): torch.tensor(value) for name, value in params.items()}
+    sizes = {"vocab_size": 19, "hidden_size": 12, "head_dim": 6, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    qwen = Qwen3ForCausalLM(Qwen3Config(**sizes, **heads, rms_norm_eps=1e-5))
+    layer = qwen.model.layers[0]
+    own = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "out"}
+    own |= {"q_norm": "query_norm", "k_norm": "key_norm"}
+    layer.self_attn.load_state_dict(
+        {f"{k}.weight": w[f"attention.{v}"].t() for k, v in own.items()}
+    )
+    layer.input_layernorm.weight.data = w["attention.norm"]
+    layer.post_attention_layernorm.weight.data, qwen.model.norm.weight.data = (
+        w["ffn.norm"],
+        w["norm"],
+    )
+    qwen.model.embed_tokens.weight.data = qwen.lm_head.weight.data = w["embedding"]
+    act = {
+        "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+        "relu2": lambda x: x.relu() ** 2,
+    }
+    layer.mlp.forward = lambda x: act[mlp](x @ w["ffn.up"]) @ w["ffn.down"]
+    tokens = rng.integers(19, size=(2, 7))
+    expected = qwen(torch.tensor(tokens)).logits.detach()
+    np.testing.assert_allclose(fast.logits(params, tokens, shape), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("path", PATHS)

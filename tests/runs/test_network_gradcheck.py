@@ -15,7 +15,7 @@ from pullback import models
 from pullback.measure.gradcheck import check
 from pullback.measure.gradcheck.probes import probe_objective
 from pullback.models.kernels.tracing import Kernel, first_alike
-from pullback.models.transformer import decoding, reference
+from pullback.models.transformer import decoding, fast
 from pullback.native import ffi
 from pullback.runs.config import load_config
 from pullback.runs.registry import task_named
@@ -185,10 +185,10 @@ def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("module", "differing"), [(reference, {"fast", "decoding"}), (decoding, {"decoding"})]
+    ("path", "differing"), [(fast.Fast, {"fast", "decoding"}), (decoding._Step, {"decoding"})]
 )
-def test_an_edit_to_one_path_fails_the_check(module, differing, monkeypatch, cli):
-    monkeypatch.setattr(module, "feed_forward", lambda w, x: x @ w["ffn.up"] @ w["ffn.down"])
+def test_an_edit_to_one_path_fails_the_check(path, differing, monkeypatch, cli):
+    monkeypatch.setattr(path, "swiglu", lambda self, gate, up: gate * up)
     arguments = (f"{key}={value}" for key, value in TINY.items())
     done = cli("gradcheck", "transformer", *arguments, "--probes", 1, "--json")
     report = json.loads(done.stdout)

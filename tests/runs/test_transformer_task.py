@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -131,6 +130,18 @@ def test_an_existing_run_is_not_overwritten(trained, cli):
     assert done.exit_code == 2 and checkpoint.latest(trained).step == 120
 
 
+def test_a_variant_trains_with_dropout_and_scores_and_generates_without(tmp_path, cli):
+    (tmp_path / "text.txt").write_text(SENTENCE * 20)
+    keys = TINY | {"model.qk_norm": True, "model.mlp": "relu2", "model.dropout": 0.5}
+    keys |= {"data.path": tmp_path / "text.txt", "train.steps": 60}
+    run = pb.run("transformer", keys, out=tmp_path / "run")
+    assert run.metrics["loss"].dropna().iloc[-1] > 1.2 * run.results["validation_loss"]
+    ids = [*b"the <b>", *run.best.model.generate_ids("the <b>", tokens=4, temperature=0)]
+    assert ids[7:] == run.model.logits(ids[:-1])[6:].argmax(1).tolist()
+    done = cli("export", run.path, tmp_path / "llama", "--best")
+    assert done.exit_code == 2 and "no key for model.qk_norm" in done.stderr
+
+
 def test_divergence_exits_with_one_and_names_the_step(tmp_path, cli):
     done = cli("run", "transformer", *ARGUMENTS, "train.lr=1e30", "--out", tmp_path / "run")
     assert done.exit_code == 1 and "diverged" in done.stderr and "at step" in done.stderr
@@ -147,7 +158,7 @@ def test_the_benchmark_of_a_run_clamps_its_window(trained, cli, monkeypatch):
 
 
 def test_a_run_on_the_reference_path_evaluates_and_generates_on_it(tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(reference, "feed_forward", lambda w, x: 30 * x @ w["ffn.up"])
+    monkeypatch.setattr(reference.Reference, "swiglu", lambda self, gate, up: 30 * up)
     (tmp_path / "text.txt").write_text(SENTENCE * 20)
     # No other test compiles this shape, so the edit stays out of their programs.
     keys = TINY | {"model.fast": False, "model.rope_base": 77, "data.path": tmp_path / "text.txt"}
@@ -157,9 +168,7 @@ def test_a_run_on_the_reference_path_evaluates_and_generates_on_it(tmp_path, mon
         ids.append(int(run.model.logits(ids[-16:], fast=False)[-1].argmax()))
     model = pb.language_model(run.path)
     assert list(model.generate_ids(ids[:-4], tokens=4, temperature=0)) == ids[-4:]
-    assert (
-        list(replace(model, fast=True).generate_ids(ids[:-4], tokens=4, temperature=0)) != ids[-4:]
-    )
+    assert not np.allclose(model.logits(ids[:16], fast=True), model.logits(ids[:16]), atol=0.1)
 
     (tmp_path / "new.txt").write_bytes(window := SENTENCE.encode()[:17])
     expected = -log_softmax(model.logits(list(window[:16])), 1)[range(16), list(window[1:])].mean()

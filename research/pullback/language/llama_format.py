@@ -36,6 +36,7 @@ _OPTIONAL_KEYS = {  # with the defaults of transformers' LlamaConfig
     "tie_embeddings": ("tie_word_embeddings", False),
     "init_std": ("initializer_range", 0.02),
 }
+_LLAMA_BY_DEFAULT = ("qk_norm", "mlp")
 _ONLY_VALUES = {  # options that would change the arithmetic; each may also be absent or null
     "hidden_act": "silu",
     "attention_bias": False,
@@ -146,11 +147,12 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
 def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:
     """Refuse a variant of the decoder that would load elsewhere as a plain Llama."""
     for key, field in type(shape).model_fields.items():
-        if key not in _REQUIRED_KEYS | _OPTIONAL_KEYS:
+        if key not in {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, "dropout"}:  # which only training uses
             setting = f"model.{key} = {getattr(shape, key)!r}"
             if getattr(shape, key) != field.get_default(call_default_factory=True):
                 raise InputError(f"cannot export: Llama's format has no key for {setting}")
-            notify(f"The export leaves out {setting}: Llama's format has no key for it.")
+            if key not in _LLAMA_BY_DEFAULT:
+                notify(f"The export leaves out {setting}: Llama's format has no key for it.")
     for name in params:
         if re.sub(r"^layers\.\d+\.", "", name) not in _TENSORS:
             raise InputError(f"cannot export: Llama's format has no place for the tensor {name}")

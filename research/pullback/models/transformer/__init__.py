@@ -1,5 +1,8 @@
-"""A Llama-style decoder in pure functions: a plain reference path, a fast one, and cached decoding.
+"""A Llama-style decoder in pure functions.
 
-Axis suffixes: B batch, T query position, S key position, D width, F feed-forward width, V
-vocabulary, K key-value heads, G query heads to each of those, H head size.
+`model.py` is the model, written once over `operations.py`. `reference.py`, `fast.py` and
+`decoding.py` implement those operations.
+
+Axis suffixes: B batch, T query position, S key position, N all B x T tokens, D width, F
+feed-forward width, V vocabulary, K key-value heads, G query heads to each of those, H head size.
 """

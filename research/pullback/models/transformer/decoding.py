@@ -3,62 +3,80 @@
 import jax
 import jax.numpy as jnp
 
-from pullback.models.transformer import fast
-from pullback.models.transformer.reference import (
-    Params,
-    feed_forward,
-    layer,
-    output_matrix,
-    rms_norm,
-    rotary_tables,
-    rotate,
-)
+from pullback.models.transformer import model
+from pullback.models.transformer.fast import Fast
+from pullback.models.transformer.model import Params
+from pullback.models.transformer.operations import rotary_tables
+from pullback.models.transformer.reference import Reference, rotate
 from pullback.models.transformer.shape import Shape
 
 _STEPS = 4
 
 Cache = list[tuple[jax.Array, jax.Array]]
-"""Each layer's keys and values, (K, capacity, H). Entries past the position are never read."""
+"""Each attention's keys and values, (K, capacity, H). Entries past the position are never read."""
 
 
 def prefill(
     params: Params, tokens_T: jax.Array, length: jax.Array, shape: Shape, capacity: int
 ) -> tuple[jax.Array, Cache]:
     """The logits (V) after the first `length` of `tokens_T`, whose rest is padding, and a cache."""
-    x_DT, seen = fast.hidden(params, tokens_T[None], shape)
-    cos, sin = rotary_tables(len(tokens_T), shape, x_DT.dtype)
-    room = ((0, 0), (0, capacity - len(tokens_T)), (0, 0))
-    cache = []
-    for both_KHBS in seen:
-        keys_KSH, values_KSH = (x[:, :, 0].swapaxes(1, 2) for x in both_KHBS)
-        cache.append((jnp.pad(rotate(keys_KSH, cos, sin), room), jnp.pad(values_KSH, room)))
-    return x_DT[:, length - 1] @ output_matrix(params), cache
+    ops = _Prefill(shape, tokens_T[None], length, capacity)
+    return model.logits(ops, params, tokens_T[None], shape)[:, 0], ops.cache
 
 
 def step(
     params: Params, cache: Cache, token: jax.Array, position: jax.Array, shape: Shape
 ) -> tuple[jax.Array, Cache]:
     """The logits (V) after `token` at `position`, and the cache with it added."""
-    x_D = jnp.asarray(params["embedding"])[token]
-    capacity, size = cache[0][0].shape[1:]
-    cos, sin = (jnp.asarray(t)[position] for t in rotary_tables(capacity, shape, x_D.dtype))
-    visible_S = jnp.arange(capacity) <= position
-    updated = []
-    for index, (keys_KSH, values_KSH) in enumerate(cache):
-        weights = layer(params, index)
-        h_D = rms_norm(x_D, weights["attention.norm"], shape)
-        query_KGH, key_K1H, value_K1H = (
-            (h_D @ weights[f"attention.{name}"]).reshape(shape.kv_heads, -1, size)
-            for name in ("query", "key", "value")
+    token_BT = jnp.reshape(token, (1, 1))
+    ops = _Step(shape, token_BT, position, cache)
+    return model.logits(ops, params, token_BT, shape)[0, 0], ops.cache
+
+
+class _Prefill(Fast):
+    """The fast operations on one sequence, keeping what each attention saw."""
+
+    def __init__(self, shape: Shape, tokens: jax.Array, length: jax.Array, capacity: int) -> None:
+        super().__init__(shape, tokens)
+        self._length, self._capacity = length, capacity
+        self.cache: Cache = []
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        size = key.shape[-1]
+        keys_KSH = rotate(key.swapaxes(1, 2), *rotary_tables(size, self.shape, key.dtype))
+        room = ((0, 0), (0, self._capacity - size), (0, 0))
+        self.cache.append((jnp.pad(keys_KSH, room), jnp.pad(value.swapaxes(1, 2), room)))
+        return super().attend(query, key, value)
+
+    def wanted(self, x: jax.Array) -> jax.Array:
+        return x[:, self._length - 1, None]
+
+
+class _Step(Reference):
+    """The plain operations on one token, which attends to the `earlier` ones."""
+
+    def __init__(self, shape: Shape, token: jax.Array, position: jax.Array, earlier: Cache) -> None:
+        super().__init__(shape, token)
+        self.positions, self._earlier = jnp.reshape(position, (1, 1)), earlier
+        self.cache: Cache = []
+
+    def project(self, x: jax.Array, *matrices: jax.Array) -> tuple[jax.Array, ...]:
+        # XLA has a faster product for a vector.
+        return tuple((x[0, 0] @ matrix)[None, None] for matrix in matrices)
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        (keys_KSH, values_KSH), position = self._earlier[len(self.cache)], self.positions[0, 0]
+        heads, capacity, size = keys_KSH.shape
+        cos, sin = (
+            jnp.asarray(t)[position] for t in rotary_tables(capacity, self.shape, key.dtype)
         )
+        query_KGH, key_K1H, value_K1H = (x.reshape(heads, -1, size) for x in (query, key, value))
         keys_KSH = _store(keys_KSH, rotate(key_K1H, cos, sin), position)
         values_KSH = _store(values_KSH, value_K1H, position)
-        updated.append((keys_KSH, values_KSH))
+        self.cache.append((keys_KSH, values_KSH))
         scores_KGS = jnp.einsum("kgh,ksh->kgs", rotate(query_KGH, cos, sin), keys_KSH) / size**0.5
-        mixed_KGH = jax.nn.softmax(jnp.where(visible_S, scores_KGS, -jnp.inf)) @ values_KSH
-        x_D += mixed_KGH.reshape(-1) @ weights["attention.out"]
-        x_D += feed_forward(weights, rms_norm(x_D, weights["ffn.norm"], shape))
-    return rms_norm(x_D, params["norm"], shape) @ output_matrix(params), updated
+        scores_KGS = jnp.where(jnp.arange(capacity) <= position, scores_KGS, -jnp.inf)
+        return (jax.nn.softmax(scores_KGS) @ values_KSH).reshape(1, 1, -1)
 
 
 def token_losses(
@@ -81,8 +99,8 @@ def token_losses(
         _, rest_TV = jax.lax.scan(advance, cache, (tokens_T[prompt:], jnp.arange(prompt, length)))
         return jnp.concatenate([first_TV, rest_TV])
 
-    log_p_BTV = jax.nn.log_softmax(jax.vmap(logits)(jnp.asarray(tokens_BT)))
-    return -jnp.take_along_axis(log_p_BTV, targets_BT[..., None], axis=-1)[..., 0]
+    logits_BTV = jax.vmap(logits)(jnp.asarray(tokens_BT))
+    return Reference(shape, tokens_BT).cross_entropy(logits_BTV, targets_BT)
 
 
 def _store(cache_KSH: jax.Array, new_K1H: jax.Array, position: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The decoder arranged for XLA on a CPU. It equals the reference in value and gradient.
+"""The operations arranged for XLA on a CPU. They equal the reference in value and gradient.
 
 Activations are (features, N) with the N = B x T tokens last. In that layout no activation is
 transposed for a weight's gradient, norms reduce across rows, and heads and the halves of a rotation
@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pullback.models.transformer import model
 from pullback.models.transformer.attention import causal_attention
-from pullback.models.transformer.reference import Params, layer, output_matrix, rotary_tables
+from pullback.models.transformer.model import Params
+from pullback.models.transformer.operations import Operations, rotary_tables
 from pullback.models.transformer.shape import Shape
 
 
@@ -30,57 +32,71 @@ _XLA = Native()
 
 def logits(params: Params, tokens_BT: jax.Array, shape: Shape, native: Native = _XLA) -> jax.Array:
     """Scores (B, T, V) for the token after each position, in the precision of `params`."""
-    return _logits(params, tokens_BT, shape, native).T.reshape(*tokens_BT.shape, -1)
+    ops = Fast(shape, tokens_BT, native=native)
+    return model.logits(ops, params, tokens_BT, shape).T.reshape(*tokens_BT.shape, -1)
 
 
 def token_losses(
     params: Params, tokens_BT: jax.Array, targets_BT: jax.Array, shape: Shape, native: Native = _XLA
 ) -> jax.Array:
     """The cross-entropy (B, T) of each target, in nats."""
-    losses_N = _cross_entropy(_logits(params, tokens_BT, shape, native), targets_BT.reshape(-1))
-    return losses_N.reshape(targets_BT.shape)
+    ops = Fast(shape, tokens_BT, native=native)
+    return model.token_losses(ops, params, tokens_BT, targets_BT, shape)
 
 
-def hidden(
-    params: Params, tokens_BT: jax.Array, shape: Shape, native: Native = _XLA
-) -> tuple[jax.Array, list[tuple[jax.Array, jax.Array]]]:
-    """The normalised last layer (D, N), and each layer's unrotated keys and values (K, H, B, S)."""
-    x_DN = jnp.asarray(params["embedding"])[tokens_BT.reshape(-1)].T
-    tables = rotary_tables(tokens_BT.shape[1], shape, x_DN.dtype)
-    project = functools.partial(_projections, native)
-    attend: Callable[..., jax.Array] = _rotary_attention
-    if native.attention:
-        from pullback.models.transformer.native import rotary_attention as attend
+class Fast(Operations):
+    """Activations are (features, N), and heads (heads, H, N)."""
 
-    seen = []
-    for index in range(shape.n_layer):
-        weights = layer(params, index)
-        h_DN = _rms_norm(x_DN, weights["attention.norm"], shape.norm_eps)
-        matrices = (weights[f"attention.{name}"] for name in ("query", "key", "value"))
-        query, key, value = (
-            y.reshape(-1, shape.head_size, *tokens_BT.shape) for y in project(h_DN, *matrices)
+    def __init__(
+        self, shape: Shape, tokens: jax.Array, keys: jax.Array | None = None, native: Native = _XLA
+    ) -> None:
+        super().__init__(shape, tokens, keys)
+        self._native = native
+
+    def embed(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        return jnp.asarray(table)[ids.reshape(-1)].T
+
+    def norm(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+        if x.ndim > 2:
+            return jax.vmap(self.norm, (0, None))(x, gain)
+        return _rms_norm(x, gain, self.shape.norm_eps)
+
+    def project(self, x: jax.Array, *matrices: jax.Array) -> tuple[jax.Array, ...]:
+        if x.ndim > 2:
+            return jax.vmap(lambda head: self.project(head, *matrices))(x)
+        if self._native.projections:
+            from pullback.models.transformer.native import can_project, project
+
+            if can_project(x, *matrices):
+                return project(x, *matrices)
+        return tuple(_project(matrix, x) for matrix in matrices)
+
+    def split_heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(-1, self.shape.head_size, x.shape[-1])
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        attend: Callable[..., jax.Array] = _rotary_attention
+        if self._native.attention:
+            from pullback.models.transformer.native import rotary_attention as attend
+
+        tables = rotary_tables(self.positions.shape[1], self.shape, query.dtype)
+        return attend(*map(self._by_sequence, (query, key, value)), *tables).reshape(
+            -1, query.shape[-1]
         )
-        seen.append((key, value))
-        h_DN = attend(query, key, value, *tables).reshape(x_DN.shape)
-        x_DN += project(h_DN, weights["attention.out"])[0]
-        h_DN = _rms_norm(x_DN, weights["ffn.norm"], shape.norm_eps)
-        h_FN = _swiglu(*project(h_DN, weights["ffn.gate"], weights["ffn.up"]))
-        x_DN += project(h_FN, weights["ffn.down"])[0]
-    return _rms_norm(x_DN, params["norm"], shape.norm_eps), seen
 
+    def swiglu(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return _swiglu(gate, up)
 
-def _logits(params: Params, tokens_BT: jax.Array, shape: Shape, native: Native) -> jax.Array:
-    x_DN, _ = hidden(params, tokens_BT, shape, native)
-    return _projections(native, x_DN, output_matrix(params))[0]
+    def cross_entropy(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        return _cross_entropy(logits, targets.reshape(-1)).reshape(targets.shape)
 
+    def apply(self, function: Callable[..., jax.Array], *xs: jax.Array) -> jax.Array:
+        y = function(*(jnp.moveaxis(self._by_sequence(x), (-2, -1), (0, 1)) for x in xs))
+        return jnp.moveaxis(y.reshape(-1, *y.shape[2:]), 0, -1)
 
-def _projections(native: Native, x: jax.Array, *matrices: jax.Array) -> tuple[jax.Array, ...]:
-    if native.projections:
-        from pullback.models.transformer.native import can_project, project
-
-        if can_project(x, *matrices):
-            return project(x, *matrices)
-    return tuple(_project(matrix, x) for matrix in matrices)
+    def _by_sequence(self, x: jax.Array) -> jax.Array:
+        """N as (B, T)."""
+        return x.reshape(*x.shape[:-1], len(self.positions), -1)
 
 
 def _rotary_attention(

@@ -1,7 +1,7 @@
 """The decoder's settings and the tensors that follow from them, without importing JAX."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -23,6 +23,9 @@ class Shape(Section):
     norm_eps: float = Field(1e-5, gt=0)
     tie_embeddings: bool = True
     init_std: float = Field(0.02, gt=0)
+    qk_norm: bool = False
+    mlp: Literal["swiglu", "gelu", "relu2"] = "swiglu"
+    dropout: float = Field(0.0, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -49,7 +52,7 @@ class Shape(Section):
 
 
 def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Every parameter by name. A matrix is (inputs, outputs); a vector is a norm's gain."""
+    """Every parameter by name. A matrix is (inputs, outputs); a vector is a gain or a bias."""
     width, kv_width = shape.n_embd, shape.kv_heads * shape.head_size
     layer: dict[str, tuple[int, ...]] = {
         "attention.norm": (width,),
@@ -62,6 +65,10 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
         "ffn.up": (width, shape.ffn_dim),
         "ffn.down": (shape.ffn_dim, width),
     }
+    if shape.qk_norm:
+        layer["attention.query_norm"] = layer["attention.key_norm"] = (shape.head_size,)
+    if shape.mlp != "swiglu":
+        del layer["ffn.gate"]
     return {
         "embedding": (shape.vocab_size, width),
         **{f"layers.{i}.{k}": v for i in range(shape.n_layer) for k, v in layer.items()},
@@ -71,11 +78,13 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 
 def init(shape: Shape, seed: int) -> dict[str, np.ndarray]:
-    """Gains of one and normal matrices, smaller for those that add to the residual stream."""
+    """Biases of zero, gains of one, and normal matrices, smaller where they end a sublayer."""
     rng = np.random.default_rng(seed)
     params = {}
     for name, size in tensor_shapes(shape).items():
-        if len(size) == 1:
+        if name.endswith("bias"):
+            params[name] = np.zeros(size, np.float32)
+        elif len(size) == 1:
             params[name] = np.ones(size, np.float32)
         else:
             depth = 2 * shape.n_layer if name.endswith((".out", ".down")) else 1

@@ -11,6 +11,8 @@ from pullback.runs.task import RunConfig
 from pullback.settings import PathOrName, Section
 from pullback.train.settings import TrainSettings
 
+_FREE_KEYS = ("block_size", "dropout")  # of training, and not of saved weights
+
 
 class ModelConfig(Shape):
     """With `weights`, the architecture is theirs and `block_size` is only the training window."""
@@ -23,11 +25,11 @@ class ModelConfig(Shape):
 
     def chosen_keys(self) -> set[str]:
         """The architecture's keys that the user set, and that saved weights must agree with."""
-        return self.model_fields_set & Shape.model_fields.keys() - {"block_size", "init_std"}
+        return self.model_fields_set & Shape.model_fields.keys() - {"init_std", *_FREE_KEYS}
 
     @model_serializer(mode="wrap")
     def _without_unused_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        used = {"weights", "fast", "block_size", *self.chosen_keys()}
+        used = {"weights", "fast", *_FREE_KEYS, *self.chosen_keys()}
         return {k: v for k, v in dump(self).items() if self.weights is None or k in used}
 
 

@@ -1,6 +1,6 @@
 """From a config to a decoder's loss and to the devices that train it."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +10,9 @@ from jax.sharding import Mesh
 from pullback.errors import InputError
 from pullback.language.model import LanguageModel
 from pullback.language.sources import language_model
-from pullback.models.transformer import fast, reference
+from pullback.models.transformer import fast
+from pullback.models.transformer.model import token_losses
+from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
 from pullback.train import devices
@@ -33,7 +35,8 @@ def saved_model(model: ModelConfig) -> LanguageModel | None:
                 f"model.{key} is {getattr(model, key)}, but {model.weights} has {theirs[key]}. "
                 "Leave the key out: model.weights brings its own architecture"
             )
-    return saved
+    shape = saved.shape.model_copy(update={"dropout": model.dropout})
+    return dataclasses.replace(saved, shape=shape)
 
 
 def choose_devices(train: TrainSettings, shape: Shape) -> Mesh:
@@ -82,11 +85,10 @@ def native_parts(mesh: Mesh, train: TrainSettings) -> fast.Native:
 
 def loss(shape: Shape, use_fast: bool, native: fast.Native) -> Loss:
     """Each window's mean cross-entropy in nats per token."""
-    fast_losses = functools.partial(fast.token_losses, native=native)
-    token_losses = fast_losses if use_fast else reference.token_losses
 
-    def window_losses(params: Params, batch: Any, keys: object) -> Mapping[str, jax.Array]:
-        tokens = batch["tokens"]
-        return {"loss": token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean(1)}
+    def window_losses(params: Params, batch: Any, keys: Any) -> Mapping[str, jax.Array]:
+        tokens, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
+        ops = fast.Fast(shape, tokens, keys, native) if use_fast else Reference(shape, tokens, keys)
+        return {"loss": token_losses(ops, params, tokens, targets, shape).mean(1)}
 
     return window_losses

@@ -1,0 +1,88 @@
+"""The operations that the decoder is written in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pullback.models.transformer.shape import Shape
+
+
+class Operations(ABC):
+    """For one forward pass. An implementation chooses the layout of its activations.
+
+    Attributes:
+        positions: Each token's place in its sequence, shaped as the tokens.
+        keys: A random key for each sequence, which turns dropout on.
+    """
+
+    def __init__(self, shape: Shape, tokens: Array, keys: Array | None = None) -> None:
+        self.shape, self.keys, self._dropouts = shape, keys, 0
+        self.positions: Any = np.broadcast_to(np.arange(tokens.shape[-1]), tokens.shape)
+
+    @abstractmethod
+    def embed(self, table: Array, ids: Array) -> Array:
+        """The rows of `table` for ids shaped as the tokens."""
+
+    @abstractmethod
+    def norm(self, x: Array, gain: Array) -> Array:
+        """RMSNorm over the features, or over each head's."""
+
+    @abstractmethod
+    def project(self, x: Array, *matrices: Array) -> tuple[Array, ...]:
+        """The product with each (inputs, outputs) matrix. A kernel may do them all at once."""
+
+    @abstractmethod
+    def split_heads(self, x: Array) -> Array:
+        """The features in groups of `shape.head_size`."""
+
+    @abstractmethod
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        """Scaled causal attention with rotary positions, its heads joined again."""
+
+    @abstractmethod
+    def cross_entropy(self, logits: Array, targets: Array) -> Array:
+        """In nats, shaped as `targets`."""
+
+    @abstractmethod
+    def apply(self, function: Callable[..., Array], *xs: Array) -> Array:
+        """Any JAX function of activations (B, T, features), or of heads (B, T, heads, H).
+
+        Generation gives it one token at a time, so it must not mix positions.
+        """
+
+    def linear(self, x: Array, matrix: Array) -> Array:
+        return self.project(x, matrix)[0]
+
+    def swiglu(self, gate: Array, up: Array) -> Array:
+        return jax.nn.silu(gate) * up
+
+    def wanted(self, x: Array) -> Array:
+        """The positions whose logits are needed."""
+        return x
+
+    def dropout(self, x: Array, rate: float) -> Array:
+        """A mask depends on a sequence's key and on the order of the calls, not on the layout."""
+        if self.keys is None or not rate:
+            return x
+        self._dropouts += 1
+
+        def mask(like: Array) -> Array:
+            def own(key: Array) -> Array:
+                folded = jax.random.fold_in(key, self._dropouts)
+                return jax.random.bernoulli(folded, np.float32(1 - rate), like.shape[1:])
+
+            return jax.vmap(own)(self.keys)
+
+        return jnp.where(self.apply(mask, x), x / (1 - rate), 0)
+
+
+def rotary_tables(length: int, shape: Shape, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines (T, H / 2). The angles are float64, so late positions lose nothing."""
+    frequencies = shape.rope_base ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
+    angles = np.arange(length)[:, None] * frequencies
+    return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
