@@ -108,7 +108,7 @@ def test_a_newer_or_damaged_run_is_refused(tmp_path, manifest, message):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (["evaluate", "r"], "r is a toy run, and this needs a transformer or cnn run"),
+        (["evaluate", "r"], "r is a toy run, and this needs a transformer or cnn or train run"),
         (["predict", "r", "x.csv"], "r is a toy run, and this needs a fit or cnn run"),
         (["profile", "r"], "r is a toy config"),
         (["bench", "r"], "r is a toy config"),

@@ -17,7 +17,6 @@ from pullback.data.files import read_json
 from pullback.errors import InputError, cannot_write
 
 FORMAT = 2  # 1 has no position.compile_seconds
-_FOLDER = "checkpoints"
 _INDEX, _WEIGHTS, _OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 
 
@@ -61,16 +60,16 @@ class Checkpoint:
         return path
 
 
-def saved_steps(run: Path, kind: str = "step") -> list[Path]:
-    """The checkpoint folders of a run, oldest first: those of every "step", or the "best"."""
-    found = (run / _FOLDER).glob(f"{kind}-*")
-    complete = [path for path in found if re.fullmatch(rf"{kind}-\d+", path.name)]
-    return sorted(complete, key=lambda path: int(path.name.removeprefix(f"{kind}-")))
+def saved_steps(run: Path, best: bool = False) -> list[Path]:
+    """The checkpoint folders of a run, oldest first, or the one with the `best` score."""
+    found = _folder(run, best).glob("step-*")
+    complete = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(complete, key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def latest(run: Path, best: bool = False) -> Checkpoint:
     """The newest or best checkpoint of a run, or the checkpoint folder that `run` itself is."""
-    steps = [run] if (run / _INDEX).exists() else saved_steps(run, "best" if best else "step")
+    steps = [run] if (run / _INDEX).exists() else saved_steps(run, best)
     if not steps:
         cause = "best checkpoint, which is chosen by validation data" if best else "checkpoint"
         raise InputError(f"{run} holds no {cause}")
@@ -90,16 +89,16 @@ def save(
     metadata: Mapping[str, Any],
     files: Mapping[str, bytes],
     keep: int,
-    kind: str = "step",
+    best: bool = False,
 ) -> Path:
-    """Write a checkpoint, then delete all others of its kind but the newest `keep` - 1.
+    """Write a checkpoint, then delete all but it and the newest `keep` - 1 others beside it.
 
     The folder gets its name only once everything in it is on disk, so a kill or a full disk leaves
     the earlier checkpoints as they were.
     """
-    final = run / _FOLDER / f"{kind}-{position['step']:08d}"
+    final = _folder(run, best) / f"step-{position['step']:08d}"
     try:
-        for left_by_a_kill in (*final.parent.glob(f".{kind}-*"), final.with_name("partial")):
+        for left_by_a_kill in (*final.parent.glob(".step-*"), final.with_name("partial")):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         if final.exists():  # a resumed run has reached a step again, and is better there
             shutil.rmtree(final.rename(final.with_name(f".{final.name}")))
@@ -118,11 +117,15 @@ def save(
             (partial / _INDEX).write_text(json.dumps(record, indent=1), encoding="utf-8")
     except OSError as error:
         raise cannot_write(final, error, "Earlier checkpoints are kept") from error
-    others = [path for path in saved_steps(run, kind) if path != final]
+    others = [path for path in saved_steps(run, best) if path != final]
     for old in [*others, final][:-keep]:
         # Renamed first, so that a half-deleted step is never seen.
         shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
     return final
+
+
+def _folder(run: Path, best: bool) -> Path:
+    return run / ("best" if best else "checkpoints")
 
 
 def _checksum(path: Path) -> dict[str, int]:

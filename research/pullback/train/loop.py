@@ -102,7 +102,7 @@ class _Trainer:
         saved, self.best = None, -math.inf
         if resume and checkpoint.saved_steps(folder.path):
             saved = checkpoint.latest(folder.path)
-        if resume and checkpoint.saved_steps(folder.path, "best"):
+        if resume and checkpoint.saved_steps(folder.path, best=True):
             self.best = score(checkpoint.latest(folder.path, best=True).position["metrics"])
         self.at = Position.from_json(saved.position) if saved else Position()
         self.saved_step = saved.step if saved else None
@@ -260,7 +260,7 @@ class _Trainer:
                 at.plateau = at.plateau.after(score(metrics), self.settings)
         if self.writes and "validation" in self.held_out and score(metrics) > self.best:
             self.best = score(metrics)
-            self._write(self.stepper.weights(), {}, 1, "best")
+            self._write(self.stepper.weights(), {}, keep=1, best=True)
         if self.plotting < _PLOT_SECONDS + _PLOT_SHARE * at.seconds:
             self._plot()
 
@@ -288,9 +288,9 @@ class _Trainer:
                     outdated.unlink()
         self.saved_step = at.step
 
-    def _write(self, weights: Params, optimizer: Params, keep: int, kind: str = "step") -> None:
+    def _write(self, weights: Params, optimizer: Params, keep: int, best: bool = False) -> None:
         about = (self.at.to_json(), self.problem.metadata, self.problem.files)
-        checkpoint.save(self.folder.path, weights, optimizer, *about, keep, kind)
+        checkpoint.save(self.folder.path, weights, optimizer, *about, keep, best)
 
     def _diverged(self, cause: str) -> NoReturn:
         kept = "No checkpoint had been written yet"

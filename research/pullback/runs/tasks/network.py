@@ -92,7 +92,7 @@ class TrainedNetwork(Result):
         if "compile_seconds" in at:
             figures["compile_seconds"] = at["compile_seconds"]
         figures |= {f"{phase}_seconds": seconds for phase, seconds in at["phases"].items()}
-        if checkpoint.saved_steps(self._folder.path, "best"):
+        if checkpoint.saved_steps(self._folder.path, best=True):
             best = checkpoint.latest(self._folder.path, best=True)
             scores = best.position["metrics"].items()
             figures |= {f"best_{k}": v for k, v in scores if k.startswith("validation_")}
