@@ -247,3 +247,30 @@ def test_weights_from_the_hub_and_a_hub_that_fails(tmp_path, monkeypatch):
     assert run.weights()["conv1.weight"].tolist() == [[[[3, 3]]]]
     with pytest.raises(pb.InputError, match="Hugging Face failed"):
         pb.run(config, {"model.weights": "someone/else"}, out=tmp_path / "b")
+
+
+def test_arrays_are_classified_as_their_files_are(trained, config):
+    file = f"{config['data']['path']}/blue/0.png"
+    pixels, expected = np.asarray(Image.open(file))[None], trained.predict(file).probabilities
+    for images in (pixels, pixels / 255):
+        np.testing.assert_array_equal(trained.predict(images).probabilities, expected)
+    scores = trained.evaluate((pixels, ["blue"]))
+    assert scores.cross_entropy == pytest.approx(
+        -np.log(expected[0, trained.classes.index("blue")])
+    )
+    with pytest.raises(pb.InputError, match="not standardised"):
+        trained.predict(pixels - 128.0)
+    with pytest.raises(pb.InputError, match="one for each image"):
+        trained.evaluate((pixels, [0, 1]))
+
+
+def test_training_on_arrays_can_be_scored_later_at_its_best_checkpoint(tmp_path, cli):
+    labels = np.tile([3, 7], 20)
+    images = np.random.default_rng(0).random((40, 4, 4)) / 2 + (labels == 7)[:, None, None] / 2
+    config = {"task": "cnn", "model": {"layers": [{"kind": "max_pool"}], "input_size": 4}}
+    keys = {"train.steps": 12, "train.eval_every": 6, "train.lr": 0.1}
+    run = pb.run(config, keys, data=(images, labels), out=tmp_path / "run")
+    assert run.classes == ("3", "7") and run.evaluate((images, labels)).accuracy == 1
+    best = json.loads(cli("evaluate", run.path, "--best", "--json").stdout)["cross_entropy"]
+    assert best == pytest.approx(run.results["best_validation_loss"], abs=1e-5)
+    assert run.results["best_step"] == 6 and best > run.results["validation_loss"]

@@ -86,7 +86,7 @@ def test_files_that_do_not_belong_together(tmp_path):
 
 def test_offset_reaches_every_place_and_cuts_nothing(tmp_path):
     part, rows = read_splits(write(tmp_path)).parts["train"], np.arange(6)
-    data = Images(part, Framing(side=32, channels=1), offset=True)
+    data = Images(part, Framing(side=32, channels=1, content=(28, 28)), offset=True)
     centred = data.load(rows, None)["image"][..., 0]
     np.testing.assert_array_equal(centred, np.pad(PIXELS, ((0, 0), (2, 2), (2, 2))))
     corners = set()
@@ -102,7 +102,7 @@ def test_offset_reaches_every_place_and_cuts_nothing(tmp_path):
 
 def test_other_input_sizes_scale_the_padded_image():
     pixels = np.full((1, 28, 28, 1), 200, np.uint8)
-    large = Framing(side=64, channels=3).arrays(pixels)[0]
+    large = Framing(side=64, channels=3, content=(28, 28)).arrays(pixels)[0]
     assert large.shape == (64, 64, 3)
     assert (large[5:-5, 5:-5] == 200).all() and not large[:3].any()
     np.testing.assert_array_equal(Framing(side=28, channels=1).arrays(pixels), pixels)

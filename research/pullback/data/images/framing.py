@@ -36,7 +36,14 @@ class Framing(Section):
     range_16_bit: tuple[int, int] | None = None
 
     def arrays(self, pixels_BHWC: np.ndarray, shifts_B2: np.ndarray | None = None) -> np.ndarray:
-        """IDX images on a black square, whole, and then scaled to `side` if that differs."""
+        """IDX images on a black square, whole, and then scaled to `side` if that differs.
+
+        A network that was trained on files gets each image framed as a file.
+        """
+        if self.content is None:
+            places = [CENTRE] * len(pixels_BHWC) if shifts_B2 is None else shifts_B2.tolist()
+            images = (image_file.flattened(_image(one), self.channels) for one in pixels_BHWC)
+            return np.stack(list(map(self._framed, images, places)))
         count, height, width, channels = pixels_BHWC.shape
         canvas = self._canvas(height, width)
         rows, columns = canvas - height, canvas - width
@@ -48,8 +55,7 @@ class Framing(Section):
         placed = views[np.arange(count), starts[..., 0], starts[..., 1], 0]
         if (canvas, channels) == (self.side, self.channels):
             return placed
-        pictures = (Image.fromarray(one[..., 0] if channels == 1 else one) for one in placed)
-        return np.stack([self._stretched(picture) for picture in pictures])
+        return np.stack([self._stretched(_image(one)) for one in placed])
 
     def file(
         self, path: str, shift: tuple[float, float] = CENTRE, invert: bool = False
@@ -58,8 +64,9 @@ class Framing(Section):
         image = image_file.read(
             path, self.channels, round(self.side / self.crop), self.range_16_bit
         )
-        if invert:
-            image = ImageOps.invert(image)
+        return self._framed(ImageOps.invert(image) if invert else image, shift)
+
+    def _framed(self, image: Image.Image, shift: tuple[float, float]) -> np.ndarray:
         if self.content and image.size != (self._canvas(*self.content),) * 2:
             return self.arrays(_pixels(_within(image, *self.content))[None])[0]
         if self.content or self.resize == "stretch":
@@ -94,6 +101,10 @@ def _within(image: Image.Image, height: int, width: int) -> Image.Image:
 
 def _corner(shift: tuple[float, float], spare_width: int, spare_height: int) -> tuple[int, int]:
     return int(shift[1] * (spare_width + 1)), int(shift[0] * (spare_height + 1))
+
+
+def _image(pixels_HWC: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels_HWC[..., 0] if pixels_HWC.shape[2] == 1 else pixels_HWC)
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
