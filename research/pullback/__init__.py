@@ -18,7 +18,7 @@ _PUBLIC = {
     "language_model": "language.sources",
     "load": "runs.load",
     "lower": "bayes.model.density",
-    "profile": "measure.breakdown.profile",
+    "profile": "runs.profiling",
     "radon": "runs.model_source",
     "repeated": "measure.timer",
     "report": "runs.report.page",
@@ -40,12 +40,12 @@ if TYPE_CHECKING:
     from pullback.errors import RunFailed as RunFailed
     from pullback.formulas.fit import fit as fit
     from pullback.language.sources import language_model as language_model
-    from pullback.measure.breakdown.profile import profile as profile
     from pullback.measure.gradcheck.check import gradcheck as gradcheck
     from pullback.measure.timer import repeated as repeated
     from pullback.measure.timer import time_contenders as time_contenders
     from pullback.runs.load import load as load
     from pullback.runs.model_source import radon as radon
+    from pullback.runs.profiling import profile as profile
     from pullback.runs.report.page import report as report
     from pullback.runs.run import run as run
     from pullback.runs.sweep.runner import sweep as sweep

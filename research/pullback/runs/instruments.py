@@ -1,8 +1,10 @@
 """The profile, the gradient check and the benchmark, applied to the model of a config or a run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from pullback.display.progress import notify
 from pullback.display.result import Result
 from pullback.errors import InputError
 from pullback.native.xla_cache import cached_xla_programs
@@ -12,16 +14,37 @@ from pullback.runs.registry import TASKS, required, task_named
 from pullback.train.settings import TrainSettings
 
 
-def profile_source(source: str, overrides: Sequence[str], out: str | None) -> Result:
-    """Run the breakdown of FILE.py:FUNCTION, of a profile config or of a sample config's model."""
+def profile_source(
+    source: str, overrides: Sequence[str], out: str | None, baseline: str | None = None
+) -> Result:
+    """Profile a network's step, or run the breakdown of FILE.py:FUNCTION or of a config's model."""
     from pullback.runs.run import run
 
-    if is_model_file(source):
+    config = None if is_model_file(source) else load_config(source)
+    if config and task_named(config.task).trial:
+        return _profile_network(source, overrides, out, baseline)
+    if baseline:
+        raise InputError("--baseline is for networks. `pullback report` compares other profiles")
+    if config is None:
         return run({"task": "profile", "model.source": source}, overrides, out=out)
-    config = load_config(source)
     if not (profile_config := task_named(config.task).profile_config):
         raise InputError(f"{source} is a {config.task} config. `pullback bench {source}` times it.")
     return run(profile_config(source, config), overrides, out=out)
+
+
+def _profile_network(
+    source: str, overrides: Sequence[str], out: str | None, baseline: str | None
+) -> Result:
+    from pullback.measure.network.result import NetworkProfile, require_free
+    from pullback.runs.profiling import profile_step
+    from pullback.runs.run import make_folder
+
+    before, path = baseline and NetworkProfile.stored_in(baseline), out and Path(out).expanduser()
+    if path:
+        require_free(path)
+    found = profile_step(source, overrides)
+    notify(f"Saved in {found.save(path or make_folder('profile', None))}")
+    return found.compare(before) if before else found
 
 
 def check_config(source: str, overrides: Sequence[str], **options: Any) -> Result:

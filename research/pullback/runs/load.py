@@ -11,7 +11,7 @@ from pullback.runs.stored import Run
 
 
 def load(path: str | os.PathLike[str], *, model: Any = None, table: Any = None) -> Any:
-    """Open a run folder as a `Run`; also a sweep, or a posterior or fit saved on its own.
+    """Open a run folder as a `Run`; also a sweep, or a saved posterior, fit or profile.
 
     Draws are saved without their data. For predictive draws, LOO and checks, give a posterior its
     lowered `model` and a fit its `table`. A run finds them from its config.
@@ -43,6 +43,10 @@ def _open(path: str | os.PathLike[str]) -> Any:
 
         return Sweep(folder.path)
     if not os.path.exists(folder / MANIFEST):
+        if os.path.exists(folder / "profile.json"):
+            from pullback.measure.network.result import NetworkProfile
+
+            return NetworkProfile.stored_in(folder)
         for task in map(task_named, TASKS):
             if task.saved_as and os.path.exists(folder / task.saved_as):
                 return task.load(folder)

@@ -1,0 +1,1 @@
+"""Where the time of a compiled JAX function goes, by named scope and by source line."""

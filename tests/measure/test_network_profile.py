@@ -1,0 +1,97 @@
+"""The profile of a JAX function, and of a network's training step."""
+
+import inspect
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.measure.network import profile
+from pullback.measure.network.flops import flops_by_scope
+from pullback.measure.network.origins import scope_of
+from pullback.measure.network.trace import Span, share_time
+
+X = np.ones((256, 128), "f")
+
+
+def two_layers(params):
+    with jax.named_scope("light"):
+        h = jnp.tanh(X @ params["first"])
+    with jax.named_scope("heavy"):
+        h = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, params["rest"])[0]
+    return (h**2).mean()
+
+
+@pytest.fixture(autouse=True)
+def known_peak(monkeypatch):
+    monkeypatch.setattr(profile, "peak_rate", lambda device: 1e11)
+
+
+def test_time_and_arithmetic_go_to_the_scope_and_line_that_cause_them(tmp_path):
+    params = {"first": np.ones((128, 128), "f"), "rest": np.ones((24, 128, 128), "f")}
+    found = pb.profile(two_layers, params, seconds=0.1)
+    frame, product = found.to_frame().set_index("scope"), 2 * 256 * 128 * 128
+    assert frame["flops"][["light", "heavy"]].tolist() == [2 * product, 24 * 3 * product]
+    assert frame["ms"].idxmax() == "heavy"
+    assert (frame.loc[["light", "heavy"], ["forward_ms", "backward_ms"]] > 0).all(axis=None)
+    assert found.lines()["line"][0].endswith(f":{inspect.getsourcelines(two_layers)[1] + 4}")
+    assert found.to_dict()["peak_memory_bytes"] > 2 * params["rest"].nbytes + 23 * X.nbytes
+    assert "<img" in found._repr_html_() and "lax.scan" in str(found)
+
+    stored = pb.load(found.save(tmp_path / "before"))
+    for row in stored.figures["scopes"]:
+        row["forward_ms"] -= 5 * (row["scope"] == "light")
+    change = found.compare(stored).to_frame()
+    assert change["scope"][0] == "light" and change["change_ms"].sum() == pytest.approx(5)
+
+
+def test_the_command_profiles_the_transformers_own_step(cli, tmp_path):
+    keys = [f"model.{key}" for key in ("n_layer=1", "n_embd=16", "ffn_dim=16", "block_size=16")]
+    found = json.loads(
+        cli("profile", "transformer", *keys, "--out", tmp_path / "p", "--json").stdout
+    )
+    scopes = {row["scope"]: row for row in found["scopes"]}
+    assert {"embedding", "layers.0/attention", "output", "loss", "optimizer"} < scopes.keys()
+    assert scopes["layers.0/ffn"]["flops"] == 3 * 3 * 2 * 12 * 16**3
+    attending = next(row for row in found["lines"] if "ops.attend" in row["code"])
+    assert attending["line"].startswith("model.py") and attending["backward_ms"] > 0
+    assert cli("profile", "transformer", "--out", tmp_path / "p").exit_code == 2
+
+
+@pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (2, 3)])
+def test_each_gradient_of_a_convolution_costs_what_it_does(stride, groups):
+    def total(x, w):
+        return jax.lax.conv_general_dilated(
+            x, w, (stride, stride), "VALID", feature_group_count=groups
+        ).sum()
+
+    x, w = np.ones((5, 6, 9, 9), "f"), np.ones((12, 6 // groups, 3, 3), "f")
+    jaxpr = jax.make_jaxpr(jax.grad(total, (0, 1)))(x, w).jaxpr
+    assert sum(flops_by_scope(jaxpr).values()) == 3 * 2 * 5 * (6 // stride + 1) ** 2 * w.size
+
+
+def test_overlapping_and_asynchronous_operations_count_each_instant_once():
+    spans = [Span("a", 0, 4, 4), Span("b", 2, 6, 30), Span("c", 10, 11, 20), Span("d", 40, 41, 41)]
+    assert share_time(spans) == {"a": 3, "b": 3 + 4 + 10, "c": 10, "d": 1}
+
+
+@pytest.mark.parametrize(
+    ("stack", "scope"),
+    [
+        ("jit(f)/shard_map/transpose(jvp(a))/while/body/closed_call/b/jit(relu)", "a/b"),
+        ("jit(f)/jvp(vmap(MLP/Dense_0))/ij,jk->ik", "MLP/Dense_0"),
+        ("jit(f)/transpose(jvp(a))/b/jvp(a)/b/checkpoint/c", "a/b/c"),
+    ],
+)
+def test_a_scope_is_only_what_the_user_named(stack, scope):
+    assert scope_of(stack) == scope
+
+
+def test_bad_input_is_refused():
+    with pytest.raises(pb.InputError, match=r"one real number, not \(2,\)"):
+        pb.profile(jnp.sin, np.ones(2))
+    with pytest.raises(pb.InputError, match="no floating-point"):
+        pb.profile(jnp.sum, np.arange(2))
