@@ -169,6 +169,34 @@ def test_a_config_names_the_source_and_gives_its_arguments(cli):
     assert "Did you mean 'slope'" in cli("run", "mine.toml", "model.slop=1").stderr
 
 
+def test_a_sweep_of_a_function_notices_an_edit_to_its_loss():
+    def scores(factor):
+        def problem(scale=1):
+            return linear(
+                loss=lambda *given: factor * scale * loss(*given), validation={"x": X, "y": Y}
+            )
+
+        keys = {"sweep.grid.model.scale": [2], "train.steps": 1, "train.lr": 0}
+        return pb.sweep(problem, keys, out="s").to_frame()["validation_loss"][0]
+
+    first = scores(1)
+    assert scores(1) == first and not Path("s/superseded").exists()
+    assert scores(3) == pytest.approx(3 * first)
+
+
+@pytest.mark.slow
+def test_a_sweep_notices_data_that_the_source_loads_by_itself():
+    def score(x):
+        Path("x.txt").write_text(f"{x}\n{x}")
+        config = {"task": "train", "model": {"source": "mine.py", "slope": 1, "path": "x.txt"}}
+        keys = {"sweep.seeds": [0], "train.lr": 0}
+        return pb.sweep(config, keys, out="s").to_frame()["validation_loss"][0]
+
+    Path("mine.py").write_text(SOURCE)
+    assert [score(2), score(2), score(3)] == [4, 4, 9]
+    assert len(list(Path("s/superseded").iterdir())) == 1
+
+
 def test_the_gradient_check_of_a_problem_finds_a_wrong_rule():
     square = jax.custom_vjp(lambda x: x * x)
     square.defvjp(lambda x: (x * x, x), lambda x, g: (2.01 * x * g,))

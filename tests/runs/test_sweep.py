@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ import pytest
 import pullback as pb
 from pullback.runs.config import load_config
 from pullback.runs.config_sources import builtin_configs
+from pullback.runs.provenance import code_of
+from pullback.runs.sweep import inputs, jobs
 from pullback.runs.sweep.plan import plan
 
 GRID = {"sweep.grid.train.lr": [0.1, 0.2], "sweep.seeds": [0, 1]}
@@ -83,6 +86,58 @@ def test_a_terminated_sweep_takes_its_run_with_it(toy):
     process.terminate()
     assert process.wait() == 130
     assert pb.load("s").to_frame()["status"].tolist() == ["interrupted", "pending"]
+
+
+def test_runs_of_other_data_or_code_are_set_aside_and_done_again(toy, monkeypatch, capsys):
+    def superseded():
+        pb.sweep(toy, {"sweep.seeds": [0], "data.path": "data.txt"}, out="s")
+        return len(list(Path().glob("s/superseded/*/results.json")))
+
+    Path("data.txt").write_text("old")
+    assert superseded() == superseded() == 0
+    Path("data.txt").write_text("new")
+    assert superseded() == 1 and "data.path changed" in capsys.readouterr().err
+    monkeypatch.setattr(inputs, "sources_hash", lambda file: "edited")
+    assert superseded() == superseded() == 2 and "code changed" in capsys.readouterr().err
+
+
+def test_the_code_of_a_model_is_its_file_and_what_that_imports(tmp_path):
+    def git(*arguments):
+        command = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@b", *arguments]
+        return subprocess.check_output(command, text=True).strip()
+
+    def code_after(name, text):
+        (tmp_path / name).write_text(text)
+        return code_of(load_config({"task": "train", "model.source": tmp_path / "mine.py:f"}))
+
+    code_after("layers.py", "")
+    first = code_after("mine.py", "import numpy\ndef f():\n    from layers import x")
+    assert first["commit"] is None and code_after("plots.py", "") == first
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+        git(*command)
+    edited = code_after("layers.py", "x = 1")
+    assert (
+        edited["hash"] != first["hash"] and edited["commit"] == git("rev-parse", "HEAD") + "-dirty"
+    )
+
+
+def test_jobs_have_their_own_cores_and_cases_are_compared_seed_by_seed(toy):
+    cases = {"sweep.cases": {"high": {"train.lr": 0.3}, "low": {}}, "sweep.baseline": "low"}
+    result = pb.sweep(toy, cases | {"sweep.seeds": [0, 4]}, jobs=2)
+    high, low = result.summary("score").to_dict("records")
+    assert (high["mean"], low["mean"], high["sd"]) == pytest.approx((5, 3, 8**0.5))
+    assert (high["difference"], high["difference_se"]) == (2, 0) and pd.isna(low["difference"])
+    cores = {runs[0].manifest()["hardware"]["cores"] for runs in result.settings().values()}
+    assert cores == {max(1, jobs.usable_cores() // 2)} and "minus low" in str(result)
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [("0,1,2,3,4", ["0,2", "1,3"]), ("7", ["7", "7"])])
+def test_jobs_share_out_the_gpus(monkeypatch, gpus, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(5)), raising=False)
+    slots = jobs.slots(2)
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots] == expected
+    assert [slot.cores for slot in slots] == [(0, 1), (2, 3)]
 
 
 def test_cases_cross_the_grid_and_an_override_pins_its_key(toy):

@@ -17,9 +17,10 @@ from pullback.display.result import Result
 from pullback.errors import InputError, RunFailed
 from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs import environment
-from pullback.runs.config import config_text, config_values, load_config
+from pullback.runs.config import config_text, config_values, load_config, source_name
 from pullback.runs.config_sources import Overrides, Source, flattened, run_folder_of, source_stem
 from pullback.runs.folder import LOCK, MANIFEST, Callback, RunFolder
+from pullback.runs.provenance import code_of
 from pullback.runs.registry import required, task_named
 from pullback.runs.stored import Run
 from pullback.runs.task import RunConfig
@@ -51,9 +52,10 @@ def run(
     """
     settings = load_config(config, overrides)
     if data is not None:
-        settings = required(settings.task, lambda t: t.with_arrays, "this", "config")(
-            settings, data
+        adapt = required(
+            settings.task, lambda task: task.with_arrays, source_name(config), "config"
         )
+        settings = adapt(settings, data)
     if settings.sweep:
         notify("Running the base config once; `pullback sweep` runs its [sweep] table.")
     if earlier := run_folder_of(config):
@@ -82,7 +84,7 @@ def execute(
         return Run(folder, task.run(config, folder, resume))
 
     existed = out is not None and os.path.exists(out)
-    folder = RunFolder(_make_folder(name, out), callbacks=callbacks)
+    folder = RunFolder(make_folder(name, out), callbacks=callbacks)
     _check_free(folder, resume)  # before the lock leaves its file in a folder that is not ours
     cache = cached_xla_programs() if task.cache_xla else nullcontext()
     with folder.locked(), redelivered_interrupts(), cache:
@@ -140,6 +142,10 @@ def _run_task(config: RunConfig, name: str, folder: RunFolder, resume: bool) -> 
 
 
 def _record_start(config: RunConfig, name: str, folder: RunFolder, earlier: dict[str, Any]) -> None:
+    code, before = code_of(config), earlier.get("code")
+    if before and before["hash"] != code["hash"] and task_named(config.task).resumable:
+        notify(f"Warning: the code has changed since {folder.path} last ran.")
+        folder.update(earlier_code=[*earlier.get("earlier_code", ()), before])
     folder.update(
         task=config.task,
         name=name,
@@ -148,6 +154,7 @@ def _record_start(config: RunConfig, name: str, folder: RunFolder, earlier: dict
         error=None,
         started=earlier.get("started") or datetime.now(UTC).isoformat(timespec="seconds"),
         data_hash=earlier.get("data_hash"),
+        code=code,
         versions=environment.versions(),
         hardware=environment.hardware(),
     )
@@ -173,7 +180,7 @@ def _undo(folder: RunFolder, kept: Mapping[str, str], existed: bool) -> None:
                 folder.path.rmdir()
 
 
-def _make_folder(name: str, out: Path | None) -> Path:
+def make_folder(name: str, out: Path | None) -> Path:
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in itertools.count(1):
         path = out or RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")

@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 class SweepConfig(Section):
     """Every combination of a case, a value for each key of the grid, and a seed is one run.
 
-    `show` names the results to print and plot; the table holds them all.
+    `show` names the results to print and plot; the table holds them all. `baseline` is the case
+    that the others are compared with, by default the first.
     """
 
     grid: dict[str, Any] = {}
     cases: dict[str, dict[str, Any]] = {}
     seeds: tuple[int, ...] = ()
     show: tuple[str, ...] = ()
+    baseline: str | None = None
 
 
 class RunConfig(Section):
@@ -65,6 +67,8 @@ class Task:
         evaluate: `pullback evaluate`, given the run, the data, the split and `--out`.
         predict: `pullback predict`, given the run, the inputs, `--top` and `--invert`.
         with_arrays: The config that trains on the arrays given as `pb.run`'s `data`.
+        fingerprint: Hashes of what a config's own files do not settle: of the "data", as the run
+            records it, and of a "model" that was given from Python.
     """
 
     config: type[RunConfig]
@@ -83,3 +87,4 @@ class Task:
     evaluate: Callable[[RunFolder, str | None, str | None, str | None], Result] | None = None
     predict: Callable[[RunFolder, Sequence[str], int, bool], Result] | None = None
     with_arrays: Callable[[Any, Any], RunConfig] | None = None
+    fingerprint: Callable[[Any], dict[str, str]] | None = None

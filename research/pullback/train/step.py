@@ -77,6 +77,9 @@ class Stepper:
     def lowered_step(self, batch: Batch) -> jax.stages.Lowered:
         return self._step.lower(self._state, self._feed(batch))
 
+    def lowered_evaluation(self) -> jax.stages.Lowered:
+        return self._evaluate.lower(self._state, self._feed(self.first_batch(evaluation=True)))
+
     def compile(self, steps: bool = True) -> None:
         """Compile evaluation, and with `steps` training, so that no later time includes it."""
         if steps and self.settings.time_phases:
@@ -85,7 +88,7 @@ class Stepper:
             self._apply.lower(*inputs, self._backward(*inputs)).compile()
         elif steps:
             self.lowered_step(self.first_batch()).compile()
-        self._evaluate.lower(self._state, self._feed(self.first_batch(True))).compile()
+        self.lowered_evaluation().compile()
 
     def step(self, batch: Batch, lr: float, stop: bool = False) -> jax.Array:
         """Start one update and return at once; `read` waits for the result.

@@ -1,7 +1,7 @@
 """The metrics of several runs, drawn over each other."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -12,14 +12,19 @@ _COLUMNS = 3
 _MOST_POINTS = 400
 
 
-def plot_curves(metrics: Mapping[str, pd.DataFrame]) -> Plot | None:
-    """A panel for each metric logged more than once and a colour for each run, if there is any."""
+def plot_curves(metrics: Mapping[str, Sequence[pd.DataFrame]]) -> Plot | None:
+    """A panel for each metric logged more than once, if there is any, and a colour for each name.
+
+    Several runs under one name are drawn as their mean and range.
+    """
     curves: dict[tuple[str, str], dict[str, pd.DataFrame]] = {}
-    for run, frame in metrics.items():
-        numeric = frame.select_dtypes("number")
+    for run, frames in metrics.items():
+        numeric = pd.concat(frames).select_dtypes("number")
+        repeated = ["examples_per_second"] if "tokens_per_second" in numeric else []
         if axis := next((name for name in _AXES if name in numeric), None):
-            for name in numeric.columns.drop(list(_AXES), errors="ignore"):
-                curves.setdefault((axis, name), {})[run] = numeric[[axis, name]].dropna()
+            for name in numeric.columns.drop([*_AXES, *repeated], errors="ignore"):
+                curve = numeric.groupby(axis)[name].agg(["mean", "min", "max"])
+                curves.setdefault((axis, name), {})[run] = curve.dropna().reset_index()
     curves = {key: runs for key, runs in curves.items() if max(map(len, runs.values())) > 1}
     if not curves:
         return None
@@ -36,11 +41,16 @@ def plot_curves(metrics: Mapping[str, pd.DataFrame]) -> Plot | None:
             means = curve.groupby([row // width for row in range(len(curve))]).mean()
             [handles[run]] = panel.plot(
                 means[axis],
-                means[name],
+                means["mean"],
                 color=f"C{order % 10}",
                 linestyle=("-", "--", ":")[order // 10 % 3],
                 marker="." if len(curve) < 20 else None,
             )
+            band = means[axis], means["min"], means["max"]
+            panel.fill_between(*band, color=f"C{order % 10}", alpha=0.2, linewidth=0)
+        values = pd.concat(runs.values())
+        if name != "lr" and 0 < 5 * values["min"].min() < values["max"].max():
+            panel.set_yscale("log")
         panel.set(title=literal(name), xlabel=axis)
         panel.grid(alpha=0.25)
     labels = [literal(run) for run in handles]

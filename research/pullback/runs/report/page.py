@@ -12,6 +12,7 @@ from pullback.display.markup import escape, to_html
 from pullback.errors import InputError, cannot_write
 from pullback.runs.folder import RunFolder
 from pullback.runs.report.sections import Part, comparison, run_part
+from pullback.runs.report.sweeps import sweep_part
 from pullback.runs.sweep.plan import MANIFEST
 from pullback.runs.sweep.result import Sweep
 
@@ -29,13 +30,15 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.
     paths = list(dict.fromkeys(Path(run).expanduser().resolve() for run in runs))
     sweeps = [Sweep(path) for path in paths if (path / MANIFEST).exists()]
     folders = _named([path for path in paths if not (path / MANIFEST).exists()])
-    members = [sweep.path / run for sweep in sweeps for run in sweep.to_frame()["run"]]
-    compared = _named([*(f.path for f in folders.values()), *filter(_has_started, members)])
 
-    parts = [Part(sweep.path.name, sweep.illustrated()) for sweep in sweeps]
-    parts += comparison(compared) if compared else []
+    parts = list(map(sweep_part, sweeps))
+    parts += comparison(folders) if folders else []
     parts += [run_part(name, folder) for name, folder in folders.items()]
-    title = paths[0].name if len(paths) == 1 else f"{len(compared)} runs"
+    title = (
+        paths[0].name
+        if len(paths) == 1
+        else f"{len(folders) + sum(len(s.to_frame()) for s in sweeps)} runs"
+    )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_text(target, _page(title, parts))
@@ -49,10 +52,6 @@ def _is_report(path: Path) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(len(_OPENING)) in (_OPENING.encode(), b"")
-
-
-def _has_started(run: Path) -> bool:
-    return (run / "config.toml").exists()
 
 
 def _named(paths: Sequence[Path]) -> dict[str, RunFolder]:
@@ -85,7 +84,7 @@ def _page(title: str, parts: Sequence[Part]) -> str:
 
 
 def _section(number: int, part: Part) -> str:
-    summary = "<summary>Config, hardware and versions</summary>"
+    summary = "<summary>Details</summary>"
     folded = f"<details>{summary}{to_html(part.folded)}</details>" if part.folded else ""
     heading = f"<h2>{escape(part.title)}</h2>"
     return f'<section id="part-{number}">{heading}{to_html(part.blocks)}{folded}</section>'

@@ -72,7 +72,7 @@ def _differing(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _curves(task: str, runs: Mapping[str, RunFolder]) -> list[Block]:
-    plot = plot_curves({name: run.metrics() for name, run in runs.items()})
+    plot = plot_curves({name: [run.metrics()] for name, run in runs.items()})
     return [Picture(plot.png(), f"Logged metrics of the {task} runs")] if plot else []
 
 
@@ -95,9 +95,15 @@ def run_part(name: str, run: RunFolder) -> Part:
         Picture(path, path.stem.replace("_", " ")) for path in sorted(run.path.glob("*.png"))
     )
     blocks += [picture for picture in pictures if _png(picture) not in shown]
-    record = {key: manifest.get(key) or {} for key in ("hardware", "versions")}
+    return Part(name, blocks, run_record(run))
+
+
+def run_record(run: RunFolder) -> list[Block]:
+    """What it takes to repeat a run."""
+    manifest = run.manifest()
+    record = {key: manifest.get(key) or {} for key in ("hardware", "versions", "code")}
     facts = {**flattened(record), "data hash": manifest.get("data_hash")}
-    return Part(name, blocks, [Heading("Config"), Code(_config_text(run)), Fields(facts)])
+    return [Heading("Config"), Code(_config_text(run)), Fields(facts)]
 
 
 def _png(picture: Picture) -> bytes:

@@ -5,28 +5,27 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pullback.data.files import read_json, write_json
 from pullback.display.records import jsonable
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 from pullback.runs.config import build_config, config_text, config_values, source_name
 from pullback.runs.config_sources import (
     Layer,
     Overrides,
     Source,
     flattened,
-    locate,
     nested,
     override_layer,
     read_layers,
+    source_stem,
 )
 from pullback.runs.task import RunConfig, SweepConfig
 
-FORMAT = 1
+FORMAT = 2  # 1 has no baseline
 MANIFEST = "sweep.json"
 MOST_RUNS = 10_000
 
@@ -49,6 +48,7 @@ class Plan:
     name: str
     show: tuple[str, ...]
     runs: list[Point]
+    baseline: str | None = None
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
@@ -57,9 +57,8 @@ class Plan:
     def stored_in(cls, folder: Path) -> "Plan":
         manifest = read_json(folder / MANIFEST, FORMAT)
         try:
-            stored = cls(
-                manifest["name"], tuple(manifest["show"]), [Point(**r) for r in manifest["runs"]]
-            )
+            runs = [Point(**run) for run in manifest["runs"]]
+            stored = cls(manifest["name"], tuple(manifest["show"]), runs, manifest.get("baseline"))
             # Both become file names, and a sweep folder may have come from anyone.
             names = [stored.name, *(point.folder for point in stored.runs)]
             if stored.runs and all(Path(name).name == name != ".." for name in names):
@@ -76,6 +75,9 @@ def plan(source: Source, overrides: Overrides) -> Plan:
     sweep = base.sweep or SweepConfig()
     if not (sweep.grid or sweep.cases or sweep.seeds):
         raise InputError(f"{name} has nothing to sweep: set sweep.grid, sweep.cases or sweep.seeds")
+    if sweep.baseline is not None and sweep.baseline not in sweep.cases:
+        hint = nearest(sweep.baseline, sweep.cases)
+        raise InputError(f"{name}: sweep.baseline {sweep.baseline!r} is not in sweep.cases.{hint}")
     axes = flattened(sweep.grid)
     for key, values in axes.items():
         if not isinstance(values, list | tuple) or not values:
@@ -100,8 +102,7 @@ def plan(source: Source, overrides: Overrides) -> Plan:
         labels |= {key: _label(value) for key, value in values.items()} | {"seed": config.seed}
         point = Point(labels, config_text(config), _folder_name(labels, config))
         points[point.folder] = point
-    stem = "sweep" if isinstance(source, Mapping) else locate(source).stem
-    return Plan(stem, sweep.show, list(points.values()))
+    return Plan(source_stem(source, "sweep"), sweep.show, list(points.values()), sweep.baseline)
 
 
 def _folder_name(labels: dict[str, Any], config: RunConfig) -> str:

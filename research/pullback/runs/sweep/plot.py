@@ -7,11 +7,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pullback.display.figures import Plot, figure, literal
+from pullback.runs.sweep.summary import setting_names
 
 _MOST_LEGEND_ENTRIES = 12
 
 
-def plot_sweep(runs: pd.DataFrame, labels: Sequence[str], results: Sequence[str]) -> Plot:
+def plot_sweep(
+    runs: pd.DataFrame, labels: Sequence[str], results: Sequence[str], baseline: str | None
+) -> Plot:
     """The axis is the numeric key with the most values; without one, the settings are listed."""
     keys = [key for key in labels if key != "seed" and runs[key].nunique() > 1] or ["seed"]
     numeric = [key for key in keys if runs[key].dtype.kind in "iuf" and runs[key].notna().all()]
@@ -25,21 +28,28 @@ def plot_sweep(runs: pd.DataFrame, labels: Sequence[str], results: Sequence[str]
             panels[0].legend(fontsize="small", frameon=False)
         return plot
     names = _names(runs, keys)
-    plot = figure(2 + 3.2 * len(results), min(1.2 + 0.32 * names.nunique(), 40))
+    plot = figure(2 + 3.2 * len(results), min(1.2 + 0.4 * names.nunique(), 40))
     panels = plot.subplots(1, len(results), squeeze=False, sharey=True)[0]
     for panel, result in zip(panels, results, strict=True):
-        medians = runs[result].groupby(names, sort=False).median()
-        panel.barh(medians.index, medians.to_numpy(), color="C0", alpha=0.5)
-        panel.plot(runs[result].to_numpy(), names.to_numpy(), ".", color="C0")
-        panel.set_xlabel(literal(result))
-    panels[0].invert_yaxis()
+        # Points, since bars from zero would hide the small differences that an ablation is about.
+        over_seeds = runs[result].groupby(names, sort=False).agg(["mean", "std"])
+        place = pd.Series(range(len(over_seeds)), over_seeds.index)
+        panel.errorbar(over_seeds["mean"], place, xerr=over_seeds["std"], fmt="o", capsize=3)
+        panel.plot(runs[result], names.map(place) + 0.2, ".", color="C0", alpha=0.45)
+        if baseline is not None and keys == ["case"] and literal(baseline) in place:
+            panel.axvline(over_seeds["mean"][literal(baseline)], color="C7", linestyle=":")
+        panel.set(
+            xlabel=literal(result), xscale=_scale(runs[result]), ylim=(len(place) - 0.4, -0.6)
+        )
+        panel.set_yticks(place, place.index)
+        panel.grid(axis="x", alpha=0.25)
     return plot
 
 
 def _lines(panel: Axes, runs: pd.DataFrame, axis: str, others: list[str], result: str) -> None:
     for name, group in runs.groupby(_names(runs, others), sort=False):
-        medians = group.groupby(axis)[result].median()
-        [line] = panel.plot(medians.index, medians.to_numpy(), label=name)
+        own = group.groupby(axis)[result].agg(["mean", "std"])
+        line = panel.errorbar(own.index, own["mean"], own["std"], label=name, capsize=2)[0]
         panel.plot(group[axis], group[result], "o", color=line.get_color(), markersize=3)
     panel.set(xscale=_scale(runs[axis]), yscale=_scale(runs[result]))
     panel.set(xlabel=literal(axis), ylabel=literal(result))
@@ -47,11 +57,7 @@ def _lines(panel: Axes, runs: pd.DataFrame, axis: str, others: list[str], result
 
 
 def _names(runs: pd.DataFrame, keys: list[str]) -> pd.Series:
-    names = [
-        literal(", ".join(str(row[k]) if k == "case" else f"{k}={row[k]}" for k in keys))
-        for row in runs.to_dict("records")
-    ]
-    return pd.Series(names, index=runs.index)
+    return setting_names(runs, keys).map(literal)
 
 
 def _scale(values: pd.Series) -> str:

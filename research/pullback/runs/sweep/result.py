@@ -15,6 +15,7 @@ from pullback.runs.config_sources import flattened
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.sweep.plan import Plan
 from pullback.runs.sweep.plot import plot_sweep
+from pullback.runs.sweep.summary import readable, setting_names, summarize
 
 CHECK_FAILED = "the run's check failed"
 _SHOWN_BY_DEFAULT = 4
@@ -49,6 +50,9 @@ class Sweep(Result):
         stored = Plan.stored_in(path)
         self.path, self.name = path, stored.name
         self._show, self._labels = stored.show, list(stored.runs[0].labels)
+        self._keys = [key for key in self._labels if key != "seed"]
+        cases = list(dict.fromkeys(run.labels.get("case") for run in stored.runs))
+        self._baseline = (stored.baseline or cases[0]) if len(cases) > 1 else None
         frame = pd.DataFrame([_row(path / run.folder, run.labels) for run in stored.runs])
         last = ["error", "run"]
         self._frame = frame[[*frame.columns.drop(last), *last]]
@@ -61,18 +65,36 @@ class Sweep(Result):
         return self._frame.copy()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"sweep": self.path, "runs": self._frame.to_dict("records")}
+        runs = self._frame.to_dict("records")
+        return {"sweep": self.path, "runs": runs, "summary": self.summary()}
+
+    def summary(self, *results: str) -> pd.DataFrame:
+        """For these results, or those of `sweep.show`, a row per setting: over its finished seeds.
+
+        The columns are `mean`, `sd`, and the `difference` from the baseline case with its standard
+        error, `difference_se`.
+        """
+        return summarize(self._finished(), self._keys, self._chosen(results), self._baseline)
+
+    def settings(self) -> dict[str, list[RunFolder]]:
+        """The runs that have started, grouped by all that is swept but the seed."""
+        names = setting_names(self._frame, self._keys or ["seed"])
+        groups = {
+            str(name): [
+                RunFolder(self.path / n) for n in own if (self.path / n / MANIFEST).exists()
+            ]
+            for name, own in self._frame["run"].groupby(names, sort=False)
+        }
+        return {name: runs for name, runs in groups.items() if runs}
+
+    def each_run(self) -> Table:
+        return Table(self._frame[[*self._labels, "status", *self._shown()]])
 
     def plot(self, *results: str) -> Plot:
         """These results, or those of `sweep.show`, against the swept keys."""
-        for name in results:
-            if name not in self._numeric():
-                raise InputError(
-                    f"the sweep has no result {name!r}.{nearest(name, self._numeric())}"
-                )
-        if not (shown := list(results) or self._shown()):
+        if not (shown := self._chosen(results)):
             raise InputError(f"no run of {self.path} has a result to plot")
-        return plot_sweep(self._frame[self._frame["status"] == "finished"], self._labels, shown)
+        return plot_sweep(self._finished(), self._labels, shown, self._baseline)
 
     def save(self) -> None:
         with replacing(self.path / "sweep.csv") as partial:
@@ -82,10 +104,10 @@ class Sweep(Result):
 
     def blocks(self) -> list[Block]:
         frame, shown = self._frame, self._shown()
-        blocks: list[Block] = [
-            Heading(f"Sweep {self.name}"),
-            Table(frame[[*self._labels, "status", *shown]]),
-        ]
+        table = self.each_run()
+        if self.is_summarized:
+            table = Table(readable(self.summary(), self._keys, self._baseline))
+        blocks: list[Block] = [Heading(f"Sweep {self.name}"), table]
         if shown:
             unknown = [name for name in self._show if name not in shown]
             blocks += [
@@ -94,13 +116,39 @@ class Sweep(Result):
         failed = frame[frame["status"] == "failed"]
         blocks += [Note(f"{run}: {error}") for run, error in failed[["run", "error"]].to_numpy()]
         counts = ", ".join(f"{n} {status}" for status, n in frame["status"].value_counts().items())
-        return [*blocks, Fields({"Runs": counts, "Table": self.path / "sweep.csv"})]
+        finished = self._finished()["run"]
+        codes = [(RunFolder(self.path / run).manifest().get("code") or {}) for run in finished]
+        hashes = dict.fromkeys(str(code.get("hash") or "not recorded")[:12] for code in codes)
+        if len(hashes) > 1:
+            blocks.append(Note("the runs differ in their code."))
+        elif "not recorded" in hashes:
+            blocks.append(Note("these runs did not record their code, so an edit is not noticed."))
+        return [
+            *blocks,
+            Fields({"Runs": counts, "Code": ", ".join(hashes), "Table": self.path / "sweep.csv"}),
+        ]
 
     def illustrated(self) -> list[Block]:
         blocks = self.blocks()
         if self._shown():
-            blocks.append(Picture(self.plot().png(), "Each run, and the median over seeds"))
+            blocks.append(Picture(self.plot().png(), "Each run, and mean ± sd over seeds"))
         return blocks
+
+    @property
+    def is_summarized(self) -> bool:
+        """Whether the printed table has a row per setting, and not one per run."""
+        several = self._frame["seed"].nunique() > 1
+        return bool(self._shown()) and (several or self._baseline is not None)
+
+    def _finished(self) -> pd.DataFrame:
+        return self._frame[self._frame["status"] == "finished"]
+
+    def _chosen(self, results: tuple[str, ...]) -> list[str]:
+        for name in results:
+            if name not in self._numeric():
+                hint = nearest(name, self._numeric())
+                raise InputError(f"the sweep has no result {name!r}.{hint}")
+        return list(results) or self._shown()
 
     def _numeric(self) -> list[str]:
         numeric = self._frame.drop(columns=self._labels).select_dtypes("number")
@@ -109,6 +157,9 @@ class Sweep(Result):
     def _shown(self) -> list[str]:
         numeric = self._numeric()
         varying = [name for name in numeric if self._frame[name].nunique() > 1] or numeric
+        # Of a network, the held-out scores come first, and then the cost.
+        if scores := [name for name in varying if name.startswith(("validation_", "test_"))]:
+            varying = [*scores[: _SHOWN_BY_DEFAULT - 1], *{"seconds"}.intersection(numeric)]
         return [name for name in self._show if name in numeric] or varying[:_SHOWN_BY_DEFAULT]
 
 

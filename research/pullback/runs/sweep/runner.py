@@ -1,22 +1,25 @@
 """Running a sweep. Each run has its own process, so a crash or a leak ends with that run."""
 
-import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from pullback.data.files import write_text
 from pullback.display.progress import notify
-from pullback.errors import InputError
+from pullback.errors import InputError, RunFailed
+from pullback.runs.config import load_config
 from pullback.runs.config_sources import Overrides, Source, builtin_configs
-from pullback.runs.run import RUNS
+from pullback.runs.run import RUNS, execute
+from pullback.runs.sweep.inputs import Inputs
+from pullback.runs.sweep.jobs import Job, first_to_end, slots, stop
 from pullback.runs.sweep.plan import MANIFEST, Plan, Point, plan
-from pullback.runs.sweep.result import CHECK_FAILED, Sweep, failure_file, status_of
-
-_GRACE_SECONDS = 3
+from pullback.runs.sweep.result import Sweep, failure_file, status_of
+from pullback.runs.task import RunConfig
 
 
 def sweep(
@@ -25,13 +28,21 @@ def sweep(
     *,
     out: str | os.PathLike[str] | None = None,
     shard: tuple[int, int] | None = None,
+    jobs: int = 1,
 ) -> Sweep:
     """Do the runs of a config's [sweep] table that are not yet finished in `out`.
 
     `shard=(i, n)` does every n-th run, starting from the i-th, so that n machines can share one
     folder. A failed run is recorded, the others go on, and the next call tries it again.
     `config` may be a sweep's folder, to continue it or to repeat it in `out`.
+
+    A run whose code or data have changed is done again. `jobs` runs go at once, each on its own
+    cores and GPUs. A `Problem`, or a function that makes one, is trained in this process.
     """
+    problem = None if isinstance(config, str | os.PathLike | Mapping) else config
+    if jobs < 1 or (jobs > 1 and problem is not None):
+        cause = "a problem in a file that model.source names" if jobs > 1 else "to be 1 or more"
+        raise InputError(f"jobs={jobs} needs {cause}")
     index, count = shard or (0, 1)
     if not 0 <= index < count:
         raise InputError(f"shard {index}/{count}: the index counts from 0 and is below the count")
@@ -45,12 +56,33 @@ def sweep(
     _claim(folder)
     planned.save(folder)
 
-    share = planned.runs[index::count]
-    try:
+    def config_of(point: Point) -> RunConfig:
+        own = load_config(tomllib.loads(point.config))
+        own._problem = problem
+        return own
+
+    inputs, share = Inputs(), planned.runs[index::count]
+    with _alone_in(folder):
+        started = [point for point in planned.runs if (folder / point.folder).exists()]
+        inputs.set_aside_outdated([(config_of(point), folder / point.folder) for point in started])
+
+    def unfinished() -> Iterator[tuple[Point, Path]]:
         for number, point in enumerate(share, 1):
-            if status_of(folder / point.folder)[0] != "finished":
+            if status_of(run := folder / point.folder)[0] != "finished":
                 notify(f"[{number}/{len(share)}] {point.description}")
-                _run_point(point, planned.name, folder / point.folder)
+                failure_file(run).unlink(missing_ok=True)
+                inputs.record(config_of(point), run)
+                yield point, run
+
+    try:
+        if problem is None:
+            _in_processes(unfinished(), planned.name, jobs)
+        else:
+            for point, run in unfinished():
+                try:
+                    execute(config_of(point), planned.name, run, resume=True)
+                except (InputError, RunFailed) as error:
+                    write_text(failure_file(run), f"{error}\n")
     except KeyboardInterrupt:
         notify("The same command continues the sweep.")
         raise
@@ -61,7 +93,7 @@ def sweep(
 
 
 def _sweep_folder(source: Source) -> Path | None:
-    if isinstance(source, Mapping) or source in builtin_configs():
+    if not isinstance(source, str | os.PathLike) or source in builtin_configs():
         return None
     path = Path(source).expanduser()
     return path if os.path.exists(path / MANIFEST) else None
@@ -80,36 +112,31 @@ def _claim(folder: Path) -> None:
         raise InputError(f"{folder} already holds files that are no sweep's: choose another --out")
 
 
-def _run_point(point: Point, name: str, folder: Path) -> None:
-    failure_file(folder).unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        config, output = Path(scratch, f"{name}.toml"), Path(scratch, "output.json")
-        config.write_text(point.config, encoding="utf-8")
-        arguments = ["run", str(config), "--out", str(folder.absolute()), "--resume", "--json"]
-        with open(output, "wb") as stdout:
-            status = _wait(
-                subprocess.Popen([sys.executable, "-m", "pullback", *arguments], stdout=stdout)
-            )
-        if status == 130:
-            raise KeyboardInterrupt
-        if status == 0:
-            return
-        try:
-            message = json.loads(output.read_bytes()).get("error") or CHECK_FAILED
-        except ValueError:
-            ending = f"signal {-status}" if status < 0 else f"status {status}"
-            message = status_of(folder)[1] or f"the process ended with {ending}"
-    write_text(failure_file(folder), message + "\n")
-
-
-def _wait(process: subprocess.Popen[bytes]) -> int:
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Shards that start together must not set aside each other's new runs."""
+    lock = FileLock(folder / ".lock")
+    with suppress(OSError, NotImplementedError):  # some network file systems have no locks
+        lock.acquire()
     try:
-        return process.wait()
-    except KeyboardInterrupt:
-        # A terminal or a scheduler signals the run as well; `kill` and a notebook may not.
+        yield
+    finally:
+        lock.release()
+
+
+def _in_processes(runs: Iterator[tuple[Point, Path]], name: str, jobs: int) -> None:
+    free = slots(jobs)
+    running: list[Job] = []
+    with tempfile.TemporaryDirectory() as scratch:
         try:
-            process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.terminate()
-            process.wait()
-        raise
+            for point, run in runs:
+                config = Path(scratch, point.folder, f"{name}.toml")
+                config.parent.mkdir()
+                config.write_text(point.config, encoding="utf-8")
+                running.append(Job(config, run, free.pop(0)))
+                if not free:
+                    free.append(first_to_end(running))
+            while running:
+                first_to_end(running)
+        finally:
+            stop(running)

@@ -43,6 +43,14 @@ def gradcheck_targets(config: Config) -> dict[str, tuple[Any, Any]]:
     return {"loss": scalar_loss(Model(make_problem(config), config.seed))}
 
 
+def fingerprint(config: Config) -> dict[str, str]:
+    from pullback.runs.tasks.train.setup import make_problem, program_hash, with_digest
+
+    problem = with_digest(make_problem(config))
+    model = {} if config._problem is None else {"model": program_hash(problem, config)}
+    return {"data": problem.digest, **model}
+
+
 TASK = Task(
     Config,
     run,
@@ -53,5 +61,6 @@ TASK = Task(
     cache_xla=True,
     writes=lambda: processes.rank() == 0,
     trial=trial,
+    fingerprint=fingerprint,
     evaluate=lambda folder, data, split, out: load(folder).evaluate(data, split),
 )

@@ -1,5 +1,6 @@
 """From a config to the user's problem, and to the devices that train it."""
 
+import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -50,6 +51,18 @@ def make_problem(config: Config) -> Problem:
 
 def with_digest(problem: Problem) -> Problem:
     return replace(problem, digest=problem.digest or datasets.digest(problem.splits))
+
+
+def program_hash(problem: Problem, config: Config) -> str:
+    """Of the first weights and the traced step, since a notebook has no source to hash."""
+    mesh, model = connect(config.train), Model(problem, config.seed)
+    total = hashlib.sha256()
+    for tensor in model.tensors.values():
+        total.update(tensor.tobytes())
+    stepper = Stepper(model, config.train, mesh)
+    total.update(stepper.lowered_step(stepper.first_batch()).as_text().encode())
+    total.update(stepper.lowered_evaluation().as_text().encode())
+    return total.hexdigest()
 
 
 def make_stepper(config: Config, folder: RunFolder | None) -> Stepper:

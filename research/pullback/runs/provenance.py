@@ -1,0 +1,63 @@
+"""Which code a run used: its commit, and a hash of its sources."""
+
+import hashlib
+import inspect
+import modulefinder
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pullback.runs.task import RunConfig
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def code_of(config: RunConfig) -> dict[str, Any]:
+    """`commit` is of the user's own model if there is one, and else of a checkout of Pullback."""
+    file = source_file(config) or _defining_file(config._problem)
+    return {"commit": _commit(file or _PACKAGE / "__init__.py"), "hash": sources_hash(file)}
+
+
+def source_file(config: RunConfig) -> Path | None:
+    source = getattr(getattr(config, "model", None), "source", None)
+    return source and source.with_name(source.name.partition(":")[0] or "_")
+
+
+def sources_hash(file: Path | None) -> str:
+    """The SHA-256 of Pullback's sources, of `file`, and of what that imports from its folder."""
+    total = hashlib.sha256()
+    for path in [*sorted(_PACKAGE.rglob("*.py")), *(_with_imports(file) if file else ())]:
+        with suppress(OSError):  # the task says what is wrong with a missing file
+            total.update(hashlib.sha256(path.read_bytes()).digest())
+    return total.hexdigest()
+
+
+def _with_imports(file: Path) -> Iterable[Path]:
+    finder = modulefinder.ModuleFinder([str(file.parent)])
+    with suppress(OSError, SyntaxError, ValueError, AttributeError):  # the last, of a namespace
+        finder.run_script(str(file))
+    found = (getattr(module, "__file__", None) for module in finder.modules.values())
+    return sorted({file, *(Path(name) for name in found if name)})
+
+
+def _defining_file(problem: Any) -> Path | None:
+    with suppress(TypeError):
+        file = Path(inspect.getfile(getattr(problem, "loss", problem)))
+        return file if file.is_file() else None
+    return None
+
+
+def _commit(file: Path) -> str | None:
+    """With "-dirty" if the work tree differs from it. None unless git tracks `file`."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(file.parent), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10)
+
+    with suppress(OSError, subprocess.SubprocessError):
+        if git("ls-files", "--", file.name):
+            changed = git("status", "--porcelain", "--untracked-files=no")
+            return git("rev-parse", "HEAD").strip() + ("-dirty" if changed else "")
+    return None
