@@ -36,7 +36,7 @@ _OPTIONAL_KEYS = {  # with the defaults of transformers' LlamaConfig
     "tie_embeddings": ("tie_word_embeddings", False),
     "init_std": ("initializer_range", 0.02),
 }
-_LLAMA_BY_DEFAULT = ("qk_norm", "mlp")
+_LLAMA_BY_DEFAULT = ("qk_norm", "mlp", "head_dim", "qkv_bias", "rope_scaling")
 _ONLY_VALUES = {  # options that would change the arithmetic; each may also be absent or null
     "hidden_act": "silu",
     "attention_bias": False,

@@ -18,7 +18,10 @@ Params = Mapping[str, Any]
 
 
 def attention(ops: Operations, w: Params, x: Array, shape: Shape) -> Array:
-    q, k, v = map(ops.split_heads, ops.project(x, w["query"], w["key"], w["value"]))
+    q, k, v = ops.project(x, w["query"], w["key"], w["value"])
+    if shape.qkv_bias:
+        q, k, v = map(ops.add_bias, (q, k, v), (w["query_bias"], w["key_bias"], w["value_bias"]))
+    q, k, v = map(ops.split_heads, (q, k, v))
     if shape.qk_norm:
         q, k = ops.norm(q, w["query_norm"]), ops.norm(k, w["key_norm"])
     return ops.linear(ops.attend(q, k, v), w["out"])

@@ -58,6 +58,9 @@ class Operations(ABC):
     def linear(self, x: Array, matrix: Array) -> Array:
         return self.project(x, matrix)[0]
 
+    def add_bias(self, x: Array, bias: Array) -> Array:
+        return self.apply(lambda x: x + bias.astype(x.dtype), x)
+
     def swiglu(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(gate) * up
 
@@ -83,6 +86,5 @@ class Operations(ABC):
 
 def rotary_tables(length: int, shape: Shape, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """Cosines and sines (T, H / 2). The angles are float64, so late positions lose nothing."""
-    frequencies = shape.rope_base ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
-    angles = np.arange(length)[:, None] * frequencies
+    angles = np.arange(length)[:, None] * shape.rope_frequencies
     return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)

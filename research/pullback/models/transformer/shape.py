@@ -9,8 +9,35 @@ from pydantic import Field, model_validator
 from pullback.settings import Section
 
 
+class RopeScaling(Section):
+    """Llama 3's: slow rotations are slowed by `factor`, and fast ones left as they are.
+
+    Slow is under `low_freq_factor` turns in the original context, and fast over `high_freq_factor`.
+    """
+
+    factor: float = Field(ge=1)
+    low_freq_factor: float = Field(gt=0)
+    high_freq_factor: float = Field(gt=0)
+    original_max_position_embeddings: int = Field(ge=1)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        return self
+
+    def scaled(self, frequencies: np.ndarray) -> np.ndarray:
+        turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
+        ends = [self.low_freq_factor, self.high_freq_factor]
+        return frequencies * np.interp(turns, ends, [1 / self.factor, 1])
+
+
 class Shape(Section):
-    """The architecture. Without `n_kv_head`, every query head has its own keys and values."""
+    """The architecture.
+
+    Without `n_kv_head`, every query head has its own keys and values. Without `head_dim`, the
+    heads share out `n_embd`.
+    """
 
     vocab_size: int = Field(256, ge=1, le=2**24)
     n_layer: int = Field(4, ge=1, le=1024)
@@ -26,10 +53,13 @@ class Shape(Section):
     qk_norm: bool = False
     mlp: Literal["swiglu", "gelu", "relu2"] = "swiglu"
     dropout: float = Field(0.0, ge=0, lt=1)
+    head_dim: int | None = Field(None, ge=2, multiple_of=2)
+    qkv_bias: bool = False
+    rope_scaling: RopeScaling | None = None
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
-        if self.n_embd % (2 * self.n_head):
+        if self.head_dim is None and self.n_embd % (2 * self.n_head):
             raise ValueError(
                 f"n_embd ({self.n_embd}) must be a multiple of twice n_head ({self.n_head}), "
                 "because rotary positions turn pairs of numbers in each head"
@@ -44,7 +74,13 @@ class Shape(Section):
 
     @property
     def head_size(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_dim or self.n_embd // self.n_head
+
+    @property
+    def rope_frequencies(self) -> np.ndarray:
+        """The angle by which each pair of a head's numbers turns from one position to the next."""
+        plain = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        return self.rope_scaling.scaled(plain) if self.rope_scaling else plain
 
     @property
     def parameter_count(self) -> int:
@@ -56,10 +92,10 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     width, kv_width = shape.n_embd, shape.kv_heads * shape.head_size
     layer: dict[str, tuple[int, ...]] = {
         "attention.norm": (width,),
-        "attention.query": (width, width),
+        "attention.query": (width, shape.n_head * shape.head_size),
         "attention.key": (width, kv_width),
         "attention.value": (width, kv_width),
-        "attention.out": (width, width),
+        "attention.out": (shape.n_head * shape.head_size, width),
         "ffn.norm": (width,),
         "ffn.gate": (width, shape.ffn_dim),
         "ffn.up": (width, shape.ffn_dim),
@@ -67,6 +103,9 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     }
     if shape.qk_norm:
         layer["attention.query_norm"] = layer["attention.key_norm"] = (shape.head_size,)
+    if shape.qkv_bias:
+        for name in "attention.query", "attention.key", "attention.value":
+            layer[f"{name}_bias"] = layer[name][1:]
     if shape.mlp != "swiglu":
         del layer["ffn.gate"]
     return {

@@ -28,7 +28,8 @@ def saved_model(model: ModelConfig) -> LanguageModel | None:
     if model.weights is None:
         return None
     saved = language_model(model.weights)
-    theirs = saved.shape.model_dump() | {"n_kv_head": saved.shape.kv_heads}
+    theirs = dict(saved.shape) | {"n_kv_head": saved.shape.kv_heads}
+    theirs["head_dim"] = saved.shape.head_size
     for key in sorted(model.chosen_keys()):
         if getattr(model, key) not in (None, theirs[key]):
             raise InputError(
@@ -84,11 +85,12 @@ def native_parts(mesh: Mesh, train: TrainSettings) -> fast.Native:
 
 
 def loss(shape: Shape, use_fast: bool, native: fast.Native) -> Loss:
-    """Each window's mean cross-entropy in nats per token."""
+    """Each window's mean cross-entropy in nats per token, with the batch's "weights" if any."""
 
     def window_losses(params: Params, batch: Any, keys: Any) -> Mapping[str, jax.Array]:
         tokens, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
         ops = fast.Fast(shape, tokens, keys, native) if use_fast else Reference(shape, tokens, keys)
-        return {"loss": token_losses(ops, params, tokens, targets, shape).mean(1)}
+        losses = token_losses(ops, params, tokens, targets, shape)
+        return {"loss": (losses * batch.get("weights", 1)).mean(1)}
 
     return window_losses
