@@ -1,6 +1,6 @@
 """How gradient time, lowering time and memory grow with rows and with sites.
 
-    python experiments/scaling.py radon | logistic | sites | refits
+    python experiments/scaling.py radon | logistic | sites | threads | refits
 
 Each size is lowered in a process of its own for the time and the peak memory. The gradients of
 all sizes are then timed in turns in one process.
@@ -51,9 +51,9 @@ def peak_megabytes():
 
 def lower_once(name, size):
     model, kwargs = problem(name, size)
-    pb.lower(lambda: None)  # imports and kernels
+    pb.lower(chain, 1).native()  # imports and kernels
     start = time.perf_counter()
-    pb.lower(model, **kwargs)
+    pb.lower(model, **kwargs).native()
     print(json.dumps([time.perf_counter() - start, peak_megabytes()]))
 
 
@@ -82,10 +82,27 @@ def compare(name, repeats):
     print(pd.DataFrame(rows).T.to_string(float_format="{:,.2f}".format))
 
 
+def threads():
+    density = pb.lower(suite.logistic, **suite.logistic_data())
+    x = np.random.default_rng(0).uniform(-1, 1, (1, density.size))
+    machines = {count: density.native(threads=count) for count in (1, 2)}
+    samples = {count: [] for count in machines}
+    for _ in range(15):  # not by time_contenders, which holds the process on one core
+        for count, machine in machines.items():
+            start = time.perf_counter()
+            machine.run_rows(x, 200)
+            samples[count].append((time.perf_counter() - start) / 200 * 1e6)
+    for count, times in samples.items():
+        low, median, high = np.percentile(times, [25, 50, 75])
+        print(f"{count} threads: {median:.0f} µs ({(high - low) / median:.0%})")
+
+
 def refits():
+    """Each has other sizes, and so its own machine code."""
     for refit in range(1, 201):
-        bound = pb.radon(rows=20_000, seed=refit)
-        pb.lower(bound.function, **bound.kwargs).value_and_grad(np.zeros(177))
+        data = suite.logistic_data(rows=2000 + refit, predictors=5, groups=20 + refit)
+        density = pb.lower(suite.logistic, **data)
+        density.native().run(np.zeros(density.size))
         if refit in (20, 100, 200):
             gc.collect()
             print(f"peak after {refit} refits: {peak_megabytes():.0f} MB")
@@ -93,12 +110,14 @@ def refits():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("name", choices=[*SIZES, "refits"])
+    parser.add_argument("name", choices=[*SIZES, "threads", "refits"])
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each size")
     parser.add_argument("--lower", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.name == "refits":
         refits()
+    elif args.name == "threads":
+        threads()
     elif args.lower:
         lower_once(args.name, args.lower)
     else:

@@ -1,7 +1,8 @@
-"""The twelve models of the comparison, written as a NumPyro user would write them.
+"""The models of the comparison, written as a NumPyro user would write them.
 
 Ten come from posteriordb (Stan developers, BSD 3-Clause). PULLBACK_DATA names the folder that
-holds a checkout of stan-dev/posteriordb as posteriordb/.
+holds a checkout of stan-dev/posteriordb as posteriordb/. Those of suite_everyday.py and
+suite_demanding.py simulate their data.
 """
 
 import json
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import suite_demanding
+import suite_everyday
 from jax.scipy.special import logsumexp
 from numpyro import deterministic, factor, plate, sample
 from numpyro.distributions import constraints
@@ -146,7 +149,9 @@ POSTERIORDB = {
     "election88": (election88, "election88", None),
     "wells": (wells, "wells_data", None),
 }
-NAMES = ["radon", *POSTERIORDB, "logistic"]
+SIMULATED = {model.__name__: model for model in suite_everyday.MODELS + suite_demanding.MODELS}
+SAMPLED = ["radon", *POSTERIORDB, "logistic"]  # the samplers are compared on these
+NAMES = [*SAMPLED, *SIMULATED]
 
 
 def _read(relative):
@@ -164,6 +169,8 @@ def load(name):
         return radon.function, radon.kwargs
     if name == "logistic":
         return logistic, logistic_data()
+    if name in SIMULATED:
+        return SIMULATED[name], {}
     model, source, _ = POSTERIORDB[name]
     raw = _read(f"data/data/{source}")
     data = {key: np.array(v) if isinstance(v, list) else v for key, v in raw.items()}

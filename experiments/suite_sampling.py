@@ -95,7 +95,7 @@ def main():
     warnings.simplefilter("ignore")
     jax.config.update("jax_num_cpu_devices", CHAINS)
     jax.config.update("jax_enable_x64", True)
-    for name in args.names or suite.NAMES:
+    for name in args.names or suite.SAMPLED:
         runs = measure(name, not args.no_peers)
         (args.out / f"{name}.sampling.json").write_text(json.dumps(runs))
         rates = {k: np.median([r["ess"] / r["seconds"] for r in own]) for k, own in runs.items()}

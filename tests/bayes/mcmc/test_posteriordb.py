@@ -1,22 +1,15 @@
 """The models of the comparison, against XLA and against posteriordb's reference draws."""
 
-import importlib.util
 import re
-from pathlib import Path
 
 import arviz
 import numpy as np
 import pytest
+import suite
 
 import pullback as pb
 
 from ...reference import assert_agrees, points
-
-spec = importlib.util.spec_from_file_location(
-    "suite", Path(__file__).parents[3] / "experiments/suite.py"
-)
-suite = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(suite)
 
 pytestmark = pytest.mark.usefixtures("reference_data")
 
@@ -33,7 +26,7 @@ def moments(draws):
     return np.array([draws.mean(), draws.std()]), errors / np.array([1, 2 * draws.std()])
 
 
-@pytest.mark.parametrize("name", suite.NAMES)
+@pytest.mark.parametrize("name", suite.SAMPLED)
 def test_agrees_with_xla(name):
     density = lowered(name)
     assert density.residual == ()
