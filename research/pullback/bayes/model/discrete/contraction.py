@@ -15,11 +15,8 @@ from jax.nn import logsumexp
 from pullback.bayes.model.discrete.elimination import eliminate
 from pullback.bayes.model.discrete.schedule import Block, Step, schedule
 from pullback.bayes.model.discrete.scopes import NONE, tidy
-from pullback.bayes.model.discrete.tables import Factors
+from pullback.bayes.model.discrete.tables import IMPOSSIBLE, Factors
 from pullback.bayes.model.discrete.variables import Variables
-
-# Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
-IMPOSSIBLE = -1e100
 
 # What a factor is to a step of a loop: it reads more than the carried variables, it reads those
 # alone, or it is a message that the loop starts from. Outside loops, all are transitions.
@@ -60,6 +57,7 @@ class Contraction:
         self.tree = eliminate(variables, [tidy(each.scopes) for each in factors.values()])
         self.blocks = schedule(variables, self.tree)
         self.steps = [step for block in self.blocks for step in block]
+        self._openers = {id(block[0]) for block in self.blocks}
         self._step_of, self._slot_of = np.zeros((2, len(variables)), int)
         for number, step in enumerate(self.steps):
             slots = np.flatnonzero(step.variables != NONE)
@@ -73,11 +71,12 @@ class Contraction:
             self._assign((number,), self._messages(block[-1]))
 
     def _messages(self, step: Step) -> Factors:
-        """Those of each chain's last variable, as an array of (*separator, chains)."""
+        """Those of each chain's last variable, as an array of (chains, *separator)."""
         last = step.variables[_passes(step) - 1, np.arange(chains := step.variables.shape[1])]
         scopes = self.tree.cliques[last, 1 : len(step.shape)]
-        strides = [math.prod(step.shape[axis + 1 :]) * chains for axis in range(1, len(step.shape))]
-        return Factors(scopes, np.arange(chains), np.tile(np.array(strides, int), (chains, 1)))
+        strides = [math.prod(step.shape[axis + 1 :]) for axis in range(1, len(step.shape))]
+        starts = np.arange(chains) * math.prod(step.shape[1:])
+        return Factors(scopes, starts, np.tile(np.array(strides, int), (chains, 1)))
 
     def _assign(self, source: Hashable, factors: Factors) -> None:
         """Each factor goes to the first of its variables to be summed out."""
@@ -101,8 +100,8 @@ class Contraction:
             roles = np.where(
                 np.delete(strides[rows], step.carried, 1).any(1), _TRANSITION, _EMISSION
             )
-            opens_loop = any(step is block[0] for block in self.blocks if step.carried)
-            if opens_loop and slots[roles == _EMISSION].max(initial=0) < step.variables.shape[1]:
+            last_slot = slots[roles == _EMISSION].max(initial=0)
+            if id(step) in self._openers and last_slot < step.variables.shape[1]:
                 roles[roles == _EMISSION] = _START
             for role in np.unique(roles).tolist():
                 chosen = rows[roles == role]
@@ -136,18 +135,18 @@ class Contraction:
         return jnp.where(total <= IMPOSSIBLE / 2, -np.inf, total)
 
     def conditionals(self, tables: Mapping[str, Any]) -> list[Any]:
-        """For each step, (*shape, passes, chains): its variables' logits given their separators."""
+        """For each step, (passes, chains, *shape): its variables' logits given their separators."""
         self._run(tables, logits := list[Any]())
         return logits
 
     def _run(self, tables: Mapping[str, Any], logits: list[Any] | None) -> dict[Hashable, Any]:
-        arrays: dict[Hashable, Any] = {n: jnp.maximum(tables[n], IMPOSSIBLE) for n in self._sites}
+        arrays: dict[Hashable, Any] = {name: tables[name] for name in self._sites}
 
         def gathered(step: Step, role: int) -> Any:
             grid = step.variables[:1].shape if role == _START else step.variables.shape
             rank = len(step.shape if role == _TRANSITION else step.carried)
             lookups = self._lookups[int(self._step_of[step.variables[0, 0]]), role]
-            parts = [lookup(arrays, grid) for lookup in lookups]
+            parts = [jnp.moveaxis(lookup(arrays, grid), (-2, -1), (0, 1)) for lookup in lookups]
             return functools.reduce(jnp.add, parts) if parts else jnp.zeros((1,) * (rank + 2))
 
         for number, block in enumerate(self.blocks):
@@ -156,7 +155,7 @@ class Contraction:
             else:
                 (step,) = block
                 table = jnp.broadcast_to(gathered(step, _TRANSITION), _full(step))
-                messages = logsumexp(table, 0)
+                messages = logsumexp(table, 2)
                 if logits is not None:
                     logits.append(table)
             arrays[(number,)] = messages.ravel()
@@ -168,7 +167,7 @@ def _passes(step: Step) -> np.ndarray:
 
 
 def _full(step: Step) -> tuple[int, ...]:
-    return step.shape + step.variables.shape
+    return step.variables.shape + step.shape
 
 
 def _entries(starts: np.ndarray, strides: np.ndarray, shape: Any, axes: Any) -> np.ndarray:
@@ -179,33 +178,23 @@ def _entries(starts: np.ndarray, strides: np.ndarray, shape: Any, axes: Any) -> 
 
 
 def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] | None) -> Any:
-    """The forward algorithm. `alpha` is a step's incoming message plus its emissions."""
-    passes, chains = block[0].variables.shape
+    """The forward algorithm. A step's incoming message plus its emissions is the usual `alpha`."""
+    (passes, chains), ends = block[0].variables.shape, _passes(block[0]) - 1
+    ragged = bool((ends < passes - 1).any())
+    terms = [[gathered(step, role) for role in (_EMISSION, _TRANSITION)] for step in block]
+    rows = jax.tree.map(lambda each: each if len(each) > 1 else None, terms)
 
-    def carried(step: Step, length: int, role: int) -> Any:
-        shape = (*(step.shape[axis] for axis in step.carried), length, chains)
-        return jnp.moveaxis(jnp.broadcast_to(gathered(step, role), shape), -2, 0)
+    def one_pass(message: Any, row: Any) -> tuple[Any, Any]:
+        tables, now = [], jax.tree.map(lambda a, b: a[0] if b is None else b, terms, row)
+        for step, (log_emit, log_trans) in zip(block, now, strict=True):
+            others = [1 + axis for axis in range(len(step.shape)) if axis not in step.carried]
+            table = jnp.expand_dims(message + log_emit, others) + log_trans
+            tables.append(jnp.broadcast_to(table, (chains, *step.shape)))
+            message = logsumexp(tables[-1], 1)
+        return message, (message if ragged else None, [] if logits is None else tables)
 
-    emissions = [carried(step, passes, _EMISSION) for step in block]
-    start = carried(block[0], 1, _START)[0] + emissions[0][0]
-    following = jnp.concatenate([emissions[0][1:], jnp.zeros_like(emissions[0][:1])])
-    ends = _passes(block[0]) - 1
-    if ragged := bool((ends < passes - 1).any()):
-        goes_on = np.arange(passes)[:, None] < ends
-        following = jnp.where(np.expand_dims(goes_on, tuple(range(1, start.ndim))), following, 0)
-    transitions = [jnp.moveaxis(gathered(step, _TRANSITION), -2, 0) for step in block]
-    rows = [each if len(each) > 1 else None for each in transitions], [*emissions[1:], following]
-
-    def one_pass(alpha: Any, row: Any) -> tuple[Any, Any]:
-        tables = []
-        for step, fixed, log_trans, log_emit in zip(block, transitions, *row, strict=True):
-            others = [axis for axis in range(len(step.shape)) if axis not in step.carried]
-            table = jnp.expand_dims(alpha, others) + (fixed[0] if log_trans is None else log_trans)
-            tables.append(table := jnp.broadcast_to(table, (*step.shape, chains)))
-            alpha = logsumexp(table, 0) + log_emit
-        return alpha, (alpha if ragged else None, [] if logits is None else tables)
-
-    alpha, (history, tables) = jax.lax.scan(one_pass, start, rows)
+    start = jnp.broadcast_to(gathered(block[0], _START)[0], (chains, *block[-1].shape[1:]))
+    last, (history, tables) = jax.lax.scan(one_pass, start, rows, passes)
     if logits is not None:
-        logits += [jnp.moveaxis(table, 0, -2) for table in tables]
-    return jnp.moveaxis(history, 0, -2)[..., ends, np.arange(chains)] if ragged else alpha
+        logits += tables
+    return history[ends, np.arange(chains)] if ragged else last

@@ -98,7 +98,7 @@ class Dependence:
                 return self._union(size, [taken, args[1]])
             case Take():
                 return self._union(size, [self._by_blocks(args[0], 1, 1), args[1]])
-            case Scan():
+            case Scan() if not operation.links:
                 return self._through_scan(operation, node, args, data)
         blocks = _independent_blocks(node)
         return self._union(size, [*map(self._by_blocks, args, blocks, itertools.repeat(size))])

@@ -38,14 +38,15 @@ def draw_states(
         for t in reversed(range(len(block[0].variables))):
             for step, separators, choices in prepared:
                 given = (states[:, column] for column in separators[t].T)
-                states[:, step.variables[t]] = choices[(points, *given, t, chains)]
+                states[:, step.variables[t]] = choices[(points, t, chains, *given)]
                 states[:, NONE] = 0
     return states[:, :-1]
 
 
 def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """(points, *separator, passes, chains): the state drawn at each state of the separator."""
+    """(points, passes, chains, *separator): the state drawn at each state of the separator."""
+    logits = np.ascontiguousarray(np.moveaxis(logits, 3, 0))
     with np.errstate(invalid="ignore"):
-        sums = np.cumsum(np.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
-    own = np.expand_dims(uniforms[:, step.variables], tuple(range(1, len(step.shape) + 1)))
-    return np.count_nonzero(sums[:, :-1] <= own * sums[:, -1:], axis=1)
+        sums = np.cumsum(np.exp(logits - logits.max(axis=0)), axis=0)
+    own = np.expand_dims(uniforms[:, step.variables], tuple(range(3, len(step.shape) + 2)))
+    return np.count_nonzero(sums[:-1] <= own * sums[-1], axis=0)

@@ -4,7 +4,6 @@ That tells a chain's transitions to be the same at each step, whatever code comp
 """
 
 import zlib
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from pullback.ir.operations.sums import RowMax, Scatter
 from pullback.ir.operations.views import Broadcast, Concat, Gather, Slice
 
 
-def fingerprints(roots: Iterable[Node]) -> dict[Node, np.ndarray]:
+def fingerprints(root: Node) -> np.ndarray:
     """A 64-bit hash of the expression of each element."""
     found: dict[Node, np.ndarray] = {}
-    for node in order(roots):
+    for node in order([root]):
         found[node] = np.broadcast_to(_of(node, [found[arg] for arg in node.args]), node.size)
-    return found
+    return found[root]
 
 
 def _of(node: Node, args: list[np.ndarray]) -> np.ndarray:

@@ -35,6 +35,7 @@ class Marginal:
         with jax.enable_x64():
             tables = Tables(joint, self._variables)
             self._factors, self._tables = tables.factors, trace(tables, self._shapes)
+        self._prints: dict[str, np.ndarray | None] = {}
         self._whole = self._contraction(self._factors)
         latent = [name for name in self._factors if name in joint.shapes]
         # A prior needs the sum only if it has a continuous site in it.
@@ -53,8 +54,10 @@ class Marginal:
         return Contraction(self._variables, factors, self._fingerprints)
 
     def _fingerprints(self, site: str) -> np.ndarray | None:
-        (table,) = self._tables.lower(Builder(Passes()), [("table", site)]).outputs.values()
-        return fingerprints([table.node])[table.node] if isinstance(table, Tensor) else None
+        if site not in self._prints:
+            (table,) = self._tables.lower(Builder(Passes()), [("table", site)]).outputs.values()
+            self._prints[site] = fingerprints(table.node) if isinstance(table, Tensor) else None
+        return self._prints[site]
 
     def _trace(self, of_tables: Callable[[dict[str, Any]], dict[Key, Any]]) -> Traced:
         def outputs(params: dict[str, Any]) -> dict[Key, Any]:

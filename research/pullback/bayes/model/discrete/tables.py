@@ -1,5 +1,6 @@
 """The joint density as factors: a table for each element of a term, over the variables it reads."""
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -24,6 +25,10 @@ from pullback.ir.graph import Origin
 from pullback.ir.lowering.jaxpr import lower_jaxpr
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
+
+# Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
+IMPOSSIBLE = -1e100
+_WRITTEN_OUT = 4  # up to this many combinations are traced one by one, so that each is simplified
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ class Tables:
 
     def _analyse(self, summands: list[Any]) -> Callable[[Any], np.ndarray]:
         """A function that gives the scopes of an output or a summand."""
-        f, joint = Builder(Passes()), self._joint
+        # Loops stay as they were written, since `Dependence` can follow those.
+        f, joint = Builder(Passes(in_place=False, scaled_products=False)), self._joint
         atoms = [*self._outputs.values(), *summands]
         names = [name for _, name in self._outputs] + [""] * len(summands)
         jaxpr = joint.jaxpr.jaxpr.replace(outvars=atoms, debug_info=self._names)
@@ -178,8 +184,11 @@ class Tables:
                         state = jnp.where(colours.reshape(shape) == other, states[other], state)
                     values[var] = state + float(self._lows[span.start])
             equations.run_with_exact_zeros(eqns, values, self._names)
-            return summand.weight * jnp.ravel(values[summand.atom])
+            return jnp.maximum(summand.weight * jnp.ravel(values[summand.atom]), IMPOSSIBLE)
 
+        if math.prod(summand.sizes) <= _WRITTEN_OUT:
+            combinations = itertools.product(*map(range, summand.sizes))
+            return jnp.concatenate([at(*map(float, states)) for states in combinations])
         # One `vmap` for each colour: what depends on few of them is computed for those alone.
         axes = range(len(summand.sizes))
         for axis in reversed(axes):
