@@ -29,7 +29,9 @@ def occupancy(by_hand):
 
     if by_hand:
         absent = jnp.log1p(-present) + sightings(0).log_prob(SIGHTINGS)
-        return factor("y", jnp.logaddexp(absent, jnp.log(present) + sightings(1).log_prob(SIGHTINGS)))
+        return factor(
+            "y", jnp.logaddexp(absent, jnp.log(present) + sightings(1).log_prob(SIGHTINGS))
+        )
     with plate("pond", len(SIGHTINGS)):
         return sample("y", sightings(sample("z", dist.Bernoulli(present))), obs=SIGHTINGS)
 
@@ -60,7 +62,9 @@ def mixture(by_hand):
         each = jnp.log(weights) + dist.Normal(means, sd).log_prob(POINTS[:, None])
         return factor("y", logsumexp(each, 1))
     with plate("point", len(POINTS)):
-        return sample("y", dist.Normal(means[sample("z", dist.Categorical(weights))], sd), obs=POINTS)
+        return sample(
+            "y", dist.Normal(means[sample("z", dist.Categorical(weights))], sd), obs=POINTS
+        )
 
 
 def main():

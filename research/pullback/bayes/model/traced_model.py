@@ -71,22 +71,42 @@ class TracedModel:
     def unconstrain(self, values: Mapping[str, Any], x: np.ndarray) -> np.ndarray:
         _check_names(list(values), list(self.traced.shapes), "a latent site")
         given = {name: self._as_value(name, value) for name, value in values.items()}
-        if (names := tuple(given)) not in self._inverse:
-            shapes = {_GIVEN + name: value.shape for name, value in given.items()}
-            with handlers.abstractly():
-                function = functools.partial(_inverse, self._bound, names)
-                inverse = trace(function, {**self.traced.shapes, **shapes})
-                self._inverse[names] = Outputs(inverse, _values_of(names))
-        found = self._inverse[names](np.concatenate([x, *map(np.ravel, given.values())])[None])
-        free = {name: rows[0] for (_, name), rows in found.items()}
+        found = self._inverted({name: value[None] for name, value in given.items()}, x[None])
+        free = {name: rows[0] for name, rows in found.items()}
         x = self.traced.join(self.traced.split(x) | free)
-        back = self.constrain(x[None], names)
+        back = self.constrain(x[None], list(given))
         for name, value in given.items():
             if not np.isfinite(free[name]).all() or not np.allclose(
                 back[name][0], value, 1e-5, 1e-6
             ):
                 raise InputError(f"the value given for site {name!r} is not inside its support")
         return x
+
+    def marginal_terms(self, site: str, draws: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """A site's pointwise log likelihood with the discrete sites summed out, if it has one.
+
+        `draws` has every latent site's constrained values as rows. None if the site depends on no
+        discrete one, or if a term of it is itself a sum over many of their elements.
+        """
+        if not self.marginal or site not in self.marginal.pointwise:
+            return None
+        latent = {name: draws[name] for name in (*self.traced.shapes, *self.summed)}
+        xs = np.zeros((len(latent[self.summed[0]]), self.traced.size))
+        for name, rows in self._inverted(latent, xs).items():
+            self.traced.split(xs)[name][...] = rows
+        key: Key = ("term", site)
+        return Outputs(self.marginal.terms(site), [key])(xs)[key]
+
+    def _inverted(self, given: Mapping[str, np.ndarray], xs: np.ndarray) -> dict[str, np.ndarray]:
+        """The continuous sites among `given`, unconstrained. The others are as in `xs`."""
+        if (names := tuple(given)) not in self._inverse:
+            shapes = {_GIVEN + name: rows.shape[1:] for name, rows in given.items()}
+            with handlers.abstractly():
+                function = functools.partial(_inverse, self._bound, names)
+                inverse = trace(function, {**self.traced.shapes, **shapes})
+                self._inverse[names] = Outputs(inverse, list(inverse.positions))
+        flat = [rows.reshape(len(xs), rows[0].size) for rows in given.values()]
+        return {name: v for (_, name), v in self._inverse[names](np.hstack([xs, *flat])).items()}
 
     def _as_value(self, name: str, value: Any) -> np.ndarray:
         shape = self.joint.aval(("value", name)).shape
@@ -114,8 +134,10 @@ def _inverse(
     def value_of(site: handlers.Site) -> Any:
         name = site["name"]
         if handlers.is_discrete(site):
-            return handlers.placeholder(site)
+            given = inputs[_GIVEN + name] if name in names else handlers.placeholder(site)
+            return given.astype(np.int64)
         return inputs[_GIVEN + name] if name in names else handlers.constrained(inputs, site)[0]
 
     sites = handlers.run_model(model, value_of)
-    return {("value", n): handlers.bijection(sites[n]).inv(sites[n]["value"]) for n in names}
+    free = [sites[name] for name in names if not handlers.is_discrete(sites[name])]
+    return {("value", s["name"]): handlers.bijection(s).inv(s["value"]) for s in free}

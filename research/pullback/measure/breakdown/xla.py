@@ -36,6 +36,8 @@ class XlaGradient:
 
     def _potential(self, density: Density, x: np.ndarray) -> Callable[[Tensors], Any]:
         cause = "its potential energy for this model is another function"
+        if density.source.summed:
+            cause = "it needs funsor to sum out discrete sites"
         if density.is_numpyros_potential:
             start = density.constrain(x[None], list(self._sites))
             try:

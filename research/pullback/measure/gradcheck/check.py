@@ -76,7 +76,8 @@ def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> G
     for label, (target, params) in targets.items():
         if isinstance(target, Implementations):
             check.coverage |= target.coverage
-        _check_implementations(_objectives(label, target, params, options), options.seed, check)
+        objectives = _objectives(label, target, params, options, check.notes)
+        _check_implementations(objectives, options.seed, check)
     if options.precision == "float32" and any(_is_density(f) for f, _ in targets.values()):
         check.notes.append(
             "A density is always float64; only the step and tolerance are float32's."
@@ -116,11 +117,13 @@ def _is_density(function: Any) -> bool:
     return hasattr(function, "sites") and hasattr(function, "value_and_grad")
 
 
-def _objectives(label: str, function: Any, params: Any, options: Options) -> dict[str, Objective]:
+def _objectives(
+    label: str, function: Any, params: Any, options: Options, notes: list[str]
+) -> dict[str, Objective]:
     if _is_density(function):
         from pullback.measure.gradcheck.density import density_objectives
 
-        return density_objectives(function, params, options.seed)
+        return density_objectives(function, params, options.seed, notes)
     if isinstance(function, Implementations):
         return {
             name: of_function(each, params, options.precision, name in function.value_only)

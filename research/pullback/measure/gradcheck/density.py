@@ -1,5 +1,10 @@
-"""A Density as objectives at one point: XLA, which is the reference, and each back end."""
+"""A Density as objectives at one point: XLA, which is the reference, and each back end.
 
+All of those run the model as it was traced, so NumPyro's own potential energy checks the tracing.
+"""
+
+import dataclasses
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -7,16 +12,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer.util import potential_energy
 
 from pullback.bayes.model.density import Density
+from pullback.bayes.model.tracing.handlers import Fixed, abstractly
 from pullback.errors import InputError
 from pullback.ir.backends.compiled.executable import Compiled
 from pullback.measure.agreement import Tensors
 from pullback.measure.gradcheck.objective import Objective, of_function
 
 
-def density_objectives(density: Density, point: Any, seed: int) -> dict[str, Objective]:
-    """`point` is unconstrained: a flat vector, a dict of sites, or None for a seeded one."""
+def density_objectives(
+    density: Density, point: Any, seed: int, notes: list[str]
+) -> dict[str, Objective]:
+    """`point` is unconstrained: a flat vector, a dict of sites, or None for a seeded one.
+
+    What cannot be compared is added to `notes`.
+    """
     if not density.size:
         raise InputError("the model has no latent site, so there is no gradient to check")
     split, join = density.source.traced.split, density.source.traced.join
@@ -50,7 +62,31 @@ def density_objectives(density: Density, point: Any, seed: int) -> dict[str, Obj
     }
     if isinstance(fastest := density.native(), Compiled):
         objectives["compiled"] = objective(fastest.run)
+    if density.is_numpyros_potential:
+        objectives |= _by_numpyro(density, everything, start, notes)
     return objectives
+
+
+def _by_numpyro(
+    density: Density, everything: Tensors, start: Tensors, notes: list[str]
+) -> dict[str, Objective]:
+    model = Fixed(functools.partial(density.model, *density.args, **density.kwargs))
+
+    def log_density(tensors: Tensors) -> Any:
+        with abstractly():
+            return -potential_energy(model, (), {}, {**everything, **tensors})
+
+    try:
+        objective = of_function(log_density, OrderedDict(start), "float64")
+        value, gradient = objective.evaluate(start)
+    except Exception as error:  # the model's own code runs, on other kinds of array
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        notes.append(f"NumPyro's own potential was not compared, since it fails: {cause}.")
+        return {}
+    if math.isfinite(value) and not all(np.isfinite(each).all() for each in gradient.values()):
+        notes.append("NumPyro's own gradient is not finite, so only its value was compared.")
+        objective = dataclasses.replace(objective, gradient=lambda _: {})
+    return {"NumPyro": objective}
 
 
 def _finite_point(density: Density, rng: np.random.Generator) -> np.ndarray:

@@ -15,14 +15,12 @@ from jax.nn import logsumexp
 from pullback.bayes.model.discrete.elimination import eliminate
 from pullback.bayes.model.discrete.schedule import Block, Step, schedule
 from pullback.bayes.model.discrete.scopes import NONE, tidy
-from pullback.bayes.model.discrete.tables import IMPOSSIBLE, Factors
+from pullback.bayes.model.discrete.tables import IMPOSSIBLE, WRITTEN_OUT, Factors
 from pullback.bayes.model.discrete.variables import Variables
 
 # What a factor is to a step of a loop: it reads more than the carried variables, it reads those
 # alone, or it is a message that the loop starts from. Outside loops, all are transitions.
 _TRANSITION, _EMISSION, _START = range(3)
-
-Fingerprints = Callable[[str], np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,26 @@ class _Lookup:
 
 
 class Contraction:
-    """Sums out `variables` from the `factors` of some sites."""
+    """Sums out `variables` from the `factors` of some sites.
+
+    `originals` has, for each entry of a site's table, the first entry that is known to equal it.
+    """
 
     def __init__(
-        self, variables: Variables, factors: Mapping[str, Factors], fingerprints: Fingerprints
+        self,
+        variables: Variables,
+        factors: Mapping[str, Factors],
+        originals: Mapping[Hashable, np.ndarray],
     ) -> None:
-        self._sites, self._fingerprints = list(factors), fingerprints
+        self._sites, self._originals = list(factors), originals
+        # The engine merges the rows of a table that is written out. Others are read at originals.
+        self._merged = {
+            name
+            for name, each in factors.items()
+            if name in originals
+            and len(originals[name]) > WRITTEN_OUT * len(each.starts)
+            and len(originals[name]) > 2 * len(np.unique(originals[name]))
+        }
         self.tree = eliminate(variables, [tidy(each.scopes) for each in factors.values()])
         self.blocks = schedule(variables, self.tree)
         self.steps = [step for block in self.blocks for step in block]
@@ -114,12 +126,13 @@ class Contraction:
     def _lookup(
         self, source: Hashable, index: np.ndarray, slots: np.ndarray, grid: np.ndarray, role: int
     ) -> _Lookup:
+        if source in self._merged:
+            index = self._originals[source][index]
         if not np.array_equal(slots, np.flatnonzero(grid != NONE)):
             return _Lookup(source, index, slots)
         chains = grid.shape[1]
-        repeating = role == _TRANSITION and len(grid) > 1 and source in self._sites
-        if repeating and (prints := self._fingerprints(source)) is not None:  # type: ignore[arg-type]
-            found = prints[index]
+        if role == _TRANSITION and len(grid) > 1 and source in self._originals:
+            found = self._originals[source][index]
             if (found == found[..., :1]).all():
                 return _Lookup(source, index[..., None, :1], None)
             if (found == found[..., slots % chains]).all():

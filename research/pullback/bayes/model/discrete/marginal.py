@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from pullback.bayes.model.discrete.contraction import Contraction
 from pullback.bayes.model.discrete.draws import draw_states, generators
-from pullback.bayes.model.discrete.fingerprints import fingerprints
+from pullback.bayes.model.discrete.duplicates import originals
+from pullback.bayes.model.discrete.pointwise import left_out
 from pullback.bayes.model.discrete.tables import Tables
 from pullback.bayes.model.discrete.variables import Variables
 from pullback.bayes.model.outputs import Outputs
@@ -27,6 +28,7 @@ class Marginal:
     """`traced` takes the continuous sites alone.
 
     It has those outputs of `joint` that depend on no discrete site, and one term for the rest.
+    `pointwise` names the observed sites and factors in that term for which `terms` works.
     """
 
     def __init__(self, joint: Traced) -> None:
@@ -35,7 +37,9 @@ class Marginal:
         with jax.enable_x64():
             tables = Tables(joint, self._variables)
             self._factors, self._tables = tables.factors, trace(tables, self._shapes)
-        self._prints: dict[str, np.ndarray | None] = {}
+        self._joint = joint
+        self.pointwise = [n for n in self._factors if n not in (*joint.shapes, *tables.taken_apart)]
+        self._originals = self._find_originals()
         self._whole = self._contraction(self._factors)
         latent = [name for name in self._factors if name in joint.shapes]
         # A prior needs the sum only if it has a continuous site in it.
@@ -51,13 +55,15 @@ class Marginal:
 
     def _contraction(self, sites: Collection[str]) -> Contraction:
         factors = {name: self._factors[name] for name in sites}
-        return Contraction(self._variables, factors, self._fingerprints)
+        return Contraction(self._variables, factors, self._originals)
 
-    def _fingerprints(self, site: str) -> np.ndarray | None:
-        if site not in self._prints:
-            (table,) = self._tables.lower(Builder(Passes()), [("table", site)]).outputs.values()
-            self._prints[site] = fingerprints(table.node) if isinstance(table, Tensor) else None
-        return self._prints[site]
+    def _find_originals(self) -> dict[Hashable, np.ndarray]:
+        keys: list[Key] = [("table", name) for name in self._factors]
+        tables = self._tables.lower(Builder(Passes()), keys).outputs
+        native = {
+            name: table.node for (_, name), table in tables.items() if isinstance(table, Tensor)
+        }
+        return dict(zip(native, originals(list(native.values())), strict=True))
 
     def _trace(self, of_tables: Callable[[dict[str, Any]], dict[Key, Any]]) -> Traced:
         def outputs(params: dict[str, Any]) -> dict[Key, Any]:
@@ -73,6 +79,12 @@ class Marginal:
         keys: list[Key] = [("table", f"step {i}") for i in range(len(self._whole.steps))]
         traced = self._trace(lambda t: dict(zip(keys, self._whole.conditionals(t), strict=True)))
         return Outputs(traced, keys), keys
+
+    def terms(self, site: str) -> Traced:
+        """Its output `("term", site)` is each observation's log probability given all others."""
+        shape = self._joint.aval(("term", site)).shape
+        each = functools.partial(left_out, self._whole, site=site, size=math.prod(shape))
+        return self._trace(lambda tables: {("term", site): each(tables).reshape(shape)})
 
     def complete(self, xs: np.ndarray) -> np.ndarray:
         """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it."""

@@ -28,7 +28,7 @@ from pullback.ir.passes import Passes
 
 # Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
 IMPOSSIBLE = -1e100
-_WRITTEN_OUT = 4  # up to this many combinations are traced one by one, so that each is simplified
+WRITTEN_OUT = 4  # up to this many combinations are traced one by one, so that each is simplified
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,14 @@ class Tables:
             if read.size and not np.array_equal(read.ravel(), np.arange(count)[span]):
                 raise InputError(f"a handler changes the value of the discrete site {name!r}")
         self.free = [key for key, atom in self._outputs.items() if not scopes_of(atom).shape[1]]
+        self.taken_apart: set[str] = set()  # the sites whose factors are not their terms
         self._summands: dict[str, list[_Summand]] = {}
         for key in [key for key in terms if key not in self.free]:
             # A sum over a plate, as `to_event` and `factor` make, is taken apart again.
             widest = max(self._log_size(scopes_of(atom)) for atom, _ in split[key])
             narrower = widest < self._log_size(scopes_of(terms[key]))
+            if narrower:
+                self.taken_apart.add(key[1])
             for atom, weight in split[key] if narrower else [(terms[key], 1.0)]:
                 summand = self._summand(key[1], atom, weight, scopes_of(atom))
                 self._summands.setdefault(key[1], []).append(summand)
@@ -186,7 +189,7 @@ class Tables:
             equations.run_with_exact_zeros(eqns, values, self._names)
             return jnp.maximum(summand.weight * jnp.ravel(values[summand.atom]), IMPOSSIBLE)
 
-        if math.prod(summand.sizes) <= _WRITTEN_OUT:
+        if math.prod(summand.sizes) <= WRITTEN_OUT:
             combinations = itertools.product(*map(range, summand.sizes))
             return jnp.concatenate([at(*map(float, states)) for states in combinations])
         # One `vmap` for each colour: what depends on few of them is computed for those alone.

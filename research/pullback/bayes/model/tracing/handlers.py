@@ -70,7 +70,7 @@ def _validate_with_numpy(distribution: Distribution) -> None:
                 )
 
 
-class _Fixed(Messenger):
+class Fixed(Messenger):
     """A density is one fixed function: no subsampling, and one key for any module's shapes."""
 
     def process_message(self, message: Site) -> None:
@@ -94,7 +94,10 @@ class _SetLatent(Messenger):
         if message["type"] == "control_flow":
             # The body runs cut off from the handlers around it, which rename its sites afterwards.
             scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
-            reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
+            reverse = False
+            if message["fn"] is scan_wrapper:
+                body, init, xs, length, reverse = message["args"]
+                message["args"] = _keeping_int32(body), init, xs, length, reverse
             substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
         elif is_latent(message) and not message.get("_control_flow_done"):
@@ -111,9 +114,24 @@ class _SetLatent(Messenger):
         return self._value_of(renamed)
 
 
+def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A carry that starts as int32 stays so, as it does in the float32 that it was written for."""
+
+    def narrowed(old: Any, new: Any) -> Any:
+        types = getattr(old, "dtype", None), getattr(new, "dtype", None)
+        return new.astype(np.int32) if types == (np.int32, np.int64) else new
+
+    def step(carry: Any, x: Any) -> Any:
+        new, y = body(carry, x)
+        alike = jax.tree.structure(carry) == jax.tree.structure(new)  # or JAX says what differs
+        return jax.tree.map(narrowed, carry, new) if alike else new, y
+
+    return step
+
+
 def run_model(model: Callable[[], Any], value_of: Callable[[Site], Any]) -> dict[str, Site]:
     """The model's sites, with each latent one set to `value_of(site)`."""
-    return dict(handlers.trace(_Fixed(_SetLatent(model, value_of))).get_trace())
+    return dict(handlers.trace(Fixed(_SetLatent(model, value_of))).get_trace())
 
 
 def is_latent(site: Site) -> bool:

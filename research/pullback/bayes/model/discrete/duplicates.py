@@ -1,9 +1,10 @@
-"""Value numbering by element: two elements with one fingerprint are equal at every point.
+"""Value numbering by element: entries of a table that are the same expression are computed once.
 
-That tells a chain's transitions to be the same at each step, whatever code computed them.
+That also tells a chain's transitions to be the same at each step, whatever code computed them.
 """
 
 import zlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from pullback.ir.operations.sums import RowMax, Scatter
 from pullback.ir.operations.views import Broadcast, Concat, Gather, Slice
 
 
-def fingerprints(root: Node) -> np.ndarray:
-    """A 64-bit hash of the expression of each element."""
+def originals(roots: Sequence[Node]) -> Iterator[np.ndarray]:
+    """For each element of each root, the first whose expression has the same 64-bit hash."""
     found: dict[Node, np.ndarray] = {}
-    for node in order([root]):
+    for node in order(roots):
         found[node] = np.broadcast_to(_of(node, [found[arg] for arg in node.args]), node.size)
-    return found[root]
+    for root in roots:
+        _, first, inverse = np.unique(found[root], return_index=True, return_inverse=True)
+        yield first[inverse]
 
 
 def _of(node: Node, args: list[np.ndarray]) -> np.ndarray:

@@ -1,0 +1,217 @@
+"""Models too large for brute force, what is refused, and the rest of a user's job."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import deterministic, handlers, plate, sample
+from numpyro.contrib.control_flow import scan
+from scipy.special import expit, logsumexp, softmax
+from scipy.stats import binom, norm
+
+import pullback as pb
+
+from ....reference import assert_agrees, assert_close, cells, points, unknown_sine
+from .discrete_models import labels, noise, real
+
+SIGHTINGS = labels(5, 60) * (noise(60) > 0)
+
+
+def occupancy(y=SIGHTINGS):
+    present, seen = sample("present", dist.Beta(1, 1)), sample("seen", dist.Beta(1, 1))
+    with plate("ponds", len(y)):
+        z = sample("z", dist.Bernoulli(present))
+        sample("y", dist.Binomial(4, z * seen), obs=y)
+    deterministic("occupied", z.sum())
+
+
+def hidden_markov(y, lengths, states):
+    """`y` is (steps, sequences)."""
+    logits, means = real("logits", states, states), real("means", states)
+
+    def step(carry, y):
+        z, t = carry
+        with plate("sequences", len(lengths)), handlers.mask(mask=t < lengths):
+            z = sample("z", dist.Categorical(logits=logits[z]))
+            sample("y", dist.Normal(means[z]), obs=y)
+        return (z, t + 1), None
+
+    scan(step, (jnp.zeros(len(lengths), jnp.int32), 0), y)
+
+
+def forward(x, y, states):
+    """The log likelihood of one sequence, in which a NaN is left out."""
+    moves, means = softmax(x[:-states].reshape(states, -1), axis=1), x[-states:]
+    belief, total = np.eye(states)[0], 0.0
+    for value in y:
+        belief = belief @ moves * (1.0 if np.isnan(value) else norm.pdf(value, means))
+        total, belief = total + np.log(belief.sum()), belief / belief.sum()
+    return total
+
+
+@pytest.mark.parametrize("states", [2, pytest.param(6, marks=pytest.mark.slow)])
+def test_padded_sequences_agree_with_the_forward_algorithm(states):
+    lengths = np.array([60, 45, 33, 9, 1, 0])
+    y = np.where(np.arange(60)[:, None] < lengths, noise(60, 6), np.nan)
+    density = pb.lower(hidden_markov, y, lengths, states)
+
+    def exact(x):
+        padding = np.isnan(y).sum() * np.log(states)  # a masked site has weight 1 at each value
+        each = [forward(x, y[:length, i], states) for i, length in enumerate(lengths)]
+        return norm.logpdf(x).sum() + sum(each) + padding
+
+    x, direction = points(density, 2, radius=1.0)
+    value, gradient = density.native().run(x)
+    assert_close(value, exact(x))
+    slope = (exact(x + 1e-5 * direction) - exact(x - 1e-5 * direction)) / 2e-5
+    assert_close(gradient @ direction, slope, 1e-7)
+
+
+def test_a_chain_takes_work_in_step_with_its_length_and_no_more_code():
+    short, long = (pb.lower(hidden_markov, noise(n, 1), np.array([n]), 3) for n in (100, 400))
+    assert cells(long) < 4.1 * cells(short)
+    assert len(long.program.instructions) < 1.1 * len(short.program.instructions)
+
+
+def test_pointwise_terms_leave_each_observation_out():
+    y = noise(8, 1) * np.array([1, 1, 60, 1, 1, 1, 1, 1])[:, None] ** 0.5
+    density = pb.lower(hidden_markov, y, np.array([8]), 2)
+    (x,) = xs = points(density, 1)
+    without = [forward(x, np.where(np.arange(8) == t, np.nan, y[:, 0]), 2) for t in range(8)]
+    terms = density.source.marginal_terms("y", density.constrain(xs))
+    assert_close(terms[0, :, 0], forward(x, y[:, 0], 2) - np.array(without))
+
+
+@pytest.fixture(scope="module")
+def ponds():
+    return pb.lower(occupancy)
+
+
+def likelihoods(present, seen):
+    """Of each pond, absent and present."""
+    absent = np.where(SIGHTINGS == 0, np.log1p(-present), -np.inf)
+    return np.stack([absent, np.log(present) + binom.logpmf(SIGHTINGS, 4, seen)])
+
+
+def test_pointwise_terms_of_independent_rows_are_their_marginals(ponds):
+    xs = points(ponds)
+    terms = ponds.source.marginal_terms("y", ponds.constrain(xs))
+    assert_close(terms, [logsumexp(likelihoods(*expit(x)), axis=0) for x in xs])
+    assert ponds.facts()["observations"] == len(SIGHTINGS)
+
+
+@pytest.mark.parametrize("engine", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+def test_the_posterior_of_a_discrete_site_is_that_of_quadrature(ponds, engine, tmp_path):
+    posterior = pb.sample(ponds, chains=2, draws=1500, engine=engine, progress=False)
+    grid = np.arange(0.01, 1, 0.02)
+    joint = np.array([likelihoods(present, seen) for present in grid for seen in grid])
+    weights = softmax(logsumexp(joint, axis=1).sum(axis=1))
+    exact = weights @ softmax(joint, axis=1)[:, 1].sum(axis=1)
+    row = posterior.summary().loc["occupied"]
+    assert abs(row["mean"] - exact) < 4 * row["mcse_mean"]
+
+    z = posterior.draws["z"]
+    assert z.dtype == np.int64 and z[..., SIGHTINGS > 0].all()
+    assert np.array_equal(z.sum(axis=-1), posterior.draws["occupied"])
+    posterior.save(tmp_path / "saved")
+    np.testing.assert_array_equal(pb.load(tmp_path / "saved").draws["z"], z, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_draws_follow_from_the_seed_alone(ponds):
+    def occupied(density, **options):
+        return pb.sample(density, 2, 50, 50, progress=False, **options).draws["occupied"]
+
+    first = occupied(ponds)
+    copy = pickle.loads(pickle.dumps(ponds))
+    assert np.array_equal(first, occupied(copy, threads=1, sites=["occupied"]))
+    assert not np.array_equal(first, occupied(ponds, seed=1))
+
+
+@pytest.mark.slow
+def test_the_instruments_have_a_reference():
+    density = pb.lower(hidden_markov, noise(12, 2), np.array([12, 9]), 2)
+    assert pb.gradcheck(density).passed
+    profile = pb.profile(density, seconds=1e-3)
+    assert profile.passed and "funsor" in str(profile)
+    assert pb.gradcheck(pb.lower(occupancy)).passed  # where XLA meets 0 * inf
+
+
+def test_the_prior_sums_over_what_continuous_sites_depend_on():
+    def model():
+        b = sample("b", dist.Normal(3.0 * sample("z", dist.Bernoulli(0.2))))
+        sample("y", dist.Normal(b), obs=1.0)
+
+    exact = np.log(0.8 * norm.pdf(0.4) + 0.2 * norm.pdf(0.4, 3))
+    assert_close(pb.lower(model).prior.value_and_grad([0.4])[0], exact)
+
+
+def test_a_site_that_nothing_reads_changes_nothing():
+    def model(with_coin):
+        b = real("b")
+        if with_coin:
+            sample("coin", dist.Bernoulli(logits=b))
+
+    plain = pb.lower(model, False)
+    assert_agrees(plain)
+    assert_close(*(d.value_and_grad([0.3])[0] for d in (plain, pb.lower(model, True))))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*unknown_sine")
+def test_a_fallback_beside_a_discrete_site_does_not_tie_its_elements():
+    def model(sine):
+        b = sine(real("b"))
+        sample("y", dist.Normal(b * sample("z", dist.Bernoulli(0.3).expand([40]))), obs=noise(40))
+
+    ours, theirs = (pb.lower(model, sine).value_and_grad([0.7]) for sine in (unknown_sine, jnp.sin))
+    assert_close(np.hstack(ours), np.hstack(theirs))
+
+
+def test_data_that_no_state_explains_have_no_density():
+    density = pb.lower(lambda: sample("y", dist.Uniform(0, real("b") + _coin(1)), obs=5.0))
+    assert density.value_and_grad([0.5])[0] == -np.inf
+    assert "'sum over z'" in density.explain([0.5])
+
+
+def _coin(*shape):
+    return sample("z", dist.Bernoulli(0.5).expand(shape))
+
+
+def centred():
+    z = _coin(200)
+    sample("y", dist.Normal(z - z.mean()), obs=noise(200))
+
+
+def running_total():
+    def step(total, y):
+        total += _coin()
+        sample("y", dist.Normal(total), obs=y)
+        return total, None
+
+    scan(step, 0, noise(40))
+
+
+def all_pairs():
+    z = _coin(40)
+    sample("y", dist.Normal(z[:, None] * z), obs=noise(40, 40))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: sample("n", dist.Poisson(3.0)), "site 'n' .* is infinite"),
+        (centred, r"site 'z' .* site 'y' depends on 200 discrete values .* 10\^60 terms"),
+        (running_total, "site 'z' .* site 'y' depends on .* discrete values at once"),
+        (all_pairs, r"site 'z' .* 1,600 terms, each at 1,099,511,627,776 combinations"),
+        (lambda: sample("n", dist.DiscreteUniform(1, 10**9)), "site 'n' .* 1,000,000,000 terms"),
+        (lambda: sample("n", dist.Binomial(jnp.exp(real("b")), 0.5)), "site 'n' .* known bounds"),
+        (lambda: sample("y", dist.Normal(real("b", 1)[_coin(3) + 1]), obs=0.0), "out of range"),
+        (lambda: sample("y", dist.Poisson(1.0 + _coin(2)), obs=np.array([1, -2])), r"y\[1\] = -2"),
+    ],
+)
+def test_what_cannot_be_summed_is_refused_by_name(model, message):
+    with pytest.raises(pb.InputError, match=message):
+        pb.lower(model)
