@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
+from pullback.bayes.model.tracing import terms
 from pullback.ir.lowering.jaxpr import RULES
 from pullback.measure.gradcheck.objective import Implementations
 
@@ -95,6 +96,18 @@ def test_rounding_in_a_gaussian_process_is_no_alarm_and_hides_no_fault(monkeypat
     right = density.value_and_grad
     monkeypatch.setattr(density, "value_and_grad", lambda x: tuple(1.001 * r for r in right(x)))
     assert pb.gradcheck(density, point).disagreements == [("interpreter", "XLA")]
+
+
+@pytest.mark.parametrize("discrete", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_fault_of_the_tracing_that_all_engines_share_fails(monkeypatch, discrete):
+    def model():
+        b = numpyro.sample("b", dist.Normal())
+        z = numpyro.sample("z", dist.Bernoulli(0.3)) if discrete else 1
+        with numpyro.handlers.scale(scale=2.0):
+            numpyro.sample("y", dist.Normal(b + z), obs=0.5)
+
+    monkeypatch.setattr(terms, "_term", lambda site, fn: fn.log_prob(site["value"]))  # no scale
+    assert pb.gradcheck(pb.lower(model)).disagreements == [("NumPyro", "XLA")]
 
 
 def test_a_lowering_rule_that_is_slightly_off_fails(monkeypatch):

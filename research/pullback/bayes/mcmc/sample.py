@@ -121,6 +121,11 @@ def _check_request(density: object, settings: SamplerSettings, seed: object) -> 
             f"sample takes a lowered model, not a {type(density).__name__}: "
             "write sample(lower(model, *args))."
         )
+    if density.size == 0 and density.source.summed:
+        raise InputError(
+            "All the model's latent sites are discrete, so it needs no NUTS: "
+            "density.constrain(np.zeros((4000, 0))) gives 4,000 exact, independent draws."
+        )
     if density.size == 0:
         raise InputError("The model has no latent sites, so there is nothing to sample.")
     if settings.metric == "dense" and density.size > MAX_DENSE_SIZE:

@@ -130,7 +130,10 @@ class Density:
 
     @property
     def is_numpyros_potential(self) -> bool:
-        """Whether NumPyro's potential energy of `model` is meant to be minus this density."""
+        """Whether NumPyro's potential energy of `model` is meant to be minus this density.
+
+        Where discrete sites are summed out, it is the potential given those that is meant.
+        """
         return not self._prior_only and not self.source.traced.names("departs")
 
     def by_jax(self, x: np.ndarray) -> Callable[[Any], Any]:

@@ -85,13 +85,14 @@ class TracedModel:
     def marginal_terms(self, site: str, draws: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """A site's pointwise log likelihood with the discrete sites summed out, if it has one.
 
-        `draws` has every latent site's constrained values as rows. None if the site depends on no
-        discrete one, or if a term of it is itself a sum over many of their elements.
+        `draws` has the latent sites' constrained values as rows; a discrete one matters only if it
+        bounds a continuous one. None if the site depends on no discrete one, or if a term of it
+        is itself a sum over many of their elements.
         """
         if not self.marginal or site not in self.marginal.pointwise:
             return None
-        latent = {name: draws[name] for name in (*self.traced.shapes, *self.summed)}
-        xs = np.zeros((len(latent[self.summed[0]]), self.traced.size))
+        latent = {name: draws[name] for name in self.joint.shapes if name in draws}
+        xs = np.zeros((len(next(iter(draws.values()))), self.traced.size))
         for name, rows in self._inverted(latent, xs).items():
             self.traced.split(xs)[name][...] = rows
         key: Key = ("term", site)

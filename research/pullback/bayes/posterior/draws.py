@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -54,6 +55,18 @@ class Draws:
             return table
         table[["q5", "q95"]] = scalars.quantiles(shares)
         return table.rename(columns={"q5": f"q{100 * shares[0]:g}", "q95": f"q{100 * shares[1]:g}"})
+
+    def probabilities(self, site: str) -> pd.DataFrame:
+        """A row per element of a discrete site, with the share of its draws at each value."""
+        import pandas as pd
+
+        from pullback.bayes.posterior.row_index import row_index
+
+        index, draws = row_index(self._scalars(site).labels()), self.draws[site]
+        if draws.dtype.kind not in "biu":
+            raise InputError(f"{site!r} is not discrete. `summary` describes it.")
+        rows = draws.reshape(math.prod(self.shape), len(index))
+        return pd.DataFrame({v: (rows == v).mean(axis=0) for v in np.unique(rows).tolist()}, index)
 
     def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
         """Each scalar's median with its 50% interval, and that of this `level`."""

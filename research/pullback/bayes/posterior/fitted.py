@@ -76,14 +76,18 @@ class Fitted:
 
         check_seed(seed)
         model = self._on(args, kwargs)
-        drawn = [name for name in model.names("latent") if name not in self.latent]
+        given = self._suiting(model)
+        drawn = [name for name in model.names("latent") if name not in given]
         if not set(drawn) & set(self.model.names("observed")):
             drawn = [n for n in model.sites if n in drawn or n in model.names("observed")]
         simulate = Simulator(model, drawn, model.names("deterministic"))
         count = math.prod(self.shape)
-        return self.by_chain(simulate(self.latent, count, np.random.default_rng(seed)))
+        return self.by_chain(simulate(given, count, np.random.default_rng(seed)))
 
     def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Drawn:
+        """Discrete latent sites are summed out: a term is then given the other observations."""
+        from pullback.bayes.model.traced_model import TracedModel
+
         model = self._on(args, kwargs)
         for name in model.names("latent"):
             if name not in self.latent:
@@ -91,8 +95,24 @@ class Fitted:
                     f"With these arguments site {name!r} is not observed and has no draws, so "
                     "there is no likelihood. Pass its data."
                 )
-        terms = model.at([("term", n) for n in model.names("observed", "factor")], self.latent)
-        return self.by_chain({name: values for (_, name), values in terms.items()})
+        source, given = self.density.source, self._suiting(model)
+        if source.summed and model is not self.model:
+            source = TracedModel(self.density.model, args, kwargs)
+        names = model.names("observed", "factor")
+        terms = {n: t for n in names if (t := source.marginal_terms(n, given)) is not None}
+        others = [name for name in names if name not in terms]
+        for name in others:
+            if (
+                len(given) < len(model.names("latent"))
+                and ("term", name) not in source.traced.positions
+            ):
+                raise InputError(
+                    f"A term of site {name!r} adds up over many discrete values, which have no "
+                    "draws with these arguments. Observe it in a plate, without `to_event`."
+                )
+        if others:
+            terms |= {n: t for (_, n), t in model.at([("term", n) for n in others], given).items()}
+        return self.by_chain({name: terms[name] for name in names})
 
     def by_chain(self, values: Drawn) -> Drawn:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
@@ -121,6 +141,14 @@ class Fitted:
         shape = self.model.sites[site].batch_shape
         return f"{site}[{','.join(map(str, np.unravel_index(element, shape)))}]" if shape else site
 
+    def _suiting(self, model: Conditioned) -> Drawn:
+        """The draws, without those of discrete sites that have another shape in `model`."""
+        return {
+            name: draws
+            for name, draws in self.latent.items()
+            if name not in model.sites or model.sites[name].shape == draws.shape[1:]
+        }
+
     def _on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditioned:
         """The model on new arguments, or on the fitted ones if there are none."""
         from pullback.bayes.model.tracing.model import private_copy
@@ -132,7 +160,7 @@ class Fitted:
         model = Conditioned(functools.partial(self.density.model, *args, **kwargs))
         for name in model.names("latent"):
             new, draws = model.sites[name].shape, self.latent.get(name)
-            if draws is not None and new != draws.shape[1:]:
+            if draws is not None and new != draws.shape[1:] and not model.sites[name].discrete:
                 raise InputError(
                     f"With these arguments site {name!r} has shape {new}, and its draws have "
                     f"{draws.shape[1:]}. Keep its size as it was fitted, and give new groups a "

@@ -20,6 +20,11 @@ def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
     for (left, right), label, chains in zip(grid, labels, draws, strict=True):
         finite = chains[np.isfinite(chains)]
         edges = np.histogram_bin_edges(finite, BINS)
+        whole = finite.size and (finite == np.rint(finite)).all() and np.ptp(finite) <= BINS
+        if whole:
+            edges = np.arange(finite.min() - 0.5, finite.max() + 1)
+            left.locator_params("x", integer=True)
+            right.locator_params("y", integer=True)
         for number, chain in enumerate(chains):
             colour = f"C{number % 10}"
             left.stairs(np.histogram(chain, edges)[0], edges, color=colour)

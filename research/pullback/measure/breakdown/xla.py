@@ -38,7 +38,7 @@ class XlaGradient:
         cause = "its potential energy for this model is another function"
         if density.source.summed:
             cause = "it needs funsor to sum out discrete sites"
-        if density.is_numpyros_potential:
+        elif density.is_numpyros_potential:
             start = density.constrain(x[None], list(self._sites))
             try:
                 info = initialize_model(

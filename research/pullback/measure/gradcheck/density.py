@@ -12,6 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro.handlers import condition
 from numpyro.infer.util import potential_energy
 
 from pullback.bayes.model.density import Density
@@ -70,11 +71,25 @@ def density_objectives(
 def _by_numpyro(
     density: Density, everything: Tensors, start: Tensors, notes: list[str]
 ) -> dict[str, Objective]:
-    model = Fixed(functools.partial(density.model, *density.args, **density.kwargs))
+    """Discrete sites are held at a draw z, since p(x) = p(x, z) / p(z | x) (Chib 1995)."""
+    source = density.source
+    model: Any = functools.partial(density.model, *density.args, **density.kwargs)
+    log_conditional = None
+    if source.marginal:
+        draw, log_conditional = source.marginal.drawn(source.traced.join(everything))
+        # NumPyro reads the values of a backward scan in the order of its steps.
+        finite = source.joint.finite
+        model = condition(
+            model, {n: z[::-1] if finite[n].in_reverse else z for n, z in draw.items()}
+        )
 
     def log_density(tensors: Tensors) -> Any:
+        sites = {**everything, **tensors}
         with abstractly():
-            return -potential_energy(model, (), {}, {**everything, **tensors})
+            joint = -potential_energy(Fixed(model), (), {}, sites)
+        if log_conditional is None:
+            return joint
+        return joint - log_conditional(jnp.concatenate([jnp.ravel(v) for v in sites.values()]))
 
     try:
         objective = of_function(log_density, OrderedDict(start), "float64")

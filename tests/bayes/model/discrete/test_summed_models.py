@@ -102,9 +102,34 @@ def test_pointwise_terms_of_independent_rows_are_their_marginals(ponds):
     assert ponds.facts()["observations"] == len(SIGHTINGS)
 
 
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_a_posterior_sums_out_for_its_likelihood_and_draws_new_rows_from_the_prior(ponds):
+    posterior = pb.sample(ponds, 1, 100, 200, progress=False)
+    present, seen, z = (posterior.draws[name][0] for name in ("present", "seen", "z"))
+    exact = logsumexp(list(map(likelihoods, present, seen)), axis=1)
+    assert_close(posterior.log_likelihood()["y"][0], exact)
+    assert_close(posterior.log_likelihood(SIGHTINGS[:7])["y"][0], exact[:, :7])
+
+    assert not posterior.predict()["y"][0][z == 0].any()
+    new = posterior.predict(np.full(500, 4))
+    assert not new["y"][new["z"] == 0].any() and abs(new["z"].mean() - present.mean()) < 0.01
+
+    table = posterior.probabilities("z")
+    assert_close(table.loc["z[3]"].to_numpy(), [1 - z[:, 3].mean(), z[:, 3].mean()])
+    with pytest.raises(pb.InputError, match="'seen' is not discrete"):
+        posterior.probabilities("seen")
+
+
+def test_a_model_of_discrete_sites_alone_has_exact_draws():
+    density = pb.lower(lambda: sample("y", dist.Normal(_coin()), obs=1.5))
+    with pytest.raises(pb.InputError, match=r"density.constrain\(np.zeros\(\(4000, 0"):
+        pb.sample(density)
+    assert abs(density.constrain(np.zeros((4000, 0)))["z"].mean() - expit(1.0)) < 0.03
+
+
 @pytest.mark.parametrize("engine", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_the_posterior_of_a_discrete_site_is_that_of_quadrature(ponds, engine, tmp_path):
-    posterior = pb.sample(ponds, chains=2, draws=1500, engine=engine, progress=False)
+    posterior = pb.sample(ponds, chains=1, draws=3000, engine=engine, progress=False)
     grid = np.arange(0.01, 1, 0.02)
     joint = np.array([likelihoods(present, seen) for present in grid for seen in grid])
     weights = softmax(logsumexp(joint, axis=1).sum(axis=1))
@@ -131,12 +156,25 @@ def test_draws_follow_from_the_seed_alone(ponds):
 
 
 @pytest.mark.slow
-def test_the_instruments_have_a_reference():
-    density = pb.lower(hidden_markov, noise(12, 2), np.array([12, 9]), 2)
-    assert pb.gradcheck(density).passed
-    profile = pb.profile(density, seconds=1e-3)
+def test_gradcheck_compares_a_chain_with_numpyros_joint_density():
+    def model():
+        b = real("b")
+
+        def step(z, y):
+            z = sample("z", dist.Bernoulli(logits=b * z))
+            sample("y", dist.Normal(z), obs=y)
+            return z, None
+
+        scan(step, jnp.int32(0), 3 * noise(6), reverse=True)
+
+    check = pb.gradcheck(pb.lower(model))
+    assert check.passed and "NumPyro" in check.probes
+
+
+@pytest.mark.slow
+def test_a_profile_says_what_its_baseline_is(ponds):
+    profile = pb.profile(ponds, seconds=1e-3)  # where XLA meets 0 * inf
     assert profile.passed and "funsor" in str(profile)
-    assert pb.gradcheck(pb.lower(occupancy)).passed  # where XLA meets 0 * inf
 
 
 def test_the_prior_sums_over_what_continuous_sites_depend_on():

@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pullback.bayes.model.discrete.contraction import Contraction
@@ -41,6 +44,17 @@ def draw_states(
                 states[:, step.variables[t]] = choices[(points, t, chains, *given)]
                 states[:, NONE] = 0
     return states[:, :-1]
+
+
+def log_probability(contraction: Contraction, logits: Sequence[Any], states: np.ndarray) -> Any:
+    """That `draw_states` gives these `states` at one point, as JAX code."""
+    total = jnp.zeros(())
+    for step, table in zip(contraction.steps, logits, strict=True):
+        places = np.nonzero(step.variables != NONE)
+        own, *given = states[contraction.tree.cliques[step.variables[places], : len(step.shape)]].T
+        chances = jax.nn.log_softmax(jnp.moveaxis(table, 2, -1)[(*places, *given)])
+        total += chances[np.arange(len(own)), own].sum()
+    return total
 
 
 def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:

@@ -30,6 +30,9 @@ def eliminate(variables: Variables, scopes: list[np.ndarray]) -> Tree:
 
     Among equals it is a neighbour of the last one, so that a chain is walked from end to end.
     """
+    if (values := int(variables.counts.sum())) > MAX_CELLS:
+        largest = variables.names(np.array([variables.counts.argmax()]))
+        raise too_large(largest, "there are too many values", math.log(values))
     others = neighbours(scopes)
     logs = np.rint(np.log(variables.counts) * _UNIT).astype(int).tolist()
     weights = {v: logs[v] + sum(logs[other] for other in near) for v, near in others.items()}

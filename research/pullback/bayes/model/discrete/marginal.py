@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from pullback.bayes.model.discrete.contraction import Contraction
-from pullback.bayes.model.discrete.draws import draw_states, generators
+from pullback.bayes.model.discrete.draws import draw_states, generators, log_probability
 from pullback.bayes.model.discrete.duplicates import originals
 from pullback.bayes.model.discrete.pointwise import left_out
 from pullback.bayes.model.discrete.tables import Tables
@@ -48,7 +48,7 @@ class Marginal:
         name = f"sum over {first}" + (f" and {len(others)} more" if others else "")
 
         def sums(tables: dict[str, Any]) -> dict[Key, Any]:
-            found: dict[Key, Any] = {("term", name): self._whole(tables), ("departs", name): True}
+            found: dict[Key, Any] = {("term", name): self._whole(tables)}
             return found | ({("prior", name): prior(tables)} if prior else {})
 
         self.traced = self._trace(sums)
@@ -79,6 +79,16 @@ class Marginal:
         keys: list[Key] = [("table", f"step {i}") for i in range(len(self._whole.steps))]
         traced = self._trace(lambda t: dict(zip(keys, self._whole.conditionals(t), strict=True)))
         return Outputs(traced, keys), keys
+
+    def drawn(self, x: np.ndarray) -> tuple[dict[str, np.ndarray], Callable[[Any], Any]]:
+        """One draw of the sites at `x`, and its log probability as a JAX function of that point."""
+        flat, variables = self.complete(x[None])[0].astype(np.int64), self._variables
+        states, values = flat[-len(variables) :] - variables.lows, self._joint.split(flat)
+        key: Key = ("term", "draw")
+        traced = self._trace(
+            lambda t: {key: log_probability(self._whole, self._whole.conditionals(t), states)}
+        )
+        return {name: values[name] for name in variables.sites}, traced.sum_by_jax([key])
 
     def terms(self, site: str) -> Traced:
         """Its output `("term", site)` is each observation's log probability given all others."""

@@ -19,6 +19,7 @@ class Finite:
 
     shape: Shape
     bounds: tuple[int, int] | None
+    in_reverse: bool = False  # it is in a scan that runs backwards
 
     @property
     def size(self) -> int:
@@ -39,11 +40,11 @@ def own_copy(name: str) -> str:
     return f"own:{name}"
 
 
-def finite_of(name: str, support: Any, shape: Shape) -> Finite:
+def finite_of(name: str, support: Any, shape: Shape, in_reverse: bool) -> Finite:
     low, high = ends(name, support)
     if isinstance(low, jax.core.Tracer) or isinstance(high, jax.core.Tracer):
-        return Finite(shape, None)
-    return Finite(shape, (int(np.min(low)), int(np.max(high))))
+        return Finite(shape, None, in_reverse)
+    return Finite(shape, (int(np.min(low)), int(np.max(high))), in_reverse)
 
 
 def ends(name: str, support: Any) -> tuple[Any, Any]:

@@ -76,6 +76,9 @@ class Fixed(Messenger):
     def process_message(self, message: Site) -> None:
         if message["type"] == "prng_key" and message["kwargs"]["rng_key"] is None:
             message["value"] = jax.random.key(0)
+        elif message["type"] == "control_flow" and message["fn"] is scan_wrapper:
+            body, *others = message["args"]
+            message["args"] = _keeping_int32(body), *others
         elif message["type"] == "plate" and message["args"][1] not in (None, message["args"][0]):
             raise InputError(
                 f"plate {message['name']!r} subsamples, so the density would be random. "
@@ -94,10 +97,7 @@ class _SetLatent(Messenger):
         if message["type"] == "control_flow":
             # The body runs cut off from the handlers around it, which rename its sites afterwards.
             scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
-            reverse = False
-            if message["fn"] is scan_wrapper:
-                body, init, xs, length, reverse = message["args"]
-                message["args"] = _keeping_int32(body), init, xs, length, reverse
+            reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
             substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
         elif is_latent(message) and not message.get("_control_flow_done"):
@@ -165,12 +165,18 @@ def placeholder(site: Site) -> Any:
 
 def latent_sites(model: Callable[[], Any]) -> tuple[dict[str, tuple[int, ...]], dict[str, Finite]]:
     """The unconstrained shapes of the continuous ones, and the discrete ones."""
-    shapes, finite = {}, {}
+    shapes, finite, backwards = {}, {}, set()
+
+    def value_of(site: Site) -> Any:
+        if site.get(IN_REVERSE):
+            backwards.add(site["name"])
+        return placeholder(site)
 
     def record() -> None:
-        for name, site in run_model(model, placeholder).items():
+        for name, site in run_model(model, value_of).items():
             if is_latent(site) and is_discrete(site):
-                finite[name] = finite_of(name, site["fn"].support, jnp.shape(site["value"]))
+                shape = jnp.shape(site["value"])
+                finite[name] = finite_of(name, site["fn"].support, shape, name in backwards)
             elif is_latent(site):
                 shapes[name] = tuple(bijection(site).inverse_shape(jnp.shape(site["value"])))
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pullback.bayes.model.tracing.finite import Finite, own_copy
+from pullback.bayes.model.tracing.finite import own_copy
 from pullback.bayes.model.tracing.handlers import abstractly, latent_sites
 from pullback.bayes.model.tracing.terms import model_outputs
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
@@ -109,7 +109,7 @@ def _trace_joint(model: Callable[[], Any]) -> Traced:
         if not traced.names("low"):
             return dataclasses.replace(traced, finite=finite)
         for name, bounds in _computed_bounds(traced).items():
-            finite[name] = Finite(finite[name].shape, bounds)
+            finite[name] = dataclasses.replace(finite[name], bounds=bounds)
 
 
 def _computed_bounds(traced: Traced) -> dict[str, tuple[int, int]]:
