@@ -1,5 +1,6 @@
 """The vectorised exponentials and logarithms over all of float64, against extended precision."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
@@ -30,6 +31,8 @@ EXACT = {
     "log": np.log,
     "log1p": np.log1p,
     "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
     "logistic": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
 }
@@ -92,3 +95,37 @@ def test_logaddexp_of_infinities():
     )
     found = on_constants(lambda f, *args: apply(f, "logaddexp", *args), a, b)
     np.testing.assert_array_equal(found, [-np.inf, 2, np.inf, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_waves_next_to_their_zeros(op):
+    x = RNG.integers(2**22, size=5000) * (np.pi / 2)
+    found = on_constants(lambda f, x: f(op, x), x)
+    np.testing.assert_allclose(found, EXACT[op](x.astype(np.longdouble)), rtol=1e-15)
+
+
+def test_the_remainder_is_exact():
+    b = RNG.permutation(VALUES)
+    with np.errstate(all="ignore"):
+        for a in (VALUES, b * RNG.integers(100, size=len(b))):
+            found = on_constants(lambda f, *args: f("rem", *args), a, b)
+            np.testing.assert_array_equal(found, np.fmod(a, b))
+
+
+def test_incomplete_gamma_by_its_shape():
+    a = np.repeat([1e-6, 0.3, 1.0, 2.0, 7.5, 60.0, 3000.5], 7)
+    x = (a + 1) * np.tile([1e-8, 0.5, 0.97, 1.0, 1.05, 1.5, 30.0], 7)
+    a, x = np.append(a, [1.0, 1e-3]), np.append(x, [5.001, 4.002])  # the slowest fractions
+
+    def exact(a, x):
+        sign, limits = (-1, (x, mpmath.inf)) if x > a else (1, (0, x))
+        return sign * float(mpmath.diff(lambda s: mpmath.gammainc(s, *limits, regularized=True), a))
+
+    found = on_constants(lambda f, *args: f("gammainc_by_shape", *args), a, x)
+    np.testing.assert_allclose(found, [*map(exact, a, x)], rtol=1e-10, atol=1e-300)
+
+
+def test_incomplete_gamma_by_a_huge_shape_joins_the_series():
+    a, x = np.repeat(1e6 + np.array([0, 1e-9]), 9), np.tile(1e6 + 1e3 * np.arange(-4, 5), 2)
+    found = on_constants(lambda f, *args: f("gammainc_by_shape", *args), a, x)
+    np.testing.assert_allclose(found[9:], found[:9], rtol=2e-8)

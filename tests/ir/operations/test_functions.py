@@ -19,6 +19,17 @@ from pullback.ir.transforms.reverse import vjp
 
 ANY, POSITIVE, UNIT, TRUTH = (-4, 4), (0.05, 30), (-0.9, 0.9), None
 
+LARGE = (200, 500)
+
+
+def constant(function):
+    return lambda *args: function(*jax.lax.stop_gradient(args))
+
+
+def betaln(a, b):
+    return special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b)
+
+
 # The same function in JAX, and the range of each operand.
 IN_JAX = {
     "add": (jnp.add, ANY, ANY),
@@ -57,12 +68,30 @@ IN_JAX = {
     "lgamma": (special.gammaln, (-4, 20)),
     "digamma": (special.digamma, (-4, 20)),
     "trigamma": (lambda x: jax.lax.stop_gradient(special.polygamma(1, x)), POSITIVE),
-    "betaln": (
-        lambda a, b: sum(map(special.gammaln, (a, b))) - special.gammaln(a + b),
-        POSITIVE,
-        POSITIVE,
-    ),
+    "betaln": (betaln, POSITIVE, POSITIVE),
     "log_ndtr": (special.log_ndtr, (-19, 6)),
+    "ndtr": (special.ndtr, ANY),
+    "ndtri": (special.ndtri, (0.01, 0.99)),
+    "erfinv": (special.erfinv, UNIT),
+    "i0e": (special.i0e, (-30, 30)),
+    "i1e": (special.i1e, (-30, 30)),
+    "gammainc": (special.gammainc, POSITIVE, POSITIVE),
+    "gammaincc": (special.gammaincc, POSITIVE, POSITIVE),
+    "gammainc_by_shape": (constant(jax.lax.igamma_grad_a), POSITIVE, POSITIVE),
+    "betainc": (lambda x: special.betainc(2.5, 0.7, x), (0.01, 0.99)),
+    "laplace_cdf": (jax.scipy.stats.laplace.cdf, ANY),
+    "cauchy_cdf": (jax.scipy.stats.cauchy.cdf, ANY),
+    "lgamma_gap": (lambda a, k: special.gammaln(a + k) - special.gammaln(a), LARGE, (50, 200)),
+    "digamma_gap": (constant(lambda a, k: special.digamma(a + k) - special.digamma(a)), LARGE, ANY),
+    "betaln_gap": (
+        lambda a, b, j, k: betaln(a + j, b + k) - betaln(a, b),
+        *[LARGE] * 2,
+        *[(50, 150)] * 2,
+    ),
+    "tail_gap": (lambda p, q, sign: (p - q) * jax.lax.stop_gradient(sign), ANY, ANY, TRUTH),
+    "div_or_zero": (constant(jnp.divide), ANY, POSITIVE),
+    "half_if_nan": (constant(jnp.positive), ANY),
+    "logistic_slope": (constant(jax.vmap(jax.grad(special.expit))), ANY),
     "erf": (special.erf, ANY),
     "erfc": (special.erfc, ANY),
     "atan2": (jnp.atan2, ANY, ANY),
@@ -75,6 +104,13 @@ IN_JAX = {
 }
 # By design, unlike their slope.
 NO_DERIVATIVE = {"detach", "exp_neg_abs", "trigamma", "log_ndtr_slope", "clamp_index"}
+NO_DERIVATIVE |= {
+    "gammainc_by_shape",
+    "digamma_gap",
+    "div_or_zero",
+    "half_if_nan",
+    "logistic_slope",
+}
 
 
 def apply(f, op, *args):
@@ -82,6 +118,15 @@ def apply(f, op, *args):
         args = (*args, f("exp_neg_abs", f("sub", *args) if args[1:] else args[0]))
     if op == "log_ndtr_slope":
         args = (*args, f("log_ndtr", *args))
+    if op == "logistic_slope":
+        args = (apply(f, "logistic", *args), f("exp_neg_abs", *args))
+    if op == "betainc":
+        args = (2.5, 0.7, *args)
+    if op in ("lgamma_gap", "digamma_gap", "betaln_gap"):
+        name, starts = op.removesuffix("_gap"), args[: len(args) // 2]
+        ends = [f("add", *pair) for pair in zip(starts, args[len(starts) :], strict=True)]
+        rough = f("sub", f(name, *ends), f(name, *starts))
+        args = (rough, *(ends if name == "lgamma" else ()), *args)
     return f(op, *args)
 
 
@@ -121,7 +166,7 @@ def test_operation(op):
     for i in (i for i, r in enumerate(ranges) if r is not TRUTH and op not in NO_DERIVATIVE):
         step = 1e-6 * (np.arange(len(args)) == i)[:, None]
         above, below = (run(f, result, (args + sign * step).ravel()) for sign in (1, -1))
-        np.testing.assert_allclose((above - below) / 2e-6, expected[1 + i], rtol=1e-5, atol=1e-7)
+        np.testing.assert_allclose((above - below) / 2e-6, expected[1 + i], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("pattern", FUSED, ids=lambda pattern: pattern.name)

@@ -20,6 +20,7 @@ from pullback.ir.operations.covariances import CholeskySolve, HalfLogDet, Mahala
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
 from pullback.ir.operations.fallback import JaxFunction, call_jax
 from pullback.ir.operations.leaves import Leaf
+from pullback.ir.operations.ordering import Argsort, PutReduce
 from pullback.ir.operations.products import Matmul, Vecmat
 from pullback.ir.operations.sums import Cumsum, RowMax
 from pullback.ir.operations.triangular import Cholesky, Precision, Solve, cholesky_solve
@@ -123,6 +124,15 @@ CASES = {
     "Concat": lambda f, a, b: f.concat([b, f("exp", a)]),
     "Take": lambda f, a, b: f.take(a, position(f, b)),
     "Put": lambda f, a, b: f.put(a, position(f, b), SIZE),
+    **{
+        f"PutReduce, {kind}": lambda f, a, b, kind=kind: f.apply(
+            PutReduce(kind, SIZE),
+            f.concat([b, a]),
+            f.concat([f.const(np.arange(SIZE)), position(f, b)]),
+        )
+        for kind in ("max", "min", "mul")
+    },
+    "Argsort": lambda f, a, b: f.take(b, f.apply(Argsort(6), a)),
     "Sum": lambda f, a, b: f.sum(a),
     "Scatter": lambda f, a, b: f.scatter(a, INDEX, SIZE),
     "Cumsum": lambda f, a, b: f.apply(Cumsum(6, reverse=True), a),

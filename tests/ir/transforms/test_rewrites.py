@@ -31,6 +31,10 @@ def _log_sum(f, v, w, s):
     return f("add", f("log", f("add", f("exp", f("sub", v, s)), f("exp", f("sub", w, s)))), s)
 
 
+def _normal_interval(f, v, s):
+    return f("sub", *(f("exp", f("sub", f("log_ndtr", z), s)) for z in (v, f("neg", v))))
+
+
 # Expressions in two vectors and a scalar, under the name of the rule that each should meet.
 SHAPES = {
     "negation_is_a_factor": lambda f, v, w, s: f("neg", v),
@@ -39,6 +43,32 @@ SHAPES = {
     "softplus": lambda f, v, w, s: f(
         "add", f("max", v, 0.0), f("log1p", f("exp", f("neg", f("abs", v))))
     ),
+    "log_gammas_meet": lambda f, v, w, s: f(
+        "add", f("sub", s, f("lgamma", f("exp", v))), f("lgamma", f("add", f("exp", v), C))
+    ),
+    "log_gammas_part": lambda f, v, w, s: f(
+        "sub", f("betaln", f("add", a := f("exp", v), C), b := f("exp", w)), f("betaln", b, a)
+    ),
+    "log_near_one": lambda f, v, w, s: f("log", f("add", f("exp", v), 1.0)),
+    "multiple_of_log_near_one": lambda f, v, w, s: f("xlogy", w, f("add", f("exp", v), 1.0)),
+    "upper_tail": lambda f, v, w, s: f("sub", 1.0, f("ndtr", v)),
+    "log_of_upper_tail": lambda f, v, w, s: f("log1p", f("neg", f("gammainc", C, f("exp", v)))),
+    "interval_from_its_tail": lambda f, v, w, s: f("sub", f("ndtr", v), f("ndtr", s)),
+    "log_of_a_tail": lambda f, v, w, s: f("log", f("laplace_cdf", v)),
+    "log_of_normal_interval": lambda f, v, w, s: f(
+        "add", f("log", f("abs", _normal_interval(f, v, s))), s
+    ),
+    "normal_interval_is_reversed": lambda f, v, w, s: f(
+        "lt", f("sign", _normal_interval(f, v, s)), 0.0
+    ),
+    "spelled_out_cdf": lambda f, v, w, s: f("add", f("div", f("atan", v), np.pi), 0.5),
+    "spelled_out_laplace_cdf": lambda f, v, w, s: f(
+        "sub", 0.5, f("mul", f("mul", f("sign", v), 0.5), f("expm1", f("neg", f("abs", v))))
+    ),
+    "erfc_by_cases": lambda f, v, w, s: f(
+        "select", f("lt", 0.0, v), f("sub", 2.0, tail := f("erfc", f("abs", v))), tail
+    ),
+    "half_of_erfc": lambda f, v, w, s: f("mul", f("erfc", v), 0.5),
     "log_sum_of_two": _log_sum,
     "trivial_product": lambda f, v, w, s: f("add", f("mul", f("mul", v, 1.0), v), f("mul", w, 0.0)),
     "merge_constants": lambda f, v, w, s: f("mul", f("mul", v, C), 3.0),

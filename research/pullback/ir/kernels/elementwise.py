@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from pullback.ir.kernels import special, transcendental
+from pullback.ir.kernels import from_scipy, incomplete_gamma, special, transcendental
 from pullback.ir.kernels.values import Value, libm, where
 
 
@@ -41,18 +41,33 @@ def _logaddexp(a: Value, b: Value, exp_neg_abs: Value) -> Value:
     return where(a < b, b, a) + gain
 
 
+def _logistic_slope(y: Value, exp_neg_abs: Value) -> Value:
+    """y (1 - y), without the subtraction where y is near 1."""
+    larger = where(y > 0.5, y, 1.0 - y)
+    return exp_neg_abs * (larger * larger)
+
+
+def _laplace_cdf(x: Value) -> Value:
+    tail = 0.5 * transcendental.exp_neg_abs(x)
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
 def _from_libm(name: str) -> Callable[[Value], Value]:
     return lambda a: libm(name, a)
 
 
-_FROM_LIBM = "sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc cbrt"
+def _from_scipy(name: str) -> Callable[[Value], Value]:
+    return lambda a: from_scipy.call(name, a)
+
+
+_FROM_LIBM = "tan asin acos atan sinh cosh asinh acosh atanh erf erfc cbrt"
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,
-    "rem": lambda a, b: libm("fmod", a, b),
+    "rem": transcendental.remainder,
     "neg": lambda a: -a,
     "detach": lambda a: a,
     "abs": abs,
@@ -77,15 +92,21 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "is_finite": lambda a: _number(abs(a) < math.inf),
     "select": lambda condition, yes, no: where(_holds(condition), yes, no),
     "max_grad_weight": lambda a, b: where(a > b, 1.0, where(a.equals(b), 0.5, 0.0)),
+    "div_or_zero": lambda a, b: where(a.equals(0.0), 0.0, a / b),
+    "half_if_nan": lambda a: where(a.equals(a), a, 0.5),
+    "tail_gap": lambda p, q, sign: (p - q) * sign,
     "clamp_index": _clamp_index,
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,
     "log": transcendental.log,
     "log1p": transcendental.log1p,
     "tanh": transcendental.tanh,
+    "sin": transcendental.sin,
+    "cos": transcendental.cos,
     "exp_neg_abs": transcendental.exp_neg_abs,
     "softplus": transcendental.softplus_from,
     "logistic": transcendental.logistic_from,
+    "logistic_slope": _logistic_slope,
     "logaddexp": _logaddexp,
     "xlogy": _xlogy,
     "xlog1py": _xlog1py,
@@ -93,6 +114,17 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "digamma": special.digamma,
     "trigamma": special.trigamma,
     "betaln": special.betaln,
+    "lgamma_gap": special.lgamma_gap,
+    "digamma_gap": special.digamma_gap,
+    "betaln_gap": special.betaln_gap,
+    "gammainc": lambda a, x: from_scipy.call("gammainc", a, x),
+    "gammaincc": lambda a, x: from_scipy.call("gammaincc", a, x),
+    "gammainc_by_shape": incomplete_gamma.by_shape,
+    "betainc": lambda a, b, x: from_scipy.call("betainc", a, b, x),
+    **{name: _from_scipy(name) for name in ("erfinv", "ndtri", "i0e", "i1e")},
+    "ndtr": lambda a: 0.5 * libm("erfc", a * -math.sqrt(0.5)),
+    "laplace_cdf": _laplace_cdf,
+    "cauchy_cdf": lambda a: libm("atan2", a.constant(1.0), -a) * (1 / math.pi),
     "log_ndtr": special.log_ndtr,
     "log_ndtr_slope": special.log_ndtr_slope,
     "pow": lambda a, b: libm("pow", a, b),

@@ -219,7 +219,7 @@ def sum_softplus(operands: Operands) -> None:
 
 def _single(name: str) -> str:
     arity = len(inspect.signature(ELEMENTWISE[name]).parameters)
-    return f"{name}_({', '.join('abcd'[:arity])})"
+    return f"{name}_({', '.join('abcdef'[:arity])})"
 
 
 def _patterns(expressions: dict[str, str]) -> list[Pattern]:

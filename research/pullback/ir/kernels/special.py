@@ -11,9 +11,14 @@ _FAR_TAIL = -30.0
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
-def _stirling_tail(x: Value) -> Value:
-    r = 1.0 / x
-    return r * polynomial(r * r, [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)])
+def _stirling_tail(x: Value, terms: int = len(_BERNOULLI)) -> Value:
+    r, numbers = 1.0 / x, enumerate(_BERNOULLI[:terms], 1)
+    return r * polynomial(r * r, [b / (2 * n * (2 * n - 1)) for n, b in numbers])
+
+
+def _digamma_tail(r: Value, terms: int = len(_BERNOULLI)) -> Value:
+    """log(x) - 1 / 2x - digamma(x), for r = 1 / x."""
+    return (r * r) * polynomial(r * r, [b / (2 * n) for n, b in enumerate(_BERNOULLI[:terms], 1)])
 
 
 def _rising(x: Value) -> tuple[Value, Value]:
@@ -39,9 +44,8 @@ def digamma(x: Value) -> Value:
     small = positive < _LARGE
     y = where(small, positive + _LARGE, positive)
     r = 1.0 / y
-    series = polynomial(r * r, [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)])
     product, slope = _rising(positive)
-    result = log(y) - 0.5 * r - (r * r) * series - where(small, slope / product, 0.0)
+    result = log(y) - 0.5 * r - _digamma_tail(r) - where(small, slope / product, 0.0)
 
     def reflected() -> Value:
         offset = x - x.intrinsic("rint")
@@ -75,6 +79,36 @@ def betaln(a: Value, b: Value) -> Value:
     ratio = tails + p - p * log(both) - (q - 0.5) * log1p(p / q)
     direct = ~((q >= _LARGE) & (p > 0.0))
     return lgamma(p) + patched(ratio, direct, lambda: lgamma(q) - lgamma(both))
+
+
+def _cancels(a: Value, k: Value) -> Value:
+    """Whether a function loses digits between a and a + k. Three terms of a series then do."""
+    return (a > 256.0) & (abs(k) < 0.5 * a)
+
+
+def _lgamma_series(a: Value, k: Value) -> Value:
+    tails = _stirling_tail(a + k, 3) - _stirling_tail(a, 3)
+    return (a - 0.5) * log1p(k / a) + k * (log(a + k) - 1.0) + tails
+
+
+def lgamma_gap(rough: Value, end: Value, a: Value, k: Value) -> Value:
+    """lgamma(a + k) - lgamma(a), which `rough` is but for cancellation."""
+    return patched(rough, _cancels(a, k), lambda: _lgamma_series(a, k))
+
+
+def digamma_gap(rough: Value, a: Value, k: Value) -> Value:
+    def series() -> Value:
+        tails = _digamma_tail(1.0 / a, 3) - _digamma_tail(1.0 / (a + k), 3)
+        return log1p(k / a) + 0.5 * (k / a) / (a + k) + tails
+
+    return patched(rough, _cancels(a, k), series)
+
+
+def betaln_gap(rough: Value, a: Value, b: Value, j: Value, k: Value) -> Value:
+    def series() -> Value:
+        return _lgamma_series(a, j) + _lgamma_series(b, k) - _lgamma_series(a + b, j + k)
+
+    return patched(rough, _cancels(a, j) & _cancels(b, k), series)
 
 
 def log_ndtr(x: Value) -> Value:

@@ -1,6 +1,6 @@
 """Every kernel by name, and its opcode."""
 
-from pullback.ir.kernels import indexing, products, routines, sequential, triangular
+from pullback.ir.kernels import indexing, ordering, products, routines, sequential, triangular
 from pullback.ir.kernels.callback import callback
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
@@ -34,6 +34,9 @@ KERNELS: dict[str, Kernel] = {
     "recurrence": sequential.recurrence,
     "take": sequential.take,
     "put": sequential.put,
+    "put_extreme": ordering.put_extreme,
+    "put_product": ordering.put_product,
+    "argsort": ordering.argsort,
     "cumsum": sequential.cumsum,
     "row_max": sequential.row_max,
     "cholesky": sequential.cholesky,

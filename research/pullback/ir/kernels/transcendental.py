@@ -1,17 +1,20 @@
-"""Branch-free exp, log and their relatives, good to a few ulp over all of float64.
+"""Branch-free exp, log, sin and their relatives, good to a few ulp over all of float64.
 
 For one number, the C library's table-driven exp and log have half the latency, and are used.
 """
 
 import math
 
-from pullback.ir.kernels.values import Value, libm, where
+from pullback.ir.kernels.values import Value, libm, patched, where
 
 _LN2_HIGH = 6.93147180369123816490e-01  # 32 trailing zero bits: its multiples are exact
 _LN2_LOW = 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2.0**52  # adding it rounds to an integer, which lands in the low bits
 _ROUNDER_BITS = 0x4338 << 48
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+# They add up to pi. All but the last have 30 bits, so that their small multiples are exact.
+_PI_PARTS = (3.141592651605606, 1.9841871583270443e-09, 1.03403659577805e-18, 5.807711947958721e-28)
+_LARGEST_ANGLE = 2.0**22
 _SMALLEST_NORMAL = 2.0**-1022
 
 
@@ -117,3 +120,35 @@ def tanh(x: Value) -> Value:
     grown = expm1(2.0 * _at_most(abs(x), 20.0))
     size = grown / (grown + 2.0)
     return where(x < 0.0, -size, size)
+
+
+def _wave(name: str, x: Value, phase: float) -> Value:
+    """sin(x + phase * pi) = +-sin(r), from the Taylor series on |r| <= pi / 2."""
+    if not x.is_vector:
+        return libm(name, x)
+    shifted = (x * (1 / math.pi) + phase) + _ROUNDER
+    r, half_turns = x, (shifted - _ROUNDER) - phase
+    for part in _PI_PARTS:
+        r = r - half_turns * part
+    z = r * r
+    series = polynomial(z, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)])
+    sine = r + (r * z) * series
+    sine = where(sine > 1.0, 1.0, _at_least(sine, -1.0))
+    signed = (sine.bits() + (shifted.bits() << 63)).from_bits()
+    return patched(signed, abs(x) > _LARGEST_ANGLE, lambda: libm(name, x))
+
+
+def sin(x: Value) -> Value:
+    return _wave("sin", x, 0.0)
+
+
+def cos(x: Value) -> Value:
+    return _wave("cos", x, 0.5)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """C's fmod. One fused multiply-add gives it exactly, unless the quotient was rounded up."""
+    size, step = abs(a), abs(b)
+    rest = (-(size / step).intrinsic("trunc")).intrinsic("fma", step, size)
+    wrong = ~((rest >= 0.0) & (rest < step))
+    return patched(rest.intrinsic("copysign", a), wrong, lambda: libm("fmod", a, b))

@@ -169,9 +169,9 @@ class Value:
     def from_bits(self) -> Value:
         return self.new(self.builder.bitcast(self.raw, _shaped_like(self.raw.type, DOUBLE)))
 
-    def intrinsic(self, name: str) -> Value:
+    def intrinsic(self, name: str, *others: Value) -> Value:
         suffix = f"v{WIDTH}f64" if self.is_vector else "f64"
-        return _call(f"llvm.{name}.{suffix}", self.raw.type, self)
+        return _call(f"llvm.{name}.{suffix}", self.raw.type, self, *others)
 
 
 def _unify(a: Any, b: Any) -> tuple[Value, Value]:
@@ -206,11 +206,16 @@ def first_lanes(count: Value) -> Value:
     return count.new(ir.Constant(ir.VectorType(WORD, WIDTH), list(range(WIDTH)))) < count
 
 
-def libm(name: str, *args: Value) -> Value:
-    """The C library's function, one lane at a time."""
+def by_lane(function: Callable[..., Value], *args: Value) -> Value:
+    """A function of scalars, applied to vectors one lane at a time."""
     if not args[0].is_vector:
-        return _call(name, DOUBLE, *args)
-    return pack([libm(name, *(arg.lane(i) for arg in args)) for i in range(WIDTH)])
+        return function(*args)
+    return pack([function(*(arg.lane(i) for arg in args)) for i in range(WIDTH)])
+
+
+def libm(name: str, *args: Value) -> Value:
+    """The C library's function."""
+    return by_lane(functools.partial(_call, name, DOUBLE), *args)
 
 
 def patched(value: Value, rare: Value, slow: Callable[[], Value]) -> Value:

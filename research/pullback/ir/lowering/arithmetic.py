@@ -13,13 +13,14 @@ from pullback.ir.lowering.integers import type_bounds
 from pullback.ir.lowering.rules import RULES, any_value, named, operand_kind, rule, unset
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Tensor, Unsupported
+from pullback.ir.lowering.zeta import polygamma, zeta
 
 _SAME_NAME = """add sub mul neg square sqrt cbrt abs max min floor sign is_finite lt le eq exp expm1
 log log1p tanh lgamma digamma erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh acosh
 atanh"""
 
 # Every kernel is accurate to a few ulp, whatever accuracy is asked for.
-_PARAMETERS = {"out_dtype": unset, **any_value("accuracy unroll")}
+_PARAMETERS = {"out_dtype": unset, **any_value("accuracy unroll use_exp2")}
 _EARLIER_RULES = frozenset(RULES)
 
 
@@ -32,6 +33,15 @@ def logaddexp(f: Builder, a: Node, b: Node) -> Node:
         if other.value is not None and not other.value.any():
             return f("softplus", x, f("exp_neg_abs", x))
     return f("logaddexp", a, b, f("exp_neg_abs", f("sub", a, b)))
+
+
+def in_order(f: Builder, a: Node, b: Node) -> Node:
+    """a <= b in XLA's total order, where NaN is the largest number."""
+    return f("or", f("le", a, b), f("not", f("eq", b, b)))
+
+
+def strictly_in_order(f: Builder, a: Node, b: Node) -> Node:
+    return f("not", in_order(f, b, a))
 
 
 def _half_turns(op: str) -> Callable[[Builder, Node], Node]:
@@ -64,6 +74,12 @@ def _log2(f: Builder, x: Node) -> Node:
         return f.const(np.log2(x.value))
 
 
+def _betainc(f: Builder, a: Node, b: Node, x: Node) -> Node:
+    if a.value is None or b.value is None:
+        raise Unsupported  # JAX has no derivative by these either, and will say so
+    return f("betainc", a, b, x)
+
+
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "add_any": lambda f, a, b: f("add", a, b),
     "gt": lambda f, a, b: f("lt", b, a),
@@ -82,6 +98,16 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "cospi": _half_turns("cos"),
     "polynomial": _horner,
     "clamp": _clamp,
+    "lt_to": strictly_in_order,
+    "le_to": in_order,
+    "erf_inv": lambda f, x: f("erfinv", x),
+    "bessel_i0e": lambda f, x: f("i0e", x),
+    "bessel_i1e": lambda f, x: f("i1e", x),
+    "igamma": lambda f, a, x: f("gammainc", a, x),
+    "igammac": lambda f, a, x: f("gammaincc", a, x),
+    "zeta": zeta,
+    "polygamma": polygamma,
+    "regularized_incomplete_beta": _betainc,
 }
 
 

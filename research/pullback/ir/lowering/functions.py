@@ -25,7 +25,7 @@ from pullback.ir.lowering.tensors import broadcast_to, elementwise, transpose
 from pullback.ir.lowering.values import Shape, Tensor
 
 
-def _hypot(f: Builder, a: Node, b: Node) -> Node:
+def hypot(f: Builder, a: Node, b: Node) -> Node:
     """Scaled so that it cannot overflow, and flat at the origin."""
     size = f("detach", f("max", f("abs", a), f("abs", b)))
     at_origin = f("eq", size, 0.0)
@@ -59,14 +59,15 @@ _WITH_A_RULE: dict[int, dict[Callable[..., Any], _Native]] = {
         special.logit: lambda f, x: f("log", f("div", x, f("sub", 1.0, x))),
         jax.nn.log1mexp: _log1mexp,
         special.log_ndtr: lambda f, x: f("log_ndtr", x),
-        special.ndtr: lambda f, x: f("mul", f("erfc", f("mul", x, -math.sqrt(0.5))), 0.5),
+        special.ndtr: lambda f, x: f("ndtr", x),
+        special.ndtri: lambda f, x: f("ndtri", x),
         special.gamma: _gamma,
     },
     2: {
         special.xlogy: lambda f, x, y: f("xlogy", x, y),
         special.xlog1py: lambda f, x, y: f("xlog1py", x, y),
         jnp.logaddexp: logaddexp,
-        jnp.hypot: _hypot,
+        jnp.hypot: hypot,
     },
 }
 

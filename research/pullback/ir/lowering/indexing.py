@@ -18,6 +18,7 @@ from pullback.ir.lowering.rules import Accepts, any_value, named, operand_kind, 
 from pullback.ir.lowering.tensors import broadcast_to, columns, elementwise
 from pullback.ir.lowering.values import Filled, Shape, Tensor, Unsupported
 from pullback.ir.operations.elementwise import IndexOutOfRange, check_range
+from pullback.ir.operations.ordering import PutReduce
 
 _SHARED = {
     "mode": named("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),
@@ -113,7 +114,9 @@ def _gather(f: Builder, eqn: Any, x: Tensor, indices: Tensor) -> Tensor:
         return Tensor(taken, shape)
     if fill is None and operand_kind(eqn) != "f":
         raise Unsupported
-    fill = math.nan if fill is None else float(np.asarray(fill).astype(eqn.outvars[0].aval.dtype))
+    fill = (
+        math.nan if fill is None else float(np.asarray(fill).astype(eqn.outvars[0].aval.dtype).real)
+    )
     error = windows.first_outside()
     if error or indices.data is None:
         taken = f("select", windows.inside(f), taken, fill)
@@ -148,6 +151,9 @@ def _combines_by(primitive: str | None) -> dict[str, Accepts]:
 @rule("scatter", **_combines_by(None))
 @rule("scatter-add", **_combines_by("add"))
 @rule("scatter-sub", **_combines_by("sub"))
+@rule("scatter-mul", **_combines_by("mul"))
+@rule("scatter-max", **_combines_by("max"))
+@rule("scatter-min", **_combines_by("min"))
 def _scatter(f: Builder, eqn: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     if not updates.node.size:
         return x
@@ -158,6 +164,11 @@ def _scatter(f: Builder, eqn: Any, x: Tensor, indices: Tensor, updates: Tensor) 
     kept = f.const(1.0) if mode == "CLIP" else windows.inside(f)
     spare = int(kept.value is None or not kept.value.all())  # an element for what is dropped
     positions = f("select", kept, positions, size) if spare else positions
+    if eqn.primitive.name in ("scatter-mul", "scatter-max", "scatter-min"):
+        values = f.concat([x.node, f.zeros(spare), updates.node])
+        index = f.concat([f.const(np.arange(size + spare)), positions])
+        reduced = f.apply(PutReduce(eqn.primitive.name[-3:], size + spare), values, index)
+        return Tensor(f.slice(reduced, 0, size), x.shape)
     if eqn.primitive.name != "scatter":
         sums = f.slice(f.put(updates.node, positions, size + spare), 0, size)
         combine = functools.partial(f, eqn.primitive.name[-3:])  # add or sub

@@ -119,7 +119,8 @@ def _gathered(eqn: Any, a: Bounds, _: Bounds) -> Bounds:
 
 _MOVES = """copy stage device_put name optimization_barrier sharding_constraint stop_gradient
 reshape squeeze transpose broadcast_in_dim slice split unstack concatenate stack tile rev pad sort
-dynamic_slice dynamic_update_slice scatter select_n reduce_max reduce_min cummax cummin"""
+dynamic_slice dynamic_update_slice scatter scatter-max scatter-min select_n reduce_max reduce_min
+cummax cummin"""
 
 # Bounds on results that take no arithmetic, and so are exact however large they are.
 _CHOICES: dict[str, Callable[..., Bounds]] = {
@@ -150,6 +151,8 @@ def as_its_type(
             raise Unsupported
     elif name in _CHOICES:
         bounds = _CHOICES[name](eqn, *given)
+    elif result.bounds:  # positions, whose rule knows their range
+        bounds = result.bounds
     elif result.data is None:
         raise Unsupported
     if result.data is not None:

@@ -26,6 +26,7 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     linear_algebra,
     movement,
     reductions,
+    sorting,
     while_loop,
 )
 from pullback.ir.lowering.rules import RULES, any_value, understood

@@ -10,7 +10,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.lowering.rules import any_value, result_shape, rule
 from pullback.ir.lowering.tensors import broadcast_to, move, transpose
-from pullback.ir.lowering.values import Tensor, Unsupported
+from pullback.ir.lowering.values import Tensor
 
 
 @rule("copy", "stage", "optimization_barrier")
@@ -125,29 +125,3 @@ def _iota(f: Builder, eqn: Any) -> Tensor:
 def _empty(f: Builder, eqn: Any) -> Tensor:
     shape = result_shape(eqn)
     return Tensor(f.const(np.zeros(math.prod(shape))), shape)
-
-
-@rule("sort", **any_value("dimension is_stable num_keys"))
-def _sort(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
-    keys = [arg.data for arg in args[: eqn.params["num_keys"]]]
-    if any(key is None for key in keys):
-        raise Unsupported
-    axis = eqn.params["dimension"]
-    ranks = np.lexsort(np.array(keys[::-1]), axis=axis)
-    return [move(f, lambda positions: np.take_along_axis(positions, ranks, axis), x) for x in args]
-
-
-def _is_nonzero(primitive: Any) -> bool:
-    kind = type(primitive)
-    return kind.__name__ == "Nonzero" and kind.__module__.startswith("jax.")
-
-
-@rule("call_hi_primitive", _prim=_is_nonzero)
-def _nonzero(f: Builder, eqn: Any, x: Tensor | None = None, *_: Tensor) -> list[Tensor]:
-    """JAX 0.12 finds the indices of a triangle with this."""
-    if x is None or x.data is None:
-        raise Unsupported
-    found = [Tensor(f.const(index), index.shape) for index in np.nonzero(x.data)]
-    if [index.shape for index in found] != [var.aval.shape for var in eqn.outvars]:
-        raise Unsupported
-    return found

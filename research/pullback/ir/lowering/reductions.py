@@ -16,8 +16,8 @@ from pullback.ir.lowering.tensors import (
     columns,
     elementwise,
     from_columns,
+    from_last,
     to_last,
-    transpose,
 )
 from pullback.ir.lowering.values import Tensor, Unsupported
 from pullback.ir.operations.sums import Cumsum, RowMax
@@ -112,8 +112,7 @@ def _running(f: Builder, eqn: Any, x: Tensor) -> Tensor:
         rows = f.apply(Cumsum(width, bool(reverse)), rows)
     else:
         rows = _by_doubling(f, combine, rows, np.arange(rows.size).reshape(-1, width)[:, ::step])
-    axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
-    return transpose(f, Tensor(rows, tuple(x.shape[a] for a in axes)), np.argsort(axes).tolist())
+    return from_last(f, rows, x.shape, axis)
 
 
 def _by_doubling(

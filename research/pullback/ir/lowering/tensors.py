@@ -47,6 +47,12 @@ def to_last(f: Builder, x: Tensor, axes: Sequence[int]) -> tuple[Node, int]:
     return transpose(f, x, [*others, *axes]).node, math.prod(x.shape[axis] for axis in axes)
 
 
+def from_last(f: Builder, rows: Node, shape: Shape, axis: int) -> Tensor:
+    """The array of this shape that `rows` are, along `axis`."""
+    axes = [*(other for other in range(len(shape)) if other != axis), axis]
+    return transpose(f, Tensor(rows, tuple(shape[a] for a in axes)), np.argsort(axes).tolist())
+
+
 def columns(f: Builder, x: Node, width: int) -> list[Node]:
     return [f.gather(x, np.arange(column, x.size, width)) for column in range(width)]
 

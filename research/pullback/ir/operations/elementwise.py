@@ -8,6 +8,8 @@ import numpy as np
 
 from pullback.ir.calls import Call, Rows
 from pullback.ir.graph import Batch, Build, Node, Operation, Read
+from pullback.ir.kernels import from_scipy
+from pullback.ir.operations import gamma_identities, tail_identities  # noqa: F401 (for their rules)
 from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
 from pullback.ir.operations.identities import simplify
 from pullback.ir.operations.views import is_uniform
@@ -45,6 +47,7 @@ class Elementwise(Operation):
         return f.apply(self, *(batch.spread(arg, node.size) for arg in node.args))
 
     def instruction(self, node: Node) -> Call[Node]:
+        from_scipy.link(self.name)
         return Call(self.name, node.size, [*map(Rows, node.args)], divisible=True)
 
     def build(self, f: Build, *args: Node) -> Node:

@@ -9,7 +9,7 @@ from pullback.ir.operations.views import VIEWS
 
 _MOVES = VIEWS | {"concat", "detach"}
 _KEEPS_POSITIVE = _MOVES | {"add", "mul", "div", "sqrt", "square", "sum", "cumsum", "min"}
-_ALWAYS_POSITIVE = frozenset({"exp", "exp_neg_abs", "softplus", "logistic", "cosh"})
+_ALWAYS_POSITIVE = frozenset({"exp", "exp_neg_abs", "softplus", "logistic", "cosh", "ndtr", "i0e"})
 _TOTAL = (_KEEPS_POSITIVE - {"div", "sqrt"}) | _ALWAYS_POSITIVE
 _TOTAL |= {"param", "sub", "neg", "abs", "max", "select", "tanh", "expm1", "logaddexp", "sin"}
 _TOTAL |= {"cos", "scatter", "matmul", "row_max", "max3", "max4", "min3", "min4"}

@@ -2,9 +2,11 @@
 
 A rule takes the builder and the operands, and returns a replacement or None. Operands of a
 commutative operation arrive with vectors before scalars and, among those, constants last.
-No rule regroups additions, so none can cancel digits that the model as written keeps.
+No rule regroups additions, so none can cancel digits that the model as written keeps. Those of
+`tail_identities.py` and `gamma_identities.py` save digits that it loses.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,16 +20,16 @@ RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
 def simplify(f: Build, op: str, args: tuple[Node, ...]) -> Node | None:
-    for rule in RULES.get(op, ()):
-        if (replacement := rule(f, *args)) is not None:
+    for each in RULES.get(op, ()):
+        if (replacement := each(f, *args)) is not None:
             return replacement
     return None
 
 
-def _rule(op: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES[op].append(rule)
-        return rule
+def rule(op: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES[op].append(function)
+        return function
 
     return register
 
@@ -49,13 +51,13 @@ def _moderate(value: np.ndarray | None) -> bool:
     return value is not None and bool((np.abs(np.log10(np.abs(value[value != 0]))) < 100).all())
 
 
-@_rule("neg")
+@rule("neg")
 def negation_is_a_factor(f: Build, x: Node) -> Node | None:
     """-x = x * -1, exactly. Signs then travel with other factors."""
     return f("mul", x, -1.0)
 
 
-@_rule("add")
+@rule("add")
 def add_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     """a + 0 = a and a + -b = a - b, exactly but for the sign of zero."""
     if b.number == 0:
@@ -65,7 +67,7 @@ def add_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     return f("sub", b, negated) if (negated := _negated(a)) else None
 
 
-@_rule("sub")
+@rule("sub")
 def subtract_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     """a - 0 = a, 0 - b = -b and a - -b = a + b, exactly but for the sign of zero."""
     if b.number == 0:
@@ -75,19 +77,29 @@ def subtract_zero_or_negated(f: Build, a: Node, b: Node) -> Node | None:
     return f("add", a, negated) if (negated := _negated(b)) else None
 
 
-@_rule("add")
+def _common_factor(f: Build, a: Node, b: Node) -> tuple[Node, Node, Node]:
+    """x, y and c such that a = x * c and b = y * c."""
+    if a.op == b.op == "mul":
+        for (x, c), (y, d) in itertools.product((a.args, a.args[::-1]), (b.args, b.args[::-1])):
+            if c is d:
+                return x, y, c
+    return a, b, f.const(1.0)
+
+
+@rule("add")
 def softplus(f: Build, a: Node, b: Node) -> Node | None:
-    """max(x, 0) + log1p(exp(-|x|)) = softplus(x). At 0 the slope becomes the true 1/2."""
-    for ramp, tail in ((a, b), (b, a)):
+    """n max(x, 0) + n log1p(exp(-|x|)) = n softplus(x). At 0 the slope becomes the true n / 2."""
+    *terms, factor = _common_factor(f, a, b)
+    for ramp, tail in (terms, terms[::-1]):
         if ramp.op == "max" and ramp.args[1].number == 0 and tail.op == "log1p":
             x, power = ramp.args[0], tail.args[0]
             size = _negated(power.args[0]) if power.op == "exp" else None
             if size and size.op == "abs" and size.args[0] is x:
-                return f("softplus", x, f("exp_neg_abs", x))
+                return f("mul", f("softplus", x, f("exp_neg_abs", x)), factor)
     return None
 
 
-@_rule("add")
+@rule("add")
 def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
     """log(exp(x - m) + exp(y - m)) + m = logaddexp(x, y), for finite m."""
     for logarithm, shift in ((a, b), (b, a)):
@@ -99,7 +111,7 @@ def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("mul")
+@rule("mul")
 def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
     """a * 1 = a, a * a = square(a), and a * 0 = 0 for finite a."""
     if b.number == 1:
@@ -109,7 +121,7 @@ def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
     return f("square", a) if a is b else None
 
 
-@_rule("mul")
+@rule("mul")
 def merge_constants(f: Build, a: Node, b: Node) -> Node | None:
     """(x * c) * d = x * (c * d), within an ulp, where that makes no constant longer."""
     if a.op == "mul" and _moderate(b.value):
@@ -119,7 +131,7 @@ def merge_constants(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("mul")
+@rule("mul")
 def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
     """(v * s) * t = v * (s * t) and (v * s) * w = (v * w) * s, within an ulp barring overflow."""
     for x, other in ((a, b), (b, a)):
@@ -132,7 +144,7 @@ def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("div")
+@rule("div")
 def divide_once(f: Build, a: Node, b: Node) -> Node | None:
     """a / b = a * (1 / b) for a constant b or a scalar under a vector, within an ulp."""
     if (b.value is None and b.size < a.size) or (_moderate(b.value) and np.all(b.value)):
@@ -140,7 +152,7 @@ def divide_once(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("div")
+@rule("div")
 def factors_leave_a_quotient(f: Build, a: Node, b: Node) -> Node | None:
     """(v * s) / w = (v / w) * s and v / (w * s) = (v / w) / s, within an ulp barring overflow."""
     if a.value is None and (split := _factor(a)):
@@ -150,7 +162,7 @@ def factors_leave_a_quotient(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("square")
+@rule("square")
 def square_of_a_product(f: Build, x: Node) -> Node | None:
     """(v * s)² = v² * s² for a scalar or constant s, within two ulp barring overflow."""
     if x.op == "mul":
@@ -160,7 +172,7 @@ def square_of_a_product(f: Build, x: Node) -> Node | None:
     return None
 
 
-@_rule("log")
+@rule("log")
 def log_of_known_forms(f: Build, x: Node) -> Node | None:
     """log(exp(a)) = a, log(sqrt(a)) = log(a) / 2, and log(a * c) = log(a) + log(c) for c > 0.
 
@@ -177,7 +189,7 @@ def log_of_known_forms(f: Build, x: Node) -> Node | None:
     return None
 
 
-@_rule("pow")
+@rule("pow")
 def small_powers(f: Build, x: Node, p: Node) -> Node | None:
     """Powers 0, 1, 2, -1 and 1/2 need no call to the C library."""
     match p.number:
@@ -205,29 +217,29 @@ def _times_logarithm(logarithm: str) -> Rule:
     return known_multiplier
 
 
-_rule("xlogy")(_times_logarithm("log"))
-_rule("xlog1py")(_times_logarithm("log1p"))
+rule("xlogy")(_times_logarithm("log"))
+rule("xlog1py")(_times_logarithm("log1p"))
 
 
-@_rule("abs")
+@rule("abs")
 def size_of_a_positive(f: Build, x: Node) -> Node | None:
     """|x| = x for x >= 0."""
     return x if x.positive or x.op in ("abs", "square") else None
 
 
-@_rule("max")
+@rule("max")
 def no_lower_bound(f: Build, a: Node, b: Node) -> Node | None:
     """max(a, -inf) = a."""
     return a if b.number == -math.inf else None
 
 
-@_rule("min")
+@rule("min")
 def no_upper_bound(f: Build, a: Node, b: Node) -> Node | None:
     """min(a, inf) = a."""
     return a if b.number == math.inf else None
 
 
-@_rule("select")
+@rule("select")
 def trivial_choice(f: Build, condition: Node, yes: Node, no: Node) -> Node | None:
     """A choice between equals is none, and a negated condition swaps the branches."""
     if yes is no:
@@ -240,13 +252,13 @@ def _surely_finite(f: Build, x: Node) -> bool:
     return x.never_overflows or (x.finite and f.origin.source.in_log_prob())
 
 
-@_rule("is_finite")
+@rule("is_finite")
 def known_to_be_finite(f: Build, x: Node) -> Node | None:
     """is_finite(x) is true for finite x."""
     return f.const(1.0) if _surely_finite(f, x) else None
 
 
-@_rule("eq")
+@rule("eq")
 def finite_equals(f: Build, a: Node, b: Node) -> Node | None:
     """A finite number equals itself and no infinity."""
     if (a is b or b.number in (math.inf, -math.inf)) and _surely_finite(f, a):
@@ -254,39 +266,39 @@ def finite_equals(f: Build, a: Node, b: Node) -> Node | None:
     return None
 
 
-@_rule("lt")
-@_rule("le")
+@rule("lt")
+@rule("le")
 def finite_between_infinities(f: Build, a: Node, b: Node) -> Node | None:
     """-inf < x < inf for finite x."""
     below = b.number == math.inf and _surely_finite(f, a)
     return f.const(1.0) if below or (a.number == -math.inf and _surely_finite(f, b)) else None
 
 
-@_rule("le")
+@rule("le")
 def positive_is_not_negative(f: Build, a: Node, b: Node) -> Node | None:
     """0 <= x for positive x, even if it underflows."""
     return f.const(1.0) if a.number == 0 and b.positive and b.finite else None
 
 
-@_rule("not")
+@rule("not")
 def double_negation(f: Build, x: Node) -> Node | None:
     """not not x = x, as x is 0 or 1."""
     return x.args[0] if x.op == "not" else None
 
 
-@_rule("and")
+@rule("and")
 def trivial_conjunction(f: Build, a: Node, b: Node) -> Node | None:
     """a and true = a and a = a; a and false = false."""
     return a if b.number == 1 or a is b else b if b.number == 0 else None
 
 
-@_rule("or")
+@rule("or")
 def trivial_disjunction(f: Build, a: Node, b: Node) -> Node | None:
     """a or false = a or a = a; a or true = true."""
     return a if b.number == 0 or a is b else b if b.number == 1 else None
 
 
-@_rule("and")
+@rule("and")
 def spelled_out_finiteness(f: Build, a: Node, b: Node) -> Node | None:
     """x == x and x != inf and x != -inf is is_finite(x)."""
     tests = [test for side in (a, b) for test in (side.args if side.op == "and" else [side])]

@@ -1,0 +1,80 @@
+"""The derivative of the regularised incomplete gamma function by its shape, which SciPy lacks.
+
+It differentiates the series and the continued fraction (DLMF 8.7.1 and 8.9.2) term by term, as in
+Moore (1982), algorithm AS 187. Each gives it as a multiple of the density times x.
+"""
+
+import math
+
+from pullback.ir.kernels.special import digamma, lgamma
+from pullback.ir.kernels.transcendental import exp, log, log1p
+from pullback.ir.kernels.values import Value, Variable, patched, repeat, where
+
+_CONVERGED = 2.0**-50
+_HUGE_SHAPE = 1e6  # both take some 8 sqrt(a) terms near the median
+_MOST_TERMS = 20_000.0
+
+
+def by_shape(a: Value, x: Value) -> Value:
+    log_x = log(x)
+    height = exp(a * log_x - x - lgamma(a))
+    iterates = (height > 0.0) & (a > 0.0) & (a <= _HUGE_SHAPE)
+    upper, log_slope = x > a + 4.0, log_x - digamma(a + 1.0)
+    total, total_slope = _series(a, x, iterates & ~upper)
+    fraction, fraction_slope = _fraction(a, x, iterates & upper)
+    ratio = where(
+        upper,
+        -(fraction * (log_slope + 1.0 / a) + fraction_slope),
+        (total * log_slope + total_slope) / a,
+    )
+    ratio = patched(ratio, a > _HUGE_SHAPE, lambda: _asymptotic(a, x))
+    return where(height.equals(0.0) | x.equals(math.inf), 0.0, height * ratio)
+
+
+def _series(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
+    """The sum of x^n / ((a + 1) ... (a + n)), and its derivative."""
+    one, zero = x.constant(1.0), x.constant(0.0)
+    total, slope, harmonic, n = Variable(one), Variable(zero), Variable(zero), Variable(one)
+    term = Variable(where(wanted, one, zero))
+    with repeat(lambda: (term.get() > total.get() * 2.0**-56).any(), x):
+        inverse = 1.0 / (a + n.get())
+        term.set(where(wanted, term.get() * (x * inverse), 0.0))
+        harmonic.add(inverse)
+        total.add(term.get())
+        slope.add(-term.get() * harmonic.get())
+        n.add(1.0)
+    return total.get(), slope.get()
+
+
+def _fraction(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
+    """1 / (x + 1 - a + 1 (a - 1) / (x + 3 - a + 2 (a - 2) / ...)), and its derivative.
+
+    It is summed as a series, by Steed's method. `d` is a ratio of successive denominators.
+    """
+    first = 1.0 / (x + 1.0 - a)
+    d, term, total = (Variable(first) for _ in range(3))
+    d_slope, term_slope, slope = (Variable(first * first) for _ in range(3))
+    n = Variable(x.constant(1.0))
+
+    def goes_on() -> Value:
+        change = abs(term.get()) + abs(term_slope.get())
+        return (wanted & (change > total.get() * _CONVERGED) & (n.get() < _MOST_TERMS)).any()
+
+    with repeat(goes_on, x):
+        numerator = n.get() * (a - n.get())
+        above, above_slope = numerator * d.get(), n.get() * d.get() + numerator * d_slope.get()
+        d.set(1.0 / ((x + 1.0 - a) + 2.0 * n.get() + above))
+        d_slope.set((1.0 - above_slope) * (d.get() * d.get()))
+        factor, factor_slope = -above * d.get(), -above_slope * d.get() - above * d_slope.get()
+        term_slope.set(term_slope.get() * factor + term.get() * factor_slope)
+        term.set(term.get() * factor)
+        total.add(term.get())
+        slope.add(term_slope.get())
+        n.add(1.0)
+    return total.get(), slope.get()
+
+
+def _asymptotic(a: Value, x: Value) -> Value:
+    """From Temme's uniform expansion (DLMF 8.12), to first order in 1 / a."""
+    excess = (x - a) / a
+    return -(where(excess.equals(0.0), 1.0, log1p(excess) / excess) + 1.0 / (6.0 * a)) / a

@@ -1,0 +1,28 @@
+"""For rules that match an expression: seeing through the views between its operations."""
+
+from pullback.ir.graph import Build, Node
+from pullback.ir.operations.views import VIEWS, as_gather
+
+
+def source(node: Node) -> Node:
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node
+
+
+def peel(f: Build, node: Node, op: str) -> tuple[Node, ...]:
+    """The operands for which the elementwise `op` gives `node`, or none."""
+    inner = source(node)
+    if inner.op != op or inner.value is not None:
+        return ()
+    if inner is node or inner.size == 1:
+        return inner.args
+    index = as_gather(node)[1]
+    args = (f.gather(arg, index) if arg.size > 1 else arg for arg in inner.args)
+    return tuple(arg.args[0] if arg.op == "broadcast" else arg for arg in args)
+
+
+def unscaled(f: Build, node: Node, factor: float) -> Node | None:
+    """x, if `node` is x * factor."""
+    args = peel(f, node, "mul")
+    return args[0] if args and args[1].number == factor else None

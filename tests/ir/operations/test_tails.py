@@ -1,0 +1,221 @@
+"""Where NumPyro's own formulas lose their digits. The reference is mpmath, at 60 digits or more."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from jax.scipy import special
+
+import pullback as pb
+
+from ...reference import assert_close, assert_matches, free, kernels
+
+COUNTS = np.array([0, 3, 41, 17, 60, 2])
+LOWS = np.array([2.0, 1.0, -3.0, 0.5, 1.5, 2.05])
+Y = 2.1
+
+
+def assert_exact(log_prob, exact, xs, tolerance=1e-10):
+    """Of one parameter, with the slope from central differences in the same precision."""
+    density = pb.lower(lambda: numpyro.factor("y", jnp.sum(log_prob(free("x")))))
+    assert density.residual == ()
+    with mp.workdps(90):
+        step = mp.mpf(10) ** -20
+        ends = [(exact(mp.mpf(x) + step), exact(mp.mpf(x) - step)) for x in xs]
+        expected = [(float((b + a) / 2), [float((b - a) / 2 / step)]) for b, a in ends]
+    assert_matches(density, np.array(xs, float)[:, None], expected, tolerance)
+
+
+# Each family's distribution function, and its density.
+FAMILIES = {
+    dist.Normal: (mp.ncdf, mp.npdf),
+    dist.Logistic: (lambda z: 1 / (1 + mp.exp(-z)), lambda z: 1 / (2 * mp.cosh(z / 2)) ** 2),
+    dist.Laplace: (
+        lambda z: mp.exp(z) / 2 if z < 0 else 1 - mp.exp(-z) / 2,
+        lambda z: mp.exp(-abs(z)) / 2,
+    ),
+    dist.Cauchy: (lambda z: mp.atan2(1, -z) / mp.pi, lambda z: 1 / (mp.pi * (1 + z * z))),
+}
+
+
+def mass(family, low, high):
+    def cdf(z):
+        return FAMILIES[family][0](z) if mp.isfinite(z) else z > 0
+
+    return cdf(-low) - cdf(-high) if low > 0 else cdf(high) - cdf(low)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.parametrize(
+    ("low", "high"),
+    [(2.0, 12.0), (LOWS, 3.0), (LOWS[:2], 3.0), (2.0, None), (LOWS, None), (None, 3.0)],
+    ids=["both", "rows", "two rows", "left", "left rows", "right"],
+)
+def test_truncated(family, low, high):
+    def exact(mean):
+        top, lows = mp.inf if high is None else high, np.atleast_1d(-np.inf if low is None else low)
+        height = FAMILIES[family][1](Y - mean)
+        return sum(mp.log(height / mass(family, float(a) - mean, top - mean)) for a in lows)
+
+    def log_prob(mean):
+        top = None if high is None else np.full(np.shape(low), high)
+        return dist.TruncatedDistribution(family(mean, 1.0), low=low, high=top).log_prob(Y)
+
+    assert_exact(log_prob, exact, [0.3, 2.5, -6, -7, -30, -60, -900, 21, 70, 900], 1e-9)
+
+
+@pytest.mark.parametrize("family", [dist.Normal, dist.Logistic], ids=["probit", "logit"])
+def test_ordered_categories(family):
+    cuts, seen = np.array([-1.0, 0.5, 2.0]), np.array([0, 1, 2, 3, 3, 1])
+    edges, slopes = [-mp.inf, *cuts, mp.inf], np.linspace(0.8, 1.2, 6)
+
+    def log_prob(x):
+        if family is dist.Logistic:
+            return dist.OrderedLogistic(x * slopes, cuts).log_prob(seen)
+        below = special.ndtr(cuts - x * slopes[:, None])
+        probs = jnp.diff(below, prepend=0.0, append=1.0)
+        return jnp.log(probs[np.arange(6), seen])
+
+    def exact(x):
+        rows = zip(seen, slopes.tolist(), strict=True)
+        return sum(mp.log(mass(family, edges[k] - x * b, edges[k + 1] - x * b)) for k, b in rows)
+
+    assert_exact(log_prob, exact, [0.2, -9, 9, -25, 25])
+
+
+def upper_gamma(a, x):
+    return mp.gammainc(a, x, mp.inf, regularized=True)
+
+
+SURVIVAL = {
+    "normal": (lambda x: jnp.log(1 - dist.Normal().cdf(x)), lambda x: mp.ncdf(-x)),
+    "erf": (lambda x: jnp.log(1 - 0.5 * (1 + special.erf(x))), lambda x: mp.erfc(x) / 2),
+    "sigmoid": (lambda x: jnp.log1p(-jax.nn.sigmoid(x)), lambda x: 1 / (1 + mp.exp(x))),
+    "log-normal": (
+        lambda x: jnp.log1p(-dist.LogNormal(-x).cdf(1.0)),
+        lambda x: mp.ncdf(-x),
+    ),
+    "exponential": (lambda x: jnp.log1p(-dist.Exponential(x).cdf(3.0)), lambda x: mp.exp(-3 * x)),
+    "weibull": (lambda x: jnp.log1p(-dist.Weibull(1.0, 2.0).cdf(x)), lambda x: mp.exp(-x * x)),
+    "gamma": (
+        lambda x: jnp.log1p(-dist.Gamma(jnp.sqrt(x), x).cdf(3.0)),
+        lambda x: upper_gamma(mp.sqrt(x), 3 * x),
+    ),
+    "gamma interval": (
+        lambda x: jnp.log(dist.Gamma(2.5, x).cdf(4.0) - dist.Gamma(2.5, x).cdf(3.0)),
+        lambda x: upper_gamma(2.5, 3 * x) - upper_gamma(2.5, 4 * x),
+    ),
+    "censored": (
+        lambda x: dist.RightCensoredDistribution(dist.Normal(-x / 10), True).log_prob(1.5),
+        lambda x: mp.ncdf(-1.5 - x / 10),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SURVIVAL)
+def test_upper_tail(name):
+    log_prob, probability = SURVIVAL[name]
+    assert_exact(log_prob, lambda x: mp.log(probability(x)), [0.01, 0.4, 7, 9, 25, 60])
+
+
+def log_rising(a, k):
+    return mp.loggamma(a + int(k)) - mp.loggamma(a)
+
+
+def negative_binomial(shape, k):
+    odds = 50 / shape
+    return log_rising(shape, k) - log_rising(1, k) + k * mp.log(odds) - (shape + k) * mp.log1p(odds)
+
+
+def beta_binomial(size, k):
+    chances = log_rising(size / 4, k) + log_rising(size * 3 / 4, 60 - k) - log_rising(size, 60)
+    return mp.log(mp.binomial(60, k)) + chances
+
+
+def student(df, y):
+    height = mp.loggamma((df + 1) / 2) - mp.loggamma(df / 2) - mp.log(df * mp.pi) / 2
+    return height - (df + 1) / 2 * mp.log1p((y / mp.mpf(8)) ** 2 / df)
+
+
+CONCENTRATED = {
+    "NegativeBinomial2": (
+        lambda c, k: dist.NegativeBinomial2(50.0, c).log_prob(k),
+        negative_binomial,
+    ),
+    "NegativeBinomialLogits": (
+        lambda c, k: dist.NegativeBinomialLogits(c, jnp.log(50 / c)).log_prob(k),
+        negative_binomial,
+    ),
+    "BetaBinomial": (
+        lambda c, k: dist.BetaBinomial(c / 4, 0.75 * c, 60).log_prob(k),
+        beta_binomial,
+    ),
+    "DirichletMultinomial": (
+        lambda c, k: dist.DirichletMultinomial(c * np.array([0.25, 0.75]), 60).log_prob(
+            np.stack([k, 60 - k], -1)
+        ),
+        beta_binomial,
+    ),
+    "StudentT": (lambda c, k: dist.StudentT(c).log_prob(k / 8), student),
+    "by hand": (lambda c, k: special.gammaln(k + c) - special.gammaln(c), log_rising),
+}
+
+
+@pytest.mark.parametrize("counts", [COUNTS[2:3], COUNTS[:3], COUNTS], ids=len)
+@pytest.mark.parametrize("name", CONCENTRATED)
+def test_huge_concentration(name, counts):
+    log_prob, exact = CONCENTRATED[name]
+    assert_exact(
+        lambda x: log_prob(jnp.exp(x), counts),
+        lambda x: sum(exact(mp.exp(x), k) for k in counts.tolist()),
+        [-1, 2, 5, 6, 8, 18, 35, 46, 70],
+        1e-10 if jax.__version_info__ >= (0, 12) else 1e-7,  # the error of its `betaln`
+    )
+
+
+@pytest.mark.parametrize("states", [2, 3, 6])
+@pytest.mark.parametrize("form", ["logsumexp", "logaddexp", "unrolled"])
+def test_impossible_states(states, form):
+    """A chain that moves only to the right, against the forward algorithm on probabilities."""
+    signal = np.repeat(np.arange(states), 2) + 0.3
+    stays, steps = np.diag(np.arange(states) < states - 1), np.eye(states, k=1)
+
+    def chain(total, weigh, into):
+        def model():
+            stay = jax.nn.sigmoid(free("stay", states))[:, None]
+            moves = into(stay * stays + (1 - stay) * steps + (np.eye(states) - stays))
+
+            def step(state, y):
+                seen = into(jnp.exp(dist.Normal(jnp.arange(states) + free_shift).log_prob(y)))
+                return weigh(total(weigh(state[:, None], moves)), seen), None
+
+            state, free_shift = into(np.eye(states)[0]), free("shift")
+            for y in signal if form == "unrolled" else ():
+                state = step(state, y)[0]
+            state = state if form == "unrolled" else jax.lax.scan(step, state, signal)[0]
+            numpyro.factor("y", total(state) if into is jnp.log else jnp.log(total(state)))
+
+        return pb.lower(model)
+
+    def log_total(x):
+        return (
+            functools.reduce(jnp.logaddexp, x) if form == "logaddexp" else special.logsumexp(x, 0)
+        )
+
+    x = np.linspace(-0.5, 0.7, states + 1)
+    expected = chain(lambda x: x.sum(0), jnp.multiply, jnp.asarray).value_and_grad(x)
+    assert_matches(chain(log_total, jnp.add, jnp.log), [x], [expected])
+
+
+@pytest.mark.parametrize("total", [40, COUNTS + 1, COUNTS], ids=["one", "rows", "with zeros"])
+def test_binomial_logits_reach_softplus(total):
+    density = pb.lower(
+        lambda: numpyro.sample("y", dist.Binomial(total, logits=free("x", 6)), obs=COUNTS // 2)
+    )
+    assert any("softplus" in kernel for kernel in kernels(density))
+    assert_close(density.value_and_grad(np.zeros(6))[1], COUNTS // 2 - total / 2)
