@@ -11,6 +11,8 @@ from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 from pullback.ir.transforms.while_loop import MOST_PASSES
 
+GUARD_FAILED = "a guard failed: a value is outside the support"
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -31,7 +33,7 @@ def find_fault(root: Node, values: Mapping[Node, np.ndarray]) -> Fault | None:
             if chosen is no and no.value is not None and origin.primitive == "while":
                 return Fault(origin, f"a loop did not end in {MOST_PASSES:,} passes")
             if chosen.number == -np.inf:
-                return Fault(origin, "a guard failed: a value is outside the support")
+                return Fault(origin, GUARD_FAILED)
         if not (found := _bad_operand(node, element, values)):
             return Fault(origin, _describe(node, element, values))
         node, element = found

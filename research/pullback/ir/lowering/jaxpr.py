@@ -16,6 +16,7 @@ from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering import (  # noqa: F401 (importing a module registers its rules)
     arithmetic,
+    complex_numbers,
     control,
     convolution,
     custom_rules,
@@ -214,6 +215,8 @@ class _Walk:
         if name == "platform_index":  # `control.cond` picks the branch without it
             return fallback.deferred(eqn, args)
         if name not in _HIGHER_ORDER:
+            if complex_numbers.involved(eqn):
+                return complex_numbers.lower(f, eqn, args)
             if name not in RULES or not all(fits(var.aval) for var in eqn.outvars):
                 raise Unsupported
             return self._by_rule(eqn, name, tensors_only(args))
