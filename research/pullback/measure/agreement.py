@@ -7,7 +7,7 @@ excuse itself.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,11 +52,13 @@ def compare(
     reference: Callable[[Tensors], Evaluation],
     point: Tensors,
     epsilon: float,
+    trials: Callable[[Tensors], Sequence[Evaluation]] | None = None,
 ) -> list[Comparison]:
     """Judge the value and each tensor in `found` against `expected`, which is `reference(point)`.
 
     `epsilon` belongs to the coarser arithmetic of the two. `reference` is called, next to `point`,
-    only if the tolerance is exceeded.
+    only if the tolerance is exceeded. If that does not explain the difference, `trials` gives what
+    the reference's formulas come to at `point` when they are rounded in other ways.
     """
     ours, theirs = _quantities(found), _quantities(expected)
 
@@ -74,7 +76,16 @@ def compare(
         # Nothing moved, as when the inputs are added to something far larger.
         coarse = _noise(reference, point, theirs, epsilon, epsilon**0.5)
         noise = {name: noise[name] or coarse[name] for name in noise}
+    if trials and not all(each.agrees for each in judged(noise)):
+        results = [*map(_quantities, trials(point))]
+        noise = {name: max(noise[name], _spread([r[name] for r in results])) for name in noise}
     return judged(noise)
+
+
+def _spread(results: Sequence[np.ndarray]) -> float:
+    """The widest range of an entry's finite results."""
+    known = np.ma.masked_invalid(np.reshape(results, (len(results), -1)) if results else [[0.0]])
+    return float(np.ma.filled(known.max(axis=0) - known.min(axis=0), 0.0).max())
 
 
 def value_noise(value: Callable[[Tensors], float], point: Tensors, epsilon: float) -> float:

@@ -15,6 +15,7 @@ from pullback.ir.backends.compiled.executable import Compiled
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
 from pullback.measure.agreement import compare
+from pullback.measure.as_written import AsWritten
 from pullback.measure.breakdown.parts import FALLBACK_STAGE, in_microseconds, looped, time_parts
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient
@@ -144,12 +145,13 @@ def _agreement(
 ) -> dict[str, Any]:
     """The largest differences where XLA has a number, and whether rounding explains them all."""
     traced, comparisons, finite = density.source.traced, [], True
+    trials = AsWritten(density).trials
     for x in points:
         expected = xla.evaluate(point := traced.split(x))
         finite &= math.isfinite(expected[0]) and bool(np.isfinite(traced.join(expected[1])).all())
         for value, gradient in (engine(x) for engine in engines):
             found = value, traced.split(gradient)
-            comparisons += compare(found, expected, xla.evaluate, point, _EPSILON)
+            comparisons += compare(found, expected, xla.evaluate, point, _EPSILON, trials)
 
     def largest(of_value: bool) -> float | None:
         own = (each.difference for each in comparisons if (each.tensor is None) == of_value)

@@ -130,7 +130,9 @@ class Profile(Result):
         agreement = f"largest difference {value} in value and {gradient} in gradient"
         largest = max(f["value_difference"] or 0.0, f["gradient_difference"] or 0.0)
         if self.passed and largest > tolerance(sys.float_info.epsilon):
-            agreement += ", which is rounding: the model is ill-conditioned at these points"
+            agreement += (
+                ", which is rounding: as written, the model is ill-conditioned at these points"
+            )
         where = "not pinned" if f["core"] is None else f"pinned to core {f['core']}"
         speedups = f"{f['speedup']:.2f}×"
         if f.get("compiled_us"):

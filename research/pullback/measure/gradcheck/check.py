@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from pullback.errors import InputError
-from pullback.measure.agreement import compare
+from pullback.measure.agreement import Tensors, compare
 from pullback.measure.gradcheck.objective import (
     Implementations,
     Objective,
@@ -23,6 +23,10 @@ from pullback.train.model import Model
 from pullback.train.problem import Problem
 
 _METHODS = {"float64": Method(4, 1e-5, None), "float32": Method(3, 0.05, 1e-2)}
+_LOSES_DIGITS = (
+    "As the model is written, and as XLA and NumPyro compute it, the density {} at this point. "
+    "The engine rewrites it, and the verdict rests on central differences of the engine's value."
+)
 
 
 class Options(Section):
@@ -92,6 +96,11 @@ def _check_implementations(
     first, reference = next(iter(objectives.items()))
     point = reference.point
     expected = reference.evaluate(point)
+    written = reference.as_written
+    if not math.isfinite(expected[0]) and written and written.breaks_down(point):
+        check.notes.append(_LOSES_DIGITS.format(f"is {expected[0]}"))
+        others = {name: each for name, each in objectives.items() if name != first}
+        return _check_implementations(others, seed, check)
     if not math.isfinite(expected[0]):
         raise InputError(f"{first} is {expected[0]} at this point, so it has no gradient")
     for name, objective in objectives.items():
@@ -99,7 +108,7 @@ def _check_implementations(
         if name != first:
             epsilon = max(objective.epsilon, reference.epsilon)
             check.comparisons[name, first] = compare(
-                found, expected, reference.evaluate, point, epsilon
+                found, expected, reference.evaluate, point, epsilon, written and written.trials
             )
         if gradient and math.isfinite(value):
             check.probes[name] = probe_objective(objective, gradient, check.method, seed, name)
@@ -110,6 +119,22 @@ def _check_implementations(
                 f"{name} computes partly in {objective.arithmetic}, which blunts the check. "
                 "For a strict one, compute in the type of the parameters."
             )
+    if written:
+        _excuse(first, expected[1], check)
+
+
+def _excuse(reference: str, gradient: Tensors, check: GradCheck) -> None:
+    """Drop the probes of a reference that only rounding, or a NaN, sets apart from the others."""
+    own = [
+        c for (_, other), found in check.comparisons.items() if other == reference for c in found
+    ]
+    has_nan = not all(np.isfinite(g).all() for g in gradient.values())
+    differs = any((c.difference or 0.0) > check.method.tolerance for c in own)
+    others = [p for name, probes in check.probes.items() if name != reference for p in probes]
+    sound = all(c.agrees for c in own) and all(p.status != "wrong" for p in others)
+    if sound and (has_nan or differs):
+        del check.probes[reference]
+        check.notes.append(_LOSES_DIGITS.format("has no gradient" if has_nan else "loses digits"))
 
 
 def _is_density(function: Any) -> bool:

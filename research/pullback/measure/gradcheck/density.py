@@ -8,6 +8,7 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from pullback.bayes.model.tracing.handlers import Fixed, abstractly
 from pullback.errors import InputError
 from pullback.ir.backends.compiled.executable import Compiled
 from pullback.measure.agreement import Tensors
+from pullback.measure.as_written import AsWritten
 from pullback.measure.gradcheck.objective import Objective, of_function
 
 
@@ -57,8 +59,9 @@ def density_objectives(
     def log_density(tensors: Tensors) -> Any:
         return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
 
+    xla = of_function(log_density, OrderedDict(start), "float64")
     objectives = {
-        "XLA": of_function(log_density, OrderedDict(start), "float64"),
+        "XLA": replace(xla, as_written=AsWritten(density)),
         "interpreter": objective(density.value_and_grad),
     }
     if isinstance(fastest := density.native(), Compiled):

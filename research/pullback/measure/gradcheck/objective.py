@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from pullback.errors import InputError
 from pullback.measure.agreement import Tensors
+
+if TYPE_CHECKING:
+    from pullback.measure.as_written import AsWritten
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Objective:
     value: Callable[[Tensors], float]
     gradient: Callable[[Tensors], Tensors]
     arithmetic: np.dtype
+    as_written: "AsWritten | None" = None  # for a density under XLA, which may lose digits
 
     @property
     def epsilon(self) -> float:
