@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 from jax.experimental.ode import odeint
 from jax.scipy.sparse.linalg import cg
+from jax.scipy.special import logsumexp
 from scipy import linalg
 
 import pullback as pb
@@ -177,3 +178,23 @@ def test_odeint_agrees_with_jax_and_with_the_exact_solution():
     x, weights = points(density)[0], np.random.default_rng(0).uniform(0.5, 1.5, (5, 2))
     exact = [linalg.expm(x[:4].reshape(2, 2) * t) @ x[4:] for t in times]
     assert_close(density.value_and_grad(x)[0], np.sum(weights * exact), 1e-8)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        logsumexp,
+        lambda x: logsumexp(x, 1, keepdims=True),
+        jax.vmap(lambda x: logsumexp(x, (0, 1)), in_axes=1),
+    ],
+)
+def test_logsumexp_takes_each_exponential_once(function):
+    density = agreeing(as_model(function, (5, 6, 7)))
+    assert sum(i.length for i in density.program.instructions if "exp" in i.kernel) <= 5 * 6 * 7
+
+
+def test_logsumexp_with_a_rule_along_another_axis_keeps_that_rule():
+    body = getattr(jax._src.ops.special, "_logsumexp_impl", None)
+    impostor = jax.custom_jvp(lambda x: (body.fun if body else logsumexp)(x, 1))
+    impostor.defjvp(lambda x, t: (impostor(*x), jnp.sum(jax.nn.softmax(x[0], 0) * t[0], 1)))
+    agreeing(as_model(impostor, (5, 5)))

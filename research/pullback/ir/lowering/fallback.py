@@ -21,6 +21,7 @@ class Step:
 
     eqn: Any
     args: Sequence[Value]
+    cause: str
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -30,9 +31,9 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def deferred(eqn: Any, args: Sequence[Value]) -> list[Value]:
-    step = Step(eqn, args)
-    return [Deferred(_cause(step), step, position) for position in range(len(eqn.outvars))]
+def deferred(eqn: Any, args: Sequence[Value], cause: str) -> list[Value]:
+    step = Step(eqn, args, cause)
+    return [Deferred(cause, step, position) for position in range(len(eqn.outvars))]
 
 
 def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node, cause: str = "") -> list[Value]:
@@ -48,10 +49,11 @@ def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node, cause: str =
     if all(array is not None for array in arrays):
         return [from_array(f, array) for array in bind(eqn, arrays)]
 
-    values, start = deferred(eqn, args), 0
+    cause = cause or _cause(eqn, args)
+    values, start = deferred(eqn, args, cause), 0
     held = {i: var.aval for i, var in enumerate(eqn.outvars) if _is_exact(var.aval)}
     size = sum(aval.size for aval in held.values())
-    joined = _call(f, Step(eqn, args), [*held], live, cause) if size else f.const([])
+    joined = _call(f, Step(eqn, args, cause), [*held], live) if size else f.const([])
     for i, aval in held.items():
         bounds = type_bounds(aval.dtype) if aval.dtype.kind in "iu" else None
         values[i] = Tensor(f.gather(joined, start + np.arange(aval.size)), aval.shape, bounds)
@@ -64,7 +66,7 @@ def _is_exact(aval: Any) -> bool:
     return fits(aval) and (aval.dtype.kind not in "iu" or aval.dtype.itemsize < 8)
 
 
-def _call(f: Builder, last: Step, positions: Sequence[int], live: Node, cause: str) -> Node:
+def _call(f: Builder, last: Step, positions: Sequence[int], live: Node) -> Node:
     """The results at `positions`, end to end. The deferred steps that they need are run too."""
     found, waiting = {last}, [last]
     while waiting:
@@ -92,14 +94,14 @@ def _call(f: Builder, last: Step, positions: Sequence[int], live: Node, cause: s
 
     sizes = tuple(node.size for node in operands)
     size = sum(last.eqn.outvars[i].aval.size for i in positions)
-    return call_jax(f, JaxFunction(cause or _cause(last), function, sizes, size), operands, live)
+    return call_jax(f, JaxFunction(last.cause, function, sizes, size), operands, live)
 
 
-def _cause(step: Step) -> str:
-    for earlier in (arg for arg in step.args if isinstance(arg, Deferred)):
+def _cause(eqn: Any, args: Sequence[Value]) -> str:
+    for earlier in (arg for arg in args if isinstance(arg, Deferred)):
         return earlier.primitive
-    name = str(step.eqn.primitive.name)
+    name = str(eqn.primitive.name)
     if name not in ("custom_jvp_call", "custom_vjp_call"):
         return name
-    body = step.eqn.params["call_jaxpr"]
+    body = eqn.params["call_jaxpr"]
     return f"{name.removesuffix('_call')} {getattr(body, 'jaxpr', body).debug_info.func_name}"

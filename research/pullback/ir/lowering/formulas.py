@@ -18,6 +18,7 @@ from pullback.ir.lowering.rules import PLACEMENT
 _ON_BITS = "bitcast_convert_type shift_left shift_right_logical shift_right_arithmetic"
 _ELEMENTWISE = ELEMENTWISE_PRIMITIVES | set(_ON_BITS.split())
 _NO_MEANING = PLACEMENT | {"weak_type"}
+_GONE = -1
 
 
 class NotElementwise(Exception):
@@ -29,11 +30,13 @@ class Formula:
     """Formulas are the same if their digests are.
 
     `axes` has an entry for each operand that is read: the axes of this value along which that
-    operand's long axes, those whose length is not 1, run in turn.
+    operand's long axes, those whose length is not 1, run in turn. It is `_GONE` for one that has
+    been reduced. A function of one operand may reduce, always over the long axes `reduced`.
     """
 
     digest: bytes
     axes: Mapping[int, tuple[int, ...]]
+    reduced: tuple[int, ...] | None = None
 
 
 def long_axes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -81,20 +84,40 @@ def _constant(value: Any) -> Formula:
 
 def _applied(eqn: Any, name: str, args: list[Formula]) -> Formula:
     if (moves := _axis_moves(eqn, name)) is not None:
-        axes = {i: tuple(moves[axis] for axis in along) for i, along in args[0].axes.items()}
-        return Formula(args[0].digest, axes)
+        return Formula(args[0].digest, _moved(args[0], moves), args[0].reduced)
+    if name in ("reduce_sum", "reduce_max"):
+        return _reduced(eqn, name, args[0])
     if name not in _ELEMENTWISE:
         raise NotElementwise
     dtype = eqn.outvars[0].aval.dtype
     if name == "convert_element_type" and dtype in (np.float64, eqn.invars[0].aval.dtype):
         return args[0]
     merged: dict[int, tuple[int, ...]] = {}
-    for arg in args:
-        if any(merged.setdefault(i, along) != along for i, along in arg.axes.items()):
+    for i, along in (item for arg in args for item in arg.axes.items()):
+        merged[i] = tuple(map(max, merged.get(i, along), along))
+    for i, along in (item for arg in args for item in arg.axes.items()):
+        if any(axis not in (_GONE, place) for axis, place in zip(along, merged[i], strict=True)):
             raise NotElementwise
+    if len(reduced := {arg.reduced for arg in args} - {None}) > 1:
+        raise NotElementwise
     parameters = sorted(item for item in eqn.params.items() if item[0] not in _NO_MEANING)
     kind = getattr(dtype, "kind", None)
-    return Formula(_digest(name, parameters, kind, [arg.digest for arg in args]), merged)
+    return Formula(_digest(name, parameters, kind, [arg.digest for arg in args]), merged, *reduced)
+
+
+def _moved(x: Formula, moves: Mapping[int, int]) -> dict[int, tuple[int, ...]]:
+    return {i: tuple(moves.get(axis, _GONE) for axis in along) for i, along in x.axes.items()}
+
+
+def _reduced(eqn: Any, name: str, x: Formula) -> Formula:
+    shape, axes = eqn.invars[0].aval.shape, eqn.params["axes"]
+    if x.axes.keys() != {0} or tuple(sorted(x.axes[0])) != long_axes(shape):
+        raise NotElementwise
+    over = tuple(i for i, axis in enumerate(x.axes[0]) if axis in axes)
+    if x.reduced not in (None, over):
+        raise NotElementwise
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    return Formula(_digest(name, x.digest), _moved(x, {a: i for i, a in enumerate(kept)}), over)
 
 
 def _axis_moves(eqn: Any, name: str) -> Mapping[int, int] | None:

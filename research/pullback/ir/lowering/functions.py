@@ -1,14 +1,13 @@
 """Functions of JAX that bring a derivative of their own, or a body that works on bits.
 
 A call is taken for one of them only if its body, and its derivative rule if it has one, are the
-very formulas that the installed JAX traces for that function. Only `has_faithful_body` goes
-by where a function was defined, and it replaces nothing.
+very formulas that the installed JAX traces for that function. Any other is lowered by its rule:
+these are here because the body or the rule would be slower or lose digits.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -86,13 +85,14 @@ def lower_known(f: Builder, eqn: Any, args: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
-def has_faithful_body(body: Any) -> bool:
-    """Whether this is JAX's own logsumexp, whose rule is a faster way to its body's derivative.
-
-    That stays so however it is batched, since the body is lowered as it stands.
-    """
-    source = Path(jax.__file__).parent / "_src" / "ops" / "special.py"
-    return (body.debug_info.func_src_info or "").startswith(f"_logsumexp_impl at {source}:")
+def has_faithful_body(eqn: Any) -> bool:
+    """Whether this is JAX's logsumexp, whose rule would compute the exponentials a second time."""
+    if eqn.primitive.name != "custom_jvp_call" or len(eqn.invars) != 1 or len(eqn.outvars) != 1:
+        return False
+    if not (value := _value(eqn)) or value.reduced is None:
+        return False
+    theirs = _reference(special.logsumexp, 1, eqn.primitive.name, (2,))
+    return theirs is not None and _same(eqn, value, *theirs)
 
 
 def _candidates(eqn: Any) -> dict[Callable[..., Any], _Native]:
@@ -109,11 +109,11 @@ def _candidates(eqn: Any) -> dict[Callable[..., Any], _Native]:
 
 @functools.cache
 def _reference(
-    function: Callable[..., Any], arity: int, primitive: str
+    function: Callable[..., Any], arity: int, primitive: str, shape: Shape = ()
 ) -> tuple[Any, Formula] | None:
     """The call that JAX traces for `function` and its formula, if it is one `primitive`."""
-    scalars = [jax.ShapeDtypeStruct((), np.float64)] * arity
-    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*scalars).jaxpr
+    operands = [jax.ShapeDtypeStruct(shape, np.float64)] * arity
+    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*operands).jaxpr
     while len(jaxpr.eqns) == 1 and list(jaxpr.eqns[0].invars) == list(jaxpr.invars):
         (eqn,) = jaxpr.eqns
         if eqn.primitive.name == primitive:
@@ -137,7 +137,8 @@ def _same(eqn: Any, value: Formula, reference: Any, reference_value: Formula) ->
         # JAX cannot differentiate its xlogy of integers, so there is no rule to depart from.
         return any(var.aval.dtype.kind != "f" for var in eqn.invars)
     digests = [formula.digest for formula in _derivative_rule(reference)]
-    return [x.digest for x in ours] == digests and all(x.axes == value.axes for x in ours)
+    alike = all((x.axes, x.reduced) == (value.axes, value.reduced) for x in ours)
+    return alike and [x.digest for x in ours] == digests
 
 
 def _operands(eqn: Any, role: str = "operand") -> list[Formula]:

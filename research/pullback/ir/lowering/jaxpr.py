@@ -213,7 +213,7 @@ class _Walk:
     def _natively(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
         f = self.f
         if name == "platform_index":  # `control.cond` picks the branch without it
-            return fallback.deferred(eqn, args)
+            return fallback.deferred(eqn, args, name)
         if name not in _HIGHER_ORDER:
             if complex_numbers.involved(eqn):
                 return complex_numbers.lower(f, eqn, args)
@@ -237,13 +237,9 @@ class _Walk:
             return self._rules.linear_solve(eqn, args, self.call)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if len(tensors) == len(args) and (known := functions.lower_known(f, eqn, tensors)):
-            return [known, *fallback.deferred(eqn, args)[1:]]
+            return [known, *fallback.deferred(eqn, args, name)[1:]]
         body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-        if (
-            name in _CALLS
-            or self._in_rule
-            or functions.has_faithful_body(getattr(body, "jaxpr", body))
-        ):
+        if name in _CALLS or self._in_rule or functions.has_faithful_body(eqn):
             return self.call(body, args)
         return self._rules.function(eqn, args)
 
