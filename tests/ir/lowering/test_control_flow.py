@@ -198,3 +198,10 @@ def test_logsumexp_with_a_rule_along_another_axis_keeps_that_rule():
     impostor = jax.custom_jvp(lambda x: (body.fun if body else logsumexp)(x, 1))
     impostor.defjvp(lambda x, t: (impostor(*x), jnp.sum(jax.nn.softmax(x[0], 0) * t[0], 1)))
     agreeing(as_model(impostor, (5, 5)))
+
+
+@pytest.mark.parametrize("scale", [2.0, 3.0, np.array([2.0, 2.0, 3.0])])
+def test_a_rule_that_differentiates_nearly_the_body_is_kept(scale):
+    function = jax.custom_jvp(lambda x: jnp.sin(x * np.full(np.shape(scale), 2.0)))
+    function.defjvp(lambda x, t: (function(*x), jax.jvp(lambda y: jnp.sin(y * scale), x, t)[1]))
+    agreeing(as_model(function, (3,)))

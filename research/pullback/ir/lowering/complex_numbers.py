@@ -104,9 +104,9 @@ def lower(f: Builder, eqn: Any, args: Sequence[Value]) -> list[Value]:
     if all(to_array(x, var.aval) is not None for x, var in zip(args, eqn.invars, strict=True)):
         raise Unsupported  # JAX computes it once
     operands = [_parts(f, x, var) for x, var in zip(args, eqn.invars, strict=True)]
-    step, results = Step(eqn, args), _apply(f, eqn, operands)
+    step, results = Step(eqn, args, ""), _apply(f, eqn, operands)
     return [
-        Complex(step, i, *results[i]) if _is_complex(var) else results[i][0]
+        Complex("", step, i, *results[i]) if _is_complex(var) else results[i][0]
         for i, var in enumerate(eqn.outvars)
     ]
 

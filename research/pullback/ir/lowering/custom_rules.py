@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from pullback.ir.build import Builder
 from pullback.ir.lowering.fallback import bind
+from pullback.ir.lowering.formulas import dataflow
 from pullback.ir.lowering.rules import Call, any_value
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Foreign, Tensor, Unsupported, Value, tensors_only
@@ -23,6 +25,7 @@ PARAMETERS = {
     "custom_vjp_call": any_value(
         "call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros"
     ),
+    "call_hi_primitive": any_value("_prim"),
     "custom_linear_solve": any_value("const_lengths jaxprs"),
 }
 
@@ -32,10 +35,12 @@ class CustomRules:
 
     def __init__(self, f: Builder, call: Call) -> None:
         self._f, self._call = f, call
-        self._traced = functools.cache(_traced)  # an unrolled loop meets an equation many times
+        # An unrolled loop meets an equation many times.
+        self._traced, self.body = functools.cache(_traced), functools.cache(_body)
+        self.adds_nothing = functools.cache(_adds_nothing)
 
     def function(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
-        """A `custom_jvp_call` or `custom_vjp_call`."""
+        """A `custom_jvp_call`, a `custom_vjp_call`, or a primitive that is written in JAX."""
         tensors_only([arg for arg in args if not isinstance(arg, Foreign)])
         varying = {
             i: arg
@@ -43,7 +48,7 @@ class CustomRules:
             if isinstance(arg, Tensor) and arg.data is None and _is_real(var)
         }
         if not varying or not any(_is_real(var) and var.aval.size for var in eqn.outvars):
-            return self._call(eqn.params["call_jaxpr"], [*map(self._detached, args)])
+            return self._call(self.body(eqn), [*map(self._detached, args)])
         closed, count = self._traced(eqn, tuple(varying)), len(eqn.outvars)
         if eqn.primitive.name == "custom_jvp_call":
             # The tangent is linear, so it has the right gradient at any operand, such as x itself.
@@ -119,14 +124,38 @@ def _is_real(var: Any) -> bool:
     return bool(jax.dtypes.issubdtype(var.aval.dtype, np.floating))
 
 
-def _traced(eqn: Any, varying: tuple[int, ...]) -> Any:
+def _body(eqn: Any) -> Any:
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+    if eqn.effects:
+        raise Unsupported
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+
+
+def _adds_nothing(eqn: Any) -> bool:
+    """Whether a `custom_jvp`'s rule is the very jaxpr that JAX derives from its body.
+
+    The body then serves, and identities that keep its value's digits keep the gradient's too.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    varying = tuple(i for i, var in enumerate(eqn.invars) if _is_real(var))
+    try:
+        plain = _traced(eqn, varying, jaxpr_as_fun(eqn.params["call_jaxpr"]))
+        return dataflow(plain) == dataflow(_traced(eqn, varying))
+    except Unsupported:
+        return False
+
+
+def _traced(eqn: Any, varying: tuple[int, ...], instead: Callable[..., Any] | None = None) -> Any:
     """The jaxpr from operands and tangents, or adjoints, to results and theirs, as JAX has it."""
     forward = eqn.primitive.name == "custom_jvp_call"
 
     def with_derivative(operands: list[Any], seeds: list[Any]) -> list[Any]:
         def function(*moving: Any) -> tuple[list[Any], list[Any]]:
             given = dict(enumerate(operands)) | dict(zip(varying, moving, strict=True))
-            results = bind(eqn, [*given.values()])
+            results = instead(*given.values()) if instead else bind(eqn, [*given.values()])
             real = [x for x, var in zip(results, eqn.outvars, strict=True) if _is_real(var)]
             return real, results
 

@@ -98,7 +98,7 @@ def _call(f: Builder, last: Step, positions: Sequence[int], live: Node) -> Node:
 
 
 def _cause(eqn: Any, args: Sequence[Value]) -> str:
-    for earlier in (arg for arg in args if isinstance(arg, Deferred)):
+    for earlier in (arg for arg in args if isinstance(arg, Deferred) and arg.primitive):
         return earlier.primitive
     name = str(eqn.primitive.name)
     if name not in ("custom_jvp_call", "custom_vjp_call"):

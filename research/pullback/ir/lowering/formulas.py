@@ -4,13 +4,15 @@
 read as one formula for each element, and for each operand the result's axes that it runs along.
 """
 
+import functools
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.ir.lowering.arithmetic import ELEMENTWISE_PRIMITIVES
 from pullback.ir.lowering.rules import PLACEMENT
@@ -19,6 +21,7 @@ _ON_BITS = "bitcast_convert_type shift_left shift_right_logical shift_right_arit
 _ELEMENTWISE = ELEMENTWISE_PRIMITIVES | set(_ON_BITS.split())
 _NO_MEANING = PLACEMENT | {"weak_type"}
 _GONE = -1
+_SERIAL = itertools.count()
 
 
 class NotElementwise(Exception):
@@ -66,6 +69,38 @@ def formulas(
             results = [_applied(eqn, name, args)]
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def dataflow(closed: Any, operands: Sequence[object] | None = None) -> list[object]:
+    """For each output of any jaxpr, a key that another has only if it is computed alike.
+
+    What cannot be compared, such as a loop or a nested rule, gets a key that equals no other.
+    """
+    jaxpr, unique = closed.jaxpr, functools.partial(next, _SERIAL)
+
+    def constant(value: Any) -> object:
+        if not isinstance(value, int | float | np.ndarray | np.generic) and not hasattr(
+            value, "val"
+        ):
+            return unique()
+        array = np.asarray(value)
+        return _digest(array.dtype, array.shape, array.tobytes())
+
+    def read(atom: Any) -> object:
+        return constant(atom.val) if isinstance(atom, Literal) else known[atom]
+
+    known = dict(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
+    known.update(zip(jaxpr.invars, operands or map(str, range(len(jaxpr.invars))), strict=True))
+    for eqn in jaxpr.eqns:
+        args, results = [*map(read, eqn.invars)], list[object]()
+        if eqn.primitive.name == "jit":
+            results = dataflow(eqn.params["jaxpr"], args)
+        else:
+            opaque = eqn.primitive.name == "call_hi_primitive" or [*jaxprs_in_params(eqn.params)]
+            meaning = unique() if opaque else sorted(eqn.params.items())
+            results += (_digest(eqn.primitive, meaning, args, i) for i in range(len(eqn.outvars)))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return [*map(read, jaxpr.outvars)]
 
 
 def _digest(*parts: Any) -> bytes:

@@ -214,7 +214,7 @@ class _Walk:
         f = self.f
         if name == "platform_index":  # `control.cond` picks the branch without it
             return fallback.deferred(eqn, args, name)
-        if name not in _HIGHER_ORDER:
+        if name not in _HIGHER_ORDER or (name in RULES and understood(eqn, RULES[name].parameters)):
             if complex_numbers.involved(eqn):
                 return complex_numbers.lower(f, eqn, args)
             if name not in RULES or not all(fits(var.aval) for var in eqn.outvars):
@@ -238,9 +238,9 @@ class _Walk:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if len(tensors) == len(args) and (known := functions.lower_known(f, eqn, tensors)):
             return [known, *fallback.deferred(eqn, args, name)[1:]]
-        body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-        if name in _CALLS or self._in_rule or functions.has_faithful_body(eqn):
-            return self.call(body, args)
+        by_body = name in _CALLS or self._in_rule
+        if by_body or functions.has_faithful_body(eqn) or self._rules.adds_nothing(eqn):
+            return self.call(self._rules.body(eqn), args)
         return self._rules.function(eqn, args)
 
     def _by_rule(self, eqn: Any, name: str, tensors: list[Tensor]) -> list[Value]:

@@ -50,7 +50,7 @@ class Foreign:
 class Deferred:
     """A result of a `fallback.Step` that float64 cannot hold. JAX computes it with its users."""
 
-    primitive: str  # the first of the steps that lead to it
+    primitive: str  # the first step that leads to it and has no rule, if any
     step: Any
     position: int
 
