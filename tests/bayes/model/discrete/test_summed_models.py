@@ -84,6 +84,30 @@ def test_pointwise_terms_leave_each_observation_out():
     assert_close(terms[0, :, 0], forward(x, y[:, 0], 2) - np.array(without))
 
 
+def test_pointwise_terms_of_repeated_rows_with_impossible_states():
+    y = labels(4, 30, 2)
+
+    def model():
+        seen = sample("seen", dist.Beta(1, 1))
+        present = sample("present", dist.DiscreteUniform(0, 5).expand([30, 1]))
+        sample("y", dist.Binomial(present, seen), obs=y)
+
+    terms = pb.lower(model).source.marginal_terms("y", {"seen": np.array([0.4])})
+    each = binom.pmf(y, np.arange(6)[:, None, None], 0.4)
+    assert_close(terms[0], np.log(each.prod(2).sum(0)[:, None] / each.sum(0)[:, ::-1]))
+
+
+def test_sites_in_and_after_a_scan_may_share_their_infer_dict():
+    def model(infer):
+        b = real("b")
+        coin = lambda name: sample(name, dist.Bernoulli(logits=b), infer=infer)  # noqa: E731
+        last, _ = scan(lambda *_: (coin("z"), None), 0, None, length=2)
+        sample("y", dist.Normal(last + coin("w")), obs=0.5)
+
+    shared, plain = (pb.lower(model, infer) for infer in ({"enumerate": "parallel"}, None))
+    assert shared.value_and_grad([0.3])[0] == plain.value_and_grad([0.3])[0]
+
+
 @pytest.fixture(scope="module")
 def ponds():
     return pb.lower(occupancy)

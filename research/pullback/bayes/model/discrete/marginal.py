@@ -93,7 +93,10 @@ class Marginal:
     def terms(self, site: str) -> Traced:
         """Its output `("term", site)` is each observation's log probability given all others."""
         shape = self._joint.aval(("term", site)).shape
-        each = functools.partial(left_out, self._whole, site=site, size=math.prod(shape))
+        # Each entry of the site's table needs a derivative of its own, so none is read for another.
+        others = {name: each for name, each in self._originals.items() if name != site}
+        whole = Contraction(self._variables, self._factors, others)
+        each = functools.partial(left_out, whole, site=site, size=math.prod(shape))
         return self._trace(lambda tables: {("term", site): each(tables).reshape(shape)})
 
     def complete(self, xs: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ Site = dict[str, Any]
 # NumPyro's handler stack is global, so one model runs at a time.
 _LOCK = threading.RLock()
 _JACOBIAN_OF = "pullback_jacobian_of"
+_STEP = "_scan_current_index"  # NumPyro's, in `infer`
 IN_REVERSE = "pullback_in_reverse"  # the site is in a scan that runs backwards
 RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set this site
 
@@ -97,21 +98,30 @@ class _SetLatent(Messenger):
         if message["type"] == "control_flow":
             # The body runs cut off from the handlers around it, which rename its sites afterwards.
             scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
-            reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
+            reverse = bool(message["args"][4]) if message["fn"] is scan_wrapper else None
             substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
         elif is_latent(message) and not message.get("_control_flow_done"):
+            _forget_step(message)
             message["value"] = self._value_of(message)
 
-    def _in_body(self, scopes: list[Messenger], reverse: bool, site: Site) -> Any:
+    def _in_body(self, scopes: list[Messenger], reverse: bool | None, site: Site) -> Any:
+        """`reverse` is None in a `cond`."""
         if not is_latent(site):
             return None
+        if reverse is None:
+            _forget_step(site)
         renamed = {**site, IN_REVERSE: reverse}
         for scope in scopes:
             scope.process_message(renamed)
         if renamed["name"] != site["name"]:
             site["infer"] = {**site["infer"], RENAMED_OUTSIDE: True}
         return self._value_of(renamed)
+
+
+def _forget_step(site: Site) -> None:
+    """A scan leaves its step in the user's own `infer` dict, which other sites may share."""
+    site["infer"] = {key: value for key, value in site["infer"].items() if key != _STEP}
 
 
 def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -186,7 +196,7 @@ def latent_sites(model: Callable[[], Any]) -> tuple[dict[str, tuple[int, ...]], 
 
 def at_step(array: Any, site: Site) -> Any:
     """In a scan, the part of a site's stacked array that belongs to the current step."""
-    step = site["infer"].get("_scan_current_index")
+    step = site["infer"].get(_STEP)
     return array if step is None else array[step]
 
 
