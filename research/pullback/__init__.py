@@ -13,6 +13,7 @@ _PUBLIC = {
     "Problem": "train.problem",
     "RunFailed": "errors",
     "SamplingWarning": "bayes.posterior.advice",
+    "compare": "bayes.posterior.loo.compare",
     "fit": "formulas.fit",
     "gradcheck": "measure.gradcheck.check",
     "language_model": "language.sources",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from pullback.bayes.mcmc.sample import sample as sample
     from pullback.bayes.model.density import lower as lower
     from pullback.bayes.posterior.advice import SamplingWarning as SamplingWarning
+    from pullback.bayes.posterior.loo.compare import compare as compare
     from pullback.bayes.predictive.prior import sample_prior as sample_prior
     from pullback.errors import InputError as InputError
     from pullback.errors import RunFailed as RunFailed

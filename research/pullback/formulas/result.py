@@ -27,6 +27,7 @@ from pullback.formulas.predict import Rows, log_likelihood, predict, predict_dra
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
+    from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
     from pullback.formulas.build import Problem
 
@@ -144,6 +145,17 @@ class Fit(Result):
         return log_likelihood(
             Rows(self.layout, self.posterior.draws, table, True, seed, with_response=True)
         )
+
+    def loo(self, **options: Any) -> Elpd:
+        """Leave-one-out cross-validation; see `Posterior.loo`."""
+        return self.posterior.loo(**options)
+
+    def kfold(self, folds: int = 10, *, groups: Any = None, **options: Any) -> Elpd:
+        """See `Posterior.kfold`. `groups` may name any column of the table."""
+        if isinstance(groups, str):
+            design = self.posterior.link.parts()[0].design
+            groups = design.table.select((), [groups])[groups].reindex(design.rows)
+        return self.posterior.kfold(folds, groups=groups, **options)
 
     def plot_trace(self, sites: Sites = None) -> Plot:
         return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)

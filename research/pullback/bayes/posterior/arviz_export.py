@@ -33,8 +33,11 @@ def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
                 f"Each would hold over {MOST_CELLS:,} numbers. Use loo() and check(), which work "
                 "in pieces."
             )
-        terms = fitted.log_likelihood((), {})
-        groups["log_likelihood"] = {name: terms[name] for name in observed}
+        shapes = {name: model.sites[name].batch_shape for name in observed}
+        groups["log_likelihood"] = {
+            name: fitted.pointwise(name, np.arange(math.prod(own))).reshape(fitted.shape + own)
+            for name, own in shapes.items()
+        }
         replicates = Simulator(model, observed)(fitted.latent, count, rngs[0])
         groups["posterior_predictive"] = fitted.by_chain(replicates)
         simulate = Simulator(model, model.names("latent", "observed"), model.names("deterministic"))

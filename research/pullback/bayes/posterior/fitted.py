@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -23,7 +23,14 @@ Drawn = dict[str, np.ndarray]
 
 class Sampler(Protocol):
     def __call__(
-        self, density: Density, settings: SamplerSettings, seed: int, *, progress: bool
+        self,
+        density: Density,
+        settings: SamplerSettings,
+        seed: int,
+        sites: Sequence[str] | None,
+        init: Any,
+        *,
+        progress: bool,
     ) -> NutsRun: ...
 
 
@@ -31,8 +38,8 @@ class Sampler(Protocol):
 class Fitted:
     """`draws` are the model's own, each (chains, draws, ...), and `sampler` makes refits.
 
-    A formula's fit supplies the last two: `row_name` says where the user finds an observation, and
-    `reported` turns the model's draws into those of the summary.
+    A formula's fit supplies `row_name`, which says where the user finds an observation, and
+    `reported`, which turns the model's draws into those of the summary. `memo` keeps slow results.
     """
 
     density: Density
@@ -41,6 +48,7 @@ class Fitted:
     sampler: Sampler
     row_name: Callable[[int], str] | None = None
     reported: Callable[[Drawn], Drawn] | None = None
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def model(self) -> Conditioned:
@@ -114,6 +122,28 @@ class Fitted:
             terms |= {n: t for (_, n), t in model.at([("term", n) for n in others], given).items()}
         return self.by_chain({name: terms[name] for name in names})
 
+    def pointwise(self, name: str, elements: np.ndarray) -> np.ndarray:
+        """(draws, elements) of a site's log likelihood, with discrete latent sites summed out."""
+        from pullback.bayes.predictive.summed import SummedTerms
+
+        if not self.density.source.summed:
+            return self.model.at([("term", name)], self.latent, elements)["term", name]
+        if ("summed", name) not in self.memo:
+            self.memo["summed", name] = SummedTerms(self.model, name)
+        return self.memo["summed", name](self._all_points, elements)
+
+    def points(self, draws: Drawn) -> np.ndarray:
+        """The unconstrained point of each of the pooled `draws`."""
+        names, zeros = list(self.density.sites), np.zeros(self.density.size)
+        each = zip(*(draws[name] for name in names), strict=True)
+        return np.array(
+            [self.density.unconstrain(dict(zip(names, one, strict=True)), zeros) for one in each]
+        )
+
+    @functools.cached_property
+    def _all_points(self) -> np.ndarray:
+        return self.points(self.latent)
+
     def by_chain(self, values: Drawn) -> Drawn:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
 
@@ -172,6 +202,14 @@ class Fitted:
 def pooled(draws: np.ndarray) -> np.ndarray:
     """(chains, draws, ...) as (chains × draws, ...)."""
     return draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
+
+
+def evenly(draws: Drawn, most: int) -> Drawn:
+    """Up to `most` of the pooled draws, evenly spaced."""
+    count = len(next(iter(draws.values())))
+    if count <= most:
+        return draws
+    return {name: v[np.linspace(0, count - 1, most, dtype=int)] for name, v in draws.items()}
 
 
 def fingerprint(density: Density) -> list[float | None]:

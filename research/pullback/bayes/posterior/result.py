@@ -21,6 +21,7 @@ from pullback.display.result import Result
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
 
 
@@ -44,6 +45,43 @@ class Posterior(NutsRun, Result):
         It is that of the fitted data, unless the model's arguments are given.
         """
         return self.link.get().log_likelihood(args, kwargs)
+
+    def loo(
+        self,
+        *,
+        refits: int | None = None,
+        sites: Sites = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Elpd:
+        """Leave-one-out cross-validation of the observed `sites`, by PSIS.
+
+        Where Pareto k is too high, the model is fitted again without that observation, up to
+        `refits` times: by default 10, or fewer if they would take over 30 s.
+        """
+        from pullback.bayes.posterior.loo.estimate import loo
+        from pullback.bayes.posterior.refit import affordable
+
+        budget = affordable(self) if refits is None else refits
+        return loo(self.link.get(), sites, budget, seed, progress)
+
+    def kfold(
+        self,
+        folds: int = 10,
+        *,
+        groups: Any = None,
+        sites: Sites = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Elpd:
+        """K-fold cross-validation, with a refit for each fold.
+
+        `groups` labels each observation, or names a keyword argument of the model that does. Groups
+        are then held out whole, which measures how well a new group is predicted.
+        """
+        from pullback.bayes.posterior.loo.estimate import kfold
+
+        return kfold(self.link.get(), folds, groups, sites, seed, progress)
 
     @cached_property
     def warnings(self) -> list[str]:

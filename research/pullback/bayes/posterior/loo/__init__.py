@@ -1,0 +1,1 @@
+"""Cross-validation: PSIS-LOO, K-fold, and the comparison of models by either."""

@@ -1,0 +1,123 @@
+"""`compare`: models of the same data, ranked by how well they predict what they have not seen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.bayes.posterior.loo.elpd import Elpd
+from pullback.display.blocks import Block, Heading, Note, Picture, Table
+from pullback.display.result import Result
+from pullback.errors import InputError
+
+if TYPE_CHECKING:
+    from pullback.display.figures import Plot
+
+SMALL_DIFFERENCE = 4.0  # below which its standard error is unreliable (arXiv 2008.10296)
+
+
+def compare(models: Mapping[str, Any]) -> Comparison:
+    """Rank posteriors or fits by their `loo()`, or rank results of `loo()` or `kfold()`.
+
+    Models of different data are refused, and so are estimates that leave out different groups.
+    """
+    if not isinstance(models, Mapping) or len(models) < 2:
+        raise InputError('compare takes two or more models by name: compare({"a": one, "b": two}).')
+    for name, model in models.items():
+        if not isinstance(model, Elpd) and not hasattr(model, "loo"):
+            raise InputError(
+                f"compare: {name!r} is a {type(model).__name__}, not a posterior, a fit or a "
+                "result of loo() or kfold(). For a run, pass its .result."
+            )
+    estimates = {str(n): m if isinstance(m, Elpd) else m.loo() for n, m in models.items()}
+    (first, one), *others = estimates.items()
+    for name, other in others:
+        if cause := mismatch(one, other):
+            raise InputError(f"{first!r} and {name!r} cannot be compared: {cause}")
+    return Comparison(dict(sorted(estimates.items(), key=lambda item: -item[1].elpd)))
+
+
+def mismatch(one: Elpd, other: Elpd) -> str | None:
+    if len(one.names) != len(other.names):
+        return (
+            f"they were fitted to different data, of {len(one.names):,} and {len(other.names):,} "
+            "observations. If one dropped rows with missing values, drop them for both."
+        )
+    if one.data != other.data:
+        return (
+            "they were fitted to different data. Both need the same response, in the same units "
+            "and order: a model of log(y) does not predict y."
+        )
+    if one.method != other.method or not np.array_equal(np.array(one.folds), np.array(other.folds)):
+        return (
+            f"they hold out different rows ({one.method} and {other.method}). Use loo() for both, "
+            "or kfold() with the same folds, groups and seed."
+        )
+    return None
+
+
+@dataclass(repr=False, eq=False)
+class Comparison(Result):
+    """`estimates` by name, the best first."""
+
+    estimates: dict[str, Elpd]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each model's elpd and its difference from the best, with their standard errors."""
+        best = next(iter(self.estimates.values()))
+        rows = [
+            (e.elpd, e.se, e.elpd - best.elpd, e.se_of(e.pointwise - best.pointwise), e.p)
+            for e in self.estimates.values()
+        ]
+        index = pd.Index(list(self.estimates), name="model")
+        return pd.DataFrame(rows, index, ["elpd", "se", "elpd_diff", "se_diff", "p"])
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [f"{name}: {text}" for name, e in self.estimates.items() for text in e.warnings]
+        if len({estimate.discrete for estimate in self.estimates.values()}) > 1:
+            found.append(
+                "Some models give the response a probability and some a density. These are alike "
+                "only if the density hardly changes from one whole number to the next."
+            )
+        return found
+
+    def plot(self) -> Plot:
+        """Each model's difference from the best, with one and two standard errors."""
+        from pullback.display.figures import figure, literal
+
+        table = self.to_frame()
+        plot, rows = figure(7, 0.9 + 0.35 * len(table)), np.arange(len(table))
+        axes, difference, se = plot.subplots(), table["elpd_diff"], table["se_diff"]
+        axes.axvline(0, color="0.8", linewidth=0.8)
+        axes.hlines(rows, difference - 2 * se, difference + 2 * se, linewidth=1)
+        axes.hlines(rows, difference - se, difference + se, linewidth=3.5)
+        axes.plot(difference, rows, "o", markersize=5, markerfacecolor="white")
+        axes.set_yticks(rows, list(map(literal, table.index)))
+        axes.set_ylim(len(table) - 0.5, -0.5)
+        axes.set_xlabel("elpd less the best model's, with 1 and 2 standard errors")
+        return plot
+
+    def blocks(self) -> list[Block]:
+        table, (best, estimate) = self.to_frame(), next(iter(self.estimates.items()))
+        close = -table["elpd_diff"] < np.maximum(SMALL_DIFFERENCE, 2 * table["se_diff"])
+        if rivals := ", ".join(table.index[close][1:]):
+            verdict = f"{best} predicts best, but the data do not tell it from {rivals}."
+        else:
+            verdict = f"{best} predicts best, by more than two standard errors."
+        return [
+            Heading(f"Model comparison: {estimate.method}, {len(estimate.names):,} observations"),
+            Table(table, formats=dict.fromkeys(table.columns, ",.1f"), index=True),
+            verdict,
+            *map(Note, self.warnings),
+        ]
+
+    def illustrated(self) -> list[Block]:
+        return [*self.blocks(), Picture(self.plot().png(), "Differences in elpd")]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"models": self.to_frame(), "warnings": self.warnings}

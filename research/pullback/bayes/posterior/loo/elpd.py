@@ -1,0 +1,113 @@
+"""The result of cross-validation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.display.blocks import Block, Fields, Heading, Note
+from pullback.display.result import Result
+
+
+@dataclass(repr=False, eq=False)
+class Elpd(Result):
+    """The expected log predictive density of new data, and its part from each observation.
+
+    `in_sample` is each observation's log predictive density given all the data. `pareto_k` is that
+    of the importance weights, even where the row was `refitted`; K-fold has NaN. `groups` numbers
+    the groups that were left out whole. `data` is a digest of the observed values.
+    """
+
+    names: list[str]
+    pointwise: np.ndarray
+    in_sample: np.ndarray
+    pareto_k: np.ndarray
+    refitted: np.ndarray
+    k_limit: float
+    data: str
+    discrete: bool
+    folds: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def elpd(self) -> float:
+        return float(self.pointwise.sum())
+
+    @property
+    def se(self) -> float:
+        return self.se_of(self.pointwise)
+
+    @property
+    def p(self) -> float:
+        """The effective number of parameters."""
+        return float(self.in_sample.sum()) - self.elpd
+
+    @property
+    def unreliable(self) -> np.ndarray:
+        """The observations whose k is too high and that were not refitted."""
+        return np.flatnonzero((self.pareto_k > self.k_limit) & ~self.refitted)
+
+    @property
+    def method(self) -> str:
+        if self.folds is None:
+            return "PSIS-LOO"
+        return f"{self.folds.max() + 1}-fold" + ("" if self.groups is None else " by groups")
+
+    @property
+    def warnings(self) -> list[str]:
+        if not len(rows := self.unreliable):
+            return self.notes
+        worst, needed = rows[self.pareto_k[rows].argmax()], len(rows) + self.refitted.sum()
+        return [
+            f"Pareto k is over {self.k_limit:.2f} for {len(rows):,} observations that were not "
+            f"refitted ({self.pareto_k[worst]:.2f} for {self.names[worst]}), so elpd is probably "
+            f"too high. Use loo(refits={needed}) or kfold().",
+            *self.notes,
+        ]
+
+    def se_of(self, values: np.ndarray) -> float:
+        """The standard error of a sum over the observations. Groups are its independent units."""
+        deviations = values - values.mean()
+        if self.groups is not None:
+            deviations = np.bincount(self.groups, deviations)
+        return math.sqrt(deviations @ deviations)
+
+    def blocks(self) -> list[Block]:
+        fields = {
+            "elpd": f"{self.elpd:,.1f} ± {self.se:,.1f}",
+            "Effective parameters": f"{self.p:,.1f}",
+            "Observations": f"{len(self.names):,}",
+        }
+        if self.folds is None:
+            high = np.sum(self.pareto_k > self.k_limit)
+            fields["Largest Pareto k"] = f"{self.pareto_k.max():.2f}"
+            if high:
+                fields[f"k over {self.k_limit:.2f}"] = f"{high:,}; {self.refitted.sum()} refitted"
+        title = Heading(f"Cross-validation: {self.method}")
+        return [title, Fields(fields), *map(Note, self.warnings)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each observation."""
+        columns = {"elpd": self.pointwise, "p": self.in_sample - self.pointwise}
+        if self.folds is None:
+            columns |= {"pareto_k": self.pareto_k, "refitted": self.refitted}
+        else:
+            columns["fold"] = self.folds
+        return pd.DataFrame(columns, pd.Index(self.names, name="observation"))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "method": self.method,
+            "elpd": self.elpd,
+            "se": self.se,
+            "p": self.p,
+            "observations": len(self.names),
+            "refitted": int(self.refitted.sum()),
+            "unreliable": len(self.unreliable),
+            "warnings": self.warnings,
+        }

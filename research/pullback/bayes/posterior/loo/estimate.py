@@ -1,0 +1,132 @@
+"""Leave-one-out and K-fold cross-validation (Vehtari, Gelman and Gabry, arXiv 1507.04544)."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.bayes.posterior.diagnostics import plain_r_hat
+from pullback.bayes.posterior.draws import Sites
+from pullback.bayes.posterior.fitted import Fitted, pooled
+from pullback.bayes.posterior.loo import psis
+from pullback.bayes.posterior.loo.elpd import Elpd
+from pullback.bayes.posterior.loo.observations import Observations
+from pullback.bayes.posterior.refit import refit, without
+from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.display.progress import progress as progress_bar
+from pullback.errors import InputError, nearest
+
+MAX_R_HAT = 1.1  # of a held-out log likelihood
+
+
+def loo(fitted: Fitted, sites: Sites, refits: int, seed: int, progress: bool) -> Elpd:
+    """By importance sampling, but exactly for up to `refits` rows whose k is the most too high."""
+    check_count("refits", refits, 0)
+    check_seed(seed)
+    observations = Observations(fitted, sites)
+    if (key := ("psis", *observations.sites)) not in fitted.memo:
+        fitted.memo[key] = _by_importance(observations, progress)
+    result: Elpd = copy.deepcopy(fitted.memo[key])
+    rows = result.unreliable
+    rows = rows[np.argsort(-result.pareto_k[rows], kind="stable")[:refits]]
+    _hold_out(observations, list(rows[:, None]), result, seed, progress)
+    return result
+
+
+def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, progress: bool) -> Elpd:
+    """Each of so many random folds is predicted by a refit without it. `groups` are not split."""
+    check_count("folds", folds, 2)
+    check_seed(seed)
+    observations = Observations(fitted, sites)
+    rows = np.arange(len(observations))
+    units = rows if groups is None else _group_codes(observations, groups)
+    if (count := units.max() + 1) < 2:
+        raise InputError("Cross-validation needs at least two observations, or two groups.")
+    result = _blank(observations)
+    result.in_sample = np.concatenate(list(map(psis.log_mean_exp, observations.pieces(rows))))
+    result.folds = np.random.default_rng(seed).permutation(count)[units] % folds
+    result.groups = None if groups is None else units
+    held = [rows[result.folds == fold] for fold in range(min(folds, count))]
+    _hold_out(observations, held, result, seed, progress)
+    return result
+
+
+def _blank(observations: Observations) -> Elpd:
+    fitted, count = observations.fitted, len(observations)
+    if (draws := math.prod(fitted.shape)) < psis.MIN_DRAWS:
+        raise InputError(f"Cross-validation needs {psis.MIN_DRAWS} draws, and there are {draws}.")
+    return Elpd(
+        names=list(map(observations.name, range(count))),
+        pointwise=np.full(count, np.nan),
+        in_sample=np.full(count, np.nan),
+        pareto_k=np.full(count, np.nan),
+        refitted=np.zeros(count, bool),
+        k_limit=psis.k_limit(draws),
+        data=observations.digest(),
+        discrete=all(fitted.model.sites[name].discrete for name in observations.sites),
+    )
+
+
+def _by_importance(observations: Observations, progress: bool) -> Elpd:
+    result, done = _blank(observations), 0
+    with progress_bar("LOO", len(observations), progress) as bar:
+        for terms in observations.pieces(np.arange(len(observations))):
+            if not (finite := np.isfinite(terms).all(axis=1)).all():
+                name = result.names[done + int(finite.argmin())]
+                raise InputError(f"The log likelihood of {name} is not finite at every draw.")
+            rows = slice(done, done := done + len(terms))
+            weights, result.pareto_k[rows] = psis.smoothed(-terms)
+            result.pointwise[rows] = psis.log_mean_exp(weights + terms) + math.log(terms.shape[1])
+            result.in_sample[rows] = psis.log_mean_exp(terms)
+            bar.update(done)
+    return result
+
+
+def _hold_out(
+    observations: Observations, held: Sequence[np.ndarray], result: Elpd, seed: int, progress: bool
+) -> None:
+    """Set the elpd of each set of rows from a refit without them."""
+    fitted, unmixed = observations.fitted, 0
+    with progress_bar("refitting", len(held), progress) as bar:
+        for done, rows in enumerate(held, 1):
+            run = refit(fitted, without(fitted, observations.by_site(rows)), seed + done)
+            draws, parts, worst = {name: pooled(v) for name, v in run.draws.items()}, [], 0.0
+            for terms in observations.pieces(rows, draws):
+                parts.append(psis.log_mean_exp(terms))
+                r_hat = plain_r_hat(terms.reshape(len(terms), *run.shape))
+                worst = np.fmax.reduce(r_hat, initial=worst)
+            result.pointwise[rows], result.refitted[rows] = np.concatenate(parts), True
+            unmixed += int(worst > MAX_R_HAT)
+            bar.update(done)
+    if unmixed:
+        result.notes.append(
+            f"In {unmixed} of {len(held)} refits the chains disagree about a held-out observation "
+            f"(R-hat over {MAX_R_HAT}), so elpd is rough. Fit with more warm-up and draws."
+        )
+
+
+def _group_codes(observations: Observations, groups: Any) -> np.ndarray:
+    """`groups` has a label for each term of the likelihood, or names a model's keyword that has."""
+    fitted = observations.fitted
+    if isinstance(groups, str):
+        if groups not in (known := fitted.density.kwargs):
+            raise InputError(
+                f"groups: the model was given no keyword {groups!r}.{nearest(groups, known)} "
+                "Pass an array with a label for each observation."
+            )
+        groups = known[groups]
+    labels, parts = np.asarray(groups), []
+    for name, elements in observations.elements.items():
+        shape = fitted.model.sites[name].batch_shape
+        if labels.shape != shape[: max(1, labels.ndim)]:
+            raise InputError(
+                f"groups has shape {labels.shape}, and the observations of {name!r} have {shape}."
+            )
+        parts.append(labels.ravel()[elements // (math.prod(shape) // labels.size)])
+    codes = pd.factorize(np.concatenate(parts))[0]
+    if codes.min() < 0:
+        raise InputError(f"groups has no label for {observations.name(int(codes.argmin()))}.")
+    return codes

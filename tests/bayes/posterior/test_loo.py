@@ -1,0 +1,151 @@
+"""Cross-validation against exact predictive densities, and against ArviZ."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro.contrib.control_flow import scan
+from scipy import stats
+from scipy.special import logsumexp
+
+import pullback as pb
+from pullback.bayes.posterior.loo import psis
+from pullback.bayes.predictive import conditioned
+
+pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+
+RNG = np.random.default_rng(0)
+GROUP = np.arange(24) // 4
+Y = RNG.normal(size=6)[GROUP] + RNG.normal(size=24)
+QUICK = {"chains": 2, "warmup": 200, "draws": 1000, "progress": False}
+
+
+def grouped(y, group=GROUP, sd=1.0, seen=True):
+    mu = numpyro.sample("mu", dist.Normal(0, 3))
+    b = numpyro.sample("b", dist.Normal(0, sd).expand([group.max() + 1]))
+    numpyro.sample("y", dist.Normal(mu + b[group], 1).mask(seen), obs=y)
+
+
+def exact(y, folds, group=GROUP, sd=1.0):
+    """Each row's log density given the other folds, from the joint normal distribution."""
+    joint, found = 9 + sd**2 * (group[:, None] == group) + np.eye(len(y)), []
+    for row, fold in enumerate(folds):
+        rest = folds != fold
+        gain = np.linalg.solve(joint[np.ix_(rest, rest)], joint[rest, row])
+        variance = joint[row, row] - gain @ joint[rest, row]
+        found.append(stats.norm.logpdf(y[row], gain @ y[rest], variance**0.5))
+    return np.array(found)
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    return pb.sample(pb.lower(grouped, Y, group=GROUP), **QUICK)
+
+
+def test_loo_is_the_exact_predictive_density_and_agrees_with_arviz(posterior):
+    az = pytest.importorskip("arviz")
+    ours, theirs = posterior.loo(), az.loo(posterior.to_arviz(), pointwise=True, reff=1.0)
+    np.testing.assert_allclose(ours.pointwise, exact(Y, np.arange(24)), atol=0.15)
+    elpd = theirs.elpd_loo if az.__version__.startswith("0.") else theirs.elpd
+    np.testing.assert_allclose([ours.elpd, ours.se], [elpd, theirs.se], rtol=2e-3)
+    np.testing.assert_allclose(ours.pareto_k, theirs.pareto_k, atol=0.05)
+    assert 3 < ours.p < 7 and not ours.warnings
+
+
+def test_pieces_give_the_same_as_the_whole(posterior, monkeypatch):
+    whole = posterior.loo()
+    posterior.link.get().memo.clear()
+    monkeypatch.setattr(conditioned, "CHUNK_CELLS", 10_000)
+    np.testing.assert_allclose(posterior.loo().pointwise, whole.pointwise)
+
+
+def test_rows_with_a_high_k_are_refitted_within_the_budget():
+    group = np.r_[GROUP[:-2], 6, 7]  # the last two rows alone decide their groups' effects
+    alone = pb.sample(pb.lower(grouped, Y, group, 4.0), **QUICK)
+    rough, one, all_ = (alone.loo(refits=count) for count in (0, 1, None))
+    rows = rough.unreliable
+    assert 0 < len(rows) and set(rows) <= {22, 23} and "loo(refits=" in rough.warnings[0]
+    assert list(np.flatnonzero(one.refitted)) == [rough.pareto_k.argmax()]
+    expected = exact(Y, np.arange(24), group, 4.0)[rows]
+    assert (rough.pointwise[rows] - expected).sum() > 0.3 and not all_.warnings
+    np.testing.assert_allclose(all_.pointwise[rows], expected, atol=0.15)
+
+
+def test_kfold_by_rows_and_by_groups(posterior):
+    by_rows, by_groups = posterior.kfold(2), posterior.kfold(3, groups="group")
+    assert np.bincount(by_rows.folds).tolist() == [12, 12]
+    assert (by_groups.folds.reshape(6, 4) == by_groups.folds[::4, None]).all()
+    for result in (by_rows, by_groups):
+        np.testing.assert_allclose(result.pointwise, exact(Y, result.folds), atol=0.25)
+    totals = by_groups.pointwise.reshape(6, 4).sum(axis=1)
+    assert by_groups.se == pytest.approx(totals.std() * 6**0.5)
+    with pytest.raises(pb.InputError, match="hold out different rows"):
+        pb.compare({"a": by_rows, "b": by_groups})
+    for groups, cause in ((GROUP[1:], "has shape"), ("grop", "group"), (0 * GROUP, "two groups")):
+        with pytest.raises(pb.InputError, match=cause):
+            posterior.kfold(groups=groups)
+
+
+def test_compare_ranks_and_refuses_other_data(posterior):
+    pooled = pb.sample(pb.lower(grouped, Y.astype(np.float32), sd=0.01), **QUICK)
+    table = pb.compare({"pooled": pooled, "grouped": posterior}).to_frame()
+    gaps = exact(Y, np.arange(24), sd=0.01) - exact(Y, np.arange(24))
+    assert list(table.index) == (["grouped", "pooled"] if gaps.sum() < 0 else ["pooled", "grouped"])
+    expected = [-abs(gaps.sum()), gaps.std() * 24**0.5]
+    np.testing.assert_allclose(table.iloc[1][["elpd_diff", "se_diff"]], expected, atol=0.4)
+    seen = np.arange(24) != 5
+    masked = pb.sample(pb.lower(grouped, np.where(seen, Y, np.nan), seen=seen), **QUICK)
+    assert "y[5]" not in masked.loo().names and np.isfinite(masked.loo().elpd)
+    for other in (masked, pb.sample(pb.lower(grouped, Y[::-1]), **QUICK)):
+        with pytest.raises(pb.InputError, match="different data"):
+            pb.compare({"a": posterior, "b": other})
+
+
+def test_a_fit_holds_out_the_groups_of_any_column():
+    table = pd.DataFrame({"y": np.where(np.arange(24) == 2, np.nan, Y), "g": GROUP})
+    result = pb.fit("y ~ 1", table, **QUICK).kfold(2, groups="g")
+    assert (pd.Series(result.folds).groupby(np.delete(GROUP, 2)).nunique() == 1).all()
+
+
+def test_level_ratios_have_no_tail():
+    weights, k = psis.smoothed(np.stack([np.zeros(400), RNG.exponential(1.2, 400)]))
+    np.testing.assert_allclose(np.exp(weights[0]), 1 / 400)
+    assert k[0] == 0 and k[1] > 0.7
+
+
+@pytest.mark.parametrize("stay", [None, pytest.param(0.8, marks=pytest.mark.slow)])
+def test_discrete_sites_are_summed_out_of_each_term(stay):
+    y = np.array([-4.2, -3.5, 4.1, 3.3, 0.2, 4.9, -4.4])
+    moves = np.array([[stay or 0.5, 1 - (stay or 0.5)], [1 - (stay or 0.5), stay or 0.5]])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(4, 1))
+
+        def step(last, obs):
+            z = numpyro.sample(
+                "z", dist.Bernoulli(moves[0, 1] + last * (moves[1, 1] - moves[0, 1]))
+            )
+            numpyro.sample("y", dist.Normal(mu * (2 * z - 1), 1), obs=obs)
+            return z, None
+
+        if stay:
+            scan(step, 0, y)
+        else:
+            with numpyro.plate("rows", len(y)):
+                step(0, y)
+
+    def log_z(terms):
+        state = np.array([0, -np.inf])
+        for term in terms:
+            state = logsumexp(state[:, None] + np.log(moves), axis=0) + term
+        return logsumexp(state)
+
+    posterior = pb.sample(pb.lower(model), **QUICK | {"draws": 100})
+    terms = stats.norm.logpdf(y[:, None], posterior.draws["mu"][0, 0] * np.array([-1, 1]))
+    expected = [log_z(terms) - log_z(terms * (np.arange(7) != i)[:, None]) for i in range(7)]
+    np.testing.assert_allclose(posterior.link.get().pointwise("y", np.arange(7))[0], expected)
+    assert posterior.loo(refits=0).pointwise[0] < np.log(
+        stats.norm.pdf(0) * (0.95 if stay else 0.5)
+    )
+    assert np.isfinite(posterior.kfold(2).elpd)
