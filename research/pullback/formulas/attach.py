@@ -23,8 +23,13 @@ def fitted(problem: Problem, density: Density, posterior: Posterior, latent: Dra
         latent = {name: again.draws[name].copy() for name in density.sites}
         again.draws = problem.in_user_units(again.draws)
         _check_agreement(problem, posterior, again)
-    settings, where = posterior.settings, problem.design.where
-    return Fitted(density, latent, settings, run_sampler, where, problem.in_user_units)
+
+    def row_name(row: int) -> str:
+        return problem.design.where(row).rpartition(", ")[2]
+
+    settings, response = posterior.settings, problem.layout.formula.partition("~")[0]
+    response = response.partition("|")[0].strip()
+    return Fitted(density, latent, settings, run_sampler, row_name, problem.in_user_units, response)
 
 
 def rebuilt(layout: Layout, table: Table, posterior: Posterior) -> tuple[Problem, Density]:

@@ -27,6 +27,7 @@ from pullback.formulas.predict import Rows, log_likelihood, predict, predict_dra
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
+    from pullback.bayes.posterior.checks.report import Check
     from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
     from pullback.formulas.build import Problem
@@ -156,6 +157,11 @@ class Fit(Result):
             design = self.posterior.link.parts()[0].design
             groups = design.table.select((), [groups])[groups].reindex(design.rows)
         return self.posterior.kfold(folds, groups=groups, **options)
+
+    def check(self, *, parameters: Sites = None, **options: Any) -> Check:
+        """See `Posterior.check`. The `parameters` are by default the rows of the summary."""
+        chosen = self.layout.parameters if parameters is None else parameters
+        return self.posterior.check(parameters=chosen, **options)
 
     def plot_trace(self, sites: Sites = None) -> Plot:
         return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)

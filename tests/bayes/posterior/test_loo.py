@@ -48,7 +48,8 @@ def test_loo_is_the_exact_predictive_density_and_agrees_with_arviz(posterior):
     ours, theirs = posterior.loo(), az.loo(posterior.to_arviz(), pointwise=True, reff=1.0)
     np.testing.assert_allclose(ours.pointwise, exact(Y, np.arange(24)), atol=0.15)
     elpd = theirs.elpd_loo if az.__version__.startswith("0.") else theirs.elpd
-    np.testing.assert_allclose([ours.elpd, ours.se], [elpd, theirs.se], rtol=2e-3)
+    assert ours.elpd == pytest.approx(elpd, rel=1e-3)
+    assert ours.se == pytest.approx(theirs.se, rel=0.03)  # 0.x divides by n, and not by n - 1
     np.testing.assert_allclose(ours.pareto_k, theirs.pareto_k, atol=0.05)
     assert 3 < ours.p < 7 and not ours.warnings
 
@@ -65,7 +66,7 @@ def test_rows_with_a_high_k_are_refitted_within_the_budget():
     alone = pb.sample(pb.lower(grouped, Y, group, 4.0), **QUICK)
     rough, one, all_ = (alone.loo(refits=count) for count in (0, 1, None))
     rows = rough.unreliable
-    assert 0 < len(rows) and set(rows) <= {22, 23} and "loo(refits=" in rough.warnings[0]
+    assert len(rows) and set(rows) <= {22, 23} and "loo(refits=" in rough.warnings[0]
     assert list(np.flatnonzero(one.refitted)) == [rough.pareto_k.argmax()]
     expected = exact(Y, np.arange(24), group, 4.0)[rows]
     assert (rough.pointwise[rows] - expected).sum() > 0.3 and not all_.warnings
@@ -79,7 +80,7 @@ def test_kfold_by_rows_and_by_groups(posterior):
     for result in (by_rows, by_groups):
         np.testing.assert_allclose(result.pointwise, exact(Y, result.folds), atol=0.25)
     totals = by_groups.pointwise.reshape(6, 4).sum(axis=1)
-    assert by_groups.se == pytest.approx(totals.std() * 6**0.5)
+    assert by_groups.se == pytest.approx(totals.std(ddof=1) * 6**0.5)
     with pytest.raises(pb.InputError, match="hold out different rows"):
         pb.compare({"a": by_rows, "b": by_groups})
     for groups, cause in ((GROUP[1:], "has shape"), ("grop", "group"), (0 * GROUP, "two groups")):
@@ -92,7 +93,7 @@ def test_compare_ranks_and_refuses_other_data(posterior):
     table = pb.compare({"pooled": pooled, "grouped": posterior}).to_frame()
     gaps = exact(Y, np.arange(24), sd=0.01) - exact(Y, np.arange(24))
     assert list(table.index) == (["grouped", "pooled"] if gaps.sum() < 0 else ["pooled", "grouped"])
-    expected = [-abs(gaps.sum()), gaps.std() * 24**0.5]
+    expected = [-abs(gaps.sum()), gaps.std(ddof=1) * 24**0.5]
     np.testing.assert_allclose(table.iloc[1][["elpd_diff", "se_diff"]], expected, atol=0.4)
     seen = np.arange(24) != 5
     masked = pb.sample(pb.lower(grouped, np.where(seen, Y, np.nan), seen=seen), **QUICK)

@@ -38,8 +38,9 @@ class Sampler(Protocol):
 class Fitted:
     """`draws` are the model's own, each (chains, draws, ...), and `sampler` makes refits.
 
-    A formula's fit supplies `row_name`, which says where the user finds an observation, and
-    `reported`, which turns the model's draws into those of the summary. `memo` keeps slow results.
+    A formula's fit supplies `row_name`, which says where the user finds an observation;
+    `reported`, which turns the model's draws into those of the summary; and the user's name for the
+    `response`. `memo` keeps slow results.
     """
 
     density: Density
@@ -48,6 +49,7 @@ class Fitted:
     sampler: Sampler
     row_name: Callable[[int], str] | None = None
     reported: Callable[[Drawn], Drawn] | None = None
+    response: str | None = None
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -143,6 +145,14 @@ class Fitted:
     @functools.cached_property
     def _all_points(self) -> np.ndarray:
         return self.points(self.latent)
+
+    def as_reported(self, latent: Drawn) -> Drawn:
+        """Pooled draws of the latent sites as one chain, by the names and units of the summary."""
+        if not self.reported:
+            return {name: values[None] for name, values in latent.items()}
+        keys: list[Any] = [("value", name) for name in self.model.names("deterministic")]
+        computed = {n: v for (_, n), v in self.model.at(keys, latent).items()} if keys else {}
+        return self.reported({name: v[None].copy() for name, v in (latent | computed).items()})
 
     def by_chain(self, values: Drawn) -> Drawn:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}

@@ -21,6 +21,7 @@ from pullback.display.result import Result
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pullback.bayes.posterior.checks.report import Check
     from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
 
@@ -82,6 +83,23 @@ class Posterior(NutsRun, Result):
         from pullback.bayes.posterior.loo.estimate import kfold
 
         return kfold(self.link.get(), folds, groups, sites, seed, progress)
+
+    def check(
+        self,
+        *,
+        calibrate: int = 0,
+        parameters: Sites = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Check:
+        """Check the sampler, the model's fit to the data, and the influence of rows and priors.
+
+        `calibrate` asks for simulation-based calibration with so many refits, or 200 if True. It
+        and the priors' influence are shown for `parameters`: by default the top-level sites.
+        """
+        from pullback.bayes.posterior.checks.check import check
+
+        return check(self, self.link.get(), self.warnings, calibrate, parameters, seed, progress)
 
     @cached_property
     def warnings(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Var
 from numpyro.handlers import substitute
 
 from pullback.bayes.model.outputs import Outputs
@@ -68,6 +69,19 @@ def in_order(values: Mapping[str, Any], site: handlers.Site) -> Any:
     return value[::-1] if site.get(handlers.IN_REVERSE) else value
 
 
+def inputs_read(traced: Traced) -> dict[Key, set[str]]:
+    """For each output, the inputs that it is computed from."""
+    jaxpr = traced.jaxpr.jaxpr
+    reads = {var: {name} for var, name in zip(jaxpr.invars, traced.shapes, strict=True)}
+
+    def of(variables: Sequence[Any]) -> set[str]:
+        return set().union(*(reads.get(v, ()) for v in variables if isinstance(v, Var)))
+
+    for equation in jaxpr.eqns:
+        reads |= dict.fromkeys(equation.outvars, of(equation.invars))
+    return {key: of([jaxpr.outvars[position]]) for key, position in traced.positions.items()}
+
+
 class Conditioned:
     """`model` takes no arguments. Each trace is made when it is first needed."""
 
@@ -115,6 +129,12 @@ class Conditioned:
             return found
 
         return self.trace(self.names("latent"), outputs)
+
+    @functools.cached_property
+    def roots(self) -> list[str]:
+        """The latent sites whose distribution depends on no other."""
+        reads = inputs_read(self._on_data)
+        return [name for name in self.names("latent") if reads["term", name] <= {name}]
 
     def at(
         self, keys: Sequence[Key], draws: Values, elements: np.ndarray | None = None

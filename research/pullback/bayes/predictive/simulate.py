@@ -12,13 +12,19 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
-from jax.extend.core import Var
 from numpyro.handlers import seed, substitute
 
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.tracing import handlers
-from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.bayes.predictive.conditioned import Conditioned, Values, chunks, evaluate, in_order
+from pullback.bayes.model.tracing.traced import Key
+from pullback.bayes.predictive.conditioned import (
+    Conditioned,
+    Values,
+    chunks,
+    evaluate,
+    in_order,
+    inputs_read,
+)
 from pullback.bayes.predictive.samplers import Sampler, sampler_of
 from pullback.bayes.predictive.sites import full_shape, role_of, tracing, unwrapped
 from pullback.errors import InputError
@@ -80,7 +86,7 @@ class Simulator:
     @functools.cached_property
     def _stages(self) -> list[tuple[list[str], set[str], Outputs]]:
         """Groups of sites that do not depend on each other, what they read, and their program."""
-        reads, depth = _inputs_read(self._traced), dict[str, int]()
+        reads, depth = inputs_read(self._traced), dict[str, int]()
         keys = {name: self._samplers[name][1] for name in self._drawn}
         keys |= {name: [("value", name)] for name in self._computed}
         needs = {name: set().union(*(reads[key] for key in own)) for name, own in keys.items()}
@@ -162,16 +168,3 @@ def _draw(site: handlers.Site, key: Any, shape: tuple[int, ...] = ()) -> Any:
             f"site {site['name']!r} cannot be drawn: {type(unwrapped(site['fn'])).__name__} has "
             "no sample method. Give it a proper distribution that has one."
         ) from None
-
-
-def _inputs_read(traced: Traced) -> dict[Key, set[str]]:
-    """For each output, the inputs that it is computed from."""
-    jaxpr = traced.jaxpr.jaxpr
-    reads = {var: {name} for var, name in zip(jaxpr.invars, traced.shapes, strict=True)}
-
-    def of(variables: Sequence[Any]) -> set[str]:
-        return set().union(*(reads.get(v, ()) for v in variables if isinstance(v, Var)))
-
-    for equation in jaxpr.eqns:
-        reads |= dict.fromkeys(equation.outvars, of(equation.invars))
-    return {key: of([jaxpr.outvars[position]]) for key, position in traced.positions.items()}

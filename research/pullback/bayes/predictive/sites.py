@@ -30,6 +30,7 @@ class Site:
     discrete: bool = False
     event_dim: int = 0
     in_control_flow: bool = False
+    distribution: str = ""
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -117,4 +118,6 @@ def _described(message: handlers.Site, role: Role, sizes: dict[str, int]) -> Sit
         axes = {}
     plates = tuple(axes.get(axis) for axis in range(len(shape)))
     discrete = sampled and _is_discrete(message["fn"])
-    return Site(role, shape, plates, discrete, event_dim, bool(message.get("_control_flow_done")))
+    in_control_flow = bool(message.get("_control_flow_done"))
+    distribution = type(unwrapped(message["fn"])).__name__ if sampled else ""
+    return Site(role, shape, plates, discrete, event_dim, in_control_flow, distribution)

@@ -75,7 +75,8 @@ class Elpd(Result):
         deviations = values - values.mean()
         if self.groups is not None:
             deviations = np.bincount(self.groups, deviations)
-        return math.sqrt(deviations @ deviations)
+        count = len(deviations)
+        return math.sqrt(deviations @ deviations * count / (count - 1)) if count > 1 else math.nan
 
     def blocks(self) -> list[Block]:
         fields = {

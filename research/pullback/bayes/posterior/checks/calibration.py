@@ -1,0 +1,113 @@
+"""Simulation-based calibration (Talts et al., arXiv 1804.06788), on the fit's own design.
+
+Parameters and data are drawn from the prior, and the model is fitted to those data. If the draws
+are right, the rank of each true value among them is uniform.
+"""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+
+from pullback.bayes.posterior.checks import plots
+from pullback.bayes.posterior.checks.priors import scalars_of
+from pullback.bayes.posterior.checks.report import Finding, Section
+from pullback.bayes.posterior.fitted import Drawn, Fitted, pooled
+from pullback.bayes.posterior.labels import Labels
+from pullback.bayes.posterior.refit import refit, with_data
+from pullback.bayes.predictive.simulate import Simulator
+from pullback.display.blocks import Table
+from pullback.display.progress import progress as progress_bar
+from pullback.errors import InputError
+from pullback.native.cores import usable_cores
+
+DRAWS, THIN, MOST_WARMUP = 99, 5, 500
+FALSE_ALARMS = 0.005  # over all the parameters
+MOST_FAILED, SHOWN = 0.05, 8
+
+
+def calibration(
+    fitted: Fitted, count: int, names: list[str], labels: Labels, seed: int, progress: bool
+) -> Section:
+    model, rng = fitted.model, np.random.default_rng(seed)
+    if model.names("factor") or not model.names("observed"):
+        raise InputError("Calibration needs a model with observed sites and no factor.")
+    if any("Censored" in site.distribution for site in model.sites.values()):
+        raise InputError("The data are censored, and the model's draws are not.")
+    prior = Simulator(model, model.names("latent", "observed"))
+    warmup = min(fitted.settings.warmup, MOST_WARMUP)
+    settings = {"chains": 1, "warmup": warmup, "draws": DRAWS, "thin": THIN, "threads": 1}
+    runs: list[Drawn] = []
+
+    def one(number: int, stream: np.random.Generator) -> tuple[Drawn, int] | InputError:
+        """The true values, followed by the draws; and whether the chain diverged."""
+        try:
+            truth = prior({}, 1, stream)
+            data = {name: truth[name][0] for name in model.names("observed")}
+            run = refit(fitted, with_data(fitted, data), seed + number, nearby=False, **settings)
+        except InputError as error:
+            return error
+        joined = {n: np.concatenate([truth[n], pooled(v)]) for n, v in run.draws.items()}
+        return joined, run.divergences > 0
+
+    prior({}, 1, rng)  # a prior that cannot be drawn from is no failed refit
+    pool, failures, diverged = ThreadPoolExecutor(usable_cores(), "pullback-refit"), [], 0
+    try:
+        with progress_bar("calibrating", count, progress) as bar:
+            for done, result in enumerate(pool.map(one, range(count), rng.spawn(count)), 1):
+                if isinstance(result, InputError):
+                    failures.append(result)
+                else:
+                    runs.append(result[0])
+                    diverged += result[1]
+                bar.update(done)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if len(runs) < count / 2:
+        raise InputError(f"Most data sets from the prior cannot be fitted: {failures[0]}")
+    joined = {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
+    values = scalars_of(fitted, joined, names, labels)
+    values = values.loc[:, values.std() > 0]
+    stacked = values.to_numpy().reshape(len(runs), 1 + DRAWS, -1)
+    below, level = (side(stacked, stacked[:, :1]).sum(axis=1) for side in (np.less, np.equal))
+    places = pd.DataFrame((below + rng.random(level.shape) * level) / (1 + DRAWS))
+    section = judged(places.set_axis(values.columns, axis=1))
+    section.summary += f" {diverged:,} had a divergence."
+    if failures:
+        text = (
+            f"{len(failures):,} data sets from the prior could not be fitted, and are left out. "
+            f"Tighten the priors. The first failed with: {failures[0]}"
+        )
+        section.findings.append(Finding(text, problem=len(failures) > MOST_FAILED * count))
+    return section
+
+
+def judged(places: pd.DataFrame) -> Section:
+    """`places` are ranks as shares. One test sees a bias in them, and one a wrong width."""
+    from scipy.stats import kstest
+
+    tests = [kstest(v, "uniform", axis=0).pvalue for v in (places, 2 * np.abs(places - 0.5))]
+    table = pd.DataFrame(
+        {
+            "mean_rank": places.mean(),
+            "in_50%": (np.abs(places - 0.5) < 0.25).mean(),
+            "in_90%": (np.abs(places - 0.5) < 0.45).mean(),
+            "p": np.minimum(1, 2 * np.minimum(*tests)),
+        }
+    )
+    table = table.sort_values("p").rename_axis("parameter")
+    findings = [
+        Finding(
+            f"The draws of {name} are not calibrated: {row['mean_rank']:.0%} of them lie below the "
+            f"truth, and their 90% intervals hold it {row['in_90%']:.0%} of the time. Raise "
+            "target_accept, tighten vague priors or reparameterise, and check that each "
+            "distribution's sample agrees with its log_prob."
+        )
+        for name, row in table[table["p"] < FALSE_ALARMS / len(table)].head(SHOWN).iterrows()
+    ]
+    summary = f"The ranks of the true values in {len(places):,} refits to data from the prior."
+    formats = {"mean_rank": ".0%", "in_50%": ".0%", "in_90%": ".0%", "p": ".3f"}
+    shown = table.head(SHOWN)
+    plot = functools.partial(plots.ranks, places[shown.index])
+    return Section(summary, findings, Table(shown, "", formats, index=True), plot)

@@ -1,0 +1,102 @@
+"""What the checks found, as one page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from pullback.display.blocks import Block, Heading, Note, Picture, Table
+from pullback.display.result import Result
+from pullback.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    from pullback.display.figures import Plot
+
+
+class Finding(NamedTuple):
+    """`text` ends with what to do. One that is no `problem` is worth knowing, and fails nothing."""
+
+    text: str
+    problem: bool = True
+
+
+@dataclass
+class Section:
+    """One check. `summary` says what it looked at, or why it was `skipped`."""
+
+    summary: str
+    findings: list[Finding] = field(default_factory=list)
+    table: Table | None = None
+    plot: Callable[[], Plot] | None = None
+    skipped: bool = False
+
+    @property
+    def status(self) -> str:
+        if any(finding.problem for finding in self.findings):
+            return "problem"
+        return "skipped" if self.skipped else "note" if self.findings else "ok"
+
+
+@dataclass(repr=False, eq=False)
+class Check(Result):
+    """`sections` by name. It has `passed` if none of them found a problem."""
+
+    sections: dict[str, Section]
+
+    def __post_init__(self) -> None:
+        self.passed = not self.problems
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong, each with what to do."""
+        return [f.text for each in self.sections.values() for f in each.findings if f.problem]
+
+    def plot(self, name: str = "posterior predictive") -> Plot:
+        """The picture of one check."""
+        plots = {name: each.plot for name, each in self.sections.items() if each.plot}
+        if name not in plots:
+            raise InputError(f"There is no picture of {name!r}.{nearest(str(name), plots)}")
+        return plots[name]()
+
+    def blocks(self) -> list[Block]:
+        return self._page(pictures=False)
+
+    def illustrated(self) -> list[Block]:
+        return self._page(pictures=True)
+
+    def _page(self, pictures: bool) -> list[Block]:
+        count = len(self.problems)
+        verdict = f"{count} problem{'s' if count > 1 else ''}" if count else "no problem found"
+        blocks: list[Block] = [Heading(f"Model check: {verdict}")]
+        for name, section in self.sections.items():
+            blocks += [Heading(f"{name.capitalize()}: {section.status}"), section.summary]
+            blocks += [Note(f.text) if f.problem else f.text for f in section.findings]
+            if section.table:
+                blocks.append(section.table)
+            if pictures and section.plot:
+                blocks.append(Picture(section.plot().png(), name.capitalize()))
+        return blocks
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each check."""
+        rows = [
+            (each.status, each.summary, " ".join(finding.text for finding in each.findings))
+            for each in self.sections.values()
+        ]
+        index = pd.Index(list(self.sections), name="check")
+        return pd.DataFrame(rows, index, ["status", "summary", "findings"])
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = {
+            name: {
+                "status": each.status,
+                "summary": each.summary,
+                "findings": [finding.text for finding in each.findings],
+                "table": each.table.frame if each.table else None,
+            }
+            for name, each in self.sections.items()
+        }
+        return {"passed": self.passed, "problems": self.problems, "checks": checks}
