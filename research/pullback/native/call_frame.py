@@ -17,11 +17,13 @@ _METADATA_REQUEST = 1
 _EXTENSION, _ARGUMENT_COUNT, _ARGUMENTS, _RESULTS = 1, 7, 9, 14  # of XLA_FFI_CallFrame
 _TYPE, _METADATA = 1, 3  # of XLA_FFI_Metadata_Extension
 _VERSION, _TRAITS = 3, 4  # of XLA_FFI_Metadata
-_DATA, _DIMENSIONS = 3, 5  # of XLA_FFI_Buffer
+_DATA, _RANK, _DIMENSIONS = 3, 4, 5  # of XLA_FFI_Buffer
 
 
 @intrinsic
-def _words(_: Any, address: Any) -> Any:
+def words(_: Any, address: Any) -> Any:
+    """An address or a pointer, as a pointer to int64."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         cast = builder.bitcast if isinstance(address, types.CPointer) else builder.inttoptr
         return cast(arguments[0], context.get_value_type(signature.return_type))
@@ -43,10 +45,10 @@ def _integers(_: Any, address: Any) -> Any:
 @internal
 def only_asks_version(frame: Any) -> bool:
     """XLA calls a handler once, without buffers, to learn which layout it expects. Answer that."""
-    extension = _words(frame)[_EXTENSION]
-    if extension == 0 or _words(extension)[_TYPE] & 0xFFFFFFFF != _METADATA_REQUEST:
+    extension = words(frame)[_EXTENSION]
+    if extension == 0 or words(extension)[_TYPE] & 0xFFFFFFFF != _METADATA_REQUEST:
         return False
-    metadata = _words(_words(extension)[_METADATA])
+    metadata = words(words(extension)[_METADATA])
     metadata[_VERSION] = _API_VERSION[0] | _API_VERSION[1] << 32
     metadata[_TRAITS] = 0
     return True
@@ -54,26 +56,35 @@ def only_asks_version(frame: Any) -> bool:
 
 @internal
 def argument_count(frame: Any) -> int:
-    return _words(frame)[_ARGUMENT_COUNT]  # type: ignore[no-any-return]
+    return words(frame)[_ARGUMENT_COUNT]  # type: ignore[no-any-return]
 
 
 @internal
 def argument(frame: Any, index: int) -> Any:
-    return _like(frame, _words(_words(_words(frame)[_ARGUMENTS])[index])[_DATA])
+    return _like(frame, words(words(words(frame)[_ARGUMENTS])[index])[_DATA])
 
 
 @internal
 def result(frame: Any, index: int) -> Any:
-    return _like(frame, _words(_words(_words(frame)[_RESULTS])[index])[_DATA])
+    return _like(frame, words(words(words(frame)[_RESULTS])[index])[_DATA])
 
 
 @internal
 def dimensions(frame: Any, index: int) -> Any:
     """A pointer to the shape of an argument."""
-    return _words(_words(_words(_words(frame)[_ARGUMENTS])[index])[_DIMENSIONS])
+    return words(words(words(words(frame)[_ARGUMENTS])[index])[_DIMENSIONS])
+
+
+@internal
+def element_count(frame: Any, index: int) -> int:
+    """Of an argument."""
+    count = 1
+    for axis in range(words(words(words(frame)[_ARGUMENTS])[index])[_RANK]):
+        count *= dimensions(frame, index)[axis]
+    return count
 
 
 @internal
 def table(frame: Any, index: int) -> Any:
     """A pointer to an argument that is a vector of int32, whatever the handler's precision."""
-    return _integers(_words(_words(_words(frame)[_ARGUMENTS])[index])[_DATA])
+    return _integers(words(words(words(frame)[_ARGUMENTS])[index])[_DATA])

@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from pullback.bayes.model import foreign
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.explain import Explainer
 from pullback.bayes.model.fallback import fallback_warnings, fallbacks_by_site
-from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.traced_model import Part, TracedModel
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
@@ -30,6 +31,7 @@ from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import tensors_only
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
+from pullback.native.cores import usable_cores
 
 _FLOAT = np.dtype(np.float64)
 
@@ -54,10 +56,10 @@ class Density:
     `residual` names the sites of the JAX fallback, and `residual_causes` the primitive to blame.
     """
 
-    def __init__(self, source: TracedModel, passes: Passes, prior_only: bool = False) -> None:
+    def __init__(self, source: TracedModel, passes: Passes, part: Part = "whole") -> None:
         start = time.perf_counter()
-        self.source, self._passes, self._prior_only = source, passes, prior_only
-        self._keys, self._threads = source.density_keys(prior_only), threading.local()
+        self.source, self._passes, self._part = source, passes, part
+        self._keys, self._threads = source.density_keys(part), threading.local()
         self.model, self.args, self.kwargs = source.function, source.args, source.kwargs
         self.sites = dict(source.traced.shapes)
         self.size = source.traced.size
@@ -121,12 +123,37 @@ class Density:
         for name in switches.keys() - names:
             raise InputError(f"{name!r} is not a pass.{nearest(name, names)}")
         passes = dataclasses.replace(self._passes, **switches)
-        return self if passes == self._passes else Density(self.source, passes, self._prior_only)
+        return self if passes == self._passes else Density(self.source, passes, self._part)
 
     @functools.cached_property
     def prior(self) -> "Density":
         """The latent sites' terms alone."""
-        return Density(self.source, self._passes, prior_only=True)
+        return Density(self.source, self._passes, "prior")
+
+    @functools.cached_property
+    def without_jacobian(self) -> "Density":
+        """The density of the constrained values, still as a function of the unconstrained ones."""
+        if self._part == "prior":
+            raise InputError("a prior has no form without the Jacobian; pass jacobian=True")
+        return Density(self.source, self._passes, "no_jacobian")
+
+    def as_jax(self) -> Callable[[Any], jax.Array]:
+        """The log density as a JAX function of the flat vector, for `jit`, `grad` and `vmap`.
+
+        XLA calls the machine code directly, on a CPU. Its memory is held until the process ends.
+        """
+        return self._as_jax
+
+    @functools.cached_property
+    def _as_jax(self) -> Callable[[Any], jax.Array]:
+        if self.residual:
+            raise InputError(
+                f"as_jax needs a model with no JAX fallback, and {', '.join(self.residual)} has "
+                "one. Use numpyro.infer.util.initialize_model for this model."
+            )
+        if not self.size:
+            raise InputError("the model has no continuous latent site, so its density is a number")
+        return foreign.as_jax([self.native() for _ in range(usable_cores())])
 
     @property
     def is_numpyros_potential(self) -> bool:
@@ -134,7 +161,7 @@ class Density:
 
         Where discrete sites are summed out, it is the potential given those that is meant.
         """
-        return not self._prior_only and not self.source.traced.names("departs")
+        return self._part == "whole" and not self.source.traced.names("departs")
 
     def by_jax(self, x: np.ndarray) -> Callable[[Any], Any]:
         """The density as a JAX function of the flat vector. Use it under `jax.enable_x64`.
@@ -157,7 +184,7 @@ class Density:
     def facts(self) -> dict[str, Any]:
         """Sizes of the model and of its program, and the seconds that lowering took."""
         traced = self.source.joint
-        observed = [] if self._prior_only else traced.names("observed")
+        observed = [] if self._part == "prior" else traced.names("observed")
         return {
             "observations": sum(math.prod(traced.aval(("term", name)).shape) for name in observed),
             "parameters": self.size,
@@ -171,7 +198,7 @@ class Density:
         }
 
     def __copy__(self) -> "Density":
-        return Density(self.source, self._passes, self._prior_only)
+        return Density(self.source, self._passes, self._part)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Density":
         """The trace owns its data and never changes, so a copy shares it."""
@@ -180,7 +207,7 @@ class Density:
     def __reduce__(self) -> tuple[Any, ...]:
         """A jaxpr cannot be pickled, so the model is, and is lowered again on arrival."""
         model = (self.model, self.args, self.kwargs)
-        return _unpickled, (model, self._passes, self._prior_only, self.sites, _samples(self))
+        return _unpickled, (model, self._passes, self._part, self.sites, _samples(self))
 
     def __repr__(self) -> str:
         shown = [f"{name}{list(shape) or ''}" for name, shape in list(self.sites.items())[:12]]
@@ -196,9 +223,9 @@ def _samples(density: Density) -> list[float]:
 
 
 def _unpickled(
-    model: tuple[Any, ...], passes: Passes, prior_only: bool, sites: Any, samples: list[float]
+    model: tuple[Any, ...], passes: Passes, part: Part, sites: Any, samples: list[float]
 ) -> Density:
-    density = Density(TracedModel(*model), passes, prior_only)
+    density = Density(TracedModel(*model), passes, part)
     if density.sites != sites or not np.allclose(_samples(density), samples, rtol=1e-8):
         raise InputError(
             "the pickled Density cannot be restored: its model's code, or data that the model "

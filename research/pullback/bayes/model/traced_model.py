@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.model import private_copy, trace_model
 from pullback.bayes.model.tracing.traced import Key, trace
 from pullback.errors import InputError, nearest
+
+Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
 
 _GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
 
@@ -41,12 +43,14 @@ class TracedModel:
         self._inverse: dict[tuple[str, ...], Outputs] = {}
         self.seconds = time.perf_counter() - start
 
-    def density_keys(self, prior_only: bool) -> list[Key]:
+    def density_keys(self, part: Part) -> list[Key]:
         """The outputs that a density needs. Latent values tell constraining from the rest."""
+        prior_only = part == "prior"
         return [
             (kind, name)
             for kind, name in self.traced.positions
             if name in self.traced.shapes or (kind != "value" and prior_only == (kind == "prior"))
+            if (kind, part) != ("jacobian", "no_jacobian")
         ]
 
     def evaluate(self, keys: Sequence[Key], xs: np.ndarray) -> dict[Key, np.ndarray]:

@@ -52,12 +52,12 @@ def _call_intrinsic(typing_context: Any, address: Any, context: Any, x: Any, out
     return types.float64(types.int64, types.int64, types.int64, types.int64), write
 
 
-_call: Any = _call_intrinsic  # Numba supplies the first argument
+call_address: Any = _call_intrinsic  # Numba supplies the first argument
 
 
 @cached_jit(nogil=True)
 def _run_once(address: int, context: int, x: int, out: int) -> Any:
-    return _call(address, context, x, out)
+    return call_address(address, context, x, out)
 
 
 @cached_jit(nogil=True)
@@ -65,6 +65,6 @@ def _run_rows(address: int, context: int, xs: Any, outs: Any, count: int) -> Any
     total, row = 0.0, 0
     for _ in range(count):
         x, out = xs.ctypes.data + row * xs.strides[0], outs.ctypes.data + row * outs.strides[0]
-        total += _call(address, context, np.int64(x), np.int64(out))
+        total += call_address(address, context, np.int64(x), np.int64(out))
         row = row + 1 if row + 1 < len(xs) else 0
     return total
