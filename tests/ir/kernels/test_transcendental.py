@@ -129,3 +129,29 @@ def test_incomplete_gamma_by_a_huge_shape_joins_the_series():
     a, x = np.repeat(1e6 + np.array([0, 1e-9]), 9), np.tile(1e6 + 1e3 * np.arange(-4, 5), 2)
     found = on_constants(lambda f, *args: f("gammainc_by_shape", *args), a, x)
     np.testing.assert_allclose(found[9:], found[:9], rtol=2e-8)
+
+
+def test_powers_are_within_eight_ulp():
+    rng = np.random.default_rng(1)
+    edges = np.array([*EDGES, *np.negative(EDGES), 2, -2, 3, -3, 0.5])
+    x = np.concatenate([np.repeat(edges, len(edges)), VALUES])
+    y = rng.normal(size=len(VALUES)) * 10 ** rng.uniform(-2, 3, len(VALUES))
+    y = np.concatenate([np.tile(edges, len(edges)), y])
+    found = on_constants(lambda f, x, y: f("pow", x, y), x, y)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, np.power(x, y), rtol=8 * 2.0**-53, atol=5e-324)
+
+
+@pytest.mark.parametrize("op", ["erf", "erfc", "log_ndtr"])
+def test_the_normal_tail_keeps_its_digits(op):
+    x = np.concatenate([np.linspace(-26, 26, 801), 10.0 ** np.arange(-300.0, 1, 20), [1e5, -1e5]])
+    exact = {"log_ndtr": lambda x: mpmath.log1p(-mpmath.ncdf(-x))}.get(op) or getattr(mpmath, op)
+    with mpmath.workdps(200):
+        expected = [
+            float(exact(each)) if each > -1e5 else getattr(scipy.special, op)(each) for each in x
+        ]
+    found = on_constants(lambda f, x: f(op, x), x)
+    np.testing.assert_allclose(found, expected, rtol=1e-13 if op == "log_ndtr" else 1.5e-15)
+    edges = np.array([np.inf, -np.inf, np.nan, HUGE, -HUGE])
+    found = on_constants(lambda f, x: f(op, x), edges)
+    np.testing.assert_array_equal(found, getattr(scipy.special, op)(edges))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from pullback.ir.kernels import from_scipy, incomplete_gamma, special, transcendental
+from pullback.ir.kernels import from_scipy, incomplete_gamma, normal, special, transcendental
 from pullback.ir.kernels.values import Value, libm, where
 
 
@@ -60,7 +60,7 @@ def _from_scipy(name: str) -> Callable[[Value], Value]:
     return lambda a: from_scipy.call(name, a)
 
 
-_FROM_LIBM = "tan asin acos atan sinh cosh asinh acosh atanh erf erfc cbrt"
+_FROM_LIBM = "tan asin acos atan sinh cosh asinh acosh atanh cbrt"
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
@@ -122,12 +122,14 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "gammainc_by_shape": incomplete_gamma.by_shape,
     "betainc": lambda a, b, x: from_scipy.call("betainc", a, b, x),
     **{name: _from_scipy(name) for name in ("erfinv", "ndtri", "i0e", "i1e")},
-    "ndtr": lambda a: 0.5 * libm("erfc", a * -math.sqrt(0.5)),
+    "erf": normal.erf,
+    "erfc": normal.erfc,
+    "ndtr": normal.ndtr,
     "laplace_cdf": _laplace_cdf,
     "cauchy_cdf": lambda a: libm("atan2", a.constant(1.0), -a) * (1 / math.pi),
-    "log_ndtr": special.log_ndtr,
-    "log_ndtr_slope": special.log_ndtr_slope,
-    "pow": lambda a, b: libm("pow", a, b),
+    "log_ndtr": normal.log_ndtr,
+    "log_ndtr_slope": normal.log_ndtr_slope,
+    "pow": transcendental.power,
     "atan2": lambda a, b: libm("atan2", a, b),
     **{name: _from_libm(name) for name in _FROM_LIBM.split()},
 }

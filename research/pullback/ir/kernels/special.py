@@ -1,13 +1,12 @@
-"""Gamma and normal-tail functions, from their asymptotic series (DLMF 5.11, 5.15 and 7.12)."""
+"""Gamma functions, from their asymptotic series (DLMF 5.11 and 5.15)."""
 
 import math
 
-from pullback.ir.kernels.transcendental import exp, log, log1p, polynomial
+from pullback.ir.kernels.transcendental import log, log1p, polynomial
 from pullback.ir.kernels.values import Value, libm, patched, where
 
 _BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
 _LARGE = 8  # from here on the series are good to 1e-16
-_FAR_TAIL = -30.0
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
@@ -109,25 +108,3 @@ def betaln_gap(rough: Value, a: Value, b: Value, j: Value, k: Value) -> Value:
         return _lgamma_series(a, j) + _lgamma_series(b, k) - _lgamma_series(a + b, j + k)
 
     return patched(rough, _cancels(a, j) & _cancels(b, k), series)
-
-
-def log_ndtr(x: Value) -> Value:
-    """The logarithm of the standard normal distribution function."""
-    tail = 0.5 * libm("erfc", abs(x) * math.sqrt(0.5))
-    result = where(x > 0.0, log1p(-tail), log(tail))
-
-    def asymptotic() -> Value:
-        return -0.5 * x * x - _HALF_LOG_TAU + log(_mills_series(x) / -x)
-
-    return patched(result, x < _FAR_TAIL, asymptotic)
-
-
-def log_ndtr_slope(x: Value, log_cdf: Value) -> Value:
-    """Density over distribution function. Far to the left, their logarithms would cancel."""
-    ratio = exp(-0.5 * x * x - _HALF_LOG_TAU - log_cdf)
-    return patched(ratio, x < _FAR_TAIL, lambda: -x / _mills_series(x))
-
-
-def _mills_series(x: Value) -> Value:
-    odd_factorials = [(-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(9)]
-    return polynomial(1.0 / (x * x), odd_factorials)

@@ -63,8 +63,11 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < 1e-17, x, (p * half + (half - 0.5)) * 2.0)
 
 
-def _log_plus(x: Value, correction: Value | None = None) -> Value:
-    """log(x) + correction for normal x = 2**k * (1 + f), by log(1 + f) = 2 atanh(f / (2 + f))."""
+def _log_parts(x: Value, correction: Value | None = None) -> tuple[Value, Value, Value]:
+    """log(x) + correction as a + f - c, where a and f are exact and c is small.
+
+    For normal x = 2**k * (1 + f), by log(1 + f) = 2 atanh(f / (2 + f)).
+    """
     exponent = (x.bits() - _SQRT_HALF_BITS) >> 52
     f = (x.bits() - (exponent << 52)).from_bits() - 1.0
     k = (exponent + _ROUNDER_BITS).from_bits() - _ROUNDER
@@ -72,7 +75,12 @@ def _log_plus(x: Value, correction: Value | None = None) -> Value:
     z = s * s
     series = z * polynomial(z, [2 / (2 * n + 1) for n in range(1, 11)])
     low = k * _LN2_LOW if correction is None else k * _LN2_LOW + correction
-    return k * _LN2_HIGH + (f - (s * (f - series) - low))
+    return k * _LN2_HIGH, f, s * (f - series) - low
+
+
+def _log_plus(x: Value, correction: Value) -> Value:
+    whole, f, rest = _log_parts(x, correction)
+    return whole + (f - rest)
 
 
 def _outside_log(x: Value, result: Value) -> Value:
@@ -94,6 +102,22 @@ def log1p(x: Value) -> Value:
     if not x.is_vector:
         return libm("log", u) + where(lost.equals(lost), lost, 0.0)
     return _outside_log(u, _log_plus(u, lost))
+
+
+def power(x: Value, y: Value) -> Value:
+    """exp(y log(x)), with the exponent in two parts. The C library takes the rare cases."""
+    if not x.is_vector:
+        return libm("pow", x, y)
+    whole, f, rest = _log_parts(x)
+    exact = whole + f
+    high = exact - rest
+    low = ((whole - exact) + f) + ((exact - high) - rest)
+    exponent = y * high
+    result = exp(exponent) * (1.0 + (y.intrinsic("fma", high, -exponent) + y * low))
+    zero = x.bits().equals(0) & (y > 0.0)
+    usual = (x >= _SMALLEST_NORMAL) & (x < math.inf) & (abs(exponent) < 700.0)
+    precise = zero | (usual & (abs(y * rest) < 2.0))
+    return patched(where(zero, 0.0, result), ~precise, lambda: libm("pow", x, y))
 
 
 def exp_neg_abs(x: Value) -> Value:

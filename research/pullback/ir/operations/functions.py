@@ -110,7 +110,7 @@ OPERATIONS: dict[str, Function] = {
     "square": smooth(np.square, lambda f, y, x: f("mul", x, 2.0), CHEAP),
     "sqrt": Function(np.sqrt, (lambda f, g, y, x: f("mul", _over(f, g, y), 0.5),), 3 * CHEAP),
     "cbrt": smooth(np.cbrt, lambda f, y, x: f("div", 1 / 3, f("square", y)), LIBM),
-    "pow": Function(np.power, (scaled(_pow_base), scaled(_pow_exponent)), LIBM),
+    "pow": Function(np.power, (scaled(_pow_base), scaled(_pow_exponent)), 4 * SERIES),
     "abs": smooth(np.abs, lambda f, y, x: _sign_or_one(f, x), CHEAP),
     # As in JAX, a tie shares the adjoint equally.
     "max": Function(

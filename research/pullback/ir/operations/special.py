@@ -148,12 +148,12 @@ SPECIAL: dict[str, Function] = {
     "gammainc_by_shape": flat(_gammainc_by_shape, 2),  # only ever a derivative
     # As in JAX, it has no derivative by a or b. Lowering sees to it that they are data.
     "betainc": Function(in_scipy("betainc"), (None, None, scaled(_beta_density)), 4 * LIBM),
-    "erf": smooth(in_scipy("erf"), lambda f, y, x: _bell(f, x, -1.0, _ERF_HEIGHT), LIBM),
-    "erfc": smooth(in_scipy("erfc"), lambda f, y, x: _bell(f, x, -1.0, -_ERF_HEIGHT), LIBM),
+    "erf": smooth(in_scipy("erf"), lambda f, y, x: _bell(f, x, -1.0, _ERF_HEIGHT), 3 * SERIES),
+    "erfc": smooth(in_scipy("erfc"), lambda f, y, x: _bell(f, x, -1.0, -_ERF_HEIGHT), 3 * SERIES),
     "erfinv": smooth(in_scipy("erfinv"), lambda f, y, x: _bell(f, y, 1.0, 1 / _ERF_HEIGHT), LIBM),
-    "ndtr": smooth(in_scipy("ndtr"), lambda f, y, x: _bell(f, x, -0.5, _NORMAL_HEIGHT), LIBM),
+    "ndtr": smooth(in_scipy("ndtr"), lambda f, y, x: _bell(f, x, -0.5, _NORMAL_HEIGHT), 3 * SERIES),
     "ndtri": smooth(in_scipy("ndtri"), lambda f, y, x: _bell(f, y, 0.5, 1 / _NORMAL_HEIGHT), LIBM),
-    "log_ndtr": smooth(in_scipy("log_ndtr"), lambda f, y, x: f("log_ndtr_slope", x, y), LIBM),
+    "log_ndtr": smooth(in_scipy("log_ndtr"), lambda f, y, x: f("log_ndtr_slope", x, y), 3 * SERIES),
     "log_ndtr_slope": flat(_log_ndtr_slope, 2),  # only ever a derivative, of x and log_ndtr(x)
     "laplace_cdf": smooth(
         lambda x: np.where(x < 0, np.exp(x) / 2, 1 - np.exp(-x) / 2),
