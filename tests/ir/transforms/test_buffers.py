@@ -70,7 +70,27 @@ def two_buffers(x):
     return lax.fori_loop(1, SIZE, step, (x, x[::-1]))
 
 
+def renewed(x, lags, reverse=False):
+    def step(h, t):
+        window = lax.dynamic_slice(h, (t + reverse,), (lags,))
+        return h.at[t + (0 if reverse else lags)].add(jnp.sin(window @ x[:lags])), None
+
+    return lax.scan(step, x, np.arange(len(x) - lags), reverse=reverse)[0]
+
+
+def grid(x):
+    def row(i, h):
+        return lax.fori_loop(
+            1, 6, lambda j, h: h.at[i, j].set(jnp.sin(h[i - 1, j] * h[i, j - 1])), h
+        )
+
+    return lax.fori_loop(1, len(x), row, x)
+
+
 BUFFERS = {
+    "a window": (lambda x: renewed(x, 6), (SIZE,)),
+    "a short window in reverse": (lambda x: renewed(x, 2, reverse=True), (SIZE,)),
+    "a grid": (grid, (SIZE, 6)),
     "filled": (filled, (SIZE,)),
     "ratings": (rated, (SIZE,)),
     "ratings in reverse": (lambda x: rated(x, reverse=True), (SIZE,)),

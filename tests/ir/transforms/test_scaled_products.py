@@ -69,6 +69,15 @@ def factorial(first, second, emits):
     return lax.scan(step, emits[0], emits)[0]
 
 
+def filtered(moves, emits, reverse=False):
+    def step(state, emit):
+        joint = logsumexp(state[0][..., None] + moves, axis=-2) + emit
+        evidence = logsumexp(joint, axis=-1)
+        return (joint - evidence[..., None], state[1] + evidence), (evidence, state[0])
+
+    return lax.scan(step, (emits[0], jnp.zeros(emits.shape[1:-1])), emits, reverse=reverse)
+
+
 def mapped(moves, emits):
     return lax.map(lambda own: forward(moves, own)[0], emits)
 
@@ -85,6 +94,9 @@ CHAINS = {
     "by hand": (by_hand, (5, 5), (STEPS, 5)),
     "banded": (banded, (6,), (STEPS, 6)),
     "factorial": (factorial, (2, 2), (3, 3), (STEPS, 2, 3)),
+    "normalised": (filtered, (3, 3), (STEPS, 3)),
+    "normalised pair": (filtered, (2, 2), (STEPS, 2)),
+    "normalised sequences": (lambda *a: filtered(*a, reverse=True), (5, 5), (STEPS, 6, 5)),
     "in another loop": (mapped, (2, 2), (4, STEPS, 2)),
 }
 
@@ -150,8 +162,18 @@ def test_impossible_states_against_a_sum_over_paths(states):
         lambda x, moves: jnp.logaddexp(logsumexp(x[:, None] + moves, 0), x),
         lambda x, moves: jnp.logaddexp(x[::-1] + moves[0], moves[1]),
         lambda x, moves: jnp.log(jnp.exp(x[:, None] + moves - x.max()).sum(0)) + x[:2].max(),
+        lambda x, moves: (y := logsumexp(x[:, None] + moves, 0)) - logsumexp(2 * y),
+        lambda x, moves: logsumexp(x[:, None] + moves, 0) - logsumexp(x),
     ],
-    ids=["tempered", "squared", "two paths", "with an inflow", "another shift"],
+    ids=[
+        "tempered",
+        "squared",
+        "two paths",
+        "with an inflow",
+        "another shift",
+        "another scale",
+        "a late scale",
+    ],
 )
 def test_what_only_looks_like_a_chain_keeps_its_meaning(update):
     def function(moves):

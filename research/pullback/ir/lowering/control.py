@@ -1,8 +1,10 @@
 """`cond` and `scan`."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from pullback.ir.lowering.rules import any_value
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns
 from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
 from pullback.ir.transforms import loops
+from pullback.ir.transforms.recurrences.buffers import OuterPositions
 from pullback.ir.transforms.recurrences.solve import solve
 
 # Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
@@ -22,6 +25,7 @@ Call = Callable[[Any, Sequence[Value], bool], list[Value]]
 COND_PARAMETERS = any_value("branches branches_platforms")
 SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
 _UNROLLED, _UNROLLED_INSIDE = 2, 4  # the most passes of a scan that is written out
+_UNROLLED_FOR_BUFFER = 500  # where that lets the loop around it update an array in place
 
 
 def cond(
@@ -70,17 +74,19 @@ def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], nested: bool) 
         fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
     body, length, reverse = eqn.params["jaxpr"], eqn.params["length"], eqn.params["reverse"]
     starts, stacks = list(args[fixed : fixed + carried]), args[fixed + carried :]
-    unroll = length <= (_UNROLLED_INSIDE if nested else _UNROLLED)
 
-    def step(state: Sequence[Value], rows: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        results = call(body, [*args[:fixed], *state, *rows], not unroll)
+    def step(
+        in_loop: bool, state: Sequence[Value], rows: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        results = call(body, [*args[:fixed], *state, *rows], in_loop)
         return results[:carried], results[carried:]
 
-    if unroll:
-        finals, outputs = _unrolled(f, step, starts, stacks, length, reverse)
-    else:
+    found = None
+    if length > (_UNROLLED_INSIDE if nested else _UNROLLED):
         dtypes = [var.aval.dtype for var in eqn.outvars[:carried]]
-        finals, outputs = _as_loop(f, step, starts, dtypes, stacks, length, reverse)
+        with contextlib.suppress(OuterPositions):
+            found = _as_loop(f, partial(step, True), starts, dtypes, stacks, length, reverse)
+    finals, outputs = found or _unrolled(f, partial(step, False), starts, stacks, length, reverse)
     stacked: list[Value] = (
         [
             dataclasses.replace(output, shape=var.aval.shape)
@@ -182,7 +188,9 @@ def _as_loop(
     ]
     emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
     recurrence = loops.Recurrence(f, length, reverse, carries, rows)
-    last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts])
+    last, stacked = solve(
+        recurrence, [piece for parts in emitted for piece in parts], length <= _UNROLLED_FOR_BUFFER
+    )
     finals = [
         Tensor(f.concat([last[part] for part in parts]), value.shape, hull(update))
         if isinstance(value, Tensor)

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pullback.ir.graph import Node, between
+from pullback.ir.graph import Node, between, order
 from pullback.ir.operations.views import VIEWS, Slice, as_gather
 from pullback.ir.transforms.elements import sources
 from pullback.ir.transforms.loops import Carry, Recurrence
 
+_AS_SCALARS = 4  # slots
 _COSTLY = 32  # elements, from which the user is told of a carry that is copied
 
 
@@ -22,8 +23,12 @@ class _Refused(Exception):
     pass
 
 
+class OuterPositions(Exception):
+    """The positions change with a loop around this one. Unrolled, it would be part of that."""
+
+
 def in_place(
-    recurrence: Recurrence, buffer: Node, outputs: Sequence[Node]
+    recurrence: Recurrence, buffer: Node, outputs: Sequence[Node], may_unroll: bool
 ) -> tuple[Callable[[], Node], list[Node]] | None:
     """Replaces the waiting carry `buffer`, if it can.
 
@@ -35,7 +40,9 @@ def in_place(
     roots = [*outputs, *(each.update for each in others)]
     try:
         uses = _Uses(recurrence, carry, roots)
-    except _Refused as refusal:
+    except (_Refused, OuterPositions) as refusal:
+        if may_unroll and isinstance(refusal, OuterPositions):
+            raise
         if str(refusal) and buffer.size >= _COSTLY:
             text = f"a carry of {buffer.size:,} elements is copied in each pass: {refusal}"
             f.note(text, carry.update.origin, applied=False)
@@ -46,27 +53,63 @@ def in_place(
     cells = _permuted(uses.moves, cells, passes[:, None])
     earlier, latest = _previous_holders(cells, passes, buffer.size + 1)
 
-    count, size = cells.shape[1], cells.size
-    first, nothing = (0, size) if recurrence.reverse else (count, 0)  # positions in the history
     start = f.concat([carry.start, f.const(0.0)])
-    linked, initial = f.placeholder(count), f.placeholder(count)
-    recurrence.rows[initial] = f.gather(start, np.where(earlier < 0, cells, buffer.size).ravel())
-    update, *roots = uses.on_slots(f("add", linked, initial), slots)
+    initial = f.gather(start, np.where(earlier < 0, cells, buffer.size).ravel())
+    held, pieces = _as_window(recurrence, earlier, initial) or _linked(recurrence, earlier, initial)
+    update, *roots = uses.on_slots(held, slots)
+    width = pieces[0].start.size
+    updates = [
+        *(f.slice(update, at, width) for at in range(0, update.size, width)),
+        *roots[len(outputs) :],
+    ]
     recurrence.waiting[:] = [
-        Carry(linked, f.zeros(count), update, np.where(earlier < 0, nothing, first + earlier)),
-        *(
-            dataclasses.replace(c, update=u)
-            for c, u in zip(others, roots[len(outputs) :], strict=True)
-        ),
+        dataclasses.replace(each, update=new)
+        for each, new in zip([*pieces, *others], updates, strict=True)
     ]
     f.note(f"a carry of {buffer.size:,} elements is updated in place", carry.update.origin)
 
     def final() -> Node:
         at = _permuted(uses.moves, np.arange(buffer.size), recurrence.length)
-        both = f.concat([recurrence.histories[linked].outgoing(f), carry.start])
-        return f.gather(both, np.where(latest[at] < 0, size + at, latest[at]))
+        written = [recurrence.histories[piece.placeholder].outgoing(f) for piece in pieces]
+        places = np.arange(cells.size).reshape(len(pieces), -1, width).swapaxes(0, 1).ravel()
+        index = np.where(latest[at] < 0, cells.size + at, places[latest[at]])
+        return f.gather(f.concat([*written, carry.start]), index)
 
     return final, roots[: len(outputs)]
+
+
+# The slots at the start of a pass, and carries for them that still lack their updates. These are
+# made from each slot's `earlier` holder, or -1, and its `initial` value if it has none, or zero.
+_Slots = tuple[Node, list[Carry]]
+
+
+def _linked(recurrence: Recurrence, earlier: np.ndarray, initial: Node) -> _Slots:
+    f, count = recurrence.f, earlier.shape[1]
+    first, nothing = (0, earlier.size) if recurrence.reverse else (count, 0)  # in the history
+    slots, row = f.placeholder(count), f.placeholder(count)
+    recurrence.rows[row] = initial
+    links = np.where(earlier < 0, nothing, first + earlier)
+    return f("add", slots, row), [Carry(slots, f.zeros(count), slots, links)]
+
+
+def _as_window(recurrence: Recurrence, earlier: np.ndarray, initial: Node) -> _Slots | None:
+    """Ordinary carries, if each slot is always new or always takes over one of the last pass."""
+    f, count = recurrence.f, earlier.shape[1]
+    places = np.arange(earlier.size).reshape(earlier.shape)
+    step = -1 if recurrence.reverse else 1
+    later = earlier[::step][1:]
+    heirs = np.where(later < 0, -1, later - places[::step][:-1, :1])
+    new = later[0] < 0
+    if (heirs != heirs[0]).any() or ((later < 0) != new).any() or (heirs[0, ~new] < 0).any():
+        return None
+    start = f.scatter(f.gather(initial, places[::step][0, ~new]), heirs[0, ~new], count)
+    width = 1 if count <= _AS_SCALARS else count
+    parts = [f.placeholder(width) for _ in range(0, count, width)]
+    carries = [Carry(part, f.slice(start, i * width, width), part) for i, part in enumerate(parts)]
+    if new.any():
+        parts.append(f.placeholder(int(new.sum())))
+        recurrence.rows[parts[-1]] = f.gather(initial, places[:, new].ravel())
+    return f.gather(f.concat(parts), np.where(new, count - 1 + np.cumsum(new), heirs[0])), carries
 
 
 class _Uses:
@@ -137,10 +180,12 @@ class _Uses:
     def _known(self, index: Node) -> np.ndarray:
         recurrence = self._recurrence
         if not between([carry.placeholder for carry in recurrence.waiting], [index]):
-            values = recurrence.stack([index])[0].value
-            if values is not None and ((values >= 0) & (values <= self._buffer.size)).all():
-                return values.astype(np.int64).reshape(recurrence.length, -1)
-        raise _Refused("the positions depend on a parameter or on an outer loop")
+            (stack,) = recurrence.stack([index])
+            if (at := stack.value) is not None and ((at >= 0) & (at <= self._buffer.size)).all():
+                return at.astype(np.int64).reshape(recurrence.length, -1)
+            if any(node.op == "placeholder" for node in order([stack])):
+                raise OuterPositions("the positions depend on a loop around this one")
+        raise _Refused("the positions depend on a parameter")
 
     def on_slots(self, held: Node, slots: np.ndarray) -> list[Node]:
         """The new update and roots. `slots` has the columns of `positions`, as places in `held`."""

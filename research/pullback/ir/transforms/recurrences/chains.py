@@ -72,6 +72,10 @@ class _Walk:
         self._starts = {carry.placeholder: at for carry, at in zip(group, starts, strict=False)}
         self.elements, self._visits = Elements(self._f), 0
 
+    def from_all(self, node: Node) -> list[tuple[_Paths, np.ndarray]]:
+        everything = np.arange(node.size)
+        return list(self.follow(node, everything, _Paths(everything, 0 * everything)))
+
     def follow(self, node: Node, at: np.ndarray, paths: _Paths, in_logs: bool = True) -> _Ends:
         self._visits += 1
         if self._visits > _MOST_VISITS:
@@ -154,15 +158,22 @@ class _Walk:
         )
 
 
+def elements_read(recurrence: Recurrence, carry: Carry) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of each path, in the carry and in the update, if that is a log-sum-exp of it."""
+    return _ends(_Walk(recurrence, [carry]).from_all(carry.update))
+
+
+def _ends(ends: Sequence[tuple[_Paths, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    if not ends:
+        raise NoChain
+    return np.concatenate([at for _, at in ends]), np.concatenate([p.target for p, _ in ends])
+
+
 def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
     """Raises `NoChain` if the carries are anything else."""
     walk, update = _Walk(recurrence, group), recurrence.f.concat([c.update for c in group])
-    everything = np.arange(update.size)
-    ends = list(walk.follow(update, everything, _Paths(everything, 0 * everything)))
-    if not ends or any(carry.links is not None for carry in group):
-        raise NoChain
-    source = np.concatenate([at for _, at in ends])
-    target = np.concatenate([paths.target for paths, _ in ends])
+    ends = walk.from_all(update)
+    source, target = _ends(ends)
     states = _states(source, target, update.size)
     count = states.shape[1]
     chain, place = np.divmod(np.argsort(states.ravel()), count)

@@ -16,8 +16,10 @@ import numpy as np
 from pullback.ir.graph import Build, Node, between, order
 from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.sums import RowMax
-from pullback.ir.transforms.loops import Carry, History, Recurrence
+from pullback.ir.transforms.loops import Carry, History, Recurrence, scan
 from pullback.ir.transforms.recurrences.chains import Chains, NoChain, find_chains
+from pullback.ir.transforms.recurrences.normalisers import find_normaliser
+from pullback.ir.transforms.reverse import total
 from pullback.ir.transforms.when import when
 
 _SMALLEST = 1e-140  # its square is still a normal number
@@ -33,30 +35,31 @@ def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[Hist
     used = {node.op for node in body}
     if "logaddexp" not in used and not {"log", "exp"} <= used:
         return None
+    if any(carry.links is not None for carry in group):
+        return None
     try:
-        chains = find_chains(recurrence, group)
+        normaliser = find_normaliser(recurrence, group)
+        chains = find_chains(recurrence, normaliser.carries if normaliser else group)
+        if normaliser:
+            normaliser.check(chains)
     except NoChain:
         text = "exp and log stay in the loop: it is more than a log-sum-exp of its carry plus terms"
         f.note(text, origin, applied=False)
         return None
     f.note("the log-sum-exp recursion runs as scaled products", origin)
     forward = _Forward(recurrence, chains, f.concat([carry.start for carry in group]))
-    fast, lost = forward.in_products()
-    slow = when(f, lost, forward.in_logarithms, forward.mixes)
-    # By parts, so that the select is pruned with them to the passes that are used.
-    places = np.arange(slow.size).reshape(-1, *chains.states.shape)
-    chosen = [
-        f("select", lost, *each) for each in zip(forward.split(slow, places), fast, strict=True)
-    ]
-    places = forward.places(len(places)).reshape(len(places), -1)[
-        :, np.argsort(chains.states.ravel())
-    ]
+    parts, gains = forward.run(rescaled=normaliser is not None)
+    if not normaliser:
+        parts = forward.with_offsets(parts, gains)
+    places = forward.places(recurrence.length).reshape(recurrence.length, -1)
+    values = f.gather(f.concat(parts), places[:, np.argsort(chains.states.ravel())].ravel())
+    if normaliser:
+        values = normaliser.apply(chains, values, gains)
     ends = np.cumsum([carry.start.size for carry in group])[:-1]
-    found = (f.gather(f.concat(chosen), each.ravel()) for each in np.hsplit(places, ends))
-    histories = (History(node, recurrence.length, recurrence.reverse) for node in found)
+    columns = np.hsplit(np.arange(values.size).reshape(recurrence.length, -1), ends)
     return [
-        recurrence.history(carry.start, history.outgoing(f))
-        for carry, history in zip(group, histories, strict=True)
+        recurrence.history(carry.start, f.gather(values, own.ravel()))
+        for carry, own in zip(group, columns, strict=True)
     ]
 
 
@@ -71,7 +74,7 @@ class _Forward:
         self._recurrence, self._f = recurrence, recurrence.f
         self._chains, self._states = chains.states.shape
         self._few = self._states <= _WRITTEN_OUT
-        self._start = self.split(start, chains.states)
+        self._start = self._split(start, chains.states)
         self._active = None if chains.active is None else chains.elements.node(chains.active)
 
         def total(terms: list[np.ndarray]) -> Parts:
@@ -82,7 +85,7 @@ class _Forward:
         self._moves = total([each.reshape(len(each), -1) for each in chains.moves])
         # If any state can follow any other, no share is far below the least chance of a move.
         constants = (node.value for node in order(self._moves) if node.value is not None)
-        self.mixes = not any(np.isneginf(each).any() for each in constants)
+        self._mixes = not any(np.isneginf(each).any() for each in constants)
         self._before, self._after = (
             self._if_active(total(terms), total([])) for terms in (chains.before, chains.after)
         )
@@ -90,12 +93,12 @@ class _Forward:
     def _columns(self, array: np.ndarray) -> list[np.ndarray]:
         return [*array.reshape(-1, array.shape[-1]).T] if self._few else [array.ravel()]
 
-    def split(self, node: Node, positions: np.ndarray) -> Parts:
+    def _split(self, node: Node, positions: np.ndarray) -> Parts:
         return [self._f.gather(node, column) for column in self._columns(positions)]
 
-    def places(self, passes: int = 1, width: int = 0) -> np.ndarray:
+    def places(self, passes: int = 1) -> np.ndarray:
         """Where each element of an array is, when its parts are laid end to end."""
-        shape = passes * self._chains, width or self._states
+        shape = passes * self._chains, self._states
         return np.arange(math.prod(shape)).reshape(shape, order="F" if self._few else "C")
 
     def _each(self, op: str, *operands: Parts | Node | float) -> Parts:
@@ -132,35 +135,50 @@ class _Forward:
         top = f("detach", f("max", self._over_states("max", logs, width), _LOWEST))
         return self._each("exp", self._each("sub", logs, self._spread(top, width))), top
 
-    def in_products(self) -> tuple[Parts, Node]:
-        """The history, and the count of shares that underflowed."""
+    def run(self, rescaled: bool) -> tuple[Parts, Node]:
+        """What each pass gives, less an offset for each chain, and what it adds to that offset.
+
+        If `rescaled`, the offsets take up all of the drift.
+        """
+        f, shape = self._f, (self._recurrence.length, self._chains, self._states)
+        fast, gains, lost = self._in_products()
+        slow = when(f, lost, lambda: self._in_logarithms(rescaled), self._mixes)
+        places = np.arange(math.prod(shape)).reshape(shape)
+        slow_gains = f.slice(slow, places.size, gains.size) if rescaled else 0.0
+        chosen = self._each("select", lost, self._split(slow, places), fast)
+        return chosen, f("detach", f("select", lost, slow_gains, gains))
+
+    def with_offsets(self, parts: Parts, gains: Node) -> Parts:
+        f, outer = self._f, self._recurrence
+        offset, gain = f.placeholder(self._chains), f.placeholder(self._chains)
+        total = Carry(offset, f.zeros(offset.size), f("add", offset, gain))
+        (offsets,) = scan(f, outer.length, outer.reverse, [total], {gain: gains})
+        return self._each("add", parts, self._spread(offsets.outgoing(f)))
+
+    def _in_products(self) -> tuple[Parts, Node, Node]:
+        """As `run`, and whether a share underflowed."""
         f, each = self._f, self._each
         shares, after = ([f.placeholder(part.size) for part in self._start] for _ in range(2))
-        offset, weights = f.placeholder(self._chains), each("add", after, self._before)
+        weights = each("add", after, self._before)
         factors, top = self._scaled(weights)
         moves, peak = self._scaled(self._moves, self._states**2)
         # Dividing by the last pass's total, the division need not wait for the products.
-        total = f("detach", f("add", self._over_states("add", shares), _SMALLEST))
+        scale = f("detach", f("add", self._over_states("add", shares), _SMALLEST))
         moved = self._moved(each("mul", shares, factors), moves)
-        moved = each("mul", moved, self._spread(f("div", 1.0, total)))
+        moved = each("mul", moved, self._spread(f("div", 1.0, scale)))
         # A share of zero passes back no adjoint, which could grow without bound.
         moved = each("select", each("lt", _SMALLEST, moved), moved, 0.0)
         peak = f("select", self._active, peak, 0.0) if self._active else peak
-        gain = f("add", f("add", top, peak), f("log", total))
+        gain = f("add", f("add", top, peak), f("log", scale))
         ones = [f.const(np.ones(part.size)) for part in shares]
-        recurrence = self._recurrence.with_carries(
-            [
-                *map(Carry, after, self._start, self._after),
-                *map(Carry, shares, ones, moved),
-                Carry(offset, f.zeros(offset.size), f("add", offset, gain)),
-            ]
-        )
+        carries = [*map(Carry, after, self._start, self._after), *map(Carry, shares, ones, moved)]
+        recurrence = self._recurrence.with_carries(carries)
         recurrence.solve()
         histories, new = recurrence.histories, [f.placeholder(part.size) for part in shares]
         recurrence.rows |= {n: histories[s].outgoing(f) for n, s in zip(new, shares, strict=True)}
 
         def count(truths: Parts) -> Node:
-            return self._over_parts([f.sum(stack) for stack in recurrence.stack(truths)])
+            return total(f, [f.sum(stack) for stack in recurrence.stack(truths)], 1)
 
         def underflows() -> Node:
             def possible(logs: Parts) -> Parts:
@@ -171,17 +189,15 @@ class _Forward:
             return count(each("and", reached, each("eq", new, 0.0)))
 
         lost = f(
-            "lt", 0.0, when(f, count(each("not", each("lt", 0.0, new))), underflows, self.mixes)
+            "lt", 0.0, when(f, count(each("not", each("lt", 0.0, new))), underflows, self._mixes)
         )
-        logs = [_log(f, histories[part].node) for part in shares]
-        logs = each("add", logs, [histories[part].node for part in after])
-        return each("add", logs, self._spread(histories[offset].node)), lost
+        *logs, gains = recurrence.stack(
+            [*each("add", [_log(f, n) for n in new], self._after), gain]
+        )
+        return logs, gains, lost
 
-    def _over_parts(self, counts: Parts) -> Node:
-        return functools.reduce(functools.partial(self._f, "add"), counts)
-
-    def in_logarithms(self) -> Node:
-        """The history, by pass, chain and state. It is seldom run, so it is written to be short."""
+    def _in_logarithms(self, rescaled: bool) -> Node:
+        """By pass, chain and state, and then the gains. It is written to be short, not fast."""
         f, count = self._f, self._states
 
         def whole(parts: Parts) -> Node:
@@ -198,9 +214,16 @@ class _Forward:
         update = f("add", f("add", _log(f, sums), top), whole(self._after))
         if self._active:
             update = f("select", _repeated(f, self._active, count), update, x)
-        recurrence = self._recurrence.with_carries([Carry(x, whole(self._start), update)])
-        recurrence.solve()
-        return recurrence.histories[x].node
+        carries = [Carry(x, whole(self._start), update)]
+        if rescaled:
+            gain = f("detach", f("max", _over_rows(f, "max", update, count), _LOWEST))
+            carries = [
+                Carry(x, carries[0].start, f("sub", update, _repeated(f, gain, count))),
+                Carry(f.placeholder(gain.size), f.zeros(gain.size), gain),
+            ]
+        outer = self._recurrence
+        found = scan(f, outer.length, outer.reverse, carries, outer.rows)
+        return f.concat([history.outgoing(f) for history in found])
 
 
 def _over_rows(f: Build, op: str, x: Node, width: int) -> Node:
