@@ -81,6 +81,15 @@ def test_triangular_solves(n, m):
         assert_runs_as_meant(f, root, x)
 
 
+def filtered(a, ys):
+    def step(cov, y):
+        gain = jnp.linalg.solve(cov + jnp.eye(5), cov)
+        term = jnp.linalg.slogdet(cov)[1] + y @ jnp.linalg.inv(cov) @ y
+        return spd(a) + 0.1 * gain @ gain.T, (term, jnp.linalg.eigvalsh(cov))
+
+    return lax.scan(step, spd(a), ys)
+
+
 def orthogonal_iteration(a):
     return lax.scan(lambda q, _: (jnp.linalg.qr(a @ q)[0], None), a[:, :2], length=4)[0]
 
@@ -97,10 +106,28 @@ CASES = {
     "qr": (jnp.linalg.qr, (2, 7, 3)),
     "qr, wide": (jnp.linalg.qr, (2, 3, 6)),
     "qr in a scan": (orthogonal_iteration, (5, 5)),
+    "solve": (lambda a, b: jnp.linalg.solve(regular(a), b), (20, 20), (20,)),
+    "solve, batched": (lambda a, b: jnp.linalg.solve(regular(a), b), (4, 3, 3), (3, 2)),
+    "solve, mapped": (
+        jax.vmap(lambda a, b: jnp.linalg.solve(regular(a), b), (2, 1)),
+        (5, 5, 5),
+        (5, 5),
+    ),
+    "solve, positive": (lambda a, b: linalg.solve(spd(a), b, assume_a="pos"), (6, 6), (6,)),
+    "inv": (lambda a: jnp.linalg.inv(regular(a)), (2, 6, 6)),
+    "slogdet": (lambda a: jnp.linalg.slogdet(regular(a)), (2, 18, 18)),
+    "det": (lambda a: jnp.linalg.det(regular(a)), (2, 5, 5)),
+    "matrix_power": (lambda a: jnp.linalg.matrix_power(regular(a) / 4, -3), (5, 5)),
+    "expm": (linalg.expm, (5, 5)),
+    "expm, batched": (lambda a: linalg.expm(a * np.array([0.01, 0.3, 3])[:, None, None]), (3, 3)),
+    "in a scan": (filtered, (5, 5), (4, 5)),
 }
+QUICK = {"network", "lu", "eigh", "qr", "solve", "slogdet"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def test_agrees_with_xla(name):
     agreeing(as_model(*CASES[name]))
 

@@ -16,14 +16,13 @@ from pullback.ir.codegen.instructions import regions
 from pullback.ir.codegen.program import build_program
 from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Operation, order
-from pullback.ir.operations.covariances import CholeskySolve, HalfLogDet, Mahalanobis
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
 from pullback.ir.operations.fallback import JaxFunction, call_jax
 from pullback.ir.operations.leaves import Leaf
 from pullback.ir.operations.ordering import Argsort, PutReduce
 from pullback.ir.operations.products import Matmul, Vecmat
 from pullback.ir.operations.sums import Cumsum, RowMax
-from pullback.ir.operations.triangular import Cholesky, Precision, Solve, cholesky_solve
+from pullback.ir.operations.triangular import Cholesky, Precision, Solve
 from pullback.ir.operations.views import Gather
 from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.passes import Passes
@@ -45,21 +44,6 @@ MATRIX, INDEX = RNG.normal(size=(11, SIZE)), RNG.integers(SIZE, size=SIZE)
 
 def dominant(f, a):
     return f("add", a, np.resize(4 * np.eye(3), a.size))
-
-
-def of_covariance(operation):
-    def case(f, a, b):
-        lower = f.apply(Cholesky(3), dominant(f, a))
-        solved, rows = cholesky_solve(f, lower, b, 3), np.arange(SIZE) // 3
-        logs = f("log", f.gather(lower, np.array([0, 4, 8, 9, 13, 17])))
-        value, *more = {
-            HalfLogDet: [f.scatter(logs, rows[:6], 2)],
-            Mahalanobis: [f.scatter(f("mul", solved, b), rows, 6), b],
-            CholeskySolve: [solved, b],
-        }[operation]
-        return f.apply(operation(3), value, *lower.args, lower, *more)
-
-    return case
 
 
 def position(f, a):
@@ -146,7 +130,6 @@ CASES = {
     "Solve, of pairs": lambda f, a, b: f.apply(Solve(3, 3, True), dominant(f, a), b),
     "Solve, unit": lambda f, a, b: f.apply(Solve(3, 3, True, unit=True), a, b),
     "Precision": lambda f, a, b: f.apply(Precision(3), dominant(f, a)),
-    **{op.__name__: of_covariance(op) for op in (HalfLogDet, Mahalanobis, CholeskySolve)},
     "Lu": lambda f, a, b: f.apply(Lu(3), a),
     "Eigh": lambda f, a, b: f.apply(Eigh(3, True), a),
     "Eigh, upper": lambda f, a, b: f.apply(Eigh(3, False), a),

@@ -108,10 +108,7 @@ def _lu(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
     m, n = a.shape[-2:]
     if m != n:
         raise Unsupported
-    # `solve` stops the gradient first. With that moved after it, `slogdet` shares the factors.
-    detached = a.node.op == "detach"
-    node = f.apply(Lu(n), _swap(f, Tensor(a.node.args[0], a.shape) if detached else a).node)
-    return _from_lapack(f, f("detach", node) if detached else node, a, (n, n), (n,), (n,))
+    return _from_lapack(f, f.apply(Lu(n), _swap(f, a).node), a, (n, n), (n,), (n,))
 
 
 @rule("lu_pivots_to_permutation", **any_value("permutation_size"))

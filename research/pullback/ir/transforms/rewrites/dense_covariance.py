@@ -11,10 +11,12 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
-from pullback.ir.operations.covariances import CholeskySolve, HalfLogDet, Mahalanobis
+from pullback.ir.operations.matrices import lower_ones, transposed
+from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.sums import Scatter
-from pullback.ir.operations.triangular import Cholesky, Solve
+from pullback.ir.operations.triangular import Cholesky, Solve, cholesky_solve, precision
 from pullback.ir.operations.views import as_gather
+from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.transforms.rewrites.totals import Objective, Summand
 
 
@@ -46,7 +48,7 @@ def _rewritten(f: Builder, node: Node) -> Node | None:
     if isinstance(operation, Solve) and operation.transpose and not operation.unit:
         lower, inner = node.args
         if _whitens(inner) and inner.args[0] is lower:
-            return f.apply(CholeskySolve(operation.n), node, lower.args[0], *inner.args)
+            return f.apply(WithGradient(), node, _solution(f, lower, inner.args[1], operation.n))
     return None
 
 
@@ -81,19 +83,19 @@ def _by_rows(f: Builder, terms: Node, labels: np.ndarray) -> tuple[Node, np.ndar
     operation = source.operation
     if function == "square" and isinstance(operation, Solve) and _whitens(source):
         n, wanted = operation.n, np.arange(source.size)
-        rule, args = Mahalanobis(n), (source.args[0].args[0], *source.args)
+        surrogate = _squares
     elif function == "log" and isinstance(operation, Cholesky):
         n = operation.n
         wanted = np.flatnonzero(np.resize(np.eye(n, dtype=bool), source.size))
-        rule, args = HalfLogDet(n), (source.args[0], source)
+        surrogate = _half_log_det
     else:
         return None
     if not (found := _whole_rows(positions, labels, wanted, n)):
         return None
     f.note("differentiated by the covariance, not through its Cholesky factor", f.origin)
     each = f(function, f.gather(source, wanted))
-    sums = f.scatter(each, np.arange(len(wanted)) // n, len(wanted) // n)
-    return f.gather(f.apply(rule, sums, *args), found[0]), found[1]
+    sums = f.apply(WithGradient(), _row_sums(f, each, n), surrogate(f, source, n))
+    return f.gather(sums, found[0]), found[1]
 
 
 def _whole_rows(
@@ -108,3 +110,36 @@ def _whole_rows(
     if even and all((x[ranks] == x[ranks[0]]).all() for x in (rows, labels)):
         return rows[ranks[0]], labels[ranks[0]]
     return None
+
+
+# The surrogates. Each is linear in A and b, and has the derivative of what it is named for.
+
+
+def _half_log_det(f: Builder, lower: Node, n: int) -> Node:
+    """trace(A^-1 dA) / 2"""
+    return _row_sums(f, f("mul", _half(f, lower, n), f("detach", precision(f, lower, n))), n * n)
+
+
+def _squares(f: Builder, whitened: Node, n: int) -> Node:
+    """2 x^T db - x^T dA x, where x = A^-1 b."""
+    lower, rows = whitened.args
+    x = f("detach", cholesky_solve(f, lower, rows, n))
+    product = f.apply(Matmul(rows.size * n // lower.size, n, n), x, _half(f, lower, n))
+    return f("mul", _row_sums(f, f("mul", x, f("sub", rows, product)), n), 2.0)
+
+
+def _solution(f: Builder, lower: Node, rows: Node, n: int) -> Node:
+    """A^-1 (db - dA x)"""
+    x, half = f("detach", cholesky_solve(f, lower, rows, n)), _half(f, lower, n)
+    whole = f("add", half, transposed(f, half, n, n))
+    product = f.apply(Matmul(rows.size * n // lower.size, n, n), x, whole)
+    return cholesky_solve(f, f("detach", lower), f("sub", rows, product), n)
+
+
+def _half(f: Builder, lower: Node, n: int) -> Node:
+    """The triangle H with A = H + H^T."""
+    return f("mul", lower.args[0], lower_ones(lower.size, n, 0.5))
+
+
+def _row_sums(f: Builder, x: Node, width: int) -> Node:
+    return f.scatter(x, np.arange(x.size) // width, x.size // width)
