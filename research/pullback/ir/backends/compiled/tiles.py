@@ -138,7 +138,8 @@ class Tiles:
 def _stack(like: Value) -> Pointer:
     function = like.builder.function
     if function not in _stacks:
-        space = cgutils.alloca_once(like.builder, ir.ArrayType(DOUBLE, _STACK_CELLS))
+        with like.builder.goto_entry_block():  # `alloca_once` would clear it, cell by cell
+            space = like.builder.alloca(ir.ArrayType(DOUBLE, _STACK_CELLS))
         space.align = 8 * WIDTH
         _stacks[function] = weakref.ref(space)
     return Pointer(like.new(_stacks[function]()))
