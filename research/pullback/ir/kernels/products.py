@@ -8,7 +8,17 @@ from collections.abc import Callable
 
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.operands import Operands
-from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, when, where
+from pullback.ir.kernels.values import (
+    DOUBLE,
+    Pointer,
+    Value,
+    Variable,
+    first_lanes,
+    loop,
+    target_features,
+    when,
+    where,
+)
 
 
 def _zeros(like: Value, count: int) -> list[Variable]:
@@ -80,20 +90,47 @@ def totals(vectors: list[Value]) -> Value:
 
 
 def matmul(operands: Operands) -> None:
-    """out = a @ b for `length` pairs of row-major matrices, m x k and k x n."""
-    m, k, n = operands.integer(3), operands.integer(4), operands.integer(5)
-    with loop(0, operands.length) as pair, loop(0, n, WIDTH) as column:
-        out = operands.doubles(0) + (pair * m * n + column)
-        a = operands.doubles(1) + pair * m * k
-        b = operands.doubles(2) + (pair * k * n + column)
+    """out = a @ b for `length` pairs of row-major matrices, m x k and k x n.
 
-        def rows(row: Value, count: int) -> None:
-            sums = _zeros(m, count)
-            with loop(0, k) as inner:
-                lanes = b.lanes(inner * n)
-                for ahead, total in enumerate(sums):
-                    total.add(lanes * a[(row + ahead) * k + inner])
-            for ahead, total in enumerate(sums):
-                out.store_first((row + ahead) * n, total.get(), n - column)
+    With the last operand set, `a` is stored by columns. A tile of the result stays in registers.
+    """
+    m, k, n, by_columns = (operands.integer(position) for position in range(3, 7))
+    down, across = where(by_columns > 0, 1, k), where(by_columns > 0, m, 1)
+    wide = "+avx512f" in target_features()  # 32 registers of 8 doubles, not 16 of 4 at best
 
-        _in_fours(m, rows)
+    def tile(out: Pointer, a: Pointer, b: Pointer, rows: int, vectors: int, left: Value) -> None:
+        sums = [_zeros(m, vectors) for _ in range(rows)]
+        with loop(0, k) as inner:
+            rights = [b.lanes(inner * n + j * WIDTH) for j in range(vectors)]
+            for i, row in enumerate(sums):
+                factor = (a + down * i)[inner * across].splat()
+                for total, lanes in zip(row, rights, strict=True):
+                    total.add(lanes * factor)
+        for i, row in enumerate(sums):
+            for j, total in enumerate(row[:-1]):
+                out[n * i + j * WIDTH] = total.get()
+        last, ends = out + (vectors - 1) * WIDTH, [row[-1].get() for row in sums]
+        with when(left >= vectors * WIDTH):
+            for i, lanes in enumerate(ends):
+                last[n * i] = lanes
+        with when(left < vectors * WIDTH):
+            for i, lanes in enumerate(ends):
+                last.store_first(n * i, lanes, left - (vectors - 1) * WIDTH)
+
+    def band(pair: Value, row: Value, rows: int) -> None:
+        out = operands.doubles(0) + (pair * m + row) * n
+        a = operands.doubles(1) + (pair * m * k + row * down)
+        b = operands.doubles(2) + pair * k * n
+        paired = (n + (WIDTH - 1)) & -2 * WIDTH if wide else 0
+        if isinstance(paired, Value):
+            with loop(0, paired, 2 * WIDTH) as column:
+                tile(out + column, a, b + column, rows, 2, n - column)
+        with loop(paired, n, WIDTH) as column:
+            tile(out + column, a, b + column, rows, 1, n - column)
+
+    with loop(0, operands.length) as pair:
+        done = Variable(m.constant(0))
+        for rows in 6, 4, 1:
+            with loop(done.get(), m - (rows - 1), rows) as row:
+                band(pair, row, rows)
+                done.add(rows)

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 
 from pullback.ir.kernels.encoding import WIDTH
 
@@ -25,6 +25,12 @@ DOUBLE = ir.DoubleType()
 WORD = ir.IntType(64)
 INDEX = ir.IntType(32)
 LANES = ir.VectorType(DOUBLE, WIDTH)
+
+
+def target_features() -> str:
+    """Those of Numba's processor, as LLVM lists them."""
+    features = config.CPU_FEATURES  # type: ignore[attr-defined]
+    return str(codegen.get_host_cpu_features() if features is None else features)
 
 
 def _element(kind: Any) -> Any:

@@ -14,6 +14,8 @@ from pullback.ir.operations.matrices import Strided, in_place, transposed
 from pullback.ir.operations.sums import Linear, RowWise
 
 BLAS_PRODUCTS = 1000  # multiplications in one product, from which it is worth a call of the library
+_CACHED_CELLS = 2**15
+_REUSES = 32  # of each element, from which a copy of an operand costs little
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,9 +121,15 @@ class Matmul(RowWise):
 
     def instruction(self, node: Node) -> Call[Node]:
         m, k, n, pairs = self.m, self.k, self.n, node.size // (self.m * self.n)
-        if m * k * n < BLAS_PRODUCTS:
-            return Call("matmul", pairs, [*map(Whole, node.args), m, k, n])
         a, b = in_place(node.args[0], m, k), in_place(node.args[1], k, n)
+        by_columns = (a.row, a.column) == (1, m) and (pairs == 1 or a.member == m * k)
+        # The library repacks its operands, which pays only if they are read again from far away.
+        cached = k * (n + m * by_columns) <= _CACHED_CELLS
+        copied = a.source is not node.args[0] and not by_columns
+        cheap_copies = (n >= _REUSES or not copied) and (m >= _REUSES or b.source is node.args[1])
+        if m * k * n < BLAS_PRODUCTS or (min(m, n) > 1 and cached and cheap_copies):
+            left = Whole(a.source, a.start) if by_columns else Whole(node.args[0])
+            return Call("matmul", pairs, [left, Whole(node.args[1]), m, k, n, int(by_columns)])
         if n == 1:
             routine = _times_vector(FIRST, a, m, k, SECOND, b.row)
         elif m == 1:

@@ -4,8 +4,10 @@ import functools
 import weakref
 
 import llvmlite.binding as llvm
-from numba.core import codegen, config
+from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
+
+from pullback.ir.kernels.values import target_features
 
 _KEPT = 16
 
@@ -17,10 +19,9 @@ class MachineCode:
     def __init__(self, text: str) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        cpu, features = (getattr(config, f"CPU_{what}") for what in ("NAME", "FEATURES"))
-        features = codegen.get_host_cpu_features() if features is None else features
+        cpu = config.CPU_NAME or llvm.get_host_cpu_name()  # type: ignore[attr-defined]
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=cpu or llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+            cpu=cpu, features=target_features(), opt=2, jit=True
         )
         # In the global context, each module's constants would stay for as long as the process.
         context = llvm.create_context()

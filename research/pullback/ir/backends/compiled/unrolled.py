@@ -118,7 +118,7 @@ def _shuffles(instruction: Instruction) -> int:
 def _products(instruction: Instruction) -> int:
     sizes = [operand for operand in instruction.operands if isinstance(operand, int)]
     if instruction.kernel == "matmul":
-        m, k, n = sizes
+        m, k, n, _ = sizes
         return k * len(chunks(instruction.length * m * n))
     return sizes[0] * len(chunks(instruction.length))
 
@@ -219,12 +219,12 @@ def _in_four_chains(products: list[Value]) -> Value:
     return _add_up([sum(products[i + 4 :: 4], products[i]) for i in range(min(4, len(products)))])
 
 
-def _matmul(
-    cells: Cells, each: Instruction, out: Place, a: Place, b: Place, m: int, k: int, n: int
-) -> None:
+def _matmul(cells: Cells, each: Instruction, out: Place, a: Place, b: Place, *sizes: int) -> None:
+    m, k, n, by_columns = sizes
+    down, across = (1, m) if by_columns else (k, 1)
     for start, count in chunks(each.length * m * n):
         pair, i, j = np.unravel_index(np.arange(start, start + count), (each.length, m, n))
-        lefts = (((pair * m + i) * k + inner).tolist() for inner in range(k))
+        lefts = ((pair * m * k + i * down + inner * across).tolist() for inner in range(k))
         rights = (((pair * k + inner) * n + j).tolist() for inner in range(k))
         terms = [cells.lanes(a, p) * cells.lanes(b, q) for p, q in zip(lefts, rights, strict=True)]
         cells.write(out, start, _in_four_chains(terms), count)

@@ -35,7 +35,7 @@ class Normaliser:
             self.recurrence, Carry(self.joint, self.joint, self.of_joint)
         )
         chain = _chain_of(chains)
-        same = (numbers.reshape(chains.states.shape).T == numbers[:: chains.states.shape[1]]).all()
+        same = not np.ptp(numbers.reshape(chains.states.shape), axis=1).any()
         if not same or (chain[source] != chain[target]).any() or len(set(target)) < len(chain):
             raise NoChain
 
