@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy import special
+from jax.scipy import linalg, special
 
 LENGTHS = [1, 2, 3, 3, 3, 4, 5, 5, 9, 20]
 
@@ -81,6 +81,28 @@ INDEXED = [
     lambda x, i, s: jax.ops.segment_sum(x[i % len(x)], i, 4),
     lambda x, i, s: lax.dynamic_slice_in_dim(x, i[0] % len(x), 1),
 ]
+# Of a positive definite matrix and a vector.
+MATRIX = [
+    lambda a, v: jnp.linalg.solve(jnp.roll(a, 1, 0), v),
+    lambda a, v: jnp.linalg.inv(a[::-1]),
+    lambda a, v: jnp.linalg.det(a[::-1]),
+    lambda a, v: jnp.linalg.slogdet(a + jnp.triu(a))[1],
+    lambda a, v: jnp.linalg.eigvalsh(a),
+    lambda a, v: jnp.linalg.eigh(a)[1] ** 2 @ v,
+    lambda a, v: jnp.matmul(*jnp.linalg.qr(a)[::-1]),
+    lambda a, v: jnp.linalg.cholesky(a) @ v,
+    lambda a, v: linalg.cho_solve(linalg.cho_factor(a), v),
+    lambda a, v: linalg.expm(-a, max_squarings=2),
+    lambda a, v: jax.scipy.stats.multivariate_normal.logpdf(v, 0 * v, a) / len(v),
+]
+# Of a vector, a counter and a number: one pass of a loop.
+PASSES = [
+    lambda h, t, s: h.at[t].set(jnp.sin(s * h[t - 1])),
+    lambda h, t, s: h.at[t % 3].add(jnp.cos(s + h[-1])),
+    lambda h, t, s: jnp.append(h[1:], jnp.sin(h[0] + s * h[-1])),
+    lambda h, t, s: special.logsumexp(h[:, None] + s * _moves(len(h)), 0) - 2,
+    lambda h, t, s: jax.nn.log_softmax(special.logsumexp(h + _moves(len(h)), 1) + s * t),
+]
 
 
 def random_shape(rng, empty=0.04):
@@ -149,6 +171,22 @@ def _product(rng, a, b, depth):
     return _pick(rng, [a @ other, other.T @ a.reshape(-1, shape[0]).T if a.size else a])
 
 
+def _matrix(rng, a, b, depth):
+    n = int(rng.choice([2, 3, 5, 18]))
+    root = jnp.resize(jnp.append(a, 0.3), (n, n)) * _moves(n) / n
+    matrix = root @ root.T + np.diag(np.linspace(1, 2, n))
+    return _pick(rng, MATRIX)(matrix, jnp.resize(jnp.append(b, 0.2), n))
+
+
+def _moves(n):
+    return np.cos(np.arange(n * n).reshape(n, n))
+
+
+def _looped(rng, a, b, depth):
+    one_pass, start = _pick(rng, PASSES), jnp.resize(jnp.append(a, 0.3), rng.choice([4, 6, 17]))
+    return lax.fori_loop(1, len(start), lambda t, h: one_pass(h, t, jnp.cos(b.sum())), start)
+
+
 def _inner(rng, depth):
     return program(int(rng.integers(2**31)), depth)
 
@@ -190,5 +228,16 @@ def _branching(rng, a, b, depth):
     return lax.cond(b.sum() > 0.0123, lambda: _like(g(a, b), a.shape) + a, lambda: jnp.cos(a))
 
 
-_STEPS = [_unary, _binary, _binary, _with_data, _along, _along, _indexed, _product]
+_STEPS = [
+    _unary,
+    _binary,
+    _binary,
+    _with_data,
+    _along,
+    _along,
+    _indexed,
+    _product,
+    _matrix,
+    _looped,
+]
 _NESTED = [_transformed, _mapped, _mapped, _scanned, _branching]

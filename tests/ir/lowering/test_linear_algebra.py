@@ -22,7 +22,7 @@ from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
 from pullback.ir.passes import Passes
 
-from ...reference import agreeing, as_model, assert_agrees, assert_close, free, points
+from ...reference import agreeing, as_model, assert_agrees, assert_close, by_xla, free, points
 from ..operations.test_records import assert_runs_as_meant
 
 RNG = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def laid_out(f, start, shape, layout):
 LAYOUTS = ["packed", "block", "transposed", "shared", "reversed"]
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(13, 9, 17), (40, 30, 1), (1, 30, 40), (30, 1, 40)])
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 260, 130), (40, 30, 1), (1, 30, 40)])
 def test_products_read_their_operands_in_place(m, k, n):
     for first, second in zip(LAYOUTS * 2, LAYOUTS + LAYOUTS[2:] + LAYOUTS[:2], strict=True):
         f = Builder(Passes(compile=False))
@@ -67,6 +67,20 @@ def test_products_read_their_operands_in_place(m, k, n):
         if "reversed" not in (first, second):
             program = build_program(f.const(0.0), root, end, f.passes)
             assert [each.kernel for each in program.instructions] == ["routines"]
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(6, 7, 8), (11, 9, 17), (30, 1, 40), (35, 5, 31), (2, 70, 9), (5, 3, 2)]
+)
+def test_products_in_cache_cover_every_shape_of_tile(m, k, n):
+    rows, columns = np.arange(2 * m * k).reshape(2, m, k), np.arange(2 * m * k).reshape(2, k, m).mT
+    for index in rows, columns:
+        f = Builder(Passes())
+        a, b = f.gather(f.param(0, index.size), index.ravel()), f.param(index.size, 2 * k * n)
+        root = f.apply(Matmul(m, k, n), a, b)
+        assert_runs_as_meant(f, root, RNG.normal(size=a.size + b.size))
+        program = build_program(f.const(0.0), root, a.size + b.size, f.passes)
+        assert [each.kernel for each in program.instructions] == ["matmul"]
 
 
 @pytest.mark.parametrize(("n", "m"), [(5, 1), (7, 3), (9, 37), (6, 50), (40, 1), (131, 3)])
@@ -185,7 +199,8 @@ def process(log_density, n, jitter=0.1):
 @pytest.mark.parametrize("name", GAUSSIANS)
 def test_a_gaussian_is_differentiated_by_its_covariance(name, monkeypatch):
     monkeypatch.setattr(Cholesky, "pull_back", None)
-    agreeing(process(GAUSSIANS[name], 7 if name == "mixture" else 53))
+    density = agreeing(process(GAUSSIANS[name], 7 if name == "mixture" else 53))
+    assert {each.applied for each in density.program.remarks if "Cholesky" in each.text} == {True}
 
 
 def test_terms_that_depend_on_the_factor_keep_its_reverse_pass():
@@ -195,7 +210,30 @@ def test_terms_that_depend_on_the_factor_keep_its_reverse_pass():
         even = dist.MultivariateNormal(lower @ y, cov).log_prob(y)
         return even + weights @ white**2 + jnp.sin(logs[1:].sum()) + weights @ logs
 
-    agreeing(process(uneven, 9))
+    remarks = agreeing(process(uneven, 9)).program.remarks
+    assert any("reverse pass goes through" in each.text for each in remarks if not each.applied)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [3, 20])
+@pytest.mark.parametrize("name", ["solve", "det", "slogdet", "normal"])
+def test_singular_and_extreme_matrices_fail_or_succeed_as_in_xla(name, n):
+    a, y = RNG.normal(size=(n, n)), RNG.normal(size=n)
+    function = {
+        "solve": lambda a: jnp.linalg.solve(a, y),
+        "normal": lambda a: dist.MultivariateNormal(0, a).log_prob(y),
+    }.get(name) or getattr(jnp.linalg, name)
+    last_is_zero = np.arange(n) < n - 1
+    singular = [0 * a, a * last_is_zero, (a * last_is_zero).T, np.ones((n, n))]
+    xs = np.reshape([*singular, -spd(a), 1e-12 * spd(a), 1e12 * spd(a)], (-1, n * n))
+    density = pb.lower(as_model(function, (n, n)))
+    for x, (value, gradient) in zip(xs, by_xla(density, xs), strict=True):
+        for ours, our_gradient in density.value_and_grad(x), density.native().run(x):
+            assert np.isfinite(ours) == np.isfinite(value)
+            if np.isfinite(value):
+                scale = np.abs(gradient).max() or 1
+                np.testing.assert_allclose(ours, value, rtol=1e-9)
+                assert_close(our_gradient / scale, gradient / scale)
 
 
 def test_an_ill_conditioned_covariance():

@@ -30,7 +30,20 @@ def dense_covariance(f: Builder, objective: Objective) -> Objective:
         with f.at(node.origin):
             made[old] = node if node.value is not None else _rewritten(f, node) or node
     objective = objective.rewritten(lambda roots: [made[root] for root in roots])
-    return replace(objective, summands=[_summand(f, each) for each in objective.summands])
+    objective = replace(objective, summands=[_summand(f, each) for each in objective.summands])
+    for node in _differentiated_factors(objective):
+        text = "the reverse pass goes through a Cholesky factor, as more than a density uses it"
+        f.note(text, node.origin, applied=False)
+    return objective
+
+
+def _differentiated_factors(objective: Objective) -> list[Node]:
+    reached = {node for each in objective.summands for node in (each.node, each.factor) if node}
+    nodes = order(objective.roots)
+    for node in reversed(nodes):
+        if node in reached and node.op != "detach":
+            reached.update(node.args[node.op == WithGradient.name :])
+    return [node for node in nodes if node in reached and node.op == "cholesky"]
 
 
 def _summand(f: Builder, summand: Summand) -> Summand:
