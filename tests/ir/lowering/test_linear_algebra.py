@@ -22,7 +22,7 @@ from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
 from pullback.ir.passes import Passes
 
-from ...reference import agreeing, as_model, assert_agrees, assert_close, by_xla, free, points
+from ...reference import agreeing, as_model, assert_close, by_xla, free, points
 from ..operations.test_records import assert_runs_as_meant
 
 RNG = np.random.default_rng(0)
@@ -237,7 +237,12 @@ def test_singular_and_extreme_matrices_fail_or_succeed_as_in_xla(name, n):
 
 
 def test_an_ill_conditioned_covariance():
-    assert_agrees(pb.lower(process(GAUSSIANS["normal"], 120, 1e-7)), tolerance=1e-5)
+    """At a condition number of 1e9, either solve is right only relative to its largest element."""
+    density = pb.lower(process(GAUSSIANS["normal"], 120, 1e-7))
+    xs = points(density)
+    for x, expected in zip(xs, by_xla(density, xs), strict=True):
+        for ours, theirs in zip(density.native().run(x), expected, strict=True):
+            assert_close(ours / np.abs(theirs).max(), theirs / np.abs(theirs).max(), 1e-6)
 
 
 def test_a_covariance_that_is_not_positive_definite_has_no_density():
