@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.nn import logsumexp
+from jax.nn import log_softmax, logsumexp
 
 import pullback as pb
 from pullback.ir.codegen.instructions import Instruction
@@ -78,6 +78,25 @@ def filtered(moves, emits, reverse=False):
     return lax.scan(step, (emits[0], jnp.zeros(emits.shape[1:-1])), emits, reverse=reverse)
 
 
+def by_softmax(moves, emits):
+    def step(belief, emit):
+        joint = logsumexp(belief + moves, axis=1) + emit
+        return log_softmax(joint), logsumexp(joint)
+
+    return lax.scan(step, emits[0], emits)
+
+
+def predicted(moves, emits):
+    """It normalises first and moves last, on padded sequences."""
+
+    def step(belief, row):
+        evidence = logsumexp(belief + row[0], axis=1, keepdims=True)
+        ahead = logsumexp((belief + row[0] - evidence)[..., None] + moves, axis=1)
+        return jnp.where(row[1][:, None], ahead, belief), evidence
+
+    return lax.scan(step, emits[0], (emits, PRESENT))
+
+
 def mapped(moves, emits):
     return lax.map(lambda own: forward(moves, own)[0], emits)
 
@@ -97,6 +116,9 @@ CHAINS = {
     "normalised": (filtered, (3, 3), (STEPS, 3)),
     "normalised pair": (filtered, (2, 2), (STEPS, 2)),
     "normalised sequences": (lambda *a: filtered(*a, reverse=True), (5, 5), (STEPS, 6, 5)),
+    "by softmax": (by_softmax, (6, 6), (STEPS, 6)),
+    "by softmax, few states": (by_softmax, (3, 3), (STEPS, 3)),
+    "normalised first": (predicted, (2, 2), (STEPS, 3, 2)),
     "in another loop": (mapped, (2, 2), (4, STEPS, 2)),
 }
 
@@ -164,6 +186,9 @@ def test_impossible_states_against_a_sum_over_paths(states):
         lambda x, moves: jnp.log(jnp.exp(x[:, None] + moves - x.max()).sum(0)) + x[:2].max(),
         lambda x, moves: (y := logsumexp(x[:, None] + moves, 0)) - logsumexp(2 * y),
         lambda x, moves: logsumexp(x[:, None] + moves, 0) - logsumexp(x),
+        lambda x, moves: logsumexp(x[:, None] + moves, 0) - logsumexp(x) - logsumexp(x[1:]),
+        lambda x, moves: logsumexp(x[:, None] + moves, 0) - lax.stop_gradient(logsumexp(x)),
+        lambda x, moves: logsumexp(x[:, None] + moves, 0) - x[::-1],
     ],
     ids=[
         "tempered",
@@ -173,6 +198,9 @@ def test_impossible_states_against_a_sum_over_paths(states):
         "another shift",
         "another scale",
         "a late scale",
+        "two scales",
+        "a scale without gradient",
+        "a scale for each state",
     ],
 )
 def test_what_only_looks_like_a_chain_keeps_its_meaning(update):

@@ -27,7 +27,8 @@ class Chains:
 
     A pass gives x[b, j] = after[b, j] + logsumexp(x[b] + before[b] + moves[b, :, j]), or keeps x[b]
     where `active[b]` is false. Each array is the sum of a list's arrays of numbers in `elements`.
-    `moves` has a first axis of 1 if the chains share it.
+    `moves` has a first axis of 1 if the chains share it. An active pass also subtracts
+    `normaliser[b]`, which is a log-sum-exp of x[b] plus terms.
     """
 
     elements: Elements
@@ -36,6 +37,7 @@ class Chains:
     moves: list[np.ndarray]
     after: list[np.ndarray]
     active: np.ndarray | None
+    normaliser: Node | None
 
 
 class NoChain(Exception):
@@ -46,7 +48,8 @@ class NoChain(Exception):
 class _Paths:
     """Paths from the elements `target` of the update. All else are numbers in `Elements`.
 
-    `shifts` were added outside a logarithm, and have yet to be subtracted inside it.
+    `shifts` were added outside a logarithm, and have yet to be subtracted inside it. `dropped`
+    depend on a carry too, and were subtracted without having been added.
     """
 
     target: np.ndarray
@@ -54,9 +57,14 @@ class _Paths:
     fixed: tuple[np.ndarray, ...] = ()
     varying: tuple[np.ndarray, ...] = ()
     shifts: tuple[np.ndarray, ...] = ()
+    dropped: tuple[np.ndarray, ...] = ()
+
+    @property
+    def terms(self) -> tuple[tuple[np.ndarray, ...], ...]:
+        return self.fixed, self.varying, self.shifts, self.dropped
 
     def __getitem__(self, which: np.ndarray) -> "_Paths":
-        lists = (tuple(a[which] for a in each) for each in (self.fixed, self.varying, self.shifts))
+        lists = (tuple(a[which] for a in each) for each in self.terms)
         return _Paths(self.target[which], self.active[which], *lists)
 
 
@@ -64,17 +72,23 @@ _Ends = Iterator[tuple[_Paths, np.ndarray]]  # with the position in the carries 
 
 
 class _Walk:
-    def __init__(self, recurrence: Recurrence, group: Sequence[Carry]) -> None:
-        self._f, updates = recurrence.f, [carry.update for carry in group]
-        self._inside = set(between([carry.placeholder for carry in group], updates))
-        self._moving = set(between(recurrence.rows, updates))
+    def __init__(self, recurrence: Recurrence, group: Sequence[Carry], root: Node) -> None:
+        self._f = recurrence.f
+        self._inside = set(between([carry.placeholder for carry in group], [root]))
+        self._moving = set(between(recurrence.rows, [root]))
         starts = np.cumsum([0, *(carry.start.size for carry in group)])
         self._starts = {carry.placeholder: at for carry, at in zip(group, starts, strict=False)}
         self.elements, self._visits = Elements(self._f), 0
+        everything = np.arange(root.size)
+        self.ends = list(self.follow(root, everything, _Paths(everything, 0 * everything)))
+        if not self.ends:
+            raise NoChain
+        self.source = np.concatenate([at for _, at in self.ends])
+        self.target = np.concatenate([paths.target for paths, _ in self.ends])
 
-    def from_all(self, node: Node) -> list[tuple[_Paths, np.ndarray]]:
-        everything = np.arange(node.size)
-        return list(self.follow(node, everything, _Paths(everything, 0 * everything)))
+    @property
+    def only_adds(self) -> bool:
+        return not any(paths.dropped or paths.active.any() for paths, _ in self.ends)
 
     def follow(self, node: Node, at: np.ndarray, paths: _Paths, in_logs: bool = True) -> _Ends:
         self._visits += 1
@@ -99,7 +113,7 @@ class _Walk:
             if node.op == "add" and (main not in self._inside or self._is_shift(main, at)):
                 main, other = other, main
             yield from self.follow(main, at, self._with_term(paths, other, at, node.op == "sub"))
-        elif node.op == "select" and not (paths.fixed or paths.varying or paths.shifts):
+        elif node.op == "select" and not any(paths.terms):
             yield from self._masked(node, at, paths)
         else:
             raise NoChain
@@ -138,7 +152,7 @@ class _Walk:
         if not negated:
             return dataclasses.replace(paths, shifts=(*paths.shifts, numbers))
         if not paths.shifts or (paths.shifts[-1] != numbers).any():
-            raise NoChain
+            return dataclasses.replace(paths, dropped=(*paths.dropped, numbers))
         return dataclasses.replace(paths, shifts=paths.shifts[:-1])
 
     def _masked(self, node: Node, at: np.ndarray, paths: _Paths) -> _Ends:
@@ -158,22 +172,19 @@ class _Walk:
         )
 
 
-def elements_read(recurrence: Recurrence, carry: Carry) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of each path, in the carry and in the update, if that is a log-sum-exp of it."""
-    return _ends(_Walk(recurrence, [carry]).from_all(carry.update))
-
-
-def _ends(ends: Sequence[tuple[_Paths, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    if not ends:
-        raise NoChain
-    return np.concatenate([at for _, at in ends]), np.concatenate([p.target for p, _ in ends])
+def is_unnormalised(recurrence: Recurrence, group: Sequence[Carry], node: Node) -> bool:
+    """Whether it is a log-sum-exp of the carries plus terms, with no mask and no normaliser."""
+    try:
+        return _Walk(recurrence, group, node).only_adds
+    except NoChain:
+        return False
 
 
 def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
     """Raises `NoChain` if the carries are anything else."""
-    walk, update = _Walk(recurrence, group), recurrence.f.concat([c.update for c in group])
-    ends = walk.from_all(update)
-    source, target = _ends(ends)
+    update = recurrence.f.concat([carry.update for carry in group])
+    walk = _Walk(recurrence, group, update)
+    ends, source, target = walk.ends, walk.source, walk.target
     states = _states(source, target, update.size)
     count = states.shape[1]
     chain, place = np.divmod(np.argsort(states.ravel()), count)
@@ -212,7 +223,19 @@ def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
     active = same_along(*arranged([[paths.active] for paths, _ in ends]), 1, 2)
     if active is None or active.any() != active.all():
         raise NoChain
-    return Chains(walk.elements, states, before, moves, after, active if active.any() else None)
+    normaliser = None
+    for numbers in arranged([paths.dropped for paths, _ in ends]):
+        if (by_chain := same_along(numbers, 1, 2)) is None:
+            raise NoChain
+        term = walk.elements.node(by_chain)
+        normaliser = recurrence.f("add", normaliser, term) if normaliser else term
+    if normaliser:
+        own = _Walk(recurrence, group, normaliser)
+        each_its_own = (chain[own.source] == own.target).all()
+        if not (own.only_adds and each_its_own and len(set(own.target)) == len(states)):
+            raise NoChain
+    mask = active if active.any() else None
+    return Chains(walk.elements, states, before, moves, after, mask, normaliser)
 
 
 def _states(source: np.ndarray, target: np.ndarray, size: int) -> np.ndarray:

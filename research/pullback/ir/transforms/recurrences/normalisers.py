@@ -1,90 +1,72 @@
-"""A log-sum-exp recursion that ends each pass with y - logsumexp(y), as a filter does.
+"""A log-sum-exp recursion that normalises its carry in each pass, as a filter does.
 
-Adding a number to all of a chain's states changes nothing in such a pass. So the recursion can run
-without the subtraction, on any scale, and be normalised afterwards for all passes at once.
+Such a pass is F(x) - s(x), where adding a number to all of a chain's states adds it to F and to s.
+So p = F(p) - gain can run without s, for any gains. Then x = p - c, with c = s(last p) - gain.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.ir.graph import Node, between
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.transforms.elements import Elements, sources
 from pullback.ir.transforms.loops import Carry, Recurrence
-from pullback.ir.transforms.recurrences.chains import Chains, NoChain, elements_read
+from pullback.ir.transforms.recurrences.chains import Chains, is_unnormalised
 
 
-@dataclass(frozen=True)
-class Normaliser:
-    """`carries` lack the subtraction. `original` is what was subtracted from each element.
+def normalised(
+    recurrence: Recurrence, group: Sequence[Carry], chains: Chains, scaled: Node, gains: Node
+) -> Node:
+    """The result x of each pass, from its p in `scaled`.
 
-    `of_joint` is the same, computed from the placeholder `joint` for the updates of `carries`.
+    F(x) and s(x) become rows of the recurrence, so that what else reads them need not redo them.
     """
+    f, normaliser, count = recurrence.f, chains.normaliser, len(chains.states)
+    assert normaliser
+    chain = np.argsort(chains.states.ravel()) // chains.states.shape[1]
+    now, gain, last = f.placeholder(len(chain)), f.placeholder(count), f.placeholder(count)
+    taken = normaliser
+    if chains.active is not None:
+        taken = f("select", chains.elements.node(chains.active), normaliser, last)
+    excess = f("sub", taken, gain)
 
-    recurrence: Recurrence
-    carries: list[Carry]
-    original: Node
-    joint: Node
-    of_joint: Node
-
-    def check(self, chains: Chains) -> None:
-        """It must be one number for each chain, and a log-sum-exp of that chain's states."""
-        numbers = Elements(self.recurrence.f).numbers(self.original, chains.states.ravel())
-        source, target = elements_read(
-            self.recurrence, Carry(self.joint, self.joint, self.of_joint)
-        )
-        chain = _chain_of(chains)
-        same = not np.ptp(numbers.reshape(chains.states.shape), axis=1).any()
-        if not same or (chain[source] != chain[target]).any() or len(set(target)) < len(chain):
-            raise NoChain
-
-    def apply(self, chains: Chains, joints: Node, gains: Node) -> Node:
-        """The passes' results, given each one's `joint` less `gains`, from the `joint` before it.
-
-        What was subtracted becomes a row of the recurrence, so that it is not computed again.
-        """
-        f, count, chain = self.recurrence.f, len(chains.states), _chain_of(chains)
-        now, last, gain = (
-            f.gather(self.of_joint, chains.states[:, 0]),
-            f.placeholder(count),
-            f.placeholder(count),
-        )
-        inner = self.recurrence.with_carries([Carry(last, f.zeros(count), now)])
-        inner.rows |= {self.joint: joints, gain: gains}
-        inner.solve()
-        subtracted = f("add", f("sub", gain, last), now)
-        for which, source, at in sources(self.original, chains.states[:, 0]):
-            if np.array_equal(at, np.arange(source.size)):
-                (self.recurrence.rows[source],) = inner.stack([f.gather(subtracted, which)])
-        return inner.stack([f("sub", self.joint, f.gather(now, chain))])[0]
+    inner = recurrence.with_carries([Carry(last, f.zeros(count), excess)])
+    start = f.concat([carry.start for carry in group])
+    placeholders = f.concat([carry.placeholder for carry in group])
+    _hold(inner, placeholders, recurrence.history(start, scaled).incoming(f))
+    inner.rows |= {now: scaled, gain: gains}
+    moved, known = f("add", now, f.gather(gain, chain)), {normaliser: f("sub", normaliser, last)}
+    if joint := _before_normalising(recurrence, group):
+        _hold(inner, joint, *inner.stack([moved]))
+        known[joint] = f("sub", moved, f.gather(last, chain))
+    inner.solve()
+    result, *stacks = inner.stack([f("sub", now, f.gather(excess, chain)), *known.values()])
+    for node, stack in zip(known, stacks, strict=True):
+        _hold(recurrence, node, stack)
+    return result
 
 
-def _chain_of(chains: Chains) -> np.ndarray:
-    return np.argsort(chains.states.ravel()) // chains.states.shape[1]
+def _before_normalising(recurrence: Recurrence, group: Sequence[Carry]) -> Node | None:
+    """F(x), if the pass ends with subtracting s(x) from it."""
+    f = recurrence.f
+    node, elements = f.concat([carry.update for carry in group]), Elements(f)
+    inside = set(between([carry.placeholder for carry in group], [node]))
+    while not is_unnormalised(recurrence, group, node):
+        numbers = np.empty(node.size, np.int64)
+        for which, source, at in sources(node, np.arange(node.size)):
+            if source.op != "sub" or not inside.issuperset(source.args):
+                return None
+            numbers[which] = elements.numbers(source.args[0], at)
+        node = elements.node(numbers)
+    return node
 
 
-def find_normaliser(recurrence: Recurrence, group: Sequence[Carry]) -> Normaliser | None:
-    """None unless each element of the updates is a difference of two values of the carries."""
-    f, placeholders = recurrence.f, [carry.placeholder for carry in group]
-    update, elements = f.concat([carry.update for carry in group]), Elements(f)
-    inside, sides = set(between(placeholders, [update])), np.empty((2, update.size), np.int64)
-    for which, source, at in sources(update, np.arange(update.size)):
-        if source.op != "sub" or not inside.issuperset(source.args):
-            return None
-        sides[:, which] = [elements.numbers(arg, at) for arg in source.args]
-    plain, original = map(elements.node, sides)
-    joint, new = f.placeholder(plain.size), {}
-    for which, source, at in sources(plain, np.arange(plain.size)):
-        if not np.array_equal(np.sort(at), np.arange(source.size)):
-            raise NoChain
-        new[source] = f.gather(joint, which[np.argsort(at)])
-    (of_joint,) = f.substitute([original], new)
-    if between(placeholders, [of_joint]):
-        raise NoChain
-    starts = np.cumsum([0, *(each.size for each in placeholders)]).tolist()
-    carries = [
-        Carry(carry.placeholder, carry.start, f.slice(plain, start, carry.start.size))
-        for carry, start in zip(group, starts, strict=False)
-    ]
-    return Normaliser(recurrence, carries, original, joint, of_joint)
+def _hold(recurrence: Recurrence, node: Node, stack: Node) -> None:
+    """Gives the values in all passes of those sources of `node` that it has whole."""
+    places = np.arange(stack.size).reshape(recurrence.length, -1)
+    for which, source, at in sources(node, np.arange(node.size)):
+        whole = np.array_equal(np.sort(at), np.arange(source.size))
+        if whole and (source.op in OPERATIONS or source.op == "placeholder"):
+            own = places[:, which[np.argsort(at)]].ravel()
+            recurrence.rows[source] = recurrence.f.gather(stack, own)

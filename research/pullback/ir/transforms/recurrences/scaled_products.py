@@ -18,7 +18,7 @@ from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.sums import RowMax
 from pullback.ir.transforms.loops import Carry, History, Recurrence, scan
 from pullback.ir.transforms.recurrences.chains import Chains, NoChain, find_chains
-from pullback.ir.transforms.recurrences.normalisers import find_normaliser
+from pullback.ir.transforms.recurrences.normalisers import normalised
 from pullback.ir.transforms.reverse import total
 from pullback.ir.transforms.when import when
 
@@ -38,23 +38,20 @@ def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[Hist
     if any(carry.links is not None for carry in group):
         return None
     try:
-        normaliser = find_normaliser(recurrence, group)
-        chains = find_chains(recurrence, normaliser.carries if normaliser else group)
-        if normaliser:
-            normaliser.check(chains)
+        chains = find_chains(recurrence, group)
     except NoChain:
         text = "exp and log stay in the loop: it is more than a log-sum-exp of its carry plus terms"
         f.note(text, origin, applied=False)
         return None
     f.note("the log-sum-exp recursion runs as scaled products", origin)
     forward = _Forward(recurrence, chains, f.concat([carry.start for carry in group]))
-    parts, gains = forward.run(rescaled=normaliser is not None)
-    if not normaliser:
+    parts, gains = forward.run(rescaled=chains.normaliser is not None)
+    if not chains.normaliser:
         parts = forward.with_offsets(parts, gains)
     places = forward.places(recurrence.length).reshape(recurrence.length, -1)
     values = f.gather(f.concat(parts), places[:, np.argsort(chains.states.ravel())].ravel())
-    if normaliser:
-        values = normaliser.apply(chains, values, gains)
+    if chains.normaliser:
+        values = normalised(recurrence, group, chains, values, gains)
     ends = np.cumsum([carry.start.size for carry in group])[:-1]
     columns = np.hsplit(np.arange(values.size).reshape(recurrence.length, -1), ends)
     return [
