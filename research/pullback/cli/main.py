@@ -23,6 +23,7 @@ COMMANDS = (
     "gradcheck",
     "bench",
     "fit",
+    "check",
     "generate",
     "export",
     "evaluate",

@@ -126,13 +126,16 @@ class Fitted:
 
     def pointwise(self, name: str, elements: np.ndarray) -> np.ndarray:
         """(draws, elements) of a site's log likelihood, with discrete latent sites summed out."""
-        from pullback.bayes.predictive.summed import SummedTerms
+        from pullback.bayes.predictive.conditioned import chunks
 
-        if not self.density.source.summed:
+        source = self.density.source
+        if not source.marginal or name not in source.marginal.pointwise:
             return self.model.at([("term", name)], self.latent, elements)["term", name]
-        if ("summed", name) not in self.memo:
-            self.memo["summed", name] = SummedTerms(self.model, name)
-        return self.memo["summed", name](self._all_points, elements)
+        parts = []
+        for rows in chunks(math.prod(self.shape), math.prod(self.model.sites[name].shape)):
+            terms: Any = source.marginal_terms(name, {n: v[rows] for n, v in self.latent.items()})
+            parts.append(terms.reshape(len(terms), -1)[:, elements])
+        return np.concatenate(parts)
 
     def points(self, draws: Drawn) -> np.ndarray:
         """The unconstrained point of each of the pooled `draws`."""
@@ -141,10 +144,6 @@ class Fitted:
         return np.array(
             [self.density.unconstrain(dict(zip(names, one, strict=True)), zeros) for one in each]
         )
-
-    @functools.cached_property
-    def _all_points(self) -> np.ndarray:
-        return self.points(self.latent)
 
     def as_reported(self, latent: Drawn) -> Drawn:
         """Pooled draws of the latent sites as one chain, by the names and units of the summary."""

@@ -11,6 +11,7 @@ from pullback.data.files import write_text
 from pullback.display.markup import escape, to_html
 from pullback.errors import InputError, cannot_write
 from pullback.runs.folder import RunFolder
+from pullback.runs.report.bayes import bayesian_results, check_blocks, model_comparison
 from pullback.runs.report.sections import Part, comparison, run_part
 from pullback.runs.report.sweeps import sweep_part
 from pullback.runs.sweep.plan import MANIFEST
@@ -33,7 +34,12 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.
 
     parts = list(map(sweep_part, sweeps))
     parts += comparison(folders) if folders else []
-    parts += [run_part(name, folder) for name, folder in folders.items()]
+    results = bayesian_results(folders)
+    parts += model_comparison(results)
+    for name, folder in folders.items():
+        parts.append(run_part(name, folder))
+        if name in results:
+            parts[-1].blocks.extend(check_blocks(results[name]))
     title = (
         paths[0].name
         if len(paths) == 1

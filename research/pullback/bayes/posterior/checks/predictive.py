@@ -27,12 +27,10 @@ def prior_predictive(observations: Observations, prior: Drawn) -> Section:
         raise InputError("Draws from the prior would ignore the model's factors.")
     found, findings, shown = responses(observations, prior, {}), [], {}
     for response in found:
-        own = [s for s in statistics.of_values(response) if s.name.startswith(("mean", "s"))][:2]
-        shown[response.name] = own
+        own = shown[response.name] = statistics.of_prior(response)
         findings += [
             Finding(
-                f"The priors all but rule out the data. {_described(response, each)} Widen or move "
-                "them, and check the data's units."
+                f"The priors all but rule out the data. {_described(response, each)} {each.advice}"
             )
             for each in own
             if each.advice

@@ -6,7 +6,7 @@ Those of the residuals depend on the parameters too, so the data have a value fo
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -87,6 +87,20 @@ def of_values(response: Response) -> list[Statistic]:
         add("minimum", lambda y: y.min(axis=1), _BOUNDS, _TAILS)
         add("maximum", lambda y: y.max(axis=1), _TAILS, _BOUNDS)
     return found
+
+
+def of_prior(response: Response) -> list[Statistic]:
+    """Weak priors always spread data wider than they are, so that is no fault."""
+    advice = "Widen or move the priors, and check the data's units."
+    if response.kind in ("binary", "categorical"):
+        return [replace(each, if_high=advice, if_low=advice) for each in of_values(response)]
+    both = response.data[None], response.drawn
+    with np.errstate(all="ignore"):
+        medians, sds = ([f(values, axis=1) for values in both] for f in (np.median, np.std))
+    return [
+        Statistic("median", medians[0], medians[1], advice, advice),
+        Statistic("sd", sds[0], sds[1], advice, None),
+    ]
 
 
 def of_residuals(response: Response) -> list[Statistic]:
