@@ -1,6 +1,7 @@
-"""LeNet-5, AlexNet and VGG16 in PyTorch, as the peers of Pullback's presets."""
+"""LeNet-5, AlexNet, VGG16 and ResNets in PyTorch, as the peers of Pullback's presets."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -46,7 +47,46 @@ def vgg16(classes: int) -> nn.Sequential:
     )
 
 
-NETWORKS = {"lenet5": lenet5, "alexnet": alexnet, "vgg16": vgg16}
+def normalised(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        inner = outputs // 4
+        windows = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
+        if bottleneck:
+            windows = [(inputs, inner, 1, 1), (inner, inner, 3, stride), (inner, outputs, 1, 1)]
+        layers = [layer for window in windows for layer in (*normalised(*window), nn.ReLU(True))]
+        self.branch = nn.Sequential(*layers[:-1])
+        same = stride == 1 and inputs == outputs
+        self.shortcut = nn.Sequential(*([] if same else normalised(inputs, outputs, 1, stride)))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.branch(x).add_(self.shortcut(x)).relu_()
+
+
+def resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Sequential:
+    layers, before = [*normalised(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for stage, depth in enumerate(depths):
+        channels = (256 if bottleneck else 64) << stage
+        for index in range(depth):
+            layers.append(Block(before, channels, 2 if stage and not index else 1, bottleneck))
+            before = channels
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, classes))
+
+
+NETWORKS = {
+    "lenet5": lenet5,
+    "alexnet": alexnet,
+    "vgg16": vgg16,
+    "resnet18": partial(resnet, (2, 2, 2, 2), False),
+    "resnet50": partial(resnet, (3, 4, 6, 3), True),
+}
 
 
 def training_step(
@@ -73,7 +113,7 @@ def training_step(
     # A rate near zero: a batch learnt by heart gives subnormal gradients, which slow PyTorch.
     optimizer = (
         torch.optim.SGD(net.parameters(), 1e-9, momentum=0.9, weight_decay=5e-4, fused=True)
-        if name == "vgg16"
+        if name.startswith(("vgg", "resnet"))
         else torch.optim.AdamW(net.parameters(), 1e-9, weight_decay=0.05, fused=True)
     )
 

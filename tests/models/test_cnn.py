@@ -8,9 +8,10 @@ from scipy.special import expit, log_softmax
 
 from pullback import InputError
 from pullback.models.cnn import convolution, from_torch, network
-from pullback.models.cnn.architecture import Architecture, Stage, build
-from pullback.models.cnn.layers import AnyLayer, Conv, Dense, Dropout, Features, Layer, Pool
-from pullback.models.cnn.settings import CnnSettings
+from pullback.models.cnn.architecture import Architecture, build
+from pullback.models.cnn.layer import Features, Layer, Stage, Training
+from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
+from pullback.models.cnn.settings import AnyLayer, CnnSettings
 from pullback.runs.tasks.cnn.gradcheck import EVERY_KIND, targets
 
 
@@ -21,6 +22,8 @@ from pullback.runs.tasks.cnn.gradcheck import EVERY_KIND, targets
         ("dense", 1, 10, 1024 * 128 + 128 + 1290),
         ("alexnet", 3, 1000, 61_100_840),  # as torchvision publishes
         ("vgg16", 3, 1000, 138_357_544),
+        ("resnet18", 3, 1000, 11_689_512),
+        ("resnet50", 3, 1000, 25_557_032),
     ],
 )
 def test_presets_have_their_known_sizes(preset, channels, classes, parameters):
@@ -80,13 +83,18 @@ def test_metrics():
     got = jax.jit(network.metrics)(logits, labels)
     np.testing.assert_allclose(got["loss"], -log_softmax(logits, 1)[[0, 1], labels], rtol=1e-6)
     assert got["accuracy"].tolist() == [1, 0]
+    targets = 0.7 * np.eye(3)[labels] + 0.1
+    smoothed = jax.jit(network.metrics, static_argnums=2)(logits, labels, 0.3)["loss"]
+    np.testing.assert_allclose(smoothed, -(targets * log_softmax(logits, 1)).sum(1), rtol=1e-6)
 
 
 def test_dropout_is_unbiased_and_follows_each_examples_key():
     net = build(CnnSettings(layers=(Dropout(rate=0.25),), input_size=8), 1, 64)
     params = {"head.weight": np.eye(64, dtype="f4"), "head.bias": np.zeros(64, "f4")}
     x, keys = np.ones((100, 8, 8, 1), "f4"), jax.random.split(jax.random.key(0), 100)
-    apply = jax.jit(lambda keys: network.apply(net, params, x, keys))
+    apply = jax.jit(
+        lambda keys: network.apply(net, params, x, None if keys is None else Training(keys))
+    )
     y = np.asarray(apply(keys))
     assert np.unique(y) == pytest.approx([0, 4 / 3])
     assert y.mean() == pytest.approx(1, abs=0.03)
@@ -112,7 +120,7 @@ def test_only_the_reference_path_lowers_for_a_gpu_without_a_native_kernel():
         jax.jit(jax.grad(loss)).trace(params).lower(lowering_platforms=("cuda",)).as_text()
         for loss in paths.functions.values()
     )
-    assert plain.count("stablehlo.convolution") == 4 * 3 - 1
+    assert plain.count("stablehlo.convolution") == 6 * 3 - 1
     assert "stablehlo.custom_call" in fast and "stablehlo.custom_call" not in plain
 
 

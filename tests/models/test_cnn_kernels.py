@@ -85,12 +85,14 @@ def test_product_with_a_large_weight(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["avg_pool", "max_pool"])
-@pytest.mark.parametrize(("size", "stride"), [(2, 2), (3, 2), (2, 3), (3, 1)])
-def test_pooling_with_ties_and_leftover_rows(kind, size, stride):
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (2, 3, 0), (3, 1, 0)]
+)
+def test_pooling_with_ties_and_leftover_rows(kind, size, stride, padding):
     x = np.random.default_rng(0).integers(3, size=(2, 9, 10, 3)).astype(float)
     assert_same(
-        lambda x: pooling.pool(x, kind, size, stride),
-        lambda x: pooling.plain_pool(x, kind, size, stride),
+        lambda x: pooling.pool(x, kind, size, stride, padding),
+        lambda x: pooling.plain_pool(x, kind, size, stride, padding),
         x,
     )
 

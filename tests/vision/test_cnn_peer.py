@@ -69,3 +69,22 @@ def test_the_published_vgg16(photo, tmp_path):
         pytest.skip(f"{VGG16} cannot be fetched: {error}")
     net = timm.create_model(f"hf-hub:{VGG16}", pretrained=True)
     assert_same_outputs(imported("vgg16", VGG16, tmp_path / "run"), net, photo)
+
+
+@pytest.mark.parametrize("preset", ["resnet18", "resnet50"])
+def test_a_published_resnet_from_file_to_logits(preset, photo, tmp_path):
+    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
+    net = timm.create_model(f"hf-hub:timm/{preset}.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+    files = [tmp_path / "large.jpg", tmp_path / "grey.png", photo]
+    Image.open(photo).resize((1900, 1203)).save(files[0])
+    Image.open(photo).resize((97, 150)).convert("L").save(files[1])
+    with torch.no_grad():
+        wanted = net(torch.stack([transform(Image.open(f).convert("RGB")) for f in files])).numpy()
+    run = imported(preset, f"timm/{preset}.a1_in1k", tmp_path / "run")
+    got = np.log(run.predict(files).probabilities)  # the logits, but for a constant
+    error = np.abs(got - wanted - (got - wanted).mean(1, keepdims=True)).max()
+    pixels = [transform.transforms[1](transform.transforms[0](Image.open(photo)))]
+    error = max(error, np.abs(run.logits(np.stack(pixels)) - wanted[2]).max())
+    print(f"{preset}: logits up to {np.abs(wanted).max():.1f} differ by {error:.1e}")
+    assert error < 1e-3

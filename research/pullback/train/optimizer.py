@@ -24,12 +24,12 @@ def trained_names(model: Model, freeze: tuple[str, ...]) -> list[str]:
     """The floating-point parameters that neither `freeze` nor the problem's own patterns match."""
     patterns, names = (*model.problem.frozen, *freeze), model.params.names
     for pattern in patterns:
-        if not any(_matches(name, [pattern]) for name in names):
+        if not any(matches(name, [pattern]) for name in names):
             raise InputError(
                 f"train.freeze: {pattern!r} matches no tensor; the names are like "
                 + ", ".join(names[:8])
             )
-    if not (trained := [n for n in model.differentiable() if not _matches(n, patterns)]):
+    if not (trained := [n for n in model.differentiable() if not matches(n, patterns)]):
         raise InputError("train.freeze leaves nothing to train")
     return trained
 
@@ -126,7 +126,7 @@ def build(
 
     def labels(params: Params) -> dict[str, str]:
         return {
-            name: "muon" if value.ndim > 1 and not _matches(name, muon_excluded) else "adamw"
+            name: "muon" if value.ndim > 1 and not matches(name, muon_excluded) else "adamw"
             for name, value in params.items()
         }
 
@@ -163,6 +163,6 @@ def _to_adam_size(update: jax.Array, _: object) -> jax.Array:
     return update * (_MUON_UPDATE_RMS * max(update.size // outputs, outputs) ** 0.5)
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a shell-style pattern matches the name or one of its dotted prefixes."""
     return any(fnmatchcase(name, p) or fnmatchcase(name, p + ".*") for p in patterns)

@@ -1,10 +1,11 @@
 """Everything beside the weights that turns pictures into class names. Checkpoints store it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from pydantic import ValidationError
 
@@ -12,12 +13,14 @@ from pullback.data.files import check_format
 from pullback.data.images.framing import Framing
 from pullback.errors import InputError
 from pullback.models.cnn import architecture, network
+from pullback.models.cnn.layer import Training
 from pullback.models.cnn.settings import CnnSettings
 from pullback.settings import Section
 from pullback.train.checkpoint import Checkpoint
 from pullback.train.problem import Loss, Params
+from pullback.train.tree import STATE
 
-FORMAT = 2  # 1 has no framing.range_16_bit
+FORMAT = 2  # 1 has no batch norm or residual blocks, and fewer keys in its framing
 
 
 class Classifier(Section):
@@ -50,18 +53,38 @@ class Classifier(Section):
         return architecture.build(self.model, self.framing.channels, len(self.classes))
 
     def logits(
-        self, params: Params, pixels_BHWC: jax.Array, keys: jax.Array | None, fast: bool
+        self, tensors: Params, pixels_BHWC: jax.Array, training: Training | None, fast: bool
     ) -> jax.Array:
-        """From pixels on a 0-255 scale, in the dtype of the parameters."""
-        dtype = params[f"{architecture.HEAD}.bias"].dtype
-        mean, std = (255 * np.array(values, dtype) for values in (self.mean, self.std))
-        return network.apply(self.net, params, (pixels_BHWC.astype(dtype) - mean) / std, keys, fast)
+        """From pixels on a 0-255 scale, in the dtype of the weights."""
+        dtype = tensors[f"{architecture.HEAD}.weight"].dtype
+        wide = jnp.promote_types(dtype, np.float32)
+        mean, std = (255 * np.array(values, wide) for values in (self.mean, self.std))
+        x_BHWC = ((pixels_BHWC.astype(wide) - mean) / std).astype(dtype)
+        return network.apply(self.net, tensors, x_BHWC, training, fast)
 
-    def loss(self, fast: bool) -> Loss:
-        def loss(params: Params, batch: Any, keys: jax.Array | None) -> Mapping[str, jax.Array]:
-            return network.metrics(self.logits(params, batch["image"], keys, fast), batch["label"])
+    def loss(
+        self,
+        fast: bool,
+        axis: str | None = None,
+        frozen: Collection[str] = (),
+        smoothing: float = 0.0,
+    ) -> Loss:
+        """For a stateful `Problem`. See `Training`. Evaluation has no label `smoothing`."""
+
+        def loss(
+            params: Params, state: Params, batch: Any, keys: jax.Array | None
+        ) -> tuple[Mapping[str, jax.Array], Params]:
+            training = None if keys is None else Training(keys, axis, frozen)
+            logits = self.logits(params | state, batch["image"], training, fast)
+            metrics = network.metrics(logits, batch["label"], smoothing if training else 0.0)
+            return metrics, state | (training.state if training else {})
 
         return loss
+
+
+def stored_tensors(saved: Checkpoint) -> Params:
+    """A checkpoint's parameters and state, under the network's names for them."""
+    return {name.removeprefix(STATE): value for name, value in saved.weights().items()}
 
 
 def spelled_out(model: CnnSettings) -> CnnSettings:

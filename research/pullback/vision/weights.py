@@ -1,5 +1,6 @@
 """`model.weights`: an earlier run, or PyTorch weights from Hugging Face or from disk."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,18 @@ from pullback.models.cnn import from_torch, network
 from pullback.models.cnn.architecture import HEAD
 from pullback.models.cnn.settings import CnnSettings
 from pullback.train import checkpoint
-from pullback.vision.classifier import Classifier, spelled_out
+from pullback.vision.classifier import Classifier, spelled_out, stored_tensors
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop_pct": 0.875}
+_IMAGENET = {
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+    "crop_pct": 0.875,
+    "crop_mode": "center",
+    "interpolation": "bilinear",
+}
+# Other architectures of timm, such as resnetblur50, have these tensors and other arithmetic.
+_ARCHITECTURES = re.compile(r"(tv_|ssl_|swsl_)?resnet\d+|vgg\d+(_bn)?|alexnet")
 
 
 @dataclass
@@ -47,12 +56,13 @@ class Start:
         else:
             notify(f"Keeping the head of {self.source}, although its classes had other names.")
         shapes = {name: value.shape for name, value in params.items()}
-        for name in {**net.shapes, **shapes}:
-            if shapes.get(name) != net.shapes.get(name):
+        wanted = net.shapes | {name: value.shape for name, value in network.init_state(net).items()}
+        for name in {**wanted, **shapes}:
+            if shapes.get(name) != wanted.get(name):
                 raise InputError(
                     f"model.weights does not fit the model: {name} is "
                     f"{shapes.get(name, 'missing')} in {self.source}, and "
-                    f"{net.shapes.get(name, 'missing')} in the config"
+                    f"{wanted.get(name, 'missing')} in the config"
                 )
         if net.stages[:-1] != self.classifier.net.stages[:-1]:
             notify(f"{self.source} had other activations, pooling or dropout than this model.")
@@ -66,7 +76,7 @@ def open_start(source: str, model: CnnSettings) -> Start:
         path = path.parent
     if checkpoint.saved_steps(path) or (path / "checkpoint.json").exists():
         saved = checkpoint.latest(path)
-        return Start(source, Classifier.stored_in(saved), saved.weights())
+        return Start(source, Classifier.stored_in(saved), stored_tensors(saved))
     path = hub.locate(source, [_WEIGHTS, _CONFIG])
     file = path / _WEIGHTS if path.is_dir() else path
     tensors = _read_tensors(file)
@@ -95,14 +105,26 @@ def _described(config: Path, model: CnnSettings, channels: int, classes: int) ->
     """The preprocessing that timm's config.json gives, and ImageNet's where it gives none."""
     document: dict[str, Any] = read_json(config) if config.exists() else {}
     given = {**_IMAGENET, **document.get("pretrained_cfg", {})}
+    if (name := document.get("architecture")) and not _ARCHITECTURES.fullmatch(str(name)):
+        raise InputError(f"{config}: {name} is not supported, only a plain ResNet, VGG or AlexNet")
+    if given["crop_mode"] != "center":
+        raise InputError(f"{config}: crop_mode {given['crop_mode']!r} is not supported")
     names = document.get("label_names") or ()
     try:
         return Classifier(
             model=spelled_out(model),
             classes=tuple(map(str, names if len(set(names)) == classes else range(classes))),
-            framing=Framing(side=model.side(), channels=channels, crop=given["crop_pct"]),
+            framing=Framing(
+                side=model.side(),
+                channels=channels,
+                crop=given["crop_pct"],
+                interpolation=given["interpolation"],
+                exact=True,
+            ),
             mean=given["mean"][:channels],
             std=given["std"][:channels],
         )
     except (ValidationError, TypeError):
-        raise InputError(f"{config}: its mean, std or crop_pct is not usable") from None
+        raise InputError(
+            f"{config}: its mean, std, crop_pct or interpolation is not usable"
+        ) from None

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pullback import InputError
+from pullback.data.images.augmentation import Augmentation
 from pullback.data.images.dataset import Images, read_splits
 from pullback.data.images.framing import Framing
 
@@ -86,7 +87,7 @@ def test_files_that_do_not_belong_together(tmp_path):
 
 def test_offset_reaches_every_place_and_cuts_nothing(tmp_path):
     part, rows = read_splits(write(tmp_path)).parts["train"], np.arange(6)
-    data = Images(part, Framing(side=32, channels=1, content=(28, 28)), offset=True)
+    data = Images(part, Framing(side=32, channels=1, content=(28, 28)), Augmentation(offset=True))
     centred = data.load(rows, None)["image"][..., 0]
     np.testing.assert_array_equal(centred, np.pad(PIXELS, ((0, 0), (2, 2), (2, 2))))
     corners = set()

@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 from pullback import InputError
 from pullback.data.images import image_file
+from pullback.data.images.augmentation import Augmentation
 from pullback.data.images.dataset import Images, read_splits
 from pullback.data.images.framing import Framing
 from pullback.runs.tasks.cnn.config import DataConfig
@@ -155,7 +156,7 @@ def test_the_digest_follows_content_and_class_but_not_place(tmp_path):
 
 def test_flips_are_seeded_and_off_in_evaluation(tmp_path):
     upright = STRETCH.file(save(tmp_path, *(f"a/{i}.png" for i in range(40))))
-    data = Images(read_splits(tmp_path).parts["train"], STRETCH, flip=True)
+    data = Images(read_splits(tmp_path).parts["train"], STRETCH, Augmentation(flip=True))
     assert (data.load(np.arange(40), None)["image"] == upright).all()
     images = data.load(np.arange(40), 1)["image"]
     flipped = (images == upright[:, ::-1]).all(axis=(1, 2, 3))
@@ -275,6 +276,7 @@ def test_keys_that_can_do_nothing_are_named(tmp_path, size, keys, idle):
     if size:
         save(tmp_path, "a/1.png", image=COLOUR.resize(size))
     part = read_splits(tmp_path if size else None).parts["train"]
-    framing = Framing(side=32, channels=1, **{k: keys[k] for k in keys.keys() & {"resize", "crop"}})
+    chosen = {key: keys[key] for key in keys.keys() & {"resize", "crop"}}
+    framing = Framing(side=32, channels=1, content=None if size else (28, 28), **chosen)
     notes = idle_keys(DataConfig(**keys), Images(part, framing))
     assert [note.split()[0] for note in notes] == [f"data.{key}" for key in idle]

@@ -1,4 +1,4 @@
-"""Labelled images as NumPy arrays, in memory or in an .npz file with Keras's names."""
+"""Labelled images as NumPy arrays, in memory or in an .npz file."""
 
 import hashlib
 import zipfile
@@ -10,9 +10,12 @@ import numpy as np
 
 from pullback.atomic import replacing
 from pullback.cache import cache_dir
+from pullback.data.images.splits import plain_splits
+from pullback.display.progress import notify
 from pullback.errors import InputError, cannot_write
 
 SPLITS = ("train", "validation", "test")
+_ROLES = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
 
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
 """Bytes (n, height, width, channels) and n labels, by split."""
@@ -52,17 +55,42 @@ def checked(data: Any) -> Pairs:
             )
         pairs[split] = pixels, labels.astype(str if labels.dtype.kind in "UO" else np.int64)
     if not pairs:
-        raise InputError("the data has no images. An .npz file needs x_train and y_train")
+        raise InputError("the data has no images")
     return pairs
 
 
 def read(path: Path) -> Pairs:
     try:
         with np.load(path) as file:
-            found = {s: (file[f"x_{s}"], file[f"y_{s}"]) for s in SPLITS if f"x_{s}" in file}
+            names = _names(path, list(file))
+            found = {split: (file[x], file[y]) for split, (x, y) in names.items()}
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from None
     return checked(found)
+
+
+def _names(path: Path, keys: list[str]) -> dict[str, tuple[str, str]]:
+    """Of each split's images and labels: x_train and y_train, train_images and train_labels, ..."""
+    found: dict[str, dict[str, str]] = {}
+    others = []
+    for key in keys:
+        words = key.lower().split("_")
+        roles = [_ROLES[word] for word in words if word in _ROLES]
+        splits = list(plain_splits(words).values())
+        if len(roles) != 1 or len(words) != 1 + len(splits) or splits[1:]:
+            others.append(key)
+        elif (first := found.setdefault([*splits, "train"][0], {}).setdefault(*roles, key)) != key:
+            raise InputError(f"{path} has both {first} and {key}. Keep one")
+    for split, pair in found.items():
+        for role in {"images", "labels"} - pair.keys():
+            raise InputError(f"{path} has {', '.join(pair.values())}, but no {split} {role}")
+    if not found:
+        raise InputError(f"{path} needs x_train and y_train, and has: {', '.join(keys[:12])}")
+    if others:
+        notify(f"Ignoring arrays of {path}: {', '.join(others[:12])}.")
+    return {split: (pair["images"], pair["labels"]) for split, pair in found.items()}
 
 
 def digest(pairs: Pairs) -> str:

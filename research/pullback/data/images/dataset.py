@@ -1,4 +1,4 @@
-"""Labelled images from arrays, IDX files or class folders, in splits, for the trainer."""
+"""Labelled images from arrays, IDX files, class folders or a table, in splits, for the trainer."""
 
 import math
 import re
@@ -11,7 +11,10 @@ import numpy as np
 
 from pullback.data.files import data_hash
 from pullback.data.images import arrays, idx, image_folder
+from pullback.data.images.augmentation import Augmentation, padded_crops, uniform
 from pullback.data.images.framing import CENTRE, Framing
+from pullback.data.images.path_table import is_table, list_table
+from pullback.data.images.table_keys import TableKeys
 from pullback.errors import InputError, nearest
 
 MNIST_SAMPLE = Path(__file__).parent / "mnist_sample"
@@ -19,6 +22,7 @@ MNIST_SAMPLE = Path(__file__).parent / "mnist_sample"
 _MEASURED_NUMBERS = 1 << 23  # the pixel statistics look at about this many
 _TRIED_FOR_ROOM = 64
 _ENDS = (0.0, 0.9999)  # of a shift
+_UNCHANGED, _USUAL_COLUMNS = Augmentation(), TableKeys()
 
 
 @dataclass(frozen=True)
@@ -89,32 +93,41 @@ class Splits:
 
 @dataclass(frozen=True)
 class Images:
-    """A data set for the trainer. Files are decoded in `load`, and nothing of them is kept.
-
-    In training, `offset` moves each picture within its free room and `flip` mirrors half of them.
-    """
+    """A data set for the trainer. Files are decoded in `load`, and nothing of them is kept."""
 
     source: Labelled
     framing: Framing
-    offset: bool = False
-    flip: bool = False
+    augmentation: Augmentation = _UNCHANGED
 
     def __len__(self) -> int:
         return len(self.source)
 
     def load(self, indices: np.ndarray, seed: int | None) -> dict[str, np.ndarray]:
         items = self.source.store[self.source.rows[indices]]
-        draws = _uniform(indices, seed) if seed is not None and (self.offset or self.flip) else None
-        shifts = draws[:, :2] if draws is not None and self.offset else None
+        changed = seed is not None and self.augmentation != _UNCHANGED
+        pixels = self._augmented(items, indices, seed or 0) if changed else self._framed(items)
+        return {"image": pixels, "label": self.source.labels[indices]}
+
+    def _framed(self, items: np.ndarray, shifts: np.ndarray | None = None) -> np.ndarray:
         if self.source.in_memory:
-            pixels = self.framing.arrays(items, shifts)
+            return self.framing.arrays(items, shifts)
+        places = [CENTRE] * len(items) if shifts is None else shifts.tolist()
+        return np.stack(list(map(self.framing.file, items, places)))
+
+    def _augmented(self, items: np.ndarray, indices: np.ndarray, seed: int) -> np.ndarray:
+        how, draws = self.augmentation, uniform(indices, seed)
+        if scale := how.crop_scale:
+            rngs = (np.random.default_rng([seed, index]) for index in indices)
+            crop = self.framing.resized_crop
+            pixels = np.stack([crop(x, scale, rng) for x, rng in zip(items, rngs, strict=True)])
         else:
-            places = [CENTRE] * len(items) if shifts is None else shifts.tolist()
-            pixels = np.stack(list(map(self.framing.file, items, places)))
-        if draws is not None and self.flip:
+            pixels = self._framed(items, draws[:, :2] if how.offset else None)
+        if how.crop_padding:
+            pixels = padded_crops(pixels, how.crop_padding, uniform(indices, seed, 1)[:, :2])
+        if how.flip:
             mirrored = draws[:, 2] < 0.5
             pixels[mirrored] = pixels[mirrored, :, ::-1]
-        return {"image": pixels, "label": self.source.labels[indices]}
+        return pixels
 
     def has_room(self) -> bool:
         """Whether `offset` can move any picture of an even sample."""
@@ -140,18 +153,28 @@ class Images:
         return means, tuple(float(f"{plane.std() / 255:.2g}") or 1.0 for plane in planes)
 
 
-def read_splits(path: Any, skip_bad: bool = False, names: Sequence[str] = ()) -> Splits:
-    """The images of a folder, an .npz file or arrays, or else the bundled MNIST sample.
+def read_splits(
+    path: Any, skip_bad: bool = False, names: Sequence[str] = (), table: TableKeys = _USUAL_COLUMNS
+) -> Splits:
+    """The images of a folder, a table, an .npz file or arrays, or else the bundled MNIST sample.
 
     `names` name the labels 0, 1, ... of IDX files and arrays.
     """
     path = MNIST_SAMPLE if path is None else path
-    if not isinstance(path, Path) or (path.suffix == ".npz" and path.is_file()):
+    if not isinstance(path, Path) or (path.suffix.lower() == ".npz" and path.is_file()):
         read = arrays.read(path) if isinstance(path, Path) else arrays.checked(path)
         places = {split: (f"x_{split}", f"y_{split}") for split in read}
         return _from_arrays(read, places, names, arrays.digest(read))
+    if is_table(path):
+        if names:
+            raise InputError(f"data.classes is for IDX labels; {path} names its classes")
+        return _from_files(path, list_table(path, table), skip_bad)
     if not path.is_dir():
-        cause = "is a file: name the folder that holds it" if path.exists() else "does not exist"
+        cause = (
+            "is a file, and no table: name the folder that holds it"
+            if path.exists()
+            else "does not exist"
+        )
         raise InputError(f"{path} {cause}")
     try:
         pairs = idx.find_pairs(path)
@@ -165,7 +188,7 @@ def read_splits(path: Any, skip_bad: bool = False, names: Sequence[str] = ()) ->
         raise InputError(
             f"data.classes is for IDX labels; the folders of {path} name their classes"
         )
-    return _from_folders(path, skip_bad)
+    return _from_files(path, image_folder.list_classes(path), skip_bad)
 
 
 def _from_arrays(
@@ -191,8 +214,7 @@ def _from_arrays(
     return Splits(parts, tuple(names or map(str, values)), shape[2], shape[:2], digest)
 
 
-def _from_folders(root: Path, skip_bad: bool) -> Splits:
-    listing = image_folder.list_classes(root)
+def _from_files(root: Path, listing: image_folder.Listing, skip_bad: bool) -> Splits:
     known = listing.get("train") or {name: [] for split in listing.values() for name in split}
     for split, classes in listing.items():
         for name in classes:
@@ -215,11 +237,3 @@ def _from_folders(root: Path, skip_bad: bool) -> Splits:
 def _natural(name: str) -> tuple[list[int | str], str]:
     """Puts class 2 before class 10."""
     return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", name))], name
-
-
-def _uniform(indices: np.ndarray, seed: int) -> np.ndarray:
-    """Three numbers in [0, 1) for each index, from it and the seed alone, by SplitMix64."""
-    z = (indices.astype(np.uint64) + np.uint64(seed << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (z ^ (z >> np.uint64(31))).view(np.uint16).reshape(-1, 4)[:, :3] / 2**16

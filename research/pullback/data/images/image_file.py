@@ -43,9 +43,11 @@ def check(path: str) -> tuple[int, bit_depth.Depth | None]:
         return channels, bit_depth.measured(high_bytes << 8, exact=False)
 
 
-def read(path: str, channels: int, side: int, used: bit_depth.Range | None = None) -> Image.Image:
+def read(
+    path: str, channels: int, side: int | None, used: bit_depth.Range | None = None
+) -> Image.Image:
     """The picture as a viewer shows it. A JPEG much larger than `side` is decoded at less."""
-    with _decoded(path, 2 * side) as (image, _):
+    with _decoded(path, side and 2 * side) as (image, _):
         return _upright(image, flattened(image, channels, used))
 
 
@@ -74,7 +76,7 @@ def _upright(opened: Image.Image, image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _decoded(path: str, least_side: int) -> Iterator[tuple[Image.Image, bool]]:
+def _decoded(path: str, least_side: int | None) -> Iterator[tuple[Image.Image, bool]]:
     """The image, and whether the file has 16 bits to a channel."""
     too_large = InputError(f"{path} is over the limit of {MOST_PIXELS:,} pixels")
     try:
@@ -83,7 +85,8 @@ def _decoded(path: str, least_side: int) -> Iterator[tuple[Image.Image, bool]]:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
-            image.draft(None, (least_side, least_side))
+            if least_side:
+                image.draft(None, (least_side, least_side))
             deep = image.format == "PNG" and any(";16" in str(tile[3]) for tile in image.tile)
             image.load()
             yield image, deep

@@ -6,27 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pullback.errors import InputError
-from pullback.models.cnn.layers import Dense, Init, Layer, Shape
+from pullback.models.cnn.layer import Init, Shape, Stage
+from pullback.models.cnn.layers import Dense
 from pullback.models.cnn.settings import CnnSettings
 
 Depth = Literal["all", "dense", "after_first_dense"]
 
 HEAD = "head"
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A layer in its place."""
-
-    name: str
-    layer: Layer
-    input: Shape
-    output: Shape
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        """Of the layer's parameters, by their names within it."""
-        return self.layer.parameter_shapes(self.input)
 
 
 @dataclass(frozen=True)
@@ -45,11 +31,16 @@ class Architecture:
         return self.stages[-1].output[0]
 
     @property
+    def all_stages(self) -> list[Stage]:
+        """With those inside blocks."""
+        return [inner for stage in self.stages for inner in stage.walk()]
+
+    @property
     def shapes(self) -> dict[str, Shape]:
         """Every parameter's shape by name, in the order of the layers."""
         return {
             f"{stage.name}.{name}": shape
-            for stage in self.stages
+            for stage in self.all_stages
             for name, shape in stage.shapes.items()
         }
 
@@ -60,26 +51,22 @@ class Architecture:
     @property
     def activations(self) -> int:
         """The numbers that the layers put out for one example."""
-        return sum(math.prod(stage.output) for stage in self.stages)
+        return sum(math.prod(stage.output) for stage in self.all_stages)
 
     @property
     def multiply_adds(self) -> int:
         """The cost of one example's forward pass, counted as direct convolution."""
-        return sum(stage.layer.multiply_adds(stage.input, stage.output) for stage in self.stages)
+        return sum(s.layer.multiply_adds(s.input, s.output) for s in self.all_stages)
 
     def frozen(self, depth: Depth) -> tuple[str, ...]:
         """The layers that fine-tuning at `depth` leaves alone."""
         if depth == "all":
             return ()
-        features, dense = (
-            [stage.name for stage in self.stages if stage.shapes and stage.layer.part == part]
-            for part in ("features", "classifier")
-        )
-        if depth == "dense":
-            return tuple(features)
-        if len(dense) < 2:
+        stages = [stage for stage in self.all_stages if stage.shapes]
+        dense = [at for at, stage in enumerate(stages) if stage.layer.part == "classifier"]
+        if depth == "after_first_dense" and len(dense) < 2:
             raise InputError(f'train.finetune is "{depth}", but the head is the only dense layer')
-        return (*features, dense[0])
+        return tuple(stage.name for stage in stages[: dense[0 if depth == "dense" else 1]])
 
 
 def build(settings: CnnSettings, channels: int, classes: int) -> Architecture:
@@ -93,7 +80,7 @@ def build(settings: CnnSettings, channels: int, classes: int) -> Architecture:
     stages = []
     for layer in settings.resolved_layers():
         counts[layer.kind] += 1
-        name = f"{layer.kind}{counts[layer.kind]}"
-        stages.append(Stage(name, layer, shape, shape := layer.output_shape(name, shape)))
+        stages.append(Stage.of(f"{layer.kind}{counts[layer.kind]}", layer, shape))
+        shape = stages[-1].output
     head = Stage(HEAD, Dense(units=classes, activation="none"), shape, (classes,))
     return Architecture((*stages, head), settings.init)

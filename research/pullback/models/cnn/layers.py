@@ -1,96 +1,30 @@
-"""The kinds of layer. Each has its config keys, shapes, initial weights and forward pass.
-
-To add one, subclass `Layer` and list it in `AnyLayer`. JAX is imported only by forward passes, so
-that a config is read without it.
-"""
+"""The kinds of layer. To add one, subclass `Layer` and list it in `settings.AnyLayer`."""
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pullback.errors import InputError
-from pullback.settings import Section
+from pullback.models.cnn.layer import Activation, Context, Features, Init, Layer, Shape
 
 if TYPE_CHECKING:
     from jax import Array
 
-Shape = tuple[int, ...]
-"""One example's: (height, width, channels) or (units,)."""
-
-Activation = Literal["relu", "leaky_relu", "tanh", "sigmoid", "none"]
-Init = Literal["he", "glorot"]
-
-
-class Features(NamedTuple):
-    """A batch between two layers: (B, H, W, C) or (B, units), or (C, H, W, B) if `batch_last`."""
-
-    values: "Array"
-    batch_last: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """With the batch first, whatever the layout."""
-        shape = self.values.shape
-        return (shape[3], *shape[1:3], shape[0]) if self.batch_last else shape
-
-    def laid_out(self, batch_last: bool) -> "Array":
-        return self.values if batch_last == self.batch_last else self.values.transpose(3, 1, 2, 0)
-
-
-class Context(NamedTuple):
-    """What a forward pass is told beside its inputs.
-
-    Attributes:
-        position: The layer's place in the network, which sets its random numbers apart.
-        keys: A random key per example in training, and None in evaluation.
-        fast: Whether to use the methods that are written for a CPU.
-    """
-
-    position: int
-    keys: "Array | None"
-    fast: bool
-
-
-class Layer(Section):
-    """The defaults are those of a layer that has no parameters and keeps its input's shape."""
-
-    # Fine-tuning freezes "features", and may train only the "classifier".
-    part: ClassVar[Literal["features", "classifier"]] = "features"
-
-    def resolved(self, width: float, activation: Activation) -> Self:
-        """With its size scaled by the model's `width`, and every default filled in."""
-        return self
-
-    def output_shape(self, name: str, shape: Shape) -> Shape:
-        """Raises an `InputError` that has `name` in it if the layer does not fit `shape`."""
-        return shape
-
-    def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
-        return {}
-
-    def multiply_adds(self, shape: Shape, output: Shape) -> int:
-        return 0
-
-    def init(self, shape: Shape, rng: np.random.Generator, scheme: Init) -> dict[str, np.ndarray]:
-        return {}
-
-    def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
-        """`params` has the keys of `parameter_shapes`."""
-        raise NotImplementedError
-
 
 class _Affine(Layer):
-    """A layer with a weight, whose output axis is last, and a bias."""
+    """A layer with a weight, whose output axis is last, and a bias unless `bias` is false."""
+
+    bias: bool | None = None
 
     def weight_shape(self, shape: Shape) -> Shape:
         raise NotImplementedError
 
     def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
         weight = self.weight_shape(shape)
-        return {"weight": weight, "bias": weight[-1:]}
+        return {"weight": weight} | ({} if self.bias is False else {"bias": weight[-1:]})
 
     def multiply_adds(self, shape: Shape, output: Shape) -> int:
         return math.prod(self.weight_shape(shape)) * math.prod(output[:-1])
@@ -105,11 +39,12 @@ class _Affine(Layer):
         fans = inputs + (outputs if scheme == "glorot" else 0)
         weight = rng.standard_normal(size, np.float32)
         weight *= math.sqrt(2 / (fans * math.prod(window)))
-        return {"weight": weight, "bias": np.zeros(outputs, np.float32)}
+        bias = {} if self.bias is False else {"bias": np.zeros(outputs, np.float32)}
+        return {"weight": weight} | bias
 
 
 class Conv(_Affine):
-    """A square convolution with a bias. Without an activation it takes the model's."""
+    """A square convolution. Without an activation it takes the model's."""
 
     kind: Literal["conv"] = "conv"
     channels: int = Field(ge=1, le=2**16)
@@ -132,37 +67,113 @@ class Conv(_Affine):
     def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
         from pullback.models.cnn import activations, convolution
 
-        w, bias, window = params["weight"], params["bias"], (self.stride, self.padding)
-        method = convolution.choose(x.shape, w.shape, *window) if context.fast else "plain"
+        w, window = params["weight"].astype(x.values.dtype), (self.stride, self.padding)
+        fast = context.fast and w.dtype.itemsize >= 4  # Winograd's method would amplify rounding
+        method = convolution.choose(x.shape, w.shape, *window) if fast else "plain"
         batch_last = method == "batch_last"
         y = convolution.METHODS[method](x.laid_out(batch_last), w, *window)
-        y += bias[:, None, None, None] if batch_last else bias
+        if "bias" in params:
+            bias = params["bias"].astype(y.dtype)
+            y += bias[:, None, None, None] if batch_last else bias
         return Features(activations.BY_NAME[self.activation](y), batch_last)
 
 
 class Pool(Layer):
-    """A square window without padding. Without a stride the windows do not overlap."""
+    """A square window. Without a stride the windows do not overlap.
+
+    Padding counts as zeros in an average, as in PyTorch, and is never a maximum.
+    """
 
     kind: Literal["avg_pool", "max_pool"]
     size: int = Field(2, ge=1, le=4096)
     stride: int | None = Field(None, ge=1, le=4096)
+    padding: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _windows_hold_pixels(self) -> Self:
+        if 2 * self.padding > self.size:
+            raise ValueError("padding may be at most half of size")
+        return self
 
     def resolved(self, width: float, activation: Activation) -> Self:
         return self.model_copy(update={"stride": self.stride or self.size})
 
     def output_shape(self, name: str, shape: Shape) -> Shape:
-        side = _window_positions(name, shape, self.size, self.stride or self.size, padding=0)
+        side = _window_positions(name, shape, self.size, self.stride or self.size, self.padding)
         return (side, side, shape[2])
 
     def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
         from pullback.models.cnn import pooling
 
         pool = pooling.pool if context.fast else pooling.plain_pool
-        return x._replace(values=pool(x.values, self.kind, self.size, self.stride or self.size))
+        window = self.size, self.stride or self.size, self.padding
+        return x._replace(values=pool(x.values, self.kind, *window))
+
+
+class GlobalPool(Layer):
+    """Each channel's mean over the whole image."""
+
+    kind: Literal["global_avg_pool"] = "global_avg_pool"
+
+    def output_shape(self, name: str, shape: Shape) -> Shape:
+        _window_positions(name, shape, 1, 1, 0)
+        return (1, 1, shape[2])
+
+    def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
+        return x._replace(values=x.values.mean((1, 2), keepdims=True))
+
+
+class BatchNorm(Layer):
+    """As PyTorch's: by the batch's statistics in training, and else by their moving averages.
+
+    Without an activation it takes the model's.
+    """
+
+    kind: Literal["batch_norm"] = "batch_norm"
+    momentum: float = Field(0.1, gt=0, le=1)
+    eps: float = Field(1e-5, gt=0)
+    init_scale: float = 1.0
+    activation: Activation | None = None
+
+    def resolved(self, width: float, activation: Activation) -> Self:
+        return self.model_copy(update={"activation": self.activation or activation})
+
+    def parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {"weight": shape[-1:], "bias": shape[-1:]}
+
+    def init(self, shape: Shape, rng: np.random.Generator, scheme: Init) -> dict[str, np.ndarray]:
+        zeros = np.zeros(shape[-1:], np.float32)
+        return {"weight": zeros + self.init_scale, "bias": zeros}
+
+    def init_state(self, shape: Shape) -> dict[str, np.ndarray]:
+        zeros = np.zeros(shape[-1:], np.float32)
+        return {"running_mean": zeros, "running_var": zeros + 1}
+
+    def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
+        from jax import lax
+
+        from pullback.models.cnn import activations, batch_norm
+
+        channel, training = 0 if x.batch_last else x.values.ndim - 1, context.training
+        mean, variance = params["running_mean"], params["running_var"]
+        if training and f"{context.name}.weight" not in training.frozen:
+            mean, variance = batch_norm.moments(x.values, channel, training.axis)
+            count = math.prod(x.shape[:-1]) * (lax.axis_size(training.axis) if training.axis else 1)
+            if count == 1:
+                raise InputError(
+                    f"{context.name} sees one value per channel. Raise train.batch_size"
+                )
+            found = {"running_mean": mean, "running_var": variance * (count / (count - 1))}
+            for name, value in found.items():
+                after = params[name] + self.momentum * (value - params[name])
+                training.state[f"{context.name}.{name}"] = after
+        factor = params["weight"] * lax.rsqrt(variance + self.eps)
+        y = batch_norm.normalise(x.values, channel, mean, factor, params["bias"])
+        return x._replace(values=activations.BY_NAME[self.activation](y))
 
 
 class Dense(_Affine):
-    """A fully connected layer with a bias. Without an activation it takes the model's.
+    """A fully connected layer. Without an activation it takes the model's.
 
     It flattens its input in C order.
     """
@@ -186,8 +197,11 @@ class Dense(_Affine):
     def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
         from pullback.models.cnn import activations, dense
 
-        x_BI, w_IO = x.laid_out(batch_last=False).reshape(x.shape[0], -1), params["weight"]
-        y_BO = (dense.product(x_BI, w_IO) if context.fast else x_BI @ w_IO) + params["bias"]
+        x_BI = x.laid_out(batch_last=False).reshape(x.shape[0], -1)
+        w_IO = params["weight"].astype(x_BI.dtype)
+        y_BO = dense.product(x_BI, w_IO) if context.fast else x_BI @ w_IO
+        if "bias" in params:
+            y_BO += params["bias"].astype(y_BO.dtype)
         return Features(activations.BY_NAME[self.activation](y_BO))
 
 
@@ -200,18 +214,15 @@ class Dropout(Layer):
     def apply(self, params: Mapping[str, Any], x: Features, context: Context) -> Features:
         import jax
 
-        if context.keys is None or not self.rate:
+        if context.training is None or not self.rate:
             return x
 
         def mask(key: "Array") -> "Array":
             key = jax.random.fold_in(key, context.position)
             return jax.random.uniform(key, x.shape[1:], np.float32) >= self.rate
 
-        kept = Features(jax.vmap(mask)(context.keys)).laid_out(x.batch_last)
+        kept = Features(jax.vmap(mask)(context.training.keys)).laid_out(x.batch_last)
         return x._replace(values=jax.numpy.where(kept, x.values / (1 - self.rate), 0))
-
-
-AnyLayer = Annotated[Conv | Pool | Dense | Dropout, Field(discriminator="kind")]
 
 
 def _window_positions(name: str, shape: Shape, size: int, stride: int, padding: int) -> int:

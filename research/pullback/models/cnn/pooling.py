@@ -16,19 +16,25 @@ from jax import Array, lax
 _MOST_UNROLLED = 4  # a larger window would unroll into too many slices
 
 
-def pool(x: Array, kind: str, size: int, stride: int) -> Array:
+def pool(x: Array, kind: str, size: int, stride: int, padding: int = 0) -> Array:
     """The mean or maximum of each window. Of equal maxima, the first gets the gradient."""
     if size > _MOST_UNROLLED:
-        return plain_pool(x, kind, size, stride)
+        return plain_pool(x, kind, size, stride, padding)
+    if padding:
+        x = jnp.pad(x, _margins(padding), constant_values=-np.inf if kind == "max_pool" else 0)
     return (_max_pool if kind == "max_pool" else _average_pool)(x, x.shape, size, stride)
 
 
-def plain_pool(x: Array, kind: str, size: int, stride: int) -> Array:
+def plain_pool(x: Array, kind: str, size: int, stride: int, padding: int = 0) -> Array:
     """`pool` by XLA's window reduction."""
-    window = (1, size, size, 1), (1, stride, stride, 1), "VALID"
+    window = (1, size, size, 1), (1, stride, stride, 1), _margins(padding)
     if kind == "max_pool":
         return lax.reduce_window(x, -np.inf, lax.max, *window)
     return lax.reduce_window(x, 0.0, lax.add, *window) / size**2
+
+
+def _margins(padding: int) -> tuple[tuple[int, int], ...]:
+    return (0, 0), (padding, padding), (padding, padding), (0, 0)
 
 
 def _taps(x: Array, size: int, stride: int) -> list[Array]:

@@ -1,11 +1,18 @@
 """The `[model]` table of a CNN config: a list of layers, or a preset that stands for one."""
 
-from typing import Any, Literal, Self
+import itertools
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pullback.models.cnn.layers import Activation, AnyLayer, Conv, Dense, Dropout, Init, Pool
+from pullback.models.cnn.layer import Activation, Init
+from pullback.models.cnn.layers import BatchNorm, Conv, Dense, Dropout, GlobalPool, Pool
+from pullback.models.cnn.residual import Residual
 from pullback.settings import Section
+
+AnyLayer = Annotated[
+    Conv | Pool | GlobalPool | Dense | Dropout | BatchNorm | Residual, Field(discriminator="kind")
+]
 
 _HALVE = Pool(kind="max_pool")
 _OVERLAPPING = Pool(kind="max_pool", size=3, stride=2)
@@ -13,6 +20,17 @@ _OVERLAPPING = Pool(kind="max_pool", size=3, stride=2)
 
 def _vgg_block(channels: int, depth: int) -> tuple[AnyLayer, ...]:
     return (*[Conv(channels=channels, padding=1)] * depth, _HALVE)
+
+
+def _resnet(depths: tuple[int, ...], channels: int, bottleneck: bool) -> dict[str, Any]:
+    stem = Conv(channels=64, size=7, stride=2, padding=3), BatchNorm()
+    blocks = (
+        Residual(channels=channels << at, stride=2 if at and not i else 1, bottleneck=bottleneck)
+        for at, depth in enumerate(depths)
+        for i in range(depth)
+    )
+    pool = Pool(kind="max_pool", size=3, stride=2, padding=1)
+    return {"input_size": 224, "layers": (*stem, pool, *blocks, GlobalPool())}
 
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -49,6 +67,9 @@ _PRESETS: dict[str, dict[str, Any]] = {
             *(Dense(units=4096), Dropout()) * 2,
         ),
     },
+    # He et al. (2016).
+    "resnet18": _resnet((2, 2, 2, 2), 64, bottleneck=False),
+    "resnet50": _resnet((3, 4, 6, 3), 256, bottleneck=True),
 }
 
 
@@ -58,7 +79,7 @@ class CnnSettings(Section):
     A key that is left out comes from the preset. `width` scales every channel and unit count.
     """
 
-    preset: Literal["lenet5", "dense", "alexnet", "vgg16"] | None = None
+    preset: Literal["lenet5", "dense", "alexnet", "vgg16", "resnet18", "resnet50"] | None = None
     layers: tuple[AnyLayer, ...] | None = Field(None, max_length=256)
     input_size: int | None = Field(None, ge=1, le=4096)
     width: float = Field(1.0, gt=0, le=64)
@@ -76,9 +97,17 @@ class CnnSettings(Section):
         return int(self._chosen("input_size", 32))
 
     def resolved_layers(self) -> tuple[AnyLayer, ...]:
-        """The layers with their widths scaled and every default filled in."""
-        activation = self._chosen("activation", "relu")
-        return tuple(layer.resolved(self.width, activation) for layer in self._chosen("layers", ()))
+        """The layers with their widths scaled and every default filled in.
+
+        A layer straight before batch norm leaves the activation and the bias to it.
+        """
+        activation, layers = self._chosen("activation", "relu"), list(self._chosen("layers", ()))
+        for at, (layer, following) in enumerate(itertools.pairwise(layers)):
+            linear = isinstance(layer, Conv | Dense) and layer.activation in (None, "none")
+            if linear and isinstance(following, BatchNorm):
+                bias = bool(layer.bias)
+                layers[at] = layer.model_copy(update={"activation": "none", "bias": bias})
+        return tuple(layer.resolved(self.width, activation) for layer in layers)
 
     def _chosen(self, key: str, default: Any) -> Any:
         given = getattr(self, key)

@@ -1,5 +1,7 @@
 """What `pullback bench` and `pullback profile` measure for an image classifier."""
 
+from functools import partial
+
 import numpy as np
 
 from pullback.measure.trial import Trial
@@ -10,7 +12,7 @@ from pullback.runs.tasks.cnn.training import starting_point
 from pullback.train import checkpoint
 from pullback.train.model import Model
 from pullback.train.step import Stepper
-from pullback.vision.classifier import Classifier
+from pullback.vision.classifier import Classifier, stored_tensors
 
 
 def classifier_trial(config: Config, folder: RunFolder | None) -> Trial:
@@ -18,7 +20,7 @@ def classifier_trial(config: Config, folder: RunFolder | None) -> Trial:
     mesh = setup.connect(config)
     if folder is not None:
         saved = checkpoint.latest(folder.path)
-        classifier, init = Classifier.stored_in(saved), saved.weights
+        classifier, init = Classifier.stored_in(saved), partial(stored_tensors, saved)
     else:
         classifier, init = starting_point(config, setup.read_data(config))  # type: ignore[assignment]
     net, fast = classifier.net, setup.uses_fast_path(config, mesh)
@@ -35,4 +37,4 @@ def classifier_trial(config: Config, folder: RunFolder | None) -> Trial:
         "path": "fast" if fast else "reference",
     }
     stepper = Stepper(Model(problem, config.seed), config.train, mesh)
-    return Trial("Image classifier", stepper, facts, classifier.loss(fast=False))
+    return Trial("Image classifier", stepper, facts, setup.loss(config, classifier, mesh, False))

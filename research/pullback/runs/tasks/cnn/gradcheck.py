@@ -1,6 +1,7 @@
 """The losses that `pullback gradcheck` compares and probes for an image classifier."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import numpy as np
 
 from pullback.measure.gradcheck.objective import Implementations
 from pullback.models.cnn import architecture, network
-from pullback.models.cnn.layers import Conv, Dense, Dropout, Pool
+from pullback.models.cnn.layer import Training
+from pullback.models.cnn.layers import BatchNorm, Conv, Dense, Dropout, GlobalPool, Pool
+from pullback.models.cnn.residual import Residual
 from pullback.models.cnn.settings import CnnSettings
 from pullback.models.kernels.tracing import Kernel, describe, first_alike, kernels_of
 from pullback.runs.tasks.cnn import setup
@@ -28,8 +31,11 @@ EVERY_KIND = CnnSettings(
         Conv(channels=32, size=3, padding=1, activation="sigmoid"),
         Pool(kind="avg_pool"),
         Conv(channels=32, size=2, activation="tanh"),
-        Conv(channels=3, size=2, activation="leaky_relu"),
-        Pool(kind="max_pool", size=3, stride=1),
+        Conv(channels=3, size=2),
+        BatchNorm(activation="leaky_relu"),
+        Pool(kind="max_pool", size=3, stride=1, padding=1),
+        Residual(channels=3, activation="tanh"),
+        GlobalPool(),
         Dense(units=8, activation="relu"),
         Dropout(rate=0.25),
     ),
@@ -47,11 +53,17 @@ def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
     channels = config.data.channels or splits.channels
     net = architecture.build(config.model, channels, len(splits.classes))
     fast, batch = setup.uses_fast_path(config, mesh), devices.rows_per_device(mesh, train)
-    return {"cnn": _paths(net, fast, batch, config.seed)}
+    frozen, smoothing = setup.frozen_parameters(config, net), config.train.label_smoothing
+    return {"cnn": _paths(net, fast, batch, config.seed, frozen, smoothing)}
 
 
 def _paths(
-    net: architecture.Architecture, fast: bool, batch: int, seed: int
+    net: architecture.Architecture,
+    fast: bool,
+    batch: int,
+    seed: int,
+    frozen: Collection[str] = (),
+    smoothing: float = 0.0,
 ) -> tuple[Implementations, Params]:
     """On the fewest images that take the kernels of `batch`."""
     # Noise, and biases off zero: blank backgrounds would put whole regions exactly on a kink.
@@ -64,8 +76,9 @@ def _paths(
     def loss(params: Params, x: Any, labels: Any, fast: bool) -> jax.Array:
         keys = jax.random.split(jax.random.key(seed), len(x))
         inputs = jax.numpy.asarray(x, params[f"{architecture.HEAD}.bias"].dtype)
-        logits = network.apply(net, params, inputs, keys, fast)
-        return network.metrics(logits, jax.numpy.asarray(labels))["loss"].mean()
+        state = {k: v.astype(inputs.dtype) for k, v in network.init_state(net).items()}
+        logits = network.apply(net, params | state, inputs, Training(keys, frozen=frozen), fast)
+        return network.metrics(logits, jax.numpy.asarray(labels), smoothing)["loss"].mean()
 
     def kernels_at(rows: int) -> list[Kernel]:
         x = jax.ShapeDtypeStruct((rows, *net.input), np.float32)

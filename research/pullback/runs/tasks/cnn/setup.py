@@ -7,13 +7,15 @@ from jax.sharding import Mesh
 
 from pullback.data.images.dataset import Images, Splits, read_splits
 from pullback.data.images.framing import Framing
+from pullback.data.images.path_table import is_table
+from pullback.data.images.table_keys import TableKeys
 from pullback.display.progress import notify
 from pullback.errors import InputError
-from pullback.models.cnn import architecture
+from pullback.models.cnn import architecture, network
 from pullback.models.cnn.settings import CnnSettings
 from pullback.runs.tasks.cnn.config import Config, DataConfig
-from pullback.train import devices
-from pullback.train.problem import Params, Problem
+from pullback.train import devices, optimizer
+from pullback.train.problem import Loss, Params, Problem
 from pullback.train.settings import TrainSettings
 from pullback.vision.classifier import Classifier, spelled_out
 
@@ -47,14 +49,34 @@ def uses_fast_path(config: Config, mesh: Mesh) -> bool:
     return config.model.fast and devices.backend(mesh).cpu_kernels
 
 
+def frozen_parameters(config: Config, net: architecture.Architecture) -> set[str]:
+    patterns = (*net.frozen(config.train.finetune), *config.train.freeze)
+    return {name for name in net.shapes if optimizer.matches(name, patterns)}
+
+
+def loss(config: Config, classifier: Classifier, mesh: Mesh, fast: bool) -> Loss:
+    axis, frozen = (
+        devices.AXIS if mesh.size > 1 else None,
+        frozen_parameters(config, classifier.net),
+    )
+    return classifier.loss(fast, axis, frozen, config.train.label_smoothing)
+
+
 def problem(
     config: Config, classifier: Classifier, mesh: Mesh, weights: Callable[[], Params], data: Any
 ) -> Problem:
-    """`data` has "image" and "label"."""
+    """`data` has "image" and "label". State that `weights` lacks starts afresh."""
+
+    def init(key: Any) -> tuple[Params, Params]:
+        tensors, fresh = weights(), network.init_state(classifier.net)
+        state = {name: tensors.pop(name, value) for name, value in fresh.items()}
+        return tensors, state
+
     return Problem(
-        lambda key: weights(),
-        classifier.loss(uses_fast_path(config, mesh)),
+        init,
+        loss(config, classifier, mesh, uses_fast_path(config, mesh)),
         data,
+        stateful=True,
         key_per_example=True,
         frozen=classifier.net.frozen(config.train.finetune),
         muon_excluded=(architecture.HEAD,),
@@ -64,7 +86,7 @@ def problem(
 
 def read_data(config: Config) -> Splits:
     data = config.data
-    splits = read_splits(data.path, data.skip_bad, data.classes)
+    splits = read_splits(data.path, data.skip_bad, data.classes, data)
     if "train" not in splits.parts:
         raise InputError(f"{data.path} has no training split, only: {', '.join(splits.parts)}")
     if len(splits.classes) < 2:
@@ -83,7 +105,7 @@ def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None
     chosen = data.model_dump(include={"channels", "resize", "crop"}, exclude_none=True)
     fixed = {
         "side": config.model.side(),
-        "content": splits.content,
+        "content": None if before and before.framing.exact else splits.content,
         "range_16_bit": splits.range_16_bit,
     }
     framing = Framing.model_validate(inherited | chosen | fixed)
@@ -108,12 +130,18 @@ def idle_keys(data: DataConfig, images: Images) -> list[str]:
     """A sentence for each key that is set and can do nothing to these training images."""
     causes = {}
     if images.source.in_memory:
-        given = [key for key in ("resize", "crop", "skip_bad") if getattr(data, key)]
+        keys = ("resize", "crop", "skip_bad") if images.framing.content else ("skip_bad",)
+        given = [key for key in keys if getattr(data, key)]
         causes = dict.fromkeys(given, "it is for image files, and these are arrays or IDX images")
     elif data.crop not in (None, 1) and images.framing.resize != "crop":
         causes["crop"] = f'data.resize is "{images.framing.resize}"'
-    if data.offset and not images.has_room():
+    if not (data.path and is_table(data.path)):
+        given = [key for key in TableKeys.model_fields if getattr(data, key)]
+        causes |= dict.fromkeys(given, "data.path is no table")
+    if data.offset and data.crop_scale:
+        causes["offset"] = "data.crop_scale already places each crop"
+    elif data.offset and not images.has_room():
         causes["offset"] = "the pictures fill the input"
-        if not images.source.in_memory:
+        if not images.framing.content:
             causes["offset"] += '. data.resize = "crop" with data.crop below 1 gives them room'
     return [f"data.{key} has no effect: {cause}." for key, cause in causes.items()]

@@ -22,7 +22,7 @@ from pullback.runs.tasks.network import TrainedNetwork
 from pullback.train.batches import Share, evaluation_order, load_ahead
 from pullback.train.datasets import Dataset
 from pullback.train.devices import default_backend
-from pullback.vision.classifier import Classifier
+from pullback.vision.classifier import Classifier, stored_tensors
 from pullback.vision.evaluation import Evaluation
 from pullback.vision.prediction import Prediction, open_inputs
 
@@ -65,7 +65,7 @@ class TrainedClassifier(TrainedNetwork):
         return Prediction(data, self._logits(data), self._classifier, top)
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Evaluation:
-        """Score the run's own images, or `data`: a folder, or `(images, labels)` as arrays.
+        """Score the run's own images, or `data`: a path, or `(images, labels)` as arrays.
 
         The split is `split`, or else the first there is of test, validation and train.
         """
@@ -116,10 +116,10 @@ class TrainedClassifier(TrainedNetwork):
 
     @cached_property
     def _forward(self) -> Callable[[np.ndarray], jax.Array]:
-        params = jax.device_put(self.weights())
+        params = jax.device_put(stored_tensors(self._saved))
         backend = default_backend()
         fast = self._config.model.fast and backend.cpu_kernels
-        forward = backend.jit_inference(partial(self._classifier.logits, keys=None, fast=fast))
+        forward = backend.jit_inference(partial(self._classifier.logits, training=None, fast=fast))
         return lambda pixels: forward(params, pixels)
 
     def _logits(self, data: Dataset) -> np.ndarray:
@@ -145,7 +145,7 @@ class TrainedClassifier(TrainedNetwork):
             changed = splits.digest != self._folder.manifest().get("data_hash")
             return splits, ["The data has changed since training."] if changed else []
         source = Path(path).expanduser() if isinstance(path, PathLike) else path
-        splits = read_splits(source, data.skip_bad)
+        splits = read_splits(source, data.skip_bad, table=data)
         if splits.content and data.classes:
             splits = read_splits(source, names=data.classes)
         if splits.digest == self._folder.manifest().get("data_hash"):  # the same data, moved

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from pullback.data.images.dataset import Images, Splits
 from pullback.display.progress import notify
@@ -17,7 +18,7 @@ from pullback.runs.tasks.network import train_network
 from pullback.train import checkpoint
 from pullback.train.model import Model
 from pullback.train.problem import Params
-from pullback.vision.classifier import Classifier
+from pullback.vision.classifier import Classifier, stored_tensors
 from pullback.vision.weights import open_start
 
 _MOST_DECODERS = 8
@@ -31,12 +32,12 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         # The trainer takes the weights from the checkpoint, so `model.weights` may be gone by now.
         saved = checkpoint.latest(folder.path)
         classifier = Classifier.stored_in(saved)
-        init: Callable[[], Params] = saved.weights
+        init: Callable[[], Params] = partial(stored_tensors, saved)
     else:
         classifier, init = starting_point(config, splits)
 
     parts = dict(splits.parts)
-    data = Images(parts.pop("train"), classifier.framing, config.data.offset, config.data.flip)
+    data = Images(parts.pop("train"), classifier.framing, config.data.augmentation())
     settings = config.train
     if classifier.classes != splits.classes:  # imported as it is: the data says nothing of it
         if settings.total_steps(1):
@@ -52,7 +53,7 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         notify(f"{counts} images in {len(splits.classes)} classes, from {source}.")
         for note in setup.idle_keys(config.data, data):
             notify(note)
-    quick = data.source.in_memory and classifier.framing.side <= 64
+    quick = data.source.in_memory and classifier.framing.side <= 64 and not config.data.crop_scale
     held_out = {name: Images(part, classifier.framing) for name, part in parts.items()}
     problem = replace(
         setup.problem(config, classifier, mesh, init, data),
