@@ -132,7 +132,7 @@ def test_sharded_bfloat16_weights_are_read(model, exported):
         ("hidden_act", "gelu"),
         ("attention_bias", True),
         ("sliding_window", 8),
-        ("head_dim", 6),
+        ("layer_types", ["sliding_attention"]),
         ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
         ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
     ],

@@ -139,7 +139,7 @@ def test_a_variant_trains_with_dropout_and_scores_and_generates_without(tmp_path
     ids = [*b"the <b>", *run.best.model.generate_ids("the <b>", tokens=4, temperature=0)]
     assert ids[7:] == run.model.logits(ids[:-1])[6:].argmax(1).tolist()
     done = cli("export", run.path, tmp_path / "llama", "--best")
-    assert done.exit_code == 2 and "no key for model.qk_norm" in done.stderr
+    assert done.exit_code == 2 and "no key for model.mlp" in done.stderr
 
 
 def test_divergence_exits_with_one_and_names_the_step(tmp_path, cli):

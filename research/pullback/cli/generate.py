@@ -13,6 +13,8 @@ from pullback.native.xla_cache import cached_xla_programs
 @click.command("generate")
 @click.argument("source", metavar="RUN")
 @click.option("--prompt", default="", help="The text to continue.")
+@click.option("--chat", is_flag=True, help="Answer the prompt, through the chat template.")
+@click.option("--system", metavar="TEXT", help="A system message. It implies --chat.")
 @click.option("--tokens", "-n", type=int, default=200, show_default=True, help="Most new tokens.")
 @click.option("--temperature", type=float, default=0.8, show_default=True, help="0 is greedy.")
 @click.option("--greedy", is_flag=True, help="Always take the likeliest token.")
@@ -28,17 +30,22 @@ def command(
 ) -> None:
     """Continue a prompt with a trained transformer.
 
-    RUN may also be a Llama-format folder or a model's name on Hugging Face.
+    RUN may also be a Llama or Qwen folder, or a model's name on Hugging Face.
     """
     from pullback.language.sources import language_model
 
     if greedy:
         options["temperature"] = 0.0
-    pieces = language_model(source, best=best).stream(prompt, **options)
+    chat, system = options.pop("chat"), options.pop("system")
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    if chat or turns:
+        turns.append({"role": "user", "content": prompt})
+    model = language_model(source, best=best)
+    pieces = model.stream_chat(turns, **options) if turns else model.stream(prompt, **options)
     if as_json:
         emit(Summary("Generated", {"prompt": prompt, "text": "".join(pieces), **options}), True)
         return
-    click.echo(printable(prompt), nl=False)
+    click.echo("" if turns else printable(prompt), nl=False)
     for piece in pieces if stream else ["".join(pieces)]:
         click.echo(printable(piece), nl=False)
     click.echo()

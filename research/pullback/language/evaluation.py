@@ -1,47 +1,91 @@
-"""Scoring a trained decoder on every token of a text."""
+"""Scoring a decoder on every token of a text, or on every reply of some conversations."""
 
 import math
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
+from pullback.data.text.conversations import ChatWindows, ConversationFile
 from pullback.data.text.corpus import Corpus
-from pullback.data.text.tokens import TokenFile, validation_start
-from pullback.display.progress import progress
+from pullback.data.text.tokens import TokenFile
+from pullback.display.progress import notify, progress
 from pullback.display.result import Summary
 from pullback.errors import InputError
-from pullback.language.model import LanguageModel
+from pullback.models.transformer.shape import Shape
+
+_LONGEST_USUAL_WINDOW = 1024
+
+_Batches = Iterator[tuple[np.ndarray, np.ndarray]]
+"""Ids, and which of the targets count. The last batch is padded, so that one shape is compiled."""
+
+
+class Scorer(Protocol):
+    """What is needed of a `LanguageModel`."""
+
+    @property
+    def shape(self) -> Shape: ...
+    def tokenized(self, corpus: Corpus) -> TokenFile | ConversationFile: ...
+    def token_losses(self, tokens_BT: np.ndarray, targets_BT: np.ndarray) -> np.ndarray: ...
+
+
+def evaluate_all(model: Scorer, corpus: Corpus, window: int | None) -> Summary:
+    """Without a `window`, in the model's context, up to 1,024 tokens."""
+    context = model.shape.block_size
+    if window is not None and not 1 <= window <= context:
+        raise InputError(f"the window must be from 1 to the model's context, {context:,}")
+    window = window or min(context, _LONGEST_USUAL_WINDOW)
+    return evaluate(model, corpus, "all", 0, (max(1, _LONGEST_USUAL_WINDOW // window), window))
 
 
 def evaluate(
-    model: LanguageModel, corpus: Corpus, part: str, validation: float, batch: tuple[int, int]
+    model: Scorer, corpus: Corpus, part: str, validation: float, batch: tuple[int, int]
 ) -> Summary:
     """Loss and perplexity on the `part` "train", "validation" or "all". `batch` is a shape."""
-    tokens = TokenFile(corpus, model.tokenizer)
-    cut = validation_start(len(tokens), validation)
-    spans = {"train": (0, cut), "validation": (cut, len(tokens)), "all": (0, len(tokens))}
-    start, end = spans[part]
-    if (count := end - start - 1) < 1:
-        raise InputError(f"{corpus.name} ({part}) has fewer than two tokens to score")
-    nats = _total_loss(model, tokens, start, end, *batch)
-    figures = {"text": corpus.name, "part": part, "tokens": count, "loss": nats / count}
+    for note in corpus.notes:
+        notify(note)
+    data, (rows, window) = model.tokenized(corpus), batch
+    chat = isinstance(data, ConversationFile)
+    cut = data.validation_start(validation)
+    start, end = {"train": (0, cut), "validation": (cut, len(data)), "all": (0, len(data))}[part]
+    figures: dict[str, Any] = {"text": corpus.name, "part": part, "window": window}
+    if isinstance(data, ConversationFile):
+        windows = data.windows(start, end, min(window, data.longest - 1))
+        count, total, rows = windows.targets, len(windows), min(rows, len(windows))
+        figures |= {"conversations": end - start, "longer_than_window": windows.cut}
+        batches = _replies(windows, rows)
+    else:
+        count = end - start - 1
+        total = -(-count // window)
+        rows = min(rows, total)
+        batches = _consecutive(data, start, end, rows, min(window, count))
+    if count < 1:
+        lacks = "no conversation" if chat else "fewer than two tokens"
+        raise InputError(f"{corpus.name} ({part}) has {lacks} to score")
+
+    nats = 0.0
+    with progress("evaluating", -(-total // rows)) as bar:
+        for done, (ids, counted) in enumerate(batches, 1):
+            losses = model.token_losses(ids[:, :-1], ids[:, 1:])
+            nats += float(losses[counted].sum(dtype=np.float64))
+            bar.update(done)
+    figures |= {"tokens": count, "loss": nats / count}
     with np.errstate(over="ignore"):
         figures["perplexity"] = float(np.exp(nats / count))
-    if part == "all":
-        figures["bits_per_byte"] = nats / count * len(tokens) / corpus.size / math.log(2)
+    if part == "all" and not chat:
+        figures["bits_per_byte"] = nats / count * len(data) / corpus.size / math.log(2)
     return Summary("Evaluation", figures)
 
 
-def _total_loss(
-    model: LanguageModel, tokens: TokenFile, start: int, end: int, rows: int, window: int
-) -> float:
-    """Over consecutive windows. The last batch is padded, so that one shape is compiled."""
+def _consecutive(tokens: TokenFile, start: int, end: int, rows: int, window: int) -> _Batches:
     offsets = np.arange(rows)[:, None] * window + np.arange(window + 1)
-    firsts, total = range(start, end - 1, rows * window), 0.0
-    with progress("evaluating", len(firsts)) as bar:
-        for done, first in enumerate(firsts, 1):
-            positions = first + offsets
-            ids = tokens.read(np.minimum(positions, end - 1))
-            losses = model.token_losses(ids[:, :-1], ids[:, 1:])
-            total += float(losses[positions[:, 1:] < end].sum(dtype=np.float64))
-            bar.update(done)
-    return total
+    for first in range(start, end - 1, rows * window):
+        positions = first + offsets
+        yield tokens.read(np.minimum(positions, end - 1)), positions[:, 1:] < end
+
+
+def _replies(windows: ChatWindows, rows: int) -> _Batches:
+    for first in range(0, len(windows), rows):
+        indices = first + np.arange(rows)
+        batch = windows.load(np.minimum(indices, len(windows) - 1), None)
+        yield batch["tokens"], (batch["weights"] > 0) & (indices < len(windows))[:, None]

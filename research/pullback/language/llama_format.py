@@ -1,10 +1,10 @@
-"""Hugging Face's Llama folder: its config and tensor names to and from the decoder's."""
+"""Hugging Face's Llama and Qwen folders: config and tensor names to and from the decoder's."""
 
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most published weights use)
 import numpy as np
@@ -14,7 +14,7 @@ from pullback.atomic import write_tensors
 from pullback.data.files import read_json
 from pullback.display.progress import notify
 from pullback.errors import InputError
-from pullback.models.transformer.shape import Shape, tensor_shapes
+from pullback.models.transformer.shape import RopeScaling, Shape, tensor_shapes
 from pullback.settings import validated
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -35,8 +35,9 @@ _OPTIONAL_KEYS = {  # with the defaults of transformers' LlamaConfig
     "norm_eps": ("rms_norm_eps", 1e-6),
     "tie_embeddings": ("tie_word_embeddings", False),
     "init_std": ("initializer_range", 0.02),
+    "head_dim": ("head_dim", None),
 }
-_LLAMA_BY_DEFAULT = ("qk_norm", "mlp", "head_dim", "qkv_bias", "rope_scaling")
+_OTHER_KEYS = ("qkv_bias", "qk_norm", "rope_scaling", "dropout")  # only training uses the last
 _ONLY_VALUES = {  # options that would change the arithmetic; each may also be absent or null
     "hidden_act": "silu",
     "attention_bias": False,
@@ -44,8 +45,26 @@ _ONLY_VALUES = {  # options that would change the arithmetic; each may also be a
     "attention_dropout": 0,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
-    "sliding_window": None,
     "quantization_config": None,
+}
+
+
+class _Family(NamedTuple):
+    """A `model_type`. `defaults` and `only_values` are its own, beside Llama's above."""
+
+    architecture: str
+    qkv_bias: bool
+    qk_norm: bool
+    defaults: dict[str, Any]
+    only_values: dict[str, Any]
+
+
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
+_NO_WINDOW = {"use_sliding_window": False}
+_FAMILIES = {
+    "llama": _Family("LlamaForCausalLM", False, False, {}, {"sliding_window": None}),
+    "qwen2": _Family("Qwen2ForCausalLM", True, False, _QWEN, _NO_WINDOW),
+    "qwen3": _Family("Qwen3ForCausalLM", False, True, _QWEN | {"head_dim": 128}, _NO_WINDOW),
 }
 _TENSORS = {
     "embedding": "model.embed_tokens",
@@ -55,6 +74,11 @@ _TENSORS = {
     "attention.query": "self_attn.q_proj",
     "attention.key": "self_attn.k_proj",
     "attention.value": "self_attn.v_proj",
+    "attention.query_bias": "self_attn.q_proj",
+    "attention.key_bias": "self_attn.k_proj",
+    "attention.value_bias": "self_attn.v_proj",
+    "attention.query_norm": "self_attn.q_norm",
+    "attention.key_norm": "self_attn.k_norm",
     "attention.out": "self_attn.o_proj",
     "ffn.norm": "post_attention_layernorm",
     "ffn.gate": "mlp.gate_proj",
@@ -66,31 +90,40 @@ _TENSORS = {
 def read_shape(config: Mapping[str, Any], path: Path) -> Shape:
     """The architecture in a config.json. An option that the decoder lacks is refused by name."""
 
-    def refuse(key: str, supported: object) -> InputError:
-        given = json.dumps(config.get(key))
-        return InputError(f"{path}: {key} = {given} is not supported, only {json.dumps(supported)}")
+    def refuse(key: str, *supported: object) -> InputError:
+        given, others = json.dumps(config.get(key)), " or ".join(map(json.dumps, supported))
+        return InputError(f"{path}: {key} = {given} is not supported, only {others}")
 
-    if config.get("model_type") != "llama":
-        raise refuse("model_type", "llama")
-    for key, supported in _ONLY_VALUES.items():
+    if not (family := _FAMILIES.get(str(config.get("model_type")))):
+        raise refuse("model_type", *_FAMILIES)
+    for key, supported in (_ONLY_VALUES | family.only_values).items():
         if config.get(key) not in (None, supported):
             raise refuse(key, supported)
+    if any(kind != "full_attention" for kind in config.get("layer_types") or ()):
+        raise refuse("layer_types", "full_attention")
     if missing := [key for key in _REQUIRED_KEYS.values() if key not in config]:
         raise InputError(f"{path} lacks {', '.join(missing)}")
     values = {ours: config[theirs] for ours, theirs in _REQUIRED_KEYS.items()}
-    values |= {ours: config.get(*theirs) for ours, theirs in _OPTIONAL_KEYS.items()}
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-    for key in ("rope_scaling", "rope_parameters"):  # transformers 4 and 5
-        rope = config.get(key) or {}
-        if not isinstance(rope, dict) or any(
-            name != "rope_theta" and value != plain.get(name) for name, value in rope.items()
-        ):
-            raise refuse(key, {"rope_type": "default"})
-        values["rope_base"] = rope.get("rope_theta", values["rope_base"])
+    given = family.defaults | dict(config)
+    values |= {ours: given.get(*theirs) for ours, theirs in _OPTIONAL_KEYS.items()}
+    values |= {"qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
+
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # transformers 4, 5
+    rope = config.get(key) or {}
+    kind = isinstance(rope, dict) and rope.get("rope_type", rope.get("type", "default"))
+    wanted = list(RopeScaling.model_fields) if kind == "llama3" else []
+    if (
+        kind not in ("default", "llama3")
+        or rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor"} != {*wanted}
+        or rope.get("partial_rotary_factor", 1) != 1
+    ):
+        llama3 = dict.fromkeys(RopeScaling.model_fields, "...")
+        raise refuse(key, {"rope_type": "default"}, {"rope_type": "llama3"} | llama3)
+    values["rope_base"] = rope.get("rope_theta", values["rope_base"])
+    values["rope_scaling"] = {name: rope[name] for name in wanted} or None
     shape = validated(Shape, values, str(path))
-    if config.get("head_dim") not in (None, shape.head_size):
-        raise refuse("head_dim", shape.head_size)
-    return shape
+    plain = shape.head_size * shape.n_head == shape.n_embd
+    return shape.model_copy(update={"head_dim": None}) if plain else shape
 
 
 def as_stored(folder: Path, shape: Shape) -> Shape:
@@ -126,12 +159,15 @@ def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
 def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[str, Any]) -> None:
     """Write config.json and the weights. `ids` are the special tokens, such as `eos_token_id`."""
     _check_expressible(shape, params)
+    model_type, scaling = _model_type(shape), shape.rope_scaling
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": [_FAMILIES[model_type].architecture],
+        "model_type": model_type,
         **{theirs: getattr(shape, ours) for ours, theirs in _REQUIRED_KEYS.items()},
         **{theirs: getattr(shape, ours) for ours, (theirs, _) in _OPTIONAL_KEYS.items()},
         "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "rope_scaling": scaling and {"rope_type": "llama3", **scaling.model_dump()},
         "hidden_act": "silu",
         "torch_dtype": "float32",
         **ids,
@@ -144,14 +180,21 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 
+def _model_type(shape: Shape) -> str:
+    for name, family in _FAMILIES.items():
+        if (family.qkv_bias, family.qk_norm) == (shape.qkv_bias, shape.qk_norm):
+            return name
+    raise InputError("cannot export: no format has both model.qkv_bias and model.qk_norm")
+
+
 def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:
     """Refuse a variant of the decoder that would load elsewhere as a plain Llama."""
     for key, field in type(shape).model_fields.items():
-        if key not in {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, "dropout"}:  # which only training uses
+        if key not in {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, *_OTHER_KEYS}:
             setting = f"model.{key} = {getattr(shape, key)!r}"
             if getattr(shape, key) != field.get_default(call_default_factory=True):
                 raise InputError(f"cannot export: Llama's format has no key for {setting}")
-            if key not in _LLAMA_BY_DEFAULT:
+            if key != "mlp":  # whose default is Llama's
                 notify(f"The export leaves out {setting}: Llama's format has no key for it.")
     for name in params:
         if re.sub(r"^layers\.\d+\.", "", name) not in _TENSORS:
@@ -187,7 +230,8 @@ def _tensors(
 def _their_name(name: str) -> str:
     if name.startswith("layers."):
         _, index, part = name.split(".", 2)
-        return f"model.layers.{index}.{_TENSORS[part]}.weight"
+        kind = "bias" if part.endswith("bias") else "weight"
+        return f"model.layers.{index}.{_TENSORS[part]}.{kind}"
     return f"{_TENSORS[name]}.weight"
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,15 @@ import jax
 import numpy as np
 
 from pullback.atomic import replacing
+from pullback.data.text.chat import CHATML, TEMPLATE_FILE, ChatTemplate, Conversation, Message
+from pullback.data.text.conversations import ConversationFile
+from pullback.data.text.corpus import Corpus, read_corpus
+from pullback.data.text.records import checked_messages
 from pullback.data.text.tokenizer import Tokenizer
+from pullback.data.text.tokens import TokenFile
+from pullback.display.result import Summary
 from pullback.errors import InputError, cannot_write
-from pullback.language import generation, llama_format
+from pullback.language import evaluation, generation, llama_format
 from pullback.language.sampling import Sampling
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
@@ -92,6 +98,18 @@ class LanguageModel:
         )
         return itertools.takewhile(lambda token: token not in ends, tokens)
 
+    def chat(self, messages: str | Sequence[Message], **options: Any) -> str:
+        """The assistant's reply to a user's text, or to turns that have a role and a content."""
+        return "".join(self.stream_chat(messages, **options))
+
+    def stream_chat(self, messages: str | Sequence[Message], **options: Any) -> Iterator[str]:
+        """`chat` in pieces."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        template = self._template()
+        prompt = template.render(Conversation(checked_messages(turns, "chat")), prompt=True)
+        ids = self.tokenizer.encode(prompt, special=False)  # the template writes its own
+        return self.tokenizer.stream(self.generate_ids(ids, **options), after=ids)
+
     def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
         """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""
         ids = self._prompt_ids(prompt)
@@ -104,6 +122,23 @@ class LanguageModel:
         """The cross-entropy of each target, in nats."""
         compiled = _compiled(_PATHS[self.fast].token_losses)
         return np.asarray(compiled(self.params, tokens_BT, targets_BT, shape=self.shape))
+
+    def evaluate(self, data: str | os.PathLike[str], window: int | None = None) -> Summary:
+        """The loss over all of a text, or over the replies of a file of conversations."""
+        return evaluation.evaluate_all(self, read_corpus(Path(data).expanduser()), window)
+
+    def tokenized(self, corpus: Corpus) -> TokenFile | ConversationFile:
+        if corpus.kind == "conversations":
+            return ConversationFile(corpus, self.tokenizer, self._template())
+        ends = np.ravel(self.special_ids.get("eos_token_id", [])).tolist()
+        known = (end for end in ends if 0 <= end < self.tokenizer.size)
+        return TokenFile(corpus, self.tokenizer, next(known, None))
+
+    def with_chat_template(self) -> "LanguageModel":
+        """This model, with ChatML as its template if it has none."""
+        if ChatTemplate.among(self.companions):
+            return self
+        return replace(self, companions={**self.companions, TEMPLATE_FILE: CHATML.encode()})
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write a Llama-format Hugging Face folder, which must be new or empty."""
@@ -134,6 +169,14 @@ class LanguageModel:
             "special_ids": dict(self.special_ids),
             "fast": self.fast,
         }
+
+    def _template(self) -> ChatTemplate:
+        if template := ChatTemplate.among(self.companions):
+            return template
+        raise InputError(
+            "the model has no chat template. Use an instruction-tuned one, or first train this "
+            "one on conversations"
+        )
 
     def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(int, prompt))

@@ -5,6 +5,7 @@ import os
 
 from pullback.data import hub
 from pullback.data.files import read_json
+from pullback.data.text.chat import TEMPLATE_FILE, TOKENIZER_FILES
 from pullback.data.text.tokenizer import Tokenizer
 from pullback.errors import InputError
 from pullback.language import llama_format
@@ -13,12 +14,7 @@ from pullback.models.transformer.shape import Shape
 from pullback.train import checkpoint
 
 _GENERATION = "generation_config.json"
-_COMPANIONS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    _GENERATION,
-)
+_COMPANIONS = (*TOKENIZER_FILES, TEMPLATE_FILE, _GENERATION)
 
 
 def language_model(source: str | os.PathLike[str], *, best: bool = False) -> LanguageModel:

@@ -1,19 +1,24 @@
-"""A file or folder of text, read in pieces whatever its encoding and line ends."""
+"""A file or folder of text or JSON Lines, read in pieces whatever its encoding and line ends."""
 
 import codecs
 import hashlib
 import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pullback.data.decoding import Decoded, NotText, decode, read_blocks
+from pullback.data.text import records
+from pullback.data.text.records import Record
 from pullback.errors import InputError
 
 _BLOCK = 1 << 16
+_AS_RECORDS = "For texts or conversations, put one on each line of a file named *.jsonl."
 # Where a cut changes no tokenizer's words: before a lone space, or else after a lone line end.
 _CUTS = (re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S\n(?=\S)"))
 
@@ -27,6 +32,8 @@ class Corpus:
         size: Its length in that form, in bytes.
         skipped: Files of a folder that are not text.
         notes: What to tell the user of those, and of encodings that were guessed.
+        kind: What `records` gives. Their `blocks` are the words alone, without any JSON.
+        count: Of the records.
     """
 
     name: str
@@ -35,6 +42,9 @@ class Corpus:
     blocks: Callable[[], Iterable[str]]
     skipped: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
+    kind: Literal["text", "documents", "conversations"] = "text"
+    records: Callable[[], Iterable[Record]] = tuple
+    count: int = 0
 
     def pieces(self) -> Iterator[str]:
         """The text in pieces of about 64 KB that end between words where there are words."""
@@ -62,7 +72,11 @@ def read_corpus(path: Path | None) -> Corpus:
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"{path} is not a regular file: a corpus is read more than once")
-        _, codec, guesses = _sampled(path)
+        start, codec, guesses = _sampled(path)
+        if records.is_json_lines(path):
+            return _of_records(str(path), {path: codec}, (), guesses)
+        if re.match(r'\s*(\[\s*)?\{\s*"', start):
+            guesses.append(f"{path} looks like JSON, and is read as plain text. {_AS_RECORDS}")
         return _measured(str(path), lambda: _decoded(path, codec), notes=guesses)
 
     encodings, skipped, notes = {}, [], []
@@ -78,7 +92,68 @@ def read_corpus(path: Path | None) -> Corpus:
         notes[1:] = [f"The encodings of {len(notes) - 1:,} more file(s) were guessed too."]
     if skipped:
         notes.append(f"Skipped {len(skipped):,} file(s) of no text, such as {skipped[0]}")
+    lines = {file: codec for file, codec in encodings.items() if records.is_json_lines(file)}
+    others = [file for file in encodings if file not in lines]
+    if lines and sum(map(os.path.getsize, lines)) >= sum(map(os.path.getsize, others)):
+        if others:
+            notes.append(f"Skipped {len(others):,} file(s) beside the JSON Lines, as {others[0]}")
+        return _of_records(str(path), lines, [*skipped, *others], notes)
+    if lines:
+        notes.append(f"Most of {path} is plain text, so {next(iter(lines))} is read as that too.")
     return _measured(str(path), lambda: _joined(encodings), skipped, notes)
+
+
+def _of_records(
+    name: str, encodings: dict[Path, str], skipped: Iterable[Path], notes: list[str]
+) -> Corpus:
+    """Every line is checked now. The digest is of what is learnt, however the JSON is spelled."""
+
+    def placed() -> Iterator[tuple[str, Record]]:
+        for path, encoding in encodings.items():
+            yield from records.parse(path, _decoded(path, encoding))
+
+    digest, size, count, idle = hashlib.sha256(), 0, 0, []
+    kinds: dict[bool, str] = {}  # where the first text is, and the first conversation
+    for where, record in placed():
+        kinds.setdefault(isinstance(record, str), where)
+        if len(kinds) > 1:
+            raise InputError(
+                f"{kinds[True]} is a text, but {kinds[False]} is a conversation. Give one kind"
+            )
+        if not _teaches(record):
+            idle.append(where)
+            continue
+        content = record if isinstance(record, str) else [record.messages, record.tools]
+        digest.update(json.dumps(content, sort_keys=True).encode())
+        size, count = size + len(_words(record).encode()), count + 1
+    lacking = "text" if True in kinds else "reply of the assistant"
+    if not count:
+        raise InputError(f"{name} has no {lacking}" if kinds else f"{name} is empty")
+    if idle:
+        notes.append(f"Skipped {len(idle):,} record(s) with no {lacking}, such as {idle[0]}")
+
+    def kept() -> Iterator[Record]:
+        return (record for _, record in placed() if _teaches(record))
+
+    return Corpus(
+        name,
+        digest.hexdigest(),
+        size,
+        lambda: (_words(record) + "\n" for record in kept()),
+        tuple(skipped),
+        tuple(notes),
+        "documents" if True in kinds else "conversations",
+        kept,
+        count,
+    )
+
+
+def _teaches(record: Record) -> bool:
+    return bool(record if isinstance(record, str) else record.replies())
+
+
+def _words(record: Record) -> str:
+    return record if isinstance(record, str) else "\n".join(m["content"] for m in record.messages)
 
 
 def _measured(

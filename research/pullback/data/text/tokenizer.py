@@ -29,13 +29,24 @@ class Tokenizer:
         self.definition = definition
         self.size: int = max(self._inner.get_vocab().values(), default=-1) + 1
 
-    def encode(self, text: str) -> list[int]:
-        """A prompt's ids, with the start token if this tokenizer adds one."""
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """A prompt's ids. `special` adds the start token, if this tokenizer has one."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"character {error.start + 1} of the text is not Unicode") from None
-        return list(self._inner.encode(text).ids)
+        return list(self._inner.encode(text, add_special_tokens=special).ids)
+
+    def encode_documents(self, texts: list[str]) -> list[list[int]]:
+        """`encode` of each, in parallel."""
+        return [one.ids for one in self._inner.encode_batch_fast(texts)]
+
+    def encode_with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, with no start token, and the character at which each token ends."""
+        return [
+            (np.array(one.ids, np.uint32), np.array([end for _, end in one.offsets]))
+            for one in self._inner.encode_batch(texts, add_special_tokens=False)
+        ]
 
     def recut(self, pieces: Iterable[str]) -> Iterator[str]:
         """The same text, with each cut that would split a token moved on to that token's end."""

@@ -1,11 +1,12 @@
 """A corpus as a memory-mapped file of token ids, and its windows as a data set."""
 
+import functools
 import hashlib
 import io
 import itertools
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,19 +19,27 @@ from pullback.data.text.tokenizer import Tokenizer
 from pullback.display.progress import notify_once, progress
 from pullback.errors import InputError
 
-_PIECES_AT_ONCE = 16
+_PIECES_AT_ONCE, _DOCUMENTS_AT_ONCE = 16, 256
 _READ_BYTES = 1 << 20
 _RESIDENT_BYTES = 64 << 20  # a larger file's pages are handed back after each batch
 
 
-class TokenFile:
-    """The ids of a corpus, kept in the cache under a hash of its text and tokenizer."""
+class CachedIds:
+    """What `encode` makes of a corpus, kept in the cache under a hash of its text and `recipe`."""
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
-        dtype = np.min_scalar_type(tokenizer.size - 1)
-        key = hashlib.sha256((corpus.digest + tokenizer.definition).encode()).hexdigest()[:32]
+    def __init__(
+        self,
+        corpus: Corpus,
+        recipe: str,
+        dtype: np.dtype,
+        encode: Callable[[], Iterable[np.ndarray]],
+    ) -> None:
+        def pieces() -> Iterator[bytes]:
+            return (ids.astype(dtype).tobytes() for ids in encode())
+
+        key = hashlib.sha256((corpus.digest + recipe).encode()).hexdigest()[:32]
         path = cache_dir("tokens") / f"{key}.{dtype.name}.crc32"
-        self._map = _mapped(path) or _rebuilt(path, corpus, tokenizer, dtype)
+        self._map = _mapped(path) or _rebuilt(path, pieces)
         self._ids = np.frombuffer(memoryview(self._map)[:-CHECKSUM_BYTES], dtype)
         if not len(self._ids):
             raise InputError(f"{corpus.name} is empty")
@@ -44,6 +53,21 @@ class TokenFile:
         if mapped and len(self._map) > _RESIDENT_BYTES:
             self._map.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
         return ids
+
+
+class TokenFile(CachedIds):
+    """A text's ids, or those of documents, each followed by `end` or else by a blank line."""
+
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, end: int | None = None) -> None:
+        recipe, encode = tokenizer.definition, functools.partial(_text_ids, corpus, tokenizer)
+        if corpus.kind == "documents":
+            ending = tokenizer.encode("\n\n", special=False) if end is None else [end]
+            recipe += str(ending)
+            encode = functools.partial(_document_ids, corpus, tokenizer, ending)
+        super().__init__(corpus, recipe, np.min_scalar_type(tokenizer.size - 1), encode)
+
+    def validation_start(self, validation: float) -> int:
+        return int(len(self) * (1 - validation))
 
 
 class Windows:
@@ -71,10 +95,6 @@ class Windows:
         return {"tokens": self._tokens.read(starts[:, None] + np.arange(self._length + 1))}
 
 
-def validation_start(total: int, validation: float) -> int:
-    return int(total * (1 - validation))
-
-
 def split_windows(
     tokens: TokenFile, name: str, length: int, validation: float, most_validation_tokens: int
 ) -> tuple[Windows, Windows | None]:
@@ -83,7 +103,7 @@ def split_windows(
     A last part too short for a whole window is scored as one shorter window.
     """
     total = len(tokens)
-    cut = validation_start(total, validation)
+    cut = tokens.validation_start(validation)
     if cut <= length:
         raise InputError(
             f"{name} is shorter than one window: it has {total:,} tokens, {cut:,} of them for "
@@ -110,31 +130,40 @@ def _mapped(path: Path) -> mmap.mmap | None:
     return None
 
 
-def _rebuilt(
-    path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype
-) -> mmap.mmap | memoryview:
+def _rebuilt(path: Path, pieces: Callable[[], Iterable[bytes]]) -> mmap.mmap | memoryview:
     """Tokenize into the cache, or into memory if the cache cannot take the file."""
     try:
         with replacing(path) as partial, open(partial, "wb") as file:
-            file.write(checksum(_written(file, corpus, tokenizer, dtype)))
+            file.write(checksum(_written(file, pieces())))
     except OSError as error:
         notify_once(unwritable(path.parent, error))
     if mapped := _mapped(path):
         return mapped
     memory = io.BytesIO()
-    memory.write(checksum(_written(memory, corpus, tokenizer, dtype)))
+    memory.write(checksum(_written(memory, pieces())))
     return memory.getbuffer()
 
 
-def _written(
-    file: BinaryIO, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype
-) -> Iterator[bytes]:
-    """The corpus's ids, piece by piece, each after it has been written to `file`."""
+def _written(file: BinaryIO, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        file.write(piece)
+        yield piece
+
+
+def _text_ids(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     pieces, before, done = tokenizer.recut(corpus.pieces()), "", 0
     with progress("tokenizing, MB", corpus.size // 10**6) as bar:
         while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-            file.write(ids := tokenizer.encode_pieces(batch, before).astype(dtype).tobytes())
-            yield ids
+            yield tokenizer.encode_pieces(batch, before)
             before = batch[-1]
             done += sum(len(piece.encode()) for piece in batch)
             bar.update(done // 10**6)
+
+
+def _document_ids(corpus: Corpus, tokenizer: Tokenizer, end: list[int]) -> Iterator[np.ndarray]:
+    texts, done = map(str, corpus.records()), 0
+    with progress("tokenizing", corpus.count) as bar:
+        while batch := list(itertools.islice(texts, _DOCUMENTS_AT_ONCE)):
+            for ids in tokenizer.encode_documents(batch):
+                yield np.array(ids if ids[-1:] == end else ids + end)
+            bar.update(done := done + len(batch))

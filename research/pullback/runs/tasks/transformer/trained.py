@@ -37,6 +37,10 @@ class TrainedTransformer(TrainedNetwork):
         """See `LanguageModel.stream`."""
         return self.model.stream(prompt, **options)
 
+    def chat(self, messages: Any, **options: Any) -> str:
+        """See `LanguageModel.chat`."""
+        return self.model.chat(messages, **options)
+
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """See `LanguageModel.export`."""
         return self.model.export(folder)
@@ -58,9 +62,14 @@ class TrainedTransformer(TrainedNetwork):
         batch = config.train.batch_size, config.model.block_size
         return evaluate(self.model, corpus, part, config.data.validation, batch)
 
-    def write_sample(self, sample: SampleConfig) -> None:
+    def write_sample(self, sample: SampleConfig, chat: bool) -> None:
+        """With `chat`, the reply to the prompt."""
         if sample.tokens:
-            text = self.generate(**sample.model_dump())
+            options = sample.model_dump()
+            if chat:
+                text = "\n" * bool(sample.prompt) + self.chat(options.pop("prompt"), **options)
+            else:
+                text = self.generate(**options)
             (self._folder / _SAMPLE).write_bytes((sample.prompt + text).encode())
 
     def to_dict(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
 from pullback.runs.tasks.transformer.trained import TrainedTransformer
 from pullback.train import checkpoint
+from pullback.train.datasets import Dataset
 from pullback.train.model import Model
 
 
@@ -39,16 +40,14 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
     corpus = read_corpus(config.data.path)
     folder.record_data(digest=corpus.digest)
     model = dataclasses.replace(model or _new_model(config, corpus), fast=config.model.fast)
-    tokens = TokenFile(corpus, model.tokenizer)
-    training, validation = split_windows(
-        tokens, corpus.name, window, config.data.validation, config.data.validation_tokens
-    )
+    if corpus.kind == "conversations":
+        model = model.with_chat_template()
+    training, validation, read, notes = _windows(model, corpus, config)
     if folder.writable:
-        for note in corpus.notes:
+        for note in (*corpus.notes, *notes):
             notify(note)
         notify(
-            f"{corpus.name}: {len(tokens):,} tokens. "
-            f"{shape.parameter_count:,} parameters on {mesh.size} device(s)."
+            f"{corpus.name}: {read}. {shape.parameter_count:,} parameters on {mesh.size} device(s)."
         )
     problem = dataclasses.replace(
         setup.problem(config, shape, mesh, model.read_weights, training, window),
@@ -64,8 +63,25 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
     if not folder.writable:
         return Summary("Finished; process 0 wrote the run", {"steps": end.step, **end.metrics})
     result = TrainedTransformer(folder)
-    result.write_sample(config.sample)
+    result.write_sample(config.sample, chat=corpus.kind == "conversations")
     return result
+
+
+def _windows(
+    model: LanguageModel, corpus: Corpus, config: Config
+) -> tuple[Dataset, Dataset | None, str, list[str]]:
+    """For training and for validation, with what was read and any advice."""
+    data = model.tokenized(corpus)
+    sizes = config.model.block_size, config.data.validation, config.data.validation_tokens
+    if isinstance(data, TokenFile):
+        documents = f"{corpus.count:,} documents, " if corpus.count else ""
+        return *split_windows(data, corpus.name, *sizes), f"{documents}{len(data):,} tokens", []
+    training, validation = data.split(*sizes)
+    read = (
+        f"{len(data):,} conversations of up to {data.longest:,} tokens. The loss is on the "
+        f"assistant's turns, {training.targets:,} of {training.tokens:,} training tokens"
+    )
+    return training, validation, read, training.notes()
 
 
 def _check_vocabulary(config: Config) -> None:

@@ -1,0 +1,133 @@
+"""JSON Lines of texts and conversations, and chat templates."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from pullback import InputError
+from pullback.data.text.chat import CHATML, ChatTemplate, Conversation
+from pullback.data.text.conversations import ConversationFile
+from pullback.data.text.corpus import read_corpus
+from pullback.data.text.tokenizer import byte_tokenizer
+from pullback.data.text.tokens import TokenFile
+
+SHORT = ChatTemplate(
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}",
+    {"eos_token": ";"},
+)
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+@pytest.fixture
+def corpus_of(tmp_path):
+    def read(*records):
+        lines = (r if isinstance(r, str) else json.dumps(r, ensure_ascii=False) for r in records)
+        (tmp_path / "data.jsonl").write_text("\n".join(lines), encoding="utf-8")
+        return read_corpus(tmp_path / "data.jsonl")
+
+    return read
+
+
+def learnt(windows):
+    """Each row's text, and the part of it that has a loss."""
+    batch = windows.load(np.arange(len(windows)), None)
+    assert batch["weights"].mean() == pytest.approx(1)
+    rows = zip(batch["tokens"].astype("u1"), batch["weights"] > 0, strict=True)
+    return [(bytes(row).decode().rstrip(";"), bytes(row[1:][on]).decode()) for row, on in rows]
+
+
+def test_documents_are_their_text_and_an_end(corpus_of, tmp_path):
+    corpus = corpus_of({"text": "a\u2028é", "id": 1}, "", {"text": ""}, '"b\\nc"')
+    for end, wanted in (None, "a\u2028é\n\nb\nc\n\n"), (0, "a\u2028é\0b\nc\0"):
+        tokens = TokenFile(corpus, byte_tokenizer(), end)
+        assert bytes(tokens.read(np.arange(len(tokens))).tolist()).decode() == wanted
+    assert corpus.count == 2 and "line 3" in corpus.notes[0]
+    (tmp_path / "data.jsonl").write_text('{"text":"a\\u2028\\u00e9"}\r\n', encoding="utf-16")
+    (tmp_path / "more.jsonl.gz").write_bytes(gzip.compress(b'{"text": "b\\nc"}'))
+    (tmp_path / "README.md").write_text("About")
+    assert read_corpus(tmp_path).digest == corpus.digest
+
+
+def test_only_replies_have_a_loss_and_no_row_mixes_conversations(corpus_of):
+    shared = [{"from": "human", "value": "q"}, {"from": "gpt", "value": [{"text": "r"}]}]
+    unlearnt = turns("1", "2", "3", "4")
+    unlearnt[1]["weight"] = 0
+    corpus = corpus_of(
+        {"messages": turns("é", "ü", "c", "d", "unanswered")},
+        {"messages": turns("alone")},
+        {"conversations": shared},
+        {"messages": unlearnt},
+        {"prompt": "p", "completion": "x"},
+    )
+    training, validation = ConversationFile(corpus, byte_tokenizer(), SHORT).split(20, 0.25, 99)
+    assert learnt(training) == [
+        ("u:é;a:ü;u:c;a:d", "ü;d;"),
+        ("u:q;a:r", "r;"),
+        ("u:1;a:2;u:3;a:4", "4;"),
+    ]
+    assert learnt(validation) == [("u:p;a:x", "x;")]
+    assert training.load(np.array([1, 2]), 5)["weights"].mean() == pytest.approx(1)
+
+
+def test_a_long_conversation_loses_no_reply(corpus_of):
+    corpus = corpus_of({"messages": turns("a long question", "0123456789")})
+    windows = ConversationFile(corpus, byte_tokenizer(), SHORT).windows(0, 1, 8)
+    assert [reply for _, reply in learnt(windows)] == ["3456789;", "012"]
+    assert "longer than the window" in windows.notes()[0]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_text_for_each_reply():
+    source = SHORT.source.replace("m.content", "m.content if loop.last else m.content[-1]")
+    examples = ChatTemplate(source, SHORT.tokens).examples(
+        Conversation(turns("1", "hm2", "3", "h4"))
+    )
+    assert examples == [("u:1;a:2;u:3;a:h4;", [(14, 17)]), ("u:1;a:hm2;", [(6, 10)])]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{"text": "a"}, '{"text": "b'], "line 2, column 10 is not JSON"),
+        ([{"body": "a"}], "line 1 must be an object .* It has 'body'"),
+        (['{"text": "\\ud83d"}'], "line 1 has half a surrogate"),
+        ([{"text": "a"}, {"messages": turns("a", "b")}], "line 1 is a text, but .* line 2"),
+        ([{"messages": [{"role": "bot", "content": "a"}]}], "turn 1 needs a .role.* not 'bot'"),
+        ([{"messages": turns("a", [{"image": "x"}])}], "turn 2 needs text"),
+        ([{"messages": turns("a")}], "has no reply"),
+    ],
+)
+def test_a_bad_record_is_refused_with_its_line(corpus_of, records, message):
+    with pytest.raises(InputError, match=message):
+        corpus_of(*records)
+
+
+def test_a_template_has_its_special_tokens_and_transformers_filters():
+    source = "{{ bos_token }}{% generation %}{{ messages[0] | tojson }}{% endgeneration %}"
+    config = {
+        "bos_token": {"content": "<s>"},
+        "chat_template": [{"name": "default", "template": source}],
+    }
+    template = ChatTemplate.among({"tokenizer_config.json": json.dumps(config).encode()})
+    text = template.render(Conversation(turns("<é>")), prompt=False)
+    assert text == '<s>{"role": "user", "content": "<é>"}'
+    assert ChatTemplate(CHATML, {}).end_of_turn() == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "fails on the conversation"),
+    ],
+)
+def test_a_template_is_sandboxed_and_its_failure_is_reported(source, message):
+    with pytest.raises(InputError, match=message):
+        ChatTemplate(source, {}).render(Conversation(turns("a")), prompt=True)
