@@ -36,7 +36,7 @@ def occupancy(by_hand):
         return sample("y", sightings(sample("z", dist.Bernoulli(present))), obs=SIGHTINGS)
 
 
-def regimes(by_hand):
+def regimes(by_hand, returns=RETURNS):
     moves = sample("moves", dist.Dirichlet(np.ones(2)).expand([2]).to_event(1))
     sd = sample("sd", dist.LogNormal(np.array([-1.0, 1]), 0.5).to_event(1))
 
@@ -46,8 +46,8 @@ def regimes(by_hand):
         return regime, None
 
     if not by_hand:
-        return scan(step, 0, jnp.asarray(RETURNS))
-    log_moves, emitted = jnp.log(moves), dist.Normal(0, sd).log_prob(RETURNS[:, None])
+        return scan(step, 0, jnp.asarray(returns))
+    log_moves, emitted = jnp.log(moves), dist.Normal(0, sd).log_prob(returns[:, None])
 
     def forward(alpha, log_emit):
         return logsumexp(alpha[:, None] + log_moves, 0) + log_emit, None
@@ -67,9 +67,13 @@ def mixture(by_hand):
         )
 
 
+def long_regimes(by_hand):
+    return regimes(by_hand, np.random.default_rng(0).normal(size=20_000))
+
+
 def main():
     print("| Model | Summed out by Pullback, µs | By hand, µs | Ratio |\n|---|---|---|---|")
-    for model in (occupancy, regimes, mixture):
+    for model in (occupancy, mixture, regimes, long_regimes):
         densities = {by_hand: pb.lower(model, by_hand) for by_hand in (False, True)}
         points = np.random.default_rng(0).uniform(-1, 1, (16, densities[True].size))
         machines = {by_hand: density.native() for by_hand, density in densities.items()}
