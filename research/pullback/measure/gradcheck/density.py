@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.handlers import condition
@@ -82,9 +83,9 @@ def _by_numpyro(
         draw, log_conditional = source.marginal.drawn(source.traced.join(everything))
         # NumPyro reads the values of a backward scan in the order of its steps.
         finite = source.joint.finite
-        model = condition(
-            model, {n: z[::-1] if finite[n].in_reverse else z for n, z in draw.items()}
-        )
+        draw = {name: z[::-1] if finite[name].in_reverse else z for name, z in draw.items()}
+        with jax.enable_x64():
+            model = condition(model, jax.device_put(draw))
 
     def log_density(tensors: Tensors) -> Any:
         sites = {**everything, **tensors}

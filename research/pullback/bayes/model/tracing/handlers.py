@@ -98,30 +98,23 @@ class _SetLatent(Messenger):
         if message["type"] == "control_flow":
             # The body runs cut off from the handlers around it, which rename its sites afterwards.
             scopes = [each for each in reversed(_PYRO_STACK) if isinstance(each, handlers.scope)]
-            reverse = bool(message["args"][4]) if message["fn"] is scan_wrapper else None
+            reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
             substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
         elif is_latent(message) and not message.get("_control_flow_done"):
-            _forget_step(message)
+            # A scan leaves its step in the user's own `infer` dict, which this site may share.
+            message["infer"] = {k: v for k, v in message["infer"].items() if k != _STEP}
             message["value"] = self._value_of(message)
 
-    def _in_body(self, scopes: list[Messenger], reverse: bool | None, site: Site) -> Any:
-        """`reverse` is None in a `cond`."""
+    def _in_body(self, scopes: list[Messenger], reverse: bool, site: Site) -> Any:
         if not is_latent(site):
             return None
-        if reverse is None:
-            _forget_step(site)
         renamed = {**site, IN_REVERSE: reverse}
         for scope in scopes:
             scope.process_message(renamed)
         if renamed["name"] != site["name"]:
             site["infer"] = {**site["infer"], RENAMED_OUTSIDE: True}
         return self._value_of(renamed)
-
-
-def _forget_step(site: Site) -> None:
-    """A scan leaves its step in the user's own `infer` dict, which other sites may share."""
-    site["infer"] = {key: value for key, value in site["infer"].items() if key != _STEP}
 
 
 def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
