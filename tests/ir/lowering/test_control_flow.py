@@ -205,3 +205,24 @@ def test_a_rule_that_differentiates_nearly_the_body_is_kept(scale):
     function = jax.custom_jvp(lambda x: jnp.sin(x * np.full(np.shape(scale), 2.0)))
     function.defjvp(lambda x, t: (function(*x), jax.jvp(lambda y: jnp.sin(y * scale), x, t)[1]))
     agreeing(as_model(function, (3,)))
+
+
+def test_a_callback_on_constants_waits_for_its_branch():
+    def fail():
+        raise AssertionError
+
+    def function(x):
+        return lax.cond(x > 9, lambda: jax.pure_callback(fail, jax.typeof(x)), lambda: x * x)
+
+    with pytest.warns(UserWarning, match="uses pure_callback"):
+        density = pb.lower(as_model(function, ()))
+    value, gradient = density.value_and_grad([2.0])
+    assert_close(gradient, value)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="they are not primitives before")
+def test_mantissa_and_exponent():
+    scales = np.array([1e-300, 1e-9, 0.0, 1.0, -3.0, 1e300])
+    density = agreeing(as_model(lambda x: [jnp.ldexp(x, -3), *jnp.frexp(x * scales)], (6,)))
+    powers = np.array([[1.0, 1, 1, 0.5, 1, 1], [1, 1, 1, np.nextafter(4, 0), 1, 1]])
+    assert_matches(density, powers, by_xla(density, powers))

@@ -46,7 +46,8 @@ def by_jax(f: Builder, eqn: Any, args: Sequence[Value], live: Node, cause: str =
     for mistake in (arg for arg in args if isinstance(arg, Opaque)):
         return [mistake] * len(eqn.outvars)
     arrays = [to_array(arg, var.aval) for arg, var in zip(args, eqn.invars, strict=True)]
-    if all(array is not None for array in arrays):
+    # A callback may be there to raise an error, in a branch that is never taken.
+    if all(array is not None for array in arrays) and (live.number or "callback" not in eqn.params):
         return [from_array(f, array) for array in bind(eqn, arrays)]
 
     cause = cause or _cause(eqn, args)

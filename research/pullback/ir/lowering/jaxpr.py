@@ -22,6 +22,7 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     custom_rules,
     fallback,
     functions,
+    high_level,
     indexing,
     integers,
     linear_algebra,

@@ -1,4 +1,4 @@
-"""Sorting and searching. Each finds positions, and a gather then carries values and gradients."""
+"""Sorting and `top_k`. Each finds positions, and a gather then carries values and gradients."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,9 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
-from pullback.ir.lowering.arithmetic import in_order, strictly_in_order
 from pullback.ir.lowering.rules import any_value, result_shape, rule
-from pullback.ir.lowering.tensors import broadcast_to, from_last, to_last
-from pullback.ir.lowering.values import Tensor, Unsupported
+from pullback.ir.lowering.tensors import from_last, to_last
+from pullback.ir.lowering.values import Tensor
 from pullback.ir.operations.ordering import Argsort
 
 
@@ -51,45 +50,3 @@ def _top_k(f: Builder, eqn: Any, x: Tensor) -> list[Tensor]:
         Tensor(from_last(f, values, shape, axis).node, shape, x.bounds),
         Tensor(places, shape, (0, width - 1)),
     ]
-
-
-def _nonzero(f: Builder, eqn: Any, x: Tensor | None = None, *_: Tensor) -> list[Tensor]:
-    """JAX 0.12 finds the indices of a triangle with this."""
-    if x is None or x.data is None:
-        raise Unsupported
-    found = [Tensor(f.const(index), index.shape) for index in np.nonzero(x.data)]
-    if [index.shape for index in found] != [var.aval.shape for var in eqn.outvars]:
-        raise Unsupported
-    return found
-
-
-def _search(f: Builder, eqn: Any, table: Tensor, query: Tensor) -> list[Tensor]:
-    """By bisection, in the very steps of JAX's, since a table of parameters may not be sorted."""
-    search, shape = eqn.params["_prim"], result_shape(eqn)
-    if not table.node.size:
-        return [Tensor(f.const(np.zeros(shape)), shape)]
-    rows, width = to_last(f, table, [search.dimension])
-    batch, own = query.shape[: search.batch_dims], query.shape[search.batch_dims :]
-    spread = (*batch, *[1] * (len(shape) - len(query.shape)), *own)
-    wanted = broadcast_to(f, Tensor(query.node, spread), shape).node
-    starts = np.arange(wanted.size) // math.prod(own) * width
-    goes_before = in_order if search.side == "left" else strictly_in_order
-    low, high = f.zeros(wanted.size), f.broadcast(f.const(width), wanted.size)
-    for _ in range(width.bit_length()):
-        middle = f("floor", f("mul", f("add", low, high), 0.5))
-        left = goes_before(f, wanted, f.take(rows, f("add", middle, starts)))
-        low, high = f("select", left, low, middle), f("select", left, middle, high)
-    return [Tensor(high, shape, (0, width))]
-
-
-_HIGH_LEVEL = {"Nonzero": _nonzero, "SearchSorted": _search}
-
-
-def _is_known(primitive: Any) -> bool:
-    kind = type(primitive)
-    return kind.__name__ in _HIGH_LEVEL and kind.__module__.startswith("jax.")
-
-
-@rule("call_hi_primitive", _prim=_is_known)
-def _high_level(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
-    return _HIGH_LEVEL[type(eqn.params["_prim"]).__name__](f, eqn, *args)  # type: ignore[no-any-return,operator]
