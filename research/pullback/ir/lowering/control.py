@@ -24,7 +24,7 @@ Call = Callable[[Any, Sequence[Value], bool], list[Value]]
 
 COND_PARAMETERS = any_value("branches branches_platforms")
 SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
-_UNROLLED, _UNROLLED_INSIDE = 2, 4  # the most passes of a scan that is written out
+_UNROLLED, _UNROLLED_INSIDE = 2, 8  # the most passes of a scan that is written out
 _UNROLLED_FOR_BUFFER = 500  # where that lets the loop around it update an array in place
 
 
