@@ -9,8 +9,9 @@ from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.passes import Passes
+from pullback.ir.transforms.reverse import vjp
 
-from ..operations.test_functions import apply
+from ..operations.test_functions import apply, run
 
 RNG = np.random.default_rng(0)
 TINY, HUGE = np.finfo(float).tiny, np.finfo(float).max
@@ -155,3 +156,25 @@ def test_the_normal_tail_keeps_its_digits(op):
     edges = np.array([np.inf, -np.inf, np.nan, HUGE, -HUGE])
     found = on_constants(lambda f, x: f(op, x), edges)
     np.testing.assert_array_equal(found, getattr(scipy.special, op)(edges))
+
+
+def test_incomplete_beta_by_both_shapes():
+    shapes = [(1e-3, 0.5), (0.5, 0.5), (1.0, 4.0), (2.0, 0.5), (7.5, 3.0), (300.5, 0.5), (90, 200)]
+    a, b = np.repeat(shapes, 6, axis=0).T
+    x = scipy.special.betaincinv(a, b, np.tile([1e-30, 0.01, 0.45, 0.6, 0.995, 1 - 1e-6], 7))
+    x = np.clip(x, 1e-200, 1 - 1e-15)
+
+    def slopes(f, a, b, x):
+        return f.concat(vjp(f, [f("betainc", a, b, x)], [f.const(np.ones(x.size))], [a, b]))
+
+    def exact(a, b, x, order):
+        return mpmath.diff(lambda p, q: mpmath.betainc(p, q, 0, x, regularized=True), (a, b), order)
+
+    with mpmath.workdps(30):
+        expected = [float(exact(*row, n)) for n in [(1, 0), (0, 1)] for row in np.c_[a, b, x]]
+    f = Builder(Passes())
+    found = slopes(f, *(f.param(i * len(x), len(x)) for i in range(3)))
+    found = f.concat([found, f.zeros(len(x))])
+    np.testing.assert_allclose(
+        run(f, found, np.hstack([a, b, x]))[: 2 * len(x)], expected, rtol=1e-10
+    )

@@ -21,6 +21,14 @@ UNARY = [
     jax.nn.gelu,
     special.erf,
     special.log_ndtr,
+    special.i0e,
+    special.i1e,
+    lambda x: special.erfinv(0.9 * jnp.tanh(x)),
+    lambda x: special.ndtri(0.5 + 0.4 * jnp.tanh(x)),
+    lambda x: special.betainc(2.5, 1.5, 0.5 + 0.4 * jnp.tanh(x)),
+    lambda x: special.polygamma(1, 1 + x * x),
+    lambda x: jnp.abs(1 / (2 - jnp.exp(1j * x))),
+    lambda x: _cubic_root(x),
     lambda x: x**3,
     lambda x: jnp.sqrt(1 + x * x),
     lambda x: special.gammaln(1 + x * x),
@@ -38,6 +46,7 @@ BINARY = [
     lambda a, b: jnp.hypot(a, 2 + b),
     lambda a, b: special.xlogy(a, 1.5 + b * b),
     lambda a, b: special.xlog1py(a, b * b),
+    lambda a, b: special.gammainc(1 + lax.stop_gradient(a) ** 2, 0.5 + b * b),
     lambda a, b: jnp.where(a > b + 0.1234, a, 2 * b),
 ]
 # Of an array and an axis, which may be empty.
@@ -61,6 +70,8 @@ ALONG = [
     jnp.mean,
     jnp.var,
     jnp.sort,
+    lambda x, axis: lax.top_k(jnp.moveaxis(x, axis, -1), min(2, x.shape[axis]))[0],
+    lambda x, axis: jnp.fft.irfft(jnp.fft.rfft(x, axis=axis) ** 2, x.shape[axis], axis),
     special.logsumexp,
     jax.nn.softmax,
     jax.nn.log_softmax,
@@ -78,6 +89,8 @@ INDEXED = [
     lambda x, i, s: x.at[i].add(s, mode="drop"),
     lambda x, i, s: x.at[i[0] % len(x)].set(s),
     lambda x, i, s: x.at[i % len(x)].max(s + 0.0123),
+    lambda x, i, s: x.at[i % len(x)].min(s - 0.0123),
+    lambda x, i, s: x.at[i[0] % len(x)].multiply(s),
     lambda x, i, s: jax.ops.segment_sum(x[i % len(x)], i, 4),
     lambda x, i, s: lax.dynamic_slice_in_dim(x, i[0] % len(x), 1),
 ]
@@ -103,6 +116,20 @@ PASSES = [
     lambda h, t, s: special.logsumexp(h[:, None] + s * _moves(len(h)), 0) - 2,
     lambda h, t, s: jax.nn.log_softmax(special.logsumexp(h + _moves(len(h)), 1) + s * t),
 ]
+
+
+@jax.custom_jvp
+def _cubic_root(x):
+    """Of y^3 + y = x, by Newton's method."""
+
+    def step(state):
+        y = state[0] - (state[0] ** 3 + state[0] - x) / (3 * state[0] ** 2 + 1)
+        return y, jnp.abs(y - state[0]).sum()
+
+    return lax.while_loop(lambda state: state[1] > 1e-10, step, (jnp.zeros_like(x), 1.0))[0]
+
+
+_cubic_root.defjvps(lambda t, y, x: t / (3 * y * y + 1))
 
 
 def random_shape(rng, empty=0.04):

@@ -51,6 +51,8 @@ DISTRIBUTIONS = [
     lambda m, s, n: dist.Beta(s, jnp.exp(m)).log_prob((n + 0.5) / 10),
     lambda m, s, n: dist.StudentT(1 + s, m, s).log_prob(n),
     lambda m, s, n: dist.TruncatedNormal(m, 1 + s, low=-1.0).log_prob(n),
+    lambda m, s, n: dist.VonMises(m, s).log_prob(n / 3),
+    lambda m, s, n: dist.Gamma(s, jnp.exp(m)).cdf(n + 0.5),
     lambda m, s, n: dist.Weibull(jnp.exp(m), s).log_prob(n + 0.5),
     lambda m, s, n: dist.Categorical(logits=m[..., None] * jnp.arange(9.0)).log_prob(n) * s,
 ]

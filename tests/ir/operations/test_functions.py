@@ -79,6 +79,7 @@ IN_JAX = {
     "gammaincc": (special.gammaincc, POSITIVE, POSITIVE),
     "gammainc_by_shape": (constant(jax.lax.igamma_grad_a), POSITIVE, POSITIVE),
     "betainc": (lambda x: special.betainc(2.5, 0.7, x), (0.01, 0.99)),
+    "betainc_by_shape": (constant(lambda x: x * jnp.log(x)), (0.01, 0.99)),  # of x^a, at a = 1
     "laplace_cdf": (jax.scipy.stats.laplace.cdf, ANY),
     "cauchy_cdf": (jax.scipy.stats.cauchy.cdf, ANY),
     "lgamma_gap": (lambda a, k: special.gammaln(a + k) - special.gammaln(a), LARGE, (50, 200)),
@@ -106,6 +107,7 @@ IN_JAX = {
 NO_DERIVATIVE = {"detach", "exp_neg_abs", "trigamma", "log_ndtr_slope", "clamp_index"}
 NO_DERIVATIVE |= {
     "gammainc_by_shape",
+    "betainc_by_shape",
     "digamma_gap",
     "div_or_zero",
     "half_if_nan",
@@ -122,6 +124,8 @@ def apply(f, op, *args):
         args = (apply(f, "logistic", *args), f("exp_neg_abs", *args))
     if op == "betainc":
         args = (2.5, 0.7, *args)
+    if op == "betainc_by_shape":
+        args = (1.0, 1.0, *args, f("sub", 1.0, *args))
     if op in ("lgamma_gap", "digamma_gap", "betaln_gap"):
         name, starts = op.removesuffix("_gap"), args[: len(args) // 2]
         ends = [f("add", *pair) for pair in zip(starts, args[len(starts) :], strict=True)]

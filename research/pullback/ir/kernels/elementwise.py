@@ -3,7 +3,14 @@
 import math
 from collections.abc import Callable
 
-from pullback.ir.kernels import from_scipy, incomplete_gamma, normal, special, transcendental
+from pullback.ir.kernels import (
+    from_scipy,
+    incomplete_beta,
+    incomplete_gamma,
+    normal,
+    special,
+    transcendental,
+)
 from pullback.ir.kernels.values import Value, libm, where
 
 
@@ -121,6 +128,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "gammaincc": lambda a, x: from_scipy.call("gammaincc", a, x),
     "gammainc_by_shape": incomplete_gamma.by_shape,
     "betainc": lambda a, b, x: from_scipy.call("betainc", a, b, x),
+    "betainc_by_shape": incomplete_beta.by_shape,
     **{name: _from_scipy(name) for name in ("erfinv", "ndtri", "i0e", "i1e")},
     "erf": normal.erf,
     "erfc": normal.erfc,

@@ -74,12 +74,6 @@ def _log2(f: Builder, x: Node) -> Node:
         return f.const(np.log2(x.value))
 
 
-def _betainc(f: Builder, a: Node, b: Node, x: Node) -> Node:
-    if a.value is None or b.value is None:
-        raise Unsupported  # JAX has no derivative by these either, and will say so
-    return f("betainc", a, b, x)
-
-
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "add_any": lambda f, a, b: f("add", a, b),
     "gt": lambda f, a, b: f("lt", b, a),
@@ -107,7 +101,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "igammac": lambda f, a, x: f("gammaincc", a, x),
     "zeta": zeta,
     "polygamma": polygamma,
-    "regularized_incomplete_beta": _betainc,
+    "regularized_incomplete_beta": lambda f, a, b, x: f("betainc", a, b, x),
 }
 
 

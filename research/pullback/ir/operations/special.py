@@ -1,6 +1,7 @@
 """The special functions among the elementwise operations. See `functions.py`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,16 +78,30 @@ def _gamma_density(f: Any, a: Any, x: Any) -> Any:
     return f("exp", f("sub", f("sub", f("xlogy", f("sub", a, 1.0), x), x), f("lgamma", a)))
 
 
-def _gammainc_by_shape(a: Any, x: Any) -> Any:
+def _by_shape(tail: Callable[[Any], Any], upper: Any, a: Any) -> Any:
     """By central differences of eighth order, of the logarithm of the smaller tail."""
-
-    def tail(shape: Any) -> Any:
-        return np.where(x > a, in_scipy("gammaincc")(shape, x), in_scipy("gammainc")(shape, x))
-
     step, size = np.minimum(a, np.sqrt(a)) / 64, tail(a)
     weights = enumerate([4 / 5, -1 / 5, 4 / 105, -1 / 280], 1)
     slope = sum(w * np.log(tail(a + i * step) / tail(a - i * step)) for i, w in weights) / step
-    return np.where(size < 1e-290, 0.0, np.where(x > a, -size, size) * slope)
+    return np.where(size < 1e-290, 0.0, np.where(upper, -size, size) * slope)
+
+
+def _gammainc_by_shape(a: Any, x: Any) -> Any:
+    def tail(shape: Any) -> Any:
+        return np.where(x > a, in_scipy("gammaincc")(shape, x), in_scipy("gammainc")(shape, x))
+
+    return _by_shape(tail, x > a, a)
+
+
+def _betainc_by_shape(a: Any, b: Any, x: Any, rest: Any) -> Any:
+    upper, below, above = x * b > rest * a, in_scipy("betainc"), in_scipy("betaincc")
+
+    def tail(shape: Any) -> Any:
+        near = np.where(upper, above(shape, b, x), below(shape, b, x))
+        far = np.where(upper, below(b, shape, rest), above(b, shape, rest))
+        return np.where(x < rest, near, far)
+
+    return _by_shape(tail, upper, a)
 
 
 def _incomplete_gamma(name: str, sign: float) -> Function:
@@ -146,8 +161,18 @@ SPECIAL: dict[str, Function] = {
     "gammainc": _incomplete_gamma("gammainc", 1.0),
     "gammaincc": _incomplete_gamma("gammaincc", -1.0),
     "gammainc_by_shape": flat(_gammainc_by_shape, 2),  # only ever a derivative
-    # As in JAX, it has no derivative by a or b. Lowering sees to it that they are data.
-    "betainc": Function(in_scipy("betainc"), (None, None, scaled(_beta_density)), 4 * LIBM),
+    "betainc": Function(
+        in_scipy("betainc"),
+        (
+            scaled(lambda f, y, a, b, x: f("betainc_by_shape", a, b, x, f("sub", 1.0, x))),
+            scaled(
+                lambda f, y, a, b, x: f("neg", f("betainc_by_shape", b, a, f("sub", 1.0, x), x))
+            ),
+            scaled(_beta_density),
+        ),
+        4 * LIBM,
+    ),
+    "betainc_by_shape": flat(_betainc_by_shape, 4),  # only ever a derivative
     "erf": smooth(in_scipy("erf"), lambda f, y, x: _bell(f, x, -1.0, _ERF_HEIGHT), 3 * SERIES),
     "erfc": smooth(in_scipy("erfc"), lambda f, y, x: _bell(f, x, -1.0, -_ERF_HEIGHT), 3 * SERIES),
     "erfinv": smooth(in_scipy("erfinv"), lambda f, y, x: _bell(f, y, 1.0, 1 / _ERF_HEIGHT), LIBM),
