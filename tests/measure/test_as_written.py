@@ -67,3 +67,18 @@ def test_leaving_the_support_is_no_breakdown():
     written = AsWritten(pb.lower(lambda: numpyro.sample("y", dist.Uniform(free("x"), 9), obs=1.0)))
     assert not written.breaks_down({"x": np.array(2.0)})
     assert AsWritten(pb.lower(truncated)).breaks_down({"x": np.array(-90.0)})
+
+
+def test_a_model_that_jax_cannot_differentiate(monkeypatch):
+    def model():
+        student = dist.StudentT(2 + jnp.exp(free("df")), free("mean"), 1.0)
+        numpyro.factor("y", jnp.log(student.cdf(np.array([-3.0, 0.4, 2.0]))).sum())
+
+    density = pb.lower(model)
+    check = pb.gradcheck(density)
+    assert check.passed and "only XLA's value was compared" in str(check)
+    with pytest.raises(pb.InputError, match="JAX cannot differentiate this model"):
+        pb.profile(density)
+    right = density.value_and_grad
+    monkeypatch.setattr(density, "value_and_grad", lambda x: (right(x)[0], right(x)[1] * 1.001))
+    assert pb.gradcheck(density).verdict == "failed"

@@ -66,6 +66,7 @@ def compare(
         return [
             _worst(name, ours[name], theirs[name], tolerance(epsilon), noise.get(name, 0.0))
             for name in ours
+            if name in theirs
         ]
 
     strict = judged({})

@@ -15,7 +15,11 @@ import numpy as np
 from pullback.bayes.model import foreign
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.explain import Explainer
-from pullback.bayes.model.fallback import fallback_warnings, fallbacks_by_site
+from pullback.bayes.model.fallback import (
+    differentiated_by_jax,
+    fallback_warnings,
+    fallbacks_by_site,
+)
 from pullback.bayes.model.traced_model import Part, TracedModel
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.missing import with_nan_filled
@@ -171,7 +175,8 @@ class Density:
         traced = self.source.traced
         as_written = traced.sum_by_jax(self._keys)
         with jax.enable_x64():
-            value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
+            with differentiated_by_jax():
+                value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
             if np.isfinite(gradient).all():
                 return as_written
             filled = with_nan_filled(traced).sum_by_jax(self._keys)

@@ -1,10 +1,12 @@
 """Which sites need the JAX fallback, and what that costs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from pullback.errors import InputError
 from pullback.ir.codegen.instructions import walk
 from pullback.ir.codegen.program import Program
 from pullback.ir.graph import Node, Origin, order
@@ -83,3 +85,16 @@ def fallback_cost(program: Program) -> str:
     if calls * _CALL < _STEP + elements * _PER_ELEMENT:
         return cost
     return f'{cost} Sampling will likely be slower than NumPyro\'s own: use engine="xla".'
+
+
+@contextlib.contextmanager
+def differentiated_by_jax() -> Iterator[None]:
+    """The engine has reverse rules that JAX lacks, as for a `while_loop`."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise InputError(
+            f"JAX cannot differentiate this model, so XLA cannot run it: {cause}. "
+            "pb.gradcheck and the default engine of pb.sample do without."
+        ) from error

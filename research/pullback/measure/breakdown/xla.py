@@ -10,6 +10,7 @@ from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model
 
 from pullback.bayes.model.density import Density
+from pullback.bayes.model.fallback import differentiated_by_jax
 from pullback.measure.agreement import Evaluation, Tensors
 from pullback.measure.timer import timed
 
@@ -32,7 +33,8 @@ class XlaGradient:
         potential, self.initialize_seconds = timed(lambda: self._potential(density, points[0]))
         self._value_and_grad = jax.value_and_grad(potential)
         self._once, self._loop = jax.jit(self._value_and_grad), jax.jit(self._repeat)
-        self.compile_seconds = timed(lambda: self.per_call(1))[1]
+        with differentiated_by_jax():
+            self.compile_seconds = timed(lambda: self.per_call(1))[1]
 
     def _potential(self, density: Density, x: np.ndarray) -> Callable[[Tensors], Any]:
         cause = "its potential energy for this model is another function"

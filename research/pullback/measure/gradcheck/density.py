@@ -8,7 +8,6 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -55,14 +54,18 @@ def density_objectives(
 
     if not math.isfinite(density.value_and_grad(x)[0]):
         raise InputError(f"there is no gradient at this point: {density.explain(x)}")
-    by_jax = density.by_jax(x)
+    try:
+        by_jax, written = density.by_jax(x), AsWritten(density)
+    except InputError:
+        notes.append("JAX cannot differentiate this model, so only XLA's value was compared.")
+        by_jax, written = density.source.traced.sum_by_jax(density._keys), None
 
     def log_density(tensors: Tensors) -> Any:
         return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
 
-    xla = of_function(log_density, OrderedDict(start), "float64")
+    xla = of_function(log_density, OrderedDict(start), "float64", value_only=not written)
     objectives = {
-        "XLA": replace(xla, as_written=AsWritten(density)),
+        "XLA": dataclasses.replace(xla, as_written=written),
         "interpreter": objective(density.value_and_grad),
     }
     if isinstance(fastest := density.native(), Compiled):
