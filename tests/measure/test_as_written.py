@@ -39,15 +39,17 @@ CASES = {
 def test_being_better_is_no_error(case):
     model, x = CASES[case]
     check = pb.gradcheck(pb.lower(model), np.array(x))
-    assert check.passed and "XLA" not in check.probes
+    assert check.passed and not {"XLA", "NumPyro"} & check.probes.keys()
     assert "As the model is written" in str(check)
 
 
+@pytest.mark.slow
 def test_the_profile_agrees():
     points = np.array([[1.0, 0.0], [25.0, 0.0], [40.0, 0.0], [46.0, 0.0]])
     assert pb.profile(pb.lower(overdispersed), points=points, seconds=0.01).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "fault"),
     [

@@ -1,7 +1,7 @@
 """`pb.gradcheck`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -99,7 +99,7 @@ def _check_implementations(
     written = reference.as_written
     if not math.isfinite(expected[0]) and written and written.breaks_down(point):
         check.notes.append(_LOSES_DIGITS.format(f"is {expected[0]}"))
-        others = {name: each for name, each in objectives.items() if name != first}
+        others = {name: each for name, each in objectives.items() if not each.as_written}
         return _check_implementations(others, seed, check)
     if not math.isfinite(expected[0]):
         raise InputError(f"{first} is {expected[0]} at this point, so it has no gradient")
@@ -120,20 +120,19 @@ def _check_implementations(
                 "For a strict one, compute in the type of the parameters."
             )
     if written:
-        _excuse(first, expected[1], check)
+        _excuse([name for name, each in objectives.items() if each.as_written], expected[1], check)
 
 
-def _excuse(reference: str, gradient: Tensors, check: GradCheck) -> None:
-    """Drop the probes of a reference that only rounding, or a NaN, sets apart from the others."""
-    own = [
-        c for (_, other), found in check.comparisons.items() if other == reference for c in found
-    ]
+def _excuse(written: Sequence[str], gradient: Tensors, check: GradCheck) -> None:
+    """Drop the probes of `written` if only rounding, or a NaN, sets them apart from the engine."""
+    own = [c for (_, other), found in check.comparisons.items() if other in written for c in found]
     has_nan = not all(np.isfinite(g).all() for g in gradient.values())
     differs = any((c.difference or 0.0) > check.method.tolerance for c in own)
-    others = [p for name, probes in check.probes.items() if name != reference for p in probes]
+    others = [p for name, probes in check.probes.items() if name not in written for p in probes]
     sound = all(c.agrees for c in own) and all(p.status != "wrong" for p in others)
     if sound and (has_nan or differs):
-        del check.probes[reference]
+        for name in written:
+            check.probes.pop(name, None)
         check.notes.append(_LOSES_DIGITS.format("has no gradient" if has_nan else "loses digits"))
 
 

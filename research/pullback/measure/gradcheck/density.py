@@ -71,7 +71,8 @@ def density_objectives(
     if isinstance(fastest := density.native(), Compiled):
         objectives["compiled"] = objective(fastest.run)
     if density.is_numpyros_potential:
-        objectives |= _by_numpyro(density, everything, start, notes)
+        for name, own in _by_numpyro(density, everything, start, notes).items():
+            objectives[name] = dataclasses.replace(own, as_written=written)
     return objectives
 
 

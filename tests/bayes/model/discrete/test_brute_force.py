@@ -43,7 +43,6 @@ def joint_densities(density, counts, xs):
         return np.array([compiled(x, states) for x in xs]), sizes
 
 
-@pytest.mark.filterwarnings("ignore:site .* uses sort")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in MODELS]
 )
