@@ -63,7 +63,7 @@ BY_HAND = {
     "ExpandedDistribution": lambda p: p.normal().expand([3]),
     "FoldedDistribution": lambda p: dist.FoldedDistribution(p.normal()),
     "GaussianCopula": lambda p: dist.GaussianCopula(p.normal(), None, p(c.corr_cholesky, 3, 3)),
-    "GaussianCopulaBeta": lambda p: dist.GaussianCopulaBeta(
+    "GaussianCopulaBeta": lambda p: dist.GaussianCopulaBeta(  # XLA has no gradient by its shapes
         2.0, 3.0, correlation_cholesky=p(c.corr_cholesky, 3, 3)
     ),
     "GaussianRandomWalk": lambda p: dist.GaussianRandomWalk(p.positive(), 9),

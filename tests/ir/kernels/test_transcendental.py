@@ -113,6 +113,16 @@ def test_the_remainder_is_exact():
             np.testing.assert_array_equal(found, np.fmod(a, b))
 
 
+@pytest.mark.parametrize("op", ["gammainc", "gammaincc"])
+def test_incomplete_gamma_keeps_either_tail(op):
+    rng, edges = np.random.default_rng(2), [-1.0, 0.0, 1e-300, 1.0, 1e300, np.inf, np.nan]
+    a, x = np.hstack(
+        [10 ** rng.uniform(-3, 2.5, (2, 20_000)), [*map(np.ravel, np.meshgrid(edges, edges))]]
+    )
+    found = on_constants(lambda f, *args: f(op, *args), a, x)
+    np.testing.assert_allclose(found, getattr(scipy.special, op)(a, x), rtol=1e-12, atol=1e-300)
+
+
 def test_incomplete_gamma_by_its_shape():
     a = np.repeat([1e-6, 0.3, 1.0, 2.0, 7.5, 60.0, 3000.5], 7)
     x = (a + 1) * np.tile([1e-8, 0.5, 0.97, 1.0, 1.05, 1.5, 30.0], 7)

@@ -1,18 +1,33 @@
-"""The derivative of the regularised incomplete gamma function by its shape, which SciPy lacks.
+"""The regularised incomplete gamma function, and its derivative by the shape, which SciPy lacks.
 
-It differentiates the series and the continued fraction (DLMF 8.7.1 and 8.9.2) term by term, as in
-Moore (1982), algorithm AS 187. Each gives it as a multiple of the density times x.
+The series and the continued fraction (DLMF 8.7.1 and 8.9.2) are differentiated term by term, as in
+Moore (1982), algorithm AS 187. Each gives a multiple of the density times x.
 """
 
 import math
 
+from pullback.ir.kernels import from_scipy
 from pullback.ir.kernels.special import digamma, lgamma
 from pullback.ir.kernels.transcendental import exp, log, log1p
 from pullback.ir.kernels.values import Value, Variable, patched, repeat, where
 
 _CONVERGED = 2.0**-50
+_LARGE_SHAPE = 40.0  # beyond it, the terms of the log density cancel
 _HUGE_SHAPE = 1e6  # both take some 8 sqrt(a) terms near the median
 _MOST_TERMS = 20_000.0
+
+
+def tail(name: str, a: Value, x: Value) -> Value:
+    """`gammainc` or `gammaincc`. SciPy is far slower, and serves where digits would be lost."""
+    usual = (a > 0.0) & (a <= _LARGE_SHAPE) & (x > 0.0) & (x < math.inf)
+    height, upper = exp(a * log(x) - x - lgamma(a)), x > a + 2.0
+    below = height * _series(a, x, usual & ~upper)[0] / a
+    above = height * _fraction(a, x, usual & upper)[0]
+    if name == "gammainc":
+        value = where(upper, 1.0 - above, below)
+    else:
+        value, usual = where(upper, above, 1.0 - below), usual & (upper | (below < 0.99))
+    return patched(value, ~usual, lambda: from_scipy.call(name, a, x))
 
 
 def by_shape(a: Value, x: Value) -> Value:
