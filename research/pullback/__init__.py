@@ -17,8 +17,10 @@ _PUBLIC = {
     "fit": "formulas.fit",
     "gradcheck": "measure.gradcheck.check",
     "language_model": "language.sources",
+    "laplace": "bayes.modes.laplace",
     "load": "runs.load",
     "lower": "bayes.model.density",
+    "optimize": "bayes.modes.optimize",
     "profile": "runs.profiling",
     "radon": "runs.model_source",
     "repeated": "measure.timer",
@@ -35,6 +37,8 @@ __all__ = list(_PUBLIC)
 if TYPE_CHECKING:
     from pullback.bayes.mcmc.sample import sample as sample
     from pullback.bayes.model.density import lower as lower
+    from pullback.bayes.modes.laplace import laplace as laplace
+    from pullback.bayes.modes.optimize import optimize as optimize
     from pullback.bayes.posterior.advice import SamplingWarning as SamplingWarning
     from pullback.bayes.posterior.loo.compare import compare as compare
     from pullback.bayes.predictive.prior import sample_prior as sample_prior

@@ -1,0 +1,1 @@
+"""Quick answers from the peak of a density."""

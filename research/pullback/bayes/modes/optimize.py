@@ -1,0 +1,71 @@
+"""`optimize`: the most probable values of a model's parameters."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.bayes.mcmc.starts import Init
+from pullback.bayes.model.bound import BoundModel
+from pullback.bayes.model.density import Density
+from pullback.bayes.modes.search import as_density, search
+from pullback.bayes.posterior.draws import SHOWN_ROWS, Draws
+from pullback.bayes.posterior.scalars import Scalars
+from pullback.display.blocks import Block, Fields, Heading, Note, Table
+from pullback.display.result import Result
+
+
+@dataclass(repr=False, eq=False)
+class Mode(Result):
+    """The constrained `values` of the latent and deterministic sites, at the unconstrained `x`."""
+
+    values: dict[str, np.ndarray]
+    x: np.ndarray
+    log_density: float
+    converged: bool
+    warnings: list[str]
+
+    def blocks(self) -> list[Block]:
+        leading = self._frame(self._one_draw().leading_sites()).head(SHOWN_ROWS)
+        blocks: list[Block] = [Heading("Mode"), Table(leading, index=True)]
+        if hidden := sum(value.size for value in self.values.values()) - len(leading):
+            blocks.append(f"{hidden:,} more rows are in to_frame().")
+        return [*blocks, Fields({"Log density": self.log_density}), *map(Note, self.warnings)]
+
+    def to_frame(self) -> pd.DataFrame:
+        return self._frame(list(self.values))
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("values", "log_density", "converged", "warnings")
+        return {key: getattr(self, key) for key in keys}
+
+    def _one_draw(self) -> Draws:
+        return Draws({name: value[None, None] for name, value in self.values.items()})
+
+    def _frame(self, sites: list[str]) -> pd.DataFrame:
+        draws = self._one_draw().draws
+        column = np.concatenate([draws[name].ravel() for name in sites])
+        return pd.DataFrame({"mode": column}, Scalars({n: draws[n] for n in sites}).labels())
+
+
+def optimize(
+    density: Density | BoundModel,
+    *,
+    jacobian: bool = False,
+    starts: int = 4,
+    init: Init = None,
+    seed: int = 0,
+) -> Mode:
+    """The maximum a posteriori estimate: the highest peak that is found from so many `starts`.
+
+    With `jacobian`, it is the peak of the density on unconstrained space, which `laplace` uses.
+    `init` is as for `sample`. Reasons to doubt the result are issued as warnings.
+    """
+    lowered = as_density(density, "optimize")
+    peak, doubts = search(lowered if jacobian else lowered.without_jacobian, starts, init, seed)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    values = {name: rows[0, ...] for name, rows in lowered.constrain(peak.x[None]).items()}
+    return Mode(values, peak.x, peak.log_density, peak.converged, doubts)

@@ -1,0 +1,99 @@
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import deterministic, factor, sample
+from scipy import special
+
+import pullback as pb
+
+pytestmark = pytest.mark.filterwarnings("error")
+RNG = np.random.default_rng(0)
+# Predictors in wild units, two of them nearly collinear.
+BASE = RNG.normal(size=(200, 3))
+X = np.column_stack([np.ones(200), 1e6 * BASE[:, 0], 1e-4 * (BASE[:, 0] + 0.01 * BASE[:, 1])])
+Y = 3 + BASE[:, 0] + BASE[:, 2]
+
+
+def flat(name, *shape):
+    return sample(name, dist.ImproperUniform(dist.constraints.real, (), shape))
+
+
+def regression():
+    sample("y", dist.Normal(X @ flat("b", 3), 1.0), obs=Y)
+
+
+def rate():
+    deterministic("wait", 1 / (value := sample("rate", dist.Gamma(2, 1))))
+    sample("y", dist.Poisson(value), obs=np.array([3, 1, 4]))
+
+
+def test_the_mode_is_that_of_the_constrained_posterior():
+    """The posterior is Gamma(10, 4), and the log's Jacobian adds one to the shape."""
+    mode = pb.optimize(pb.lower(rate))
+    assert mode.values == pytest.approx({"rate": 9 / 4, "wait": 4 / 9})
+    assert mode.to_frame()["mode"]["rate"] == pytest.approx(9 / 4)
+    assert "2.25" in repr(mode) and '"converged": true' in mode.to_json()
+    assert pb.optimize(pb.lower(rate), jacobian=True).values["rate"] == pytest.approx(10 / 4)
+
+
+def test_a_normal_posterior_is_found_exactly_in_any_units():
+    units = np.linalg.norm(X, axis=0)
+    mean = np.linalg.lstsq(X / units, Y)[0] / units
+    root = np.linalg.qr(X)[1]
+    density = pb.lower(regression)
+    assert np.abs(root @ (pb.optimize(density).values["b"] - mean)).max() < 1e-3
+    found = pb.laplace(density, draws=20_000)
+    whitened = (found.draws["b"][0] - mean) @ root.T
+    np.testing.assert_allclose(whitened.T @ whitened / 20_000, np.eye(3), atol=0.04)
+    assert found.pareto_k == 0 and found.efficiency > 0.999
+    assert list(found.summary().index) == ["b[0]", "b[1]", "b[2]"]
+
+
+def test_a_logistic_regression_is_trusted_and_close_to_nuts():
+    y = np.random.default_rng(1).random(200) < special.expit(BASE @ [1, -0.5, 0])
+    density = pb.lower(lambda: sample("y", dist.Bernoulli(logits=BASE @ flat("b", 3)), obs=y))
+    quick, exact = pb.laplace(density, 4000).summary(), pb.sample(density, progress=False).summary()
+    assert (abs(quick["mean"] - exact["mean"]) < 0.3 * exact["sd"]).all()
+    np.testing.assert_allclose(quick["sd"], exact["sd"], rtol=0.1)
+
+
+def schools():
+    effects = sample("theta", dist.Normal(0, sample("tau", dist.HalfCauchy(5))).expand([8]))
+    sample("y", dist.Normal(effects, 12), obs=np.array([28.0, 8, -3, 7, -1, 1, 18, 12]))
+
+
+def test_a_funnel_is_not_trusted():
+    def funnel():
+        sample("x", dist.Normal(0, sample("scale", dist.LogNormal(0, 1))).expand([4]))
+
+    with pytest.warns(pb.SamplingWarning, match="do not trust"):
+        assert pb.laplace(pb.lower(funnel)).efficiency < 0.2
+
+
+def test_a_density_without_a_peak_is_reported():
+    with pytest.warns(UserWarning, match="did not settle"):
+        assert not pb.optimize(pb.lower(schools)).converged
+    with pytest.raises(pb.InputError, match="no Laplace approximation"):
+        pb.laplace(pb.lower(schools))
+
+
+def test_a_flat_direction_is_named():
+    def model():
+        sample("y", dist.Normal(flat("a") + flat("b") + flat("c") * BASE[:, 0]), obs=Y)
+
+    with pytest.warns(UserWarning, match="flat in a direction of a, b,  ?so"):
+        assert pb.optimize(pb.lower(model)).converged
+
+
+def test_the_higher_of_two_modes_is_chosen_and_the_other_reported():
+    def model():
+        x = flat("x")
+        factor("wells", 0.1 * x - 4 * (x**2 - 1) ** 2)
+
+    with pytest.warns(UserWarning, match="several modes"):
+        assert pb.optimize(pb.lower(model), starts=12).values["x"] == pytest.approx(1.003, abs=1e-3)
+
+
+def test_a_mode_on_the_boundary():
+    mode = pb.optimize(pb.lower(lambda: sample("sd", dist.Exponential())))
+    assert mode.converged and mode.values["sd"] < 1e-6
