@@ -58,7 +58,7 @@ def test_grouping_terms_mean_what_they_mean_in_lme4(table, terms, names):
 
 
 def test_two_classes_in_each_of_two_schools_are_four(table):
-    schools, classes = build("y ~ (1 | a/b)", table).model.groupings
+    schools, classes = build("y ~ (1 | a/b)", table).model.predictors["mu"].groupings
     assert (schools.levels, classes.levels) == (2, 4)
     np.testing.assert_array_equal(classes.codes, table.groupby(["a", "b"]).ngroup())
 
@@ -84,7 +84,7 @@ def test_fixed_terms_are_coded_and_named(table, terms, names):
 
 
 def test_a_caret_is_a_power_and_predictors_are_standardised(table):
-    column = build("y ~ I(2 + x^2)", table).model.design[:, 1]
+    column = build("y ~ I(2 + x^2)", table).model.predictors["mu"].design[:, 1]
     squares = table.x**2
     np.testing.assert_allclose(column, (squares - squares.mean()) / squares.std(ddof=0))
 
@@ -97,9 +97,11 @@ def test_a_redundant_column_is_left_out_and_named(table):
 
 def test_the_model_does_not_depend_on_the_units_of_the_data(table):
     formula = "y ~ x + (x | g)"
-    plain = build(formula, table).model
-    other = build(formula, table.assign(y=1e6 * table.y + 1e9, x=table.x / 1e3)).model
-    np.testing.assert_allclose(other.response, plain.response, atol=1e-9)
+    moved = table.assign(y=1e6 * table.y + 1e9, x=table.x / 1e3)
+    plain, other = (build(formula, own).model.predictors["mu"] for own in (table, moved))
+    np.testing.assert_allclose(
+        (moved.y - other.origin) / other.unit, (table.y - plain.origin) / plain.unit, atol=1e-9
+    )
     np.testing.assert_allclose(other.groupings[0].design, plain.groupings[0].design)
     for one, two in zip(
         *([*m.coefficient_priors, *m.groupings[0].scale_priors] for m in (plain, other)),
@@ -149,7 +151,7 @@ def test_twenty_thousand_groups_never_become_a_dense_matrix():
     problem = build("y ~ x + (x | g)", table)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert problem.model.groupings[0].levels == 20_000
+    assert problem.model.predictors["mu"].groupings[0].levels == 20_000
     assert peak < 100e6
     with pytest.raises(InputError, match=r"as a grouping term"):
         build("y ~ C(g)", table)
@@ -206,7 +208,7 @@ def test_a_formula_cannot_run_python(table, code, tmp_path, monkeypatch):
         ("y ~ x", {"priors": {"xx": "normal(0, 1)"}}, "Did you mean 'x'"),
         ("y ~ x", {"priors": {"x": "normal(0)"}}, r"normal\(loc, scale\)"),
         ("y ~ x", {"priors": {"x": "normal(0, -1)"}}, "positive"),
-        ("y ~ x", {"priors": {"sigma": "normal(0, 1)"}}, "half_normal"),
+        ("y ~ x", {"priors": {"sigma": "lkj(1)"}}, "half_normal"),
     ],
 )
 def test_mistakes_are_named(table, formula, options, message):
@@ -230,6 +232,9 @@ def test_information_follows_the_noise_within_groups_and_not_the_spread_between(
     rng, g = np.random.default_rng(0), np.repeat(np.arange(10), 100)
     y = rng.normal(0, 10, 10)[g] + rng.normal(0, 2, 1000)
     information = (
-        build("y ~ (1 | g)", pd.DataFrame({"y": y, "g": g})).model.groupings[0].information
+        build("y ~ (1 | g)", pd.DataFrame({"y": y, "g": g}))
+        .model.predictors["mu"]
+        .groupings[0]
+        .information
     )
     np.testing.assert_allclose(information, 100 * y.var() / 4, rtol=0.2)

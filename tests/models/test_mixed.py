@@ -4,7 +4,7 @@ import pytest
 from numpyro import handlers
 from scipy import special, stats
 
-from pullback.models.mixed import DISPERSION_SITES, Grouping, MixedModel
+from pullback.models.mixed import Grouping, MixedModel
 from pullback.models.priors import Prior
 
 UNIT = Prior("half_normal", (1.0,))
@@ -33,7 +33,7 @@ def test_likelihoods_equal_scipy(family, reference):
         rng.integers(2 if family == "bernoulli" else 6, size=9),
         rng.normal(size=(2, 9)),
     )
-    dispersion = UNIT if family in DISPERSION_SITES else None
+    dispersion = UNIT if family in ("gaussian", "negative_binomial") else None
     priors = [Prior("normal", (0.0, 1.0))]
     model = MixedModel(y, x[:, None], priors, (), family, dispersion, np.full(9, 5), offset)
     with jax.enable_x64():

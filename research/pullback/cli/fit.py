@@ -1,5 +1,6 @@
 """`pullback fit`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from pullback.errors import InputError
     "--family",
     default="gaussian",
     metavar="F",
-    help="gaussian (the default), bernoulli, binomial, poisson or negative_binomial.",
+    help="gaussian (the default), or another of brms's names: student, poisson, cumulative, ...",
 )
+@click.option("--link", metavar="L", help="The mean's link, such as probit, if not the default.")
 @click.option(
     "--prior",
     "priors",
@@ -34,6 +36,7 @@ def command(
     table: str,
     overrides: tuple[str, ...],
     family: str,
+    link: str | None,
     priors: tuple[str, ...],
     seed: int,
     out: str | None,
@@ -41,8 +44,8 @@ def command(
 ) -> None:
     """Fit a mixed model from a formula and a table.
 
-    FORMULA is in lme4's language, as in 'y ~ x + (1 + x | g)'. Overrides look like
-    sampler.draws=4000.
+    FORMULA is in the language of lme4 and brms, as in 'y ~ s(x) + (1 + x | g); sigma ~ x'.
+    Overrides look like sampler.draws=4000.
     """
     from pullback.runs.run import run
 
@@ -52,11 +55,14 @@ def command(
         "model": {"formula": formula, "family": family, "priors": dict(map(_named, priors))},
         "data": {"path": str(Path(table).expanduser().absolute())},
     }
+    if link is not None:
+        config["model"]["link"] = link
     emit(run(config, overrides, out=out), as_json)
 
 
 def _named(option: str) -> tuple[str, str]:
-    name, _, prior = option.rpartition("=")
-    if not name:
+    # Both a name, as in bs(x, df=4)[1], and a prior may hold an equals sign of their own.
+    named = re.fullmatch(r"(.+)=(\s*\w+\s*\([^()]*\)\s*|[^=()]*)", option)
+    if not named:
         raise InputError(f"--prior {option!r} should read NAME=PRIOR, as in 'x=normal(0, 1)'.")
-    return name.strip(), prior
+    return named[1].strip(), named[2]

@@ -28,6 +28,7 @@ COMMANDS = (
     "export",
     "evaluate",
     "predict",
+    "effects",
     "sweep",
     "report",
 )

@@ -34,7 +34,7 @@ def fitted(problem: Problem, density: Density, posterior: Posterior, latent: Dra
 
 def rebuilt(layout: Layout, table: Table, posterior: Posterior) -> tuple[Problem, Density]:
     """The problem that a stored fit came from. Another table is refused."""
-    problem = Problem(layout.formula, table, layout.family, layout.given_priors)
+    problem = Problem(layout.formula, table, layout.family, layout.given_priors, layout.link)
     if layout.given_priors is None:  # not recorded: they are those that differ from the defaults
         given = {k: v for k, v in layout.priors.items() if problem.layout.priors.get(k, v) != v}
         problem = Problem(layout.formula, table, layout.family, given)

@@ -31,11 +31,12 @@ _Term = tuple[Variable, ...]
 _Block = tuple[tuple[Variable, bool], ...]  # a product of variables, each reduced or not
 
 
-def design_matrix(terms: Sequence[_Term], rows: int) -> Columns:
-    """The names and values of the terms' columns. A term's first variable varies fastest."""
+def design_matrix(terms: Sequence[_Term], rows: int) -> tuple[list[str], np.ndarray, list[int]]:
+    """The columns' names, values and terms. A term's first variable varies fastest."""
     names: list[str] = []
+    owners: list[int] = []
     matrices = [np.empty((rows, 0))]
-    for block in _blocks(terms):
+    for owner, block in _blocks(terms):
         labels: list[tuple[str, ...]] = [()]
         matrix = np.ones((rows, 1))
         for variable, reduced in block:
@@ -43,13 +44,14 @@ def design_matrix(terms: Sequence[_Term], rows: int) -> Columns:
             labels = [(*label, name) for name in own for label in labels]
             matrix = (values[:, :, None] * matrix[:, None, :]).reshape(rows, -1)
         names += [":".join(label) or "Intercept" for label in labels]
+        owners += [owner] * len(labels)
         matrices.append(matrix)
-    return names, np.hstack(matrices)
+    return names, np.hstack(matrices), owners
 
 
-def _blocks(terms: Sequence[_Term]) -> Iterator[_Block]:
+def _blocks(terms: Sequence[_Term]) -> Iterator[tuple[int, _Block]]:
     spanned: set[frozenset[tuple[Variable, bool]]] = set()
-    for term, contrasted in zip(terms, _contrasted(terms), strict=True):
+    for owner, (term, contrasted) in enumerate(zip(terms, _contrasted(terms), strict=True)):
         # A variable that spans a constant is that constant plus its contrasts.
         choices = [
             [((v, True),), ()]
@@ -58,7 +60,8 @@ def _blocks(terms: Sequence[_Term]) -> Iterator[_Block]:
             for v in term
         ]
         parts = [sum(choice, ()) for choice in itertools.product(*choices)]
-        yield from _merged([part for part in parts if frozenset(part) not in spanned])
+        for block in _merged([part for part in parts if frozenset(part) not in spanned]):
+            yield owner, block
         spanned.update(map(frozenset, parts))
 
 

@@ -1,14 +1,15 @@
 """From the rows of a table to design matrices, in a way that can be repeated on new rows."""
 
+import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import TreatmentContrasts
 
-from pullback.data.tables.labels import label_notes
+from pullback.data.tables.labels import as_text, label_notes
 from pullback.data.tables.numbers import MISSING
 from pullback.data.tables.summary import describe_columns
 from pullback.data.tables.table import Table
@@ -67,7 +68,7 @@ class Design:
         """Each column's type and its range or levels, once for each way in which it is read."""
         rows = describe_columns((self.table.find(n), v) for (n, _), v in self._columns.items())
         for row, (name, role) in zip(rows, self._columns, strict=True):
-            if role in ("any", "numeric") and self._is_logical(name):
+            if role in ("any", "numeric") and self.is_logical(name):
                 true = int(self._columns[name, role].sum())
                 row |= {"type": "logical", "values": f"{len(self) - true:,} false, {true:,} true"}
         return list({tuple(row.values()): row for row in rows}.values())
@@ -78,9 +79,14 @@ class Design:
             return values.array.remove_unused_categories()
         return values.to_numpy()
 
+    def either(self, name: str) -> Any:
+        """A column as numbers if some term reads it so, and otherwise as labels."""
+        read = [self.column(*column) for column in self._columns if column[0] == name]
+        return min(read, key=lambda values: isinstance(values, pd.Categorical))
+
     def values(self, expression: Expression) -> Any:
         """A categorical, a finite vector, or the finite columns of a basis."""
-        state = self._factors.setdefault(expression.text, {})
+        state = self.learnt(expression.text)
         values = expression.evaluate(self.column, state)
         if (beyond := expression.beyond_knots(self.column, state)) is not None and beyond.any():
             self.beyond_knots[expression.text] = beyond
@@ -108,8 +114,29 @@ class Design:
     def total(self, expressions: Iterable[Expression]) -> np.ndarray:
         return sum(map(self.vector, expressions), np.zeros(len(self)))
 
+    def learnt(self, text: str) -> dict[str, Any]:
+        """What is remembered of the fitted rows under this name."""
+        return self._factors.setdefault(text, {})
+
+    def altered(self, rows: np.ndarray, values: Mapping[str, Any]) -> "Design":
+        """These of its rows, with the named columns set to a label, a number or one for each."""
+        other = copy.copy(self)
+        other.rows, other.undefined, other.beyond_knots = self.rows[rows], {}, {}
+        other._columns = {column: own.iloc[rows] for column, own in self._columns.items()}
+        for (name, role), own in other._columns.items():
+            if name in values:
+                cells = pd.Series(values[name], own.index)
+                is_text = isinstance(own.dtype, pd.CategoricalDtype)
+                new = cells.map(as_text).astype("category") if is_text else cells.astype(float)
+                other._columns[name, role] = new
+        return other
+
     def matrix(self, terms: Terms) -> Columns:
         """Column names and values, with factors coded so that the columns are not redundant."""
+        return self.coded(terms)[:2]
+
+    def coded(self, terms: Terms) -> tuple[list[str], np.ndarray, list[int]]:
+        """The same, with the position of each column's term."""
         expressions = {expression.text: expression for term in terms for expression in term}
         variables = {text: self._variable(expression) for text, expression in expressions.items()}
         products = [tuple(variables[expression.text] for expression in term) for term in terms]
@@ -152,7 +179,7 @@ class Design:
         values, learnt = self.values(expression), self._factors[expression.text]
         if isinstance(values, pd.Categorical):
             return self._factor(expression, values)
-        if self._learning and expression.is_logical(self._is_logical):
+        if self._learning and expression.is_logical(self.is_logical):
             learnt["logical"] = True
         if learnt.get("logical"):
             return self._logical(expression, _finite(values))
@@ -168,7 +195,7 @@ class Design:
             spans_constant=getattr(metadata, "spans_intercept", False),
         )
 
-    def _is_logical(self, name: str) -> bool:
+    def is_logical(self, name: str) -> bool:
         """Whether a column that reads as 0 and 1 is spelt as true and false."""
         values = self._columns.get((name, "any"), self._columns.get((name, "numeric")))
         if values is None or values.dtype.kind != "f" or not values.isin([0, 1]).all():
@@ -192,7 +219,7 @@ class Design:
     def with_learnt_levels(self, factor: Expression, values: pd.Categorical) -> pd.Categorical:
         """The labels over the fitted rows' levels. Any other level is refused."""
         seen = list(values.categories)
-        levels = self._factors[factor.text].setdefault("levels", factor.levels or seen)
+        levels = self.learnt(factor.text).setdefault("levels", factor.levels or seen)
         if unknown := sorted(set(seen) - set(levels)):
             place = self.where(np.argmax(values == unknown[0]))
             raise InputError(

@@ -26,20 +26,21 @@ def fit(
     family: str = "gaussian",
     seed: int = 0,
     *,
+    link: str | None = None,
     priors: Mapping[str, str] | None = None,
     progress: bool = True,
     **sampler: Any,
 ) -> Fit:
-    """Sample the model that an lme4 formula such as `y ~ x + (1 + x | g)` describes.
+    """Sample the model of a formula such as `y | weights(w) ~ s(x) + (1 | g); sigma ~ x`.
 
-    `family` is gaussian, bernoulli, binomial, poisson or negative_binomial. `priors` replaces
+    Formulas, families and links have the names and meanings of lme4 and brms. `priors` replaces
     defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. The
     other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
     metric, engine and threads.
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)
-    problem = Problem(formula, read_table(table), family, priors)
+    problem = Problem(formula, read_table(table), family, priors, link)
     for note in problem.notes if progress else ():
         notify(note)
     result = solve(problem, settings, seed, progress)

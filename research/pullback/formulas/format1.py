@@ -10,16 +10,16 @@ import re
 import formulaic
 
 from pullback.formulas.expression import Expression
+from pullback.formulas.response_terms import ResponseTerms
 from pullback.formulas.terms import GroupTerm, Predictor, Terms, grouped
 
 _QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
 
 
 def predictor(text: str) -> Predictor:
-    source = re.sub(rf"({_QUOTED.pattern})|\^", lambda m: m[1] or "**", re.sub(r"\s", " ", text))
     fixed, offsets = [], []
     groups: dict[object, GroupTerm] = {}
-    for summand in _split(_split(source, "~")[1], r"(?=[+-])"):
+    for summand in _split(_split(_source(text), "~")[1], r"(?=[+-])"):
         body = summand.removeprefix("+").strip()
         while re.fullmatch(r"\(_*\)", _outline(body)):
             body = body[1:-1].strip()
@@ -32,6 +32,18 @@ def predictor(text: str) -> Predictor:
         else:
             fixed.append(summand)
     return Predictor(_terms(" ".join(fixed) or "1"), tuple(offsets), tuple(groups.values()))
+
+
+def response(text: str) -> ResponseTerms:
+    left = _split(_source(text), "~")[0]
+    if called := re.fullmatch(r"cbind\s*\((_*)\)", _outline(left)):
+        successes, failures = map(_expression, _split(left[slice(*called.span(1))], ","))
+        return ResponseTerms(successes, failures)
+    return ResponseTerms(_expression(left.strip("`"), bool(re.fullmatch(r"`[^`]*`|[\w.]+", left))))
+
+
+def _source(text: str) -> str:
+    return re.sub(rf"({_QUOTED.pattern})|\^", lambda m: m[1] or "**", re.sub(r"\s", " ", text))
 
 
 def _terms(text: str) -> Terms:

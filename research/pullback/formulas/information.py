@@ -8,29 +8,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from pullback.models.mixed import Grouping, MixedModel
+from pullback.models.families.family import COUNTS, OUTCOMES, SUCCESSES
+from pullback.models.families.links import LINKS
+from pullback.models.mixed import Regression
+from pullback.models.predictor import Grouping, LinearPredictor
 
 SWEEPS = 10
 TYPICAL_SHAPE = 3.0  # of a negative binomial
 
 
-def with_information(model: MixedModel) -> MixedModel:
-    """The same model, its groupings from coarse to fine with `information` and `targets`."""
-    if not model.groupings:
+def with_information(model: Regression) -> Regression:
+    """The same model, its mean's groupings from coarse to fine with `information` and `targets`."""
+    mean = model.predictors.get("mu")
+    if mean is None or not mean.groupings or (rows := _working_rows(model, mean)) is None:
         return model
-    weights = _row_precisions(model)
-    groupings = sorted(model.groupings, key=lambda grouping: grouping.levels)
+    working, weights = rows
+    groupings = sorted(mean.groupings, key=lambda grouping: grouping.levels)
     information = [_by_level(grouping, weights) for grouping in groupings]
     for k, grouping in reversed(list(enumerate(groupings))):
         targets = None
         if parent := _parent(grouping, groupings[:k]):
             # A level is measured through its children, each of which has its own effect as noise.
             (position, codes), own = parent, information[k][:, 0]
-            targets = _linked_means(model, grouping)
+            targets = np.bincount(grouping.codes, working) / np.bincount(grouping.codes)
             variance = _variance_within(targets, own, codes)
             information[position][:, 0] = np.bincount(codes, own / (1 + own * variance))
         groupings[k] = replace(grouping, information=information[k], targets=targets)
-    return replace(model, groupings=groupings)
+    return replace(model, predictors={**model.predictors, "mu": replace(mean, groupings=groupings)})
 
 
 def _parent(child: Grouping, earlier: list[Grouping]) -> tuple[int, np.ndarray] | None:
@@ -42,16 +46,6 @@ def _parent(child: Grouping, earlier: list[Grouping]) -> tuple[int, np.ndarray] 
         if intercepts and np.array_equal(codes[child.codes], other.codes):
             return position, codes
     return None
-
-
-def _linked_means(model: MixedModel, grouping: Grouping) -> np.ndarray:
-    """Each level's mean response, on the scale of the linear predictor."""
-    codes, y = grouping.codes, model.response
-    if model.family in ("bernoulli", "binomial"):
-        successes, trials = np.bincount(codes, y), np.bincount(codes, model.trials)
-        return np.log((successes + 0.5) / (trials - successes + 0.5))
-    linked = y if model.family == "gaussian" else np.log(y + 0.5)
-    return np.bincount(codes, linked) / np.bincount(codes)
 
 
 def _variance_within(means: np.ndarray, precisions: np.ndarray, parents: np.ndarray) -> float:
@@ -68,24 +62,31 @@ def _by_level(grouping: Grouping, weights: np.ndarray) -> np.ndarray:
     return np.column_stack(sums)
 
 
-def _row_precisions(model: MixedModel) -> np.ndarray:
-    """The curvature of each row's log likelihood in its linear predictor, near the best fit."""
-    y = model.response
-    if model.family == "gaussian":
-        return np.full(len(y), 1 / _noise_variance(model))
-    if model.family == "poisson":
-        return y
-    if model.family == "negative_binomial":
-        return y / (1 + y / TYPICAL_SHAPE)
-    trials = np.ones(len(y)) if model.trials is None else model.trials
-    finest = max(model.groupings, key=lambda grouping: grouping.levels).codes
-    share = (np.bincount(finest, y) / np.maximum(np.bincount(finest, trials), 1))[finest]
-    return trials * share * (1 - share)
+def _working_rows(model: Regression, mean: LinearPredictor) -> tuple[np.ndarray, np.ndarray] | None:
+    """Roughly each row's best eta, and the curvature there of its log likelihood."""
+    y, family, seen = model.response, model.family, model.observation
+    if family.domain in (OUTCOMES, SUCCESSES):
+        trials = np.ones(len(y)) if seen.trials is None else seen.trials
+        finest = max(mean.groupings, key=lambda grouping: grouping.levels).codes
+        won, played = np.bincount(finest, y)[finest], np.bincount(finest, trials)[finest]
+        share = won / np.maximum(played, 1)
+        linked = LINKS[mean.link].apply((won + 0.5) / (played + 1))
+        return linked - mean.origin, trials * share * (1 - share)
+    if family.domain is COUNTS and mean.link == "log":
+        return np.log(y + 0.5) - mean.origin, y / (1 + y / TYPICAL_SHAPE * bool(family.parameters))
+    with np.errstate(all="ignore"):
+        linked = np.log(y) if family.of_logs else LINKS[mean.link].apply(y)
+    if family.domain.discrete or not np.isfinite(linked).all():
+        return None
+    working = (linked - mean.origin) / mean.unit
+    known = 0 if seen.se is None else (seen.se / mean.unit) ** 2
+    learnt = seen.se is None or "sigma" in {*model.scalars, *model.predictors}
+    return working, np.ones(len(y)) / (known + learnt * _noise_variance(mean, working))
 
 
-def _noise_variance(model: MixedModel) -> float:
+def _noise_variance(model: LinearPredictor, response: np.ndarray) -> float:
     """By least squares on one column at a time, with one more residual of the response's size."""
-    residual, rows = model.response.astype(float), len(model.response)
+    residual, rows = response.copy(), len(response)
     squares = [np.maximum(_by_level(g, np.ones(rows)), 1e-300) for g in model.groupings]
     for _ in range(SWEEPS):
         for x in model.design.T:
@@ -95,4 +96,4 @@ def _noise_variance(model: MixedModel) -> float:
                 slopes = np.bincount(grouping.codes, x * residual, grouping.levels) / total
                 residual -= x * slopes[grouping.codes]
     freedom = max(0, rows - model.design.shape[1] - sum(s.size for s in squares))
-    return float(residual @ residual + model.response.var()) / (freedom + 1)
+    return float(residual @ residual + response.var()) / (freedom + 1)

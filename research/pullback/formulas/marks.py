@@ -6,7 +6,7 @@ import numpy as np
 
 from pullback.errors import nearest
 from pullback.formulas.design import Design
-from pullback.formulas.layout import GroupLayout, Layout
+from pullback.formulas.layout import GroupLayout, PredictorLayout
 
 NEW_GROUP, EXTRAPOLATED, NOT_ESTIMABLE = "new_group", "extrapolated", "not_estimable"
 
@@ -45,7 +45,7 @@ class Marks:
         for text, rows in self._design.undefined.items():
             self._mark(NOT_ESTIMABLE, rows, f"{text} is not a finite number", "They get NaN.")
 
-    def check_span(self, layout: Layout, names: list[str], matrix: np.ndarray) -> None:
+    def check_span(self, layout: PredictorLayout, names: list[str], matrix: np.ndarray) -> None:
         if layout.aliases is None:
             kept = set(layout.coefficients.values())
             if left_out := [name for k, name in enumerate(names) if k not in kept]:

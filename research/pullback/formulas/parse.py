@@ -1,4 +1,4 @@
-"""A formula in the language of R and lme4, as a response and a linear predictor."""
+"""A formula in the language of R, lme4 and brms, as a response and linear predictors."""
 
 import ast
 import dataclasses
@@ -7,26 +7,21 @@ from dataclasses import dataclass
 
 from pullback.data.tables.table import Table
 from pullback.errors import InputError
-from pullback.formulas.expression import Expression
-from pullback.formulas.syntax import function_of, names_in, read_formula
+from pullback.formulas.response_terms import ResponseTerms
+from pullback.formulas.syntax import name_of, names_in, read_formulas, text_of
 from pullback.formulas.terms import Predictor, expand
 
 MAX_LENGTH = 20_000
 
-# What brms writes after a bar on the left-hand side.
-_RESPONSE_TERMS = frozenset(
-    {"cat", "cens", "dec", "index", "mi", "rate", "se", "subset", "thres", "trials", "trunc"}
-    | {"vint", "vreal", "weights"}
-)
-
 
 @dataclass(frozen=True)
 class Formula:
-    """`dot` lists the columns that `.` stood for, and `notes` are for the user."""
+    """`others` has the formulas of other parameters, and `dot` the columns that `.` stood for."""
 
     text: str
-    response: tuple[Expression, ...]  # two for cbind(successes, failures)
+    response: ResponseTerms
     mean: Predictor
+    others: dict[str, Predictor]
     dot: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -40,16 +35,19 @@ def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
     if len(text) > MAX_LENGTH:
         raise InputError(f"formula: it is longer than {MAX_LENGTH:,} characters.")
     try:
-        left, right = read_formula(text)
-        response = _response(left)
-        dot = _other_columns(scope, response, right) if isinstance(scope, Table) else tuple(scope)
-        mean = expand(right, dot)
+        lefts, rights = zip(*read_formulas(text), strict=True)
+        response = ResponseTerms.of(lefts[0])
+        dot = _other_columns(scope, response, rights) if isinstance(scope, Table) else tuple(scope)
+        mean, *rest = (expand(right, dot) for right in rights)
+        names = [name_of(left) or text_of(left) for left in lefts[1:]]
     except RecursionError:
         raise InputError("formula: it chains too many operators.") from None
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"formula: {repeated[0]} has two formulas.")
 
     notes = [f"The dot stands for {', '.join(dot)}."] if dot else []
     if dot and isinstance(scope, Table):
-        for name in mean.removed:
+        for name in (name for predictor in (mean, *rest) for name in predictor.removed):
             scope.find(name)  # A misspelling would leave the column in the model.
     fixed_columns = {name for name, _ in mean.columns(groups=False)}.intersection(dot)
     notes += [
@@ -57,33 +55,21 @@ def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
         for name in dict.fromkeys(name for term in mean.groups for name in term.columns)
         if name in fixed_columns
     ]
-    own = [response[0].text] if len(response) == 1 else None
+    own = None if response.failures else [response.value.text]
     fixed = tuple(term for term in mean.fixed if [variable.text for variable in term] != own)
     if fixed != mean.fixed:
-        notes.append(f"Left out the term {response[0].text}: it is the response.")
-    return Formula(text, response, dataclasses.replace(mean, fixed=fixed), dot, tuple(notes))
-
-
-def _response(node: ast.expr) -> tuple[Expression, ...]:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
-        for name in map(function_of, ast.walk(node.right)):
-            if name in _RESPONSE_TERMS:
-                advice = " Write cbind(successes, failures)." if name == "trials" else ""
-                raise InputError(f"formula: the response term {name}() is not supported.{advice}")
-    if isinstance(node, ast.Call) and function_of(node) == "cbind":
-        if len(node.args) != 2 or node.keywords:
-            raise InputError("formula: write cbind(successes, failures).")
-        return tuple(map(Expression, node.args))
-    return (Expression(node),)
+        notes.append(f"Left out the term {response.value.text}: it is the response.")
+    mean, others = dataclasses.replace(mean, fixed=fixed), dict(zip(names, rest, strict=True))
+    return Formula(text, response, mean, others, dot, tuple(notes))
 
 
 def _other_columns(
-    table: Table, response: tuple[Expression, ...], right: ast.expr
+    table: Table, response: ResponseTerms, rights: Sequence[ast.expr]
 ) -> tuple[str, ...]:
     """The named columns that the response does not use, spelt as the formula spells them."""
-    names = list(names_in(right))
+    names = [name for right in rights for name in names_in(right)]
     if "." not in names:
         return ()
     spellings = {table.find(name): name for name in names if name != "." and name in table}
-    used = {table.find(name) for part in response for name, _ in part.columns}
+    used = {table.find(name) for name, _ in response.columns() + response.columns(["cens_upper"])}
     return tuple(spellings.get(name, name) for name in table.columns if name and name not in used)

@@ -2,188 +2,248 @@
 
 import copy
 import functools
-import hashlib
-import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
 from pullback.bayes.posterior.draws import interval
 from pullback.bayes.sampler_settings import check_seed
 from pullback.data.tables.table import read_table
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 from pullback.formulas.design import Design
-from pullback.formulas.families import inverse_link, observations, simulate
-from pullback.formulas.layout import GroupLayout, Layout
+from pullback.formulas.expression import Role
+from pullback.formulas.layout import Layout
+from pullback.formulas.linear import Draws, LinearDraws
 from pullback.formulas.marks import NOT_ESTIMABLE, Marks
-from pullback.formulas.terms import GroupTerm
-from pullback.models.mixed import likelihood
+from pullback.formulas.response import counted, known_terms, read_response, response_columns
+from pullback.formulas.response_terms import ResponseTerms
+from pullback.models.families.family import SUCCESSES, Values
+from pullback.models.families.links import Linked
+from pullback.models.families.observation import Observation, likelihood
+from pullback.models.families.table import FAMILIES
+from pullback.models.mixed import arranged
 
 CHUNK_CELLS = 1 << 21  # rows × draws held at a time
 COLUMNS = ("mean", "sd", "lower", "upper")
 
-Draws = Mapping[str, np.ndarray]
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `Fit.predict`, which say what is predicted."""
+
+    noise: bool = False
+    trials: int | str | None = None
+    groups: bool = True
+    seed: int = 0
+    parameter: str | None = None
 
 
-class _GroupEffects:
-    """One grouping term's share of the linear predictor."""
+class Prediction:
+    """What a fit predicts with these `options`, for whichever rows."""
 
-    def __init__(
-        self, term: GroupTerm, group: GroupLayout, design: Design, draws: Draws, seed: int
-    ) -> None:
-        self._group, self._seed = group, seed
-        self._matrix = design.matrix(term.effects)[1]
-        self._codes, self._levels = design.groups(term.columns)
-        self._known = {level: k for k, level in enumerate(group.levels)}
-        self._effects = [draws[name].reshape(-1, len(group.levels)) for name in group.effect_names]
-        sd = _stacked(draws, group.sd_names)
-        correlation = np.tile(np.eye(len(sd)), (sd.shape[1], 1, 1))
-        for (i, j), name in group.cor_names.items():
-            correlation[:, i, j] = correlation[:, j, i] = draws[name].ravel()
-        # Not Cholesky, which fails on correlations that round to one.
-        values, vectors = np.linalg.eigh(correlation)
-        self._root = sd.T[:, :, None] * vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
-
-    def on(self, rows: slice) -> np.ndarray:
-        """(rows, draws)."""
-        present, codes = np.unique(self._codes[rows], return_inverse=True)
-        effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
-        columns = self._matrix[rows].T
-        return np.sum(
-            [b[codes] * x[:, None] for b, x in zip(effects, columns, strict=True)], axis=0
+    def __init__(self, layout: Layout, draws: Draws, options: Options) -> None:
+        self.layout, self.draws, self.options = layout, draws, options
+        self.family, self.count = FAMILIES[layout.family], draws[layout.parameters[0]].size
+        self.terms, self.response = layout.terms(), layout.response()
+        self._check()
+        left = self.response if options.parameter is None else ResponseTerms(self.response.value)
+        self.known = replace(
+            left,
+            se=left.se if options.noise or left.lb or left.ub else None,
+            trials=left.trials if options.noise and options.trials is None else None,
         )
+        """The response terms that this prediction depends on."""
 
-    def _of(self, level: tuple[str, ...]) -> np.ndarray:
-        """(effects, draws). A new level's depend on the seed and its name, not on its place."""
-        if level in self._known:
-            return np.array([effect[:, self._known[level]] for effect in self._effects])
-        name = json.dumps([self._seed, self._group.sd_names, level]).encode()
-        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name).digest()))
-        return np.einsum("dij,dj->id", self._root, rng.standard_normal(self._root.shape[:2]))
+    @property
+    def categories(self) -> list[str]:
+        """Those whose probabilities are predicted, on a last axis."""
+        wanted = self.family.has_categories and self.options.parameter is None
+        return self.layout.categories if wanted else []
+
+    def thinned(self, count: int) -> "Prediction":
+        """The same from about so many of the draws."""
+        step = max(1, self.count // count)
+        draws = {name: values[:, ::step] for name, values in self.draws.items()}
+        return Prediction(self.layout, draws, self.options)
+
+    def design(self, source: Any, more: Iterable[tuple[str, Role]] = ()) -> Design:
+        """A table's rows that have all the columns needed, and `more`."""
+        columns = [c for terms in self.terms.values() for c in terms.columns(self.options.groups)]
+        columns += self.known.columns(["se", "trials", "lb", "ub"])
+        if isinstance(self.options.trials, str):
+            columns.append((self.options.trials, "numeric"))
+        return Design(read_table(source), [*columns, *more], copy.deepcopy(self.layout.state))
+
+    def _check(self) -> None:
+        options, family = self.options, self.family
+        check_seed(options.seed)
+        if options.trials is not None and family.domain is not SUCCESSES:
+            raise InputError("trials applies only to a binomial fit.")
+        lacks_trials = options.trials is None and not self.response.trials
+        if options.noise and family.domain is SUCCESSES and lacks_trials:
+            raise InputError("New binomial observations need trials: a number or a column's name.")
+        if options.parameter is None:
+            return
+        names = [*self.layout.predictors, *self.layout.scalars]
+        if options.parameter not in names:
+            hint = nearest(str(options.parameter), names) or f" It has {', '.join(names)}."
+            raise InputError(f"The fit has no parameter {options.parameter!r}.{hint}")
+        if options.noise or options.trials is not None:
+            raise InputError("noise and trials apply to the response, and not to a parameter.")
 
 
 class Rows:
-    """A table's rows under a fit, with the options of `Fit.predict`. Making it issues warnings."""
+    """A prediction on the rows of a design. `marks` tells which the fit does not determine."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        draws: Draws,
-        source: Any,
-        groups: bool,
-        seed: int,
-        trials: int | str | None = None,
-        noise: bool = False,
-        with_response: bool = False,
-    ) -> None:
-        check_seed(seed)
-        if trials is not None and layout.family != "binomial":
-            raise InputError("trials applies only to a binomial fit.")
-        if noise and layout.family == "binomial" and trials is None:
-            raise InputError("New binomial observations need trials: a number or a column's name.")
-        self.layout, self.noise, self.seed = layout, noise, int(seed)
-        self.index = source.index if isinstance(source, pd.DataFrame) else None
-        predictor, table = layout.predictor(), read_table(source)
-        columns = predictor.columns(groups)
-        if isinstance(trials, str):
-            columns.append((trials, "numeric"))
-        if with_response:
-            columns += [column for part in layout.response() for column in part.columns]
-        self.design = design = Design(table, columns, copy.deepcopy(layout.state))
-        texts = list(table.guesses)
-        if missing := len(table) - len(design):
-            texts.append(
-                f"{missing:,} of {len(table):,} rows have a missing value and are predicted as NaN."
+    def __init__(self, prediction: Prediction, design: Design) -> None:
+        self.prediction, self.design = prediction, design
+        layout, options = prediction.layout, prediction.options
+        self._predictors = {
+            name: LinearDraws(
+                prediction.terms[name], own, design, prediction.draws, options.groups, options.seed
             )
+            for name, own in layout.predictors.items()
+        }
+        seen = known_terms(design, prediction.known, prediction.family)
+        self._seen = replace(seen, trials=self._trials())
+        self.marks = Marks(design)
+        for predictor in self._predictors.values():
+            predictor.mark_groups(self.marks)
+        self.marks.check_values()
+        for predictor in self._predictors.values():
+            predictor.mark_span(self.marks)
 
-        self.count = count = draws[layout.parameters[0]].size
-        names, whole = design.matrix(predictor.fixed)
-        self._matrix = whole[:, list(layout.coefficients.values())]
-        self._beta = _stacked(draws, list(layout.coefficients)).reshape(-1, count)
-        self._offset, self.sizes = design.total(predictor.offsets), _trials(design, trials)
-        pairs = list(zip(predictor.groups, layout.groups, strict=True)) if groups else []
-        self._terms = [_GroupEffects(*pair, design, draws, self.seed) for pair in pairs]
-        self.dispersion = draws[layout.dispersion].ravel() if layout.dispersion else np.ones(count)
+    @classmethod
+    def read(
+        cls, prediction: Prediction, source: Any, more: Iterable[tuple[str, Role]] = ()
+    ) -> "Rows":
+        """A table's rows, with a warning of whatever is amiss in them."""
+        rows = cls(prediction, design := prediction.design(source, more))
+        texts, total = list(design.table.guesses), len(design.table)
+        if missing := total - len(design):
+            texts.append(
+                f"{missing:,} of {total:,} rows have a missing value and are predicted as NaN."
+            )
+        for text in dict.fromkeys(texts + rows.marks.warnings):
+            warnings.warn(text, stacklevel=4)
+        return rows
 
-        self.marks = marks = Marks(design)
-        for term, group in pairs:
-            marks.check_groups(group, term.columns)
-        marks.check_values()
-        marks.check_span(layout, names, whole)
-        for text in dict.fromkeys(texts + marks.warnings):
-            warnings.warn(text, stacklevel=3)
-
-    def linear_predictor(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Some of the design's rows at a time, and their (rows, draws)."""
-        chunk = max(1, CHUNK_CELLS // self.count)
+    def parameters(self) -> Iterator[tuple[slice, Values]]:
+        """Some of the design's rows at a time, and each parameter as (rows, draws) or (draws,)."""
+        layout, draws = self.prediction.layout, self.prediction.draws
+        shared: dict[str, Any] = {name: Linked(draws[name].ravel()) for name in layout.scalars}
+        if layout.thresholds:
+            shared["thresholds"] = tuple(draws[name].ravel() for name in layout.thresholds)
+        chunk = max(1, CHUNK_CELLS // (self.prediction.count * max(1, len(layout.categories) - 1)))
         for first in range(0, len(self.design), chunk):
-            rows = slice(first, first + chunk)
-            fixed = self._offset[rows, None] + self._matrix[rows] @ self._beta
-            yield rows, sum((term.on(rows) for term in self._terms), fixed)
+            rows = slice(first, min(first + chunk, len(self.design)))
+            yield rows, shared | {name: own.on(rows) for name, own in self._predictors.items()}
 
     def responses(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """The same with the expected response, and with that or else a new observation."""
-        family, rng = self.layout.family, np.random.default_rng(self.seed)
-        for rows, eta in self.linear_predictor():
-            each, sizes = inverse_link(family, eta), self.sizes[rows, None]
-            mean = each * sizes
-            new = simulate(family, each, self.dispersion, sizes, rng) if self.noise else mean
-            yield rows, mean, new
+        family, options = self.prediction.family, self.prediction.options
+        rng = np.random.default_rng(options.seed)
+        for rows, values in self.parameters():
+            size = (rows.stop - rows.start, self.prediction.count)
+            if options.parameter is not None:
+                own = values[options.parameter]
+                value = np.broadcast_to(own.whole if family.has_categories else own.value, size)
+                yield rows, value, value
+                continue
+            seen, p = self._seen[rows, None], arranged(family, values)
+            mean = seen.mean(family, p)
+            try:
+                yield rows, mean, seen.draw(family, p, rng, size) if options.noise else mean
+            except ValueError:
+                raise InputError(
+                    f"New observations cannot be drawn: the {self.prediction.layout.link} link "
+                    f"gives some rows a mean that the {family.name} family does not allow."
+                ) from None
 
-    def gathered(self, pieces: Iterable[tuple[slice, np.ndarray]], width: int) -> np.ndarray:
+    def gathered(self, pieces: Iterable[tuple[slice, np.ndarray]], *shape: int) -> np.ndarray:
         """A row for each of the table's, with NaN where there is no prediction."""
-        out = np.full((len(self.design.table), width), np.nan)
+        out = np.full((len(self.design.table), *shape), np.nan)
         for rows, values in pieces:
             out[self.design.rows[rows]] = values
         if NOT_ESTIMABLE in self.marks.rows:
             out[self.design.rows[self.marks.rows[NOT_ESTIMABLE]]] = np.nan
         return out
 
+    def _trials(self) -> np.ndarray | None:
+        design, trials = self.design, self.prediction.options.trials
+        if self.prediction.family.domain is not SUCCESSES:
+            return None
+        if own := self.prediction.known.trials:
+            return counted(design, own, "and trials must be a whole number from 0")
+        given = design.column(trials, "numeric") if isinstance(trials, str) else trials
+        sizes = np.broadcast_to(1 if given is None else given, len(design))
+        if (bad := (sizes < 0) | (sizes % 1 != 0)).any():
+            place = f"{design.where(bad.argmax())}: " if isinstance(trials, str) else ""
+            raise InputError(f"{place}trials must be a whole number from 0, not {sizes[bad][0]:g}")
+        return sizes.astype(np.int64)
 
-def predict(rows: Rows, level: float) -> pd.DataFrame:
+
+def described(mean: np.ndarray, new: np.ndarray, level: float) -> np.ndarray:
+    """The `COLUMNS`, on a last axis, of draws that lie along axis 1."""
+    bounds = np.quantile(new, interval(level), axis=1)
+    return np.stack([mean.mean(axis=1), new.std(axis=1), *bounds], axis=-1)
+
+
+def predict(prediction: Prediction, source: Any, level: float) -> pd.DataFrame:
     """See `Fit.predict`."""
-    shares = interval(level)
+    categories = prediction.categories
+    if categories and prediction.options.noise:
+        raise InputError(
+            "Categories have no mean or interval. Leave out noise for their probabilities, or use "
+            "predict_draws(noise=True) for new observations."
+        )
+    rows, width = Rows.read(prediction, source), max(1, len(categories))
     pieces = (
-        (span, np.column_stack([mean.mean(axis=1), new.std(axis=1), *np.quantile(new, shares, 1)]))
+        (span, described(mean, new, level).reshape(-1, width, len(COLUMNS)))
         for span, mean, new in rows.responses()
     )
-    frame = pd.DataFrame(rows.gathered(pieces, len(COLUMNS)), rows.index, COLUMNS)
+    cells = rows.gathered(pieces, width, len(COLUMNS))
+    index = source.index if isinstance(source, pd.DataFrame) else pd.RangeIndex(len(cells))
+    frame = pd.DataFrame(cells.reshape(-1, len(COLUMNS)), index.repeat(width), COLUMNS)
     for column, marked in rows.marks.rows.items():
         # Numbers and not truth values, so that the frame's to_numpy() stays numeric.
-        frame[column] = np.bincount(rows.design.rows[marked], minlength=len(frame))
-    return frame
+        frame[column] = np.bincount(rows.design.rows[marked], minlength=len(cells)).repeat(width)
+    if not categories:
+        return frame.set_axis(index)
+    labels = pd.CategoricalIndex(categories * len(cells), categories, name="category")
+    return frame.set_index(labels, append=True)
 
 
-def predict_draws(rows: Rows) -> np.ndarray:
-    return rows.gathered(((span, new) for span, _, new in rows.responses()), rows.count).T
+def predict_draws(prediction: Prediction, source: Any) -> np.ndarray:
+    rows, categories = Rows.read(prediction, source), prediction.categories
+    last = [len(categories)] if categories and not prediction.options.noise else []
+    pieces = ((span, new) for span, _, new in rows.responses())
+    return rows.gathered(pieces, prediction.count, *last).swapaxes(0, 1)
 
 
-def log_likelihood(rows: Rows) -> np.ndarray:
+def log_likelihood(prediction: Prediction, source: Any) -> np.ndarray:
     """(draws, rows), from the model's own distribution of the response."""
     from pullback.bayes.predictive.conditioned import log_density
 
-    family = rows.layout.family
-    response, trials = observations(rows.design, rows.layout.response(), family)[:2]
+    family, left = prediction.family, prediction.response
+    rows = Rows.read(prediction, source, response_columns(left, family))
+    response = read_response(rows.design, left, family)
 
-    def terms(span: slice, eta: np.ndarray) -> np.ndarray:
-        own = functools.partial(likelihood, family, trials=None if trials is None else trials[span])
-        return log_density(own, {"eta": eta.T, "dispersion": rows.dispersion}, response[span]).T
+    def distribution(tree: Any, seen: Observation, **leaves: Any) -> Any:
+        values = tree.unflatten(leaves[str(k)] for k in range(len(leaves)))
+        return likelihood(family, values, seen)
 
-    pieces = ((span, terms(span, eta)) for span, eta in rows.linear_predictor())
-    return rows.gathered(pieces, rows.count).T
+    def terms(span: slice, values: Values) -> np.ndarray:
+        leaves, tree = jax.tree.flatten(arranged(family, values))
+        own = functools.partial(distribution, tree, response.observation[span])
+        fixed = np.zeros(prediction.count)
+        given = {str(k): (fixed + leaf).T for k, leaf in enumerate(leaves)}
+        return log_density(own, given, response.values[span]).T
 
-
-def _stacked(draws: Draws, names: Sequence[str]) -> np.ndarray:
-    return np.array([draws[name].ravel() for name in names])
-
-
-def _trials(design: Design, trials: int | str | None) -> np.ndarray:
-    given = design.column(trials, "numeric") if isinstance(trials, str) else trials
-    sizes = np.broadcast_to(1 if given is None else given, len(design))
-    if (bad := (sizes < 0) | (sizes % 1 != 0)).any():
-        place = f"{design.where(bad.argmax())}: " if isinstance(trials, str) else ""
-        raise InputError(f"{place}trials must be a whole number from 0, not {sizes[bad][0]:g}")
-    return sizes.astype(np.int64)
+    pieces = ((span, terms(span, values)) for span, values in rows.parameters())
+    return rows.gathered(pieces, prediction.count).T

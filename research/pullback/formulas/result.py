@@ -20,10 +20,10 @@ from pullback.bayes.posterior.result import Posterior
 from pullback.data.tables.table import read_table
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
-from pullback.formulas.aliasing import Alias
-from pullback.formulas.design import restored
-from pullback.formulas.layout import GroupLayout, Layout
-from pullback.formulas.predict import Rows, log_likelihood, predict, predict_draws
+from pullback.formulas.effects import Averages, Names, marginal_effects
+from pullback.formulas.layout import Layout
+from pullback.formulas.predict import Options, Prediction, log_likelihood, predict, predict_draws
+from pullback.formulas.prior_choice import compact
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
@@ -88,6 +88,11 @@ class Fit(Result):
         return self.layout.priors
 
     @property
+    def categories(self) -> list[str]:
+        """The labels of a response that has them, in the model's order."""
+        return self.layout.categories
+
+    @property
     def warnings(self) -> list[str]:
         return self.posterior.warnings
 
@@ -111,6 +116,7 @@ class Fit(Result):
         trials: int | str | None = None,
         groups: bool = True,
         seed: int = 0,
+        parameter: str | None = None,
     ) -> pd.DataFrame:
         """The expected response for each row: `mean`, `sd` and the `lower` and `upper` bounds.
 
@@ -118,12 +124,13 @@ class Fit(Result):
         fit has not seen gets seeded draws from the groups' distribution, shared by its rows;
         `groups=False` sets all group effects to zero. A binomial fit gives probabilities, or
         counts out of `trials` (a number or a column). A row with a missing value gives NaN.
+        A response in categories gets a row for each one's probability. `parameter` asks for one
+        of the family's, such as `sigma`, in place of the response.
 
         Where the fitted data do not determine some row's prediction, there is a warning and a
         further column that is 1 in those rows: `new_group`, `extrapolated` or `not_estimable`.
         """
-        rows = Rows(self.layout, self.posterior.draws, table, groups, seed, trials, noise)
-        return predict(rows, level)
+        return predict(self._prediction(noise, trials, groups, seed, parameter), table, level)
 
     def predict_draws(
         self,
@@ -133,19 +140,78 @@ class Fit(Result):
         trials: int | str | None = None,
         groups: bool = True,
         seed: int = 0,
+        parameter: str | None = None,
     ) -> np.ndarray:
-        """(draws, rows): what `predict` summarises. With `noise` they are new observations."""
-        rows = Rows(self.layout, self.posterior.draws, table, groups, seed, trials, noise)
-        return predict_draws(rows)
+        """(draws, rows): what `predict` summarises. With `noise` they are new observations.
+
+        Probabilities of `categories` have a last axis, and a new observation is a position in them.
+        """
+        return predict_draws(self._prediction(noise, trials, groups, seed, parameter), table)
+
+    def marginal_effects(
+        self,
+        names: Names = None,
+        table: Source | None = None,
+        *,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
+        """How the expected response changes with each named column, averaged over the rows.
+
+        A number gets its slope, and a factor each level's difference from the first. The rows are
+        those fitted, or `table`'s; `by` averages within the levels of other columns.
+        """
+        return marginal_effects(self._averages(table, by, groups, parameter), names, level)
+
+    def contrasts(
+        self,
+        name: str,
+        values: Sequence[Any] | None = None,
+        table: Source | None = None,
+        *,
+        pairwise: bool = False,
+        ratio: bool = False,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
+        """The average response with a column at each of `values`, less that at the first.
+
+        `values` are a factor's levels by default. The other options are `marginal_effects`'s.
+        """
+        averages = self._averages(table, by, groups, parameter)
+        return averages.frame(list(averages.contrasts(name, values, pairwise, ratio)), level)
+
+    def plot_effect(
+        self,
+        name: str,
+        table: Source | None = None,
+        *,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> Plot:
+        """The average response as a column goes over its range, drawn over the data."""
+        from pullback.formulas import plots
+
+        return plots.effect(self._averages(table, by, groups, parameter), name, level)
+
+    def plot_groups(self, group: str | None = None, level: float = 0.9) -> Plot:
+        """Each level's deviations with their intervals, sorted and labelled."""
+        from pullback.formulas import plots
+
+        return plots.groups(self.layout, self.posterior.draws, group, level)
 
     def log_likelihood(self, table: Source | None = None, *, seed: int = 0) -> np.ndarray:
         """(draws, rows): the log density of each fitted row's response, or of each in `table`."""
         if table is None:
             (terms,) = self.posterior.log_likelihood().values()
             return pooled(terms)
-        return log_likelihood(
-            Rows(self.layout, self.posterior.draws, table, True, seed, with_response=True)
-        )
+        return log_likelihood(self._prediction(False, None, True, seed, None), table)
 
     def loo(self, **options: Any) -> Elpd:
         """Leave-one-out cross-validation; see `Posterior.loo`."""
@@ -187,7 +253,8 @@ class Fit(Result):
         layout = self.layout
         read = layout.rows + layout.dropped
         rows = f"{layout.rows:,} of {read:,}" if layout.dropped else layout.rows
-        model = {"Family": layout.family, "Rows": rows}
+        model = {"Family": layout.family, "Link": layout.link, "Rows": rows}
+        terms = {k: v for own in layout.predictors.values() for k, v in own.terms.items()}
         model |= {f"Levels of {group.name}": len(group.levels) for group in layout.groups}
         return [
             Heading(layout.formula),
@@ -195,7 +262,7 @@ class Fit(Result):
             *([Table(pd.DataFrame(layout.columns), "Columns read")] if layout.columns else []),
             summary_table(self.summary()),
             Heading("Priors (the intercept's applies at the predictors' means)"),
-            Fields(self.priors),
+            Fields(compact(self.priors, terms)),
             Heading("Sampler"),
             *self.posterior.run_blocks(),
         ]
@@ -208,6 +275,7 @@ class Fit(Result):
         return {
             "formula": layout.formula,
             "family": layout.family,
+            "link": layout.link,
             "rows": layout.rows,
             "dropped": layout.dropped,
             "columns": layout.columns,
@@ -220,21 +288,20 @@ class Fit(Result):
             "warnings": self.warnings,
         }
 
+    def _prediction(self, *options: Any) -> Prediction:
+        return Prediction(self.layout, self.posterior.draws, Options(*options))
+
+    def _averages(
+        self, table: Source | None, by: Names, groups: bool, parameter: str | None
+    ) -> Averages:
+        rows = self.posterior.link.parts()[0].design.table if table is None else read_table(table)
+        return Averages(
+            self._prediction(False, None, groups, 0, parameter), rows, by, table is None
+        )
+
 
 def load_fit(folder: str | os.PathLike[str]) -> Fit:
     posterior, document = store.load(Posterior, folder, MANIFEST, FORMAT)
     with store.reading(Path(folder) / MANIFEST):
-        stored = document["layout"]
-        groups = [
-            GroupLayout(
-                group["name"], group["effects"], [tuple(level) for level in group["levels"]]
-            )
-            for group in stored["groups"]
-        ]
-        stored |= {"groups": groups, "state": restored(stored["state"])}
-        if document["format"] == 1:
-            stored["format1"] = True
-        elif stored["aliases"] is not None:
-            stored["aliases"] = [Alias(**alias) for alias in stored["aliases"]]
-        layout = Layout(**stored)
+        layout = Layout.from_json(document["layout"], document["format"])
     return Fit(posterior, layout, document["latent"])

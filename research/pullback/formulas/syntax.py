@@ -7,7 +7,7 @@ printed, and are never compiled. `:` is `MatMult`, `%in%` is `In`, `||` is `Or`,
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pullback.errors import InputError
 
@@ -45,22 +45,30 @@ _CONSTANTS = {"True": True, "False": False, "None": None}
 _R_SPELLINGS = {" @ ": ":", " in ": " %in% ", " or ": " || "}
 _ADVICE = {
     "&&": "R's && takes single values; write &.",
-    ";": "A formula for another parameter of the family is not supported.",
     "=": "To compare, write ==.",
+    "~": "A semicolon stands between two formulas, as in y ~ x; sigma ~ x.",
     "$": "Name the column alone.",
 }
 
 
-def read_formula(text: str) -> tuple[ast.expr, ast.expr]:
-    """The trees of the two sides of `response ~ terms`."""
+def read_formulas(text: str) -> list[tuple[ast.expr, ast.expr]]:
+    """The trees of the two sides of each `left ~ terms`. Semicolons stand between formulas."""
     reader = _Reader(text)
     if reader.tokens[0] in ("~", "") or "~" not in reader.tokens or reader.tokens[-2] == "~":
         raise InputError(f"formula: {text!r} should read response ~ terms, as in y ~ x + (1 | g).")
-    response = reader.expression()
-    reader.expect("~")
-    terms = reader.expression()
-    reader.expect("")
-    return response, terms
+    formulas = []
+    while not reader.accept(""):
+        left = reader.expression()
+        if formulas and reader.accept("="):
+            raise InputError(
+                f'formula: to fix {text_of(left)}, give it a prior like "constant(1)".'
+            )
+        reader.expect("~")
+        formulas.append((left, reader.expression()))
+        if not reader.accept(";"):
+            reader.expect("")
+            break
+    return formulas
 
 
 def text_of(node: ast.expr) -> str:
@@ -77,6 +85,18 @@ def name_of(node: ast.AST) -> str | None:
 def function_of(node: ast.AST) -> str | None:
     """The name of the function that `node` calls."""
     return name_of(node.func) if isinstance(node, ast.Call) else None
+
+
+def arguments_of(call: ast.Call, names: Sequence[str]) -> dict[str, ast.expr]:
+    """A call's arguments by name, matched as R does: keywords first, and then in order."""
+    given = {str(keyword.arg): keyword.value for keyword in call.keywords}
+    free = [name for name in names if name not in given]
+    if given.keys() - set(names) or len(call.args) > len(free) or len(given) < len(call.keywords):
+        raise InputError(
+            f"formula: {text_of(call)} is not supported. {function_of(call)}() takes "
+            f"{', '.join(names)}."
+        )
+    return given | dict(zip(free, call.args, strict=False))
 
 
 def names_in(node: ast.expr) -> Iterator[str]:
@@ -114,10 +134,14 @@ class _Reader:
                 left = ast.BoolOp(ast.Or(), [left, right])
         return left
 
+    def accept(self, token: str) -> bool:
+        found = self._next == token
+        self._at += found
+        return found
+
     def expect(self, token: str) -> None:
-        if self._next != token:
+        if not self.accept(token):
             raise self._unexpected()
-        self._at += 1
 
     @property
     def _next(self) -> str:

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pullback.errors import InputError
-from pullback.formulas.expression import Expression, Role
-from pullback.formulas.syntax import function_of, is_bracketed, name_of, text_of
+from pullback.formulas.expression import MAX_BASIS, Expression, Role
+from pullback.formulas.syntax import arguments_of, function_of, is_bracketed, name_of, text_of
 
 MAX_EXPANSION = 100_000
 
 _BAR_ADVICE = "A grouping term stands in parentheses and is added, as in y ~ x + (1 + x | g)."
+
+_SPECIAL_TERMS = frozenset(
+    {"t2", "te", "ti", "gp", "mo", "me", "mi", "cs", "gr", "mm", "mmc", "car", "sar", "fcor"}
+    | {"ar", "ma", "arma", "cosy", "unstr"}
+)
 
 Term = tuple[Expression, ...]
 Terms = tuple[Term, ...]
@@ -33,6 +38,20 @@ class GroupTerm:
 
 
 @dataclass(frozen=True)
+class SmoothTerm:
+    """`s(variable, k, bs, by)`. `size` is None where the formula leaves it open."""
+
+    variable: Expression
+    size: int | None
+    basis: str
+    by: Expression | None
+
+    @property
+    def text(self) -> str:
+        return f"s({self.variable.text})" + (f":{self.by.text}" if self.by else "")
+
+
+@dataclass(frozen=True)
 class Predictor:
     """The linear predictor of one parameter. `removed` names the columns that follow a minus."""
 
@@ -40,12 +59,14 @@ class Predictor:
     offsets: tuple[Expression, ...] = ()
     groups: tuple[GroupTerm, ...] = ()
     removed: tuple[str, ...] = ()
+    smooths: tuple[SmoothTerm, ...] = ()
 
     def columns(self, groups: bool = True) -> list[tuple[str, Role]]:
         """The columns that it reads, with or without those of the grouping terms."""
         terms = self.groups if groups else ()
         products = itertools.chain(self.fixed, *(term.effects for term in terms))
-        variables = itertools.chain(*products, self.offsets)
+        smoothed = filter(None, (v for term in self.smooths for v in (term.variable, term.by)))
+        variables = itertools.chain(*products, smoothed, self.offsets)
         labels: list[tuple[str, Role]] = [(c, "group") for term in terms for c in term.columns]
         return [column for variable in variables for column in variable.columns] + labels
 
@@ -59,6 +80,7 @@ def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
         tuple(expansion.offsets.values()),
         tuple(expansion.groups.values()),
         tuple(expansion.removed),
+        tuple(expansion.smooths.values()),
     )
 
 
@@ -76,6 +98,7 @@ class _Expansion:
         self.intercept = True
         self.offsets: dict[str, Expression] = {}
         self.groups: dict[object, GroupTerm] = {}
+        self.smooths: dict[str, SmoothTerm] = {}
         self.removed: list[str] = []
         self._dot = dot
         self._variables: dict[str, Expression] = {}
@@ -118,6 +141,17 @@ class _Expansion:
                     raise InputError(f"formula: {text_of(node)} can only be added to the terms.")
                 self.offsets[text_of(argument)] = Expression(argument)
                 return []
+            case ast.Call() if function_of(node) == "s":
+                if not added:
+                    raise InputError(
+                        f"formula: {text_of(node)} can only be added to the terms. For a curve in "
+                        "each level of f, write f + s(x, by=f)."
+                    )
+                smooth = _smooth(node)
+                self.smooths.setdefault(smooth.text, smooth)
+                return []
+            case ast.Call() if (name := function_of(node)) in _SPECIAL_TERMS:
+                raise InputError(f"formula: the term {name}() of brms or mgcv is not supported.")
             case ast.Set([inner]):
                 return [(self._variable(inner),)]
             case ast.Name() | ast.Call() | ast.Compare() | ast.BinOp(op=ast.BitAnd()):
@@ -180,9 +214,11 @@ class _Expansion:
 
     def _group(self, node: ast.expr, left: ast.expr, right: ast.expr) -> Iterator[GroupTerm]:
         text = f"({text_of(node)})"
+        if isinstance(left, ast.BinOp) and isinstance(left.op, ast.BitOr):
+            raise InputError(f"formula: {text} correlates formulas, which is not supported.")
         effects, groupings = expand(left, self._dot), expand(right, self._dot)
-        if any(side.groups or side.offsets for side in (effects, groupings)):
-            raise InputError(f"formula: {text} cannot hold an offset or another grouping term.")
+        if any(side.groups or side.offsets or side.smooths for side in (effects, groupings)):
+            raise InputError(f"formula: {text} cannot hold an offset, a smooth or a grouping term.")
         if not effects.fixed:
             raise InputError(f"formula: {text} has no effects.")
         if not any(groupings.fixed):
@@ -190,6 +226,20 @@ class _Expansion:
         if not all(variable.is_label for term in groupings.fixed for variable in term):
             raise InputError(f"formula: in {text}, groups must be columns, joined by : or /.")
         return grouped(effects.fixed, groupings.fixed, isinstance(node, ast.BoolOp))
+
+
+def _smooth(call: ast.Call) -> SmoothTerm:
+    text = text_of(call)
+    if len(call.args) != 1:
+        raise InputError(f"formula: {text} is not supported. A smooth has one variable.")
+    given = arguments_of(call, ("x", "k", "bs", "by"))
+    size, basis = (getattr(given.get(name), "value", given.get(name)) for name in ("k", "bs"))
+    if size is not None and (type(size) is not int or not 3 <= size <= MAX_BASIS):
+        raise InputError(f"formula: in {text}, k must be a whole number from 3 to {MAX_BASIS}.")
+    if basis not in (None, "tp", "cr"):
+        raise InputError(f"formula: the basis of {text} is not supported. bs is 'tp' or 'cr'.")
+    by = Expression(given["by"]) if "by" in given else None
+    return SmoothTerm(Expression(given["x"]), size, str(basis or "tp"), by)
 
 
 def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:

@@ -1,136 +1,77 @@
-"""Generalised linear mixed models, as one NumPyro model.
+"""Regressions with group effects and smooths, for any family, as one NumPyro model."""
 
-    eta = offset + X beta + sum over groupings of (design * b[codes]).sum(axis=1)
-    b[j] = diag(tau) L z[j],    z ~ N(0, 1),    L ~ LKJCholesky
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-Effects are non-centred, and groups are indexed, so that no indicator matrix is ever built. A
-grouping that knows how informative its rows are stretches z to suit; see `_stretched_effects`.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
-
-import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
-from numpyro.distributions.transforms import AffineTransform
 
-from pullback.models.priors import Prior, sample_scalar, sample_vector
-
-Family = Literal["gaussian", "bernoulli", "binomial", "poisson", "negative_binomial"]
-
-# The site that holds the one extra parameter of the families that have one.
-DISPERSION_SITES = {"gaussian": "sigma", "negative_binomial": "shape"}
+from pullback.models.families.family import CATEGORIES, Family, Values
+from pullback.models.families.links import Linked
+from pullback.models.families.observation import Observation, likelihood
+from pullback.models.families.table import FAMILIES
+from pullback.models.predictor import Grouping, LinearPredictor
+from pullback.models.priors import Ordered, Prior, sample_scalar
 
 
 @dataclass(frozen=True, eq=False)
-class Grouping:
-    """One grouping term. Its sites are `tau`, `L` and `z`, each followed by `suffix`."""
+class Regression:
+    """Data and priors of one regression. Call it to run the NumPyro model.
 
-    codes: np.ndarray  # (rows,) in 0 .. levels - 1
-    levels: int
-    design: np.ndarray  # (rows, effects); a column of ones gives intercepts
-    scale_priors: Sequence[Prior]  # one per effect
-    concentration: float | None  # of the LKJ prior; None for independent effects
-    suffix: str = ""
-    information: np.ndarray | None = None  # (levels, effects): each effect's rough data precision
-    targets: np.ndarray | None = None  # (levels,): roughly each level's fitted mean of eta
+    Each of the family's parameters is in `predictors`, or is in `scalars` as a prior and the unit
+    in which its site measures it. A categorical response has a predictor for each later category.
+    """
+
+    family: Family
+    response: np.ndarray
+    predictors: Mapping[str, LinearPredictor]
+    scalars: Mapping[str, tuple[Prior, float]] = field(default_factory=dict)
+    observation: Observation = field(default_factory=Observation)
+    thresholds: tuple[Prior, int] | None = None  # their prior and their number
+    response_site: str = "y"
+
+    def __call__(self) -> None:
+        fixed = {name: predictor.sample_fixed() for name, predictor in self.predictors.items()}
+        values: dict[str, Any] = {}
+        for name, (prior, unit) in self.scalars.items():
+            site = sample_scalar(name, prior)
+            values[name] = Linked(site if unit == 1 else unit * site)
+        if self.thresholds:
+            values["thresholds"] = tuple(numpyro.sample("thresholds", Ordered(*self.thresholds)))
+        values |= {name: self.predictors[name].sample_rest(eta) for name, eta in fixed.items()}
+        noise = likelihood(self.family, arranged(self.family, values), self.observation)
+        numpyro.sample(self.response_site, noise, obs=self.response)
+
+
+def arranged(family: Family, values: Values) -> Values:
+    """The parameters as the family takes them, from one entry for each predictor or scalar."""
+    return {"mu": tuple(values.values())} if family.domain is CATEGORIES else values
 
 
 @dataclass(frozen=True, eq=False)
 class MixedModel:
-    """Data and priors of one member of the family. Call it to run the NumPyro model."""
+    """A `Regression` with the default link, in which only the mean has a predictor."""
 
     response: np.ndarray  # (rows,); successes for the binomial family
     design: np.ndarray  # (rows, coefficients)
     coefficient_priors: Sequence[Prior]
     groupings: Sequence[Grouping] = ()
-    family: Family = "gaussian"
-    dispersion_prior: Prior | None = None
+    family: str = "gaussian"
+    dispersion_prior: Prior | None = None  # of the family's one other parameter
     trials: np.ndarray | None = None
     offset: np.ndarray | None = None
     response_site: str = "y"
-    units: tuple[Any, float] | None = None  # origin and unit of a Gaussian response's eta and sigma
 
     def __call__(self) -> None:
-        eta: Any = np.zeros(len(self.response)) if self.offset is None else self.offset
-        if self.coefficient_priors:
-            eta = eta + jnp.matmul(self.design, sample_vector("beta", self.coefficient_priors))
-        dispersion = None
-        if self.dispersion_prior is not None:
-            dispersion = sample_scalar(DISPERSION_SITES[self.family], self.dispersion_prior)
-        for grouping in self.groupings:
-            for effects, column in zip(
-                _sample_effects(grouping, eta), grouping.design.T, strict=True
-            ):
-                eta = eta + effects[grouping.codes] * column
-        noise = likelihood(self.family, eta, dispersion, self.trials)
-        if self.units is not None:
-            noise = dist.TransformedDistribution(noise, AffineTransform(*self.units))
-        numpyro.sample(self.response_site, noise, obs=self.response)
-
-
-def likelihood(family: Family, eta: Any, dispersion: Any, trials: Any) -> dist.Distribution:
-    match family:
-        case "gaussian":
-            return dist.Normal(eta, dispersion)
-        case "bernoulli":
-            return dist.BernoulliLogits(eta)
-        case "binomial":
-            return dist.BinomialLogits(eta, trials)
-        case "poisson":
-            return dist.Poisson(jnp.exp(eta))
-        case "negative_binomial":
-            # Mean exp(eta) and variance mean + mean² / shape.
-            return dist.NegativeBinomialLogits(dispersion, eta - jnp.log(dispersion))
-
-
-def _sample_effects(grouping: Grouping, eta: Any) -> list[Any]:
-    """The columns of b, given the terms of eta that come before them."""
-    count, suffix = grouping.design.shape[1], grouping.suffix
-    tau = sample_vector(f"tau{suffix}", grouping.scale_priors)
-    cholesky: Any = np.eye(count)
-    if grouping.concentration is not None and count > 1:
-        cholesky = numpyro.sample(f"L{suffix}", dist.LKJCholesky(count, grouping.concentration))
-    root = tau[:, None] * cholesky
-    if grouping.information is not None:
-        return _stretched_effects(root, grouping.information, _excess(grouping, eta), suffix)
-    z = numpyro.sample(f"z{suffix}", dist.Normal().expand([grouping.levels, count]).to_event(2))
-    effects = jnp.matmul(z, root.T)
-    return [effects[:, k] for k in range(count)]
-
-
-def _excess(grouping: Grouping, eta: Any) -> Any:
-    if grouping.targets is None:
-        return None
-    totals = jnp.zeros(grouping.levels).at[grouping.codes].add(eta)
-    return totals / np.bincount(grouping.codes) - grouping.targets
-
-
-def _stretched_effects(root: Any, information: np.ndarray, excess: Any, suffix: str) -> list[Any]:
-    """The same b, from sites `z.k` that stay easy to sample when the data pin a level down.
-
-    Given the earlier effects, effect k is m + s z with z standard normal. Rows with precision h
-    confine z to a ridge along which s z is constant, so the site is instead
-
-        z' = r z + s h m / r,    r = sqrt(1 + s² h).
-
-    That is z itself where s² h is small and b sqrt(h) where it is large: a partial non-centring
-    (Papaspiliopoulos et al., arXiv 0708.3797). Any h gives the same posterior. Half the rows'
-    precision is used, which leaves z' least dependent on s. Rows pin a nested intercept down only
-    together with the terms before it, so their `excess` over the level's target takes the place of
-    its m. Each column of b is a site `b.k`.
-    """
-    standard: list[Any] = []
-    effects = []
-    for k, precision in enumerate(information.T / 2):
-        mean, scale = sum(root[k, i] * z for i, z in enumerate(standard)), root[k, k]
-        stretch = jnp.sqrt(1 + scale**2 * precision)
-        known = mean if k else excess
-        shift = 0.0 if known is None else scale * precision * known / stretch
-        site = numpyro.sample(f"z{suffix}.{k}", dist.Normal(shift, stretch).to_event(1))
-        standard.append((site - shift) / stretch)
-        effects.append(numpyro.deterministic(f"b{suffix}.{k}", mean + scale * standard[k]))
-    return effects
+        family, prior = FAMILIES[self.family], self.dispersion_prior
+        mean = LinearPredictor(
+            self.design,
+            self.coefficient_priors,
+            self.groupings,
+            link=family.links[0],
+            origin=0.0 if self.offset is None else self.offset,
+        )
+        scalars = {family.parameters[0].name: (prior, 1.0)} if prior else {}
+        seen = Observation(self.trials)
+        Regression(family, self.response, {"mu": mean}, scalars, seen, None, self.response_site)()

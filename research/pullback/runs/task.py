@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +65,7 @@ class Task:
             Density, which is profiled.
         profile_config: What `pullback profile` runs, given a config's source and the config.
         evaluate: `pullback evaluate`, given the run, the data, the split and `--out`.
-        predict: `pullback predict`, given the run, the inputs, `--top` and `--invert`.
+        predict: `pullback predict`, given the run, the inputs and the options that were set.
         with_arrays: The config that trains on the arrays given as `pb.run`'s `data`.
         fingerprint: Hashes of what a config's own files do not settle: of the "data", as the run
             records it, and of a "model" that was given from Python.
@@ -85,6 +85,6 @@ class Task:
     trial: Callable[[Any, RunFolder | None], Trial] | None = None
     profile_config: Callable[[Source, Any], Source] | None = None
     evaluate: Callable[[RunFolder, str | None, str | None, str | None], Result] | None = None
-    predict: Callable[[RunFolder, Sequence[str], int, bool], Result] | None = None
+    predict: Callable[[RunFolder, Sequence[str], Mapping[str, Any]], Result] | None = None
     with_arrays: Callable[[Any, Any], RunConfig] | None = None
     fingerprint: Callable[[Any], dict[str, str]] | None = None

@@ -245,7 +245,8 @@ class ModelLink:
 
         `parts` gives whatever else the maker of the link has that cannot be pickled.
         """
-        self._source, self._ask, self.parts = source, ask, parts or self.get
+        self._source, self._ask = source, ask
+        self.parts: Callable[[], Any] = parts or self.get
 
     @property
     def is_open(self) -> bool:

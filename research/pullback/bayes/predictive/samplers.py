@@ -14,6 +14,7 @@ from numpyro.distributions.transforms import AffineTransform
 from scipy.special import expit, softmax
 
 from pullback.bayes.predictive.sites import unwrapped
+from pullback.models.host_drawn import HostDrawn
 
 Sampler = Callable[..., np.ndarray]
 Rng = np.random.Generator
@@ -106,6 +107,9 @@ def sampler_of(distribution: dist.Distribution, rank: int) -> tuple[Sampler, lis
     base = unwrapped(distribution)
     if type(base) is dist.TransformedDistribution:
         return _shifted(base, rank)
+    if isinstance(base, HostDrawn):
+        sampler, parameters = base.host_sampler()
+        return sampler, [_with_rank(value, rank) for value in parameters]
     if type(base) not in _SAMPLERS:
         return None
     names, sampler = _SAMPLERS[type(base)]

@@ -113,6 +113,10 @@ class Table:
             return False
         return _all_words(distinct(column)[1])
 
+    def is_ordered(self, name: str) -> bool:
+        """Whether a column is an ordered categorical, whose labels carry their own order."""
+        return bool(getattr(self._column(name).dtype, "ordered", False))
+
     def select(
         self, columns: Iterable[str], labels: Collection[str] = (), numeric: Collection[str] = ()
     ) -> pd.DataFrame:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pullback.atomic import replacing
 from pullback.bayes.sampler_settings import FitSettings
 from pullback.data.tables.table import read_table
 from pullback.runs.config import load_config
+from pullback.runs.effects import Question
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import RADON_CSV
 from pullback.runs.prediction import predict
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 class ModelConfig(Section):
     formula: str
     family: str = "gaussian"
+    link: str | None = None
     priors: dict[str, str] = {}
 
 
@@ -36,6 +40,7 @@ class Config(RunConfig):
     model: ModelConfig
     data: DataConfig = DataConfig()
     sampler: FitSettings = FitSettings()
+    effects: tuple[Question, ...] = ()
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
@@ -46,7 +51,19 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
     folder.record_data(config.data.path or RADON_CSV)
     result = solve(problem, config.sampler, config.seed)
     write_outputs(result, result.posterior, folder)
+    if not result.interrupted:
+        _write_effects(result, config.effects, folder)
     return result
+
+
+def _write_effects(fit: Fit, questions: Sequence[Question], folder: RunFolder) -> None:
+    if fit.layout.groups:
+        fit.plot_groups().write(folder / "groups.png")
+    for number, question in enumerate(questions, 1):
+        with replacing(folder / f"effects-{number}.csv") as partial:
+            question.answer(fit).to_csv(partial, index=False)
+        if question.of:
+            question.plot(fit).write(folder / f"effects-{number}.png")
 
 
 def load(folder: RunFolder) -> Fit:
@@ -71,7 +88,8 @@ def _problem(config: Config) -> Problem:
     from pullback.formulas.build import Problem
 
     table = read_table(config.data.path or RADON_CSV)
-    return Problem(config.model.formula, table, config.model.family, config.model.priors)
+    model = config.model
+    return Problem(model.formula, table, model.family, model.priors, model.link)
 
 
 TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pullback.errors import InputError
 from pullback.runs.task import Task
 from pullback.runs.tasks.cnn.config import Config
 from pullback.train import processes
@@ -56,8 +57,10 @@ def evaluate(folder: RunFolder, data: str | None, split: str | None, out: str | 
     return evaluation
 
 
-def predict(folder: RunFolder, inputs: Sequence[str], top: int, invert: bool) -> Result:
-    return load(folder).predict(inputs, top, invert)
+def predict(folder: RunFolder, inputs: Sequence[str], options: Mapping[str, Any]) -> Result:
+    if others := sorted(options.keys() - {"top", "invert"}):
+        raise InputError(f"--{others[0]} applies to a fit, and {folder.path} is a classifier.")
+    return load(folder).predict(inputs, **options)
 
 
 def with_arrays(config: Config, data: Any) -> Config:
