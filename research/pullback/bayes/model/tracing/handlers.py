@@ -126,7 +126,8 @@ def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
     def step(carry: Any, x: Any) -> Any:
         new, y = body(carry, x)
-        alike = jax.tree.structure(carry) == jax.tree.structure(new)  # or JAX says what differs
+        structure: Any = jax.tree.structure(carry)
+        alike = structure == jax.tree.structure(new)  # or JAX says what differs
         return jax.tree.map(narrowed, carry, new) if alike else new, y
 
     return step
