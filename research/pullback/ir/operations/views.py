@@ -159,10 +159,28 @@ def _gather_parts(
         )
     used = np.bincount(owner, minlength=len(parts)) > 0
     if used.all():
-        return None
+        return _less_nested(f, parts, bounds, index)
     dropped = np.cumsum(np.diff(bounds) * ~used)
     fewer = f.concat([part for part, keep in zip(parts, used, strict=True) if keep])
     return f.gather(fewer, index - dropped[owner])
+
+
+def _less_nested(
+    f: Build, parts: Sequence[Node], bounds: np.ndarray, index: np.ndarray
+) -> Node | None:
+    """Each `x.at[i].set(...)` gathers from x joined to more. A run of them must not pile up."""
+
+    def is_shuffle(node: Node) -> bool:
+        return node.op == "gather" and node.args[0].op == "concat"
+
+    for i, part in enumerate(parts):
+        if is_shuffle(part) and any(map(is_shuffle, part.args[0].args)):
+            (source, inner), start, end = as_gather(part), bounds[i], bounds[i + 1]
+            if source.size <= 2 * part.size:
+                after = np.arange(end, bounds[-1]) + (source.size - part.size)
+                places = np.concatenate([np.arange(start), start + inner, after])
+                return f.gather(f.concat([*parts[:i], source, *parts[i + 1 :]]), places[index])
+    return None
 
 
 @dataclass(frozen=True, eq=False)
