@@ -6,8 +6,12 @@ import pytest
 from jax import lax
 
 import pullback as pb
+from pullback.ir.build import Builder
+from pullback.ir.evaluate import evaluate
+from pullback.ir.graph import order
+from pullback.ir.passes import Passes
 
-from ...reference import agreeing, as_model, assert_matches, by_xla, cells, points
+from ...reference import agreeing, as_model, assert_close, assert_matches, by_xla, cells, points
 
 RNG = np.random.default_rng(0)
 SIZE = 40
@@ -81,7 +85,7 @@ def renewed(x, lags, reverse=False):
 def grid(x):
     def row(i, h):
         return lax.fori_loop(
-            1, 6, lambda j, h: h.at[i, j].set(jnp.sin(h[i - 1, j] * h[i, j - 1])), h
+            1, x.shape[1], lambda j, h: h.at[i, j].set(jnp.sin(h[i - 1, j] * h[i, j - 1])), h
         )
 
     return lax.fori_loop(1, len(x), row, x)
@@ -91,6 +95,7 @@ BUFFERS = {
     "a window": (lambda x: renewed(x, 6), (SIZE,)),
     "a short window in reverse": (lambda x: renewed(x, 2, reverse=True), (SIZE,)),
     "a grid": (grid, (SIZE, 6)),
+    "a wide grid": (grid, (4, 2 * SIZE)),
     "filled": (filled, (SIZE,)),
     "ratings": (rated, (SIZE,)),
     "ratings in reverse": (lambda x: rated(x, reverse=True), (SIZE,)),
@@ -137,3 +142,19 @@ def test_work_and_memory_are_linear_in_the_steps(function):
     short, long = (pb.lower(as_model(function, (size,))) for size in (300, 3000))
     assert cells(long) < 11 * cells(short)
     assert long.program.arena_cells < 11 * short.program.arena_cells
+
+
+def test_the_shorter_of_two_loops_over_a_grid_is_the_one_written_out():
+    short, long = (pb.lower(as_model(grid, (4, size))) for size in (200, 2000))
+    assert cells(long) < 11 * cells(short)
+    assert len(long.program.instructions) < 2 * len(short.program.instructions)
+
+
+def test_a_long_run_of_updates_does_not_nest():
+    f = Builder(Passes())
+    x, new = f.param(0, 50), [f("sin", f.param(50 + i, 1)) for i in range(1200)]
+    for i, value in enumerate(new):
+        x = f.gather(f.concat([x, value]), np.where(np.arange(50) == 1 + i % 48, 50, np.arange(50)))
+    assert len(order([x])) < 300
+    point = RNG.normal(size=1250)
+    assert_close(evaluate([x], point)[x], np.r_[point[0], np.sin(point[-48:]), point[49]])

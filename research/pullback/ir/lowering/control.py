@@ -1,6 +1,5 @@
 """`cond` and `scan`."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -19,13 +18,17 @@ from pullback.ir.transforms import loops
 from pullback.ir.transforms.recurrences.buffers import OuterPositions
 from pullback.ir.transforms.recurrences.solve import solve
 
-# Lowers a closed jaxpr on the given operands. The flag says that it is the body of a native loop.
-Call = Callable[[Any, Sequence[Value], bool], list[Value]]
+# Lowers a closed jaxpr on the given operands. The number is 0, or the passes of its native loop.
+Call = Callable[[Any, Sequence[Value], float], list[Value]]
 
 COND_PARAMETERS = any_value("branches branches_platforms")
 SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
 _UNROLLED, _UNROLLED_INSIDE = 2, 8  # the most passes of a scan that is written out
-_UNROLLED_FOR_BUFFER = 500  # where that lets the loop around it update an array in place
+_UNROLLED_FOR_BUFFER = 500  # where that lets two nested loops update an array in place
+
+
+class _UnrollOuter(Exception):
+    """From a scan to the shorter one around it."""
 
 
 def cond(
@@ -67,7 +70,8 @@ def _opaque(value: Value, primitive: str) -> Opaque:
     return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
 
 
-def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], nested: bool) -> list[Value]:
+def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], around: float) -> list[Value]:
+    """`around` is the number of passes of the native loop that holds it, or 0."""
     if "ft_in" in eqn.params:  # JAX 0.12
         fixed, carried = (len(group) for group in eqn.params["ft_in"].unpack()[:2])
     else:
@@ -76,17 +80,24 @@ def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], nested: bool) 
     starts, stacks = list(args[fixed : fixed + carried]), args[fixed + carried :]
 
     def step(
-        in_loop: bool, state: Sequence[Value], rows: Sequence[Value]
+        passes: int, state: Sequence[Value], rows: Sequence[Value]
     ) -> tuple[list[Value], list[Value]]:
-        results = call(body, [*args[:fixed], *state, *rows], in_loop)
+        results = call(body, [*args[:fixed], *state, *rows], passes)
         return results[:carried], results[carried:]
 
     found = None
-    if length > (_UNROLLED_INSIDE if nested else _UNROLLED):
+    if length > (_UNROLLED_INSIDE if around else _UNROLLED):
         dtypes = [var.aval.dtype for var in eqn.outvars[:carried]]
-        with contextlib.suppress(OuterPositions):
-            found = _as_loop(f, partial(step, True), starts, dtypes, stacks, length, reverse)
-    finals, outputs = found or _unrolled(f, partial(step, False), starts, stacks, length, reverse)
+        may_unroll = 0 < min(length, around) <= _UNROLLED_FOR_BUFFER
+        try:
+            one_pass = partial(step, length)
+            found = _as_loop(f, one_pass, starts, dtypes, stacks, length, reverse, may_unroll)
+        except OuterPositions:
+            if around < length:
+                raise _UnrollOuter from None
+        except _UnrollOuter:
+            pass
+    finals, outputs = found or _unrolled(f, partial(step, 0), starts, stacks, length, reverse)
     stacked: list[Value] = (
         [
             dataclasses.replace(output, shape=var.aval.shape)
@@ -138,6 +149,7 @@ def _as_loop(
     stacks: Sequence[Value],
     length: int,
     reverse: bool,
+    may_unroll: bool,
 ) -> _Results:
     def pieces(stacked: Node, size: int) -> list[Node]:
         """A tiny array is held as scalars, a longer one whole."""
@@ -188,9 +200,7 @@ def _as_loop(
     ]
     emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
     recurrence = loops.Recurrence(f, length, reverse, carries, rows)
-    last, stacked = solve(
-        recurrence, [piece for parts in emitted for piece in parts], length <= _UNROLLED_FOR_BUFFER
-    )
+    last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts], may_unroll)
     finals = [
         Tensor(f.concat([last[part] for part in parts]), value.shape, hull(update))
         if isinstance(value, Tensor)

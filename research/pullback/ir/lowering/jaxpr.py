@@ -150,7 +150,7 @@ class _Walk:
     def __init__(self, f: Builder) -> None:
         self.f = f
         self.filled: Opaque | None = None  # the first gather that put NaN for an index in the data
-        self._in_loop = False
+        self._passes = 0.0  # of the innermost native loop
         self._in_rule = False  # a derivative rule is not differentiated again
         self._live = f.const(1.0)  # false in a branch that is not taken
         self._rules = custom_rules.CustomRules(f, self._call_in_rule)
@@ -169,16 +169,16 @@ class _Walk:
         finally:
             self._live = outer
 
-    def call(self, closed: Any, args: Sequence[Value], as_loop: bool = False) -> list[Value]:
-        scope, outer = _Scope(self.f, closed, args), self._in_loop
+    def call(self, closed: Any, args: Sequence[Value], passes: float = 0) -> list[Value]:
+        scope, outer = _Scope(self.f, closed, args), self._passes
         if _mutates(scope.jaxpr):
             raise Unsupported
-        self._in_loop = outer or as_loop
+        self._passes = passes or outer
         try:
             for eqn in scope.jaxpr.eqns:
                 self.equation(eqn, scope)
         finally:
-            self._in_loop = outer
+            self._passes = outer
         return [scope.read(var) for var in scope.jaxpr.outvars]
 
     def equation(self, eqn: Any, scope: _Scope) -> list[Value]:
@@ -226,13 +226,13 @@ class _Walk:
         if name == "cond":
             return control.cond(f, self._call_if, eqn, *args)
         if name == "scan":
-            return control.scan(f, self.call, eqn, args, nested=self._in_loop)
+            return control.scan(f, self.call, eqn, args, around=self._passes)
         if name == "while":
             if self._live.number and all(
                 to_array(x, v.aval) is not None for x, v in zip(args, eqn.invars, strict=True)
             ):
                 raise Unsupported  # XLA is quicker than folding in NumPy
-            call = functools.partial(self.call, as_loop=True)
+            call = functools.partial(self.call, passes=math.inf)
             return while_loop.lower(f, call, eqn, args, self._live)
         if name == "custom_linear_solve":
             return self._rules.linear_solve(eqn, args, self.call)

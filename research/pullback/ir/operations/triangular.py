@@ -57,7 +57,7 @@ class Cholesky(EachMatrix):
         n, count = self.n, node.size // self.n**2
         if n <= _SMALL_FACTOR:
             return Call("cholesky", count, [Whole(node.args[0]), n])
-        routines = [*_copy_of_triangle(n), ("dpotrf", "U", n, RESULT, n, STATUS)]
+        routines: list[Routine] = [*_copy_of_triangle(n), ("dpotrf", "U", n, RESULT, n, STATUS)]
         return call_routines(node, count, routines, [packed(node.args[0], n, n)])
 
 
@@ -104,7 +104,11 @@ class Precision(EachMatrix):
                 shape = half, size - half
                 yield "dtrmm", side, "U", "N", "N", *shape, sign, factor, n, corner + half * n, n
 
-        routines = [*_copy_of_triangle(n), *inverted(0, n), ("dlauum", "U", n, RESULT, n, STATUS)]
+        routines: list[Routine] = [
+            *_copy_of_triangle(n),
+            *inverted(0, n),
+            ("dlauum", "U", n, RESULT, n, STATUS),
+        ]
         return call_routines(node, node.size // n**2, routines, [packed(node.args[0], n, n)])
 
 
@@ -183,7 +187,10 @@ class Solve(RowWise):
         lower = in_place(node.args[0], n, n)
         matrix = lower.transposed if self.transpose else lower
         if n > (_SMALL_SOLVE if m == 1 else _SMALL_SOLVES):
-            routines = [("dlacpy", "A", n, m, SECOND, n, RESULT, n), *self._routines(matrix, 0, n)]
+            routines: list[Routine] = [
+                ("dlacpy", "A", n, m, SECOND, n, RESULT, n),
+                *self._routines(matrix, 0, n),
+            ]
             return call_routines(node, count, routines, [matrix, packed(node.args[1], m, n)])
         # Read from its far corner, an upper triangle is a lower one.
         right, step = in_place(node.args[1], m, n), -1 if self.transpose else 1

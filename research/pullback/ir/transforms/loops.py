@@ -229,9 +229,9 @@ class Recurrence:
         """The last value is a plain sum, which the rewrites of the objective can open."""
         f, width, passes = self.f, carry.start.size, self.length + 1
         if carry.update is carry.placeholder:
-            return self.history(carry.start, *self.stack([carry.start]))
+            return self.history(carry.start, self.stack([carry.start])[0])
         (step,) = f.substitute([carry.update], {carry.placeholder: f.zeros(width)})
-        terms = self.history(carry.start, *self.stack([step])).node
+        terms = self.history(carry.start, self.stack([step])[0]).node
         sums = f.apply(Cumsum(passes, self.reverse), transposed(f, terms, passes, width))
         earlier = History(transposed(f, sums, width, passes), self.length, self.reverse).incoming(f)
         return self.history(earlier, f.scatter(terms, np.arange(terms.size) % width, width))

@@ -16,6 +16,7 @@ from pullback.ir.transforms.elements import sources
 from pullback.ir.transforms.loops import Carry, Recurrence
 
 _AS_SCALARS = 4  # slots
+_WORTH_UNROLLING = 128  # elements
 _COSTLY = 32  # elements, from which the user is told of a carry that is copied
 
 
@@ -24,7 +25,7 @@ class _Refused(Exception):
 
 
 class OuterPositions(Exception):
-    """The positions change with a loop around this one. Unrolled, it would be part of that."""
+    """The positions change with a loop around this one. Unrolling either loop would fix them."""
 
 
 def in_place(
@@ -41,7 +42,7 @@ def in_place(
     try:
         uses = _Uses(recurrence, carry, roots)
     except (_Refused, OuterPositions) as refusal:
-        if may_unroll and isinstance(refusal, OuterPositions):
+        if may_unroll and buffer.size >= _WORTH_UNROLLING and isinstance(refusal, OuterPositions):
             raise
         if str(refusal) and buffer.size >= _COSTLY:
             text = f"a carry of {buffer.size:,} elements is copied in each pass: {refusal}"

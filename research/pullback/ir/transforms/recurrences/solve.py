@@ -14,7 +14,7 @@ def solve(
 ) -> tuple[dict[Node, Node], dict[Node, Node]]:
     """The last value of each carry, by its placeholder, and the values of each output.
 
-    If the caller `may_unroll` the scan, `OuterPositions` tells it to.
+    If the caller `may_unroll` the scan or the one around it, `OuterPositions` tells it to.
     """
     f, emitted, finals = recurrence.f, list(outputs), {}
     vectors = [carry for carry in recurrence.waiting if carry.start.size > 1]
