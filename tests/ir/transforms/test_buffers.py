@@ -112,7 +112,12 @@ BUFFERS = {
 }
 
 
-@pytest.mark.parametrize("name", BUFFERS)
+QUICK = {"a window", "a wide grid", "filled", "ratings in reverse", "seasons", "dropped writes"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in BUFFERS]
+)
 def test_agrees_with_xla(name):
     density = pb.lower(as_model(*BUFFERS[name]))
     assert density.residual == ()

@@ -134,7 +134,12 @@ def has_exp_in_a_loop(density):
     return any("exp" in kernel or "log" in kernel for kernel in kernels)
 
 
-@pytest.mark.parametrize("name", CHAINS)
+QUICK = {"two states", "padded, many states", "banded", "by softmax", "normalised first"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CHAINS]
+)
 def test_agrees_with_xla_where_products_would_underflow_too(name):
     density = pb.lower(as_model(*CHAINS[name]))
     assert not has_exp_in_a_loop(density)
@@ -150,16 +155,18 @@ def test_the_pass_can_be_switched_off():
     assert_matches(plain, xs, [*map(density.value_and_grad, xs)])
 
 
-@pytest.mark.parametrize("states", [3, 5])
-def test_impossible_states_against_a_sum_over_paths(states):
+@pytest.mark.parametrize(("states", "normalise"), [(3, False), (5, False), (3, True), (5, True)])
+def test_impossible_states_against_a_sum_over_paths(states, normalise):
     allowed = np.eye(states, dtype=bool) | np.eye(states, k=1, dtype=bool)
     start = np.where(np.arange(states) == 0, 0, -np.inf)
 
     def by_recursion(moves, emits):
         def step(alpha, emit):
-            return logsumexp(alpha[:, None] + jnp.where(allowed, moves, -np.inf), 0) + emit, None
+            joint = logsumexp(alpha[:, None] + jnp.where(allowed, moves, -np.inf), 0) + emit
+            return (log_softmax(joint), logsumexp(joint)) if normalise else (joint, 0.0)
 
-        return logsumexp(lax.scan(step, start, emits)[0])
+        last, evidence = lax.scan(step, start, emits)
+        return logsumexp(last) + evidence.sum()
 
     paths = np.cumsum([(0, *steps) for steps in itertools.product([0, 1], repeat=6)], axis=1)
     paths = paths[paths[:, -1] < states]
