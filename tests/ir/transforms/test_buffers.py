@@ -94,7 +94,7 @@ def grid(x):
 BUFFERS = {
     "a window": (lambda x: renewed(x, 6), (SIZE,)),
     "a short window in reverse": (lambda x: renewed(x, 2, reverse=True), (SIZE,)),
-    "a grid": (grid, (SIZE, 6)),
+    "a grid": (grid, (SIZE, 10)),
     "a wide grid": (grid, (4, 2 * SIZE)),
     "filled": (filled, (SIZE,)),
     "ratings": (rated, (SIZE,)),
