@@ -22,6 +22,7 @@ class SamplerSettings(Section):
     target_accept: float = Field(0.8, gt=0, lt=1)
     max_depth: int = Field(10, ge=1, le=20)
     metric: MetricKind = "auto"
+    reparameterize: bool = True
     engine: Engine = "native"
     threads: int | None = Field(None, ge=1)
 

@@ -36,7 +36,7 @@ def fit(
     Formulas, families and links have the names and meanings of lme4 and brms. `priors` replaces
     defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. The
     other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
-    metric, engine and threads.
+    metric, reparameterize, engine and threads.
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)

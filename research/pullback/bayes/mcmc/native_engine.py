@@ -11,9 +11,12 @@ from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
+from pullback.bayes.mcmc.pilot import Pilot
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.nuts_run import STATS
 from pullback.bayes.posterior.result import Posterior
+from pullback.bayes.reparam.choice import Geometry, geometry_of
+from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.display.progress import progress as progress_bar
 from pullback.ir.callbacks import raising
@@ -29,10 +32,16 @@ class _Job:
     """What the threads share. Each writes only the rows of its own chain."""
 
     def __init__(
-        self, density: Density, settings: SamplerSettings, one_draw: dict[str, np.ndarray]
+        self,
+        density: Density,
+        geometry: Geometry,
+        settings: SamplerSettings,
+        one_draw: dict[str, np.ndarray],
     ) -> None:
-        self.density, self.settings = density, settings
+        self.density, self.geometry, self.settings = density, geometry, settings
         self.stop = np.zeros(1, np.uint8)
+        self.pilot = Pilot(geometry, settings, self.stop)
+        self.notes: dict[int, list[str]] = {}
         shape = (settings.chains, settings.draws)
         self.draws = {name: np.empty(shape + v.shape[1:], v.dtype) for name, v in one_draw.items()}
         self.transitions = np.zeros((settings.chains, settings.draws * settings.thin), TRANSITION)
@@ -53,30 +62,47 @@ class _Job:
         if self.stop[0]:
             return
         settings, began = self.settings, time.perf_counter()
+        coordinates = self.geometry.coordinates
+        chain = self._start(index, coordinates, start[coordinates.positions], rng)
+        if centred := self.pilot.warm_up(index, chain):
+            self.warmup_steps[index], coordinates = chain.warmup_steps, centred.coordinates
+            self._finished.append(done := chain.iteration)
+            chain = self._start(index, coordinates, centred.enter(chain.position[None])[0], rng)
+            chain.warm_up(settings.warmup - done, settings.metric)
+        warmed = time.perf_counter()
+        self.notes[index] = list(coordinates.notes)
+        self.warm.append(index)
+        noise = rng.spawn(1)[0]  # apart from the chain's, so that the chunks' size has no effect
+        while (left := settings.draws - self.kept[index]) and not self.stop[0]:
+            rows, transitions = chain.draw(
+                min(left, self._chunk), settings.thin, self.geometry.repeats
+            )
+            if len(rows):
+                positions, gaps = coordinates.restore(rows, noise)
+                transitions["log_density"] += np.repeat(gaps, settings.thin)
+                self._keep(index, positions, transitions)
+        self.warmup_steps[index] += chain.warmup_steps
+        self.seconds[index] = warmed - began, time.perf_counter() - warmed
+        self._finished.append(self._running.pop(index).iteration)
+
+    def _start(
+        self, index: int, coordinates: Coordinates, start: np.ndarray, rng: np.random.Generator
+    ) -> Chain:
+        settings = self.settings
         # Not by the number of chains or threads, which must not change a chain's draws.
         gradients = GRADIENTS_PER_ITERATION * (settings.warmup + settings.draws * settings.thin)
         spare = min(settings.threads or MAX_THREADS, usable_cores()) // settings.chains
-        native = self.density.native(gradients=gradients, threads=max(1, spare))
-        self._running[index] = chain = Chain(
-            native,
+        self._running[index] = Chain(
+            coordinates.native(gradients=gradients, threads=max(1, spare)),
             start,
             rng,
             target_accept=settings.target_accept,
             max_depth=settings.max_depth,
             stop=self.stop,
         )
-        chain.warm_up(settings.warmup, settings.metric)
-        warmed = time.perf_counter()
-        self.warm.append(index)
-        while (left := settings.draws - self.kept[index]) and not self.stop[0]:
-            self._keep(index, *chain.draw(min(left, self._chunk), settings.thin))
-        self.warmup_steps[index] = chain.warmup_steps
-        self.seconds[index] = warmed - began, time.perf_counter() - warmed
-        self._finished.append(self._running.pop(index).iteration)
+        return self._running[index]
 
     def _keep(self, index: int, positions: np.ndarray, transitions: np.ndarray) -> None:
-        if not len(positions):
-            return
         with self._density_lock:
             values = self.density.constrain(positions, list(self.draws))
         first, last, thin = self.kept[index], self.kept[index] + len(positions), self.settings.thin
@@ -100,18 +126,19 @@ def run_native(
     and an interrupted run has draws from every chain.
     """
     prepare_kernels()
-    job = _Job(density, settings, one_draw)
+    geometry = geometry_of(density, settings.reparameterize, starts)
+    job = _Job(density, geometry, settings, one_draw)
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
     run_chain = raising(on_error=lambda: job.stop.fill(1))(job.run_chain)
     futures, interrupted = [], False
-    with progress_bar("sampling", total, progress) as bar, _one_blas_thread(density):
+    with progress_bar("sampling", total, progress) as bar, _one_blas_thread(geometry.coordinates):
         try:
             for index, (start, rng) in enumerate(zip(starts, rngs, strict=True)):
                 futures.append(pool.submit(run_chain, index, start, rng))
             while True:
                 done, pending = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
-                bar.update(job.iterations())
+                bar.update(min(total, job.iterations()))
                 if not pending or any(future.exception() for future in done):
                     break
         except KeyboardInterrupt:
@@ -137,12 +164,13 @@ def run_native(
         gradients=int(job.warmup_steps.sum() + job.transitions["steps"].sum()),
         seconds={"warmup": warmup, "sampling": sampling},
         interrupted=interrupted,
+        notes=job.notes[job.warm[0]],
     )
 
 
-def _one_blas_thread(density: Density) -> AbstractContextManager[object]:
+def _one_blas_thread(coordinates: Coordinates) -> AbstractContextManager[object]:
     """Else a chain that has tuned its metric would raise the count under another's gradient."""
-    calls_blas = any(each.kernel == "routines" for each in density.program.instructions)
+    calls_blas = any(each.kernel == "routines" for each in coordinates.program.instructions)
     return threadpool_limits(1, "blas") if calls_blas else nullcontext()
 
 

@@ -37,6 +37,7 @@ def sample(
     target_accept: float = 0.8,
     max_depth: int = 10,
     metric: MetricKind = "auto",
+    reparameterize: bool = True,
     engine: Engine = "native",
     threads: int | None = None,
     progress: bool = True,
@@ -47,6 +48,10 @@ def sample(
     latent and deterministic `sites` (all by default). `init` gives constrained starts for any
     sites, as one dict or a list with one per chain. A seed gives the same draws on any number of
     `threads`. `engine="xla"` runs NumPyro's NUTS instead.
+
+    Gaussian effects are integrated out and other effects centred as far as their data call for,
+    where that pays; the draws are still those of the model's own sites. `reparameterize=False`
+    samples the coordinates as written.
 
     Ctrl-C returns the draws so far, marked `interrupted`; if there are none it is raised as
     usual. Signs that the draws cannot be trusted are issued as `SamplingWarning`s.
@@ -59,6 +64,7 @@ def sample(
         "target_accept": target_accept,
         "max_depth": max_depth,
         "metric": metric,
+        "reparameterize": reparameterize,
         "engine": engine,
         "threads": threads,
     }
@@ -103,7 +109,7 @@ def run_sampler(
             if progress:
                 notify(notes[-1])
         posterior = run_native(density, settings, starts, rngs, kept, progress)
-    posterior.seed, posterior.notes = int(seed), notes
+    posterior.seed, posterior.notes = int(seed), notes + posterior.notes
     posterior.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
     posterior.link = ModelLink(Fitted(density, dict(posterior.draws), settings, run_sampler))
     return posterior

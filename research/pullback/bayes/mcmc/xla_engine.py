@@ -9,6 +9,7 @@ from numpyro.infer import MCMC, NUTS
 
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
+from pullback.bayes.reparam.choice import geometry_of
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.errors import InputError
 
@@ -26,9 +27,13 @@ def run_xla(
     """Run the chains from the given starts, on a device each if there are enough."""
     began = time.perf_counter()
     log_density = density.by_jax(starts[0])
+    used = geometry_of(density, False, starts).coordinates
+    starts = [start[used.positions] for start in starts]
     with jax.enable_x64():
         kernel = NUTS(
-            potential_fn=lambda x: -log_density(x),
+            potential_fn=lambda x: (
+                -log_density(jax.numpy.zeros(density.size).at[used.positions].set(x))
+            ),
             target_accept_prob=settings.target_accept,
             max_tree_depth=settings.max_depth,
             dense_mass=settings.metric == "dense",
@@ -68,12 +73,13 @@ def run_xla(
         "saturated": steps >= 2**settings.max_depth - 1,
     }
     kept = samples[:, settings.thin - 1 :: settings.thin]
-    values = density.constrain(kept.reshape(-1, density.size), sites)
+    values = density.constrain(used.restore(np.concatenate(kept), rng)[0], sites)
     return Posterior(
         draws={name: v.reshape(kept.shape[:2] + v.shape[1:]) for name, v in values.items()},
         stats=stats,
         settings=settings,
         gradients=None,  # NumPyro does not count those of warm-up
+        notes=list(used.notes),
         seconds={"xla": time.perf_counter() - began},
     )
 

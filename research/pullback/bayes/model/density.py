@@ -6,8 +6,8 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ from pullback.ir.backends.dispatch import entry_address
 from pullback.ir.backends.executable import Executable
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
-from pullback.ir.graph import Origin
+from pullback.ir.graph import Node, Origin
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import tensors_only
 from pullback.ir.passes import Passes
@@ -38,6 +38,15 @@ from pullback.ir.transforms.differentiate import differentiate
 from pullback.native.cores import usable_cores
 
 _FLOAT = np.dtype(np.float64)
+_KEPT_CELLS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted
+
+
+class Graph(NamedTuple):
+    """The latent sites that have elements, and the parts of the log density."""
+
+    sites: dict[str, Node]
+    terms: dict[Key, Node]
+    passes: Passes
 
 
 def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) -> "Density":
@@ -68,7 +77,9 @@ class Density:
         self.sites = dict(source.traced.shapes)
         self.size = source.traced.size
         self._shape = (self.size,)
-        self.program, self._fallbacks = _compile(source.traced, self._keys, passes)
+        self.program, self._fallbacks, graph = _compile(source.traced, self._keys, passes)
+        self._graph = graph if len(self.program.constants) <= _KEPT_CELLS else None
+        self.derived: dict[Hashable, Any] = {}  # what other parts work out from it, and keep
         self.residual_causes = {name: cause.primitive for name, cause in self._fallbacks.items()}
         self.residual = tuple(self.residual_causes)
         self._backends = Backends(self.program)
@@ -102,6 +113,10 @@ class Density:
         valid for as long as the returned object lives. `threads` share the work on long data.
         """
         return self._backends.executable(gradients, threads)
+
+    def graph(self) -> Graph:
+        """The density before any rewrite."""
+        return self._graph or _lower(Builder(self._passes), self.source.traced, self._keys)[0]
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
@@ -239,21 +254,30 @@ def _unpickled(
     return density
 
 
-def _compile(
-    traced: Traced, keys: Sequence[Key], passes: Passes
-) -> tuple[Program, dict[str, Origin]]:
-    """The program for the terms, and the sites that need the JAX fallback, each with a cause."""
-    f = Builder(passes)
+def _lower(f: Builder, traced: Traced, keys: Sequence[Key]) -> tuple[Graph, list[Node]]:
+    """The graph, and what nothing in it reads."""
     lowered = traced.lower(f, keys)
     check_outputs(lowered.outputs)
     keys = [key for key in keys if key[0] in SUMMED]
     terms = [term.node for term in tensors_only([lowered.outputs[key] for key in keys])]
-    result = differentiate(f, terms, lowered.params)
+    names = [name for name, shape in traced.shapes.items() if math.prod(shape)]
+    sites = dict(zip(names, lowered.params, strict=True))
+    return Graph(sites, dict(zip(keys, terms, strict=True)), f.passes), lowered.dead_code
+
+
+def _compile(
+    traced: Traced, keys: Sequence[Key], passes: Passes
+) -> tuple[Program, dict[str, Origin], Graph]:
+    """The program for the terms, and the sites that need the JAX fallback, each with a cause."""
+    f = Builder(passes)
+    graph, dead_code = _lower(f, traced, keys)
+    terms = list(graph.terms.values())
+    result = differentiate(f, terms, list(graph.sites.values()))
     guards = ["the input is finite, checked as it is copied in"] + [
         f"site {guard.origin.site!r}: {guard.op}[{guard.size}]{at_line(guard.origin)}"
         for guard in result.guards
     ]
     program = build_program(
-        result.value, result.gradient, traced.size, passes, lowered.dead_code, guards, f.remarks
+        result.value, result.gradient, traced.size, passes, dead_code, guards, f.remarks
     )
-    return program, fallbacks_by_site(program, [name for _, name in keys], terms)
+    return program, fallbacks_by_site(program, [name for _, name in graph.terms], terms), graph

@@ -105,7 +105,7 @@ def load(
         posterior = kind(
             draws={name: arrays[f"draws/{name}"] for name in document["sites"]},
             stats={name: arrays[f"stats/{name}"] for name in STATS},
-            settings=SamplerSettings(**document["settings"]),
+            settings=SamplerSettings(**{"reparameterize": False, **document["settings"]}),
             **{name: document[name] for name in _FIELDS},
             labels=Labels(**document.get("labels", {})),
             fingerprint=document.get("fingerprint"),

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -70,12 +71,22 @@ class Chain:
         return int(self._state["iteration"])
 
     @property
+    def position(self) -> np.ndarray:
+        return np.array(self._system.work[CURRENT, : self.size])
+
+    @property
     def rank(self) -> int:
         """The number of directions in which the metric is not diagonal."""
         return int(np.count_nonzero(self._system.gains[workspace.INVERSE_METRIC]))
 
     def warm_up(self, count: int, metric: MetricKind) -> None:
-        """Adapt for `count` transitions.
+        for _ in self.warm_up_in_stages(count, metric):
+            pass
+
+    def warm_up_in_stages(
+        self, count: int, metric: MetricKind, recorded: int = 0
+    ) -> Iterator[metrics.Window]:
+        """Adapt for `count` transitions, and yield the last `recorded` or more before each refit.
 
         The diagonal adapts after every draw until a refit finds directions to add. From then on
         the metric changes only at refits. The last stretch tunes the step size alone.
@@ -87,24 +98,29 @@ class Chain:
         work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
         for share in REFITS:
             length = int(share * count) - self.iteration
-            window = min(length, metrics.window_length(metric, self.size))
+            window = min(length, max(recorded, metrics.window_length(metric, self.size)))
             mode = loop.ADAPT_STEP | (0 if self.rank else loop.ADAPT_DIAGONAL)
             self._adapt(length - window, mode, keep=False)
             record = metrics.Window(*self._adapt(window, mode, keep=True))
             if self._stop[0]:
                 return
+            yield record
             found = metrics.refit(metric, record, self.rank > 0)
             if found is not None and (self.rank or len(found.variances)):
                 self.set_metric(found)
         self._adapt(count - self.iteration, loop.ADAPT_STEP | loop.SYMMETRIC, keep=False)
         self._state["step_size"] = math.exp(self._state["log_step_average"])
 
-    def draw(self, count: int, thin: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """`count` unconstrained draws and the record of their `count * thin` transitions."""
-        positions = np.empty((count, self.size))
-        transitions = self._advance(count * thin, 0, thin, positions, positions[:0])
-        kept = len(transitions) // thin
-        return positions[:kept], transitions[: kept * thin]
+    def draw(self, count: int, thin: int = 1, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """`count` unconstrained draws and the record of their `count * thin` transitions.
+
+        Each of those is `repeats` of NUTS in a row.
+        """
+        positions, each = np.empty((count, self.size)), thin * repeats
+        transitions = self._advance(count * each, 0, each, positions, positions[:0])
+        kept = len(transitions) // each
+        self._state["iteration"] -= kept * (each - thin)
+        return positions[:kept], _joined(transitions[: kept * each].reshape(-1, repeats))
 
     def set_metric(self, metric: metrics.Metric) -> None:
         if self.rank == 0 or len(metric.variances) == 0:
@@ -128,6 +144,15 @@ class Chain:
         buffers = (self._stop, transitions, positions, gradients)
         done = loop.advance(self._system, self._rng, self._states, mode, thin, *buffers)
         return transitions[:done]
+
+
+def _joined(transitions: np.ndarray) -> np.ndarray:
+    """Each row as one transition."""
+    joined = transitions[:, -1].copy()
+    joined["steps"], joined["accept"] = transitions["steps"].sum(1), transitions["accept"].mean(1)
+    for name in ("depth", "diverging", "saturated"):
+        joined[name] = transitions[name].max(axis=1)
+    return joined
 
 
 class _CompileNotice(event.Listener):

@@ -43,6 +43,12 @@ class Window(NamedTuple):
     positions: np.ndarray
     gradients: np.ndarray
 
+    def after_arrival(self) -> "Window":
+        """Without the first draws, if the chain was still climbing then."""
+        heights = self.transitions["log_density"]
+        arrival = np.argmax(heights >= heights[len(heights) // 2 :].min())
+        return Window(*(part[arrival:] for part in self))
+
 
 def window_length(kind: MetricKind, size: int) -> int:
     """The most draws that a refit uses."""
@@ -52,11 +58,9 @@ def window_length(kind: MetricKind, size: int) -> int:
 
 def refit(kind: MetricKind, window: Window, has_directions: bool) -> Metric | None:
     """The metric to go on with, or None to keep the present one."""
-    if len(window.positions) < MIN_DRAWS:
+    if kind == "diagonal" or len(window.positions) < MIN_DRAWS:
         return None
-    heights = window.transitions["log_density"]
-    arrival = np.argmax(heights >= heights[len(heights) // 2 :].min())
-    transitions, positions, gradients = (part[arrival:] for part in window)
+    transitions, positions, gradients = window.after_arrival()
     if kind != "auto" or positions.shape[1] <= SMALL:
         return estimate(positions, gradients, dense=kind == "dense")
 

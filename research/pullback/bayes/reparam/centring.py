@@ -1,0 +1,231 @@
+"""Partial centring of location-scale sites, learned from warm-up draws.
+
+Whatever the model does with its effects is replaced by a quadratic in each linear predictor, with
+the slope and curvature that it had at those draws. With the prior, that gives an approximate
+conditional normal, and the sampler moves in its standard coordinates. For one effect of prior
+scale s, whose data have precision h and point to t,
+
+    e = (u - (m / s² + h t) / q) sqrt(q),    q = 1 / s² + h.
+
+That is the non-centred (u - m) / s where s² h is small and the centred u where it is large,
+however the model was written. The map is a bijection and its Jacobian is counted, so a poor
+approximation costs efficiency only.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.bayes.reparam import affine
+from pullback.bayes.reparam.affine import NO_VARIABLE, Entries, Expansion, Symbols, TooCostly
+from pullback.bayes.reparam.conditional import Conditional, plan
+from pullback.bayes.reparam.coordinates import program_of, run_rows
+from pullback.bayes.reparam.marginal import slopes
+from pullback.bayes.reparam.quadratic import collect
+from pullback.bayes.reparam.structure import is_linear, jointly_polynomial
+from pullback.bayes.reparam.target import Target, listed
+from pullback.ir.graph import Node, between
+
+_FOLLOWED = 48  # parameters in a predictor that the effects' means follow; others are averaged
+
+
+class Residual(NamedTuple):
+    """Near its peak, a prior is -precision * node² / 2."""
+
+    node: Node
+    precision: Node
+
+
+class _Predictor(NamedTuple):
+    """The means over the draws of each row's slope and curvature, and of each entry."""
+
+    entries: Entries
+    slope: np.ndarray
+    curvature: np.ndarray
+    parts: np.ndarray
+
+
+def location_scale_sites(joint: Target, among: Sequence[str]) -> dict[str, list[Residual]]:
+    """Those of unknown scale that can be centred together. None is another's scale."""
+    found = {name: _residuals(joint, name) for name in among if name in joint.effects}
+    residuals = [each for own in found.values() for each in own]
+    leaves = [joint.sites[name] for name in joint.largest_first() if found.get(name)]
+    scales = set(between(leaves, [each.precision for each in residuals]))
+    leaves = [leaf for leaf in leaves if leaf not in scales]
+    kept = jointly_polynomial(leaves, [each.node for each in residuals], degree=1)
+    return {name: own for name, own in found.items() if joint.sites[name] in kept}
+
+
+def _residuals(joint: Target, name: str) -> list[Residual]:
+    """Normal, Student's t and Cauchy priors are functions of a square, and Laplace's of a size."""
+    f, prior = joint.f, joint.prior(name)
+    linear, kernels = {joint.sites[name]}, []
+    for node in between(linear, prior):
+        varying = [arg in linear for arg in node.args]
+        if any(varying) and node.op in ("square", "abs"):
+            kernels.append(node)
+        elif any(varying) and is_linear(node, varying):
+            linear.add(node)
+    peak = {kernel: f.zeros(kernel.size) for kernel in kernels}
+    return [
+        Residual(kernel.args[0], f("square", w) if kernel.op == "abs" else f("mul", w, -2.0))
+        for kernel, w in zip(
+            kernels, f.substitute(slopes(joint, prior, kernels), peak), strict=True
+        )
+    ]
+
+
+def centre(
+    joint: Target,
+    target: Target,
+    sites: dict[str, list[Residual]],
+    points: np.ndarray,
+    budget: float,
+) -> tuple[Target, Node]:
+    """`target` with `sites` centred, and its leaves in terms of the old ones.
+
+    `joint` is the target before anything was integrated out, and `points` are the model's vectors.
+    Raises `TooCostly` if no form of it fits the `budget`, in nanoseconds for a gradient.
+    """
+    joint = joint.with_own_builder()
+    target = dataclasses.replace(target, f=joint.f)
+    f, symbols, leaves = joint.f, Symbols(joint.f), [joint.sites[name] for name in sites]
+    own = {number for name in sites for number in joint.priors[name]}
+    others = [term for number, term in enumerate(joint.terms) if number not in own]
+    nodes = _predictors(leaves, others)
+    residuals = [each for group in sites.values() for each in group]
+    expansion = Expansion(symbols, leaves, [*nodes, *(each.node for each in residuals)])
+    priors = [(expansion[each.node], each.precision) for each in residuals]
+    predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
+    conditional = _affordable(symbols, leaves, priors, predictors, budget)
+
+    standard = [f.placeholder(leaf.size) for leaf in leaves]
+    gone = {
+        leaf: f.const(points[:, joint.positions[name]].mean(axis=0))
+        for name, leaf in joint.sites.items()
+        if name not in target.sites
+    }
+    value, inverse, *log_scales = f.substitute(
+        [
+            conditional.value(f.concat(standard)),
+            conditional.standard(f.concat(leaves)),
+            *conditional.log_scales,
+        ],
+        gone,
+    )
+    moved = target.substituted(target.pieces(leaves, value))
+    centred = dataclasses.replace(
+        moved,
+        sites={**target.sites, **dict(zip(sites, standard, strict=True))},
+        terms=[*moved.terms, *log_scales],
+        gaps=[*moved.gaps, *(f("neg", each) for each in log_scales)],
+        notes=[*target.notes, f"Learned in warm-up how far to centre {listed(list(sites))}."],
+    )
+    pieces = target.pieces(leaves, inverse)
+    return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()])
+
+
+def _predictors(leaves: Sequence[Node], terms: Sequence[Node]) -> list[Node]:
+    """The last affine functions of the leaves. Every path from a leaf to a term crosses one."""
+    nodes = between(leaves, terms)
+    varying, ends = set(nodes), set(terms)
+    while True:
+        linear, stops = set(leaves), set(ends)
+        for node in nodes:
+            inputs = [arg for arg in node.args if arg in varying]
+            open_inputs = linear.issuperset(inputs) and ends.isdisjoint(inputs)
+            if open_inputs and is_linear(node, (arg in varying for arg in node.args)):
+                linear.add(node)
+            else:
+                stops.update(linear.intersection(inputs))
+        if stops == ends:
+            return [node for node in nodes if node in linear and node in ends]
+        ends = stops
+
+
+def _measure(
+    joint: Target,
+    symbols: Symbols,
+    leaves: Sequence[Node],
+    terms: Sequence[Node],
+    predictors: dict[Node, Entries],
+    points: np.ndarray,
+) -> list[_Predictor]:
+    """Curvature is a secant over one standard deviation, with random signs to part the rows."""
+    if not predictors:
+        return []
+    f, nodes = joint.f, list(predictors)
+    entries = affine.stacked(list(predictors.values()))
+    variable, symbol, atom = affine.distinct(entries.variable, entries.symbol)
+    atoms = f(
+        "mul", f.gather(f.concat([f.const(1.0), *leaves]), variable + 1), symbols.node(symbol)
+    )
+    free = [f.placeholder(node.size) for node in nodes]
+    gradient = slopes(joint, f.substitute(terms, dict(zip(nodes, free, strict=True))), free)
+    inputs = list(joint.sites.values())
+    x = points[:, np.concatenate([joint.positions[name] for name in joint.sites])]
+    outputs = run_rows(program_of(joint, inputs, [*nodes, atoms]), x)
+    values, parts = outputs[:, : -atoms.size], outputs[:, -atoms.size :].mean(axis=0)[atom]
+    program = program_of(joint, [*inputs, *free], gradient)
+    with np.errstate(all="ignore"):
+        steps = np.random.default_rng(0).choice([-1.0, 1.0], values.shape) * values.std(axis=0)
+        here, there = (run_rows(program, np.hstack([x, v])) for v in (values, values + steps))
+        secants = np.nan_to_num((here - there) / steps, posinf=0, neginf=0)
+    means = here.mean(axis=0), np.maximum(secants.mean(axis=0), 0)
+    rows = np.cumsum([node.size for node in nodes])[:-1]
+    cuts = np.cumsum([len(each.row) for each in predictors.values()])[:-1]
+    columns = [*(np.split(mean, rows) for mean in means), np.split(parts * entries.weight, cuts)]
+    return list(map(_Predictor, predictors.values(), *columns))
+
+
+def _affordable(
+    symbols: Symbols,
+    leaves: Sequence[Node],
+    priors: Sequence[tuple[Entries, Node]],
+    predictors: Sequence[_Predictor],
+    budget: float,
+) -> Conditional:
+    """The data's precision between all effects if that is cheap, or within sites, or none."""
+    f, sizes = symbols.f, [leaf.size for leaf in leaves]
+    size = sum(sizes)
+    for groups in (None, np.repeat(np.arange(len(sizes)), sizes), np.arange(size)):
+        try:
+            data = [_misfit(symbols, each, groups) for each in predictors]
+            squares = [*priors, *((entries, f.const(precision)) for entries, precision in data)]
+            quadratic = collect(symbols, size, squares)
+            shift = affine.stacked([quadratic.shift, *_slopes(predictors)])
+            quadratic = quadratic._replace(shift=affine.merged(shift))
+            return Conditional(symbols, quadratic, plan(quadratic, budget))
+        except TooCostly:
+            continue
+    raise TooCostly
+
+
+def _misfit(
+    symbols: Symbols, predictor: _Predictor, groups: np.ndarray | None
+) -> tuple[Entries, np.ndarray]:
+    """The predictor less its mean, and each row's precision.
+
+    With `groups` of variables, each group's share of a row is a row of its own.
+    """
+    entries, precision = predictor.entries, predictor.curvature
+    kept = entries.variable != NO_VARIABLE
+    if groups is None:
+        counts = np.bincount(entries.symbol[~kept])
+        kept |= np.isin(entries.symbol, np.argsort(-counts, kind="stable")[:_FOLLOWED])
+    entries, parts = entries.take(kept), predictor.parts[kept]
+    if groups is not None:
+        rows, _, labels = affine.distinct(entries.row, groups[entries.variable])
+        entries, precision = entries._replace(row=labels), precision[rows]
+    size = len(precision)
+    none, one = np.full(size, NO_VARIABLE), np.full(size, symbols.one)
+    mean = Entries(np.arange(size), none, one, -np.bincount(entries.row, parts, size))
+    return affine.stacked([entries, mean]), precision
+
+
+def _slopes(predictors: Sequence[_Predictor]) -> Iterator[Entries]:
+    for each in predictors:
+        row, variable, symbol, weight = each.entries.take(each.entries.variable != NO_VARIABLE)
+        yield Entries(variable, np.full(len(row), NO_VARIABLE), symbol, weight * each.slope[row])

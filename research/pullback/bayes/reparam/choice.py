@@ -1,0 +1,115 @@
+"""Which coordinates a run uses. Counts and warm-up draws decide, and never the clock."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.bayes.model.density import Density
+from pullback.bayes.reparam import centring
+from pullback.bayes.reparam.affine import TooCostly
+from pullback.bayes.reparam.coordinates import (
+    AsWritten,
+    Coordinates,
+    Transformed,
+    program_of,
+    run_rows,
+)
+from pullback.bayes.reparam.marginal import integrate_out
+from pullback.bayes.reparam.target import as_written, gradient_cost
+
+_MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
+# Centring is tried if the effects leave some other parameter this many times less variance than
+# it has, and kept if it promises this gain in effective draws per second.
+_HINDERED, _WORTHWHILE = 4.0, 1.15
+_MORE = 10_000.0  # nanoseconds that centring may add to a gradient, beyond what it could repay
+_FEW, _CHEAP = 10, 5000.0  # parameters, and nanoseconds for a gradient
+
+
+class Centred(NamedTuple):
+    """`enter` maps rows of the coordinates that the run began in to these."""
+
+    coordinates: Coordinates
+    enter: Callable[[np.ndarray], np.ndarray]
+
+
+class Geometry:
+    """What is known of a density before sampling. Runs on the same density share it."""
+
+    def __init__(self, density: Density, reparameterize: bool) -> None:
+        self._joint = self._target = joint = as_written(density)
+        self._plain: Coordinates = Transformed(joint) if joint.notes else AsWritten(density)
+        self.coordinates, self._sites = self._plain, {}
+        if reparameterize:
+            self._target = integrate_out(joint, gradient_cost(density.program))
+            if self._target is not joint:
+                self.coordinates = Transformed(self._target)
+            self._sites = centring.location_scale_sites(joint, list(self._target.sites))
+        sites = self._target.sites.items()
+        self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
+        self.may_centre = bool(self._sites) and not self._is_effect.all()
+
+    @functools.cached_property
+    def repeats(self) -> int:
+        """Transitions for each draw.
+
+        In very few dimensions a trajectory turns after two or three steps, so it moves little and
+        costs less than drawing the integrated effects does.
+        """
+        size, cheap = len(self._is_effect), gradient_cost(self.coordinates.program) < _CHEAP
+        if self.coordinates is self._plain or not cheap:
+            return 1
+        return 1 if size > _FEW else max(2, 5 - size)
+
+    def is_sound_at(self, starts: Sequence[np.ndarray]) -> bool:
+        """Whether the chains can start. A singular precision or an overflow can prevent that."""
+        if self.coordinates is self._plain:
+            return True
+        run = self.coordinates.native(gradients=1).run
+        results = (run(start[self.coordinates.positions]) for start in starts)
+        return all(np.isfinite(value) and np.isfinite(slope).all() for value, slope in results)
+
+    def is_hindered(self, positions: np.ndarray, gradients: np.ndarray, diverged: bool) -> bool:
+        """Whether warm-up draws show anything that centring might mend."""
+        return diverged or self._steps(positions, gradients) ** 2 > _HINDERED
+
+    def _steps(self, positions: np.ndarray, gradients: np.ndarray) -> float:
+        """How many steps the slowest parameter that is no effect needs to cross its range.
+
+        The variance of its gradient is its precision given all the rest, which sets the step.
+        """
+        return float(np.max((positions.std(axis=0) * gradients.std(axis=0))[~self._is_effect]))
+
+    def centred(self, positions: np.ndarray, gradients: np.ndarray) -> Centred | None:
+        """Coordinates learned from warm-up draws, if they pay."""
+        chosen = np.linspace(0, len(positions) - 1, min(_COMPARED, len(positions))).astype(int)
+        positions, gradients = positions[chosen], gradients[chosen]
+        few = positions[:: max(1, len(positions) // _MEASURED)]
+        points = self.coordinates.restore(few, np.random.default_rng(0))[0]
+        cost, old = gradient_cost(self.coordinates.program), self._target
+        before = self._steps(positions, gradients)
+        try:
+            budget = 2 * before * cost + _MORE
+            target, inverse = centring.centre(self._joint, old, self._sites, points, budget)
+        except TooCostly:
+            return None
+        new, way_in = Transformed(target), program_of(old, list(old.sites.values()), [inverse])
+        run = new.native(gradients=1).run
+        values, slopes = zip(*map(run, run_rows(way_in, positions)), strict=True)
+        if not np.isfinite(values).all() or not np.isfinite(slopes).all():
+            return None
+        step = 2.0 * positions.shape[1]  # what the sampler itself takes
+        dearer = (gradient_cost(new.program) + step) / (cost + step)
+        gain = before / self._steps(positions, np.array(slopes))
+        if not gain > _WORTHWHILE * dearer**0.5:
+            return None
+        return Centred(new, lambda rows: run_rows(way_in, rows))
+
+
+def geometry_of(density: Density, reparameterize: bool, starts: Sequence[np.ndarray]) -> Geometry:
+    key = Geometry, reparameterize
+    if key not in density.derived:
+        density.derived[key] = Geometry(density, reparameterize)
+    geometry: Geometry = density.derived[key]
+    return geometry if geometry.is_sound_at(starts) else geometry_of(density, False, starts)

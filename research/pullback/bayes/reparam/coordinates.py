@@ -1,0 +1,86 @@
+"""What the sampler moves in: a program for the gradient, and the way back to the model's vector."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from pullback.bayes.model.density import Density
+from pullback.bayes.reparam.target import Target
+from pullback.ir.backends.choice import Backends
+from pullback.ir.backends.executable import Executable
+from pullback.ir.backends.interpreter import Interpreter
+from pullback.ir.codegen.program import Program, build_program
+from pullback.ir.graph import Node
+from pullback.ir.transforms.differentiate import differentiate
+from pullback.ir.transforms.rewrites.prune import prune
+
+
+class Coordinates(Protocol):
+    """`positions` are those in the model's vector of the entries that the sampler has."""
+
+    program: Program
+    positions: np.ndarray
+    notes: Sequence[str]
+
+    def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable: ...
+
+    def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The model's vectors, and its log density at each less the sampler's."""
+
+
+class AsWritten:
+    notes: Sequence[str] = ()
+
+    def __init__(self, density: Density) -> None:
+        self.program, self.positions = density.program, np.arange(density.size)
+        self._density = density
+
+    def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
+        return self._density.native(gradients=gradients, threads=threads)
+
+    def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        return rows, np.zeros(len(rows))
+
+
+class Transformed:
+    def __init__(self, target: Target) -> None:
+        target = target.with_own_builder()
+        f, leaves = target.f, list(target.sites.values())
+        self.notes, self._target = target.notes, target
+        self.positions = np.concatenate([target.positions[name] for name in target.sites])
+        inputs = target.as_inputs(leaves)
+        result = differentiate(f, f.substitute(target.terms, inputs), list(inputs.values()))
+        self.program = build_program(result.value, result.gradient, len(self.positions), f.passes)
+        self._backends, self._lock = Backends(self.program), threading.Lock()
+
+    def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
+        return self._backends.executable(gradients, threads)
+
+    def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        with self._lock:
+            program = self._way_back
+        noise = rng.standard_normal((len(rows), program.input_size - rows.shape[1]))
+        outputs = run_rows(program, np.hstack([rows, noise]))
+        return outputs[:, :-1], outputs[:, -1]
+
+    @functools.cached_property
+    def _way_back(self) -> Program:
+        target, f = self._target, self._target.f
+        gap = f.sum(f.concat([f.sum(each) for each in target.gaps]))
+        return program_of(target, [*target.sites.values(), *target.noise], [target.point, gap])
+
+
+def program_of(target: Target, leaves: Sequence[Node], outputs: Sequence[Node]) -> Program:
+    """From the leaves, end to end, to the outputs."""
+    target = target.with_own_builder()
+    f = target.f
+    joined = f.concat(prune(f, f.substitute(outputs, target.as_inputs(leaves))))
+    return build_program(f.const(0.0), joined, sum(leaf.size for leaf in leaves), f.passes)
+
+
+def run_rows(program: Program, rows: np.ndarray) -> np.ndarray:
+    return Interpreter(program).run_rows(np.ascontiguousarray(rows))[1]

@@ -1,0 +1,75 @@
+"""In which sites a graph is linear or quadratic, as its operations alone show."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from pullback.ir.graph import Node, between
+from pullback.ir.operations.views import VIEWS
+
+_REARRANGING = VIEWS | {"concat", "scatter", "sum", "cumsum", "matvec", "neg"}
+_ADDITIVE = _REARRANGING | {"add", "sub"}
+# Linear in any one of these operands while the other is held.
+_LINEAR_IN = {"mul": (0, 1), "matmul": (0, 1), "div": (0,), "solve": (1,)}
+
+
+def is_linear(node: Node, varying: Iterable[bool]) -> bool:
+    """Whether the node is an affine function of those of its operands that are `varying`."""
+    positions = [position for position, varies in enumerate(varying) if varies]
+    if node.op in _ADDITIVE:
+        return True
+    return len(positions) == 1 and positions[0] in _LINEAR_IN.get(node.op, ())
+
+
+def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: int) -> list[Node]:
+    """Leaves in which, together, every root has at most this degree, which is 1 or 2.
+
+    Degree 2 must come from `square`. Of two leaves that multiply each other, the earlier is kept.
+    """
+    reads: dict[Node, int] = defaultdict(int, {leaf: 1 << i for i, leaf in enumerate(leaves)})
+    squared: dict[Node, int] = defaultdict(int)
+    excluded, products = 0, set()
+    for node in between(leaves, roots):
+        for position, arg in enumerate(node.args):
+            reads[node] |= reads[arg]
+            squared[node] |= squared[arg]
+            if node.op == "square" and degree == 2:
+                excluded |= squared[arg]
+                squared[node] = reads[arg]
+            elif node.op not in _ADDITIVE and position not in _LINEAR_IN.get(node.op, ()):
+                excluded |= reads[arg]
+        if node.op in _LINEAR_IN:
+            products.add((reads[node.args[0]], reads[node.args[1]]))
+    chosen = 0
+    for leaf in leaves:
+        trial = chosen | reads[leaf]
+        if not reads[leaf] & excluded and not any(a & trial and b & trial for a, b in products):
+            chosen = trial
+    return [leaf for leaf in leaves if reads[leaf] & chosen]
+
+
+def of_unknown_scale(priors: Mapping[Node, Sequence[Node]], terms: Sequence[Node]) -> set[Node]:
+    """The leaves that a parameter scales: in their prior, or before anything is added to them.
+
+    That is what sets group effects, centred or not, apart from a regression's coefficients.
+    """
+
+    def scales(node: Node, reached: Container[Node]) -> bool:
+        others = [arg for arg in node.args if arg not in reached]
+        return node.op in _LINEAR_IN and any(arg.value is None for arg in others)
+
+    found = set()
+    for leaf, prior in priors.items():
+        reached = set(between([leaf], prior))
+        if any(scales(node, reached) for node in reached):
+            found.add(leaf)
+    source = {leaf: leaf for leaf in priors}  # of what is linear in one leaf, with nothing added
+    for node in between(priors, terms):
+        for leaf in {source[arg] for arg in node.args if arg in source}:
+            own = [arg for arg in node.args if source.get(arg) is leaf]
+            if not is_linear(node, (arg in own for arg in node.args)):
+                continue
+            if scales(node, own):
+                found.add(leaf)
+            elif node.op not in ("add", "sub", "concat") or len(own) == len(node.args):
+                source[node] = leaf
+    return found
