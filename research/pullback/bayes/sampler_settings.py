@@ -11,6 +11,9 @@ from pullback.settings import Section
 MetricKind = Literal["auto", "diagonal", "low_rank", "dense"]
 Engine = Literal["native", "xla"]
 
+MAX_DEPTH = 20
+MAX_DENSE_SIZE = 2000
+
 
 class SamplerSettings(Section):
     """`draws` are kept per chain, one in every `thin` transitions."""
@@ -20,7 +23,7 @@ class SamplerSettings(Section):
     draws: int = Field(1000, ge=1, le=10**8)
     thin: int = Field(1, ge=1, le=10**6)
     target_accept: float = Field(0.8, gt=0, lt=1)
-    max_depth: int = Field(10, ge=1, le=20)
+    max_depth: int = Field(10, ge=1, le=MAX_DEPTH)
     metric: MetricKind = "auto"
     reparameterize: bool = True
     engine: Engine = "native"

@@ -232,6 +232,9 @@ class Fit(Result):
     def plot_trace(self, sites: Sites = None) -> Plot:
         return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)
 
+    def plot_pairs(self, sites: Sites = None) -> Plot:
+        return self.posterior.plot_pairs(self.layout.parameters if sites is None else sites)
+
     def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
         return self.posterior.plot_forest(self.layout.parameters if sites is None else sites, level)
 

@@ -233,7 +233,7 @@ def test_a_model_with_a_jax_fallback_samples_and_says_why_it_is_slower():
 @pytest.mark.parametrize(
     ("model", "options", "advice"),
     [
-        (lambda: schools(centred=True), {}, "diverged.*target_accept=0.95"),
+        (lambda: schools(centred=True), {"reparameterize": False}, "diverged.*target_accept=0.95"),
         (schools, {"max_depth": 1}, "depth limit.*max_depth=3"),
         (schools, {"warmup": 0, "draws": 20, "max_depth": 1}, "chains disagree"),
         (schools, {"draws": 30}, "worth only"),

@@ -20,7 +20,7 @@ HITS = np.random.default_rng(1).binomial(TRIALS, special.expit(0.1 * np.sin(np.a
 
 
 def assert_uniform(posterior, site, shares):
-    """`shares` is the exact distribution function at the draws. The bound is 4.5 standard errors."""
+    """`shares` is the exact distribution function at the draws. Within 4.5 standard errors."""
     ess = posterior.summary(site)[["ess_bulk", "ess_tail"]].min(axis=None)
     assert ess > 1000
     below = np.mean(shares.reshape(-1, 1) < SHARES, axis=0)

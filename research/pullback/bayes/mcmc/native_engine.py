@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from pullback.bayes.mcmc.clues import find_clues, probes
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
@@ -41,7 +42,8 @@ class _Job:
         self.density, self.geometry, self.settings = density, geometry, settings
         self.stop = np.zeros(1, np.uint8)
         self.pilot = Pilot(geometry, settings, self.stop)
-        self.notes: dict[int, list[str]] = {}
+        self.coordinates = geometry.coordinates  # those in which warm-up ended
+        self.probes: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         shape = (settings.chains, settings.draws)
         self.draws = {name: np.empty(shape + v.shape[1:], v.dtype) for name, v in one_draw.items()}
         self.transitions = np.zeros((settings.chains, settings.draws * settings.thin), TRANSITION)
@@ -70,17 +72,21 @@ class _Job:
             chain = self._start(index, coordinates, centred.enter(chain.position[None])[0], rng)
             chain.warm_up(settings.warmup - done, settings.metric)
         warmed = time.perf_counter()
-        self.notes[index] = list(coordinates.notes)
+        self.coordinates = coordinates
         self.warm.append(index)
         noise = rng.spawn(1)[0]  # apart from the chain's, so that the chunks' size has no effect
-        while (left := settings.draws - self.kept[index]) and not self.stop[0]:
-            rows, transitions = chain.draw(
-                min(left, self._chunk), settings.thin, self.geometry.repeats
-            )
+        made, wanted = 0, settings.draws * settings.thin
+        while made < wanted and not self.stop[0]:
+            count = min(wanted - made, self._chunk)
+            rows, transitions = chain.draw(count, self.geometry.repeats)
             if len(rows):
                 positions, gaps = coordinates.restore(rows, noise)
-                transitions["log_density"] += np.repeat(gaps, settings.thin)
-                self._keep(index, positions, transitions)
+                transitions["log_density"] += gaps
+                self.transitions[index, made : made + len(rows)] = transitions
+                self._keep(index, positions[-(made + 1) % settings.thin :: settings.thin])
+                if not made or (transitions["diverging"].any() and not len(self.probes[index][1])):
+                    self.probes[index] = probes(positions, transitions["diverging"])
+                made += len(rows)
         self.warmup_steps[index] += chain.warmup_steps
         self.seconds[index] = warmed - began, time.perf_counter() - warmed
         self._finished.append(self._running.pop(index).iteration)
@@ -102,13 +108,14 @@ class _Job:
         )
         return self._running[index]
 
-    def _keep(self, index: int, positions: np.ndarray, transitions: np.ndarray) -> None:
+    def _keep(self, index: int, positions: np.ndarray) -> None:
+        if not len(positions):
+            return
         with self._density_lock:
             values = self.density.constrain(positions, list(self.draws))
-        first, last, thin = self.kept[index], self.kept[index] + len(positions), self.settings.thin
+        first, last = self.kept[index], self.kept[index] + len(positions)
         for name, array in self.draws.items():
             array[index, first:last] = values[name]
-        self.transitions[index, first * thin : last * thin] = transitions
         self.kept[index] = last
 
 
@@ -126,7 +133,7 @@ def run_native(
     and an interrupted run has draws from every chain.
     """
     prepare_kernels()
-    geometry = geometry_of(density, settings.reparameterize, starts)
+    geometry = geometry_of(density, settings.reparameterize and settings.warmup > 0, starts)
     job = _Job(density, geometry, settings, one_draw)
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
@@ -164,7 +171,8 @@ def run_native(
         gradients=int(job.warmup_steps.sum() + job.transitions["steps"].sum()),
         seconds={"warmup": warmup, "sampling": sampling},
         interrupted=interrupted,
-        notes=job.notes[job.warm[0]],
+        notes=list(job.coordinates.notes),
+        clues=find_clues(density, job.coordinates, [job.probes[i] for i in sorted(job.probes)]),
     )
 
 

@@ -16,12 +16,16 @@ from pullback.bayes.posterior.advice import announce
 from pullback.bayes.posterior.fitted import Fitted, ModelLink
 from pullback.bayes.posterior.level_axes import level_labels
 from pullback.bayes.posterior.result import Posterior
-from pullback.bayes.sampler_settings import Engine, MetricKind, SamplerSettings, check_seed
+from pullback.bayes.sampler_settings import (
+    MAX_DENSE_SIZE,
+    Engine,
+    MetricKind,
+    SamplerSettings,
+    check_seed,
+)
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 from pullback.settings import validated
-
-MAX_DENSE_SIZE = 2000
 
 
 def sample(

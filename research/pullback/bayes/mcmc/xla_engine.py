@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS
 
+from pullback.bayes.mcmc.clues import find_clues, probes
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import geometry_of
@@ -73,12 +74,16 @@ def run_xla(
         "saturated": steps >= 2**settings.max_depth - 1,
     }
     kept = samples[:, settings.thin - 1 :: settings.thin]
-    values = density.constrain(used.restore(np.concatenate(kept), rng)[0], sites)
+    points = used.restore(np.concatenate(kept), rng)[0]
+    values = density.constrain(points, sites)
+    diverging = stats["diverging"][:, settings.thin - 1 :: settings.thin]
+    by_chain = list(map(probes, np.split(points, len(kept)), diverging))
     return Posterior(
         draws={name: v.reshape(kept.shape[:2] + v.shape[1:]) for name, v in values.items()},
         stats=stats,
         settings=settings,
         gradients=None,  # NumPyro does not count those of warm-up
+        clues=find_clues(density, used, by_chain),
         notes=list(used.notes),
         seconds={"xla": time.perf_counter() - began},
     )

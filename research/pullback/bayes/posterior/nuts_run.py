@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.bayes.posterior import diagnostics
+from pullback.bayes.posterior.causes import Clues
 from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.sampler_settings import SamplerSettings
 
@@ -39,6 +40,7 @@ class NutsRun(Draws):
     """The names behind the codes of each label column, if the data came from a table."""
     fingerprint: list[float | None] | None = None
     """What stored draws know their model and data by."""
+    clues: Clues = field(default_factory=Clues)
 
     @property
     def divergences(self) -> int:
@@ -66,7 +68,7 @@ class NutsRun(Draws):
             "interrupted": self.interrupted,
         }
 
-    def _per_draw(self, name: str) -> np.ndarray:
+    def per_draw(self, name: str) -> np.ndarray:
         """A statistic for the kept draws. A flag is set if any transition since the last set it."""
         grouped = self.stats[name].reshape(*self.shape, -1)
         return np.asarray(grouped.any(axis=2)) if grouped.dtype == bool else grouped[:, :, -1]

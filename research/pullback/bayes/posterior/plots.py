@@ -1,12 +1,17 @@
-"""Trace and forest plots."""
+"""Trace, pair and forest plots."""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from pullback.bayes.posterior.scalars import Scalars
 from pullback.display.figures import Plot, figure, literal
+from pullback.errors import InputError
 
 TRACE_ROWS = 12
 FOREST_ROWS = 200
+PAIRED, PAIRED_DRAWS = 5, 4000
 BINS = 40
 
 
@@ -38,6 +43,31 @@ def trace(scalars: Scalars, diverging: np.ndarray) -> Plot:
     grid[-1, 1].set_xlabel("draw (× marks a divergence)" if diverging.any() else "draw")
     if title:
         plot.suptitle(title, fontsize=10)
+    return plot
+
+
+def pairs(scalars: Scalars, numbers: Sequence[int], diverging: np.ndarray) -> Plot:
+    """The first of `numbers` that vary. A scale is drawn on a log axis, which opens a funnel."""
+    varying = (number for number in numbers if np.ptp(scalars.take([number])) > 0)
+    if len(chosen := list(itertools.islice(varying, PAIRED))) < 2:
+        raise InputError("A pair plot needs two scalars that vary.")
+    labels, draws = scalars.labels(chosen), scalars.take(chosen).reshape(len(chosen), -1)
+    shown, count = draws[:, :: 1 + draws.shape[1] // PAIRED_DRAWS], len(chosen) - 1
+    wide = (draws.min(axis=1) > 0) & (draws.max(axis=1) > 30 * draws.min(axis=1))
+    plot = figure(2.5 + 1.7 * count, 2 + 1.7 * count)
+    grid = plot.subplots(count, count, sharex="col", sharey="row", squeeze=False)
+    for (row, x), axes in np.ndenumerate(grid):
+        if x >= (y := row + 1):
+            axes.set_visible(False)
+            continue
+        axes.plot(shown[x], shown[y], ".", markersize=2, alpha=0.3, rasterized=True)
+        axes.plot(*draws[[x, y]][:, diverging.ravel()], "x", color="C3", markersize=4)
+        axes.set(xlabel=literal(labels[x]), xscale="log" if wide[x] else "linear")
+        axes.set(ylabel=literal(labels[y]), yscale="log" if wide[y] else "linear")
+        axes.tick_params(labelsize=8)
+        axes.label_outer()
+    if diverging.any():
+        plot.suptitle("× marks a divergence", fontsize=10)
     return plot
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pullback.bayes.posterior import advice, store
+import numpy as np
+
+from pullback.bayes.posterior import advice, causes, store
 from pullback.bayes.posterior.arviz_export import model_groups, to_arviz
 from pullback.bayes.posterior.draws import Sites, extremes
 from pullback.bayes.posterior.fitted import Drawn, ModelLink, fingerprint
@@ -111,7 +113,19 @@ class Posterior(NutsRun, Result):
         from pullback.bayes.posterior import plots
 
         chosen = self.leading_sites() if sites is None else sites
-        return plots.trace(self._scalars(chosen), self._per_draw("diverging"))
+        return plots.trace(self._scalars(chosen), self.per_draw("diverging"))
+
+    def plot_pairs(self, sites: Sites = None) -> Plot:
+        """Up to five scalars against each other: first those in whose tails divergences gather."""
+        from pullback.bayes.posterior import plots
+
+        scalars, numbers = advice.suspects(self)
+        if sites is not None:
+            scalars = self._scalars(sites)
+            numbers = np.arange(min(len(scalars), advice.REVIEWED))
+        diverging = self.per_draw("diverging")
+        first = [each.number for each in causes.gatherings(scalars, numbers, diverging)]
+        return plots.pairs(scalars, list(dict.fromkeys([*first, *numbers])), diverging)
 
     def to_arviz(
         self,
@@ -126,7 +140,7 @@ class Posterior(NutsRun, Result):
         If the model is at hand, `predictive` adds the data, the log likelihood, the prior and the
         predictive draws. `coords` and `dims` are ArviZ's, and replace those found here.
         """
-        stats = {theirs: self._per_draw(ours) for ours, theirs in STATS.items()}
+        stats = {theirs: self.per_draw(ours) for ours, theirs in STATS.items()}
         groups: dict[str, Any] = {"posterior": self.draws, "sample_stats": stats}
         if predictive and self.link.exists:
             groups |= model_groups(self.link.get(), seed)

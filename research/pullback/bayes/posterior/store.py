@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pullback.atomic import write_tensors
+from pullback.bayes.posterior.causes import Clues
 from pullback.bayes.posterior.labels import Labels
 from pullback.bayes.posterior.nuts_run import STATS, NutsRun
 from pullback.bayes.sampler_settings import SamplerSettings
@@ -53,6 +54,7 @@ def save(
         "settings": posterior.settings.model_dump(),
         **{name: getattr(posterior, name) for name in _FIELDS},
         "labels": dataclasses.asdict(posterior.labels),
+        "clues": dataclasses.asdict(posterior.clues),
         "fingerprint": posterior.fingerprint,
         **(extra or {}),
     }
@@ -108,6 +110,7 @@ def load(
             settings=SamplerSettings(**{"reparameterize": False, **document["settings"]}),
             **{name: document[name] for name in _FIELDS},
             labels=Labels(**document.get("labels", {})),
+            clues=Clues(**document.get("clues", {})),
             fingerprint=document.get("fingerprint"),
         )
     latent = {k.removeprefix("latent/"): v for k, v in arrays.items() if k.startswith("latent/")}

@@ -39,7 +39,10 @@ class Geometry:
 
     def __init__(self, density: Density, reparameterize: bool) -> None:
         self._joint = self._target = joint = as_written(density)
-        self._plain: Coordinates = Transformed(joint) if joint.notes else AsWritten(density)
+        effects = list(joint.effects)
+        self._plain: Coordinates = (
+            Transformed(joint, effects) if joint.notes else AsWritten(density, effects)
+        )
         self.coordinates, self._sites = self._plain, {}
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))

@@ -20,11 +20,15 @@ from pullback.ir.transforms.rewrites.prune import prune
 
 
 class Coordinates(Protocol):
-    """`positions` are those in the model's vector of the entries that the sampler has."""
+    """`positions` are those in the model's vector of the entries that the sampler has.
+
+    `effects` are the model's sites of unknown scale, if nothing has been done about them.
+    """
 
     program: Program
     positions: np.ndarray
     notes: Sequence[str]
+    effects: Sequence[str]
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable: ...
 
@@ -35,9 +39,9 @@ class Coordinates(Protocol):
 class AsWritten:
     notes: Sequence[str] = ()
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: Density, effects: Sequence[str]) -> None:
         self.program, self.positions = density.program, np.arange(density.size)
-        self._density = density
+        self._density, self.effects = density, effects
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
         return self._density.native(gradients=gradients, threads=threads)
@@ -47,10 +51,11 @@ class AsWritten:
 
 
 class Transformed:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, effects: Sequence[str] = ()) -> None:
         target = target.with_own_builder()
         f, leaves = target.f, list(target.sites.values())
         self.notes, self._target = target.notes, target
+        self.effects: Sequence[str] = effects
         self.positions = np.concatenate([target.positions[name] for name in target.sites])
         inputs = target.as_inputs(leaves)
         result = differentiate(f, f.substitute(target.terms, inputs), list(inputs.values()))

@@ -17,7 +17,7 @@ _MAX_ROUNDS = 48
 
 
 class Round(NamedTuple):
-    """It takes the next `count` variables. Entries join one of these `pivots` to a later `other`."""
+    """The next `count` variables. Each entry joins one of these, its pivot, to a later one."""
 
     count: int  # type: ignore[assignment]
     pivots: np.ndarray

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from pullback.atomic import replacing
 from pullback.bayes.posterior import store
 from pullback.bayes.posterior.fitted import Fitted, ModelLink
 from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
@@ -88,6 +90,9 @@ def write_outputs(result: Posterior | Fit, posterior: Posterior, folder: RunFold
             result.to_csv(partial)
         result.plot_trace().write(folder / "trace.png")
         result.plot_forest().write(folder / "forest.png")
+        if posterior.divergences:
+            with suppress(InputError):  # there may be only one scalar
+                result.plot_pairs().write(folder / "pairs.png")
 
 
 def profile_config(source: object, config: Config) -> dict[str, Any]:

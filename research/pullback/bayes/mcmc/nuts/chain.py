@@ -111,16 +111,13 @@ class Chain:
         self._adapt(count - self.iteration, loop.ADAPT_STEP | loop.SYMMETRIC, keep=False)
         self._state["step_size"] = math.exp(self._state["log_step_average"])
 
-    def draw(self, count: int, thin: int = 1, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """`count` unconstrained draws and the record of their `count * thin` transitions.
-
-        Each of those is `repeats` of NUTS in a row.
-        """
-        positions, each = np.empty((count, self.size)), thin * repeats
-        transitions = self._advance(count * each, 0, each, positions, positions[:0])
-        kept = len(transitions) // each
-        self._state["iteration"] -= kept * (each - thin)
-        return positions[:kept], _joined(transitions[: kept * each].reshape(-1, repeats))
+    def draw(self, count: int, thin: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """`count` unconstrained draws. The `thin` transitions behind each are recorded as one."""
+        positions = np.empty((count, self.size))
+        transitions = self._advance(count * thin, 0, thin, positions, positions[:0])
+        kept = len(transitions) // thin
+        self._state["iteration"] -= kept * (thin - 1)
+        return positions[:kept], _joined(transitions[: kept * thin].reshape(-1, thin))
 
     def set_metric(self, metric: metrics.Metric) -> None:
         if self.rank == 0 or len(metric.variances) == 0:

@@ -1,0 +1,48 @@
+"""Probing a model at a run's draws, for what the advice needs to know of it."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.bayes.model.density import Density
+from pullback.bayes.posterior.causes import Clues
+from pullback.bayes.reparam.coordinates import Coordinates
+
+PROBED = 4  # draws of each kind from a chain
+STEPS, MIN_BLOCKED = 48, 0.1
+
+
+def probes(positions: np.ndarray, diverging: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A few of a chain's unconstrained draws, and a few of those that diverged."""
+    typical = positions[:: max(1, len(positions) // PROBED)][:PROBED]
+    return typical.copy(), positions[np.flatnonzero(diverging)[:PROBED]]
+
+
+def find_clues(
+    density: Density, coordinates: Coordinates, by_chain: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> Clues:
+    typical, divergent = (
+        np.concatenate(each)[: 4 * PROBED] for each in zip(*by_chain, strict=True)
+    )
+    flat = np.zeros(density.size, bool)
+    flat[coordinates.positions] = True
+    for x in typical:
+        if flat.any():
+            flat &= density.value_and_grad(x)[1] == 0
+    return Clues(
+        size=len(coordinates.positions),
+        flat=[name for name, own in density.source.traced.split(flat).items() if own.any()],
+        effects=list(coordinates.effects),
+        derived=[name for name in density.source.joint.names("value") if name not in density.sites],
+        wall=_wall(density, typical, divergent),
+    )
+
+
+def _wall(density: Density, typical: np.ndarray, divergent: np.ndarray) -> str | None:
+    """Steps as long as the posterior is wide, from where transitions diverged."""
+    moves = (a - b for a, b in itertools.permutations(typical, 2))
+    steps = zip(itertools.cycle(divergent), itertools.islice(moves, STEPS))
+    trials = [x + move for x, move in steps]
+    blocked = [x for x in trials if density.value_and_grad(x)[0] == -np.inf]
+    return density.explain(blocked[0]) if len(blocked) > MIN_BLOCKED * len(trials) else None
