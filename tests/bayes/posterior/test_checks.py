@@ -73,7 +73,7 @@ def test_each_type_of_response_has_its_statistics(kind, data, expected):
         "binary": (1 / (1 + np.exp(-X)), lambda p: rng.binomial(1, p)),
     }[kind]
     means = np.tile(mean, (1000, 1))
-    response = Response("y", "y", kind, np.arange(120), 1.0 * data, 1.0 * draw(means), means)
+    response = Response("y", kind, np.arange(120), 1.0 * data, 1.0 * draw(means), means)
     found = statistics.of_values(response) + statistics.of_residuals(response)
     flagged = [each.name for each in found if each.advice]
     assert expected in flagged if expected else not flagged
@@ -115,6 +115,20 @@ def test_what_does_not_apply_is_skipped_with_its_reason():
             posterior.check(**options)
 
 
+@pytest.mark.slow
+def test_a_loop_of_sites_is_one_response_and_discrete_sites_are_no_fault():
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        on = numpyro.sample("on", dist.Bernoulli(0.5))
+        for row, value in enumerate([*NOISE[:5], 15.0]):
+            numpyro.sample(f"y{row}", dist.Normal(mu * on), obs=value)
+
+    check = pb.sample(pb.lower(model), **QUICK).check()
+    assert statuses(check)["density"] == "ok"
+    assert "of y0 to y5" in check.sections["posterior predictive"].findings[0].text
+    assert "predicts: y5" in check.sections["rows"].findings[0].text
+
+
 def test_ranks_are_judged_by_bias_and_by_width():
     rng = np.random.default_rng(0)
     shapes = {"right": (1, 1), "biased": (1, 1.6), "narrow": (0.55, 0.55), "wide": (2, 2)}
@@ -131,8 +145,9 @@ class Overconfident(dist.Normal):
 @pytest.mark.slow
 @pytest.mark.parametrize(("noise", "status"), [(dist.Normal, "ok"), (Overconfident, "problem")])
 def test_calibration_finds_a_density_that_disagrees_with_its_sampler(noise, status):
-    check = pb.sample(pb.lower(line, X + NOISE, noise=noise), **QUICK).check(calibrate=20)
-    assert statuses(check)["calibration"] == status and check.plot("calibration").axes
+    posterior = pb.sample(pb.lower(line, X + NOISE, noise=noise), **QUICK)
+    found = calibration.calibration(posterior.link.get(), 16, ["sigma"], posterior.labels, 0, False)
+    assert found.status == status and found.plot().axes
 
 
 @pytest.mark.slow

@@ -115,7 +115,8 @@ def test_level_ratios_have_no_tail():
     assert k[0] == 0 and k[1] > 0.7
 
 
-@pytest.mark.parametrize("stay", [None, pytest.param(0.8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stay", [None, 0.8])
 def test_discrete_sites_are_summed_out_of_each_term(stay):
     y = np.array([-4.2, -3.5, 4.1, 3.3, 0.2, 4.9, -4.4])
     moves = np.array([[stay or 0.5, 1 - (stay or 0.5)], [1 - (stay or 0.5), stay or 0.5]])

@@ -72,7 +72,7 @@ def to_arviz(
     names = _variable_names(shapes, named, is_tree)
     levels = {_legal(dim, is_tree): v for dim, v in {**labels.coords, **(coords or {})}.items()}
 
-    datasets = {}
+    datasets: dict[str, Any] = {}
     for title, group in groups.items():
         leading = [] if title == "observed_data" else ["chain", "draw"]
         variables, sizes = {}, dict[str, int]()

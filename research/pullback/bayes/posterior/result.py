@@ -91,6 +91,7 @@ class Posterior(NutsRun, Result):
         *,
         calibrate: int = 0,
         parameters: Sites = None,
+        sites: Sites = None,
         seed: int = 0,
         progress: bool = True,
     ) -> Check:
@@ -98,10 +99,12 @@ class Posterior(NutsRun, Result):
 
         `calibrate` asks for simulation-based calibration with so many refits, or 200 if True. It
         and the priors' influence are shown for `parameters`: by default the top-level sites.
+        `sites` are the observed ones to check.
         """
         from pullback.bayes.posterior.checks.check import check
 
-        return check(self, self.link.get(), self.warnings, calibrate, parameters, seed, progress)
+        fitted = self.link.get()
+        return check(self, fitted, self.warnings, calibrate, parameters, sites, seed, progress)
 
     @cached_property
     def warnings(self) -> list[str]:

@@ -4,20 +4,16 @@ All of those run the model as it was traced, so NumPyro's own potential energy c
 """
 
 import dataclasses
-import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.handlers import condition
-from numpyro.infer.util import potential_energy
 
+from pullback.bayes.model.by_numpyro import numpyro_log_density
 from pullback.bayes.model.density import Density
-from pullback.bayes.model.tracing.handlers import Fixed, abstractly
 from pullback.errors import InputError
 from pullback.ir.backends.compiled.executable import Compiled
 from pullback.measure.agreement import Tensors
@@ -79,25 +75,10 @@ def density_objectives(
 def _by_numpyro(
     density: Density, everything: Tensors, start: Tensors, notes: list[str]
 ) -> dict[str, Objective]:
-    """Discrete sites are held at a draw z, since p(x) = p(x, z) / p(z | x) (Chib 1995)."""
-    source = density.source
-    model: Any = functools.partial(density.model, *density.args, **density.kwargs)
-    log_conditional = None
-    if source.marginal:
-        draw, log_conditional = source.marginal.drawn(source.traced.join(everything))
-        # NumPyro reads the values of a backward scan in the order of its steps.
-        finite = source.joint.finite
-        draw = {name: z[::-1] if finite[name].in_reverse else z for name, z in draw.items()}
-        with jax.enable_x64():
-            model = condition(model, jax.device_put(draw))
+    by_numpyro = numpyro_log_density(density.source, density.source.traced.join(everything))
 
     def log_density(tensors: Tensors) -> Any:
-        sites = {**everything, **tensors}
-        with abstractly():
-            joint = -potential_energy(Fixed(model), (), {}, sites)
-        if log_conditional is None:
-            return joint
-        return joint - log_conditional(jnp.concatenate([jnp.ravel(v) for v in sites.values()]))
+        return by_numpyro({**everything, **tensors})
 
     try:
         objective = of_function(log_density, OrderedDict(start), "float64")

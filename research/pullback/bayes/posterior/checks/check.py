@@ -27,13 +27,15 @@ CALIBRATION_REFITS, FEWEST_REFITS = 200, 10
 class _Checks:
     """What several checks share is computed once, by the first that needs it."""
 
-    def __init__(self, run: NutsRun, fitted: Fitted, seed: int, progress: bool) -> None:
-        self.run, self.fitted, self.seed, self.progress = run, fitted, seed, progress
-        self.rng = np.random.default_rng(seed)
+    def __init__(
+        self, run: NutsRun, fitted: Fitted, sites: Sites, seed: int, progress: bool
+    ) -> None:
+        self.run, self.fitted, self.sites = run, fitted, sites
+        self.seed, self.progress, self.rng = seed, progress, np.random.default_rng(seed)
 
     @functools.cached_property
     def observations(self) -> Observations:
-        return Observations(self.fitted)
+        return Observations(self.fitted, self.sites)
 
     @functools.cached_property
     def prior(self) -> Drawn:
@@ -46,7 +48,7 @@ class _Checks:
 
     @functools.cached_property
     def elpd(self) -> Elpd:
-        return loo(self.fitted, None, 0, self.seed, self.progress)
+        return loo(self.fitted, self.sites, 0, self.seed, self.progress)
 
     def prior_predictive(self) -> Section:
         return predictive.prior_predictive(self.observations, self.prior)
@@ -75,6 +77,7 @@ def check(
     warnings: list[str],
     calibrate: int,
     parameters: Sites,
+    sites: Sites,
     seed: int,
     progress: bool,
 ) -> Check:
@@ -82,7 +85,9 @@ def check(
     refits = CALIBRATION_REFITS if calibrate is True else calibrate
     if refits:
         check_count("calibrate", refits, FEWEST_REFITS)
-    own, top = _Checks(run, fitted, seed, progress), priors.top_level(fitted)
+    if sites is not None:
+        fitted.likelihood_sites(sites)
+    own, top = _Checks(run, fitted, sites, seed, progress), priors.top_level(fitted)
     names = [parameters] if isinstance(parameters, str) else list(parameters or top)
     known = run.draws if fitted.reported else fitted.latent
     for name in names:

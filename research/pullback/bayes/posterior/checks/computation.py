@@ -2,10 +2,8 @@
 
 import jax
 import numpy as np
-from numpyro.handlers import seed
-from numpyro.infer.util import potential_energy
 
-from pullback.bayes.model.tracing.handlers import abstractly
+from pullback.bayes.model.by_numpyro import numpyro_log_density
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.fitted import Fitted, evenly
 from pullback.bayes.posterior.nuts_run import NutsRun
@@ -27,10 +25,7 @@ def sampler(run: NutsRun, warnings: list[str]) -> Section:
 def density(run: NutsRun, fitted: Fitted) -> Section:
     """The program that the sampler ran, beside NumPyro's own potential energy on XLA."""
     if not fitted.density.is_numpyros_potential:
-        raise InputError(
-            "NumPyro's potential energy is another function for this model, which has discrete "
-            "latent sites or hides a site from it."
-        )
+        raise InputError("NumPyro's potential energy is another function for this model.")
     points = fitted.points(evenly(fitted.latent, POINTS))
     native = fitted.density.native(gradients=run.gradients or 1)
     ours = np.array([native.run(x)[0] for x in points])
@@ -52,16 +47,14 @@ def density(run: NutsRun, fitted: Fitted) -> Section:
 
 
 def _by_numpyro(fitted: Fitted, points: np.ndarray) -> np.ndarray:
-    def log_density(x: jax.Array) -> jax.Array:
-        params = fitted.density.source.traced.split(x)
-        return -potential_energy(seed(fitted.model.model, 0), (), {}, params)
-
+    source = fitted.density.source
+    log_density = numpyro_log_density(source, points[0])
     try:
-        with abstractly():
-            lowered = jax.jit(log_density).lower(points[0])
+        with jax.enable_x64():
+            lowered = jax.jit(lambda x: log_density(source.traced.split(x))).lower(points[0])
     except Exception as error:  # the model's own code runs, under other handlers
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(f"NumPyro fails with {type(error).__name__}: {cause}.") from None
-    compiled = lowered.compile({"xla_backend_optimization_level": 0})
+    compiled = lowered.compile({"xla_backend_optimization_level": 0})  # type: ignore[dict-item]
     with jax.enable_x64():
         return np.array([compiled(x) for x in points])

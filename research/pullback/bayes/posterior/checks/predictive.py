@@ -78,11 +78,10 @@ def loo_pit(
     """
     fitted, pits = observations.fitted, {}
     for response in found:
-        site = response.site
         rough = np.mean(elpd.pareto_k[response.rows] > elpd.k_limit) > MOST_HIGH_K
-        if rough or fitted.model.sites[site].event_dim or fitted.density.source.summed:
+        if rough or response.is_multivariate or fitted.density.source.summed:
             continue
-        terms = fitted.model.at([("term", site)], given, observations.elements[site])["term", site]
+        terms = np.vstack(list(observations.pieces(response.rows, given))).T
         weights = np.exp(terms.min(axis=0) - terms)
         np.minimum(weights, weights.mean(axis=0) * np.sqrt(len(weights)), out=weights)
         below, level = (
@@ -111,7 +110,7 @@ def rows(elpd: Elpd, found: list[Response]) -> Section:
     table = elpd.to_frame()[["elpd", "pareto_k"]]
     data, predicted, excess = np.full((3, count), np.nan)
     for response in found:
-        if len(response.rows) > len(set(response.rows)):
+        if response.is_multivariate:
             continue
         data[response.rows] = response.data
         if response.kind != "categorical":

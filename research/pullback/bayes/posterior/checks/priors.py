@@ -6,6 +6,7 @@ the prior has moved the estimate, times the share of the precision that the data
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ from pullback.errors import InputError
 DRAWS, MOST_SCALARS, SHOWN = 4000, 500, 8
 MAX_PULL, MAX_SHARE = 0.75, 0.8
 WEAK = 1e-5  # the power at which a prior lets the data speak
-WEAK_SETTINGS = {"chains": 2, "warmup": 300, "draws": 300, "thin": 1, "max_depth": 7}
+WEAK_SETTINGS: dict[str, Any] = {"chains": 2, "warmup": 300, "draws": 300, "thin": 1, "max_depth": 7}
 
 
 def top_level(fitted: Fitted) -> list[str]:
@@ -36,7 +37,7 @@ def top_level(fitted: Fitted) -> list[str]:
     roots = [name for name in model.roots if not model.sites[name].discrete]
     vectors = [name for name in roots if math.prod(model.sites[name].shape) > 1]
     data, first = model.names("observed", "factor"), {n: v[0] for n, v in pair.items()}
-    offs = [{}]
+    offs: list[Drawn] = [{}]
     for name in fitted.density.sites:
         positive = np.all(fitted.latent[name][:100] > 0)
         offs += [{name: first[name] * 1e-14}] if positive else []
@@ -107,7 +108,7 @@ def sensitivity(
         for name, value in conflicts.head(SHOWN).items()
     ]
     weight = np.fmax(table["pull"].abs() / MAX_PULL, table["prior_share"] / MAX_SHARE)
-    table = table.iloc[np.argsort(-weight.to_numpy(), kind="stable")]
+    table = table.iloc[np.argsort(-np.asarray(weight), kind="stable")]
     if sensitive := [n for n in table.index[: (weight > 1).sum()] if n not in conflicts.index]:
         text = (
             f"Sensitive to the priors: {', '.join(sensitive[:SHOWN])}"

@@ -32,13 +32,16 @@ class Response:
     `rows` gives each value's observation, of which a multivariate one has several.
     """
 
-    site: str
     name: str
     kind: Kind
     rows: np.ndarray
     data: np.ndarray
     drawn: np.ndarray
     means: np.ndarray | None = None
+
+    @property
+    def is_multivariate(self) -> bool:
+        return bool(np.any(self.rows[1:] == self.rows[:-1]))
 
     @functools.cached_property
     def centres(self) -> np.ndarray:
@@ -63,30 +66,45 @@ def draw_count(model: Conditioned) -> int:
 
 
 def responses(observations: Observations, drawn: Drawn, means: Drawn) -> list[Response]:
-    """Censored data are left out: they cannot be set beside draws that are not."""
-    found, sites = [], observations.fitted.model.sites
-    for number, name in enumerate(observations.sites):
-        if "Censored" in sites[name].distribution or not len(observations.elements[name]):
-            continue
-        data = observations.data(name).astype(float)
-        rows = np.repeat(np.flatnonzero(observations.site_of == number), data[0].size)
-        own = [
-            v[name].reshape(len(v[name]), -1, data[0].size)[:, observations.elements[name]]
-            for v in (drawn, means)
-            if name in v
-        ]
-        values, *expected = (v.reshape(len(v), -1).astype(float, copy=False) for v in own)
-        kind: Kind = "count" if sites[name].discrete else "continuous"
-        if sites[name].discrete and max(data.max(), values.max()) <= 1 and data.min() >= 0:
-            kind = "binary"
-        elif sites[name].distribution.startswith(("Categorical", "Ordered")):
-            kind, expected = "categorical", []
-        usable = [each for each in expected if np.isfinite(each).all()]
-        shown = observations.fitted.response or name
-        found.append(Response(name, shown, kind, rows, data.ravel(), values, *usable))
-    if not found:
+    """Scalar sites of one distribution, as a loop over rows makes, count as one response.
+
+    Censored data are left out: they cannot be set beside draws that are not.
+    """
+    sites, groups = observations.fitted.model.sites, dict[Any, list[str]]()
+    for name, elements in observations.elements.items():
+        site = sites[name]
+        if name in drawn and "Censored" not in site.distribution and len(elements):
+            groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
+    if not groups:
         raise InputError("The data are censored, and the model's draws are not.")
-    return found
+    return [_response(observations, names, drawn, means) for names in groups.values()]
+
+
+def _response(observations: Observations, names: list[str], drawn: Drawn, means: Drawn) -> Response:
+    site = observations.fitted.model.sites[names[0]]
+    width = math.prod(site.shape[len(site.batch_shape) :])
+
+    def joined(draws: Drawn) -> np.ndarray:
+        count = len(draws[names[0]])
+        parts = [draws[n].reshape(count, -1, width)[:, observations.elements[n]] for n in names]
+        return np.concatenate(parts, axis=1, dtype=float).reshape(count, -1)
+
+    data, values = (
+        joined({n: observations.fitted.observed[n][None] for n in names})[0],
+        joined(drawn),
+    )
+    expected = joined(means) if means.keys() >= set(names) else None
+    kind: Kind = "count" if site.discrete else "continuous"
+    if site.discrete and max(data.max(), values.max()) <= 1 and data.min() >= 0:
+        kind = "binary"
+    elif site.distribution.startswith(("Categorical", "Ordered")):
+        kind, expected = "categorical", None
+    if expected is not None and not np.isfinite(expected).all():
+        expected = None
+    numbers = list(map(observations.sites.index, names))
+    rows = np.repeat(np.flatnonzero(np.isin(observations.site_of, numbers)), width)
+    name = observations.fitted.response or " to ".join(dict.fromkeys([names[0], names[-1]]))
+    return Response(name, kind, rows, data, values, expected)
 
 
 def replicated(
@@ -96,10 +114,12 @@ def replicated(
     model = observations.fitted.model
     given = evenly(observations.fitted.latent, draw_count(model))
     count = len(next(iter(given.values())))
-    drawn = Simulator(model, observations.sites)(given, count, rng)
+    if not (names := [name for name in model.names("observed") if name in observations.sites]):
+        raise InputError("A factor has no data to replicate.")
+    drawn = Simulator(model, names)(given, count, rng)
 
     def means(messages: dict[str, Any]) -> dict[Key, Any]:
-        own = {name: _mean(messages[name]["fn"]) for name in observations.sites}
+        own = {name: _mean(messages[name]["fn"]) for name in names}
         return {
             ("value", name): jnp.broadcast_to(mean, model.sites[name].shape)
             for name, mean in own.items()

@@ -37,19 +37,28 @@ class Observations:
         own = {n: self.element_of[rows[self.site_of[rows] == k]] for k, n in enumerate(self.sites)}
         return {name: elements for name, elements in own.items() if len(elements)}
 
-    def pieces(self, rows: np.ndarray, refit: Drawn | None = None) -> Iterator[np.ndarray]:
+    def pieces(self, rows: np.ndarray, draws: Drawn | None = None) -> Iterator[np.ndarray]:
         """The log likelihood of ascending `rows` as (some rows, draws), in bounded memory.
 
-        It is taken at the fitted draws, or at those of a `refit`.
+        It is taken at the fitted draws with discrete sites summed out, or else at other `draws`.
         """
-        fitted = self.fitted
-        count = len(next(iter((refit or fitted.latent).values())))
-        for name, elements in self.by_site(rows).items():
+        fitted, wanted = self.fitted, self.by_site(rows)
+        model, given = fitted.model, draws or fitted.latent
+        count = len(next(iter(given.values())))
+        summed = fitted.density.source.summed and not draws
+        largest = max(math.prod(model.sites[name].batch_shape) for name in wanted)
+        if not summed and len(list(chunks(largest, count))) == 1:
+            # A model with a site for each row would otherwise be lowered once for each.
+            for span in chunks(len(wanted), count * largest):
+                found = model.at([("term", name) for name in list(wanted)[span]], given)
+                yield np.vstack([v.reshape(count, -1).T[wanted[n]] for (_, n), v in found.items()])
+            return
+        for name, elements in wanted.items():
             for span in chunks(len(elements), count):
-                if refit:
-                    terms = fitted.model.at([("term", name)], refit, elements[span])["term", name]
-                else:
+                if summed:
                     terms = fitted.pointwise(name, elements[span])
+                else:
+                    terms = model.at([("term", name)], given, elements[span])["term", name]
                 yield np.ascontiguousarray(terms.T)
 
     def data(self, name: str) -> np.ndarray:
