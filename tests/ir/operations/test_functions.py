@@ -92,7 +92,6 @@ IN_JAX = {
     "tail_gap": (lambda p, q, sign: (p - q) * jax.lax.stop_gradient(sign), ANY, ANY, TRUTH),
     "div_or_zero": (constant(jnp.divide), ANY, POSITIVE),
     "half_if_nan": (constant(jnp.positive), ANY),
-    "logistic_slope": (constant(jax.vmap(jax.grad(special.expit))), ANY),
     "erf": (special.erf, ANY),
     "erfc": (special.erfc, ANY),
     "atan2": (jnp.atan2, ANY, ANY),
@@ -111,7 +110,6 @@ NO_DERIVATIVE |= {
     "digamma_gap",
     "div_or_zero",
     "half_if_nan",
-    "logistic_slope",
 }
 
 
@@ -120,8 +118,6 @@ def apply(f, op, *args):
         args = (*args, f("exp_neg_abs", f("sub", *args) if args[1:] else args[0]))
     if op == "log_ndtr_slope":
         args = (*args, f("log_ndtr", *args))
-    if op == "logistic_slope":
-        args = (apply(f, "logistic", *args), f("exp_neg_abs", *args))
     if op == "betainc":
         args = (2.5, 0.7, *args)
     if op == "betainc_by_shape":

@@ -219,3 +219,9 @@ def test_binomial_logits_reach_softplus(total):
     )
     assert any("softplus" in kernel for kernel in kernels(density))
     assert_close(density.value_and_grad(np.zeros(6))[1], COUNTS // 2 - total / 2)
+
+
+@pytest.mark.parametrize("x", [20.0, 28.0, 35.0])
+def test_a_probability_near_one_keeps_its_gradient(x):
+    density = pb.lower(lambda: numpyro.sample("p", dist.Beta(2, 2)))
+    np.testing.assert_allclose(density.value_and_grad([x])[1], -2 * np.tanh(x / 2), rtol=1e-12)

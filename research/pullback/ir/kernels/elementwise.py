@@ -48,12 +48,6 @@ def _logaddexp(a: Value, b: Value, exp_neg_abs: Value) -> Value:
     return where(a < b, b, a) + gain
 
 
-def _logistic_slope(y: Value, exp_neg_abs: Value) -> Value:
-    """y (1 - y), without the subtraction where y is near 1."""
-    larger = where(y > 0.5, y, 1.0 - y)
-    return exp_neg_abs * (larger * larger)
-
-
 def _laplace_cdf(x: Value) -> Value:
     tail = 0.5 * transcendental.exp_neg_abs(x)
     return where(x < 0.0, tail, 1.0 - tail)
@@ -113,7 +107,6 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "exp_neg_abs": transcendental.exp_neg_abs,
     "softplus": transcendental.softplus_from,
     "logistic": transcendental.logistic_from,
-    "logistic_slope": _logistic_slope,
     "logaddexp": _logaddexp,
     "xlogy": _xlogy,
     "xlog1py": _xlog1py,

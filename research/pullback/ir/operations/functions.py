@@ -178,10 +178,10 @@ OPERATIONS: dict[str, Function] = {
     ),
     "logistic": Function(
         lambda x, exp_neg_abs: np.where(x >= 0, 1.0, exp_neg_abs) / (1 + exp_neg_abs),
-        (scaled(lambda f, y, x, exp_neg_abs: f("logistic_slope", y, exp_neg_abs)), None),
+        # Near 1, the rounding of 1 - y must cancel that in a model's own log(1 - y).
+        (scaled(lambda f, y, *_: f("mul", y, f("sub", 1.0, y))), None),
         SERIES,
     ),
-    "logistic_slope": flat(lambda y, exp_neg_abs: exp_neg_abs * np.maximum(y, 1 - y) ** 2, 2),
     "logaddexp": Function(
         lambda a, b, _: np.logaddexp(a, b),
         (
