@@ -29,6 +29,7 @@ AVX2, AVX512 = {"avx2": True}, {"avx2": True, "avx512f": True}
 NETWORKS = {
     "native": ("transformer", TINY, 1),
     "tiled": ("transformer", TINY | {"model.block_size": 512, "train.devices": 1}, 64),
+    "gpu": ("transformer", TINY, 1),
     "cnn": ("cnn", None, 1),
     "wide": ("lenet5", {"model.preset": "dense", "model.width": 8}, 1),
 }
@@ -43,7 +44,7 @@ QUICK = {
         *("pooling.average_pool", "pooling.max_pool", "activations.rectify"),
     ],
 }
-SLOW = {"tiled": ["attention.many_tiles"], "wide": ["dense.product"]}
+SLOW = {"tiled": ["attention.many_tiles"], "wide": ["dense.product"], "gpu": ["gpu.cross_entropy"]}
 ONLY_IN_DECODING = {"fast.project", "attention.one_tile"}
 
 
@@ -105,6 +106,8 @@ def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
 
     with switchable_faults(faulty) as patch:
         pretend(patch, AVX2, cores)
+        if network == "gpu":
+            patch.setattr(devices, "backend", lambda mesh: devices._backend("gpu", 1, False))
         patch.setattr(check, "of_function", once)
         config = overrides and load_config(source, overrides)
         targets = task_named(config.task if config else source).gradcheck_targets(config)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pullback.errors import InputError, RunFailed
-from pullback.train import checkpoint, loop
+from pullback.train import checkpoint, devices, loop, step
 
 from . import toy
 
@@ -71,6 +71,18 @@ def test_a_signal_saves_and_the_resumed_run_is_exact(record, number, load):
     assert checkpoint.latest(parts.path).step in (load, load + 1)
     assert toy.train(parts, resume=True, **keys).plateau == expected.plateau
     assert_same_bits(whole.weights(), parts.weights())
+
+
+def test_a_sharded_run_resumes_unsharded_and_back_with_a_gpus_queue(record, monkeypatch):
+    whole, parts = record("whole"), record("parts")
+    toy.train(whole, steps=14, devices=1)
+    toy.train(parts, steps=3, devices=2, shard=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(step, "backend", lambda *_: devices._backend("gpu", 1, False))
+        toy.train(parts, steps=11, devices=1, resume=True)
+    toy.train(parts, steps=14, devices=2, shard=True, resume=True)
+    for name, value in whole.weights().items():
+        np.testing.assert_allclose(parts.weights()[name], value, atol=2e-6)
 
 
 def test_a_signal_during_the_last_save_is_not_lost(record, monkeypatch):

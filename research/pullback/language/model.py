@@ -73,7 +73,7 @@ class LanguageModel:
     def params(self) -> Params:
         """The weights by name, as JAX arrays."""
         weights = self.read_weights()
-        return {name: jax.device_put(weights.pop(name)) for name in list(weights)}
+        return {name: jax.device_put(np.array(weights.pop(name))) for name in list(weights)}
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The text that follows `prompt`, without it.

@@ -52,7 +52,7 @@ def from_checkpoint(saved: checkpoint.Checkpoint) -> LanguageModel:
     return LanguageModel(
         Shape.model_validate(saved.metadata["transformer"]),
         Tokenizer(saved.file(TOKENIZER).decode()),
-        saved.weights,
+        saved.mapped_weights,
         saved.metadata["special_ids"],
         {name: saved.file(name) for name in _COMPANIONS if name in saved.checksums},
         fast=trained_fast(saved),

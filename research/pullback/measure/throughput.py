@@ -1,8 +1,8 @@
 """Items per second of a model's workloads, with compilation timed apart."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -25,13 +25,18 @@ class Workload:
 
 @dataclass(frozen=True)
 class Workloads:
-    """What `pullback bench` times for one model, and what it says about the model."""
+    """What `pullback bench` times for one model, and what it says about the model.
+
+    Attributes:
+        work: Gives the FLOPs of "step", and measures the devices' peak FLOP/s.
+    """
 
     title: str
     unit: str
     facts: Mapping[str, Any]
     by_name: Mapping[str, Workload]
     notes: tuple[str, ...] = ()
+    work: Callable[[], tuple[float, float]] | None = None
 
     def __getitem__(self, name: str) -> Workload:
         return self.by_name[name]
@@ -43,12 +48,14 @@ class Throughput(Result):
 
     workloads: Workloads
     rows: dict[str, dict[str, float]]
+    rates: dict[str, float] = field(default_factory=dict)
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame.from_dict(self.rows, orient="index").rename_axis("workload")
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.workloads.facts, **self.rows, "notes": list(self.workloads.notes)}
+        about = self.workloads
+        return {**about.facts, **self.rows, **self.rates, "notes": list(about.notes)}
 
     def blocks(self) -> list[Block]:
         about, rate = self.workloads, f"{self.workloads.unit}/s"
@@ -62,11 +69,18 @@ class Throughput(Result):
         frame = self.to_frame().set_axis(list(formats), axis="columns")
         if frame[rate].min() < 100:
             formats[rate] = ",.1f"
+        notes = list(about.notes)
+        if self.rates:
+            own, peak, share = self.rates.values()
+            notes.append(
+                f"The step does {own / 1e9:,.1f} GFLOP/s: {share:.0%} of the measured peak, "
+                f"{peak / 1e9:,.0f} GFLOP/s."
+            )
         return [
             Heading(about.title),
             Fields(about.facts),
             Table(frame, formats=formats, index=True),
-            *map(Note, about.notes),
+            *map(Note, notes),
         ]
 
 
@@ -101,4 +115,9 @@ def measure(
         }
         for name, timing in timings.items()
     }
-    return Throughput(workloads, rows)
+    if workloads.work is None:
+        return Throughput(workloads, rows)
+    flops, peak = workloads.work()
+    rate = flops / timings["step"].median
+    rates = {"flops_per_second": rate, "peak_flops_per_second": peak, "share_of_peak": rate / peak}
+    return Throughput(workloads, rows, rates)

@@ -1,9 +1,13 @@
 """The trainer's own compiled step, set up to be timed or profiled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
+import numpy as np
+
+from pullback.measure.network.flops import flops_by_scope, peak_rate
 from pullback.measure.throughput import Workload, Workloads
 from pullback.native.cores import usable_cores
 from pullback.train.problem import Loss
@@ -34,6 +38,7 @@ class Trial:
             "parameters": self.stepper.model.parameter_count,
             "batch": self.stepper.settings.examples_per_step,
             "devices": self.stepper.mesh.size,
+            "precision": self.stepper.settings.precision,
             "threads": usable_cores(),
         }
 
@@ -43,4 +48,26 @@ class Trial:
         steps = {name: Workload(run, items) for name, run in self.stepper.contenders(batch).items()}
         unit = "tokens" if problem.tokens_per_example else problem.unit
         title = f"{self.title} throughput"
-        return Workloads(title, unit, self.facts, {**steps, **self.more}, self.notes)
+        return Workloads(title, unit, self.facts, {**steps, **self.more}, self.notes, self._work)
+
+    def plain_gradient(self) -> Any:
+        """The jaxpr of a batch's gradient, without kernels that hide their arithmetic."""
+        model, problem = self.stepper.model, self.stepper.model.problem
+        fixed = {
+            n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in self.stepper.weights().items()
+        }
+        free = {name: fixed.pop(name) for name in self.stepper.trained}
+        rows = np.arange(self.stepper.settings.examples_per_step) % len(problem.splits["train"])
+        batch = problem.splits["train"].load(rows, None)
+        model.problem = replace(problem, loss=self.plain_loss or problem.loss)
+        try:
+            trace = jax.make_jaxpr(
+                lambda free, fixed: jax.grad(model.mean_loss(batch, fixed))(free)
+            )
+            return trace(free, fixed).jaxpr
+        finally:
+            model.problem = problem
+
+    def _work(self) -> tuple[float, float]:
+        devices, precision = list(self.stepper.mesh.devices.flat), self.stepper.settings.precision
+        return sum(flops_by_scope(self.plain_gradient()).values()), peak_rate(devices, precision)

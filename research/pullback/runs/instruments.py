@@ -78,8 +78,9 @@ def bench(source: str, overrides: Overrides = None, iterations: int | None = Non
     task = task_named(config.task)
     if task.trial:
         from pullback.measure.throughput import measure
+        from pullback.train.devices import memory_advice, out_of_memory
 
-        with cached_xla_programs():
+        with cached_xla_programs(), out_of_memory(memory_advice(config.train)):
             trial = task.trial(config, run_folder_of(source))
             return measure(trial.workloads(), iterations=iterations)
     if iterations:

@@ -38,12 +38,13 @@ def profile(model: Any = None, params: Any = None, **options: Any) -> Any:
 
 def profile_step(source: Source, overrides: Overrides, seconds: float = 1.0) -> Any:
     from pullback.measure.network.profile import profile_trial
+    from pullback.train.devices import memory_advice, out_of_memory
 
     config, folder = load_config(source, overrides), run_folder_of(source)
     name = folder.path.resolve().name if folder else source_stem(source, "the problem")
-    with cached_xla_programs():
-        trial = required(config.task, lambda task: task.trial, name, "config")(config, folder)
-        return profile_trial(trial, name, seconds)
+    make_trial = required(config.task, lambda task: task.trial, name, "config")
+    with cached_xla_programs(), out_of_memory(memory_advice(config.train)):
+        return profile_trial(make_trial(config, folder), name, seconds)
 
 
 def _seconds(options: dict[str, Any]) -> float:

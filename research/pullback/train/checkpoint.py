@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from pullback.atomic import replacing, write_tensors
+from pullback.atomic import replacing
 from pullback.data.files import read_json
 from pullback.errors import InputError, cannot_write
+from pullback.train import tensor_file
 
 FORMAT = 2  # 1 has no position.compile_seconds
 _INDEX, _WEIGHTS, _OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
@@ -41,8 +42,13 @@ class Checkpoint:
     def weights(self) -> dict[str, np.ndarray]:
         return load_file(self._checked(_WEIGHTS))
 
+    def mapped_weights(self) -> dict[str, np.ndarray]:
+        """As memory maps, so that a process can read its own shards alone."""
+        return tensor_file.mapped(self._checked(_WEIGHTS))
+
     def optimizer_state(self) -> dict[str, np.ndarray]:
-        return load_file(self._checked(_OPTIMIZER))
+        """As memory maps."""
+        return tensor_file.mapped(self._checked(_OPTIMIZER))
 
     def file(self, name: str) -> bytes:
         return self._checked(name).read_bytes()
@@ -83,8 +89,8 @@ def latest(run: Path, best: bool = False) -> Checkpoint:
 
 def save(
     run: Path,
-    weights: Mapping[str, np.ndarray],
-    optimizer_state: Mapping[str, np.ndarray],
+    weights: Mapping[str, Any],
+    optimizer_state: Mapping[str, Any],
     position: Mapping[str, Any],
     metadata: Mapping[str, Any],
     files: Mapping[str, bytes],
@@ -104,8 +110,8 @@ def save(
             shutil.rmtree(final.rename(final.with_name(f".{final.name}")))
         with replacing(final) as partial:
             partial.mkdir(parents=True)
-            write_tensors(partial / _WEIGHTS, weights)
-            write_tensors(partial / _OPTIMIZER, optimizer_state)
+            tensor_file.write(partial / _WEIGHTS, weights)
+            tensor_file.write(partial / _OPTIMIZER, optimizer_state)
             for name, content in files.items():
                 (partial / name).write_bytes(content)
             record = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 from llvmlite import binding as llvm
 
 from pullback.display.progress import notify
-from pullback.errors import InputError
+from pullback.errors import InputError, RunFailed
 from pullback.native.cores import usable_cores
 from pullback.train import processes
 from pullback.train.settings import TrainSettings
@@ -20,6 +21,7 @@ from pullback.train.settings import TrainSettings
 AXIS = "batch"
 _MOST_CPU_DEVICES = 16  # each holds a copy of the weights and repeats the update
 _PATIENCE = 30 * 24 * 3600  # seconds
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 _NEWEST_JAX_WITH_FLAGS = (0, 12)
 # The attention kernel runs on one core of a device, about three times as fast as XLA's does there.
 _MOST_CORES_FOR_ATTENTION = 4
@@ -36,6 +38,8 @@ class Backend:
         compiler_options: For XLA. They apply per program, not to the process.
         inference_precision: Of matrix products. A GPU's default rounds factors to 10 bits, which
             moves logits in their third digit.
+        steps_ahead: Steps to queue behind the one that the host waits for. More than one would
+            deadlock the all-reduces of XLA's CPU runtime.
     """
 
     cpu_kernels: bool
@@ -43,6 +47,7 @@ class Backend:
     native_matmul: bool
     compiler_options: dict[str, Any]
     inference_precision: str | None
+    steps_ahead: int = 4
 
     def jit_inference(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.jit` for evaluation, prediction and generation."""
@@ -50,12 +55,21 @@ class Backend:
         return jax.jit(precise, compiler_options=self.compiler_options, **options)
 
 
-def backend(mesh: Mesh) -> Backend:
-    """For training. All processes must call this, and get one answer: they compile one program."""
+def backend(mesh: Mesh, lean: bool = False) -> Backend:
+    """For training. All processes must call this, and get one answer: they compile one program.
+
+    With `lean`, memory matters more than speed.
+    """
     features = llvm.get_host_cpu_features()
     avx2_only = features.get("avx2", False) and not features.get("avx512f", False)
     cores, avx2 = zip(*processes.gather(mesh, [usable_cores(), avx2_only]), strict=True)
-    return _backend(mesh.devices.flat[0].platform, max(cores) / len(mesh.local_devices), all(avx2))
+    found = _backend(mesh.devices.flat[0].platform, max(cores) / len(mesh.local_devices), all(avx2))
+    if lean and found.cpu_kernels:
+        # XLA would otherwise merge what is computed again with the first time, or compute it early.
+        options, passes = found.compiler_options, "xla_disable_hlo_passes"
+        options[passes] = ",".join(filter(None, [options.get(passes), "cse_barrier_expander"]))
+        options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
+    return found
 
 
 def default_backend() -> Backend:
@@ -77,6 +91,7 @@ def _backend(platform: str, cores_per_device: float, avx2_only: bool) -> Backend
         native_matmul=avx2_only and cores_per_device <= 1,  # it is sized for AVX2's registers
         compiler_options=options,
         inference_precision=None,
+        steps_ahead=1,
     )
 
 
@@ -146,6 +161,27 @@ def require_memory(mesh: Mesh, needed: float, what: str, advice: str) -> None:
             f"{what} need over {needed / 1e9:,.0f} GB, and this machine has "
             f"{memory / 1e9:.0f} GB. {advice}"
         )
+
+
+@contextlib.contextmanager
+def out_of_memory(advice: str) -> Iterator[None]:
+    """Give `advice` in place of XLA's pages on a device that is full."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, RunFailed) or not _EXHAUSTED.search(str(error)):
+            raise
+        asked = re.search(r"allocat\w+ (?:request for )?([\d.]+ ?(?:[KMGT]i?B|bytes))", str(error))
+        size = f" when asked for {asked[1]}" if asked else ""
+        raise RunFailed(f"the device ran out of memory{size}. {advice}") from None
+
+
+def memory_advice(settings: TrainSettings) -> str:
+    """For training: what takes less memory, and is not yet in use."""
+    savers = {"precision": '"bfloat16"', "remat": "true", "shard": "true on several devices"}
+    unused = [key for key, value in settings if key in savers and value in (False, "float32")]
+    advice = f"Lower train.batch_size from {settings.batch_size:,} and raise train.accumulate"
+    return ", or set ".join([advice, *(f"train.{key} = {savers[key]}" for key in unused)])
 
 
 def _find(kind: str) -> list[Any]:

@@ -4,26 +4,26 @@ import itertools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from pullback.display.progress import notify, progress
 from pullback.errors import InputError, RunFailed
-from pullback.train import checkpoint, processes
+from pullback.train import checkpoint, devices, processes, tensor_file
 from pullback.train.allocator import keep_freed_memory
 from pullback.train.batches import Batch, load_ahead, training_order
 from pullback.train.curves import plot_loss
 from pullback.train.evaluation import measure
+from pullback.train.layout import Fetched
 from pullback.train.model import Model
 from pullback.train.optimizer import sets_own_rate
 from pullback.train.position import Position, Tally, score
-from pullback.train.problem import Params
 from pullback.train.schedule import learning_rate
 from pullback.train.settings import TrainSettings
 from pullback.train.signals import stop_requests
@@ -31,6 +31,8 @@ from pullback.train.step import Stepper
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_Tensors = dict[str, Fetched]
 
 _REDRAW_SECONDS = 0.1
 # Drawing the loss may take these seconds and this part of the run. Then evaluations are skipped.
@@ -74,7 +76,8 @@ def train(
     if settings.schedule == "plateau" and "validation" not in model.problem.splits:
         raise InputError('train.schedule "plateau" needs validation data')
     watching = processes.watching(lambda error: folder.update(status="failed", error=error))
-    with stop_requests() as stop_requested, watching, keep_freed_memory():
+    full = devices.out_of_memory(devices.memory_advice(settings))
+    with stop_requests() as stop_requested, watching, full, keep_freed_memory():
         trainer = _Trainer(model, settings, mesh, folder, seed, resume, stop_requested)
         trainer.announce(time.perf_counter() - opened)
         return trainer.run()
@@ -123,7 +126,7 @@ class _Trainer:
                 f"{folder.path} is already at step {self.at.step}, past the {self.total} asked for"
             )
         if saved:
-            model.load(saved.weights)
+            model.load(saved.mapped_weights)
         start = time.perf_counter()
         self.stepper = Stepper(model, settings, mesh, seed)
         if saved:
@@ -140,6 +143,8 @@ class _Trainer:
         self.lap = 0.0
 
     def announce(self, seconds: float) -> None:
+        if self.settings.shard:
+            self._say(self.stepper.layout.describe(self.stepper.weights()))
         if steps := self.total - self.at.step:
             lr = learning_rate(self.settings, self.at.step, self.total, self.at.plateau)
             rate = f"from a learning rate of {lr:.3g}"
@@ -157,6 +162,7 @@ class _Trainer:
         order = training_order(len(self.data), size, self.seed, at.epoch, at.offset)
         requests = itertools.islice(order, self.total - at.step)
         batches = load_ahead(self.data, requests, self.stepper.share, self.problem.prefetch)
+        ready = self.stepper.prefetched(batches)
         with closing(batches), progress("training", self.total, enabled=self.writes) as bar:
             while True:
                 if self._due(self.eval_every) and at.evaluated != at.step and not self.stopping:
@@ -165,7 +171,7 @@ class _Trainer:
                     self._save()
                 if self.stopping or at.step == self.total:
                     break
-                self._advance(batches, bar.update)
+                self._advance(ready, bar.update)
         self._plot()
         processes.agree(self.mesh, {})  # no process leaves while the last checkpoint is written
         if self.stopping or self.stop_requested.is_set():  # a signal may come after the last step
@@ -184,17 +190,17 @@ class _Trainer:
         """Step to the next evaluation or checkpoint, preparing each step while the last runs."""
         first = self.at.step
         ends = [(first // every + 1) * every for every in (self.eval_every, self.save_every)]
-        running, self.lap = None, time.perf_counter()
+        running: deque[tuple[jax.Array, int, float]] = deque()
+        self.lap = time.perf_counter()
         for step in range(first, min(self.total, *ends)):
             lr = learning_rate(self.settings, step, self.total, self.at.plateau)
-            started = (*self._start_step(batches, lr), lr)
-            if running:
-                self._finish_step(*running, show)
-            running = started
+            running.append((*self._start_step(batches, lr), lr))
+            if len(running) > self.stepper.steps_ahead:
+                self._finish_step(*running.popleft(), show)
             if self.stopping:
                 break
-        assert running is not None
-        self._finish_step(*running, show)
+        for started in running:
+            self._finish_step(*started, show)
 
     def _start_step(self, batches: Iterator[Batch], lr: float) -> tuple[jax.Array, int]:
         start = time.perf_counter()
@@ -258,7 +264,7 @@ class _Trainer:
             at.since_evaluation, at.seconds_evaluated = Tally(), at.seconds
             if self.settings.schedule == "plateau":
                 at.plateau = at.plateau.after(score(metrics), self.settings)
-        if self.writes and "validation" in self.held_out and score(metrics) > self.best:
+        if "validation" in self.held_out and score(metrics) > self.best:
             self.best = score(metrics)
             self._write(self.stepper.weights(), {}, keep=1, best=True)
         if self.plotting < _PLOT_SECONDS + _PLOT_SHARE * at.seconds:
@@ -277,18 +283,25 @@ class _Trainer:
         tally, stop = measure(self.stepper, self.data, 1, self.stop_requested)
         self.stopping |= stop
         weights = self.stepper.weights()
-        finite = (np.isfinite(weights[name]).all() for name in self.stepper.trained)
-        if not (math.isfinite(tally.sums["loss"]) and all(finite)):
+        finite = all(weights[name].finite_here() for name in self.stepper.trained)
+        everywhere = all(own for [own] in processes.gather(self.mesh, [finite]))
+        if not (math.isfinite(tally.sums["loss"]) and everywhere):
             self._diverged(f"the weights or their loss are not finite after step {at.step}")
         at.seconds = time.perf_counter() - self.began
+        self._write(weights, self.stepper.optimizer_state(), self.settings.keep_checkpoints)
         if self.writes:
-            self._write(weights, self.stepper.optimizer_state(), self.settings.keep_checkpoints)
             for pattern in self.problem.derived:
                 for outdated in self.folder.path.glob(pattern):
                     outdated.unlink()
         self.saved_step = at.step
 
-    def _write(self, weights: Params, optimizer: Params, keep: int, best: bool = False) -> None:
+    def _write(self, weights: _Tensors, optimizer: _Tensors, keep: int, best: bool = False) -> None:
+        """Process 0 writes one tensor at a time, and the others send it their shards."""
+        if not self.writes:
+            for tensors in (weights, optimizer):
+                for tensor in tensor_file.in_order(tensors).values():
+                    tensor.join()
+            return
         about = (self.at.to_json(), self.problem.metadata, self.problem.files)
         checkpoint.save(self.folder.path, weights, optimizer, *about, keep, best)
 

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from pullback.errors import InputError
+from pullback.train import muon
+from pullback.train.layout import Layout
 from pullback.train.model import Model
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
 
-_MUON_UPDATE_RMS = 0.2  # AdamW's typical update size, so that one rate serves both
 _RATE_KEYS = ("lr", "schedule", "warmup_steps")
 _RULE_KEYS = ("optimizer", "momentum", "beta2", "weight_decay")
 
@@ -46,8 +47,9 @@ class Optimizer:
     each leaf that is not trained.
     """
 
-    def __init__(self, model: Model, settings: TrainSettings) -> None:
+    def __init__(self, model: Model, settings: TrainSettings, layout: Layout) -> None:
         self._model, self._settings, self._own = model, settings, model.problem.optimizer
+        self._layout = layout
         ignored = _RULE_KEYS if self._own is not None else ()
         for key in ignored + (_RATE_KEYS if sets_own_rate(self._own) else ()):
             if getattr(settings, key) != TrainSettings.model_fields[key].default:
@@ -93,7 +95,7 @@ class Optimizer:
 
     def _rule(self, lr: jax.Array | float) -> optax.GradientTransformation:
         if self._own is None:
-            return build(self._settings, lr, self._model.problem.muon_excluded)
+            return build(self._settings, lr, self._model.problem.muon_excluded, self._layout)
         rule = self._own if sets_own_rate(self._own) else self._own(lr)
         # Either way a chain of two, so that a resumed run may turn clipping on.
         clip = self._settings.clip
@@ -101,7 +103,10 @@ class Optimizer:
 
 
 def build(
-    settings: TrainSettings, lr: jax.Array | float, muon_excluded: tuple[str, ...] = ()
+    settings: TrainSettings,
+    lr: jax.Array | float,
+    muon_excluded: tuple[str, ...] = (),
+    layout: Layout | None = None,
 ) -> optax.GradientTransformation:
     """The optimiser at rate `lr`, which may be traced: its state does not depend on the rate.
 
@@ -130,21 +135,12 @@ def build(
             for name, value in params.items()
         }
 
-    def matrix_axes(params: Params) -> Params:
-        return jax.tree.map(
-            lambda value: optax.contrib.MuonDimensionNumbers(
-                tuple(range(value.ndim - 1)), value.ndim - 1
-            ),
-            params,
-        )
-
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(beta=settings.momentum, weight_dimension_numbers=matrix_axes),
-        optax.stateless_with_tree_map(_to_adam_size),
+    matrices = optax.chain(
+        muon.directions(settings.momentum, layout),
         optax.add_decayed_weights(settings.weight_decay),
         optax.scale_by_learning_rate(lr),
     )
-    return optax.chain(*parts, optax.partition({"muon": muon, "adamw": adamw}, labels))
+    return optax.chain(*parts, optax.partition({"muon": matrices, "adamw": adamw}, labels))
 
 
 def _clip(most: float) -> optax.GradientTransformation:
@@ -155,12 +151,6 @@ def _clip(most: float) -> optax.GradientTransformation:
         return optax.tree.scale(factor, gradient)
 
     return optax.stateless(clipped)
-
-
-def _to_adam_size(update: jax.Array, _: object) -> jax.Array:
-    """A semi-orthogonal matrix has an RMS of one over the root of its longer side."""
-    outputs = update.shape[-1]
-    return update * (_MUON_UPDATE_RMS * max(update.size // outputs, outputs) ** 0.5)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

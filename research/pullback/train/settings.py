@@ -42,6 +42,8 @@ class TrainSettings(Section):
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     devices: int | None = Field(None, ge=1, le=4096)
+    precision: Literal["float32", "bfloat16"] = "float32"
+    shard: bool = False
 
     @model_validator(mode="after")
     def _fits_float32(self) -> Self:
@@ -53,6 +55,11 @@ class TrainSettings(Section):
     def examples_per_step(self) -> int:
         """Examples behind one update, over all devices and processes."""
         return self.batch_size * self.accumulate
+
+    @property
+    def lean(self) -> bool:
+        """Whether memory matters more than speed."""
+        return self.shard
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The run's length: the shorter of `steps` and `epochs`, or one epoch without either."""
@@ -68,6 +75,7 @@ LENGTH_KEYS = ("train.steps", "train.epochs")
 RESUMABLE_KEYS = (
     *LENGTH_KEYS,
     *(f"train.{key}" for key in ("lr", "clip", "schedule_steps", "device", "devices")),
+    *(f"train.{key}" for key in ("precision", "shard")),
     *(f"train.{key}" for key in ("log_every", "eval_every", "checkpoint_every")),
     *(f"train.{key}" for key in ("keep_checkpoints", "time_phases", "tensorboard", "callback")),
 )

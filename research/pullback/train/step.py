@@ -1,25 +1,27 @@
 """The compiled training and evaluation steps, and the state that lives on the devices."""
 
+import functools
+import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from pullback.errors import InputError
 from pullback.train import optimizer
 from pullback.train.allocator import keep_freed_memory
 from pullback.train.batches import Batch, Request, Share
-from pullback.train.devices import AXIS, backend, rows_per_device
+from pullback.train.devices import backend, rows_per_device
+from pullback.train.layout import SPLIT, WHOLE, Fetched, Layout
 from pullback.train.model import Model
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
 from pullback.train.tree import Structure
-from pullback.train.update import Inputs, State, Update
-
-_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+from pullback.train.update import Backward, Inputs, State, Update
 
 
 class Reading(NamedTuple):
@@ -33,18 +35,20 @@ class Reading(NamedTuple):
 class Stepper:
     """Takes over the model's tensors, and updates them in place a batch at a time.
 
-    Each device holds all parameters and takes an equal share of the rows. Frozen tensors are not
-    differentiated and have no optimiser state.
+    Each device takes an equal share of the rows, and holds all parameters or a shard of each.
+    Frozen tensors are not differentiated and have no optimiser state.
 
     Attributes:
         share: How to pad and cut a training batch; `evaluation_share` likewise.
+        steps_ahead: How many steps to start before reading the result of the oldest.
     """
 
     def __init__(self, model: Model, settings: TrainSettings, mesh: Mesh, seed: int = 0) -> None:
         self.model, self.settings, self.mesh = model, settings, mesh
-        self._whole, self._split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
+        self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
         self._local_devices = len(mesh.local_devices)
-        self._options = backend(mesh).compiler_options
+        self.layout, suited = Layout(mesh, settings.shard), backend(mesh, settings.lean)
+        self.steps_ahead, self._prefetches = suited.steps_ahead, not suited.cpu_kernels
 
         rows = rows_per_device(mesh, settings) * mesh.size
         place = (jax.process_index(), jax.process_count())
@@ -52,20 +56,31 @@ class Stepper:
         self.evaluation_share = Share(rows, *place)
 
         self.trained = optimizer.trained_names(model, settings.freeze)
-        tensors, model.tensors = self._replicate(model.tensors), {}
-        trainable = {name: tensors.pop(name) for name in self.trained}
-        untrained = {name: tensors.pop(name) for name in model.state.names}
-        self._frozen = tensors
-        rule = optimizer.Optimizer(model, settings)
-        first = jax.jit(rule.init, out_shardings=self._whole)(trainable)
-        key = self._replicate(np.random.SeedSequence(seed).generate_state(2))
+        self._update = update = Update(model, settings, self.layout)
+        tensors, model.tensors, whole = model.tensors, {}, Layout(mesh)
+        trainable = {name: self.layout.place(tensors.pop(name)) for name in self.trained}
+        untrained = {name: whole.place(tensors.pop(name)) for name in model.state.names}
+        self._frozen = {name: self.layout.place(tensors.pop(name)) for name in list(tensors)}
+        moments = jax.tree.map(
+            self.layout.sharding, jax.eval_shape(update.optimizer.init, trainable)
+        )
+        first = jax.jit(update.optimizer.init, out_shardings=moments)(trainable)
+        key = whole.place(np.random.SeedSequence(seed).generate_state(2))
         self._state = State(trainable, untrained, first, key)
 
-        self._update = update = Update(model, rule, settings.accumulate, mesh.size)
-        self._step = self._jit(update.whole_step, donate=True)
-        self._forward, self._backward = self._jit(update.forward), self._jit(update.backward)
-        self._apply = self._jit(update.apply, _WHOLE, donate=True)
-        self._evaluate = self._jit(update.evaluate)
+        state, frozen = jax.tree.map(lambda x: x.sharding, (self._state, self._frozen))
+        given = (state, Inputs(frozen, self._split, self._split))
+        found, stepped = Backward(state.trainable, *[self._whole] * 4), (state, self._whole)  # type: ignore[arg-type]
+        jit: Any = functools.partial(
+            jax.jit, in_shardings=given, compiler_options=suited.compiler_options
+        )
+        self._step = jit(update.whole_step, out_shardings=stepped, donate_argnums=0)
+        self._forward = jit(update.forward, out_shardings=self._whole)
+        self._backward = jit(update.backward, out_shardings=found)
+        self._apply = jit(
+            update.apply, in_shardings=(*given, found), out_shardings=stepped, donate_argnums=0
+        )
+        self._evaluate = jit(update.evaluate, out_shardings=self._whole)
 
     def first_batch(self, evaluation: bool = False) -> Batch:
         """The first training examples, unshuffled: something to compile for, or to time."""
@@ -75,7 +90,7 @@ class Stepper:
         return share.load(data, Request(np.arange(count) % len(data), None))
 
     def lowered_step(self, batch: Batch) -> jax.stages.Lowered:
-        return self._step.lower(self._state, self._feed(batch))
+        return self._step.lower(self._state, self._feed(next(self.prefetched([batch]))))
 
     def lowered_evaluation(self) -> jax.stages.Lowered:
         return self._evaluate.lower(self._state, self._feed(self.first_batch(evaluation=True)))
@@ -90,13 +105,21 @@ class Stepper:
             self.lowered_step(self.first_batch()).compile()
         self.lowered_evaluation().compile()
 
+    def prefetched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """On a GPU, each batch is copied there before the step on the last one starts."""
+        if not self._prefetches:
+            return iter(batches)
+        placed = (batch._replace(arrays=self._scatter(batch.arrays)) for batch in batches)
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(placed, [None])))  # type: ignore[misc]
+
     def step(self, batch: Batch, lr: float, stop: bool = False) -> jax.Array:
         """Start one update and return at once; `read` waits for the result.
 
-        Read a result before starting the step after next: a long queue of all-reduces deadlocks
-        XLA's CPU runtime. `stop` is a request to stop, which the result carries to every process.
+        Keep within `steps_ahead`. `stop` is a request to stop, which the result carries to every
+        process.
         """
         self._state, result = self._step(self._state, self._feed(batch, lr, stop))
+        result.copy_to_host_async()
         return result
 
     def timed_step(
@@ -128,31 +151,32 @@ class Stepper:
     def contenders(self, batch: Batch) -> dict[str, Callable[[int], None]]:
         """For the timer: each repeats a part of the step on `batch`, as the training loop would."""
 
-        def queued(start: Callable[[], jax.Array]) -> Callable[[int], None]:
+        def queued(start: Callable[[Batch], jax.Array]) -> Callable[[int], None]:
             @keep_freed_memory()
             def contender(repeats: int) -> None:
-                running = start()
-                for _ in range(repeats - 1):
-                    finishing, running = running, start()
-                    _host(finishing)
-                _host(running)
+                running: deque[jax.Array] = deque()
+                for each in self.prefetched(itertools.repeat(batch, repeats)):
+                    running.append(start(each))
+                    if len(running) > self.steps_ahead:
+                        _host(running.popleft())
+                _host(running[-1])
 
             return contender
 
         return {
-            "forward": queued(lambda: self._forward(self._state, self._feed(batch))),
-            "forward_backward": queued(lambda: self._backward(self._state, self._feed(batch))[2]),
-            "step": queued(lambda: self.step(batch, self.settings.lr)),
+            "forward": queued(lambda b: self._forward(self._state, self._feed(b))),
+            "forward_backward": queued(lambda b: self._backward(self._state, self._feed(b)).result),
+            "step": queued(lambda b: self.step(b, self.settings.lr)),
         }
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """Views of the model's tensors. Drop them before the next step, or it must copy."""
+    def weights(self) -> dict[str, Fetched]:
+        """The model's tensors, until the next step."""
         tensors = self._frozen | self._state.trainable | self._state.untrained
-        return {name: _host(value) for name, value in tensors.items()}
+        return {name: Fetched(value) for name, value in tensors.items()}
 
-    def optimizer_state(self) -> dict[str, np.ndarray]:
-        """Views of the optimiser's tensors and of the random key, by name."""
-        return {name: _host(value) for name, value in self._named_state().items()}
+    def optimizer_state(self) -> dict[str, Fetched]:
+        """The optimiser's tensors and the random key, by name."""
+        return {name: Fetched(value) for name, value in self._named_state().items()}
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Continue from what `optimizer_state` gave."""
@@ -164,7 +188,7 @@ class Stepper:
             )
         structure = Structure(self._state.optimizer)
         self._state = self._state._replace(optimizer=None)  # freed before its replacement is made
-        *leaves, key = (self._replicate(saved[name]) for name in wanted)
+        *leaves, key = (self.layout.place(saved[name]) for name in wanted)
         restored = structure.tree(dict(zip(structure.names, leaves, strict=True)))
         self._state = self._state._replace(optimizer=restored, key=key)
 
@@ -176,34 +200,20 @@ class Stepper:
             named = {_fields(path): value for path, value in jax.tree.leaves_with_path(state)}
         return {**named, "key": self._state.key}
 
-    def _replicate(self, tree: Any) -> Any:
-        if jax.process_count() == 1:
-            return jax.device_put(tree, self._whole)
-        return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(self._whole, np.asarray(x)), tree
-        )
-
     def _feed(self, batch: Batch, lr: float = 0.0, stop: bool = False) -> Inputs:
         controls = np.array([(lr, batch.count, stop)] * self._local_devices, np.float32)
         split = (batch.arrays, controls)
-        if self.share.processes > 1:
-            split = jax.tree.map(
-                lambda x: jax.make_array_from_process_local_data(self._split, x), split
-            )
-        return Inputs(self._frozen, *split)
+        return Inputs(self._frozen, *(self._scatter(split) if self.share.processes > 1 else split))
 
-    def _jit(
-        self, body: Callable[..., Any], *more: PartitionSpec, donate: bool = False
-    ) -> jax.stages.Wrapped:
-        """Of `body(state, inputs, *more)`, which is written for one device."""
-        specs = (_WHOLE, Inputs(_WHOLE, _SPLIT, _SPLIT), *more)  # type: ignore[arg-type]
-        return jax.jit(
-            jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=_WHOLE, check_vma=False),
-            in_shardings=jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs),
-            out_shardings=self._whole,
-            donate_argnums=(0,) if donate else (),
-            compiler_options=self._options,
-        )
+    def _scatter(self, rows: Any) -> Any:
+        """This process's rows, as its part of arrays that are split over all devices."""
+
+        def scatter(x: Any) -> jax.Array:
+            if isinstance(x, jax.Array) and x.sharding == self._split:
+                return x
+            return jax.make_array_from_process_local_data(self._split, np.asarray(x))
+
+        return jax.tree.map(scatter, rows)
 
 
 def _fields(path: tuple[Any, ...]) -> str:

@@ -1,4 +1,8 @@
-"""What one device computes in a step. Everything here is traced."""
+"""What a step computes. Everything here is traced.
+
+The loss and its gradient are written for one device. The optimiser sees whole tensors, and XLA
+partitions it, so any Optax transformation works on sharded ones.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +13,14 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from pullback.train.autocast import autocast
 from pullback.train.devices import AXIS
+from pullback.train.gathering import gathering_at_each_use
+from pullback.train.layout import SPLIT, WHOLE, Layout
 from pullback.train.model import Model
 from pullback.train.optimizer import Optimizer
 from pullback.train.problem import Params
+from pullback.train.settings import TrainSettings
 
 _Sums = dict[str, jax.Array]
 
@@ -40,6 +48,8 @@ class Backward(NamedTuple):
     gradient: Params
     untrained: Params
     result: jax.Array
+    lr: jax.Array
+    count: jax.Array
 
 
 class Update:
@@ -49,41 +59,30 @@ class Update:
         names: Of the metrics in a result by kind, "training" or "evaluation", once it is traced.
     """
 
-    def __init__(self, model: Model, optimizer: Optimizer, parts: int, devices: int) -> None:
-        self._model, self._optimizer, self._parts, self._devices = model, optimizer, parts, devices
+    def __init__(self, model: Model, settings: TrainSettings, layout: Layout) -> None:
+        self._model, self._settings, self._layout = model, settings, layout
+        self._parts, self._devices = settings.accumulate, layout.mesh.size
+        axes = {name: layout.axis(model.tensors[name].shape) for name in model.params.names}
+        self._sharded = {name: axis for name, axis in axes.items() if axis is not None}
+        self.optimizer = Optimizer(model, settings, layout)
         self.names: dict[str, list[str]] = {}
 
     def whole_step(self, state: State, inputs: Inputs) -> tuple[State, jax.Array]:
         return self.apply(state, inputs, self.backward(state, inputs))
 
     def forward(self, state: State, inputs: Inputs) -> jax.Array:
-        def sums(untrained: Params, *part: Any) -> tuple[_Sums, Params]:
-            return self._sums(state.trainable | untrained, inputs, *part, state.key)
-
-        total, _ = self._accumulate(sums, state.untrained, inputs.batch)
-        return jnp.append(self._all_reduce(self._result(total, inputs, "training")), 0)
+        return self._on_each_device(self._forward, state, inputs, WHOLE)
 
     def evaluate(self, state: State, inputs: Inputs) -> jax.Array:
-        tensors, batch = state.trainable | state.untrained, inputs.batch
-        sums, _ = self._sums(tensors, inputs, batch, _row_numbers(batch), None)
-        return jnp.append(self._all_reduce(self._result(sums, inputs, "evaluation")), 0)
+        return self._on_each_device(self._evaluate, state, inputs, WHOLE)
 
     def backward(self, state: State, inputs: Inputs) -> Backward:
-        def mean_loss(trainable: Params, untrained: Params, *part: Any) -> tuple[jax.Array, Any]:
-            sums, after = self._sums(trainable | untrained, inputs, *part, state.key)
-            return sums["loss"] / inputs.controls[0, 1], (sums, after)
-
-        def gradient(*part: Any) -> tuple[Any, Params]:
-            found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
-            return (found, sums), after
-
-        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs.batch)
-        total, result = self._all_reduce((total, self._result(sums, inputs, "training")))
-        return Backward(total, jax.tree.map(self._agreed, untrained), result)
+        specs: Any = (jax.tree.map(self._layout.spec, state.trainable), *[WHOLE] * 4)
+        return self._on_each_device(self._backward, state, inputs, Backward(*specs))
 
     def apply(self, state: State, inputs: Inputs, found: Backward) -> tuple[State, jax.Array]:
         def loss(backward: Backward) -> jax.Array:
-            return backward.result[self.names["training"].index("loss")] / inputs.controls[0, 1]
+            return backward.result[self.names["training"].index("loss")] / backward.count
 
         def elsewhere(trainable: Params) -> tuple[jax.Array, Params]:
             there = self.backward(state._replace(trainable=trainable), inputs)
@@ -91,8 +90,8 @@ class Update:
 
         with jax.named_scope("optimizer"):
             norm = optax.tree.norm(found.gradient).astype(jnp.float32)
-            trainable, optimizer_state = self._optimizer.step(
-                inputs.controls[0, 0],
+            trainable, optimizer_state = self.optimizer.step(
+                found.lr,
                 state.optimizer,
                 state.trainable,
                 (loss(found), found.gradient),
@@ -103,12 +102,66 @@ class Update:
         after = State(trainable, found.untrained, optimizer_state, key)
         return after, jnp.append(found.result, norm)
 
+    def _on_each_device(
+        self, body: Callable[[State, Inputs], Any], state: State, inputs: Inputs, results: Any
+    ) -> Any:
+        trainable, frozen = jax.tree.map(self._layout.spec, (state.trainable, inputs.frozen))
+        whole: Any = WHOLE
+        specs = State(trainable, whole, None, whole), Inputs(frozen, SPLIT, SPLIT)
+        mapped = jax.shard_map(
+            body, mesh=self._layout.mesh, in_specs=specs, out_specs=results, check_vma=False
+        )
+        return mapped(state._replace(optimizer=None), inputs)
+
+    def _forward(self, state: State, inputs: Inputs) -> jax.Array:
+        def sums(untrained: Params, *part: Any) -> tuple[_Sums, Params]:
+            return self._sums(state.trainable | untrained, inputs, *part, state.key)
+
+        total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs.batch)
+        return jnp.append(self._all_reduce(self._result(total, inputs, "training")), 0)
+
+    def _evaluate(self, state: State, inputs: Inputs) -> jax.Array:
+        def sums(batch: Any) -> _Sums:
+            tensors = state.trainable | state.untrained
+            return self._sums(tensors, inputs, batch, _row_numbers(batch), None)[0]
+
+        total = self._rewritten(sums)(inputs.batch)
+        return jnp.append(self._all_reduce(self._result(total, inputs, "evaluation")), 0)
+
+    def _backward(self, state: State, inputs: Inputs) -> Backward:
+        lr, count = inputs.controls[0, 0], inputs.controls[0, 1]
+
+        def mean_loss(trainable: Params, untrained: Params, *part: Any) -> tuple[jax.Array, Any]:
+            sums, after = self._sums(trainable | untrained, inputs, *part, state.key)
+            return sums["loss"] / count, (sums, after)
+
+        @self._rewritten
+        def gradient(*part: Any) -> tuple[Any, Params]:
+            found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
+            return (found, sums), after
+
+        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs.batch)
+        # The transpose of an all-gather has already summed a shard's gradient.
+        whole = {name: value for name, value in total.items() if name not in self._sharded}
+        whole, result = self._all_reduce((whole, self._result(sums, inputs, "training")))
+        return Backward(total | whole, jax.tree.map(self._agreed, untrained), result, lr, count)
+
+    def _rewritten(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A pass over one micro-batch, in the run's precision and for its layout."""
+        if self._settings.precision == "bfloat16":
+            function = autocast(function)
+        return gathering_at_each_use(function) if self._sharded else function
+
     def _sums(
         self, tensors: Params, inputs: Inputs, batch: Any, rows: jax.Array, key: Any
     ) -> tuple[_Sums, Params]:
         if key is not None:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        metrics, after = self._model.metrics(inputs.frozen | tensors, batch, rows, key)
+        tensors = inputs.frozen | tensors
+        with jax.named_scope("all-reduce"):
+            for name, axis in self._sharded.items():
+                tensors[name] = jax.lax.all_gather(tensors[name], AXIS, axis=axis, tiled=True)
+        metrics, after = self._model.metrics(tensors, batch, rows, key)
         real = rows < inputs.controls[0, 1]
         sums = {k: jnp.where(real, v, 0).sum(dtype=jnp.float32) for k, v in metrics.items()}
         return sums, after

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
@@ -27,12 +28,21 @@ def flops_by_scope(jaxpr: Any) -> dict[str, float]:
     return total
 
 
+def peak_rate(devices: Sequence[Any], precision: str) -> float:
+    """FLOP/s of the fastest large product on all `devices`. Those of one CPU share its cores."""
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    machines = len({device.process_index for device in devices})
+    return _peak_rate(local, precision) * (machines if local.platform == "cpu" else len(devices))
+
+
 @functools.cache
-def peak_rate(device: Any) -> float:
-    """FLOP/s of the fastest large float32 product, with every core of a CPU."""
-    product, best = jax.jit(lambda x: x @ x), 0.0
+def _peak_rate(device: Any, precision: str) -> float:
+    """On random factors: a GPU multiplies constant ones faster, as they take less power."""
+    result = np.float32 if device.platform == "cpu" else None
+    product, best = jax.jit(lambda x: jnp.dot(x, x, preferred_element_type=result)), 0.0
     for side in (512, 1024, 2048, 4096, 8192):
-        x = jax.device_put(np.ones((side, side), np.float32), device)
+        factor = np.random.default_rng(0).standard_normal((side, side), np.float32)
+        x = jax.device_put(factor.astype(precision), device)
         seconds = min(timed(lambda x=x: product(x).block_until_ready())[1] for _ in range(8))  # type: ignore[misc]
         best = max(best, 2 * side**3 / seconds)
         if seconds > _LONG_ENOUGH:

@@ -4,7 +4,6 @@ import linecache
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,25 +67,9 @@ def profile_trial(trial: Trial, name: str, seconds: float) -> NetworkProfile:
     with _full_origins():
         compiled, compiling = timed(stepper.lowered_step(batch).compile)
         facts = {"model": name, "step": "training", **trial.facts, "compile_seconds": compiling}
-        devices = list(stepper.mesh.local_devices)
+        devices = list(stepper.mesh.devices.flat)
         repeat = stepper.contenders(batch)["step"]
-        return _measure(repeat, compiled, _plain_gradient(trial), devices, seconds, facts)
-
-
-def _plain_gradient(trial: Trial) -> Any:
-    """The jaxpr of a batch's gradient, without kernels that hide their arithmetic."""
-    model, problem = trial.stepper.model, trial.stepper.model.problem
-    fixed = trial.stepper.weights()
-    free = {name: fixed.pop(name) for name in trial.stepper.trained}
-    rows = np.arange(trial.stepper.settings.examples_per_step) % len(problem.splits["train"])
-    batch = problem.splits["train"].load(rows, None)
-    model.problem = replace(problem, loss=trial.plain_loss or problem.loss)
-    try:
-        return jax.make_jaxpr(lambda free, fixed: jax.grad(model.mean_loss(batch, fixed))(free))(
-            free, fixed
-        ).jaxpr
-    finally:
-        model.problem = problem
+        return _measure(repeat, compiled, trial.plain_gradient(), devices, seconds, facts)
 
 
 def _measure(
@@ -115,7 +98,7 @@ def _measure(
     scopes[IDLE] = dict.fromkeys(PHASES, 0.0) | {"other_ms": ms * max(1 - busy / whole, 0.0)}
 
     on_cpu, memory = devices[0].platform == "cpu", compiled.memory_analysis()
-    peak = peak_rate(devices[0]) * (1 if on_cpu else len(devices))
+    peak = peak_rate(devices, facts.get("precision", "float32"))
     return NetworkProfile(
         {
             **facts,

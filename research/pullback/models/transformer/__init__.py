@@ -1,6 +1,6 @@
 """A Llama-style decoder in pure functions.
 
-`model.py` is the model, written once over `operations.py`. `reference.py`, `fast.py` and
+`model.py` is the model, written once over `operations.py`. `reference.py`, `fast.py`, `gpu.py` and
 `decoding.py` implement those operations.
 
 Axis suffixes: B batch, T query position, S key position, N all B x T tokens, D width, F

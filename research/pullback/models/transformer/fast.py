@@ -16,7 +16,7 @@ import numpy as np
 from pullback.models.transformer import model
 from pullback.models.transformer.attention import causal_attention
 from pullback.models.transformer.model import Params
-from pullback.models.transformer.operations import Operations, rotary_tables
+from pullback.models.transformer.operations import Operations, rotary_tables, widened
 from pullback.models.transformer.shape import Shape
 
 
@@ -48,13 +48,18 @@ class Fast(Operations):
     """Activations are (features, N), and heads (heads, H, N)."""
 
     def __init__(
-        self, shape: Shape, tokens: jax.Array, keys: jax.Array | None = None, native: Native = _XLA
+        self,
+        shape: Shape,
+        tokens: jax.Array,
+        keys: jax.Array | None = None,
+        remat: bool = False,
+        native: Native = _XLA,
     ) -> None:
-        super().__init__(shape, tokens, keys)
+        super().__init__(shape, tokens, keys, remat)
         self._native = native
 
     def embed(self, table: jax.Array, ids: jax.Array) -> jax.Array:
-        return jnp.asarray(table)[ids.reshape(-1)].T
+        return widened(jnp.asarray(table)[ids.reshape(-1)]).T
 
     def norm(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         if x.ndim > 2:

@@ -46,25 +46,37 @@ def block(ops: Operations, params: Params, x: Array, shape: Shape) -> Array:
     return x
 
 
-def logits(ops: Operations, params: Params, tokens: Array, shape: Shape) -> Array:
-    """Scores for the token after each position, in the layout of `ops`."""
+def trunk(ops: Operations, params: Params, tokens: Array, shape: Shape) -> Array:
     with named_scope("embedding"):
         x = ops.dropout(ops.embed(params["embedding"], tokens), shape.dropout)
     for index in range(shape.n_layer):
         with named_scope(f"layers.{index}"):
-            x = block(ops, part(params, f"layers.{index}"), x, shape)
+            x = ops.layer(block, part(params, f"layers.{index}"), x)
+    return x
+
+
+def head(ops: Operations, params: Params, x: Array) -> Array:
     with named_scope("output"):
-        x = ops.norm(ops.wanted(x), params["norm"])
+        x = ops.norm(x, params["norm"])
         return ops.linear(x, params["output"] if "output" in params else params["embedding"].T)
+
+
+def logits(ops: Operations, params: Params, tokens: Array, shape: Shape) -> Array:
+    """Scores for the token after each position, in the layout of `ops`."""
+    return head(ops, params, ops.wanted(trunk(ops, params, tokens, shape)))
 
 
 def token_losses(
     ops: Operations, params: Params, tokens: Array, targets: Array, shape: Shape
 ) -> Array:
     """The cross-entropy of each target, in nats."""
-    scores = logits(ops, params, tokens, shape)
-    with named_scope("loss"):
-        return ops.cross_entropy(scores, targets)
+
+    def losses(x: Array, targets: Array) -> Array:
+        scores = head(ops, params, x)
+        with named_scope("loss"):
+            return ops.cross_entropy(scores, targets)
+
+    return ops.in_chunks(losses, trunk(ops, params, tokens, shape), targets)
 
 
 def part(params: Params, name: str) -> dict[str, Any]:

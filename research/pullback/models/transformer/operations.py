@@ -18,10 +18,13 @@ class Operations(ABC):
     Attributes:
         positions: Each token's place in its sequence, shaped as the tokens.
         keys: A random key for each sequence, which turns dropout on.
+        remat: Whether to recompute each block on the way back, and not keep its activations.
     """
 
-    def __init__(self, shape: Shape, tokens: Array, keys: Array | None = None) -> None:
-        self.shape, self.keys, self._dropouts = shape, keys, 0
+    def __init__(
+        self, shape: Shape, tokens: Array, keys: Array | None = None, remat: bool = False
+    ) -> None:
+        self.shape, self.keys, self.remat, self._dropouts = shape, keys, remat, 0
         self.positions: Any = np.broadcast_to(np.arange(tokens.shape[-1]), tokens.shape)
 
     @abstractmethod
@@ -68,6 +71,18 @@ class Operations(ABC):
         """The positions whose logits are needed."""
         return x
 
+    def layer(self, block: Callable[..., Array], params: Any, x: Array) -> Array:
+        """`block(self, params, x, shape)`."""
+
+        def forward(params: Any, x: Array) -> Array:
+            return block(self, params, x, self.shape)
+
+        return (jax.checkpoint(forward) if self.remat else forward)(params, x)
+
+    def in_chunks(self, losses: Callable[[Array, Array], Array], x: Array, targets: Array) -> Array:
+        """`losses(x, targets)`, which may be given some of the tokens at a time."""
+        return losses(x, targets)
+
     def dropout(self, x: Array, rate: float) -> Array:
         """A mask depends on a sequence's key and on the order of the calls, not on the layout."""
         if self.keys is None or not rate:
@@ -82,6 +97,11 @@ class Operations(ABC):
             return jax.vmap(own)(self.keys)
 
         return jnp.where(self.apply(mask, x), x / (1 - rate), 0)
+
+
+def widened(x: Array) -> Array:
+    """In float32, or in float64 if it is that already."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def rotary_tables(length: int, shape: Shape, dtype: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from jax import Array
 
 from pullback.models.transformer import model
 from pullback.models.transformer.model import Params
-from pullback.models.transformer.operations import Operations, rotary_tables
+from pullback.models.transformer.operations import Operations, rotary_tables, widened
 from pullback.models.transformer.shape import Shape
 
 
@@ -28,7 +28,7 @@ class Reference(Operations):
     """Activations are (B, T, features), and heads (B, T, heads, H)."""
 
     def embed(self, table: Array, ids: Array) -> Array:
-        return jnp.asarray(table)[ids]
+        return widened(jnp.asarray(table)[ids])
 
     def norm(self, x: Array, gain: Array) -> Array:
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.shape.norm_eps) * gain

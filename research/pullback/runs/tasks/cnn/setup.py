@@ -46,7 +46,9 @@ def connect(config: Config) -> Mesh:
 
 
 def uses_fast_path(config: Config, mesh: Mesh) -> bool:
-    return config.model.fast and devices.backend(mesh).cpu_kernels
+    """In bfloat16, Winograd's transforms would magnify the rounding."""
+    float32 = config.train.precision == "float32"
+    return config.model.fast and float32 and devices.backend(mesh).cpu_kernels
 
 
 def frozen_parameters(config: Config, net: architecture.Architecture) -> set[str]:

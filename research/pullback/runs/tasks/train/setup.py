@@ -3,9 +3,11 @@
 import hashlib
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from pullback.errors import InputError, nearest
@@ -49,13 +51,19 @@ def make_problem(config: Config) -> Problem:
     return made
 
 
+def make_model(problem: Problem, config: Config) -> Model:
+    """A model that is sharded may not fit on one GPU, so its `init` runs on the CPU."""
+    with jax.default_device("cpu") if config.train.shard else nullcontext():
+        return Model(problem, config.seed)
+
+
 def with_digest(problem: Problem) -> Problem:
     return replace(problem, digest=problem.digest or datasets.digest(problem.splits))
 
 
 def program_hash(problem: Problem, config: Config) -> str:
     """Of the first weights and the traced step, since a notebook has no source to hash."""
-    mesh, model = connect(config.train), Model(problem, config.seed)
+    mesh, model = connect(config.train), make_model(problem, config)
     total = hashlib.sha256()
     for tensor in model.tensors.values():
         total.update(tensor.tobytes())
@@ -69,9 +77,9 @@ def make_stepper(config: Config, folder: RunFolder | None) -> Stepper:
     """With the weights of the run in `folder`, or else with the first ones."""
     settings = devices.runnable_here(config.train) if folder else config.train
     mesh = connect(settings)
-    model = Model(make_problem(config), config.seed)
+    model = make_model(make_problem(config), config)
     if folder:
-        model.load(checkpoint.latest(folder.path, folder.best).weights)
+        model.load(checkpoint.latest(folder.path, folder.best).mapped_weights)
     return Stepper(model, settings, mesh, config.seed)
 
 

@@ -16,7 +16,7 @@ from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.network import TrainedNetwork
 from pullback.runs.tasks.train.config import Config
-from pullback.runs.tasks.train.setup import connect, make_problem
+from pullback.runs.tasks.train.setup import connect, make_model, make_problem
 from pullback.train.datasets import as_dataset
 from pullback.train.devices import runnable_here
 from pullback.train.evaluation import measure
@@ -92,7 +92,7 @@ class TrainedProblem(TrainedNetwork):
         return self._given or make_problem(self._config())
 
     def _model(self) -> Model:
-        model = Model(self._problem, self._config().seed)
+        model = make_model(self._problem, self._config())
         model.load(self._saved.weights)
         return model
 

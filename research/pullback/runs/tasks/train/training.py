@@ -7,16 +7,15 @@ from pullback.display.result import Result, Summary
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.network import train_network
 from pullback.runs.tasks.train.config import Config
-from pullback.runs.tasks.train.setup import connect, make_problem, with_digest
+from pullback.runs.tasks.train.setup import connect, make_model, make_problem, with_digest
 from pullback.runs.tasks.train.trained import TrainedProblem
-from pullback.train.model import Model
 
 
 def train_problem(config: Config, folder: RunFolder, resume: bool) -> Result:
     mesh = connect(config.train)  # before the user's code can start JAX
     problem = with_digest(make_problem(config))
     folder.record_data(digest=problem.digest)
-    model = Model(problem, config.seed)
+    model = make_model(problem, config)
     about = {
         "parameters": model.parameter_count,
         "params": model.params.outline(),

@@ -46,7 +46,7 @@ TASK = Task(
     load,
     gradcheck_targets,
     small_model=True,
-    resumable=(*RESUMABLE_KEYS, "model.fast", "sample", "bench"),
+    resumable=(*RESUMABLE_KEYS, "model.fast", "train.remat", "sample", "bench"),
     alternatives=(LENGTH_KEYS,),
     cache_xla=True,
     writes=lambda: processes.rank() == 0,

@@ -45,6 +45,11 @@ class TrainConfig(TrainSettings):
 
     batch_size: int = Field(12, ge=1, le=2**20)
     eval_every: int | None = Field(250, ge=1)
+    remat: bool = False
+
+    @property
+    def lean(self) -> bool:
+        return self.shard or self.remat
 
 
 class SampleConfig(Sampling):

@@ -11,7 +11,9 @@ from pullback.measure.gradcheck.objective import Implementations
 from pullback.models.kernels.tracing import Kernel, describe, first_alike, kernels_of
 from pullback.models.transformer import decoding
 from pullback.models.transformer.attention import TILE
-from pullback.models.transformer.fast import Native
+from pullback.models.transformer.fast import Fast, Native
+from pullback.models.transformer.gpu import Gpu
+from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape, init, tensor_shapes
 from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
@@ -38,23 +40,24 @@ def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
     """The config's model as it would train here, or a small one with every native kernel."""
     if config is None:
         cpu = devices.default_backend().cpu_kernels
-        paths = _paths(_SMALL, Native(cpu, cpu), (_ROWS, _SMALL.block_size), seed=0)
+        make = functools.partial(Fast, native=Native(True, True)) if cpu else Gpu
+        paths = _paths(_SMALL, make, (_ROWS, _SMALL.block_size), seed=0)
         return {"transformer": (paths, _random_weights(_SMALL, seed=0))}
     saved = setup.saved_model(config.model)
     shape = saved.shape if saved else config.model.shape()
     train = devices.runnable_here(config.train)
     mesh = setup.choose_devices(train, shape)
-    native = setup.native_parts(mesh, train) if config.model.fast else None
+    make = setup.operations(config, mesh) if config.model.fast else None
     batch = devices.rows_per_device(mesh, train), min(config.model.block_size, shape.block_size)
     params = saved.read_weights() if saved else _random_weights(shape, config.seed)
-    return {"transformer": (_paths(shape, native, batch, config.seed), params)}
+    return {"transformer": (_paths(shape, make, batch, config.seed), params)}
 
 
 def _paths(
-    shape: Shape, native: Native | None, batch: tuple[int, int], seed: int
+    shape: Shape, make: setup.MakeOperations | None, batch: tuple[int, int], seed: int
 ) -> Implementations:
-    """On few random tokens that take the kernels of `batch`. Without `native`, the reference."""
-    trained = setup.loss(shape, native is not None, native or Native())
+    """On few random tokens that take the kernels of `batch`. Without `make`, the reference."""
+    trained = setup.loss(shape, make or Reference)
     smaller = [(min(batch[0], _ROWS), min(batch[1], length)) for length in _LENGTHS]
     (rows, length), kernels = first_alike(
         functools.partial(_kernels, trained, shape), smaller, batch
@@ -70,10 +73,10 @@ def _paths(
         return decoding.token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean()
 
     coverage = {"checked_on": f"{rows} x {length} random tokens"}
-    if native is None:
+    if make is None:
         coverage["kernels_of"] = "the reference path alone, since model.fast is false"
         return Implementations({"reference": mean(trained)}, coverage=coverage)
-    reference = mean(setup.loss(shape, False, native))
+    reference = mean(setup.loss(shape, Reference))
     coverage["kernels_of"] = f"the fast path, for {batch[0]} x {batch[1]} tokens per device"
     paths = {"reference": reference, "fast": mean(trained), "decoding": decoded}
     return Implementations(paths, coverage=coverage | describe(kernels))

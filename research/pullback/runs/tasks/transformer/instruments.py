@@ -12,7 +12,7 @@ from pullback.language.sources import language_model
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
 from pullback.measure.trial import Trial
-from pullback.models.transformer.fast import Native
+from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape, init
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.transformer import setup
@@ -50,7 +50,7 @@ def transformer_trial(config: Config, folder: RunFolder | None) -> Trial:
     if window < asked:
         notes.append(f"The window of {asked:,} is clamped to block_size, {window:,}.")
     more = {"generate": Workload(repeated(generate), greedy.tokens)}
-    plain = setup.loss(shape, False, Native())
+    plain = setup.loss(shape, Reference)
     return Trial("Transformer", stepper, facts, plain, more, tuple(notes))
 
 

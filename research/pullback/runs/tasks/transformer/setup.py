@@ -1,17 +1,21 @@
 """From a config to a decoder's loss and to the devices that train it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from pullback.display.progress import notify_once
 from pullback.errors import InputError
 from pullback.language.model import LanguageModel
 from pullback.language.sources import language_model
-from pullback.models.transformer import fast
+from pullback.models.transformer import fast, gpu
 from pullback.models.transformer.model import token_losses
+from pullback.models.transformer.operations import Operations
 from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
@@ -21,6 +25,9 @@ from pullback.train.settings import TrainSettings
 
 # Above this, copying and summing the weights on each core costs more than splitting a batch saves.
 _MOST_SPLIT_PARAMETERS = 30_000_000
+
+MakeOperations = Callable[[Shape, Any, Any], Operations]
+"""From a shape, the tokens and their random keys."""
 
 
 def saved_model(model: ModelConfig) -> LanguageModel | None:
@@ -53,9 +60,11 @@ def connect(config: Config, shape: Shape, window: int) -> Mesh:
         per_layer += shape.n_head * window
     tokens = batch * window / jax.process_count()
     copies = len(mesh.local_devices) * (2 if config.train.optimizer == "sgd" else 3)
+    held = count / mesh.size if config.train.shard else count
+    layers = 1 if config.train.remat else shape.n_layer
     devices.require_memory(
         mesh,
-        4 * (copies * count + tokens * (shape.n_layer * per_layer + shape.vocab_size)),
+        4 * (copies * held + tokens * (layers * per_layer + shape.vocab_size)),
         f"{count:,} parameters at batch {batch:,} x {window:,}",
         "Lower train.batch_size (train.accumulate makes up for it), model.block_size or the model",
     )
@@ -68,7 +77,7 @@ def problem(
     """`data` has "tokens", with one more in a row than `window`."""
     return Problem(
         lambda key: weights(),
-        loss(shape, config.model.fast, native_parts(mesh, config.train)),
+        loss(shape, _in_precision(config, shape, mesh, window)),
         data,
         key_per_example=True,
         muon_excluded=("embedding", "output"),
@@ -77,20 +86,41 @@ def problem(
     )
 
 
-def native_parts(mesh: Mesh, train: TrainSettings) -> fast.Native:
-    """Which kernels the fast path should use on these devices."""
-    backend = devices.backend(mesh)
-    # The projection kernel cannot skip a frozen gradient.
-    return fast.Native(backend.native_attention, backend.native_matmul and not train.freeze)
+def operations(config: Config, mesh: Mesh) -> functools.partial[Operations]:
+    """The implementation that suits the config and these devices, in the weights' precision."""
+    backend, train, remat = devices.backend(mesh), config.train, config.train.remat
+    if not config.model.fast:
+        return functools.partial(Reference, remat=remat)
+    if not backend.cpu_kernels:
+        return functools.partial(gpu.Gpu, remat=remat)
+    # The projection kernel cannot skip a frozen gradient, and has no bfloat16.
+    projections = backend.native_matmul and not train.freeze and train.precision == "float32"
+    native = fast.Native(backend.native_attention, projections)
+    return functools.partial(fast.Fast, remat=remat, native=native)
 
 
-def loss(shape: Shape, use_fast: bool, native: fast.Native) -> Loss:
+def _in_precision(config: Config, shape: Shape, mesh: Mesh, window: int) -> MakeOperations:
+    """Only a GPU keeps activations in bfloat16. Elsewhere the trainer rounds the products."""
+    make = operations(config, mesh)
+    if make.func is not gpu.Gpu:
+        return make
+    refusal: str | None = 'It needs train.precision = "bfloat16".'
+    if config.train.precision == "bfloat16":
+        refusal = gpu.cudnn_refusal(shape, (devices.rows_per_device(mesh, config.train), window))
+        make = functools.partial(make, dtype=jnp.bfloat16, cudnn=not refusal)
+    if refusal:
+        notify_once(
+            f"Attention falls back from cuDNN's fused kernel to XLA's slower one. {refusal}"
+        )
+    return make
+
+
+def loss(shape: Shape, make: MakeOperations) -> Loss:
     """Each window's mean cross-entropy in nats per token, with the batch's "weights" if any."""
 
     def window_losses(params: Params, batch: Any, keys: Any) -> Mapping[str, jax.Array]:
         tokens, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-        ops = fast.Fast(shape, tokens, keys, native) if use_fast else Reference(shape, tokens, keys)
-        losses = token_losses(ops, params, tokens, targets, shape)
+        losses = token_losses(make(shape, tokens, keys), params, tokens, targets, shape)
         return {"loss": (losses * batch.get("weights", 1)).mean(1)}
 
     return window_losses

@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pullback as pb
+from pullback.train.autocast import autocast
+
+X, W = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
+
+
+def rounded(x):
+    return x.astype(jnp.bfloat16).astype(np.float32)
+
+
+@jax.custom_vjp
+def own_gradient(w):
+    return w.sum()
+
+
+own_gradient.defvjp(lambda w: (w.sum(), w), lambda w, dy: (jnp.dot(X, w),))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        jax.jit(lambda w: X @ w),
+        jax.checkpoint(lambda w: X @ w),
+        lambda w: lax.scan(lambda x, _: (x @ w, None), X, length=1)[0],
+        lambda w: lax.cond(w[0, 0] < 99, lambda: X @ w, lambda: w),
+        jax.grad(own_gradient),
+    ],
+)
+def test_the_factors_of_a_product_are_rounded_wherever_it_is(product):
+    found = jax.jit(autocast(product))(W)
+    np.testing.assert_allclose(found, rounded(rounded(X) @ rounded(W)), atol=1e-5)
+    assert found.dtype == np.float32 and abs(found - X @ W).max() > 1e-3
+
+
+def test_a_convolution_is_narrow_and_what_must_be_exact_is_not():
+    def several(w):
+        exact = jnp.dot(X, w, precision="highest"), w @ X[0], jax.nn.softmax(w)
+        return lax.conv(w[None, None], X[None, None], (1, 1), "VALID"), exact
+
+    convolved, exact = jax.jit(autocast(several))(W)
+    assert convolved.item() == pytest.approx((rounded(X) * rounded(W)).sum(), rel=2**-8)
+    assert "bf16[1,1,1,1] = conv" in str(jax.make_jaxpr(autocast(several))(W))
+    for found, expected in zip(exact, several(W)[1], strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_problem_trains_in_bfloat16_with_float32_weights_and_targets(tmp_path):
+    y = 1000 + X @ W  # bfloat16 would round these to multiples of four
+
+    def loss(w, batch, key):
+        return ((1000 + batch[0] @ w - batch[1]) ** 2).mean(1)
+
+    keys = {"train.precision": "bfloat16", "train.steps": 1, "train.lr": 0}
+    run = pb.run(pb.Problem(lambda key: W, loss, (X, y)), keys, out=tmp_path / "run")
+    expected = ((rounded(rounded(X) @ rounded(W)) - X @ W) ** 2).mean()
+    assert run.results["train_loss"] == pytest.approx(expected, rel=0.05)
+    np.testing.assert_array_equal(run.params, W)
