@@ -1,5 +1,6 @@
 import json
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from safetensors.numpy import load_file, save_file
 import pullback as pb
 from pullback.data.text.tokenizer import byte_tokenizer
 from pullback.language import generation
+from pullback.language.choice import choose, rule_of
 from pullback.language.model import LanguageModel
-from pullback.language.sampling import Sampling, choose
+from pullback.language.sampling import Sampling, until
+from pullback.models.transformer import decoding
 from pullback.models.transformer.shape import Shape, init
 
 SHAPE = Shape(
@@ -44,22 +47,58 @@ def uncached(model, tokens):
     return model.logits(tokens + [0] * (16 - len(tokens)), fast=False)[len(tokens) - 1]
 
 
-@pytest.mark.parametrize("prompt", [1, 5, 20])
-def test_cached_logits_equal_uncached_ones_also_past_the_context(model, prompt):
-    tokens = np.random.default_rng(prompt).integers(256, size=30).tolist()
-    decoder = generation.Decoder(model.params, SHAPE, tokens[:prompt], 30)
-    for end in range(prompt, 30):
-        np.testing.assert_allclose(decoder.logits, uncached(model, tokens[:end][-16:]), atol=1e-4)
-        decoder.append(tokens[end])
+def greedy(model, prompts, tokens):
+    steps = generation.generate(
+        model.params, SHAPE, prompts, Sampling(tokens=tokens, temperature=0)
+    )
+    return np.transpose(list(steps)).tolist()
 
 
-def test_a_long_context_slides_in_hops(model, monkeypatch):
+def test_a_ragged_batch_follows_the_uncached_logits_also_past_the_context(model):
+    prompts = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (1, 9, 20)]
+    for batch in prompts[:2], prompts[1:]:
+        for prompt, made in zip(batch, greedy(model, batch, 12), strict=True):
+            assert made == [uncached(model, (prompt + made[:n])[-16:]).argmax() for n in range(12)]
+
+
+def test_a_long_context_slides_in_hops_for_each_row_apart(model, monkeypatch):
     monkeypatch.setattr(generation, "_LONGEST_EXACT_WINDOW", 8)
-    tokens = list(range(23))
-    decoder = generation.Decoder(model.params, SHAPE, tokens[:16], 23)
-    for end, seen in zip(range(17, 24), [14, 15, 16, 14, 15, 16, 14], strict=True):
-        decoder.append(tokens[end - 1])
-        np.testing.assert_allclose(decoder.logits, uncached(model, tokens[:end][-seen:]), atol=1e-4)
+    prompts = [list(range(16)), list(range(12))]
+    windows = [[16, 14, 15, 16, 14, 15, 16, 14], [12, 13, 14, 15, 16, 14, 15, 16]]
+    for prompt, made, own in zip(prompts, greedy(model, prompts, 8), windows, strict=True):
+        texts = [(prompt + made[:n])[-seen:] for n, seen in enumerate(own)]
+        assert made == [uncached(model, text).argmax() for text in texts]
+
+
+@pytest.mark.slow
+def test_each_row_of_a_batch_has_its_own_draws_and_its_own_stop(model):
+    options = {"tokens": 14, "temperature": 2.0}
+    first, second = model.generate(["a", "a"], **options)
+    assert first == model.generate("a", **options) != second
+    stops = [first[3:5], second[7:9]]
+    expected = [text[: min(text.find(s) for s in stops if s in text)] for text in (first, second)]
+    assert model.generate(["a", "a"], stop=stops, **options) == expected
+    assert model.generate([]) == []
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [(["cde"], ["ab"]), (["bx", "fg"], ["a", "bcd", "e", "f"]), (["bcde", "cd"], ["a", "b"])],
+)
+def test_a_stop_string_may_span_pieces_and_is_never_shown(stops, expected):
+    assert list(until(["ab", "cd", "ef"], stops)) == expected
+
+
+@pytest.mark.slow
+def test_bfloat16_weights_take_half_the_memory_and_are_exported_whole(model, exported, tmp_path):
+    narrow = pb.language_model(exported, precision="bfloat16")
+    assert 2 * narrow.params["output"].nbytes == model.params["output"].nbytes
+    tokens = np.arange(7)[None]
+    found = jax.jit(lambda w: decoding.token_losses(w, tokens, tokens + 1, SHAPE))(narrow.params)
+    np.testing.assert_allclose(found, model.token_losses(tokens, tokens + 1), atol=0.3)
+    assert narrow.generate("a", tokens=3, temperature=0) == model.generate("a", tokens=3, top_k=1)
+    again = pb.language_model(narrow.export(tmp_path / "again"))
+    np.testing.assert_array_equal(again.params["output"], model.params["output"])
 
 
 def test_generation_is_seeded_and_streams_what_it_returns(model):
@@ -83,11 +122,12 @@ def test_generation_is_seeded_and_streams_what_it_returns(model):
     ],
 )
 def test_tokens_are_drawn_with_the_right_probabilities(keys, weights):
-    rng, sampling, p = np.random.default_rng(0), Sampling(**keys), np.divide(weights, sum(weights))
-    draws = [choose(np.log([0.1, 0.4, 0.2, 0.3]), sampling, rng) for _ in range(2000)]
-    assert (
-        abs(np.bincount(draws, minlength=4) / 2000 - p) <= 4 * np.sqrt(p * (1 - p) / 2000)
-    ).all()
+    rule, numbers = rule_of(Sampling(**keys), 4)
+    logits, quantiles = np.log([[0.1, 0.4, 0.2, 0.3, 9]] * 1000), np.arange(1000) / 1000
+    draws = jax.jit(choose, static_argnums=2)(logits, quantiles, rule, numbers)
+    shares = np.divide(weights, sum(weights))
+    np.testing.assert_allclose(np.bincount(draws, minlength=4) / 1000, shares, atol=0.002)
+    assert shares[draws].all()
 
 
 @pytest.mark.parametrize(

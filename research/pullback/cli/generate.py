@@ -12,7 +12,7 @@ from pullback.native.xla_cache import cached_xla_programs
 
 @click.command("generate")
 @click.argument("source", metavar="RUN")
-@click.option("--prompt", default="", help="The text to continue.")
+@click.option("--prompt", multiple=True, help="The text to continue. Repeat it for a batch.")
 @click.option("--chat", is_flag=True, help="Answer the prompt, through the chat template.")
 @click.option("--system", metavar="TEXT", help="A system message. It implies --chat.")
 @click.option("--tokens", "-n", type=int, default=200, show_default=True, help="Most new tokens.")
@@ -20,13 +20,26 @@ from pullback.native.xla_cache import cached_xla_programs
 @click.option("--greedy", is_flag=True, help="Always take the likeliest token.")
 @click.option("--top-k", type=int, help="Draw among this many likeliest tokens.")
 @click.option("--top-p", type=float, default=1.0, help="Draw among the likeliest with this mass.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this. It may be repeated.")
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "bfloat16"]),
+    default="float32",
+    help="Of the weights.",
+)
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--stream/--no-stream", default=True, help="Print as it comes (default), or whole.")
 @best_option
 @json_option
 @cached_xla_programs()
 def command(
-    source: str, prompt: str, greedy: bool, stream: bool, best: bool, as_json: bool, **options: Any
+    source: str,
+    prompt: tuple[str, ...],
+    greedy: bool,
+    stream: bool,
+    best: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Continue a prompt with a trained transformer.
 
@@ -37,15 +50,24 @@ def command(
     if greedy:
         options["temperature"] = 0.0
     chat, system = options.pop("chat"), options.pop("system")
-    turns = [] if system is None else [{"role": "system", "content": system}]
-    if chat or turns:
-        turns.append({"role": "user", "content": prompt})
-    model = language_model(source, best=best)
-    pieces = model.stream_chat(turns, **options) if turns else model.stream(prompt, **options)
+    model = language_model(source, best=best, precision=options.pop("precision"))
+    prompts = list(prompt or [""])
+    given: list[Any] = prompts
+    if chat := chat or system is not None:
+        first = [] if system is None else [{"role": "system", "content": system}]
+        given = [model.chat_prompt([*first, {"role": "user", "content": own}]) for own in prompts]
+    if len(prompts) == 1 and stream and not as_json:
+        replies: list[Any] = [model.stream(given[0], **options)]
+    else:
+        replies = [[text] for text in model.generate(given, **options)]
     if as_json:
-        emit(Summary("Generated", {"prompt": prompt, "text": "".join(pieces), **options}), True)
+        texts = [text for [text] in replies]
+        made = {"prompt": prompts, "text": texts}
+        single = {key: values[0] for key, values in made.items()}
+        emit(Summary("Generated", (made if len(prompts) > 1 else single) | options), True)
         return
-    click.echo("" if turns else printable(prompt), nl=False)
-    for piece in pieces if stream else ["".join(pieces)]:
-        click.echo(printable(piece), nl=False)
-    click.echo()
+    for number, (own, pieces) in enumerate(zip(prompts, replies, strict=True)):
+        click.echo(("---\n" if number else "") + ("" if chat else printable(own)), nl=False)
+        for piece in pieces:
+            click.echo(printable(piece), nl=False)
+        click.echo()

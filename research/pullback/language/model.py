@@ -4,9 +4,10 @@ import itertools
 import json
 import os
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,12 @@ from pullback.data.text.tokens import TokenFile
 from pullback.display.result import Summary
 from pullback.errors import InputError, cannot_write
 from pullback.language import evaluation, generation, llama_format
-from pullback.language.sampling import Sampling
+from pullback.language.sampling import Sampling, until
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.settings import validated
 from pullback.train.checkpoint import Checkpoint
-from pullback.train.devices import default_backend
+from pullback.train.devices import default_backend, out_of_memory
 from pullback.train.problem import Params
 
 TOKENIZER = "tokenizer.json"
@@ -50,6 +51,7 @@ class LanguageModel:
         special_ids: A published model's start, end and padding tokens, as its config names them.
         companions: Its other small files, such as the chat template, which an export carries on.
         fast: False if it was trained on the reference path, which it then also computes with.
+        precision: Of the matrices in `params`.
     """
 
     shape: Shape
@@ -58,8 +60,11 @@ class LanguageModel:
     special_ids: Mapping[str, Any] = field(default_factory=dict)
     companions: Mapping[str, bytes] = field(default_factory=dict)
     fast: bool = True
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
+        if self.precision not in ("float32", "bfloat16"):
+            raise InputError(f'precision must be "float32" or "bfloat16", not {self.precision!r}')
         if self.tokenizer.size > self.shape.vocab_size:
             raise InputError(
                 f"the tokenizer has {self.tokenizer.size:,} tokens, but the model's vocab_size "
@@ -72,43 +77,59 @@ class LanguageModel:
     @cached_property
     def params(self) -> Params:
         """The weights by name, as JAX arrays."""
-        weights = self.read_weights()
-        return {name: jax.device_put(np.array(weights.pop(name))) for name in list(weights)}
+        return on_device(self.read_weights(), self.precision)
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
-        """The text that follows `prompt`, without it.
+    def generate(self, prompt: str | Sequence[Any] = "", **options: Any) -> Any:
+        """The text that follows `prompt`, without it. A list of prompts gives a list, as one batch.
 
-        Options: `tokens` (200), `temperature` (0.8; 0 is greedy), `top_k`, `top_p` and `seed` (0).
-        A published model also stops at its end token.
+        Options: `tokens` (200), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0) and
+        `stop`, which is one string or several. A published model also stops at its end token.
         """
-        return "".join(self.stream(prompt, **options))
+        if isinstance(prompt, str) or not all(isinstance(each, Sized) for each in prompt):
+            return "".join(self.stream(prompt, **options))
+        return ["".join(pieces) for pieces in self._streams(prompt, options)]
 
-    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """`generate` in pieces of whole characters, each as soon as it is known."""
-        ids = self._prompt_ids(prompt)
-        return self.tokenizer.stream(self.generate_ids(ids, **options), after=ids)
+    def stream(self, prompt: str | Sequence[int] = "", **options: Any) -> Iterator[str]:
+        """`generate` for one prompt, in pieces of whole characters as they become known."""
+        return self._streams([prompt], options)[0]
 
     def generate_ids(self, prompt: str | Sequence[int], **options: Any) -> Iterator[int]:
         """`stream` as token ids."""
         sampling = validated(Sampling, options, "generate")
-        ids = self._prompt_ids(prompt)
+        if sampling.stop:
+            raise InputError("a stop string may end inside a token: use generate or stream")
+        return self._continuations([self._prompt_ids(prompt)], sampling)[0]
+
+    def _streams(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> list[Iterator[str]]:
+        sampling = validated(Sampling, options, "generate")
+        ids = [self._prompt_ids(prompt) for prompt in prompts]
+        texts = map(self.tokenizer.stream, self._continuations(ids, sampling), ids)
+        return [until(pieces, sampling.stop) for pieces in texts]
+
+    def _continuations(self, prompts: list[list[int]], sampling: Sampling) -> list[Iterator[int]]:
+        """The batch goes on only as long as one of its rows is read."""
         ends = np.ravel(self.special_ids.get("eos_token_id", [])).tolist()
-        tokens = generation.generate(
-            self.params, self.shape, ids, sampling, self.tokenizer.size, self.fast
+        steps = generation.generate(
+            self.params, self.shape, prompts, sampling, self.tokenizer.size, self.fast
         )
-        return itertools.takewhile(lambda token: token not in ends, tokens)
+        return [
+            itertools.takewhile(lambda token: token not in ends, map(itemgetter(row), own))
+            for row, own in enumerate(itertools.tee(steps, len(prompts)))
+        ]
 
     def chat(self, messages: str | Sequence[Message], **options: Any) -> str:
         """The assistant's reply to a user's text, or to turns that have a role and a content."""
         return "".join(self.stream_chat(messages, **options))
 
+    def chat_prompt(self, messages: str | Sequence[Message]) -> list[int]:
+        """The ids that ask for that reply. `generate` takes a list of such."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        prompt = self._template().render(Conversation(checked_messages(turns, "chat")), prompt=True)
+        return self.tokenizer.encode(prompt, special=False)  # the template writes its own
+
     def stream_chat(self, messages: str | Sequence[Message], **options: Any) -> Iterator[str]:
         """`chat` in pieces."""
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        template = self._template()
-        prompt = template.render(Conversation(checked_messages(turns, "chat")), prompt=True)
-        ids = self.tokenizer.encode(prompt, special=False)  # the template writes its own
-        return self.tokenizer.stream(self.generate_ids(ids, **options), after=ids)
+        return self.stream(self.chat_prompt(messages), **options)
 
     def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
         """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""
@@ -151,7 +172,7 @@ class LanguageModel:
         try:
             with replacing(final) as partial:
                 partial.mkdir(parents=True)
-                llama_format.write(partial, self.shape, self.params, ids)
+                llama_format.write(partial, self.shape, self.read_weights(), ids)
                 for name, content in (plain | self.files()).items():
                     (partial / name).write_bytes(content)
         except OSError as error:
@@ -179,6 +200,8 @@ class LanguageModel:
         )
 
     def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
+        if not isinstance(prompt, str) and any(isinstance(each, str) for each in prompt):
+            raise InputError("only generate takes a list of prompts")
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(int, prompt))
         if outside := [token for token in ids if not 0 <= token < self.shape.vocab_size]:
             raise InputError(
@@ -186,6 +209,16 @@ class LanguageModel:
             )
         start = self.special_ids.get("bos_token_id")
         return ids or (self.tokenizer.encode("\n") or [0] if start is None else [start])
+
+
+def on_device(weights: Params, precision: str) -> Params:
+    """With the matrices in `precision`. It empties `weights` as it goes."""
+    params = {}
+    with out_of_memory(generation.MEMORY_ADVICE):
+        for name in list(weights):
+            dtype = precision if weights[name].ndim > 1 else None
+            params[name] = jax.device_put(np.array(weights.pop(name), dtype))
+    return params
 
 
 def trained_fast(saved: Checkpoint) -> bool:

@@ -1,11 +1,11 @@
-"""Choosing the next token from its logits."""
+"""The options of generation, and its stop strings. Importing this does not import JAX."""
 
-import numpy as np
-from pydantic import Field
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
 
 from pullback.settings import Section
-
-_FIRST_CANDIDATES = 256
 
 
 class Sampling(Section):
@@ -16,36 +16,25 @@ class Sampling(Section):
     top_k: int | None = Field(None, ge=1)
     top_p: float = Field(1.0, gt=0, le=1)
     seed: int = Field(0, ge=0)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value or ()
 
 
-def choose(logits: np.ndarray, sampling: Sampling, rng: np.random.Generator) -> int:
-    """One token, drawn from the candidates in proportion to their weights."""
-    if sampling.temperature == 0 or sampling.top_k == 1:
-        return int(logits.argmax())
-    tokens, weights = candidates(logits, sampling)
-    edges = np.cumsum(weights)
-    return int(tokens[np.searchsorted(edges[:-1], rng.random() * edges[-1], side="right")])
-
-
-def candidates(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that may be drawn, and their unnormalised probabilities."""
-    tokens = np.arange(len(logits))
-    if sampling.top_k is not None:
-        tokens = _largest(logits, sampling.top_k)
-    with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-        weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / sampling.temperature)
-    if sampling.top_p == 1:
-        return tokens, weights
-    wanted = sampling.top_p * weights.sum()
-    order = _largest(weights, _FIRST_CANDIDATES)  # usually enough, and spares sorting them all
-    if weights[order].sum() < wanted:
-        order = _largest(weights, len(weights))
-    kept = order[: np.searchsorted(np.cumsum(weights[order]), wanted) + 1]
-    return tokens[kept], weights[kept]
-
-
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Indices of the `count` largest values, largest first."""
-    count = min(count, len(values))
-    found = np.argpartition(-values, count - 1)[:count]
-    return found[np.argsort(-values[found], kind="stable")]
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text before the first stop string to end. What may begin one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [(held.find(s) + len(s), held.find(s)) for s in stops if s in held]:
+            held = held[: min(found)[1]]
+            break
+        begun = (i for i in range(len(held)) if any(s.startswith(held[i:]) for s in stops))
+        if clear := next(begun, len(held)):
+            yield held[:clear]
+            held = held[clear:]
+    if held:
+        yield held

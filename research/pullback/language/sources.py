@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 
 from pullback.data import hub
 from pullback.data.files import read_json
@@ -17,12 +18,17 @@ _GENERATION = "generation_config.json"
 _COMPANIONS = (*TOKENIZER_FILES, TEMPLATE_FILE, _GENERATION)
 
 
-def language_model(source: str | os.PathLike[str], *, best: bool = False) -> LanguageModel:
-    """Open a run's last or `best` checkpoint, a Llama-format folder, or a Hugging Face name."""
+def language_model(
+    source: str | os.PathLike[str], *, best: bool = False, precision: str = "float32"
+) -> LanguageModel:
+    """Open a run's last or `best` checkpoint, a published folder, or a Hugging Face name.
+
+    With `precision="bfloat16"` its matrices take half the memory.
+    """
     wanted = [llama_format.CONFIG, TOKENIZER, *_COMPANIONS]
     folder = hub.locate(os.fspath(source), wanted)
     if not (folder / llama_format.CONFIG).exists():
-        return from_checkpoint(checkpoint.latest(folder, best))
+        return replace(from_checkpoint(checkpoint.latest(folder, best)), precision=precision)
     if best:
         raise InputError(f"{source} is no run, so it has no best checkpoint")
 
@@ -43,6 +49,7 @@ def language_model(source: str | os.PathLike[str], *, best: bool = False) -> Lan
         lambda: llama_format.read_weights(stored(), shape),
         {key: config[key] for key in SPECIAL_IDS if config.get(key) is not None},
         {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()},
+        precision=precision,
     )
 
 

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from pullback.language import generation
+from pullback.language.model import on_device
 from pullback.language.sampling import Sampling
 from pullback.language.sources import language_model
 from pullback.measure.throughput import Workload
@@ -34,10 +34,10 @@ def transformer_trial(config: Config, folder: RunFolder | None) -> Trial:
     stepper = Stepper(Model(problem, config.seed), config.train, mesh)
 
     greedy = Sampling(tokens=config.bench.tokens, temperature=0)
-    params = functools.cache(lambda: jax.device_put(weights()))
+    params = functools.cache(lambda: on_device(weights(), config.train.precision))
 
     def generate() -> None:
-        list(generation.generate(params(), shape, [0], greedy, fast=config.model.fast))
+        list(generation.generate(params(), shape, [[0]], greedy, fast=config.model.fast))
 
     facts = {
         **shape.model_dump(include={"n_layer", "n_head", "n_embd", "ffn_dim", "vocab_size"}),

@@ -1,7 +1,7 @@
 """A transformer run as a result: its figures, a sample of its text, and the model itself."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class TrainedTransformer(TrainedNetwork):
     def model(self) -> LanguageModel:
         return from_checkpoint(self._saved)
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
+    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> Any:
         """See `LanguageModel.generate`."""
         return self.model.generate(prompt, **options)
 
