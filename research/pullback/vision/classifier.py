@@ -53,10 +53,15 @@ class Classifier(Section):
         return architecture.build(self.model, self.framing.channels, len(self.classes))
 
     def logits(
-        self, tensors: Params, pixels_BHWC: jax.Array, training: Training | None, fast: bool
+        self,
+        tensors: Params,
+        pixels_BHWC: jax.Array,
+        training: Training | None,
+        fast: bool,
+        dtype: Any = None,
     ) -> jax.Array:
-        """From pixels on a 0-255 scale, in the dtype of the weights."""
-        dtype = tensors[f"{architecture.HEAD}.weight"].dtype
+        """From pixels on a 0-255 scale, in `dtype` or else in that of the weights."""
+        dtype = dtype or tensors[f"{architecture.HEAD}.weight"].dtype
         wide = jnp.promote_types(dtype, np.float32)
         mean, std = (255 * np.array(values, wide) for values in (self.mean, self.std))
         x_BHWC = ((pixels_BHWC.astype(wide) - mean) / std).astype(dtype)
@@ -68,6 +73,7 @@ class Classifier(Section):
         axis: str | None = None,
         frozen: Collection[str] = (),
         smoothing: float = 0.0,
+        dtype: Any = None,
     ) -> Loss:
         """For a stateful `Problem`. See `Training`. Evaluation has no label `smoothing`."""
 
@@ -75,7 +81,7 @@ class Classifier(Section):
             params: Params, state: Params, batch: Any, keys: jax.Array | None
         ) -> tuple[Mapping[str, jax.Array], Params]:
             training = None if keys is None else Training(keys, axis, frozen)
-            logits = self.logits(params | state, batch["image"], training, fast)
+            logits = self.logits(params | state, batch["image"], training, fast, dtype)
             metrics = network.metrics(logits, batch["label"], smoothing if training else 0.0)
             return metrics, state | (training.state if training else {})
 

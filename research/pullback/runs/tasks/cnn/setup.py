@@ -46,9 +46,12 @@ def connect(config: Config) -> Mesh:
 
 
 def uses_fast_path(config: Config, mesh: Mesh) -> bool:
-    """In bfloat16, Winograd's transforms would magnify the rounding."""
-    float32 = config.train.precision == "float32"
-    return config.model.fast and float32 and devices.backend(mesh).cpu_kernels
+    """It has no bfloat16, whose rounding Winograd's transforms would magnify."""
+    return (
+        config.model.fast
+        and config.train.precision == "float32"
+        and devices.backend(mesh).cpu_kernels
+    )
 
 
 def frozen_parameters(config: Config, net: architecture.Architecture) -> set[str]:
@@ -61,7 +64,10 @@ def loss(config: Config, classifier: Classifier, mesh: Mesh, fast: bool) -> Loss
         devices.AXIS if mesh.size > 1 else None,
         frozen_parameters(config, classifier.net),
     )
-    return classifier.loss(fast, axis, frozen, config.train.label_smoothing)
+    # A CPU gains only in the products, which the trainer rounds by itself.
+    narrow = config.train.precision == "bfloat16" and not devices.backend(mesh).cpu_kernels
+    dtype = config.train.precision if narrow else None
+    return classifier.loss(fast, axis, frozen, config.train.label_smoothing, dtype)
 
 
 def problem(
