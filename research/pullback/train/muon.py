@@ -54,7 +54,7 @@ def _orthogonalized(updates: Any, layout: Layout) -> Any:
         stack = with_sharding_constraint(stack, home)
         for place, index in enumerate(group):
             kernels[index] = stack[place]
-    return structure.unflatten(kernels)
+    return jax.tree.unflatten(structure, kernels)
 
 
 def _to_adam_size(update: jax.Array, _: object) -> jax.Array:

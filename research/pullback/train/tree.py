@@ -18,7 +18,8 @@ class Structure:
     """
 
     def __init__(self, tree: Any, prefix: str = "", numbers: tuple[type, ...] = (float,)) -> None:
-        leaves, self._treedef = jax.tree.flatten_with_path(tree)
+        leaves, treedef = jax.tree.flatten_with_path(tree)
+        self._treedef: Any = treedef
         self._places: dict[str, int] = {}
         self._static: dict[int, Any] = {}
         self._key_kinds: dict[str, Any] = {}

@@ -43,13 +43,16 @@ class Inputs(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """Summed over the devices. `result` is each metric's sum, then the requests to stop."""
+    """Summed over the devices. `result` is each metric's sum, then the requests to stop.
+
+    `lr` and the number of real `examples` are the controls, which all devices share.
+    """
 
     gradient: Params
     untrained: Params
     result: jax.Array
     lr: jax.Array
-    count: jax.Array
+    examples: jax.Array
 
 
 class Update:
@@ -82,7 +85,7 @@ class Update:
 
     def apply(self, state: State, inputs: Inputs, found: Backward) -> tuple[State, jax.Array]:
         def loss(backward: Backward) -> jax.Array:
-            return backward.result[self.names["training"].index("loss")] / backward.count
+            return backward.result[self.names["training"].index("loss")] / backward.examples
 
         def elsewhere(trainable: Params) -> tuple[jax.Array, Params]:
             there = self.backward(state._replace(trainable=trainable), inputs)
@@ -114,8 +117,8 @@ class Update:
         return mapped(state._replace(optimizer=None), inputs)
 
     def _forward(self, state: State, inputs: Inputs) -> jax.Array:
-        def sums(untrained: Params, *part: Any) -> tuple[_Sums, Params]:
-            return self._sums(state.trainable | untrained, inputs, *part, state.key)
+        def sums(untrained: Params, batch: Any, rows: Any) -> tuple[_Sums, Params]:
+            return self._sums(state.trainable | untrained, inputs, batch, rows, state.key)
 
         total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs.batch)
         return jnp.append(self._all_reduce(self._result(total, inputs, "training")), 0)
@@ -131,8 +134,8 @@ class Update:
     def _backward(self, state: State, inputs: Inputs) -> Backward:
         lr, count = inputs.controls[0, 0], inputs.controls[0, 1]
 
-        def mean_loss(trainable: Params, untrained: Params, *part: Any) -> tuple[jax.Array, Any]:
-            sums, after = self._sums(trainable | untrained, inputs, *part, state.key)
+        def mean_loss(trainable: Params, untrained: Params, batch: Any, rows: Any) -> Any:
+            sums, after = self._sums(trainable | untrained, inputs, batch, rows, state.key)
             return sums["loss"] / count, (sums, after)
 
         @self._rewritten

@@ -1,6 +1,6 @@
 """A batch of sequences a token at a time, over a cache of the keys and values before it.
 
-Weights may be bfloat16. The cache and the factors of a step's products then are too, and the rest is not.
+Weights may be bfloat16. So then are the cache and the factors of a step's products.
 """
 
 import jax

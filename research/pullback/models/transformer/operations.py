@@ -90,7 +90,7 @@ class Operations(ABC):
         self._dropouts += 1
 
         def mask(like: Array) -> Array:
-            def own(key: Array) -> Array:
+            def own(key: Any) -> Array:
                 folded = jax.random.fold_in(key, self._dropouts)
                 return jax.random.bernoulli(folded, np.float32(1 - rate), like.shape[1:])
 

@@ -38,6 +38,7 @@ _LENGTHS = (24, 19, 32, TILE + 16, TILE + 1)
 
 def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
     """The config's model as it would train here, or a small one with every native kernel."""
+    make: setup.MakeOperations | None
     if config is None:
         cpu = devices.default_backend().cpu_kernels
         make = functools.partial(Fast, native=Native(True, True)) if cpu else Gpu

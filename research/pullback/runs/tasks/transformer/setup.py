@@ -86,7 +86,7 @@ def problem(
     )
 
 
-def operations(config: Config, mesh: Mesh) -> functools.partial[Operations]:
+def operations(config: Config, mesh: Mesh) -> functools.partial[Any]:
     """The implementation that suits the config and these devices, in the weights' precision."""
     backend, train, remat = devices.backend(mesh), config.train, config.train.remat
     if not config.model.fast:
