@@ -27,7 +27,7 @@ def two_layers(params):
 
 @pytest.fixture(autouse=True)
 def known_peak(monkeypatch):
-    monkeypatch.setattr(profile, "peak_rate", lambda device: 1e11)
+    monkeypatch.setattr(profile, "peak_rate", lambda *_: 1e11)
 
 
 def test_time_and_arithmetic_go_to_the_scope_and_line_that_cause_them(tmp_path):

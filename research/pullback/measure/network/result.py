@@ -72,7 +72,7 @@ class NetworkProfile(Result):
         scopes["of peak"] = 1e9 * scopes["GFLOP/s"] / peak
         lines["code"] = lines.pop("code").str.slice(0, _CODE_WIDTH)
         sums = scopes[list(PHASES)].sum()
-        parts = ", ".join(f"{name.removesuffix('_ms')} {ms:.3g}" for name, ms in sums.items())
+        parts = ", ".join(f"{name.removesuffix('_ms')} {sums[name]:.3g}" for name in PHASES)
         facts = {
             **{key.capitalize(): own[key] for key in ("parameters", "batch") if key in own},
             "Step": f"{own['step_ms']:.4g} ms ± {own['spread']:.0%}: {parts}",
