@@ -95,21 +95,23 @@ def training_step(
     classes: int,
     *,
     channels_last: bool,
-    compiled: bool,
+    compiled: bool | str,
     threads: int,
+    device: str = "cpu",
+    bfloat16: bool = False,
 ) -> Callable[[int], None]:
     """A contender that repeats forward, backward and the fused update of the config's optimiser.
 
-    The batch is already float32 and in the network's layout.
+    The batch is already float32 and in the network's layout. `compiled` may name a mode.
     """
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    net = NETWORKS[name](classes).to(memory_format=layout)
+    net = NETWORKS[name](classes).to(device, memory_format=layout)
     for weight in net.parameters():
         if weight.ndim > 1:
             nn.init.kaiming_normal_(weight)
     # With one channel, only `empty` gives strides that tell the two layouts apart.
-    images = torch.empty(shape, memory_format=layout).normal_()
-    labels = torch.randint(classes, shape[:1])
+    images = torch.empty(shape, device=device, memory_format=layout).normal_()
+    labels = torch.randint(classes, shape[:1], device=device)
     # A rate near zero: a batch learnt by heart gives subnormal gradients, which slow PyTorch.
     optimizer = (
         torch.optim.SGD(net.parameters(), 1e-9, momentum=0.9, weight_decay=5e-4, fused=True)
@@ -118,10 +120,12 @@ def training_step(
     )
 
     def loss() -> torch.Tensor:
-        return nn.functional.cross_entropy(net(images), labels)
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+            return nn.functional.cross_entropy(net(images), labels)
 
     torch.set_num_threads(threads)
-    forward = torch.compile(loss, dynamic=False) if compiled else loss
+    mode = compiled if isinstance(compiled, str) else None
+    forward = torch.compile(loss, dynamic=False, mode=mode) if compiled else loss
 
     def contender(repeats: int) -> None:
         torch.set_num_threads(threads)
@@ -129,5 +133,7 @@ def training_step(
             optimizer.zero_grad()
             forward().backward()
             optimizer.step()
+        if images.is_cuda:
+            torch.cuda.synchronize()
 
     return contender

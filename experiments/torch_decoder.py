@@ -1,4 +1,4 @@
-"""The same decoder in PyTorch, written for speed: the peer in transformer_step.py.
+"""The same decoder in PyTorch, written for speed: the peer of Pullback's training step.
 
 It fuses the projections that share an input, and uses PyTorch's own fused attention and RMSNorm.
 """
@@ -56,6 +56,33 @@ class Decoder(nn.Module):
             x = layer(x, self.cos, self.sin)
         logits = functional.linear(_norm(x, self.norm), self.embedding)
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def training_step(model, train, windows, mode, bfloat16=False):
+    """A contender: forward, backward, clipping and AdamW. `mode` is torch.compile's, or None."""
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    gains = [p for p in model.parameters() if p.ndim == 1]
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices}, {"params": gains, "weight_decay": 0.0}],
+        lr=train.lr,
+        betas=(train.momentum, train.beta2),
+        weight_decay=train.weight_decay,
+        fused=True,
+    )
+    forward = torch.compile(model, fullgraph=True, mode=mode) if mode else model
+
+    def contender(repeats):
+        for _ in range(repeats):
+            optimizer.zero_grad()
+            with torch.autocast(windows.device.type, torch.bfloat16, enabled=bfloat16):
+                loss = forward(windows)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip, foreach=True)
+            optimizer.step()
+        if windows.is_cuda:
+            torch.cuda.synchronize()
+
+    return contender
 
 
 def _norm(x, gain):

@@ -11,30 +11,9 @@ import tempfile
 
 import numpy as np
 import torch
-from torch_decoder import Decoder
+from torch_decoder import Decoder, training_step
 
 import pullback as pb
-
-
-def torch_step(model, train, windows, compiled):
-    matrices = [p for p in model.parameters() if p.ndim > 1]
-    gains = [p for p in model.parameters() if p.ndim == 1]
-    optimizer = torch.optim.AdamW(
-        [{"params": matrices}, {"params": gains, "weight_decay": 0.0}],
-        lr=train.lr,
-        betas=(train.momentum, train.beta2),
-        weight_decay=train.weight_decay,
-        fused=True,
-    )
-    loss = torch.compile(model, fullgraph=True) if compiled else model
-
-    def step():
-        optimizer.zero_grad()
-        loss(windows).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip, foreach=True)
-        optimizer.step()
-
-    return pb.repeated(step)
 
 
 def main(overrides):
@@ -56,8 +35,8 @@ def main(overrides):
 
     contenders = {
         "Pullback": ours,
-        "PyTorch eager": torch_step(peer(), train, windows, compiled=False),
-        "PyTorch compiled": torch_step(peer(), train, windows, compiled=True),
+        "PyTorch eager": training_step(peer(), train, windows, mode=None),
+        "PyTorch compiled": training_step(peer(), train, windows, mode="default"),
     }
     timings = pb.time_contenders(contenders, seconds=6, rounds=15, pin=False)
     for name, timing in timings.items():
