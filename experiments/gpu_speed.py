@@ -127,9 +127,8 @@ def compare(name, tiny, eager):
         sys.exit("JAX and PyTorch must both find a GPU. --tiny runs without one.")
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")
-    print(
-        f"\n{name} on {jax.devices()[0].device_kind}: JAX {jax.__version__}, PyTorch {torch.__version__}"
-    )
+    versions = f"JAX {jax.__version__}, PyTorch {torch.__version__}"
+    print(f"\n{name} on {jax.devices()[0].device_kind}: {versions}")
     ours, peers, unit = COMPARISONS[name](tiny, {"eager": None} if eager else MODES)
     contenders = {"Pullback": ours} | {f"PyTorch, {mode}": run for mode, run in peers.items()}
     for run in contenders.values():
