@@ -13,7 +13,7 @@ from pullback.settings import Section
 if TYPE_CHECKING:
     from pullback.display.blocks import Block
     from pullback.display.result import Result
-    from pullback.measure.trial import Trial
+    from pullback.measure.network.trial import Trial
     from pullback.runs.config_sources import Source
     from pullback.runs.folder import RunFolder
 

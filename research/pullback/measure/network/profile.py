@@ -16,8 +16,8 @@ from pullback.measure.network.flops import flops_by_scope, peak_rate
 from pullback.measure.network.origins import NO_SCOPE, origins
 from pullback.measure.network.result import IDLE, PHASES, NetworkProfile
 from pullback.measure.network.trace import traced
+from pullback.measure.network.trial import Trial
 from pullback.measure.timer import Contender, time_contenders, timed
-from pullback.measure.trial import Trial
 from pullback.train.allocator import keep_freed_memory
 from pullback.train.model import users_code
 from pullback.train.tree import Structure

@@ -15,7 +15,7 @@ from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 if TYPE_CHECKING:
     from pullback.display.blocks import Block
     from pullback.display.result import Result
-    from pullback.measure.trial import Trial
+    from pullback.measure.network.trial import Trial
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.cnn.trained import TrainedClassifier
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pullback.measure.trial import Trial
+from pullback.measure.network.trial import Trial
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config

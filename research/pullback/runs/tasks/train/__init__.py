@@ -11,7 +11,7 @@ from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
 
 if TYPE_CHECKING:
     from pullback.display.result import Result
-    from pullback.measure.trial import Trial
+    from pullback.measure.network.trial import Trial
     from pullback.runs.folder import RunFolder
     from pullback.runs.tasks.train.trained import TrainedProblem
 
@@ -29,7 +29,7 @@ def load(folder: RunFolder) -> TrainedProblem:
 
 
 def trial(config: Config, folder: RunFolder | None) -> Trial:
-    from pullback.measure.trial import Trial
+    from pullback.measure.network.trial import Trial
     from pullback.runs.tasks.train.setup import make_stepper
 
     return Trial("Training", make_stepper(config, folder))

@@ -9,9 +9,9 @@ from pullback.language import generation
 from pullback.language.model import on_device
 from pullback.language.sampling import Sampling
 from pullback.language.sources import language_model
+from pullback.measure.network.trial import Trial
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
-from pullback.measure.trial import Trial
 from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape, init
 from pullback.runs.folder import RunFolder
