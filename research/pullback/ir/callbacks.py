@@ -24,12 +24,13 @@ class Callback(int):
     def __new__(
         cls, name: str, function: Callable[[np.ndarray], np.ndarray], reads: int, writes: int
     ) -> Self:
-        operand_at, result_at = ((ctypes.c_double * n).from_address for n in (reads, writes))
+        def cells(address: int, count: int) -> np.ndarray:
+            return np.frombuffer(memoryview((ctypes.c_double * count).from_address(address)))
 
         def call(result: int, operand: int) -> None:
-            out, errors = np.frombuffer(result_at(result)), getattr(_thread, "errors", None)
+            out, errors = cells(result, writes), getattr(_thread, "errors", None)
             try:
-                out[:] = np.nan if errors else function(np.frombuffer(operand_at(operand)).copy())
+                out[:] = np.nan if errors else function(cells(operand, reads).copy())
             except BaseException as error:
                 out[:] = np.nan
                 if errors is None:
