@@ -102,7 +102,7 @@ def test_dropout_is_unbiased_and_follows_each_examples_key():
     assert (np.asarray(apply(None)) == 1).all()
 
 
-def test_the_gradient_check_network_uses_every_layer_kind_and_method():
+def test_the_gradient_check_network_uses_every_layer_kind_and_narrow_method():
     stages = build(EVERY_KIND, 2, 3).stages
     classes = get_args(get_args(AnyLayer)[0])
     kinds = {kind for each in classes for kind in get_args(each.model_fields["kind"].annotation)}
@@ -111,7 +111,7 @@ def test_the_gradient_check_network_uses_every_layer_kind_and_method():
         convolution.choose((4, *s.input), s.shapes["weight"], s.layer.stride, s.layer.padding)
         for s in stages
         if s.layer.kind == "conv"
-    } == set(convolution.Method.__args__)
+    } == {method for method in get_args(convolution.Method) if "native" not in method}
 
 
 def test_only_the_reference_path_lowers_for_a_gpu_without_a_native_kernel():

@@ -1,11 +1,13 @@
 """Each fast formulation against XLA's own, in value and in gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pullback.models.cnn import convolution, dense, direct, pooling, winograd
+from pullback.models.cnn import convolution, dense, direct, pooling, wide, wide_channels, winograd
 
 SWAP = (3, 1, 2, 0)
 
@@ -101,3 +103,59 @@ def test_pooling_values():
     x = np.arange(36.0, dtype=np.float32).reshape(1, 6, 6, 1)
     assert pooling.pool(x, "avg_pool", 3, 3).ravel().tolist() == pytest.approx([7, 10, 25, 28])
     assert pooling.pool(x, "max_pool", 5, 1).ravel().tolist() == [28, 29, 34, 35]
+
+
+@pytest.fixture
+def any_work_repays_a_thread(monkeypatch):
+    monkeypatch.setattr(wide, "_THREAD_WORK", 1)
+    monkeypatch.setattr(wide_channels, "_THREAD_NUMBERS", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_work_repays_a_thread")
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding", "threads"),
+    [
+        ((7, 18, 21, 64), (3, 3, 64, 64), 1, 1, 2),  # threads share the tiles, in several blocks
+        ((1, 5, 6, 128), (3, 3, 128, 192), 1, 0, 3),  # they share the panels
+        ((1, 1, 1, 64), (3, 3, 64, 64), 1, 2, 3),  # there are more of them than tiles
+        ((3, 21, 18, 64), (3, 3, 64, 128), 2, 1, 2),
+        ((2, 5, 4, 128), (1, 1, 128, 64), 2, 0, 3),
+        ((2, 20, 21, 3), (7, 7, 3, 64), 2, 3, 1),
+    ],
+)
+def test_native_channels_last_convolution(image, kernel, stride, padding, threads):
+    method = convolution.choose(image, kernel, stride, padding)
+    assert method == ("native_winograd" if stride == 1 else "native_patches")
+    assert_same(
+        lambda x, w: convolution.convolve(method, x, w, stride, padding, threads),
+        lambda x, w: convolution.plain(x, w, stride, padding),
+        *normal(image, kernel),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_work_repays_a_thread")
+def test_native_batch_norm_far_from_zero(monkeypatch):
+    def fast(x, scale, bias):
+        mean, variance = wide_channels.moments(x, 3)
+        return wide_channels.normalise(x, mean, scale / jnp.sqrt(variance), bias, 3)
+
+    def plain(x, scale, bias):
+        return (x - x.mean((0, 1, 2))) / x.std((0, 1, 2)) * scale + bias
+
+    monkeypatch.setattr(wide_channels, "_BLOCK_NUMBERS", 1000)
+    x, *others = normal((3, 5, 7, 64), (64,), (64,))
+    assert_same(fast, plain, x + 1e5, *others, tolerance=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_work_repays_a_thread")
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 3, 0), (2, 1, 1)])
+def test_native_max_pooling_with_ties_and_nan(window):
+    x = np.random.default_rng(0).integers(-3, 0, size=(3, 9, 10, 64)).astype(float)
+    fast = functools.partial(wide_channels.max_pool, window=window, threads=2)
+    assert_same(fast, lambda x: pooling.plain_pool(x, "max_pool", *window), x)
+    x[0, 0, 0, 0] = np.nan
+    with jax.enable_x64(True):
+        assert np.isnan(fast(x)[0, 0, 0]).tolist() == [True] + [False] * 63

@@ -24,6 +24,11 @@ from pullback.train import devices
 SIZES = {"n_layer": 1, "n_embd": 16, "n_head": 1, "ffn_dim": 16, "block_size": 32}
 TINY = {f"model.{key}": value for key, value in SIZES.items()} | {"sample.tokens": 0}
 AVX2, AVX512 = {"avx2": True}, {"avx2": True, "avx512f": True}
+RESNET = [
+    {"kind": "conv", "channels": 64, "activation": "tanh"},
+    {"kind": "max_pool"},
+    {"kind": "residual", "channels": 64, "stride": 2, "activation": "tanh"},
+]
 
 # A config, its overrides, and the cores of a machine with AVX2.
 NETWORKS = {
@@ -32,6 +37,7 @@ NETWORKS = {
     "gpu": ("transformer", TINY, 1),
     "cnn": ("cnn", None, 1),
     "wide": ("lenet5", {"model.preset": "dense", "model.width": 8}, 1),
+    "resnet": ("lenet5", {"model.layers": RESNET, "model.input_size": 8, "train.batch_size": 2}, 1),
 }
 QUICK = {
     "native": [
@@ -44,7 +50,17 @@ QUICK = {
         *("pooling.average_pool", "pooling.max_pool", "activations.rectify"),
     ],
 }
-SLOW = {"tiled": ["attention.many_tiles"], "wide": ["dense.product"], "gpu": ["gpu.cross_entropy"]}
+SLOW = {
+    "tiled": ["attention.many_tiles"],
+    "wide": ["dense.product"],
+    "gpu": ["gpu.cross_entropy"],
+    "resnet": [
+        *("tiles.convolve", "tiles.filter_gradient", "wide.by_tiles", "wide.unpadded"),
+        *("patches.convolve", "patches.input_gradient", "patches.filter_gradient"),
+        *("channels.moments", "channels.adjoint_sums", "channels.pool", "channels.unpool"),
+        *("wide_channels.moments", "wide_channels.normalise", "wide_channels.max_pool"),
+    ],
+}
 ONLY_IN_DECODING = {"fast.project", "attention.one_tile"}
 
 

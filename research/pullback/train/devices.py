@@ -25,6 +25,7 @@ _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 _NEWEST_JAX_WITH_FLAGS = (0, 12)
 # The attention kernel runs on one core of a device, about three times as fast as XLA's does there.
 _MOST_CORES_FOR_ATTENTION = 4
+_MOST_KERNEL_THREADS = 16  # each is started afresh for each call
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Backend:
             moves logits in their third digit.
         steps_ahead: Steps to queue behind the one that the host waits for. More than one would
             deadlock the all-reduces of XLA's CPU runtime.
+        threads: For a native kernel that starts its own.
     """
 
     cpu_kernels: bool
@@ -48,6 +50,7 @@ class Backend:
     compiler_options: dict[str, Any]
     inference_precision: str | None
     steps_ahead: int = 4
+    threads: int = 1
 
     def jit_inference(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.jit` for evaluation, prediction and generation."""
@@ -92,6 +95,7 @@ def _backend(platform: str, cores_per_device: float, avx2_only: bool) -> Backend
         compiler_options=options,
         inference_precision=None,
         steps_ahead=1,
+        threads=max(1, min(int(cores_per_device), _MOST_KERNEL_THREADS)),
     )
 
 

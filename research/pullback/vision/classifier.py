@@ -58,6 +58,7 @@ class Classifier(Section):
         pixels_BHWC: jax.Array,
         training: Training | None,
         fast: bool,
+        threads: int = 1,
         dtype: Any = None,
     ) -> jax.Array:
         """From pixels on a 0-255 scale, in `dtype` or else in that of the weights."""
@@ -65,11 +66,12 @@ class Classifier(Section):
         wide = jnp.promote_types(dtype, np.float32)
         mean, std = (255 * np.array(values, wide) for values in (self.mean, self.std))
         x_BHWC = ((pixels_BHWC.astype(wide) - mean) / std).astype(dtype)
-        return network.apply(self.net, tensors, x_BHWC, training, fast)
+        return network.apply(self.net, tensors, x_BHWC, training, fast, threads)
 
     def loss(
         self,
         fast: bool,
+        threads: int = 1,
         axis: str | None = None,
         frozen: Collection[str] = (),
         smoothing: float = 0.0,
@@ -81,7 +83,7 @@ class Classifier(Section):
             params: Params, state: Params, batch: Any, keys: jax.Array | None
         ) -> tuple[Mapping[str, jax.Array], Params]:
             training = None if keys is None else Training(keys, axis, frozen)
-            logits = self.logits(params | state, batch["image"], training, fast, dtype)
+            logits = self.logits(params | state, batch["image"], training, fast, threads, dtype)
             metrics = network.metrics(logits, batch["label"], smoothing if training else 0.0)
             return metrics, state | (training.state if training else {})
 

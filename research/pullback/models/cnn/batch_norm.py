@@ -4,16 +4,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def moments(x: Array, channel: int, axis: str | None) -> tuple[Array, Array]:
-    """Each channel's mean and biased variance, over the shares of all the devices of `axis`."""
+def moments(x: Array, channel: int) -> tuple[Array, Array]:
+    """Each channel's mean and biased variance."""
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     others = tuple(i for i in range(x.ndim) if i != channel)
     mean = x.mean(others, keepdims=True)
     # The deviations sum to zero, so nothing flows back through the mean that they are taken from.
-    variance = jnp.square(x - lax.stop_gradient(mean)).mean(others)
-    mean = mean.reshape(-1)
-    if axis is None:
-        return mean, variance
+    return mean.reshape(-1), jnp.square(x - lax.stop_gradient(mean)).mean(others)
+
+
+def pooled(mean: Array, variance: Array, axis: str) -> tuple[Array, Array]:
+    """The moments of the whole batch, from those of each device's equal share."""
     means, variances = jnp.moveaxis(lax.all_gather(jnp.stack([mean, variance]), axis), 1, 0)
     return means.mean(0), variances.mean(0) + means.var(0)
 

@@ -1,18 +1,19 @@
-"""Three ways to compute one convolution, and the choice between them by shape."""
+"""The ways to compute one convolution, and the choice between them by shape."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pullback.models.cnn import winograd
+from pullback.models.cnn.layer import NATIVE_CHANNELS
 
-Method = Literal["plain", "batch_last", "winograd"]
+Method = Literal["plain", "batch_last", "winograd", "native_winograd", "native_patches"]
 
 _LANES = 4  # the fewest images that are worth laying side by side in a vector
 _WIDE = 32  # with fewer channels XLA's kernel idles, and Winograd's transforms outweigh its saving
 _MOST_PATCH_NUMBERS = 1 << 24
+_SHORTEST_RUN = 16  # numbers in a row of a window, which the native kernel copies as vectors
 _FEWEST_TILES = 32  # with fewer, transforming the filters costs more than it saves
 
 
@@ -23,8 +24,13 @@ def choose(
     batch, side, _, channels = input_BHWC
     size, _, _, outputs = kernel_KKCO
     pixels = batch * ((side + 2 * padding - size) // stride + 1) ** 2
+    tiled = size in winograd.SIZES and stride == 1 and padding < size
+    if outputs % NATIVE_CHANNELS == 0:
+        if tiled and size == 3 and channels % NATIVE_CHANNELS == 0:
+            return "native_winograd"
+        if stride > 1 and size * channels >= _SHORTEST_RUN:
+            return "native_patches"
     if min(channels, outputs) >= _WIDE:
-        tiled = size in winograd.SIZES and stride == 1 and padding < size
         enough = pixels >= _FEWEST_TILES * winograd.step(size) ** 2
         return "winograd" if tiled and enough else "plain"
     # A wide output goes on to a channels-last layer, and turning it round would eat the gain.
@@ -61,11 +67,19 @@ def batch_last(x_CHWB: Array, w_KKCO: Array, stride: int, padding: int) -> Array
     return y.reshape(outputs, *patches_KKCHWB.shape[3:])
 
 
-METHODS: dict[Method, Callable[[Array, Array, int, int], Array]] = {
-    "plain": plain,
-    "batch_last": batch_last,
-    "winograd": lambda x, w, stride, padding: winograd.convolve(x, w, padding),
-}
+def convolve(
+    method: Method, x: Array, w_KKCO: Array, stride: int, padding: int, threads: int
+) -> Array:
+    """`x` and the result have the batch last for that method, and first for the others."""
+    if method in ("native_winograd", "native_patches"):
+        from pullback.models.cnn import wide  # imports Numba
+
+        if method == "native_winograd":
+            return wide.by_tiles(x, w_KKCO, padding, threads)
+        return wide.by_patches(x, w_KKCO, stride, padding, threads)
+    if method == "winograd":
+        return winograd.convolve(x, w_KKCO, padding)
+    return (batch_last if method == "batch_last" else plain)(x, w_KKCO, stride, padding)
 
 
 def _windows(x: Array, size: int, stride: int) -> Array:

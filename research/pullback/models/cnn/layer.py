@@ -20,6 +20,9 @@ Shape = tuple[int, ...]
 Activation = Literal["relu", "leaky_relu", "tanh", "sigmoid", "none"]
 Init = Literal["he", "glorot"]
 
+NATIVE_CHANNELS = 64
+"""The native channels-last kernels are for multiples of this many channels."""
+
 
 class Features(NamedTuple):
     """A batch between two layers: (B, H, W, C) or (B, units), or (C, H, W, B) if `batch_last`."""
@@ -62,12 +65,19 @@ class Context(NamedTuple):
         position: The layer's place in the network, which sets its random numbers apart.
         training: None in evaluation.
         fast: Whether to use the methods that are written for a CPU.
+        threads: The most that one of those may use.
     """
 
     name: str
     position: int
     training: Training | None
     fast: bool
+    threads: int = 1
+
+    def native(self, x: Features) -> bool:
+        """Whether the native channels-last kernels take these features."""
+        wide = not x.batch_last and x.shape[-1] % NATIVE_CHANNELS == 0
+        return self.fast and wide and x.values.dtype.itemsize >= 4
 
 
 class Layer(Section):

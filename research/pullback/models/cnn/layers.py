@@ -71,7 +71,7 @@ class Conv(_Affine):
         fast = context.fast and w.dtype.itemsize >= 4  # Winograd's method would amplify rounding
         method = convolution.choose(x.shape, w.shape, *window) if fast else "plain"
         batch_last = method == "batch_last"
-        y = convolution.METHODS[method](x.laid_out(batch_last), w, *window)
+        y = convolution.convolve(method, x.laid_out(batch_last), w, *window, context.threads)
         if "bias" in params:
             bias = params["bias"].astype(y.dtype)
             y += bias[:, None, None, None] if batch_last else bias
@@ -107,6 +107,10 @@ class Pool(Layer):
 
         pool = pooling.pool if context.fast else pooling.plain_pool
         window = self.size, self.stride or self.size, self.padding
+        if self.kind == "max_pool" and context.native(x):
+            from pullback.models.cnn import wide_channels  # imports Numba
+
+            return Features(wide_channels.max_pool(x.values, window, context.threads))
         return x._replace(values=pool(x.values, self.kind, *window))
 
 
@@ -155,10 +159,21 @@ class BatchNorm(Layer):
         from pullback.models.cnn import activations, batch_norm
 
         channel, training = 0 if x.batch_last else x.values.ndim - 1, context.training
+        learning = training and f"{context.name}.weight" not in training.frozen
+        if native := learning and context.native(x):
+            from pullback.models.cnn import wide_channels as kernels  # imports Numba
+
         mean, variance = params["running_mean"], params["running_var"]
-        if training and f"{context.name}.weight" not in training.frozen:
-            mean, variance = batch_norm.moments(x.values, channel, training.axis)
-            count = math.prod(x.shape[:-1]) * (lax.axis_size(training.axis) if training.axis else 1)
+        if training and learning:
+            count = math.prod(x.shape[:-1])
+            mean, variance = (
+                kernels.moments(x.values, context.threads)
+                if native
+                else batch_norm.moments(x.values, channel)
+            )
+            if training.axis:
+                mean, variance = batch_norm.pooled(mean, variance, training.axis)
+                count *= lax.axis_size(training.axis)
             if count == 1:
                 raise InputError(
                     f"{context.name} sees one value per channel. Raise train.batch_size"
@@ -167,8 +182,11 @@ class BatchNorm(Layer):
             for name, value in found.items():
                 after = params[name] + self.momentum * (value - params[name])
                 training.state[f"{context.name}.{name}"] = after
-        factor = params["weight"] * lax.rsqrt(variance + self.eps)
-        y = batch_norm.normalise(x.values, channel, mean, factor, params["bias"])
+        terms = mean, params["weight"] * lax.rsqrt(variance + self.eps), params["bias"]
+        if native:
+            y = kernels.normalise(x.values, *terms, context.threads)
+        else:
+            y = batch_norm.normalise(x.values, channel, *terms)
         return x._replace(values=activations.BY_NAME[self.activation](y))
 
 

@@ -39,6 +39,7 @@ def apply(
     x_BHWC: Array,
     training: Training | None = None,
     fast: bool = True,
+    threads: int = 1,
 ) -> Array:
     """Logits (batch, classes), in the dtype of the inputs.
 
@@ -47,10 +48,11 @@ def apply(
         training: Turns dropout and batch statistics on, and receives the next state.
         fast: Choose each convolution's method by its shapes, which needs a CPU. Otherwise use
             XLA's own convolution and pooling. The two agree to rounding.
+        threads: The most that a native kernel may use.
     """
     x = Features(x_BHWC)
     for index, stage in enumerate(net.stages):
-        x = stage.apply(tensors, x, Context("", index, training, fast))
+        x = stage.apply(tensors, x, Context("", index, training, fast, threads))
     return x.values
 
 

@@ -73,11 +73,14 @@ def _paths(
         if value.ndim == 1:
             params[name] = value + 0.1 * rng.standard_normal(value.shape, np.float32)
 
+    threads = devices.default_backend().threads
+
     def loss(params: Params, x: Any, labels: Any, fast: bool) -> jax.Array:
         keys = jax.random.split(jax.random.key(seed), len(x))
         inputs = jax.numpy.asarray(x, params[f"{architecture.HEAD}.bias"].dtype)
         state = {k: v.astype(inputs.dtype) for k, v in network.init_state(net).items()}
-        logits = network.apply(net, params | state, inputs, Training(keys, frozen=frozen), fast)
+        training = Training(keys, frozen=frozen)
+        logits = network.apply(net, params | state, inputs, training, fast, threads)
         return network.metrics(logits, jax.numpy.asarray(labels), smoothing)["loss"].mean()
 
     def kernels_at(rows: int) -> list[Kernel]:

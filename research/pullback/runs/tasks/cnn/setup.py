@@ -64,10 +64,11 @@ def loss(config: Config, classifier: Classifier, mesh: Mesh, fast: bool) -> Loss
         devices.AXIS if mesh.size > 1 else None,
         frozen_parameters(config, classifier.net),
     )
+    backend = devices.backend(mesh)
     # A CPU gains only in the products, which the trainer rounds by itself.
-    narrow = config.train.precision == "bfloat16" and not devices.backend(mesh).cpu_kernels
+    narrow = config.train.precision == "bfloat16" and not backend.cpu_kernels
     dtype = config.train.precision if narrow else None
-    return classifier.loss(fast, axis, frozen, config.train.label_smoothing, dtype)
+    return classifier.loss(fast, backend.threads, axis, frozen, config.train.label_smoothing, dtype)
 
 
 def problem(

@@ -119,7 +119,9 @@ class TrainedClassifier(TrainedNetwork):
         params = jax.device_put(stored_tensors(self._saved))
         backend = default_backend()
         fast = self._config.model.fast and backend.cpu_kernels
-        forward = backend.jit_inference(partial(self._classifier.logits, training=None, fast=fast))
+        forward = backend.jit_inference(
+            partial(self._classifier.logits, training=None, fast=fast, threads=backend.threads)
+        )
         return lambda pixels: forward(params, pixels)
 
     def _logits(self, data: Dataset) -> np.ndarray:
