@@ -50,7 +50,7 @@ def checked_messages(turns: Any, where: str) -> list[Message]:
     for number, given in enumerate(turns, 1):
         items = given.items() if isinstance(given, Mapping) else ()
         turn = {_SHAREGPT_KEYS.get(key, key): value for key, value in items if value is not None}
-        role = _ROLES.get(str(turn.get("role")).lower())
+        role = _ROLES.get(str(turn.get("role")).strip().lower())
         if role is None:
             raise InputError(
                 f'{where}: turn {number} needs a "role" of system, user, assistant or tool, '
