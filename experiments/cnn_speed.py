@@ -2,6 +2,7 @@
 
     python experiments/cnn_speed.py lenet5 --compile --one-thread
     python experiments/cnn_speed.py vgg16 --rounds 3
+    python experiments/cnn_speed.py resnet18 --channels last --compile --rounds 7
 
 A step is forward, backward and update, in float32, at the built-in config's batch size.
 """
@@ -9,6 +10,8 @@ A step is forward, backward and update, in float32, at the built-in config's bat
 import argparse
 import itertools
 import os
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for PyTorch's tensors too
 
 import pandas as pd
 import torch

@@ -136,13 +136,15 @@ def test_native_channels_last_convolution(image, kernel, stride, padding, thread
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("any_work_repays_a_thread")
-def test_native_batch_norm_far_from_zero(monkeypatch):
+@pytest.mark.parametrize("relu", [False, True])
+def test_native_batch_norm_far_from_zero(relu, monkeypatch):
     def fast(x, scale, bias):
         mean, variance = wide_channels.moments(x, 3)
-        return wide_channels.normalise(x, mean, scale / jnp.sqrt(variance), bias, 3)
+        return wide_channels.normalise(x, mean, scale / jnp.sqrt(variance), bias, relu, 3)
 
     def plain(x, scale, bias):
-        return (x - x.mean((0, 1, 2))) / x.std((0, 1, 2)) * scale + bias
+        y = (x - x.mean((0, 1, 2))) / x.std((0, 1, 2)) * scale + bias
+        return jax.nn.relu(y) if relu else y
 
     monkeypatch.setattr(wide_channels, "_BLOCK_NUMBERS", 1000)
     x, *others = normal((3, 5, 7, 64), (64,), (64,))

@@ -27,7 +27,7 @@ AVX2, AVX512 = {"avx2": True}, {"avx2": True, "avx512f": True}
 RESNET = [
     {"kind": "conv", "channels": 64, "activation": "tanh"},
     {"kind": "max_pool"},
-    {"kind": "residual", "channels": 64, "stride": 2, "activation": "tanh"},
+    {"kind": "residual", "channels": 64, "stride": 2, "activation": "relu"},
 ]
 
 # A config, its overrides, and the cores of a machine with AVX2.
@@ -59,6 +59,7 @@ SLOW = {
         *("patches.convolve", "patches.input_gradient", "patches.filter_gradient"),
         *("channels.moments", "channels.adjoint_sums", "channels.pool", "channels.unpool"),
         *("wide_channels.moments", "wide_channels.normalise", "wide_channels.max_pool"),
+        "channels.rectify",
     ],
 }
 ONLY_IN_DECODING = {"fast.project", "attention.one_tile"}

@@ -85,6 +85,14 @@ def element_count(frame: Any, index: int) -> int:
 
 
 @internal
+def result_size(frame: Any, index: int) -> int:
+    buffer, size = words(words(words(frame)[_RESULTS])[index]), 1
+    for axis in range(buffer[_RANK]):
+        size *= words(buffer[_DIMENSIONS])[axis]
+    return size
+
+
+@internal
 def table(frame: Any, index: int) -> Any:
     """A pointer to an argument that is a vector of int32, whatever the handler's precision."""
     return _integers(words(words(words(frame)[_ARGUMENTS])[index])[_DATA])

@@ -184,7 +184,9 @@ class BatchNorm(Layer):
                 training.state[f"{context.name}.{name}"] = after
         terms = mean, params["weight"] * lax.rsqrt(variance + self.eps), params["bias"]
         if native:
-            y = kernels.normalise(x.values, *terms, context.threads)
+            y = kernels.normalise(x.values, *terms, self.activation == "relu", context.threads)
+            if self.activation == "relu":
+                return Features(y)
         else:
             y = batch_norm.normalise(x.values, channel, *terms)
         return x._replace(values=activations.BY_NAME[self.activation](y))

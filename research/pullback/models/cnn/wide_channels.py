@@ -4,6 +4,7 @@ XLA writes the terms of a sum to memory before it adds them up. These read each 
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,18 +43,30 @@ def _moments_backward(_: int, saved: tuple[Array, Array], g: tuple[Array, Array]
 moments.defvjp(_moments_forward, _moments_backward)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def normalise(x: Array, mean: Array, factor: Array, bias: Array, threads: int) -> Array:
-    return batch_norm.normalise(x, x.ndim - 1, mean, factor, bias)
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def normalise(x: Array, mean: Array, factor: Array, bias: Array, relu: bool, threads: int) -> Array:
+    """(x - mean) factor + bias, and with `relu` its positive part."""
+    if not relu:  # XLA fuses this with what follows, such as a shortcut
+        return batch_norm.normalise(x, x.ndim - 1, mean, factor, bias)
+    inputs = x.reshape(-1, x.shape[-1]), mean, factor, bias
+    return _call(channels.rectify, inputs, threads, [], x.shape)
 
 
-def _normalise_backward(threads: int, saved: tuple[Array, ...], g: Array) -> tuple[Array, ...]:
-    x, mean, factor = saved
+def _normalise_forward(*given: Any) -> tuple[Array, tuple[Any, ...]]:
+    y = normalise(*given)
+    return y, (*given[:3], y if given[4] else None)
+
+
+def _normalise_backward(
+    relu: bool, threads: int, saved: tuple[Array, ...], g: Array
+) -> tuple[Array, ...]:
+    x, mean, factor, y = saved
+    g = jnp.where(y > 0, g, 0) if relu else g
     plain, weighted = _by_block(channels.adjoint_sums, threads, x, g, mean).sum(1)
     return g * factor, -plain * factor, weighted, plain
 
 
-normalise.defvjp(lambda *given: (normalise(*given), given[:3]), _normalise_backward)
+normalise.defvjp(_normalise_forward, _normalise_backward)
 
 
 def _by_block(handler: ffi.Handler, threads: int, x: Array, *more: Array) -> Array:

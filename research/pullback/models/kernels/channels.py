@@ -1,4 +1,4 @@
-"""Batch norm's sums and max pooling, over channels-last images with whole vectors of channels.
+"""Batch norm and max pooling, over channels-last images with whole vectors of channels.
 
 The last argument of a handler is the plan, which starts with the number of threads.
 """
@@ -9,6 +9,7 @@ from typing import Any
 from pullback.models.kernels.panels import share
 from pullback.models.kernels.strips import clear
 from pullback.native.call_frame import argument, dimensions, only_asks_version, result, table
+from pullback.native.pages import prefer_huge_pages
 from pullback.native.threads import in_parallel
 from pullback.native.vector import LANES, at, internal, intrinsic, load, splat, store
 
@@ -56,6 +57,18 @@ def _moments(frame: Any, thread: int) -> None:
                 total = total + deviation * deviation
             store(mean, c, centre)
             store(squares, c, total)
+
+
+@internal
+def _rectify(frame: Any, thread: int) -> None:
+    rows, channels = dimensions(frame, 0)[0], dimensions(frame, 0)[1]
+    x, y = argument(frame, 0), result(frame, 0)
+    mean, factor, bias = argument(frame, 1), argument(frame, 2), argument(frame, 3)
+    first, last = share(rows, thread, table(frame, 4)[0])
+    for row in range(first, last):
+        for c in range(0, channels, LANES):
+            value = (load(x, row * channels + c) - load(mean, c)) * load(factor, c) + load(bias, c)
+            store(y, row * channels + c, _larger(splat(x, 0), value))
 
 
 @internal
@@ -137,12 +150,21 @@ def _unpool(frame: Any, thread: int) -> None:
 
 _moments_all, _adjoint_sums_all = in_parallel(_moments), in_parallel(_adjoint_sums)
 _pool_all, _unpool_all = in_parallel(_pool), in_parallel(_unpool)
+_rectify_all = in_parallel(_rectify)
 
 
 def moments(frame: Any) -> int:
     """From x (rows, C), the means and the sums of squared deviations of the plan's blocks."""
     if not only_asks_version(frame):
         _moments_all(frame, table(frame, 1)[0])
+    return 0
+
+
+def rectify(frame: Any) -> int:
+    """From x, a mean, a factor and a bias, the positive part of (x - mean) factor + bias."""
+    if not only_asks_version(frame):
+        prefer_huge_pages(frame, 1)
+        _rectify_all(frame, table(frame, 4)[0])
     return 0
 
 
@@ -156,6 +178,7 @@ def adjoint_sums(frame: Any) -> int:
 def pool(frame: Any) -> int:
     """From x, the maxima. The plan ends with their rows and columns."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 1)
         _pool_all(frame, table(frame, 1)[0])
     return 0
 
@@ -163,5 +186,6 @@ def pool(frame: Any) -> int:
 def unpool(frame: Any) -> int:
     """From x, the maxima and their adjoint, that of x. The first of equal maxima gets it."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 1)
         _unpool_all(frame, table(frame, 3)[0])
     return 0

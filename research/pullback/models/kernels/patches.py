@@ -11,6 +11,7 @@ from typing import Any
 from pullback.models.kernels.panels import PANEL, multiply, pack, share
 from pullback.models.kernels.strips import clear
 from pullback.native.call_frame import argument, dimensions, only_asks_version, result, table
+from pullback.native.pages import prefer_huge_pages
 from pullback.native.threads import in_parallel
 from pullback.native.vector import LANES, at, internal, load, store
 
@@ -124,6 +125,7 @@ _input_gradient_all = in_parallel(_input_gradient)
 def convolve(frame: Any) -> int:
     """From x and w, y."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 2)
         _convolve_all(frame, table(frame, 2)[0])
     return 0
 
@@ -131,6 +133,7 @@ def convolve(frame: Any) -> int:
 def input_gradient(frame: Any) -> int:
     """From the adjoint of y and w as (O, K, K, C), that of x. C is a multiple of 64."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 2)
         _input_gradient_all(frame, table(frame, 2)[0])
     return 0
 
@@ -138,5 +141,6 @@ def input_gradient(frame: Any) -> int:
 def filter_gradient(frame: Any) -> int:
     """From x and the adjoint of y, each thread's part of that of w."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 2)
         _filter_gradient_all(frame, table(frame, 2)[0])
     return 0

@@ -14,6 +14,7 @@ from typing import Any
 from pullback.models.kernels.panels import PANEL, multiply, share
 from pullback.models.kernels.strips import clear
 from pullback.native.call_frame import argument, dimensions, only_asks_version, result, table
+from pullback.native.pages import prefer_huge_pages
 from pullback.native.threads import in_parallel
 from pullback.native.vector import LANES, at, internal, load, splat, store
 
@@ -255,6 +256,7 @@ _convolve_all, _filter_gradient_all = in_parallel(_convolve), in_parallel(_filte
 def convolve(frame: Any) -> int:
     """From x and w, y."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 2)
         _convolve_all(frame, table(frame, 2)[0])
     return 0
 
@@ -262,5 +264,6 @@ def convolve(frame: Any) -> int:
 def filter_gradient(frame: Any) -> int:
     """From x and the adjoint of y, that of w for each part of the tiles."""
     if not only_asks_version(frame):
+        prefer_huge_pages(frame, 2)
         _filter_gradient_all(frame, table(frame, 2)[0])
     return 0
