@@ -33,7 +33,7 @@ def test_a_model_learns_the_replies_and_not_the_questions(tmp_path, cli):
     assert run.results["validation_loss"] < 0.05  # the random digits would cost three times that
     assert run.evaluate().values["loss"] == pytest.approx(run.results["validation_loss"], rel=1e-3)
     folder = run.export(tmp_path / "exported")
-    assert cli("generate", folder, "--chat", "--prompt", "7", "--greedy").stdout[:3] == "yes"
+    assert cli("generate", folder, "--chat", "--prompt", "7", "--greedy").stdout == "yes\n"
     scored = json.loads(cli("evaluate", folder, "--data", data, "--json").stdout)
     assert scored["tokens"] == 40 * len("yes<|im_end|>\n") and scored["loss"] < 0.05
 

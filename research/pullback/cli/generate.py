@@ -56,6 +56,7 @@ def command(
     if chat := chat or system is not None:
         first = [] if system is None else [{"role": "system", "content": system}]
         given = [model.chat_prompt([*first, {"role": "user", "content": own}]) for own in prompts]
+        options = model.chat_options(options)
     if len(prompts) == 1 and stream and not as_json:
         replies: list[Any] = [model.stream(given[0], **options)]
     else:

@@ -129,7 +129,12 @@ class LanguageModel:
 
     def stream_chat(self, messages: str | Sequence[Message], **options: Any) -> Iterator[str]:
         """`chat` in pieces."""
-        return self.stream(self.chat_prompt(messages), **options)
+        return self.stream(self.chat_prompt(messages), **self.chat_options(options))
+
+    def chat_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """With the template's end of turn as one more stop string: it need not be an end token."""
+        stops, end = validated(Sampling, options, "chat").stop, self._template().end_of_turn()
+        return {**options, "stop": (*stops, end) if end else stops}
 
     def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
         """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""

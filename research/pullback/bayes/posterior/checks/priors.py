@@ -24,7 +24,13 @@ from pullback.errors import InputError
 DRAWS, MOST_SCALARS, SHOWN = 4000, 500, 8
 MAX_PULL, MAX_SHARE = 0.75, 0.8
 WEAK = 1e-5  # the power at which a prior lets the data speak
-WEAK_SETTINGS: dict[str, Any] = {"chains": 2, "warmup": 300, "draws": 300, "thin": 1, "max_depth": 7}
+WEAK_SETTINGS: dict[str, Any] = {
+    "chains": 2,
+    "warmup": 300,
+    "draws": 300,
+    "thin": 1,
+    "max_depth": 7,
+}
 
 
 def top_level(fitted: Fitted) -> list[str]:
