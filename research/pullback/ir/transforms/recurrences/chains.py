@@ -220,7 +220,7 @@ def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
             moves.append(numbers.clip(0))
     if all((numbers == numbers[0]).all() for numbers in moves):
         moves = [numbers[:1] for numbers in moves]
-    active = same_along(*arranged([[paths.active] for paths, _ in ends]), 1, 2)
+    active = same_along(next(arranged([[paths.active] for paths, _ in ends])), 1, 2)
     if active is None or active.any() != active.all():
         raise NoChain
     normaliser = None

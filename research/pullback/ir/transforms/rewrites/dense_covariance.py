@@ -128,14 +128,14 @@ def _whole_rows(
 # The surrogates. Each is linear in A and b, and has the derivative of what it is named for.
 
 
-def _half_log_det(f: Builder, lower: Node, n: int) -> Node:
+def _half_log_det(f: Builder, source: Node, n: int) -> Node:
     """trace(A^-1 dA) / 2"""
-    return _row_sums(f, f("mul", _half(f, lower, n), f("detach", precision(f, lower, n))), n * n)
+    return _row_sums(f, f("mul", _half(f, source, n), f("detach", precision(f, source, n))), n * n)
 
 
-def _squares(f: Builder, whitened: Node, n: int) -> Node:
+def _squares(f: Builder, source: Node, n: int) -> Node:
     """2 x^T db - x^T dA x, where x = A^-1 b."""
-    lower, rows = whitened.args
+    lower, rows = source.args
     x = f("detach", cholesky_solve(f, lower, rows, n))
     product = f.apply(Matmul(rows.size * n // lower.size, n, n), x, _half(f, lower, n))
     return f("mul", _row_sums(f, f("mul", x, f("sub", rows, product)), n), 2.0)

@@ -106,10 +106,9 @@ def _groups(
 
 def _joined(f: Builder, parts: Sequence[Node], sizes: Sequence[int], homes: _Homes) -> Node:
     """The new values of `parts` end to end, with a scalar repeated to its size."""
-    if all(part.value is not None for part in parts):
-        return f.const(
-            np.concatenate([np.resize(p.value, n) for p, n in zip(parts, sizes, strict=True)])
-        )  # type: ignore[arg-type]
+    values = [part.value for part in parts if part.value is not None]
+    if len(values) == len(parts):
+        return f.const(np.concatenate([*map(np.resize, values, sizes)]))
     found: dict[Node, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
     inputs, end = [], 0
     for part, size in zip(parts, sizes, strict=True):
