@@ -258,6 +258,14 @@ def test_new_observations_follow_scipys_law(fitted):
         assert stats.kstest(np.ravel(ranks), "uniform").pvalue > 1e-3
 
 
+@pytest.mark.slow
+def test_the_check_of_a_right_model_runs_and_passes(fitted):
+    case, _, fit = fitted
+    check = fit.check()
+    assert "Not checked" not in repr(check), check
+    assert check.passed, check
+
+
 BOUNDED = [name for name, family in FAMILIES.items() if family.cdf]
 
 

@@ -37,6 +37,11 @@ class Site:
         return self.shape[: len(self.shape) - self.event_dim]
 
     @property
+    def replicable(self) -> bool:
+        """Whether draws from it are like its data, which censored or weighted data are not."""
+        return not any(word in self.distribution for word in ("Censored", "Weighted"))
+
+    @property
     def dtype(self) -> type:
         return np.int64 if self.discrete else np.float64
 

@@ -18,7 +18,7 @@ from pullback.models.families.family import (
     Tails,
     Values,
 )
-from pullback.models.families.links import log1mexp
+from pullback.models.families.links import log1mexp, numpy_for
 from pullback.models.families.tails import beta_tails, gamma_tails, mass_between
 from pullback.models.priors import Prior
 
@@ -107,7 +107,8 @@ STUDENT = Family(
 
 
 def _lognormal_mean(p: Values) -> np.ndarray:
-    return np.exp(p["mu"].value + noise(p) ** 2 / 2)
+    exponent = p["mu"].value + noise(p) ** 2 / 2
+    return numpy_for(exponent).exp(exponent)
 
 
 def _lognormal_part(stats: Any, p: Values, lower: Any, upper: Any) -> np.ndarray:

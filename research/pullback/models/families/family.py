@@ -90,9 +90,9 @@ class Cdf:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """`log_density` and `cdf.tails` are JAX functions, and the rest work on NumPy arrays.
+    """`log_density` and `cdf.tails` are JAX functions, the rest NumPy's, and `mean` both.
 
-    The `mean` of a response in categories is their probabilities, on a new last axis. With
+    The `mean` of a response in categories is their probabilities on a new last axis, in NumPy. With
     `of_logs`, `mu` and `sigma` describe the response's logarithm.
     """
 

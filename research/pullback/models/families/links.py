@@ -27,6 +27,11 @@ class Link:
     log1m: Function | None = None
 
 
+def numpy_for(x: Any) -> Any:
+    """JAX's NumPy for a JAX array, and otherwise NumPy itself."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
 def log1mexp(x: Any) -> Any:
     """log(1 - exp(x)), for a negative x."""
     return jnp.log(-jnp.expm1(x))

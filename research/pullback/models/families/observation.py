@@ -76,7 +76,7 @@ def likelihood(family: Family, parameters: Values, observation: Observation) -> 
     """The distribution of all the rows' responses."""
     mu, terms = parameters["mu"], (observation.weights, observation.censored, observation.truncated)
     if family is not GAUSSIAN or mu.link != "identity" or any(t is not None for t in terms):
-        return Response(family, parameters, observation)
+        return _class_of(family, observation)(family, parameters, observation)
     normal = dist.Normal(mu.eta, noise(observation.joined(parameters)))
     if isinstance(mu.origin, float) and not mu.origin:
         return normal
@@ -97,6 +97,12 @@ class Response(HostDrawn):
     @dist.constraints.dependent_property
     def support(self) -> dist.constraints.Constraint:
         return self.family.domain.support
+
+    @property
+    def mean(self) -> Any:
+        if self.family.has_categories or self.observation.truncated is not None:
+            raise NotImplementedError
+        return self.family.mean(self.observation.joined(self.parameters))
 
     def host_sampler(self) -> tuple[Callable[..., np.ndarray], list[Any]]:
         leaves, tree = jax.tree.flatten(self.parameters)
@@ -150,6 +156,26 @@ class Response(HostDrawn):
             return zero, log1mexp(zero)
         assert self.family.cdf
         return self.family.cdf.tails(jnp.asarray(at), p)
+
+
+class CensoredResponse(Response):
+    """Predictive checks go by these classes' names, as they do by NumPyro's."""
+
+
+class WeightedResponse(Response):
+    pass
+
+
+class CategoricalResponse(Response):
+    pass
+
+
+def _class_of(family: Family, observation: Observation) -> type[Response]:
+    if observation.censored is not None:
+        return CensoredResponse
+    if observation.weights is not None:
+        return WeightedResponse
+    return CategoricalResponse if family.has_categories else Response
 
 
 def _by_rows(

@@ -11,7 +11,7 @@ import numpy as np
 from pullback.models.families.continuous import LOGNORMAL
 from pullback.models.families.counts import MOST_EVENTS, NEGATIVE_BINOMIAL, POISSON, log_odds
 from pullback.models.families.family import AMOUNTS, Family, Parameter, Values
-from pullback.models.families.links import log1mexp
+from pullback.models.families.links import log1mexp, numpy_for
 from pullback.models.priors import Prior
 
 ZI = Parameter("zi", "logit", Prior("beta", (1.0, 1.0)), 0.5, (0, 1))
@@ -22,7 +22,7 @@ Draw = Callable[[np.random.Generator, tuple[int, ...], Values], np.ndarray]
 
 @dataclass(frozen=True)
 class _Positive:
-    """A family's log P(Y = 0) in JAX, its P(Y > 0) in NumPy, and its draws given that Y > 0."""
+    """A family's log P(Y = 0) in JAX, its P(Y > 0), and its draws given that Y > 0."""
 
     log_zero: Callable[[Values], Any]
     share: Callable[[Values], Any]
@@ -40,7 +40,8 @@ def _positive_poisson(rng: np.random.Generator, size: tuple[int, ...], p: Values
 
 
 def _negative_binomial_share(p: Values) -> np.ndarray:
-    return -np.expm1(-p["shape"].value * np.log1p(p["mu"].value / p["shape"].value))
+    xp = numpy_for(ratio := p["mu"].value / p["shape"].value)
+    return -xp.expm1(-p["shape"].value * xp.log1p(ratio))
 
 
 def _positive_negative_binomial(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> Any:
@@ -52,7 +53,9 @@ def _positive_negative_binomial(rng: np.random.Generator, size: tuple[int, ...],
 
 _COUNTS = {
     POISSON: _Positive(
-        lambda p: -p["mu"].value, lambda p: -np.expm1(-p["mu"].value), _positive_poisson
+        lambda p: -p["mu"].value,
+        lambda p: -numpy_for(p["mu"].eta).expm1(-p["mu"].value),
+        _positive_poisson,
     ),
     NEGATIVE_BINOMIAL: _Positive(
         lambda p: -p["shape"].value * jax.nn.softplus(log_odds(p)),

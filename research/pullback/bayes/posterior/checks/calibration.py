@@ -33,8 +33,8 @@ def calibration(
     model, rng = fitted.model, np.random.default_rng(seed)
     if model.names("factor") or not model.names("observed"):
         raise InputError("Calibration needs a model with observed sites and no factor.")
-    if any("Censored" in site.distribution for site in model.sites.values()):
-        raise InputError("The data are censored, and the model's draws are not.")
+    if not all(site.replicable for site in model.sites.values()):
+        raise InputError("The data are censored or weighted, and the model's draws are not.")
     prior = Simulator(model, model.names("latent", "observed"))
     warmup = min(fitted.settings.warmup, MOST_WARMUP)
     settings = {"chains": 1, "warmup": warmup, "draws": DRAWS, "thin": THIN, "threads": 1}

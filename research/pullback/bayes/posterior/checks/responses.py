@@ -68,15 +68,15 @@ def draw_count(model: Conditioned) -> int:
 def responses(observations: Observations, drawn: Drawn, means: Drawn) -> list[Response]:
     """Scalar sites of one distribution, as a loop over rows makes, count as one response.
 
-    Censored data are left out: they cannot be set beside draws that are not.
+    Censored and weighted data are left out: they cannot be set beside draws that are not.
     """
     sites, groups = observations.fitted.model.sites, dict[Any, list[str]]()
     for name, elements in observations.elements.items():
         site = sites[name]
-        if name in drawn and "Censored" not in site.distribution and len(elements):
+        if name in drawn and site.replicable and len(elements):
             groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
     if not groups:
-        raise InputError("The data are censored, and the model's draws are not.")
+        raise InputError("The data are censored or weighted, and the model's draws are not.")
     return [_response(observations, names, drawn, means) for names in groups.values()]
 
 
