@@ -10,6 +10,7 @@ scales, over the seconds of warm-up and sampling, without compilation.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -96,7 +97,13 @@ def with_bambi():
         link = "log" if family == "gamma" else None
         model = bambi.Model(own_formula or formula, table, own_family or family, link=link)
         trace = model.fit(
-            1000, 1000, inference_method="nutpie", chains=4, random_seed=seed, progressbar=False
+            1000,
+            1000,
+            inference_method="nutpie",
+            chains=4,
+            cores=os.cpu_count(),
+            random_seed=seed,
+            progressbar=False,
         )
         names = [n for n in trace.posterior.data_vars if "|" not in n or n.endswith("_sigma")]
         return float(az.summary(trace, var_names=names).ess_bulk.astype(float).min()), spent.pop()

@@ -189,7 +189,7 @@ def _intervals(
     lower, upper = np.where(side == _LEFT, least, values), np.where(side == _LEFT, values, most)
     if terms.cens_upper and (side == _INTERVAL).any():
         # Only the rows with an interval need a value.
-        own = Design(design.table, [(name, "numeric") for name, _ in terms.cens_upper.columns], {})
+        own = Design(design.table, terms.cens_upper.columns, {})
         ends = pd.Series(own.vector(terms.cens_upper), own.rows).reindex(design.rows).to_numpy()
         if values.dtype.kind == "i":
             ends = np.floor(ends)

@@ -34,8 +34,7 @@ class Question(Section):
         else:
             options = {"pairwise": self.pairwise, "ratio": self.ratio, **self._shared}
             frame = fit.contrasts(self._predictor, self.values or None, table, **options)
-        labels = frame.index.to_frame(index=False).astype(str)
-        return labels.join(frame.reset_index(drop=True), rsuffix=" of effect")
+        return frame.reset_index(allow_duplicates=True)
 
     def plot(self, fit: Fit, table: str | None = None) -> Plot:
         return fit.plot_effect(self._predictor, table, **self._shared)
