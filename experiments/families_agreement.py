@@ -121,7 +121,8 @@ CASES = {
         SURVIVAL,
         "weibull",
         in_r(
-            f"m <- {SURVREG.format('weibull')}; m[1, 1] <- m[1, 1] + lgamma(1 + exp(m[5, 1])); m[1:4, ]"
+            f"m <- {SURVREG.format('weibull')}; m[1, 1] <- m[1, 1] + lgamma(1 + exp(m[5, 1])); "
+            "m[1:4, ]"
         ),
     ),
     "gaussian, left cens": (
@@ -129,7 +130,8 @@ CASES = {
         "hours | cens(-(hours == 0)) ~ educ + age + kidslt6",
         "gaussian",
         in_r(
-            "survreg(Surv(hours, hours > 0, type='left') ~ educ + age + kidslt6, dist='gaussian')[1:4, ]"
+            "survreg(Surv(hours, hours > 0, type='left') ~ educ + age + kidslt6, "
+            "dist='gaussian')[1:4, ]"
         ),
     ),
     "gamma": (
@@ -161,7 +163,10 @@ CASES = {
         "incidence | trials(size) ~ period",
         "beta_binomial",
         in_r(
-            "loss <- function(v) with(d, {m <- plogis(v[1] + v[2] * period); a <- m * exp(v[3]); b <- exp(v[3]) - a; -sum(lbeta(incidence + a, size - incidence + b) - lbeta(a, b))}); o <- optim(c(0, 0, 1), loss, method='BFGS', hessian=TRUE); cbind(o$par, sqrt(diag(solve(o$hessian))))[1:2, ]"
+            "loss <- function(v) with(d, {m <- plogis(v[1] + v[2] * period); "
+            "a <- m * exp(v[3]); b <- exp(v[3]) - a; -sum(lbeta(incidence + a, "
+            "size - incidence + b) - lbeta(a, b))}); o <- optim(c(0, 0, 1), loss, "
+            "method='BFGS', hessian=TRUE); cbind(o$par, sqrt(diag(solve(o$hessian))))[1:2, ]"
         ),
     ),
     "poisson, groups": (
@@ -219,7 +224,8 @@ CASES = {
         "hours ~ educ + age; hu ~ educ + kidslt6",
         "hurdle_lognormal",
         in_r(
-            "rbind(table(lm(log(hours) ~ educ + age, d, hours > 0)), table(glm(hours == 0 ~ educ + kidslt6, binomial, d)))"
+            "rbind(table(lm(log(hours) ~ educ + age, d, hours > 0)), "
+            "table(glm(hours == 0 ~ educ + kidslt6, binomial, d)))"
         ),
     ),
     "cumulative, weights": ("housing", SATISFACTION, "cumulative", in_r("ordinal('logistic')")),
@@ -235,7 +241,8 @@ CASES = {
         "Sat | weights(Freq) ~ Infl + Type + Cont",
         "categorical",
         in_r(
-            "m <- summary(nnet::multinom(Sat ~ Infl + Type + Cont, d, Freq, trace=FALSE)); cbind(c(t(m$coefficients)), c(t(m$standard.errors)))"
+            "m <- summary(nnet::multinom(Sat ~ Infl + Type + Cont, d, Freq, trace=FALSE)); "
+            "cbind(c(t(m$coefficients)), c(t(m$standard.errors)))"
         ),
     ),
     "se": (
@@ -243,7 +250,8 @@ CASES = {
         "y | se(se) ~ Latitude + (1 | Study)",
         "gaussian",
         in_r(
-            "d$Study <- factor(d$Study); table(mgcv::gam(y ~ Latitude + s(Study, bs='re'), data=d, weights=se^-2, scale=1, method='REML'))[1:2, ]"
+            "d$Study <- factor(d$Study); table(mgcv::gam(y ~ Latitude + s(Study, bs='re'), "
+            "data=d, weights=se^-2, scale=1, method='REML'))[1:2, ]"
         ),
     ),
     "sigma ~ x": (
