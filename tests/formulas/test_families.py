@@ -260,7 +260,7 @@ def test_new_observations_follow_scipys_law(fitted):
 
 @pytest.mark.slow
 def test_the_check_of_a_right_model_runs_and_passes(fitted):
-    case, _, fit = fitted
+    fit = fitted[2]
     check = fit.check()
     assert "Not checked" not in repr(check), check
     assert check.passed, check
