@@ -129,6 +129,13 @@ def test_a_loop_of_sites_is_one_response_and_discrete_sites_are_no_fault():
     assert "predicts: y5" in check.sections["rows"].findings[0].text
 
 
+@pytest.mark.slow
+def test_censored_data_are_not_set_beside_uncensored_draws():
+    table = pd.DataFrame({"y": np.minimum(NOISE, 0.5), "c": 1 * (NOISE > 0.5)})
+    check = pb.fit("y | cens(c) ~ 1", table, **QUICK).check()
+    assert statuses(check)["posterior predictive"] == "skipped" and check.passed
+
+
 def test_ranks_are_judged_by_bias_and_by_width():
     rng = np.random.default_rng(0)
     shapes = {"right": (1, 1), "biased": (1, 1.6), "narrow": (0.55, 0.55), "wide": (2, 2)}

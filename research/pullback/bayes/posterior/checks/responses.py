@@ -99,12 +99,19 @@ def _response(observations: Observations, names: list[str], drawn: Drawn, means:
         kind = "binary"
     elif site.distribution.startswith(("Categorical", "Ordered")):
         kind, expected = "categorical", None
-    if expected is not None and not np.isfinite(expected).all():
+    if expected is not None and not _is_mean_of(expected, values):
         expected = None
     numbers = list(map(observations.sites.index, names))
     rows = np.repeat(np.flatnonzero(np.isin(observations.site_of, numbers)), width)
     name = observations.fitted.response or " to ".join(dict.fromkeys([names[0], names[-1]]))
     return Response(name, kind, rows, data, values, expected)
+
+
+def _is_mean_of(means: np.ndarray, drawn: np.ndarray) -> bool:
+    """A distribution's `mean` may be infinite, or a share where its draws are counts."""
+    with np.errstate(invalid="ignore"):
+        gaps = (drawn - means).mean(axis=1)
+        return bool(abs(gaps.mean()) <= 6 * gaps.std() / math.sqrt(len(gaps)))
 
 
 def replicated(

@@ -32,7 +32,10 @@ def loo(fitted: Fitted, sites: Sites, refits: int, seed: int, progress: bool) ->
     result: Elpd = copy.deepcopy(fitted.memo[key])
     rows = result.unreliable
     rows = rows[np.argsort(-result.pareto_k[rows], kind="stable")[:refits]]
-    _hold_out(observations, list(rows[:, None]), result, seed, progress)
+    # One row's predictive density needs less than a whole fit, and the chains start warm.
+    own = fitted.settings
+    short = {"chains": min(own.chains, 2), "warmup": max(own.warmup // 2, min(own.warmup, 500))}
+    _hold_out(observations, list(rows[:, None]), result, seed, progress, **short)
     return result
 
 
@@ -86,13 +89,19 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
 
 
 def _hold_out(
-    observations: Observations, held: Sequence[np.ndarray], result: Elpd, seed: int, progress: bool
+    observations: Observations,
+    held: Sequence[np.ndarray],
+    result: Elpd,
+    seed: int,
+    progress: bool,
+    **changes: Any,
 ) -> None:
     """Set the elpd of each set of rows from a refit without them."""
     fitted, unmixed = observations.fitted, 0
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
-            run = refit(fitted, without(fitted, observations.by_site(rows)), seed + done)
+            model = without(fitted, observations.by_site(rows))
+            run = refit(fitted, model, seed + done, **changes)
             draws, parts, worst = {name: pooled(v) for name, v in run.draws.items()}, [], 0.0
             for terms in observations.pieces(rows, draws):
                 parts.append(psis.log_mean_exp(terms))
