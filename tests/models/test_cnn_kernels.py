@@ -120,7 +120,7 @@ def any_work_repays_a_thread(monkeypatch):
         ((1, 5, 6, 128), (3, 3, 128, 192), 1, 0, 3),  # they share the panels
         ((1, 1, 1, 64), (3, 3, 64, 64), 1, 2, 3),  # there are more of them than tiles
         ((3, 21, 18, 64), (3, 3, 64, 128), 2, 1, 2),
-        ((2, 5, 4, 128), (1, 1, 128, 64), 2, 0, 3),
+        ((2, 5, 4, 128), (1, 1, 128, 64), 2, 2, 3),  # some windows are all padding
         ((2, 20, 21, 3), (7, 7, 3, 64), 2, 3, 1),
     ],
 )

@@ -55,7 +55,7 @@ SLOW = {
     "wide": ["dense.product"],
     "gpu": ["gpu.cross_entropy"],
     "resnet": [
-        *("tiles.convolve", "tiles.filter_gradient", "wide.by_tiles", "wide.unpadded"),
+        *("tiles.convolve", "tiles.filter_gradient", "wide.by_tiles", "wide.by_patches"),
         *("patches.convolve", "patches.input_gradient", "patches.filter_gradient"),
         *("channels.moments", "channels.adjoint_sums", "channels.pool", "channels.unpool"),
         *("wide_channels.moments", "wide_channels.normalise", "wide_channels.max_pool"),

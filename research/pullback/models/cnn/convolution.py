@@ -13,7 +13,7 @@ Method = Literal["plain", "batch_last", "winograd", "native_winograd", "native_p
 _LANES = 4  # the fewest images that are worth laying side by side in a vector
 _WIDE = 32  # with fewer channels XLA's kernel idles, and Winograd's transforms outweigh its saving
 _MOST_PATCH_NUMBERS = 1 << 24
-_SHORTEST_RUN = 16  # numbers in a row of a window, which the native kernel copies as vectors
+_SHORTEST_RUN = 16  # numbers in a row of a window: the native kernel copies fewer one by one
 _FEWEST_TILES = 32  # with fewer, transforming the filters costs more than it saves
 
 

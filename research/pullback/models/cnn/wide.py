@@ -53,44 +53,38 @@ def _tile_plan(x: Array, output: tuple[int, ...], padding: int, threads: int) ->
     return [threads, threads // groups, block, tiles.workspace(block, channels), padding]
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def by_patches(x_BHWC: Array, w_KKCO: Array, stride: int, padding: int, threads: int) -> Array:
-    """Any window with 16 numbers or more in a row."""
-    x = jnp.pad(x_BHWC, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-    return _unpadded(x, w_KKCO, stride, threads)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _unpadded(x: Array, w: Array, stride: int, threads: int) -> Array:
-    shape, plan = _patch_plan(x, w, stride, threads)
-    return _call(patches.convolve, x, w, plan, plan[2], shape)
+    """Any window."""
+    plan = _patch_plan(x_BHWC, w_KKCO, stride, padding, threads)
+    shape = len(x_BHWC), *plan[-2:], w_KKCO.shape[3]
+    return _call(patches.convolve, x_BHWC, w_KKCO, plan, plan[2], shape)
 
 
 def _patches_backward(
-    stride: int, threads: int, saved: tuple[Array, Array], g: Array
+    stride: int, padding: int, threads: int, saved: tuple[Array, Array], g: Array
 ) -> tuple[Array, Array]:
     x, w = saved
-    _, plan = _patch_plan(x, w, stride, threads)
+    plan = _patch_plan(x, w, stride, padding, threads)
     dw = _total(_call(patches.filter_gradient, x, g, plan, plan[2], (plan[0], *w.shape)))
     if x.shape[3] % PANEL == 0:
         return _call(patches.input_gradient, g, jnp.moveaxis(w, 3, 0), plan, plan[2], x.shape), dw
 
     def plain(x: Array) -> Array:
-        layout = "NHWC", "HWIO", "NHWC"
-        return lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=layout)
+        window, layout = ((stride, stride), [(padding, padding)] * 2), ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(x, w, *window, dimension_numbers=layout)
 
     return jax.linear_transpose(plain, x)(g)[0], dw  # which a first layer never needs
 
 
-_unpadded.defvjp(lambda x, w, *static: (_unpadded(x, w, *static), (x, w)), _patches_backward)
+by_patches.defvjp(lambda x, w, *static: (by_patches(x, w, *static), (x, w)), _patches_backward)
 
 
-def _patch_plan(x: Array, w: Array, stride: int, threads: int) -> tuple[tuple[int, ...], list[int]]:
-    """The output's shape, and the plan."""
-    sides = [(side - len(w)) // stride + 1 for side in x.shape[1:3]]
+def _patch_plan(x: Array, w: Array, stride: int, padding: int, threads: int) -> list[int]:
+    sides = [(side + 2 * padding - len(w)) // stride + 1 for side in x.shape[1:3]]
     threads = _useful(threads, len(x) * math.prod(sides) * w.size)
     scratch = patches.workspace(_BLOCK_PIXELS, w.size // w.shape[3])
-    plan = [threads, _BLOCK_PIXELS, scratch, len(w), stride, *x.shape[1:]]
-    return (len(x), *sides, w.shape[3]), plan
+    return [threads, _BLOCK_PIXELS, scratch, len(w), stride, padding, *x.shape[1:], *sides]
 
 
 def _useful(threads: int, multiply_adds: int) -> int:

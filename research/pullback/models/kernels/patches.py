@@ -1,9 +1,9 @@
-"""Convolution without padding as a product with patches, which are copied a block at a time.
+"""Convolution as a product with patches, which are copied a block at a time.
 
-Images are (B, H, W, C). A row of a window holds 16 numbers or more, and the outputs' channels are a
-multiple of 64. The last argument of a handler is the plan: threads, most pixels in a block, scratch
-elements of a thread, the window's size, the stride, and the input's height, width and channels. The
-first result is scratch memory.
+Images are (B, H, W, C), and the outputs' channels are a multiple of 64. The last argument of a
+handler is the plan: threads, most pixels in a block, and scratch elements of a thread; the window's
+size, stride and padding; the input's H, W and C; and the output's H and W. The first result is
+scratch memory.
 """
 
 from typing import Any
@@ -26,41 +26,50 @@ def workspace(block: int, depth: int) -> int:
 def _job(frame: Any, thread: int) -> Any:
     """The pixels of one image's output, a patch's numbers, and this thread's panel and patches."""
     plan = table(frame, 2)
-    pixels = ((plan[5] - plan[3]) // plan[4] + 1) * ((plan[6] - plan[3]) // plan[4] + 1)
     panel = at(result(frame, 0), thread * plan[2])
-    return pixels, plan[3] * plan[3] * plan[7], panel, at(panel, _DEPTH * PANEL)
+    return plan[9] * plan[10], plan[3] * plan[3] * plan[8], panel, at(panel, _DEPTH * PANEL)
 
 
 @internal
-def _corner(plan: Any, pixel: int) -> int:
-    """Where the window of an output pixel starts in the input."""
-    size, stride, height, width = plan[3], plan[4], plan[5], plan[6]
-    rows, columns = (height - size) // stride + 1, (width - size) // stride + 1
-    line, column = divmod(pixel, columns)
-    image, row = divmod(line, rows)
-    return ((image * height + row * stride) * width + column * stride) * plan[7]  # type: ignore[no-any-return]
+def _window(plan: Any, pixel: int) -> Any:
+    """Where an output pixel's window starts, and its rows and numbers of a row in the image."""
+    size, stride, padding, height, width = plan[3], plan[4], plan[5], plan[6], plan[7]
+    line, column = divmod(pixel, plan[10])
+    image, row = divmod(line, plan[9])
+    top, left = row * stride - padding, column * stride - padding
+    rows = max(0, -top), min(size, height - top)
+    numbers = max(0, -left) * plan[8], min(size, width - left) * plan[8]
+    return ((image * height + top) * width + left) * plan[8], rows, numbers
 
 
 @internal
 def _gather(patches: Any, x: Any, plan: Any, first: int, count: int) -> None:
-    size, run = plan[3], plan[3] * plan[7]
+    size, run = plan[3], plan[3] * plan[8]
     for p in range(count):
-        corner, patch = at(x, _corner(plan, first + p)), at(patches, p * (size * run + LANES))
-        for i in range(size):
-            source, target = at(corner, i * plan[6] * plan[7]), at(patch, i * run)
-            for j in range(0, run, LANES):
-                start = min(j, run - LANES)  # the last vector may overlap the one before
+        corner, (top, bottom), (low, high) = _window(plan, first + p)
+        patch = at(patches, p * (size * run + LANES))
+        if bottom - top < size or high - low < run:
+            clear(patch, size * run)
+        for i in range(top, bottom):
+            source, target = at(x, corner + i * plan[7] * plan[8]), at(patch, i * run)
+            if high - low < LANES:
+                for j in range(low, high):
+                    target[j] = source[j]
+                continue
+            for j in range(low, high, LANES):
+                start = min(j, high - LANES)  # the last vector may overlap the one before
                 store(target, start, load(source, start))
 
 
 @internal
 def _scatter(x: Any, patches: Any, plan: Any, first: int, count: int) -> None:
-    size, run = plan[3], plan[3] * plan[7]
+    size, run = plan[3], plan[3] * plan[8]
     for p in range(count):
-        corner, patch = at(x, _corner(plan, first + p)), at(patches, p * (size * run + LANES))
-        for i in range(size):
-            source, target = at(patch, i * run), at(corner, i * plan[6] * plan[7])
-            for j in range(0, run, LANES):
+        corner, (top, bottom), (low, high) = _window(plan, first + p)
+        patch = at(patches, p * (size * run + LANES))
+        for i in range(top, bottom):
+            source, target = at(patch, i * run), at(x, corner + i * plan[7] * plan[8])
+            for j in range(low, high, LANES):
                 store(target, j, load(target, j) + load(source, j))
 
 
@@ -96,7 +105,7 @@ def _input_gradient(frame: Any, thread: int) -> None:
     plan, (pixels, depth, panel, patches) = table(frame, 2), _job(frame, thread)
     x, turned, outputs = result(frame, 1), argument(frame, 1), dimensions(frame, 0)[3]
     start, end = share(dimensions(frame, 0)[0], thread, plan[0])
-    image = plan[5] * plan[6] * plan[7]
+    image = plan[6] * plan[7] * plan[8]
     clear(at(x, start * image), (end - start) * image)
     for first in range(start * pixels, end * pixels, plan[1]):
         count, g = min(plan[1], end * pixels - first), at(argument(frame, 0), first * outputs)
