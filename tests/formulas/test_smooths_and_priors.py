@@ -124,6 +124,13 @@ def test_another_parameter_has_its_own_names_and_classes_of_prior():
     assert build(layout.formula, layout.priors).layout.priors == layout.priors
 
 
+def test_a_factor_named_as_a_parameter_does_not_take_its_prior():
+    priors = {"shape": "gamma(2, 1)", "`shape`": "normal(0, 3)"}
+    table = read_table(TABLE.assign(shape=TABLE.f))
+    found = Problem("k ~ shape", table, "negative_binomial", priors).layout.priors
+    assert [found["shape"], found["shape[T.b]"]] == list(priors.values())
+
+
 def test_the_columns_of_a_long_term_print_their_priors_on_one_line():
     layout = build("y ~ f + g", {"g": "normal(0, 2)", "g[T.q]": "cauchy(0, 1)"}).layout
     lines = compact(layout.priors, layout.predictors["mu"].terms)

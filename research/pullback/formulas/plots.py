@@ -13,7 +13,7 @@ from pullback.errors import InputError, nearest
 from pullback.formulas.effects import Averages
 from pullback.formulas.layout import Layout
 from pullback.formulas.linear import Draws
-from pullback.formulas.predict import described
+from pullback.formulas.predict import CHUNK_CELLS, described
 from pullback.formulas.response import read_response, response_columns
 
 GRID = 60
@@ -153,7 +153,7 @@ def groups(layout: Layout, draws: Draws, name: str | None, level: float) -> Plot
     low, high = interval(level)
     for part, terms in zip(parts, chosen, strict=True):
         effects = {e: n for t in terms for e, n in zip(t.effects, t.effect_names, strict=True)}
-        bounds = [np.quantile(draws[n], (low, 0.5, high), axis=(0, 1)) for n in effects.values()]
+        bounds = [_quantiles(draws[n], (low, 0.5, high)) for n in effects.values()]
         order = np.argsort(bounds[0][1])
         rows, panels = (
             np.arange(len(order)),
@@ -170,3 +170,9 @@ def groups(layout: Layout, draws: Draws, name: str | None, level: float) -> Plot
         panels[0].set(ylabel=literal(terms[0].name), ylim=(-0.7, len(order) - 0.3))
     plot.suptitle(f"Deviations: median and {100 * level:g}% interval", fontsize=10)
     return plot
+
+
+def _quantiles(effects: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
+    """Of each level, some levels at a time, since sorting copies the draws."""
+    parts = np.array_split(effects, 1 + effects.size // CHUNK_CELLS, axis=-1)
+    return np.hstack([np.quantile(part, shares, axis=(0, 1)) for part in parts if part.size])

@@ -204,9 +204,10 @@ class PredictorBuilder:
         self, name: str, term: str, first: bool, scale: float, width: float
     ) -> Prior:
         origin, intercept = self._origin if first else 0.0, first and self._intercept
-        classes = [term] if intercept else [term, "coefficients"]
-        # A name in backticks is another parameter's without them.
-        keys = [name, *self._keys(*classes[name.startswith("`") :])]
+        own = self._prefix + term
+        if own != name and (own in self._shared.taken or own in ("sd", "sds", "cor")):
+            term = f"`{term}`"  # Without backticks it names another parameter.
+        keys = [name, *(self._keys(term) if intercept else self._keys(term, "coefficients"))]
         sort = INTERCEPT if intercept else COEFFICIENT
         prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)))
         return rescaled(prior, scale / self._unit, origin)
