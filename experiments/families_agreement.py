@@ -76,6 +76,13 @@ def in_statsmodels(name, truncated=False, zeros=None, formula=f"art ~ {ARTICLES}
     return reference
 
 
+def pooled(table):
+    from statsmodels.stats.meta_analysis import combine_effects
+
+    found = combine_effects(table.y.to_numpy(), table.se.to_numpy() ** 2, method_re="iterated")
+    return np.array([[found.mean_effect_re, found.sd_eff_w_re]])
+
+
 def trials(table):
     """Log risk ratios and their standard errors."""
     a, n, c, m = (table[k] for k in ("BCGTB", "BCGVacc", "NoVaccTB", "NoVacc"))
@@ -97,7 +104,7 @@ TABLES = {
     "mroz": ("wooldridge", None),
     "BCG": ("HSAUR", trials),
     "mcycle": ("MASS", None),
-    "CO2": ("datasets", None),
+    "ChickWeight": ("datasets", lambda t: t.assign(Diet="diet " + t.Diet.astype(str))),
 }
 SURVIVAL = "time | cens(status == 1) ~ age + sex + ph.ecog"
 SURVREG = "survreg(Surv(time, status) ~ age + sex + ph.ecog, dist='{}')"
@@ -245,15 +252,7 @@ CASES = {
             "cbind(c(t(m$coefficients)), c(t(m$standard.errors)))"
         ),
     ),
-    "se": (
-        "BCG",
-        "y | se(se) ~ Latitude + (1 | Study)",
-        "gaussian",
-        in_r(
-            "d$Study <- factor(d$Study); table(mgcv::gam(y ~ Latitude + s(Study, bs='re'), "
-            "data=d, weights=se^-2, scale=1, method='REML'))[1:2, ]"
-        ),
-    ),
+    "se": ("BCG", "y | se(se) ~ 1 + (1 | Study)", "gaussian", pooled),
     "sigma ~ x": (
         "Boston",
         "medv ~ rm + lstat; sigma ~ rm",
@@ -267,10 +266,10 @@ CASES = {
         in_r("curve(mgcv::gam(accel ~ s(times), data=d, method='REML'))"),
     ),
     "s(x, by=f)": (
-        "CO2",
-        "uptake ~ Type + s(conc, by=Type, k=5)",
+        "ChickWeight",
+        "weight ~ Diet + s(Time, by=Diet)",
         "gaussian",
-        in_r("curve(mgcv::gam(uptake ~ Type + s(conc, by=Type, k=5), data=d, method='REML'))"),
+        in_r("curve(mgcv::gam(weight ~ Diet + s(Time, by=Diet), data=d, method='REML'))"),
     ),
 }
 
