@@ -21,7 +21,7 @@ PACKAGE = ROOT / "research/pullback"
 PARTS = (
     *("errors", "settings", "atomic", "cache"),
     *("display", "native", "data", "ir", "models", "bayes", "formulas"),
-    *("train", "language", "vision", "measure", "runs", "cli"),
+    *("train", "language", "vision", "measure", "runs", "cli", "infer"),
     "__main__",
 )
 HEAVY = {"jax", "matplotlib", "numba", "numpy", "numpyro", "optax", "pandas", "pydantic"}

@@ -13,6 +13,7 @@ from pullback.bayes.mcmc.clues import find_clues, probes
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
+from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.nuts_run import STATS
 from pullback.bayes.posterior.result import Posterior
@@ -38,7 +39,9 @@ class _Job:
         geometry: Geometry,
         settings: SamplerSettings,
         one_draw: dict[str, np.ndarray],
+        tuned: list[Tuned | None],
     ) -> None:
+        self.tuned = tuned
         self.density, self.geometry, self.settings = density, geometry, settings
         self.stop = np.zeros(1, np.uint8)
         self.pilot = Pilot(geometry, settings, self.stop)
@@ -64,13 +67,7 @@ class _Job:
         if self.stop[0]:
             return
         settings, began = self.settings, time.perf_counter()
-        coordinates = self.geometry.coordinates
-        chain = self._start(index, coordinates, start[coordinates.positions], rng)
-        if centred := self.pilot.warm_up(index, chain):
-            self.warmup_steps[index], coordinates = chain.warmup_steps, centred.coordinates
-            self._finished.append(done := chain.iteration)
-            chain = self._start(index, coordinates, centred.enter(chain.position[None])[0], rng)
-            chain.warm_up(settings.warmup - done, settings.metric)
+        chain, coordinates = self._warm_chain(index, start, rng)
         warmed = time.perf_counter()
         self.coordinates = coordinates
         self.warm.append(index)
@@ -87,9 +84,29 @@ class _Job:
                 if not made or (transitions["diverging"].any() and not len(self.probes[index][1])):
                     self.probes[index] = probes(positions, transitions["diverging"])
                 made += len(rows)
+                self.tuned[index] = Tuned(
+                    coordinates, chain.position, chain.metric, chain.step_size, positions[-1].copy()
+                )
         self.warmup_steps[index] += chain.warmup_steps
         self.seconds[index] = warmed - began, time.perf_counter() - warmed
         self._finished.append(self._running.pop(index).iteration)
+
+    def _warm_chain(
+        self, index: int, start: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Chain, Coordinates]:
+        settings, coordinates = self.settings, self.geometry.coordinates
+        if tuned := self.tuned[index]:
+            chain = self._start(index, tuned.coordinates, tuned.position, rng)
+            chain.take_over(tuned.metric, tuned.step_size)
+            self._finished.append(settings.warmup)
+            return chain, tuned.coordinates
+        chain = self._start(index, coordinates, start[coordinates.positions], rng)
+        if centred := self.pilot.warm_up(index, chain):
+            self.warmup_steps[index], coordinates = chain.warmup_steps, centred.coordinates
+            self._finished.append(done := chain.iteration)
+            chain = self._start(index, coordinates, centred.enter(chain.position[None])[0], rng)
+            chain.warm_up(settings.warmup - done, settings.metric)
+        return chain, coordinates
 
     def _start(
         self, index: int, coordinates: Coordinates, start: np.ndarray, rng: np.random.Generator
@@ -126,6 +143,7 @@ def run_native(
     rngs: Sequence[np.random.Generator],
     one_draw: dict[str, np.ndarray],
     progress: bool,
+    tuned: list[Tuned | None] | None = None,
 ) -> Posterior:
     """Run every chain. `one_draw` gives the sites to keep, with their shapes and types.
 
@@ -134,7 +152,7 @@ def run_native(
     """
     prepare_kernels()
     geometry = geometry_of(density, settings.reparameterize and settings.warmup > 0, starts)
-    job = _Job(density, geometry, settings, one_draw)
+    job = _Job(density, geometry, settings, one_draw, tuned or [None] * settings.chains)
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
     run_chain = raising(on_error=lambda: job.stop.fill(1))(job.run_chain)

@@ -9,6 +9,7 @@ import numpy as np
 from pullback.bayes.mcmc.native_engine import run_native
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
+from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.bayes.model.fallback import fallback_cost
@@ -88,8 +89,12 @@ def run_sampler(
     sites: Sequence[str] | None = None,
     init: Init = None,
     progress: bool = True,
+    tuned: list[Tuned | None] | None = None,
 ) -> Posterior:
-    """`sample` for validated settings. It leaves reporting the warnings to the caller."""
+    """`sample` for validated settings. It leaves reporting the warnings to the caller.
+
+    A native chain with an entry in `tuned` goes on from it. Each leaves its own last state there.
+    """
     began = time.perf_counter()
     _check_request(density, settings, seed)
     streams = np.random.SeedSequence(int(seed)).spawn(settings.chains)
@@ -112,7 +117,7 @@ def run_sampler(
             )
             if progress:
                 notify(notes[-1])
-        posterior = run_native(density, settings, starts, rngs, kept, progress)
+        posterior = run_native(density, settings, starts, rngs, kept, progress, tuned)
     posterior.seed, posterior.notes = int(seed), notes + posterior.notes
     posterior.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
     posterior.link = ModelLink(Fitted(density, dict(posterior.draws), settings, run_sampler))

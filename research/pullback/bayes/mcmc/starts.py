@@ -11,7 +11,7 @@ from pullback.errors import InputError, nearest
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
 
-Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | np.ndarray | None
 
 RADIUS = 2.0
 SMALLER_RADII = (0.5, 0.1, 0.01)
@@ -27,8 +27,12 @@ def find_starts(
     """One start per generator. Sites in `init` take their given, constrained values.
 
     The rest are tried uniform in (-2, 2) on the unconstrained scale, then from the prior, then
-    ever closer to zero.
+    ever closer to zero. An array holds the whole unconstrained start of each chain.
     """
+    if isinstance(init, np.ndarray) and init.shape == (len(rngs), density.size):
+        for cause in filter(None, map(density.explain, init)):
+            raise InputError(f"The given start cannot be used. {cause}")
+        return list(init)
     given = _per_chain(density, init, len(rngs))
     return [_find_start(density, values, rng) for values, rng in zip(given, rngs, strict=True)]
 
@@ -53,7 +57,7 @@ def _find_start(
     for x in _candidates(density, rng):
         if given:
             x = density.unconstrain(given, x)
-        if _usable(density, x):
+        if is_usable(density, x):
             return x if given else _climb(density, x)
         failed = failed or [x]
         if fixed:
@@ -90,7 +94,7 @@ def _climb(density: "Density", x: np.ndarray) -> np.ndarray:
     return best_x
 
 
-def _usable(density: "Density", x: np.ndarray) -> bool:
+def is_usable(density: "Density", x: np.ndarray) -> bool:
     value, gradient = density.value_and_grad(x)
     return bool(np.isfinite(value) and np.isfinite(gradient).all() and np.isfinite(x).all())
 
@@ -107,7 +111,7 @@ def _candidates(density: "Density", rng: np.random.Generator) -> Iterator[np.nda
 
 
 def _prior_draws(prior: "Density", rng: np.random.Generator) -> Iterator[np.ndarray]:
-    start = next((x for x in _uniform(prior.size, RADIUS, rng) if _usable(prior, x)), None)
+    start = next((x for x in _uniform(prior.size, RADIUS, rng) if is_usable(prior, x)), None)
     if start is None:
         return
     chain = Chain(prior.native(gradients=1), start, rng, max_depth=PRIOR_DEPTH)

@@ -75,6 +75,18 @@ class Chain:
         return np.array(self._system.work[CURRENT, : self.size])
 
     @property
+    def step_size(self) -> float:
+        return float(self._state["step_size"])
+
+    @property
+    def metric(self) -> metrics.Metric:
+        system, size = self._system, self.size
+        gains = system.gains[workspace.INVERSE_METRIC]
+        return metrics.Metric(
+            np.array(system.work[SCALE, :size]), system.basis[:, :size], gains + 1
+        )
+
+    @property
     def rank(self) -> int:
         """The number of directions in which the metric is not diagonal."""
         return int(np.count_nonzero(self._system.gains[workspace.INVERSE_METRIC]))
@@ -118,6 +130,11 @@ class Chain:
         kept = len(transitions) // thin
         self._state["iteration"] -= kept * (thin - 1)
         return positions[:kept], _joined(transitions[: kept * thin].reshape(-1, thin))
+
+    def take_over(self, metric: metrics.Metric, step_size: float) -> None:
+        """In place of warm-up, use what another chain's has found."""
+        self.set_metric(metric)
+        self._state["step_size"], self._restart = step_size, 0
 
     def set_metric(self, metric: metrics.Metric) -> None:
         if self.rank == 0 or len(metric.variances) == 0:
