@@ -1,4 +1,4 @@
-"""One gradient of each of the twelve models, beside XLA's in a compiled loop.
+"""One gradient of each model of the suite, beside XLA's in a compiled loop.
 
     python experiments/suite_gradients.py [MODEL ...] [--out DIR]
 
@@ -18,6 +18,7 @@ import numpy as np
 import suite
 
 import pullback as pb
+from pullback.measure.timer import timed
 
 DATA_AWARE = ("merge_rows", "sufficient_statistics", "sort_rows")
 
@@ -31,17 +32,22 @@ def probe_points(density):
 def measure(name):
     model, kwargs = suite.load(name)
     density = pb.lower(model, **kwargs)
+    compile_seconds = timed(density.native)[1]  # before sampling leaves the code in a cache
     points = probe_points(density)
-    figures = pb.profile(density, points=points).to_dict()
+    figures = pb.profile(density, points=points, seconds=0.3).to_dict()
     machines = {
         "on": density.native(),
         "off": density.with_passes(**dict.fromkeys(DATA_AWARE, False)).native(),
     }
     timings = pb.time_contenders(
-        {key: lambda count, m=m: m.run_rows(points, count) for key, m in machines.items()}
+        {key: lambda count, m=m: m.run_rows(points, count) for key, m in machines.items()},
+        seconds=0.15,
     )
     slower = timings["off"].median / timings["on"].median
-    return figures | {"plain_us": figures["interpreter_us"] * slower}
+    return figures | {
+        "plain_speedup": figures["compiled_speedup"] / slower,
+        "compile_seconds": compile_seconds,
+    }
 
 
 def main():
@@ -60,7 +66,9 @@ def main():
             continue
         figures = measure(name)
         (args.out / f"{name}.gradient.json").write_text(json.dumps(figures))
-        print(f"{name}: {figures['interpreter_us']:.3g} µs, {figures['speedup']:.2f} times XLA")
+        print(
+            f"{name}: {figures['compiled_us']:.3g} µs, {figures['compiled_speedup']:.2f} times XLA"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The twelve-model comparison as one Markdown table and one picture, suite.png.
+"""The comparison as Markdown tables and one picture, suite.png.
 
     python experiments/suite_report.py [DIR]
 
@@ -27,41 +27,52 @@ def collect(folder):
             row |= {label: np.median(rates), f"{label} seeds": len(rates)}
             row[f"{label} spread"] = np.ptp(np.percentile(rates, [25, 75])) / row[label]
         rows[name] = row
-    frame = pd.DataFrame(rows).T.infer_objects()
-    return frame.assign(plain_speedup=frame["xla_us"] / frame["plain_us"])
+    return pd.DataFrame(rows).T.infer_objects()
 
 
 def number(x):
     return f"{x:,.0f}" if x >= 100 else f"{x:.3g}" if x >= 1 else f"{x:.2g}"
 
 
-def cells(row):
+def gradient_cells(row):
+    own_first = row["first_gradient_seconds"] + row["compile_seconds"]
+    xla_first = row["xla_initialize_seconds"] + row["xla_compile_seconds"]
+    return {
+        "Error": f"{max(row['value_difference'], row['gradient_difference']):.0e}",
+        "Set-up, s": f"{own_first:.2f} / {xla_first:.1f}",
+        "Compiled, µs": f"{number(row['compiled_us'])} ({row['compiled_spread']:.0%})",
+        "XLA, µs": f"{number(row['xla_us'])} ({row['xla_spread']:.0%})",
+        "Speed-up": f"**{number(row['compiled_speedup'])}**",
+        "Rewrites off": number(row["plain_speedup"]),
+        "Interpreted": number(row["speedup"]),
+    }
+
+
+def sampling_cells(row):
     def rate(label):
         if pd.isna(row.get(label)):
             return ""
         several = row[f"{label} seeds"] > 2
-        return number(row[label]) + (f" ({row[f'{label} spread']:.0%})" if several else "*")
+        return number(row[label]) + (f" ({row[f'{label} spread']:.0%})" if several else "\\*")
 
-    xla_first = row["xla_initialize_seconds"] + row["xla_compile_seconds"]
-    return {
-        "Error": f"{max(row['value_difference'], row['gradient_difference']):.0e}",
-        "First gradient, s": f"{row['first_gradient_seconds']:.2f} / {xla_first:.1f}",
-        "Gradient, µs": f"{number(row['interpreter_us'])} ({row['interpreter_spread']:.0%})",
-        "XLA, µs": f"{number(row['xla_us'])} ({row['xla_spread']:.0%})",
-        "Speed-up": f"**{number(row['speedup'])}**",
-        "Rewrites off": number(row["plain_speedup"]),
-        **{f"ESS/s {label}": rate(label) for label in SAMPLERS},
-    }
+    return {label: rate(label) for label in SAMPLERS}
+
+
+def print_table(frame, cells):
+    table = {name: cells(row) for name, row in frame.iterrows()}
+    header = ["Model", *table[frame.index[0]]]
+    for line in [header, ["---"] * len(header), *([k, *v.values()] for k, v in table.items())]:
+        print(f"| {' | '.join(line)} |")
+    print()
 
 
 def plot(frame):
-    figure = Figure(figsize=(10, 4.8), dpi=110, layout="constrained")
+    figure = Figure(figsize=(10, 8.5), dpi=100, layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
-    frame = frame.sort_values("speedup")
-    left.plot(frame["speedup"], frame.index, "o", label="all passes")
-    left.plot(
-        frame["plain_speedup"], frame.index, "x", color="grey", label="data-aware rewrites off"
-    )
+    frame = frame.sort_values("compiled_speedup")
+    left.plot(frame["compiled_speedup"], frame.index, "o", label="compiled")
+    left.plot(frame["plain_speedup"], frame.index, "x", color="grey", label="rewrites off")
+    left.plot(frame["speedup"], frame.index, "|", color="C3", label="interpreted")
     for label, marker in zip(SAMPLERS[1:], "os^", strict=True):
         if label in frame:
             right.plot(frame["Pullback"] / frame[label], frame.index, marker, label=label)
@@ -80,12 +91,15 @@ def plot(frame):
 def main():
     folder = Path(sys.argv[1] if sys.argv[1:] else "runs/suite")
     frame = collect(folder)
-    table = {name: cells(row) for name, row in frame.iterrows()}
-    header = ["Model", *table[suite.NAMES[0]]]
-    for line in [header, ["---"] * len(header), *([k, *v.values()] for k, v in table.items())]:
-        print(f"| {' | '.join(line)} |")
-    for column in ("speedup", "plain_speedup"):
-        print(f"geometric mean of {column}: {np.exp(np.log(frame[column]).mean()):.2f}")
+    print_table(frame, gradient_cells)
+    if "Pullback" in frame:
+        print_table(frame.dropna(subset="Pullback"), sampling_cells)
+    for column in ("compiled_speedup", "plain_speedup", "speedup"):
+        ratios = frame[column]
+        print(
+            f"{column}: geometric mean {np.exp(np.log(ratios).mean()):.2f}, "
+            f"median {ratios.median():.2f}, worst {ratios.min():.2f} ({ratios.idxmin()})"
+        )
     print("with a JAX fallback:", [name for name, sites in frame["residual"].items() if sites])
     plot(frame).savefig(folder / "suite.png")
 
