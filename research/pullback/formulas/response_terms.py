@@ -41,7 +41,7 @@ class ResponseTerms:
     def of(cls, node: ast.expr) -> "ResponseTerms":
         calls: list[ast.Call] = []
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr) and _has_terms(node):
-            node, calls = node.left, _calls(node.right)
+            calls, node = _calls(node.right), node.left
         if function_of(node) == "mvbind":
             raise InputError("formula: mvbind(), for several responses, is not supported.")
         if function_of(node) == "Surv":

@@ -56,7 +56,7 @@ def read_formulas(text: str) -> list[tuple[ast.expr, ast.expr]]:
     reader = _Reader(text)
     if reader.tokens[0] in ("~", "") or "~" not in reader.tokens or reader.tokens[-2] == "~":
         raise InputError(f"formula: {text!r} should read response ~ terms, as in y ~ x + (1 | g).")
-    formulas = []
+    formulas: list[tuple[ast.expr, ast.expr]] = []
     while not reader.accept(""):
         left = reader.expression()
         if formulas and reader.accept("="):

@@ -21,7 +21,7 @@ from pullback.errors import InputError
 class NUTS(hmc.NUTS):
     """NumPyro's kernel, which refuses at once the options that `MCMC` here cannot honour."""
 
-    @functools.wraps(hmc.NUTS.__init__)
+    @functools.wraps(hmc.NUTS.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         check_kernel(self)

@@ -25,7 +25,7 @@ class MCMC(mcmc.MCMC):
 
     posterior: Posterior | None = None
 
-    @functools.wraps(mcmc.MCMC.__init__)
+    @functools.wraps(mcmc.MCMC.__init__)  # type: ignore[misc]
     def __init__(self, sampler: Any, *, chain_method: Any = "parallel", **options: Any) -> None:
         kernel.check_kernel(sampler)
         if options.get("postprocess_fn") is not None:

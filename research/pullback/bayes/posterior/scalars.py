@@ -28,7 +28,7 @@ class Scalars:
         labels: list[str] = []
         for site, element in map(self._locate, range(len(self)) if numbers is None else numbers):
             shape, name = self._shapes[site], self._names[site]
-            index = np.unravel_index(element, shape) if shape else ()
+            index = [*map(int, np.unravel_index(element, shape))] if shape else []
             plain = f"{name}[{','.join(map(str, index))}]" if shape else name
             if any(axes := self._axes[site]):
                 parts = (axis[i] if axis else str(i) for axis, i in zip(axes, index, strict=True))

@@ -43,7 +43,8 @@ class Geometry:
         self._plain: Coordinates = (
             Transformed(joint, effects) if joint.notes else AsWritten(density, effects)
         )
-        self.coordinates, self._sites = self._plain, {}
+        self.coordinates: Coordinates = self._plain
+        self._sites = {}
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))
             if self._target is not joint:

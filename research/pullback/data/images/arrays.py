@@ -81,7 +81,9 @@ def _names(path: Path, keys: list[str]) -> dict[str, tuple[str, str]]:
         splits = list(plain_splits(words).values())
         if len(roles) != 1 or len(words) != 1 + len(splits) or splits[1:]:
             others.append(key)
-        elif (first := found.setdefault([*splits, "train"][0], {}).setdefault(*roles, key)) != key:
+        elif (
+            first := found.setdefault([*splits, "train"][0], {}).setdefault(roles[0], key)
+        ) != key:
             raise InputError(f"{path} has both {first} and {key}. Keep one")
     for split, pair in found.items():
         for role in {"images", "labels"} - pair.keys():

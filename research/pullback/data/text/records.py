@@ -61,7 +61,7 @@ def checked_messages(turns: Any, where: str) -> list[Message]:
         texts: list[Any] = [part.get("text") if isinstance(part, dict) else None for part in parts]
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f'{where}: turn {number} needs text as its "content"')
-        messages.append(turn | {"role": role, "content": "".join(texts)})
+        messages.append({**turn, "role": role, "content": "".join(texts)})
     return messages
 
 

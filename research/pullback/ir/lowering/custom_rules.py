@@ -52,8 +52,8 @@ class CustomRules:
         closed, count = self._traced(eqn, tuple(varying)), len(eqn.outvars)
         if eqn.primitive.name == "custom_jvp_call":
             # The tangent is linear, so it has the right gradient at any operand, such as x itself.
-            found = self._call(closed, [*map(self._detached, args), *varying.values()])
-            return self._joined(eqn, found[:count], tensors_only(found[count:]))
+            both = self._call(closed, [*map(self._detached, args), *varying.values()])
+            return self._joined(eqn, both[:count], tensors_only(both[count:]))
         found: list[Value] = []
 
         def pull_back(seeds: list[Tensor]) -> Sequence[Value]:

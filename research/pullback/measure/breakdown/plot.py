@@ -10,7 +10,7 @@ _MOST_BARS = 10
 
 def plot_breakdown(figures: dict[str, Any]) -> Plot:
     plot = figure(11, 5.2)
-    parts = ["stage", "line" if figures.get("lines") else "site", "kind"]
+    parts: list[Any] = ["stage", "line" if figures.get("lines") else "site", "kind"]
     axes = plot.subplot_mosaic([["engines"] * 3, parts], height_ratios=[1, 2.5])
     engines = {
         "compiled": "compiled program",

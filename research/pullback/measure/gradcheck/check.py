@@ -108,7 +108,12 @@ def _check_implementations(
         if name != first:
             epsilon = max(objective.epsilon, reference.epsilon)
             check.comparisons[name, first] = compare(
-                found, expected, reference.evaluate, point, epsilon, written and written.trials
+                found,
+                expected,
+                reference.evaluate,
+                point,
+                epsilon,
+                written.trials if written else None,
             )
         if gradient and math.isfinite(value):
             check.probes[name] = probe_objective(objective, gradient, check.method, seed, name)
