@@ -40,7 +40,7 @@ def _dense_cost(size: int) -> float:
 def find_ordering(size: int, rows: np.ndarray, columns: np.ndarray, budget: float) -> Ordering:
     """For entries above the diagonal at these places. Each pivot has less degree than its peers."""
     low, high, _ = distinct(rows[rows != columns], columns[rows != columns])
-    taken: list[np.ndarray] = []
+    taken: list[tuple[np.ndarray, ...]] = []
     left, cost = np.arange(size), 0.0
     while len(left):
         degree = np.bincount(np.append(low, high), minlength=size)

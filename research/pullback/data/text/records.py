@@ -49,7 +49,7 @@ def checked_messages(turns: Any, where: str) -> list[Message]:
     messages: list[Message] = []
     for number, given in enumerate(turns, 1):
         items = given.items() if isinstance(given, Mapping) else ()
-        turn = {_SHAREGPT_KEYS.get(key, key): value for key, value in items if value is not None}
+        turn: dict[Any, Any] = {_SHAREGPT_KEYS.get(k, k): v for k, v in items if v is not None}
         role = _ROLES.get(str(turn.get("role")).strip().lower())
         if role is None:
             raise InputError(
