@@ -11,7 +11,7 @@ import pytest
 import pullback as pb
 from pullback.measure.network import profile
 from pullback.measure.network.flops import flops_by_scope
-from pullback.measure.network.origins import scope_of
+from pullback.measure.network.origins import origins, scope_of
 from pullback.measure.network.trace import Span, share_time
 
 X = np.ones((256, 128), "f")
@@ -88,6 +88,12 @@ def test_overlapping_and_asynchronous_operations_count_each_instant_once():
 )
 def test_a_scope_is_only_what_the_user_named(stack, scope):
     assert scope_of(stack) == scope
+
+
+def test_combined_collectives_count_as_the_first():
+    name = "jit(f)/(shard_map/all-reduce/psum:optimizer/reduce_sum)"
+    module = f'ENTRY %main () {{\n  %sum = f32[] all-reduce(%x), metadata={{op_name="{name}"}}'
+    assert origins(module)["sum"] == ("all-reduce", "other", None)
 
 
 def test_bad_input_is_refused():

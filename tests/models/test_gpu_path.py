@@ -56,7 +56,9 @@ def stepper(patch, **keys):
     return task_named("transformer").trial(config, None).stepper
 
 
-@pytest.mark.parametrize("keys", [{}, {"shard": True, "remat": True}])
+@pytest.mark.parametrize(
+    "keys", [{"shard": True}, pytest.param({"remat": True}, marks=pytest.mark.slow)]
+)
 def test_the_step_lowers_for_cuda_with_cudnn_and_bfloat16_products(keys, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(gpu, "cudnn_refusal", lambda *_: None)

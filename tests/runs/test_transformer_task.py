@@ -49,6 +49,16 @@ def test_a_moved_run_without_its_corpus_generates(trained, cli):
     assert cli("generate", trained, "--prompt", "Ω 世界 🙂", "-n", 3).stdout.startswith("Ω 世界 🙂")
 
 
+@pytest.mark.slow
+def test_the_command_generates_a_batch_in_bfloat16_up_to_a_stop(trained, cli):
+    common = ("generate", trained.path, "--prompt", "a", "--prompt", "bc", "-n", 9)
+    common += ("--precision", "bfloat16")
+    texts = json.loads(cli(*common, "--json").stdout)["text"]
+    stopped = json.loads(cli(*common, "--stop", texts[1][2], "--json").stdout)["text"]
+    assert stopped == [text.partition(texts[1][2])[0] for text in texts]
+    assert cli(*common).stdout.count("\n---\nbc") == 1
+
+
 def test_generated_text_stays_text(trained, cli):
     streamed, whole = (
         cli("generate", trained, "--prompt", "the <", "-n", 12, "--greedy", how).stdout

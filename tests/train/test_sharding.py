@@ -47,6 +47,7 @@ def test_a_device_never_holds_all_the_weights():
     assert sharded.temp_size_in_bytes < (DEPTH / 2 + 4) * 4 * WIDTH**2
 
 
+@pytest.mark.slow
 def test_muon_is_shared_out_and_gives_the_same_losses():
     one, two = (deep(depth=3, devices=n, shard=True, optimizer="muon") for n in (1, 2))
     np.testing.assert_allclose(losses(two), losses(one), rtol=1e-4)

@@ -193,6 +193,8 @@ class Update:
         if self._devices == 1:
             return tree
         with jax.named_scope("all-reduce"):
+            if self._layout.mesh.devices.flat[0].platform != "cpu":
+                return jax.lax.psum(tree, AXIS)  # XLA overlaps these with the backward pass
             flat, unflatten = ravel_pytree(tree)  # the devices meet once, not once per tensor
             return unflatten(jax.lax.psum(flat, AXIS))
 

@@ -92,7 +92,8 @@ def origins(module: str) -> dict[str, Origin]:
 
 def _origin(attributes: str, lines: dict[int, tuple[str, int] | None]) -> Origin | None:
     named = re.search(r'op_name="([^";]*)', attributes)
-    stack = named[1].rpartition("/")[0] if named else ""
+    # XLA names collectives that it has combined `common/(first:second)`.
+    stack = re.sub(r"(^|/)\(([^:]*):.*", r"\1\2", named[1]).rpartition("/")[0] if named else ""
     frame = re.search(r"stack_frame_id=(\d+)", attributes)
     scope, line = scope_of(stack), lines.get(int(frame[1])) if frame else None
     if scope.partition("/")[0] in _TRAINERS_SCOPES:
