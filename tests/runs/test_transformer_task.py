@@ -51,7 +51,7 @@ def test_a_moved_run_without_its_corpus_generates(trained, cli):
 
 @pytest.mark.slow
 def test_the_command_generates_a_batch_in_bfloat16_up_to_a_stop(trained, cli):
-    common = ("generate", trained.path, "--prompt", "a", "--prompt", "bc", "-n", 9)
+    common = ("generate", trained, "--prompt", "a", "--prompt", "bc", "-n", 9)
     common += ("--precision", "bfloat16")
     texts = json.loads(cli(*common, "--json").stdout)["text"]
     stopped = json.loads(cli(*common, "--stop", texts[1][2], "--json").stdout)["text"]

@@ -3,6 +3,8 @@
 Weights may be bfloat16. So then are the cache and the factors of a step's products.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -70,6 +72,9 @@ class _Step(Reference):
         rows = x.reshape(-1, x.shape[-1])
         return tuple(_product(rows, matrix).reshape(*x.shape[:-1], -1) for matrix in matrices)
 
+    def unembed(self, x: jax.Array, table: jax.Array) -> jax.Array:
+        return _product(x[:, 0], table, transposed=True)[:, None]
+
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         (keys_BKSH, values_BKSH), at_B = self._earlier[len(self.cache)], self.positions[:, 0]
         batch, heads, capacity, size = keys_BKSH.shape
@@ -107,19 +112,25 @@ def token_losses(
     return Reference(shape, tokens_BT).cross_entropy(logits_BTV, targets_BT)
 
 
-def _product(x_NI: jax.Array, matrix_IO: jax.Array) -> jax.Array:
-    if matrix_IO.dtype == x_NI.dtype:
-        # XLA has a faster product for a vector.
-        return (x_NI[0] @ matrix_IO)[None] if len(x_NI) == 1 else x_NI @ matrix_IO
+def _product(x_NI: jax.Array, matrix: jax.Array, transposed: bool = False) -> jax.Array:
+    """With an (inputs, outputs) matrix, or with one that is stored `transposed`."""
+    narrow = matrix.dtype != x_NI.dtype
+    dot = functools.partial(
+        jnp.dot, precision="default" if narrow else None, preferred_element_type=x_NI.dtype
+    )
+    if len(x_NI) == 1 and not narrow:  # XLA has a faster product for a vector
+        return (dot(matrix, x_NI[0]) if transposed else dot(x_NI[0], matrix))[None]
 
-    def narrow(x: jax.Array) -> jax.Array:
-        return jnp.dot(x, matrix_IO, precision="default", preferred_element_type=x_NI.dtype)
+    def plain(x: jax.Array) -> jax.Array:
+        return dot(x, matrix.T if transposed else matrix)
 
-    def padded(x: jax.Array) -> jax.Array:
-        """For a single row, XLA would first widen the whole matrix on a CPU."""
-        return narrow(jnp.concatenate([x, x]))[:1] if len(x) == 1 else narrow(x)
+    def on_cpu(x: jax.Array) -> jax.Array:
+        """XLA would copy the whole matrix: to widen it for a single row, or to transpose it."""
+        rows = jnp.concatenate([x, x]) if len(x) == 1 else x
+        keep = jax.lax.optimization_barrier
+        return (keep(dot(matrix, keep(rows.T))).T if transposed else dot(rows, matrix))[: len(x)]
 
-    return jax.lax.platform_dependent(x_NI.astype(matrix_IO.dtype), cpu=padded, default=narrow)
+    return jax.lax.platform_dependent(x_NI.astype(matrix.dtype), cpu=on_cpu, default=plain)
 
 
 def _store(cache_BKSH: jax.Array, new_BK1H: jax.Array, positions_B: jax.Array) -> jax.Array:

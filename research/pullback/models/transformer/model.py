@@ -58,7 +58,9 @@ def trunk(ops: Operations, params: Params, tokens: Array, shape: Shape) -> Array
 def head(ops: Operations, params: Params, x: Array) -> Array:
     with named_scope("output"):
         x = ops.norm(x, params["norm"])
-        return ops.linear(x, params["output"] if "output" in params else params["embedding"].T)
+        if "output" in params:
+            return ops.linear(x, params["output"])
+        return ops.unembed(x, params["embedding"])
 
 
 def logits(ops: Operations, params: Params, tokens: Array, shape: Shape) -> Array:

@@ -61,6 +61,10 @@ class Operations(ABC):
     def linear(self, x: Array, matrix: Array) -> Array:
         return self.project(x, matrix)[0]
 
+    def unembed(self, x: Array, table: Array) -> Array:
+        """The product with each row of `table`."""
+        return self.linear(x, table.T)
+
     def add_bias(self, x: Array, bias: Array) -> Array:
         return self.apply(lambda x: x + bias.astype(x.dtype), x)
 
