@@ -25,14 +25,6 @@ MODELS = {
     "cumulative": ("MASS", "housing", "Sat ~ Infl + Type + Cont", "cumulative", None, None),
     "categorical": ("MASS", "housing", "Sat ~ Infl + Type + Cont", "categorical", None, None),
     "zero_inflated": ("pscl", "bioChemists", ARTICLES, "zero_inflated_poisson", None, None),
-    "hurdle": (
-        "pscl",
-        "bioChemists",
-        ARTICLES,
-        "hurdle_negative_binomial",
-        None,
-        "hurdle_negativebinomial",
-    ),
     "groups": (
         "lme4",
         "grouseticks",
