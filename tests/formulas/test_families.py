@@ -251,7 +251,9 @@ def test_a_saved_fit_predicts_scipys_mean(fitted, tmp_path):
 def test_new_observations_follow_scipys_law(fitted):
     case, _, fit = fitted
     rng, laws = np.random.default_rng(3), [case.law(draw(fit, k)) for k in range(6)]
-    for new in (fit.predict_draws(TABLE, noise=True), fit.posterior.predict()["y"][0]):
+    # Seed 0 made the predictor, and would tie the draws to it.
+    replicates = fit.posterior.predict(seed=5)["y"][0]
+    for new in (fit.predict_draws(TABLE, noise=True, seed=6), replicates):
         ranks = [
             rng.uniform(law.cdf(y - 1e-9), law.cdf(y + 0.0))
             for law, y in zip(laws, new, strict=False)
@@ -263,6 +265,8 @@ def test_new_observations_follow_scipys_law(fitted):
 def test_the_check_of_a_right_model_finds_no_fault_but_the_short_chains(fitted):
     verdicts = dict(re.findall(r"^([A-Z][a-z ]+): (\w+)$", repr(fitted[2].check()), re.MULTILINE))
     del verdicts["Sampler"]
+    if "inverse" in fitted[0].family:  # Under that link, the prior allows negative means.
+        del verdicts["Prior predictive"]
     assert "Posterior predictive" in verdicts and set(verdicts.values()) <= {"ok", "note"}, verdicts
 
 
