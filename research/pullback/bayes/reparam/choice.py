@@ -1,5 +1,6 @@
 """Which coordinates a run uses. Counts and warm-up draws decide, and never the clock."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from pullback.bayes.reparam.coordinates import (
     run_rows,
 )
 from pullback.bayes.reparam.marginal import integrate_out
-from pullback.bayes.reparam.target import as_written, gradient_cost
+from pullback.bayes.reparam.target import Target, as_written, gradient_cost
 
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
 # Centring is tried if the effects leave some other parameter this many times less variance than
@@ -25,6 +26,7 @@ _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that
 _HINDERED, _WORTHWHILE = 4.0, 1.15
 _MORE = 10_000.0  # nanoseconds that centring may add to a gradient, beyond what it could repay
 _FEW, _CHEAP = 10, 5000.0  # parameters, and nanoseconds for a gradient
+_LONG, _LARGEST_PART = 20_000.0, 1e8  # nanoseconds for a gradient; a term of the log density
 
 
 class Centred(NamedTuple):
@@ -85,13 +87,23 @@ class Geometry:
         """
         return float(np.max((positions.std(axis=0) * gradients.std(axis=0))[~self._is_effect]))
 
+    def _cheapest_at(self, positions: np.ndarray) -> Target:
+        """The expanded form of an integral over long data, if it loses no digits that matter."""
+        target = self._target
+        if not target.expanded or gradient_cost(self.coordinates.program) < _LONG:
+            return target
+        sums = list(map(target.with_own_builder().f.sum, target.expanded))
+        parts = run_rows(program_of(target, list(target.sites.values()), sums), positions)
+        exact = np.abs(parts).max() < _LARGEST_PART
+        return dataclasses.replace(target, terms=target.expanded) if exact else target
+
     def centred(self, positions: np.ndarray, gradients: np.ndarray) -> Centred | None:
         """Coordinates learned from warm-up draws, if they pay."""
         chosen = np.linspace(0, len(positions) - 1, min(_COMPARED, len(positions))).astype(int)
         positions, gradients = positions[chosen], gradients[chosen]
         few = positions[:: max(1, len(positions) // _MEASURED)]
         points = self.coordinates.restore(few, np.random.default_rng(0))[0]
-        cost, old = gradient_cost(self.coordinates.program), self._target
+        cost, old = gradient_cost(self.coordinates.program), self._cheapest_at(few)
         before = self._steps(positions, gradients)
         try:
             budget = 2 * before * cost + _MORE

@@ -35,9 +35,9 @@ def plan(quadratic: Quadratic, budget: float) -> Ordering:
 
 
 class Conditional:
-    """With precision Q and mean Q^-1 b. `log_scales` add up to -log(det(Q)) / 2.
+    """With precision Q and mean Q^-1 b. `slope` is a further part of b.
 
-    `slope` is a further part of b. Standard coordinates are in the order of elimination.
+    `log_scales` add up to -log(det(Q)) / 2, and `rises` to b' Q^-1 b. Standard coordinates are in the order of elimination.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Conditional:
         if slope is not None:
             vector = f("add", vector, f.gather(slope, np.argsort(rank)))
 
-        self._rounds, self.log_scales, first = [], [], 0
+        self._rounds, self.log_scales, self.rises, first = [], [], [], 0
         for count, pivots, others in ordering.rounds:
             diagonal, column, matrix = self._split(matrix, [count, len(pivots)])
             own, vector = self._split(vector, [count])
@@ -73,6 +73,7 @@ class Conditional:
                 vector = f("sub", vector, f.scatter(moved, others - first, vector.size))
             mean = f("mul", own, inverse)
             self._rounds.append(_Eliminated(pivots, others - first, diagonal, multipliers, mean))
+            self.rises.append(f("mul", mean, own))
             self.log_scales.append(f("mul", f("log", diagonal), -0.5))
         if dense:
             i, j = np.indices((dense, dense)).reshape(2, -1) + first
@@ -80,6 +81,7 @@ class Conditional:
             self._lower = f.apply(Cholesky(dense), square)
             self._whitened = f.apply(Solve(dense, 1, False), self._lower, vector)
             pivot = f.gather(self._lower, np.arange(dense) * (dense + 1))
+            self.rises.append(f("square", self._whitened))
             self.log_scales.append(f("neg", f("log", pivot)))
 
     def value(self, standard: Node | None = None) -> Node:

@@ -4,6 +4,9 @@ The integral is the density at the conditional mean, times det(Q)^-1/2. Written 
 is subtracted, an error in the mean enters squared, and the gradient needs no reverse pass through
 the mean. No term is singled out as prior or likelihood: masks, scales and further normal terms
 only change Q and b, and any other use of a site rules it out.
+
+The `expanded` form is the density at zero, plus b' Q^-1 b / 2. With crossed groups it takes half
+the passes over the rows, but its two parts cancel, so it is used only once draws have vouched for it.
 """
 
 import dataclasses
@@ -23,6 +26,7 @@ from pullback.ir.transforms.reverse import vjp
 
 # The nanoseconds that may be added to a gradient: so many times its cost, and so many more.
 _TIMES, _MORE = 8.0, 20_000.0
+_HALF = 0.5 - 1e-15  # so that rounding never makes a remote point look better than it is
 _TRIED_ALONE = 6  # sites, if not all can be integrated out together
 _FOR_COEFFICIENTS = 1500.0  # nanoseconds that sites of known scale may add
 
@@ -94,6 +98,8 @@ def _integrated(target: Target, symbols: Symbols, choice: _Choice) -> Target:
     noise = f.placeholder(choice.quadratic.size)
     at_mean = f.substitute(target.terms, target.pieces(leaves, f("detach", conditional.value())))
     (point,) = f.substitute([target.point], target.pieces(leaves, conditional.value(noise)))
+    at_zero = f.substitute(target.terms, {leaf: f.zeros(leaf.size) for leaf in leaves})
+    rises = [f("mul", rise, _HALF) for rise in conditional.rises]
     note = (
         f"Integrated out {listed([name for name in target.sites if name in choice.names])} "
         f"({noise.size:,} parameters), then drew them from their exact conditional."
@@ -102,6 +108,7 @@ def _integrated(target: Target, symbols: Symbols, choice: _Choice) -> Target:
         target,
         sites={name: leaf for name, leaf in target.sites.items() if name not in choice.names},
         terms=[*at_mean, *conditional.log_scales],
+        expanded=[*at_zero, *rises, *conditional.log_scales],
         point=point,
         gaps=[f("mul", f("square", noise), -0.5), *(f("neg", s) for s in conditional.log_scales)],
         noise=[noise],

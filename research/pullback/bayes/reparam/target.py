@@ -37,6 +37,7 @@ class Target:
     gaps: Sequence[Node] = ()
     noise: Sequence[Node] = ()
     notes: Sequence[str] = ()
+    expanded: Sequence[Node] = ()  # the same sum as `terms`, in a form that can lose digits
 
     def with_own_builder(self) -> "Target":
         """So that threads can share a target, and what one builds never depends on another's."""
