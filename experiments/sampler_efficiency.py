@@ -3,7 +3,9 @@
     python experiments/sampler_efficiency.py --seeds 20
 
 Each run is 2 chains of 1,000 + 1,000 on a thread each. Its time covers warm-up and sampling, and
-its ESS is ArviZ's least bulk ESS over beta, sigma and tau. Needs Python 3.12 and the bench extra.
+its ESS is ArviZ's least bulk ESS over beta, sigma and tau. A first run on a density also
+analyses it and builds its programs; no peer's compilation is counted. Needs Python 3.12 and the
+bench extra.
 """
 
 import argparse
@@ -14,14 +16,15 @@ import warnings
 import pandas as pd
 from peer_models import SITES
 from peers import Nutpie, PeerRun, Stanli
+from reparameterization import fresh, lowered
 
 import pullback as pb
 
 
-def pullback_run(density, seed):
+def pullback_run(density, first, seed, **options):
     """The whole call: finding starts, constraining every site and checking the chains too."""
-    began = time.perf_counter()
-    posterior = pb.sample(density, chains=2, seed=seed, progress=False)
+    density, began = fresh(density) if first else density, time.perf_counter()
+    posterior = pb.sample(density, chains=2, seed=seed, progress=False, **options)
     seconds = time.perf_counter() - began
     kept = {site: posterior.draws[site] for site in SITES["radon"]}
     return PeerRun(seconds, kept, posterior.stats["steps"].mean(), posterior.divergences)
@@ -33,9 +36,12 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    radon = pb.radon()
+    radon, shipped, centred = pb.radon(), lowered("radon"), lowered("centred_radon")
     contenders = {
-        "Pullback": functools.partial(pullback_run, pb.lower(radon.function, **radon.kwargs)),
+        "Pullback, first run": functools.partial(pullback_run, shipped, True),
+        "Pullback, later runs": functools.partial(pullback_run, shipped, False),
+        "Pullback, centred, first run": functools.partial(pullback_run, centred, True),
+        "Pullback, off": functools.partial(pullback_run, shipped, False, reparameterize=False),
         "stanli": Stanli("radon", radon.kwargs).sample,
         "nutpie": Nutpie("radon", radon.kwargs).sample,  # its low-rank metric is far slower here
     }
@@ -54,8 +60,8 @@ def main():
     table["lower quartile"], table["upper quartile"] = (runs.rate.quantile(q) for q in (0.25, 0.75))
     print(f"Medians over {args.seeds} seeds; divergences are totals")
     print(table.to_string(float_format="{:,.3f}".format))
-    lead = table["ESS/s"]["Pullback"] / table["ESS/s"].drop("Pullback").max()
-    print(f"Pullback over the best peer: {lead:.1f}")
+    leads = table["ESS/s"].filter(like="Pullback") / table["ESS/s"][["nutpie", "stanli"]].max()
+    print("Over the best peer", leads.round(1).to_string(header=False), sep="\n")
 
 
 if __name__ == "__main__":

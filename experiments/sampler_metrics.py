@@ -21,7 +21,7 @@ METRICS = ("auto", "diagonal", "low_rank", "dense")
 
 def measure(density, metric, seed):
     options = {"sites": list(density.sites), "metric": metric, "progress": False}
-    posterior = pb.sample(density, chains=2, seed=seed, **options)
+    posterior = pb.sample(density, chains=2, seed=seed, reparameterize=False, **options)
     ess = posterior.summary().ess_bulk.min()
     return {
         "ESS per 1,000 gradients": 1000 * ess / posterior.gradients,

@@ -232,7 +232,7 @@ def test_information_follows_the_noise_within_groups_and_not_the_spread_between(
     rng, g = np.random.default_rng(0), np.repeat(np.arange(10), 100)
     y = rng.normal(0, 10, 10)[g] + rng.normal(0, 2, 1000)
     information = (
-        build("y ~ (1 | g)", pd.DataFrame({"y": y, "g": g}))
+        build("y ~ (1 | g)", pd.DataFrame({"y": y, "g": g}), family="student")
         .model.predictors["mu"]
         .groupings[0]
         .information

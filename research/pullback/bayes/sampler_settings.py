@@ -11,6 +11,7 @@ from pullback.settings import Section
 MetricKind = Literal["auto", "diagonal", "low_rank", "dense"]
 Engine = Literal["native", "xla"]
 
+MANY_LEVELS = 500
 MAX_DEPTH = 20
 MAX_DENSE_SIZE = 2000
 
@@ -40,6 +41,12 @@ class FitSettings(SamplerSettings):
     """Mixed models with few groups have funnels, which take smaller steps."""
 
     target_accept: float = Field(0.9, gt=0, lt=1)
+
+    def for_groups(self, fewest_levels: int) -> Self:
+        """With many levels in every grouping, the default is that of `sample`."""
+        if fewest_levels < MANY_LEVELS or "target_accept" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"target_accept": SamplerSettings().target_accept})
 
 
 def check_seed(seed: object) -> None:

@@ -10,7 +10,7 @@ from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.model.density import lower
 from pullback.bayes.posterior.advice import announce
 from pullback.bayes.posterior.fitted import fingerprint
-from pullback.bayes.sampler_settings import FitSettings, SamplerSettings, check_seed
+from pullback.bayes.sampler_settings import FitSettings, check_seed
 from pullback.data.tables.table import read_table
 from pullback.display.progress import notify
 from pullback.formulas.build import Problem
@@ -48,9 +48,11 @@ def fit(
     return result
 
 
-def solve(problem: Problem, settings: SamplerSettings, seed: int, progress: bool = True) -> Fit:
+def solve(problem: Problem, settings: FitSettings, seed: int, progress: bool = True) -> Fit:
     """Lower and sample a problem. It leaves reporting the warnings to the caller."""
     density = lower(problem.model)
+    levels = [g.levels for own in problem.model.predictors.values() for g in own.groupings]
+    settings = settings.for_groups(min(levels, default=0))
     small = density.size * settings.chains * settings.draws <= MOST_LATENT_CELLS
     kept = list(density.sites) if small else []
     sites = list(dict.fromkeys(problem.sites + kept))

@@ -18,8 +18,13 @@ TYPICAL_SHAPE = 3.0  # of a negative binomial
 
 
 def with_information(model: Regression) -> Regression:
-    """The same model, its mean's groupings from coarse to fine with `information` and `targets`."""
+    """The same model, its mean's groupings from coarse to fine with `information` and `targets`.
+
+    A Gaussian model needs none, since the sampler integrates its effects out.
+    """
     mean = model.predictors.get("mu")
+    if model.family.name == "gaussian":
+        return model
     if mean is None or not mean.groupings or (rows := _working_rows(model, mean)) is None:
         return model
     working, weights = rows

@@ -40,6 +40,7 @@ def ranks(seed, copies, prior_scale):
 
     density, sites = pb.lower(hierarchy, y, prior_scale), ["mu", "tau", "sigma", "theta"]
     posterior = pb.sample(density, 1, 500, DRAWS, seed, thin=10, sites=sites, target_accept=0.9)
+    assert "Integrated out" in posterior.notes[0]
     drawn = quantities(*(draws[0] for draws in posterior.draws.values()))
     return np.sum(drawn < quantities(mu, tau, sigma, theta)[:, None], axis=1)
 
@@ -59,3 +60,22 @@ def test_ranks_are_uniform(runs, copies):
 
 def test_ranks_under_a_wrong_prior_are_not():
     assert least_p_value(3, 100, prior_scale=0.6) < 1e-6
+
+
+def test_ranks_are_uniform_under_learned_centring():
+    trials, rng = np.array([[400], [400], [2], [2], [2]]), np.random.default_rng(0)
+    tau = np.abs(rng.normal(size=300))
+    effects = tau * rng.normal(size=(GROUPS, len(tau)))
+    hits = rng.binomial(trials, 1 / (1 + np.exp(-effects)))
+
+    def model():
+        scale = numpyro.sample("tau", dist.HalfNormal(1).expand(tau.shape))
+        logits = numpyro.sample("effects", dist.Normal(0, scale).expand(effects.shape))
+        numpyro.sample("hits", dist.Binomial(trials, logits=logits), obs=hits)
+
+    posterior = pb.sample(pb.lower(model), 1, 500, DRAWS, thin=5, max_depth=7)
+    assert "centre effects" in posterior.notes[0]
+    drawn = np.hstack([posterior.draws["tau"][0, :, None], posterior.draws["effects"][0]])
+    places = np.sum(drawn < np.vstack([tau, effects]), axis=0) * BINS // (DRAWS + 1)
+    counts = [np.bincount(row, minlength=BINS) for row in places]
+    assert stats.chisquare(counts, axis=1).pvalue.min() > 0.001

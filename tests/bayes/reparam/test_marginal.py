@@ -14,6 +14,7 @@ from numpyro.contrib.control_flow import scan
 
 import pullback as pb
 from pullback.bayes.reparam.choice import Geometry
+from pullback.bayes.reparam.coordinates import Transformed
 
 RNG = np.random.default_rng(0)
 ROWS = 60
@@ -227,13 +228,23 @@ def test_truncated_effects_and_plain_regressions_are_left_alone(model):
     assert not Geometry(pb.lower(model), True).coordinates.notes
 
 
-def test_of_large_crossed_factors_only_the_largest_goes():
+@pytest.mark.parametrize("offset", [0.0, 1e7])
+def test_of_large_crossed_factors_the_largest_goes_and_no_digits_are_lost(offset):
     rng = np.random.default_rng(0)
-    first, second, y = rng.integers(900, size=9000), rng.integers(500, size=9000), np.ones(9000)
+    first, second = rng.integers(1500, size=(2, 20_000)) // [[1], [2]]
+    y = offset + rng.normal(size=20_000)
 
     def model():
-        mean = normal("v", 500, sd=scale("other"))[second] + normal("u", 900, sd=scale())[first]
-        sample("y", dist.Normal(mean), obs=y)
+        u, v = normal("u", 1500, loc=offset, sd=scale()), normal("v", 750) * scale("other")
+        sample("y", dist.Normal(u[first] + v[second]), obs=y)
 
-    (note,) = Geometry(pb.lower(model), True).coordinates.notes
-    assert note.startswith("Integrated out u (900 ")
+    density = pb.lower(model)
+    geometry = Geometry(density, True)
+    assert geometry.coordinates.notes[0].startswith("Integrated out u (1,500 ")
+    x = rng.normal(0, 0.1, (1, 752))
+    cheapest = Transformed(geometry._cheapest_at(x))
+    fewer = len(cheapest.program.constants) < len(geometry.coordinates.program.constants)
+    assert fewer == (offset == 0)
+    ours, stable = (c.native(gradients=1).run(x[0]) for c in (cheapest, geometry.coordinates))
+    assert ours[0] == pytest.approx(stable[0], abs=1e-6)
+    np.testing.assert_allclose(ours[1], stable[1], atol=1e-6)

@@ -70,11 +70,10 @@ class Geometry:
 
     def is_sound_at(self, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
-        if self.coordinates is self._plain:
+        new = self.coordinates
+        if new is self._plain or not isinstance(new, Transformed):
             return True
-        run = self.coordinates.native(gradients=1).run
-        results = (run(start[self.coordinates.positions]) for start in starts)
-        return all(np.isfinite(value) and np.isfinite(slope).all() for value, slope in results)
+        return new.is_finite_at(np.array([start[new.positions] for start in starts]))
 
     def is_hindered(self, positions: np.ndarray, gradients: np.ndarray, diverged: bool) -> bool:
         """Whether warm-up draws show anything that centring might mend."""

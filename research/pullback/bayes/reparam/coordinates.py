@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from pullback.bayes.model.density import Density
-from pullback.bayes.reparam.target import Target
+from pullback.bayes.reparam.target import Target, gradient_cost
 from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.executable import Executable
 from pullback.ir.backends.interpreter import Interpreter
@@ -17,6 +17,8 @@ from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.ir.transforms.rewrites.prune import prune
+
+_BRIEF = 5e8  # nanoseconds of gradients, under which even weighing up compilation is a loss
 
 
 class Coordinates(Protocol):
@@ -63,20 +65,30 @@ class Transformed:
         self._backends, self._lock = Backends(self.program), threading.Lock()
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
-        return self._backends.executable(gradients, threads)
+        brief = gradients * gradient_cost(self.program) < _BRIEF
+        return self._backends.executable(1 if brief else gradients, threads)
+
+    def is_finite_at(self, rows: np.ndarray) -> bool:
+        with self._lock:
+            value, gradients = self._interpreter.run_rows(rows)
+        return math.isfinite(value) and bool(np.isfinite(gradients).all())
 
     def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        noise = rng.standard_normal((len(rows), sum(each.size for each in self._target.noise)))
         with self._lock:
-            program = self._way_back
-        noise = rng.standard_normal((len(rows), program.input_size - rows.shape[1]))
-        outputs = run_rows(program, np.hstack([rows, noise]))
+            outputs = self._way_back.run_rows(np.hstack([rows, noise]))[1]
         return outputs[:, :-1], outputs[:, -1]
 
     @functools.cached_property
-    def _way_back(self) -> Program:
+    def _interpreter(self) -> Interpreter:
+        return Interpreter(self.program)
+
+    @functools.cached_property
+    def _way_back(self) -> Interpreter:
         target, f = self._target, self._target.f
         gap = f.sum(f.concat([f.sum(each) for each in target.gaps]))
-        return program_of(target, [*target.sites.values(), *target.noise], [target.point, gap])
+        leaves = [*target.sites.values(), *target.noise]
+        return Interpreter(program_of(target, leaves, [target.point, gap]))
 
 
 def program_of(target: Target, leaves: Sequence[Node], outputs: Sequence[Node]) -> Program:

@@ -58,10 +58,11 @@ def window_length(kind: MetricKind, size: int) -> int:
 
 def refit(kind: MetricKind, window: Window, has_directions: bool) -> Metric | None:
     """The metric to go on with, or None to keep the present one."""
-    if kind == "diagonal" or len(window.positions) < MIN_DRAWS:
+    draws, size = window.positions.shape
+    if kind == "diagonal" or draws < MIN_DRAWS or (kind == "auto" and size == 1):
         return None
     transitions, positions, gradients = window.after_arrival()
-    if kind != "auto" or positions.shape[1] <= SMALL:
+    if kind != "auto" or size <= SMALL:
         return estimate(positions, gradients, dense=kind == "dense")
 
     slow = np.median(transitions["steps"]) > LONG_TRAJECTORY
