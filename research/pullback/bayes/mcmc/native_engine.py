@@ -104,7 +104,7 @@ class _Job:
         if centred := self.pilot.warm_up(index, chain):
             self.warmup_steps[index], coordinates = chain.warmup_steps, centred.coordinates
             self._finished.append(done := chain.iteration)
-            chain = self._start(index, coordinates, centred.enter(chain.position[None])[0], rng)
+            chain = self._start(index, coordinates, centred.enter(chain.position), rng)
             chain.warm_up(settings.warmup - done, settings.metric)
         return chain, coordinates
 

@@ -38,7 +38,7 @@ from pullback.ir.transforms.differentiate import differentiate
 from pullback.native.cores import usable_cores
 
 _FLOAT = np.dtype(np.float64)
-_KEPT_CELLS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted
+_KEPT_ROWS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted
 
 
 class Graph(NamedTuple):
@@ -78,7 +78,8 @@ class Density:
         self.size = source.traced.size
         self._shape = (self.size,)
         self.program, self._fallbacks, graph = _compile(source.traced, self._keys, passes)
-        self._graph = graph if len(self.program.constants) <= _KEPT_CELLS else None
+        rows = sum(term.size for term in graph.terms.values())
+        self._graph = graph if rows <= _KEPT_ROWS else None
         self.derived: dict[Hashable, Any] = {}  # what other parts work out from it, and keep
         self.residual_causes = {name: cause.primitive for name, cause in self._fallbacks.items()}
         self.residual = tuple(self.residual_causes)

@@ -30,7 +30,7 @@ _LONG, _LARGEST_PART = 20_000.0, 1e8  # nanoseconds for a gradient; a term of th
 
 
 class Centred(NamedTuple):
-    """`enter` maps rows of the coordinates that the run began in to these."""
+    """`enter` maps a point of the coordinates that the run began in to these."""
 
     coordinates: Coordinates
     enter: Callable[[np.ndarray], np.ndarray]
@@ -55,6 +55,8 @@ class Geometry:
         sites = self._target.sites.items()
         self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
         self.may_centre = bool(self._sites) and not self._is_effect.all()
+        if not self.may_centre:
+            del self._joint, self._target  # the graph holds copies of the data
 
     @functools.cached_property
     def repeats(self) -> int:
@@ -68,12 +70,12 @@ class Geometry:
             return 1
         return 1 if size > _FEW else max(2, 5 - size)
 
-    def is_sound_at(self, starts: Sequence[np.ndarray]) -> bool:
+    def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
         new = self.coordinates
         if new is self._plain or not isinstance(new, Transformed):
             return True
-        return new.is_finite_at(np.array([start[new.positions] for start in starts]))
+        return new.agrees_with(density, np.array([start[new.positions] for start in starts]))
 
     def is_hindered(self, positions: np.ndarray, gradients: np.ndarray, diverged: bool) -> bool:
         """Whether warm-up draws show anything that centring might mend."""
@@ -119,7 +121,12 @@ class Geometry:
         gain = before / self._steps(positions, np.array(slopes))
         if not gain > _WORTHWHILE * dearer**0.5:
             return None
-        return Centred(new, lambda rows: run_rows(way_in, rows))
+
+        def enter(position: np.ndarray) -> np.ndarray:
+            own, pilots = run_rows(way_in, np.array([position, positions[-1]]))
+            return np.array(own if np.isfinite(new.native(gradients=1).run(own)[0]) else pilots)
+
+        return Centred(new, enter)
 
 
 def geometry_of(density: Density, reparameterize: bool, starts: Sequence[np.ndarray]) -> Geometry:
@@ -127,4 +134,6 @@ def geometry_of(density: Density, reparameterize: bool, starts: Sequence[np.ndar
     if key not in density.derived:
         density.derived[key] = Geometry(density, reparameterize)
     geometry: Geometry = density.derived[key]
-    return geometry if geometry.is_sound_at(starts) else geometry_of(density, False, starts)
+    return (
+        geometry if geometry.is_sound_at(density, starts) else geometry_of(density, False, starts)
+    )

@@ -13,7 +13,7 @@ from pullback.ir.graph import Node
 from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
 
-_ENTRY = 0.3  # rough nanoseconds in a gradient for an entry of Q or b
+_ENTRY, _SYMBOL = 0.3, 3.0  # rough nanoseconds in a gradient: an entry of Q or b, and a product
 
 
 class _Eliminated(NamedTuple):
@@ -29,7 +29,8 @@ class _Eliminated(NamedTuple):
 def plan(quadratic: Quadratic, budget: float) -> Ordering:
     """Raises `TooCostly` if a gradient would take over `budget` nanoseconds more."""
     size, precision, shift = quadratic
-    assembly = _ENTRY * (len(precision.row) + len(shift.row))
+    symbols = np.append(precision.symbol, shift.symbol)
+    assembly = _ENTRY * len(symbols) + _SYMBOL * len(np.unique(symbols))
     found = find_ordering(size, precision.row, precision.variable, budget - assembly)
     return found._replace(cost=found.cost + assembly)
 

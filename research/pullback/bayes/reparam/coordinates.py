@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -43,10 +44,11 @@ class AsWritten:
 
     def __init__(self, density: Density, effects: Sequence[str]) -> None:
         self.program, self.positions = density.program, np.arange(density.size)
-        self._density, self.effects = density, effects
+        self._density, self.effects = weakref.proxy(density), effects  # which keeps this
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
-        return self._density.native(gradients=gradients, threads=threads)
+        native: Executable = self._density.native(gradients=gradients, threads=threads)
+        return native
 
     def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return rows, np.zeros(len(rows))
@@ -68,10 +70,15 @@ class Transformed:
         brief = gradients * gradient_cost(self.program) < _BRIEF
         return self._backends.executable(1 if brief else gradients, threads)
 
-    def is_finite_at(self, rows: np.ndarray) -> bool:
+    def agrees_with(self, density: Density, rows: np.ndarray) -> bool:
+        """Whether these rows have finite gradients, and the model's density where they lead."""
         with self._lock:
-            value, gradients = self._interpreter.run_rows(rows)
-        return math.isfinite(value) and bool(np.isfinite(gradients).all())
+            total, gradients = self._interpreter.run_rows(rows)
+        if not (math.isfinite(total) and np.isfinite(gradients).all()):
+            return False
+        points, gaps = self.restore(rows, np.random.default_rng(0))
+        theirs = sum(density.value_and_grad(point)[0] for point in points)
+        return math.isclose(total + gaps.sum(), theirs, rel_tol=1e-7, abs_tol=1e-4)
 
     def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         noise = rng.standard_normal((len(rows), sum(each.size for each in self._target.noise)))

@@ -69,7 +69,9 @@ def integrate_out(target: Target, cost: float) -> Target:
 
 def _attempt(target: Target, symbols: Symbols, names: list[str], budget: float) -> _Choice | None:
     f, leaves = target.f, [target.sites[name] for name in names]
-    if 4 * sum(leaf.size for leaf in leaves) > budget or len(names) == len(target.sites):
+    size, whole = (sum(leaf.size for leaf in each) for each in (leaves, target.sites.values()))
+    budget *= min(1, 3 * size / whole)  # what remains may be as hard as the whole was
+    if size == whole:
         return None
     squares = [node for node in between(leaves, target.terms) if node.op == "square"]
     adjoints = slopes(target, target.terms, [*squares, *leaves])
