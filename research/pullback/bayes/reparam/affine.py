@@ -16,12 +16,13 @@ from pullback.ir.operations.products import Matmul, Matvec
 from pullback.ir.operations.sums import Cumsum, Scatter, Sum
 from pullback.ir.operations.triangular import Solve
 from pullback.ir.operations.views import VIEWS, Concat, as_gather, parts_of
+from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.transforms.elements import Elements
 
 MAX_ENTRIES = 1 << 23
 NO_VARIABLE = -1
 _MAX_DEPTH = 12  # to which what holds no variable is taken apart
-_FEW_ROWS = 16
+_FEW_ROWS, _LONG_RUN = 16, 8
 
 
 class TooCostly(Exception):
@@ -124,11 +125,21 @@ class Symbols(Elements):
             matrix[row[common], column] = weight[common]
             result = f("add", f.matvec(matrix, self.node(columns)), result)
         if (rest := ~common & ~fixed).any():
-            parts = f("mul", self.node(symbol[rest]), weight[rest])
-            result = f(
-                "add", f.scatter(f.broadcast(parts, int(rest.sum())), row[rest], size), result
-            )
+            result = f("add", self._sparse(row[rest], symbol[rest], weight[rest], size), result)
         return f.broadcast(result, size)
+
+    def _sparse(self, row: np.ndarray, symbol: np.ndarray, weight: np.ndarray, size: int) -> Node:
+        """Runs add up faster than a scatter, so a long product is reversed in order of symbol."""
+        f = self.f
+
+        def product(order: np.ndarray) -> Node:
+            parts = f("mul", self.node(symbol[order]), weight[order])
+            return f.scatter(f.broadcast(parts, len(order)), row[order], size)
+
+        by_row = product(np.arange(len(row)))
+        if len(row) < _LONG_RUN * max(size, len(np.unique(symbol))):
+            return by_row
+        return f.apply(WithGradient(), by_row, product(np.argsort(symbol, kind="stable")))
 
 
 class Expansion:

@@ -16,6 +16,7 @@ from pullback.ir.backends.executable import Executable
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
+from pullback.ir.operations.with_gradient import without_surrogates
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.ir.transforms.rewrites.prune import prune
 
@@ -102,7 +103,8 @@ def program_of(target: Target, leaves: Sequence[Node], outputs: Sequence[Node]) 
     """From the leaves, end to end, to the outputs."""
     target = target.with_own_builder()
     f = target.f
-    joined = f.concat(prune(f, f.substitute(outputs, target.as_inputs(leaves))))
+    values = without_surrogates(f, f.substitute(outputs, target.as_inputs(leaves)))
+    joined = f.concat(prune(f, values))
     return build_program(f.const(0.0), joined, sum(leaf.size for leaf in leaves), f.passes)
 
 
