@@ -38,7 +38,8 @@ def plan(quadratic: Quadratic, budget: float) -> Ordering:
 class Conditional:
     """With precision Q and mean Q^-1 b. `slope` is a further part of b.
 
-    `log_scales` add up to -log(det(Q)) / 2, and `rises` to b' Q^-1 b. Standard coordinates are in the order of elimination.
+    `log_scales` add up to -log(det(Q)) / 2, and `rises` to b' Q^-1 b. Standard coordinates
+    are in the order of elimination.
     """
 
     def __init__(

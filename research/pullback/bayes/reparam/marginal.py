@@ -6,7 +6,7 @@ the mean. No term is singled out as prior or likelihood: masks, scales and furth
 only change Q and b, and any other use of a site rules it out.
 
 The `expanded` form is the density at zero, plus b' Q^-1 b / 2. With crossed groups it takes half
-the passes over the rows, but its two parts cancel, so it is used only once draws have vouched for it.
+the passes over the rows, but its two parts cancel, so it is used only where warm-up draws allow.
 """
 
 import dataclasses
