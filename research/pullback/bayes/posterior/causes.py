@@ -9,6 +9,7 @@ from pullback.bayes.posterior import diagnostics
 from pullback.bayes.posterior.scalars import Scalars
 
 MIN_EVIDENCE = 2.0  # standard errors
+EPISODE = 5  # draws, within which divergences count as one
 TAIL = 0.25  # of the draws, beyond the median divergence
 MIN_CORRELATION = 0.98
 SETTLED, APART = 1.2, 3.0  # a chain's own split R-hat; standard deviations between chains
@@ -47,7 +48,12 @@ def gatherings(scalars: Scalars, numbers: np.ndarray, diverging: np.ndarray) -> 
     middle = np.median(draws[:, diverging], axis=1)[:, None, None]
     below, above = (side.mean(axis=(1, 2)) for side in (draws <= middle, draws >= middle))
     share = np.minimum(below, above)
-    evidence = (1 - 2 * share) * np.sqrt(diverging.sum())
+    # A stuck chain diverges many times at one draw, which is one piece of evidence.
+    times = np.flatnonzero(diverging)
+    onsets = times[np.diff(times, prepend=-EPISODE) >= EPISODE]
+    rows = draws.reshape(len(draws), -1)
+    lower = np.mean(rows[:, onsets] < np.median(rows, axis=1, keepdims=True), axis=1)
+    evidence = np.where(below < above, 1, -1) * (2 * lower - 1) * np.sqrt(len(onsets))
     return [
         Gathering(numbers[i], below[i] < above[i], middle[i].item(), share[i])
         for i in np.argsort(share)
