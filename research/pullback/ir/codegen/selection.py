@@ -1,6 +1,7 @@
 """Choose a kernel for each node, folding its single-use operands into superinstructions."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,16 @@ ZERO, _ONE = (Node(Const(1, x), Const.name, (), 1, Origin(), x) for x in np.arra
 _PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
 for _pattern in sorted(FUSED + PLAIN, key=lambda pattern: -len(pattern.operations)):
     _PATTERNS[_pattern.expression[0]].append(_pattern)
+
+
+@functools.cache
+def _patterns_over(op: str, absorbed: frozenset[str]) -> list[Pattern]:
+    """Those that could match a node which may absorb operands of these operations alone."""
+    return [
+        pattern
+        for pattern in _PATTERNS[op]
+        if all(isinstance(part, str) or part[0] in absorbed for part in pattern.expression[1])
+    ]
 
 
 def select(roots: Sequence[Node], fuse: bool, in_blocks: Callable[[int], bool]) -> list[Step]:
@@ -82,7 +93,8 @@ class _Selector:
             yield Step(call.kernel, node, call.length, call.operands, initial, call.divisible)
 
     def _by_pattern(self, node: Node) -> Iterator[Step]:
-        for pattern in _PATTERNS[node.op]:
+        absorbed = frozenset(arg.op for arg in node.args if self._absorbs(node, arg))
+        for pattern in _patterns_over(node.op, absorbed):
             for operands in self._matches(pattern.expression, node):
                 if pattern.sums:
                     unscaled = [*operands, Rows(_ONE)]
