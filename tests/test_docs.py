@@ -10,6 +10,7 @@ import pytest
 from pullback.cli.main import main
 from pullback.runs.config import load_config
 from pullback.runs.config_sources import builtin_configs
+from pullback.runs.sweep.plan import plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -55,7 +56,7 @@ def commands():
 def test_commands_parse_and_their_overrides_exist(words):
     given = main.get_command(None, words[0]).make_context(words[0], words[1:]).params
     if words[1:] and words[1] in builtin_configs():
-        load_config(words[1], given.get("overrides"))
+        (plan if words[0] == "sweep" else load_config)(words[1], given.get("overrides"))
 
 
 @pytest.mark.parametrize("page", PAGES)
