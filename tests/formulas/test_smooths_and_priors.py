@@ -88,7 +88,7 @@ def test_priors_are_the_named_distributions_in_the_units_of_the_data():
 def test_the_sampler_follows_a_cut_prior_where_the_data_say_nothing():
     table = TABLE[:4].assign(nothing=0)
     priors = {"sigma": "normal(1, 2)", "Intercept": "constant(0)"}
-    fit = pb.fit("y | weights(nothing) ~ 1", table, priors=priors, progress=False)
+    fit = pb.fit("y | weights(nothing) ~ 1", table, priors=priors, target_accept=0.99)
     assert fit.priors["sigma"] == "normal(1, 2, lb=0)" and not fit.warnings
     law = stats.truncnorm(-0.5, np.inf, 1, 2)
     assert stats.kstest(fit.posterior.draws["sigma"].ravel()[::8], law.cdf).pvalue > 1e-3

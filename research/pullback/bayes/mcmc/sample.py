@@ -127,7 +127,8 @@ def run_sampler(
 def describe_table(posterior: Posterior, bound: BoundModel) -> None:
     """Give a posterior the notes on its table, and the names of the table's levels."""
     posterior.notes, posterior.levels = bound.notes + posterior.notes, bound.levels
-    posterior.labels = level_labels(posterior.link.get(), bound.levels)
+    if posterior.link.exists:
+        posterior.labels = level_labels(posterior.link.get(), bound.levels)
 
 
 def _check_request(density: object, settings: SamplerSettings, seed: object) -> None:
