@@ -51,10 +51,10 @@ def test_an_implementation_in_numpy_is_compared_by_value(offset, passed):
     def decode(p):
         return np.sin(np.asarray(p["w"])).sum() * float(p["b"]) + offset
 
-    target = Implementations({"reference": loss}, {"decode": decode}, ["Kernels: none."])
+    target = Implementations({"reference": loss}, {"decode": decode}, {"Kernels": "none"})
     result = pb.gradcheck(target, PARAMS)
     assert result.passed == passed and list(result.probes) == ["reference"]
-    assert "Kernels: none." in str(result) and "decode against reference" in str(result)
+    assert "Kernels" in str(result) and "decode against reference" in str(result)
 
 
 def test_a_gradient_of_zeros_is_pointed_out():
