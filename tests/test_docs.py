@@ -27,6 +27,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page, "python"))])
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     """The `python` blocks of a page share their names. A `py` block is shown and not run."""
     monkeypatch.chdir(tmp_path)

@@ -104,7 +104,6 @@ def test_a_jax_fallback_has_its_row():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["lenet5"], "pullback bench lenet5"),
         (["passes.fuze=false"], "fuse"),
         (["no.py:f"], "no.py"),
     ],

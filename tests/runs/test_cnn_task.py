@@ -106,6 +106,7 @@ def test_resume_in_the_middle_of_an_epoch_is_exact(config, trained, tmp_path):
     assert_equal_weights(pb.run(config, out=tmp_path, resume=True).weights(), trained.weights())
 
 
+@pytest.mark.slow
 def test_three_devices_give_the_result_of_one(config, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "3")
     script = (

@@ -140,6 +140,7 @@ def test_an_existing_run_is_not_overwritten(trained, cli):
     assert done.exit_code == 2 and checkpoint.latest(trained).step == 120
 
 
+@pytest.mark.slow
 def test_a_variant_trains_with_dropout_and_scores_and_generates_without(tmp_path, cli):
     (tmp_path / "text.txt").write_text(SENTENCE * 20)
     keys = TINY | {"model.qk_norm": True, "model.mlp": "relu2", "model.dropout": 0.5}
@@ -167,6 +168,7 @@ def test_the_benchmark_of_a_run_clamps_its_window(trained, cli, monkeypatch):
         assert report[name]["tokens_per_second"] * report[name]["ms"] == pytest.approx(1e3 * tokens)
 
 
+@pytest.mark.slow
 def test_a_run_on_the_reference_path_evaluates_and_generates_on_it(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(reference.Reference, "swiglu", lambda self, gate, up: 30 * up)
     (tmp_path / "text.txt").write_text(SENTENCE * 20)

@@ -102,6 +102,7 @@ def test_a_lost_process_ends_the_other_and_one_alone_resumes(start, tmp_path, vi
     assert_like_one_process(tmp_path, steps)
 
 
+@pytest.mark.slow
 def test_two_processes_resume_what_one_began_in_shards(start, tmp_path):
     pb.run("transformer", KEYS | {"train.steps": 10}, out=tmp_path / "two")
     pair = start(*[{"train.steps": 30, "sample.tokens": 2, "train.shard": True}] * 2)

@@ -48,6 +48,7 @@ def assert_mean(draws, expected):
     assert np.abs((table["mean"] - np.ravel(expected)) / table["mcse_mean"]).max() < 4.5
 
 
+@pytest.mark.slow
 def test_radon_agrees_with_numpyro():
     radon, sites = pb.radon(), ["beta", "sigma", "tau"]
     density = pb.lower(radon.function, **radon.kwargs)

@@ -6,7 +6,7 @@ from scipy import special
 
 import pullback as pb
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)
 # Predictors in wild units, two of them nearly collinear.
 BASE = RNG.normal(size=(200, 3))

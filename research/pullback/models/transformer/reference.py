@@ -31,7 +31,7 @@ class Reference(Operations):
         return widened(jnp.asarray(table)[ids])
 
     def norm(self, x: Array, gain: Array) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.shape.norm_eps) * gain
+        return rms_norm(x, gain, self.shape)
 
     def project(self, x: Array, *matrices: Array) -> tuple[Array, ...]:
         return tuple(x @ matrix for matrix in matrices)
@@ -54,7 +54,29 @@ class Reference(Operations):
         return function(*xs)
 
 
+def rms_norm(x: Array, gain: Array, shape: Shape) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + shape.norm_eps) * gain
+
+
 def rotate(x: Array, cos: Any, sin: Any) -> Array:
     """Rotary positions, pairing entry i of the last axis with entry i + H / 2 as Llama does."""
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+# For programs that probe a trained model. The model itself is edited in model.py.
+
+
+def layer(params: Params, index: int) -> dict[str, Any]:
+    """One layer's tensors, without its prefix."""
+    return model.part(params, f"layers.{index}")
+
+
+def output_matrix(params: Params) -> Array:
+    """The (D, V) projection to logits, which is the embedding where the two are tied."""
+    return jnp.asarray(params["output"] if "output" in params else params["embedding"].T)
+
+
+def feed_forward(weights: Params, x: Array) -> Array:
+    """SwiGLU, with one `layer`'s tensors."""
+    return (jax.nn.silu(x @ weights["ffn.gate"]) * (x @ weights["ffn.up"])) @ weights["ffn.down"]
