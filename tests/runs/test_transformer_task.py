@@ -209,5 +209,5 @@ def test_a_second_run_finds_every_large_program_in_the_cache(tmp_path, monkeypat
         subprocess.run([*command, *more], cwd=tmp_path, capture_output=True, text=True, check=True)
         for more in ([], ["train.lr=0.5", "train.steps=3", "seed=1"])
     )
-    hit = "cache hit for 'jit__whole_step'"
+    hit = "cache hit for 'jit_whole_step'"
     assert hit not in first.stderr and hit in second.stderr
