@@ -82,3 +82,7 @@ def test_a_fit_too_large_to_keep_its_latent_draws_makes_them_again(monkeypatch):
     fit = pb.fit("y ~ x + (1 | herd)", TABLE, **QUICK)
     assert not fit.latent
     np.testing.assert_allclose(fit.log_likelihood(), fit.log_likelihood(TABLE))
+
+
+def test_the_samplers_notes_name_terms_and_not_sites(fit):
+    assert "the effects of herd" in fit.posterior.notes[-1] and "z0" not in str(fit)

@@ -1,5 +1,6 @@
 """A formula and a table as a `Regression` in standard units, and its draws in the user's units."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -104,6 +105,13 @@ class Problem:
         for builder in self._builders.values():
             named |= builder.in_user_units(draws)
         return {name: named[name] for name in dict.fromkeys([*self.layout.parameters, *named])}
+
+    def in_user_terms(self, note: str) -> str:
+        """A note of the sampler's, with the formula's terms in place of the model's sites."""
+        terms = {k: v for own in self._builders.values() for k, v in own.terms_by_site().items()}
+        # Each column of a grouping may be a site of its own, as z0.0 and z0.1 are.
+        sites = rf"\b({'|'.join(map(re.escape, terms))})(\.\d+(, \1\.\d+)*)?\b"
+        return re.sub(sites, lambda found: terms[found[1]], note)
 
     def _add(self, shared: Shared, parameter: Parameter, formula: Formula, unit: float) -> None:
         name, link = parameter.name, parameter.link

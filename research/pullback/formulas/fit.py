@@ -59,6 +59,6 @@ def solve(problem: Problem, settings: FitSettings, seed: int, progress: bool = T
     posterior = run_sampler(density, settings, seed, sites, progress=progress)
     latent = {name: posterior.draws[name].copy() for name in kept}
     posterior.draws = problem.in_user_units(posterior.draws)
-    posterior.notes = problem.notes + posterior.notes
+    posterior.notes = [*problem.notes, *map(problem.in_user_terms, posterior.notes)]
     posterior.fingerprint = fingerprint(density)
     return Fit(posterior, problem.layout, latent).linked(lambda: (problem, density))

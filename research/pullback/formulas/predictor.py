@@ -132,6 +132,15 @@ class PredictorBuilder:
             )
         return names
 
+    def terms_by_site(self) -> dict[str, str]:
+        groups = zip(self._groupings, self._groups, strict=True)
+        smooths = zip(self._smooths, self.layout.smooths, strict=True)
+        return {
+            f"beta{self.model.suffix}": "the coefficients",
+            **{f"z{own.suffix}": f"the effects of {group.name}" for own, group in groups},
+            **{f"w{own.suffix}": name for own, name in smooths},
+        }
+
     def in_user_units(self, draws: Draws) -> Draws:
         """This predictor's draws under the layout's names. It consumes them to save memory."""
         named = self._coefficient_draws(draws)
