@@ -95,7 +95,9 @@ def test_a_report_on_every_kind_of_run(tmp_path, monkeypatch):
     )
     seen = inspect_in_browser(tmp_path)
     assert {"XLA, in a compiled loop", "beta[0]", "Intercept"} <= set(seen["cells"])
-    assert {"The breakdown, and XLA as the baseline", "Confusion matrix", "trace"} <= set(seen["captions"])
+    assert {"The breakdown, and XLA as the baseline", "Confusion matrix", "trace"} <= set(
+        seen["captions"]
+    )
     assert any(text.startswith(NAME) for text in seen["texts"])
 
 
