@@ -193,3 +193,9 @@ def test_a_shipped_sweep_gives_the_results_that_it_shows(name, overrides, tmp_pa
     first = pb.sweep(name, overrides, out=tmp_path, shard=(1, 100)).to_frame().iloc[1]
     assert first["status"] == "finished"
     assert (first[list(load_config(name).sweep.show)] > 0).all()
+
+
+def test_an_override_sets_one_key_of_a_case():
+    words = ["sweep.cases.slow.train.lr=0.001", 'sweep.cases.lr0.5={"train.lr"=0.5}']
+    runs = {run.labels["case"]: run.config for run in plan("lenet5", words).runs}
+    assert "lr = 0.001" in runs["slow"] and "lr = 0.5" in runs["lr0.5"]

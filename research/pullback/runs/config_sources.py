@@ -161,7 +161,7 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn the dotted keys at the top of `values` into tables."""
     tables: dict[str, Any] = {}
     for key, value in values.items():
-        *parents, last = str(key).split(".", 2 if str(key).startswith("sweep.") else -1)
+        *parents, last = _path_of(str(key), value)
         table = tables
         for parent in parents:
             inner = table.get(parent, {})
@@ -172,6 +172,14 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
         both_tables = isinstance(value, Mapping) and isinstance(table.get(last), Mapping)
         table[last] = {**table[last], **value} if both_tables else value
     return tables
+
+
+def _path_of(key: str, value: Any) -> list[str]:
+    """In a sweep, the swept key stays whole. So does the name of a case that is given a table."""
+    if key.startswith("sweep.cases."):
+        given = value.value() if isinstance(value, Typed) else value
+        return key.split(".", 2 if isinstance(given, Mapping) else 3)
+    return key.split(".", 2 if key.startswith("sweep.") else -1)
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Density:
         self.derived: dict[Hashable, Any] = {}  # what other parts work out from it, and keep
         self.residual_causes = {name: cause.primitive for name, cause in self._fallbacks.items()}
         self.residual = tuple(self.residual_causes)
-        self._backends = Backends(self.program)
+        self.backends = Backends(self.program)
         self._threads.run = self.native(gradients=1).run
         self._seconds = source.seconds + time.perf_counter() - start
 
@@ -113,7 +113,7 @@ class Density:
         `address` is `double f(void *context, double *x, double *gradient)`. It and `context` are
         valid for as long as the returned object lives. `threads` share the work on long data.
         """
-        return self._backends.executable(gradients, threads)
+        return self.backends.executable(gradients, threads)
 
     def graph(self) -> Graph:
         """The density before any rewrite."""

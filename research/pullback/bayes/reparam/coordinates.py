@@ -3,7 +3,6 @@
 import functools
 import math
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -45,11 +44,10 @@ class AsWritten:
 
     def __init__(self, density: Density, effects: Sequence[str]) -> None:
         self.program, self.positions = density.program, np.arange(density.size)
-        self._density, self.effects = weakref.proxy(density), effects  # which keeps this
+        self._backends, self.effects = density.backends, effects  # the density keeps this
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
-        native: Executable = self._density.native(gradients=gradients, threads=threads)
-        return native
+        return self._backends.executable(gradients, threads)
 
     def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return rows, np.zeros(len(rows))
