@@ -24,4 +24,5 @@ def test_it_runs_and_shows_tables_and_plots(path, tmp_path):
     assert "<table" in pages
     assert "<img" in pages or any("image/png" in data for data in shown)
     if path.stem == "networks":
-        assert any("\rtraining █" in output.get("text", "") for output in outputs)
+        widgets = [data for data in shown if "application/vnd.jupyter.widget-view+json" in data]
+        assert any("training" in data["text/plain"] for data in widgets)
