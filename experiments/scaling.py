@@ -24,7 +24,7 @@ import suite
 import pullback as pb
 
 SIZES = {
-    "radon": (919, 9190, 919_000, 1_000_000),
+    "radon": (919, 9190, 1_000_000),
     "logistic": (100_000, 1_000_000),
     "sites": (100, 1000),
 }

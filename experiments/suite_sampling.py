@@ -1,4 +1,4 @@
-"""Effective draws per second on the twelve models, beside NumPyro, and on four stanli and nutpie.
+"""Effective draws per second on twelve models, beside NumPyro, and on four stanli and nutpie.
 
     python experiments/suite_sampling.py [MODEL ...] [--out DIR] [--no-peers]
 
