@@ -40,6 +40,20 @@ def test_a_transformer_writes_and_scores_as_it_did(name):
     assert run.evaluate().to_dict()["loss"] == pytest.approx(EXPECTED[name]["loss"], rel=1e-5)
 
 
+@slow
+@pytest.mark.parametrize("path", ["lines/text.jsonl", "lines"])
+def test_json_lines_that_the_release_read_as_text_are_still_read_so(path):
+    name = "transformer_adamw"
+    Path("lines").mkdir()
+    Path("data/text.txt").rename("lines/text.jsonl")
+    config = Path(name, "config.toml")
+    config.write_text(config.read_text().replace("data/text.txt", path))
+    loss = pb.load(name).evaluate().to_dict()["loss"]
+    assert loss == pytest.approx(EXPECTED[name]["loss"], rel=1e-5)
+    loss = pb.run(name, {"train.steps": 8}, resume=True).results["validation_loss"]
+    assert loss == pytest.approx(EXPECTED[name]["validation_loss_at_8"], rel=1e-4)
+
+
 @pytest.mark.parametrize("name", ["cnn_adamw", "cnn_muon"])
 def test_a_classifier_predicts_as_it_did(name):
     run = pb.load(name)

@@ -60,8 +60,11 @@ class Corpus:
             yield rest
 
 
-def read_corpus(path: Path | None) -> Corpus:
-    """A file, the files under a folder in order of name, or without a path Python's own manual."""
+def read_corpus(path: Path | None, digest: str | None = None) -> Corpus:
+    """A file, the files under a folder in order of name, or without a path Python's own manual.
+
+    JSON Lines are plain text if that has the `digest`: the first release's runs read them so.
+    """
     if path is None:
         from pydoc_data.topics import topics
 
@@ -74,7 +77,8 @@ def read_corpus(path: Path | None) -> Corpus:
             raise InputError(f"{path} is not a regular file: a corpus is read more than once")
         start, codec, guesses = _sampled(path)
         if records.is_json_lines(path):
-            return _of_records(str(path), {path: codec}, (), guesses)
+            text = _with_digest(digest, str(path), lambda: _decoded(path, codec))
+            return text or _of_records(str(path), {path: codec}, (), guesses)
         if re.match(r'\s*(\[\s*)?\{\s*"', start):
             guesses.append(f"{path} looks like JSON, and is read as plain text. {_AS_RECORDS}")
         return _measured(str(path), lambda: _decoded(path, codec), notes=guesses)
@@ -95,6 +99,8 @@ def read_corpus(path: Path | None) -> Corpus:
     lines = {file: codec for file, codec in encodings.items() if records.is_json_lines(file)}
     others = [file for file in encodings if file not in lines]
     if lines and sum(map(os.path.getsize, lines)) >= sum(map(os.path.getsize, others)):
+        if text := _with_digest(digest, str(path), lambda: _joined(encodings)):
+            return text
         if others:
             notes.append(f"Skipped {len(others):,} file(s) beside the JSON Lines, as {others[0]}")
         return _of_records(str(path), lines, [*skipped, *others], notes)
@@ -167,6 +173,12 @@ def _measured(
         digest.update(raw := block.encode())
         size += len(raw)
     return Corpus(name, digest.hexdigest(), size, blocks, tuple(skipped), tuple(notes))
+
+
+def _with_digest(
+    digest: str | None, name: str, blocks: Callable[[], Iterable[str]]
+) -> Corpus | None:
+    return text if digest and (text := _measured(name, blocks)).digest == digest else None
 
 
 def _files_under(folder: Path) -> list[Path]:
