@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 
@@ -22,6 +24,7 @@ def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[
     spec = importlib.util.spec_from_file_location(f"pullback_model_{file.stem}", file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)  # another process cannot import it by that name
     sys.path.insert(0, str(file.parent))
     try:
         # Compiled here because cached bytecode misses an edit made within the same second.

@@ -1,6 +1,7 @@
 """`check` finds planted troubles, and is quiet about right models."""
 
 import json
+import threading
 
 import numpy as np
 import numpyro
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.bayes.posterior.checks import calibration, computation, priors, statistics
+from pullback.bayes.posterior.checks import calibration, computation, priors, statistics, workers
 from pullback.bayes.posterior.checks.responses import Response
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
@@ -155,6 +156,24 @@ def test_calibration_finds_a_density_that_disagrees_with_its_sampler(noise, stat
     posterior = pb.sample(pb.lower(line, X + NOISE, noise=noise), **QUICK)
     found = calibration.calibration(posterior.link.get(), 16, ["sigma"], posterior.labels, 0, False)
     assert found.status == status and found.plot().axes
+
+
+@pytest.mark.slow
+def test_workers_change_no_rank_and_a_model_that_cannot_travel_stays_here(monkeypatch, capsys):
+    def ranks(cores, held):
+        def model():
+            sigma = numpyro.sample("sigma", dist.Exponential(1 + len(held)))
+            numpyro.sample("y", dist.Normal(0, sigma).expand([120]), obs=NOISE)
+
+        monkeypatch.setattr(workers, "usable_cores", lambda: cores)
+        fit = pb.sample(pb.lower(model), **QUICK)
+        found = calibration.calibration(fit.link.get(), 10, ["sigma"], fit.labels, 0, False)
+        return found.plot.args[0], "one core" in capsys.readouterr().err
+
+    monkeypatch.setattr(workers, "TASKS_PER_WORKER", 5)
+    (alone, _), (shared, stayed) = ranks(1, [0]), ranks(2, [0])
+    local, told = ranks(2, [threading.Lock()])
+    assert alone.equals(shared) and alone.equals(local) and told and not stayed
 
 
 @pytest.mark.slow

@@ -5,12 +5,12 @@ are right, the rank of each true value among them is uniform.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
 
-from pullback.bayes.posterior.checks import plots
+from pullback.bayes.posterior.checks import plots, workers
 from pullback.bayes.posterior.checks.priors import scalars_of
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.fitted import Drawn, Fitted, pooled
@@ -20,11 +20,36 @@ from pullback.bayes.predictive.simulate import Simulator
 from pullback.display.blocks import Table
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
-from pullback.native.cores import usable_cores
 
 DRAWS, THIN, MOST_WARMUP = 99, 5, 500
 FALSE_ALARMS = 0.005  # over all the parameters
 MOST_FAILED, SHOWN = 0.05, 8
+
+
+class _Refits:
+    def __init__(self, fitted: Fitted, seed: int) -> None:
+        self._fitted, self._seed = fitted, seed
+        self.prior = Simulator(fitted.model, fitted.model.names("latent", "observed"))
+
+    def __call__(self, task: tuple[int, np.random.Generator]) -> tuple[Drawn, bool] | str:
+        """The true values followed by the draws, and whether the chain diverged; or an error."""
+        fitted, (number, stream) = self._fitted, task
+        warmup = min(fitted.settings.warmup, MOST_WARMUP)
+        settings = {"chains": 1, "warmup": warmup, "draws": DRAWS, "thin": THIN, "threads": 1}
+        try:
+            truth = self.prior({}, 1, stream)
+            model = with_data(fitted, {n: truth[n][0] for n in fitted.model.names("observed")})
+            run = refit(fitted, model, self._seed + number, nearby=False, **settings)
+        except InputError as error:
+            return str(error)
+        joined = {n: np.concatenate([truth[n], pooled(v)]) for n, v in run.draws.items()}
+        return joined, run.divergences > 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker needs the draws only for their names."""
+        whole = self._fitted
+        first = {name: draws[:1, :1] for name, draws in whole.draws.items()}
+        return _Refits, (Fitted(whole.density, first, whole.settings, whole.sampler), self._seed)
 
 
 def calibration(
@@ -35,35 +60,18 @@ def calibration(
         raise InputError("Calibration needs a model with observed sites and no factor.")
     if not all(site.replicable for site in model.sites.values()):
         raise InputError("The data are censored or weighted, and the model's draws are not.")
-    prior = Simulator(model, model.names("latent", "observed"))
-    warmup = min(fitted.settings.warmup, MOST_WARMUP)
-    settings = {"chains": 1, "warmup": warmup, "draws": DRAWS, "thin": THIN, "threads": 1}
-    runs: list[Drawn] = []
-
-    def one(number: int, stream: np.random.Generator) -> tuple[Drawn, int] | InputError:
-        """The true values, followed by the draws; and whether the chain diverged."""
-        try:
-            truth = prior({}, 1, stream)
-            data = {name: truth[name][0] for name in model.names("observed")}
-            run = refit(fitted, with_data(fitted, data), seed + number, nearby=False, **settings)
-        except InputError as error:
-            return error
-        joined = {n: np.concatenate([truth[n], pooled(v)]) for n, v in run.draws.items()}
-        return joined, run.divergences > 0
-
-    prior({}, 1, rng)  # a prior that cannot be drawn from is no failed refit
-    pool, failures, diverged = ThreadPoolExecutor(usable_cores(), "pullback-refit"), [], 0
-    try:
-        with progress_bar("calibrating", count, progress) as bar:
-            for done, result in enumerate(pool.map(one, range(count), rng.spawn(count)), 1):
-                if isinstance(result, InputError):
-                    failures.append(result)
-                else:
-                    runs.append(result[0])
-                    diverged += result[1]
-                bar.update(done)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    refits = _Refits(fitted, seed)
+    refits.prior({}, 1, rng)  # a prior that cannot be drawn from is no failed refit
+    results = workers.in_order(refits, list(enumerate(rng.spawn(count))))
+    runs, failures, diverged = list[Drawn](), [], 0
+    with progress_bar("calibrating", count, progress) as bar, closing(results):
+        for done, result in enumerate(results, 1):
+            if isinstance(result, str):
+                failures.append(result)
+            else:
+                runs.append(result[0])
+                diverged += result[1]
+            bar.update(done)
     if len(runs) < count / 2:
         raise InputError(f"Most data sets from the prior cannot be fitted: {failures[0]}")
     joined = {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
