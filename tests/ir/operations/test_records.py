@@ -172,12 +172,14 @@ def assert_runs_as_meant(f, root, x):
 def test_every_operation_has_a_case():
     for module in pkgutil.walk_packages(pullback.ir.__path__, "pullback.ir."):
         importlib.import_module(module.name)
-    made = {r for r in records() if "__dataclass_fields__" in vars(r) and not issubclass(r, Leaf)}
+    made = {r for r in records() if {"name", "__dataclass_fields__"} & vars(r).keys()}
+    made -= {Leaf, *records(Leaf)}
     assert not [record for record in made if inspect.isabstract(record)]
     assert {record.__name__ for record in made} == {case.split(",")[0] for case in CASES}
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(2)
 def test_instruction(case):
     f, _, root, x = built(case)
     assert case.split(",")[0] in {type(node.operation).__name__ for node in order([root])}

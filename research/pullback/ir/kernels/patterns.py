@@ -103,8 +103,8 @@ class Pattern:
         return self.expression[0] == "sum"
 
     @property
-    def gathers(self) -> bool:
-        return "gather" in self.operations
+    def gathers(self) -> int:
+        return self.operations.count("gather")
 
     @property
     def has_scalar_form(self) -> bool:

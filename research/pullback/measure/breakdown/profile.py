@@ -11,7 +11,6 @@ import numpy as np
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
 from pullback.errors import InputError
-from pullback.ir.backends.compiled.executable import Compiled
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
 from pullback.measure.agreement import compare
@@ -53,7 +52,7 @@ def profile(
         "interpreter_call": _per_call(density.value_and_grad, probes),
     }
     fastest, compile_seconds = timed(density.native)
-    if compiled := isinstance(fastest, Compiled):
+    if compiled := not isinstance(fastest, Interpreter):
         contenders["compiled"] = looped(fastest, probes)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         xla = XlaGradient(density, probes)

@@ -15,7 +15,7 @@ import numpy as np
 from pullback.bayes.model.by_numpyro import numpyro_log_density
 from pullback.bayes.model.density import Density
 from pullback.errors import InputError
-from pullback.ir.backends.compiled.executable import Compiled
+from pullback.ir.backends.interpreter import Interpreter
 from pullback.measure.agreement import Tensors
 from pullback.measure.as_written import AsWritten
 from pullback.measure.gradcheck.objective import Objective, of_function
@@ -64,7 +64,7 @@ def density_objectives(
         "XLA": dataclasses.replace(xla, as_written=written),
         "interpreter": objective(density.value_and_grad),
     }
-    if isinstance(fastest := density.native(), Compiled):
+    if not isinstance(fastest := density.native(), Interpreter):
         objectives["compiled"] = objective(fastest.run)
     if density.is_numpyros_potential:
         for name, own in _by_numpyro(density, everything, start, notes).items():
