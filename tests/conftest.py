@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 def pytest_make_parametrize_id(val, argname):
     """Bytes make unreadable names, and gzip's hold the time, on which parallel workers differ."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("one_in"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker("exhaustive" if item.get_closest_marker("slow") else "slow")
+            seen[item.function] += 1
 
 
 @pytest.fixture

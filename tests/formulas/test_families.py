@@ -262,6 +262,7 @@ def test_new_observations_follow_scipys_law(fitted):
 
 
 @pytest.mark.slow
+@pytest.mark.one_in(3)
 def test_the_check_of_a_right_model_finds_no_fault_but_the_short_chains(fitted):
     verdicts = dict(re.findall(r"^([A-Z][a-z ]+): (\w+)$", repr(fitted[2].check()), re.MULTILINE))
     del verdicts["Sampler"]
@@ -298,11 +299,12 @@ def test_censored_rows_count_by_the_probability_of_their_intervals(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BOUNDED)
+@pytest.mark.one_in(3)
 def test_a_truncated_response_is_scaled_predicted_and_drawn_within_its_bounds(name):
     case, ys, (a, b) = pooled_quantiles(name, [0.2, 0.95])
     inside = (ys >= a) & (ys <= b)
     table = TABLE.assign(y=np.clip(ys[inside.argmax(axis=0), np.arange(ROWS)], a, b), most=b)
-    fit = pb.fit(f"y | trunc(lb={a}, ub=most) ~ x", table, name, **QUICK)
+    fit = pb.fit(f"y | trunc(lb={a}, ub=most) ~ x", table, name, **QUICK | {"draws": 1000})
     assert_recovers(fit, case.truth)
     law, discrete = case.law(draw(fit, 7)), FAMILIES[name].domain.discrete
     mass = law.cdf(b) - law.cdf(a - discrete)

@@ -36,6 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(2)
 def test_being_better_is_no_error(case):
     model, x = CASES[case]
     check = pb.gradcheck(pb.lower(model), np.array(x))

@@ -37,6 +37,7 @@ def normal(*shapes, dtype=np.float64):
         *[(4, 5, 1, 0, True), (2, 3, 1, 1, True), (16, 2, 1, 0, True), (32, 4, 3, 5, True)],
     ],
 )
+@pytest.mark.one_in(2)
 def test_batch_last_convolution(batch, size, stride, padding, native):
     def fast(x, w):
         return convolution.batch_last(x.transpose(SWAP), w, stride, padding).transpose(SWAP)
@@ -124,6 +125,7 @@ def any_work_repays_a_thread(monkeypatch):
         ((2, 20, 21, 3), (7, 7, 3, 64), 2, 3, 1),
     ],
 )
+@pytest.mark.one_in(2)
 def test_native_channels_last_convolution(image, kernel, stride, padding, threads):
     method = convolution.choose(image, kernel, stride, padding)
     assert method == ("native_winograd" if stride == 1 else "native_patches")

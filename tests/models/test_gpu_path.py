@@ -35,10 +35,11 @@ expected = functools.cache(lambda: value_and_gradient(reference.Reference))
     ("kind", "options", "tolerance"),
     [
         (gpu.Gpu, {"remat": True}, 2e-5),
-        pytest.param(gpu.Gpu, {"dtype": jnp.bfloat16}, 0.05, marks=pytest.mark.slow),
-        pytest.param(fast.Fast, {"remat": True}, 2e-5, marks=pytest.mark.slow),
+        (gpu.Gpu, {"dtype": jnp.bfloat16}, 0.05),
+        (fast.Fast, {"remat": True}, 2e-5),
     ],
 )
+@pytest.mark.slow
 def test_value_and_gradient_equal_the_references(kind, options, tolerance, monkeypatch):
     monkeypatch.setattr(gpu, "_CHUNK_LOGITS", 250)  # four chunks, the last with padding
     value, gradient = value_and_gradient(kind, **options)

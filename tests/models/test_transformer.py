@@ -32,6 +32,7 @@ def value_and_gradient(path, shape):
         ({"qk_norm": True, "mlp": "gelu", "n_kv_head": 1}, 5),
     ],
 )
+@pytest.mark.one_in(3)
 def test_the_fast_paths_equal_the_reference(keys, length):
     shape, rng = Shape(**SMALL | keys), np.random.default_rng(0)
     params = {k: v * rng.uniform(0.5, 1.5, v.shape).astype("f") for k, v in init(shape, 0).items()}

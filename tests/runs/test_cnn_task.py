@@ -126,6 +126,7 @@ def test_three_devices_give_the_result_of_one(config, tmp_path, monkeypatch):
     ("depth", "frozen"),
     [("all", ()), ("dense", ("conv1",)), ("after_first_dense", ("conv1", "dense1"))],
 )
+@pytest.mark.one_in(3)
 def test_fine_tuning_depths(config, trained, tmp_path, depth, frozen):
     changes = {"model.weights": str(trained.path), "train.finetune": depth, "train.steps": 2}
     tuned = pb.run(config, {**changes, "train.weight_decay": 0.1}, out=tmp_path).weights()
@@ -217,6 +218,7 @@ def test_bad_configs_leave_no_run(overrides, cause, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_missing_gpu_is_bad_input(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     command = [sys.executable, "-m", "pullback", "run", "lenet5", "train.device=gpu"]

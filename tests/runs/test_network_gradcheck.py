@@ -39,7 +39,7 @@ NETWORKS = {
     "wide": ("lenet5", {"model.preset": "dense", "model.width": 8}, 1),
     "resnet": ("lenet5", {"model.layers": RESNET, "model.input_size": 8, "train.batch_size": 2}, 1),
 }
-QUICK = {
+FAULTS = {
     "native": [
         *("attention.forward", "attention.backward", "projection.forward", "projection.backward"),
         *("native.attention", "native.project", "fast.rms_norm", "fast.swiglu"),
@@ -49,8 +49,6 @@ QUICK = {
         *("scattered.mix", "scattered.pair", "direct.convolve", "winograd.convolve"),
         *("pooling.average_pool", "pooling.max_pool", "activations.rectify"),
     ],
-}
-SLOW = {
     "tiled": ["attention.many_tiles"],
     "wide": ["dense.product"],
     "gpu": ["gpu.cross_entropy"],
@@ -110,9 +108,8 @@ def switchable_faults(faulty):
         yield patch
 
 
-@pytest.mark.parametrize(
-    "network", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
-)
+@pytest.mark.parametrize("network", FAULTS)
+@pytest.mark.slow
 def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
     (source, overrides, cores), faulty, compiled = NETWORKS[network], set(), {}
 
@@ -133,7 +130,7 @@ def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
         assert sound.passed
         # Locating a wrong entry is most of the cost of a failing check, and is tested elsewhere.
         patch.setattr(check, "probe_objective", lambda *args: sound.probes[args[-1]])
-        for name in (QUICK | SLOW)[network]:
+        for name in FAULTS[network]:
             faulty.add(name)
             # Both paths of a CNN share their activations, so only finite differences can tell.
             if name.startswith("activations"):
@@ -151,7 +148,7 @@ def test_every_kernel_and_custom_gradient_has_a_planted_fault():
 
     rules = (jax.custom_vjp, jax.custom_jvp)
     found = {name for name, each in model_objects() if isinstance(each, rules) or is_handler(each)}
-    assert found == {name for names in (QUICK | SLOW).values() for name in names}
+    assert found == {name for names in FAULTS.values() for name in names}
 
 
 @pytest.mark.parametrize(
@@ -184,6 +181,7 @@ def test_the_kernels_follow_the_config_and_the_machine(
     ("source", "overrides"),
     [("transformer", TINY | {"data.validation_tokens": 64}), ("lenet5", {"train.devices": 1})],
 )
+@pytest.mark.one_in(2)
 def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
     source, overrides, monkeypatch, tmp_path, cli
 ):
@@ -207,6 +205,7 @@ def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
 @pytest.mark.parametrize(
     ("path", "differing"), [(fast.Fast, {"fast", "decoding"}), (decoding._Step, {"decoding"})]
 )
+@pytest.mark.one_in(2)
 def test_an_edit_to_one_path_fails_the_check(path, differing, monkeypatch, cli):
     monkeypatch.setattr(path, "swiglu", lambda self, gate, up: gate * up)
     arguments = (f"{key}={value}" for key, value in TINY.items())

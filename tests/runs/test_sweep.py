@@ -73,12 +73,14 @@ def start_sweep(*arguments):
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.slow
 def test_shards_may_share_a_folder_at_the_same_time(toy):
     shards = [start_sweep(toy, "sweep.seeds=0,1,2", f"--shard={index}/2") for index in (0, 1)]
     assert [shard.wait() for shard in shards] == [0, 0]
     assert pd.read_csv("s/sweep.csv")["score"].tolist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_terminated_sweep_takes_its_run_with_it(toy):
     process = start_sweep(toy, "sweep.seeds=0,1", "fault=hang")
     while process.poll() is None and not any(f.stat().st_size for f in Path().glob("s/*/*.jsonl")):
@@ -189,6 +191,7 @@ def test_shipped_sweeps_plan_distinct_runs(name):
         ("sweep_optimizers", {"train.steps": 2}),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_shipped_sweep_gives_the_results_that_it_shows(name, overrides, tmp_path):
     first = pb.sweep(name, overrides, out=tmp_path, shard=(1, 100)).to_frame().iloc[1]
     assert first["status"] == "finished"

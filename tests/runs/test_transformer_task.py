@@ -94,6 +94,7 @@ def test_a_truncated_checkpoint_is_refused(trained, tmp_path, cli):
     assert done.exit_code == 2 and "weights.safetensors is truncated" in done.stderr
 
 
+@pytest.mark.slow
 def test_twenty_steps_equal_seven_and_thirteen_with_a_trained_vocabulary(tmp_path):
     keys = TINY | {"data.tokenizer": "bpe", "model.vocab_size": 300}
     pb.run("transformer", keys | {"train.steps": 20}, out=tmp_path / "whole")

@@ -46,6 +46,7 @@ def test_it_learns_and_validation_counts_each_example_once(tmp_path):
         {"optimizer": "muon", "weight_decay": 0.1},
     ],
 )
+@pytest.mark.one_in(3)
 def test_twenty_steps_equal_seven_and_thirteen(record, keys):
     whole, parts = record("whole"), record("parts")
     toy.train(whole, steps=20, **keys)
@@ -73,6 +74,7 @@ def test_a_signal_saves_and_the_resumed_run_is_exact(record, number, load):
     assert_same_bits(whole.weights(), parts.weights())
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_unsharded_and_back_with_a_gpus_queue(record, monkeypatch):
     whole, parts = record("whole"), record("parts")
     toy.train(whole, steps=14, devices=1)

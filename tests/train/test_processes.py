@@ -78,11 +78,13 @@ def assert_like_one_process(tmp_path, steps):
     ("victim", "number"),
     [
         (1, signal.SIGKILL),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
+        (0, signal.SIGKILL),
+        (0, signal.SIGSTOP),
+        (1, signal.SIGSTOP),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.one_in(4)
 def test_a_lost_process_ends_the_other_and_one_alone_resumes(start, tmp_path, victim, number):
     pair = start(FOREVER, FOREVER, timeout=120 if number == signal.SIGKILL else 20)
     wait_for_checkpoint(tmp_path / "two", pair)

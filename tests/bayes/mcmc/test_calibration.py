@@ -52,7 +52,7 @@ def least_p_value(runs, copies, prior_scale=1.0):
 
 
 @pytest.mark.parametrize(
-    ("runs", "copies"), [(5, 100), pytest.param(400, 1, marks=pytest.mark.slow)]
+    ("runs", "copies"), [(5, 100), pytest.param(400, 1, marks=pytest.mark.exhaustive)]
 )
 def test_ranks_are_uniform(runs, copies):
     assert least_p_value(runs, copies) > 0.001

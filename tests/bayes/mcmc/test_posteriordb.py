@@ -27,6 +27,7 @@ def moments(draws):
 
 
 @pytest.mark.parametrize("name", suite.SAMPLED)
+@pytest.mark.one_in(2)
 def test_agrees_with_xla(name):
     density = lowered(name)
     assert density.residual == ()

@@ -116,6 +116,7 @@ def test_thinning_and_a_choice_of_sites_keep_part_of_the_same_draws(density):
     assert part.gradients == whole.gradients
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_by_xla_and_the_precision_setting_is_left_alone():
     script = """
 import jax, numpy as np, pullback as pb

@@ -74,6 +74,7 @@ def walk(name):
 
 
 @pytest.mark.parametrize("name", sorted(CLASSES))
+@pytest.mark.one_in(4)
 def test_distribution(name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -112,19 +112,20 @@ def gaps():
         sample("y", dist.Normal(0, s * x), obs=y)
 
 
-slow = pytest.mark.slow
 # NumPyro itself fails on each of these, or computes another function.
 BEYOND_NUMPYRO = [
     pytest.param(lambda: pb.lower(bounded), id="data under a bound"),
-    pytest.param(lambda: pb.lower(gaps), id="masked NaN", marks=slow),
-    pytest.param(lambda: pb.lower(plain).prior, id="prior", marks=slow),
-    pytest.param(lambda: pb.lower(DISGUISES["expose"][0]), id="expose", marks=slow),
-    pytest.param(lambda: pb.lower(scoped(scanned)), id="scan in a scope", marks=slow),
+    pytest.param(lambda: pb.lower(gaps), id="masked NaN"),
+    pytest.param(lambda: pb.lower(plain).prior, id="prior"),
+    pytest.param(lambda: pb.lower(DISGUISES["expose"][0]), id="expose"),
+    pytest.param(lambda: pb.lower(scoped(scanned)), id="scan in a scope"),
 ]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("make", BEYOND_NUMPYRO)
+@pytest.mark.slow
+@pytest.mark.one_in(3)
 def test_what_lowers_can_be_checked_profiled_and_sampled_by_xla(make):
     density = make()
     assert pb.gradcheck(density).passed

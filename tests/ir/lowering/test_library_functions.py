@@ -33,6 +33,7 @@ NAMES = [(module, name) for module in (special, jax.nn) for name in dir(module) 
 
 
 @pytest.mark.parametrize(("module", "name"), NAMES, ids=[name for _, name in NAMES])
+@pytest.mark.one_in(4)
 def test_agrees_with_xla(module, name):
     function = getattr(module, name)
     with jax.enable_x64():

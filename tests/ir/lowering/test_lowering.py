@@ -157,6 +157,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(2)
 def test_agrees_with_xla(name):
     agreeing(as_model(*CASES[name]))
 

@@ -27,6 +27,7 @@ def seeds(usual):
 
 
 @pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.one_in(3)
 def test_a_random_program(seed):
     """Every fourth takes its first array as a difference from large data."""
     rng, function = np.random.default_rng([seed, 1]), program(seed)
@@ -59,6 +60,7 @@ DISTRIBUTIONS = [
 
 
 @pytest.mark.parametrize("seed", seeds(len(DISTRIBUTIONS)))
+@pytest.mark.one_in(2)
 def test_a_distribution_under_vmap_with_any_axes(seed):
     rng, function = np.random.default_rng([seed, 2]), DISTRIBUTIONS[seed % len(DISTRIBUTIONS)]
     shapes = [[], [], [int(rng.choice([3, 4]))]]

@@ -139,6 +139,7 @@ def test_every_operation_has_a_kernel_and_a_case():
 
 
 @pytest.mark.parametrize("op", IN_JAX)
+@pytest.mark.one_in(3)
 def test_operation(op):
     function, *ranges = IN_JAX[op]
     rng, n = np.random.default_rng(0), 21

@@ -161,6 +161,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_agrees_with_xla(name):
     density = pb.lower(as_model(*CASES[name]))
     assert density.residual == ()

@@ -98,6 +98,7 @@ def random_model(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.one_in(3)
 def test_passes_change_nothing(seed):
     density = pb.lower(random_model, seed)
     assert density.residual == ()

@@ -152,6 +152,7 @@ def test_a_model_of_discrete_sites_alone_has_exact_draws():
 
 
 @pytest.mark.parametrize("engine", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.one_in(2)
 def test_the_posterior_of_a_discrete_site_is_that_of_quadrature(ponds, engine, tmp_path):
     posterior = pb.sample(ponds, chains=1, draws=3000, engine=engine, progress=False)
     grid = np.arange(0.01, 1, 0.02)
