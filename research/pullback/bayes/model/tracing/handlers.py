@@ -13,10 +13,11 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
-from numpyro.distributions import Distribution, Unit, biject_to, constraints
+from numpyro.distributions import Distribution, SineBivariateVonMises, Unit, biject_to, constraints
 from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import _PYRO_STACK, Messenger
 
+from pullback.bayes.model.tracing.bivariate_von_mises import log_normaliser
 from pullback.bayes.model.tracing.finite import Finite, finite_of
 from pullback.errors import InputError
 
@@ -43,11 +44,21 @@ def abstractly() -> Iterator[None]:
             else:
                 original(self, strict)
 
-        Distribution.validate_args = validate_args  # type: ignore[method-assign]
-        try:
+        with (
+            _replaced(Distribution, "validate_args", validate_args),
+            _replaced(SineBivariateVonMises, "norm_const", property(log_normaliser)),
+        ):
             yield
-        finally:
-            Distribution.validate_args = original  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def _replaced(owner: type, name: str, attribute: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, attribute)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def _validate_with_numpy(distribution: Distribution) -> None:
