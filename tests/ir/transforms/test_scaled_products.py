@@ -69,6 +69,13 @@ def factorial(first, second, emits):
     return lax.scan(step, emits[0], emits)[0]
 
 
+def second_order(moves, emits):
+    def step(alpha, emit):
+        return logsumexp(alpha[:, :, None] + moves + emit, axis=0), None
+
+    return lax.scan(step, moves[0], emits)[0]
+
+
 def filtered(moves, emits, reverse=False):
     def step(state, emit):
         joint = logsumexp(state[0][..., None] + moves, axis=-2) + emit
@@ -113,6 +120,7 @@ CHAINS = {
     "by hand": (by_hand, (5, 5), (STEPS, 5)),
     "banded": (banded, (6,), (STEPS, 6)),
     "factorial": (factorial, (2, 2), (3, 3), (STEPS, 2, 3)),
+    "second order": (second_order, (3, 3, 3), (STEPS, 3)),
     "normalised": (filtered, (3, 3), (STEPS, 3)),
     "normalised pair": (filtered, (2, 2), (STEPS, 2)),
     "normalised sequences": (lambda *a: filtered(*a, reverse=True), (5, 5), (STEPS, 6, 5)),
@@ -145,6 +153,14 @@ def test_agrees_with_xla_where_products_would_underflow_too(name):
     assert not has_exp_in_a_loop(density)
     xs = np.vstack([points(density, 2, radius) for radius in (2, 150, 400, 3000)])
     assert_matches(density, xs, by_xla(density, xs))
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_the_program_of_a_sparse_chain_grows_with_its_moves_and_not_its_pairs_of_states(varies):
+    states, steps = 12, 40
+    shape = (steps, states, states, states) if varies else (steps, states)
+    density = pb.lower(as_model(second_order, (states,) * 3, shape))
+    assert density.program.arena_cells < 20 * steps * states**3
 
 
 def test_the_pass_can_be_switched_off():

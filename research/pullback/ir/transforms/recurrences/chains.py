@@ -19,6 +19,7 @@ from pullback.ir.transforms.loops import Carry, Recurrence
 _SHIFTS = frozenset({"detach", "max", "max3", "max4", "row_max"})
 _MOST_VISITS = 20_000
 _SPARSEST = 16  # pairs of states for each pair that is joined
+_SPARSEST_VARYING, _SMALL = 4, 16  # the same where each pass has its own moves, over so many states
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Chains:
     A pass gives x[b, j] = after[b, j] + logsumexp(x[b] + before[b] + moves[b, :, j]), or keeps x[b]
     where `active[b]` is false. Each array is the sum of a list's arrays of numbers in `elements`.
     `moves` has a first axis of 1 if the chains share it. An active pass also subtracts
-    `normaliser[b]`, which is a log-sum-exp of x[b] plus terms.
+    `normaliser[b]`, which is a log-sum-exp of x[b] plus terms. `moves[b, i, j]` is -inf unless i is
+    in `sources[j]`.
     """
 
     elements: Elements
@@ -38,6 +40,7 @@ class Chains:
     after: list[np.ndarray]
     active: np.ndarray | None
     normaliser: Node | None
+    sources: np.ndarray
 
 
 class NoChain(Exception):
@@ -216,6 +219,8 @@ def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
             after.append(by_target)
         elif (by_source := same_along(numbers, 2)) is not None:
             before.append(by_source)
+        elif count > _SMALL and joined.size > _SPARSEST_VARYING * len(source):
+            raise NoChain
         else:
             moves.append(numbers.clip(0))
     if all((numbers == numbers[0]).all() for numbers in moves):
@@ -235,7 +240,9 @@ def find_chains(recurrence: Recurrence, group: Sequence[Carry]) -> Chains:
         if not (own.only_adds and each_its_own and len(set(own.target)) == len(states)):
             raise NoChain
     mask = active if active.any() else None
-    return Chains(walk.elements, states, before, moves, after, mask, normaliser)
+    into = joined.any(axis=0).T
+    froms = np.argsort(~into, axis=1, kind="stable")[:, : into.sum(axis=1).max()]
+    return Chains(walk.elements, states, before, moves, after, mask, normaliser, froms)
 
 
 def _states(source: np.ndarray, target: np.ndarray, size: int) -> np.ndarray:

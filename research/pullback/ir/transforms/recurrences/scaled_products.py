@@ -70,6 +70,7 @@ class _Forward:
     def __init__(self, recurrence: Recurrence, chains: Chains, start: Node) -> None:
         self._recurrence, self._f = recurrence, recurrence.f
         self._chains, self._states = chains.states.shape
+        self._sources = chains.sources
         self._few = self._states <= _WRITTEN_OUT
         self._start = self._split(start, chains.states)
         self._active = None if chains.active is None else chains.elements.node(chains.active)
@@ -195,19 +196,20 @@ class _Forward:
 
     def _in_logarithms(self, rescaled: bool) -> Node:
         """By pass, chain and state, and then the gains. It is written to be short, not fast."""
-        f, count = self._f, self._states
+        f, (count, width) = self._f, self._sources.shape
 
         def whole(parts: Parts) -> Node:
             return f.gather(f.concat(parts), self.places().ravel())
 
         x = f.placeholder(self._chains * count)
-        chain, target, source = np.indices((self._chains, count, count)).reshape(3, -1)
+        chain, target, rank = np.indices((self._chains, count, width)).reshape(3, -1)
+        source = self._sources[target, rank]
         moves = f.concat(self._moves)
         places = np.arange(moves.size).reshape(-1, count**2, order="F" if self._few else "C")
         moves = f.gather(moves, places[chain % len(places), source * count + target])
         terms = f("add", f.gather(f("add", x, whole(self._before)), chain * count + source), moves)
-        top = f("detach", f("max", _over_rows(f, "max", terms, count), _LOWEST))
-        sums = _over_rows(f, "add", f("exp", f("sub", terms, _repeated(f, top, count))), count)
+        top = f("detach", f("max", _over_rows(f, "max", terms, width), _LOWEST))
+        sums = _over_rows(f, "add", f("exp", f("sub", terms, _repeated(f, top, width))), width)
         update = f("add", f("add", _log(f, sums), top), whole(self._after))
         if self._active:
             update = f("select", _repeated(f, self._active, count), update, x)
