@@ -17,6 +17,7 @@ from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, fro
 from pullback.ir.transforms import loops
 from pullback.ir.transforms.recurrences.buffers import OuterPositions
 from pullback.ir.transforms.recurrences.solve import solve
+from pullback.ir.transforms.rewrites.prune import prune
 
 # Lowers a closed jaxpr on the given operands. The number is 0, or the passes of its native loop.
 Call = Callable[[Any, Sequence[Value], float], list[Value]]
@@ -199,6 +200,9 @@ def _as_loop(
         for placeholder, piece in zip(parts, pieces(update.node, update.node.size), strict=True)
     ]
     emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
+    if not carries:  # a map: what its results leave out would be multiplied by its length
+        pruned = iter(prune(f, [piece for parts in emitted for piece in parts]))
+        emitted = [[next(pruned) for _ in parts] for parts in emitted]
     recurrence = loops.Recurrence(f, length, reverse, carries, rows)
     last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts], may_unroll)
     finals = [

@@ -47,7 +47,7 @@ class _Windows:
         corner = f.const(0.0)
         for axis, start in self.starts.items():
             last = self.operand[axis] - self.sizes[axis]
-            if strict and self.sizes[axis] == 1:
+            if strict and self.sizes[axis] == 1 and not f.clamps:
                 inside = f("clamp_index", start, last)
             else:
                 inside = f("min", f("max", start, 0), last)

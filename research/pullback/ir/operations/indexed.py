@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.calls import Call, Whole
-from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.ir.graph import Batch, Build, Node, Operation, Read
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,12 @@ class Take(Operation):
         if index.value is not None and _inside(index.value, x.size).all():
             return f.gather(x, index.value.astype(np.int64))
         return f.node(self, x, index)
+
+    def granule(self, node: Node) -> int:
+        return 1
+
+    def reads(self, node: Node, positions: np.ndarray | None) -> list[Read]:
+        return [(node.args[0], None), (node.args[1], positions)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,13 @@ from scipy.special import expit, logsumexp, softmax
 from scipy.stats import binom, norm
 
 import pullback as pb
+from pullback.bayes.model.discrete import tables
 
 from ....reference import assert_agrees, assert_close, cells, points, unknown_sine
 from .discrete_models import labels, noise, real
 
 SIGHTINGS = labels(5, 60) * (noise(60) > 0)
+ONE = np.ones(1, int)
 
 
 def occupancy(y=SIGHTINGS):
@@ -75,6 +77,49 @@ def test_a_chain_takes_work_in_step_with_its_length_and_no_more_code():
     assert len(long.program.instructions) < 1.1 * len(short.program.instructions)
 
 
+def keyboard(keys, states=5):
+    """`keys` is (steps, sequences, keys), and the last two states choose the next."""
+    logits, pressed = real("logits", states, states, states), real("pressed", states, keys.shape[2])
+
+    def step(past, y):
+        z = sample("z", dist.Categorical(logits=logits[past]))
+        sample("y", dist.Bernoulli(logits=pressed[z]), obs=y)
+        return (past[1], z), None
+
+    scan(step, (jnp.zeros(keys.shape[1], int),) * 2, keys)
+
+
+def test_equal_factors_share_a_table(monkeypatch):
+    monkeypatch.setattr(tables, "LARGE", 0)
+    keys = labels(2, 9, 4, 3)
+    density = pb.lower(keyboard, keys)
+    assert density.source.marginal._tables.aval(("table", "y")).size == 5 * 3 * 2
+
+    def exact(x):
+        logits, pressed = density.source.traced.split(x).values()
+        beliefs = np.tile(np.eye(25)[0].reshape(5, 5), (4, 1, 1))
+        for y in keys:
+            emitted = binom.pmf(y[:, None], 1, expit(pressed)).prod(2)
+            beliefs = np.einsum("nab,abc,nc->nbc", beliefs, softmax(logits, 2), emitted)
+        return norm.logpdf(x).sum() + np.log(beliefs.sum((1, 2))).sum()
+
+    x, direction = points(density, 2, radius=1.0)
+    value, gradient = density.value_and_grad(x)
+    assert_close(value, exact(x))
+    slope = (exact(x + 1e-5 * direction) - exact(x - 1e-5 * direction)) / 2e-5
+    assert_close(gradient @ direction, slope, 1e-7)
+
+
+def test_an_index_that_some_state_takes_out_of_range_is_clamped_with_a_warning():
+    def model(index):
+        sample("y", dist.Normal(real("b", 2)[index(2 * _coin(3))]), obs=noise(3))
+
+    with pytest.warns(UserWarning, match="index 2 is out of range for an axis of size 2 at test_"):
+        careless = pb.lower(model, lambda z: z)
+    careful = pb.lower(model, lambda z: jnp.minimum(z, 1))
+    assert_close(*(np.hstack(each.value_and_grad([0.3, -1.0])) for each in (careless, careful)))
+
+
 def test_pointwise_terms_leave_each_observation_out():
     y = noise(8, 1) * np.array([1, 1, 60, 1, 1, 1, 1, 1])[:, None] ** 0.5
     density = pb.lower(hidden_markov, y, np.array([8]), 2)
@@ -84,7 +129,9 @@ def test_pointwise_terms_leave_each_observation_out():
     assert_close(terms[0, :, 0], forward(x, y[:, 0], 2) - np.array(without))
 
 
-def test_pointwise_terms_of_repeated_rows_with_impossible_states():
+@pytest.mark.parametrize("large", [0, tables.LARGE])
+def test_pointwise_terms_of_repeated_rows_with_impossible_states(large, monkeypatch):
+    monkeypatch.setattr(tables, "LARGE", large)
     y = labels(4, 30, 2)
 
     def model():
@@ -268,9 +315,13 @@ def all_pairs():
         (centred, r"site 'z' .* site 'y' depends on 200 discrete values .* 10\^60 terms"),
         (running_total, "site 'z' .* site 'y' depends on .* discrete values at once"),
         (all_pairs, r"site 'z' .* 1,600 terms, each at 1,099,511,627,776 combinations"),
+        (lambda: keyboard(labels(2, 600, 1, 1), 32), "site 'z' .* the limit is 16,777,216"),
         (lambda: sample("n", dist.DiscreteUniform(1, 10**9)), "site 'n' .* 1,000,000,000 terms"),
         (lambda: sample("n", dist.Binomial(jnp.exp(real("b")), 0.5)), "site 'n' .* known bounds"),
-        (lambda: sample("y", dist.Normal(real("b", 1)[_coin(3) + 1]), obs=0.0), "out of range"),
+        (
+            lambda: sample("y", dist.Normal(real("b", 2, 2)[_coin(), ONE + 1]), obs=0),
+            "out of range",
+        ),
         (lambda: sample("y", dist.Poisson(1.0 + _coin(2)), obs=np.array([1, -2])), r"y\[1\] = -2"),
     ],
 )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import logsumexp
 
+from pullback.bayes.model.discrete.duplicates import distinct
 from pullback.bayes.model.discrete.elimination import eliminate
 from pullback.bayes.model.discrete.schedule import Block, Step, schedule
 from pullback.bayes.model.discrete.scopes import NONE, tidy
@@ -21,6 +22,7 @@ from pullback.bayes.model.discrete.variables import Variables
 # What a factor is to a step of a loop: it reads more than the carried variables, it reads those
 # alone, or it is a message that the loop starts from. Outside loops, all are transitions.
 _TRANSITION, _EMISSION, _START = range(3)
+_PRODUCTS_PER_SCATTER = 16  # a matrix product adds so many numbers in the time of one scattered
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,18 @@ class _Lookup:
     """Entries of a flat array: the axes of a table, and then one for factors.
 
     Factor i is added at place `slots[i]` of a step's grid. With no `slots`, the last two axes
-    broadcast against the grid.
+    broadcast against the grid, or else it is added `counts[i]` times at each place.
     """
 
     source: Hashable
     index: np.ndarray
     slots: np.ndarray | None
+    counts: np.ndarray | None = None
 
     def __call__(self, arrays: Mapping[Hashable, Any], grid: tuple[int, ...]) -> Any:
         entries = arrays[self.source][self.index]
         if self.slots is None:
-            return entries
+            return entries if self.counts is None else jnp.tensordot(entries, self.counts, 1)
         table = self.index.shape[:-1]
         places = np.arange(math.prod(table))[:, None] * math.prod(grid) + self.slots
         sums = jnp.zeros(math.prod(table + grid)).at[places.ravel()].add(entries.ravel())
@@ -118,28 +121,40 @@ class Contraction:
             for role in np.unique(roles).tolist():
                 chosen = rows[roles == role]
                 axes = range(len(step.shape)) if role == _TRANSITION else step.carried
-                index = _entries(starts[chosen], strides[chosen], step.shape, axes)
+                kept, kinds = distinct([starts[chosen], *strides[chosen].T])
+                index = _entries(starts[chosen[kept]], strides[chosen[kept]], step.shape, axes)
                 grid = step.variables[:1] if role == _START else step.variables
-                lookup = self._lookup(source, index, slots[roles == role], grid, role)
+                lookup = self._lookup(source, index, kinds, slots[roles == role], grid, role)
                 self._lookups[number, role].append(lookup)
 
     def _lookup(
-        self, source: Hashable, index: np.ndarray, slots: np.ndarray, grid: np.ndarray, role: int
+        self,
+        source: Hashable,
+        index: np.ndarray,
+        kinds: np.ndarray,
+        slots: np.ndarray,
+        grid: np.ndarray,
+        role: int,
     ) -> _Lookup:
+        """Factor i has the entries `index[..., kinds[i]]`."""
         if source in self._merged:
             index = self._originals[source][index]
         if not np.array_equal(slots, np.flatnonzero(grid != NONE)):
-            return _Lookup(source, index, slots)
+            count = index.shape[-1]
+            if 4 * count > len(slots) or count * grid.size > _PRODUCTS_PER_SCATTER * len(slots):
+                return _Lookup(source, index[..., kinds], slots)
+            counts = np.bincount(kinds * grid.size + slots, minlength=count * grid.size)
+            return _Lookup(source, index, None, counts.reshape(count, *grid.shape).astype(float))
         chains = grid.shape[1]
         if role == _TRANSITION and len(grid) > 1 and source in self._originals:
             found = self._originals[source][index]
             if (found == found[..., :1]).all():
                 return _Lookup(source, index[..., None, :1], None)
-            if (found == found[..., slots % chains]).all():
-                return _Lookup(source, index[..., None, :chains], None)
+            if (found[..., kinds] == found[..., kinds[slots % chains]]).all():
+                return _Lookup(source, index[..., kinds[None, :chains]], None)
         # Past the end of a chain, any factor will do.
         nearest = np.searchsorted(slots, np.arange(grid.size)).clip(max=len(slots) - 1)
-        return _Lookup(source, index[..., nearest.reshape(grid.shape)], None)
+        return _Lookup(source, index[..., kinds[nearest].reshape(grid.shape)], None)
 
     def __call__(self, tables: Mapping[str, Any]) -> Any:
         """The log of the sum, from each site's flat table."""

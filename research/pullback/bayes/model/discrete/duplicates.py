@@ -4,12 +4,13 @@ That also tells a chain's transitions to be the same at each step, whatever code
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from pullback.ir.graph import Node, order
 from pullback.ir.operations.elementwise import Elementwise
+from pullback.ir.operations.indexed import Take
 from pullback.ir.operations.sums import RowMax, Scatter
 from pullback.ir.operations.views import Broadcast, Concat, Gather, Slice
 
@@ -22,6 +23,16 @@ def originals(roots: Sequence[Node]) -> Iterator[np.ndarray]:
     for root in roots:
         _, first, inverse = np.unique(found[root], return_index=True, return_inverse=True)
         yield first[inverse]
+
+
+def distinct(keys: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Of items with a whole number in each key: the first of each kind, and each item's kind."""
+    first, labels = np.zeros((2, 1), int)
+    for key in keys:
+        joined = key * len(first) + labels
+        _, first, labels = np.unique(joined, return_index=True, return_inverse=True)
+    ranked = np.argsort(first)
+    return first[ranked], np.argsort(ranked)[labels]
 
 
 def _of(node: Node, args: list[np.ndarray]) -> np.ndarray:
@@ -41,6 +52,8 @@ def _of(node: Node, args: list[np.ndarray]) -> np.ndarray:
             sums = np.zeros(node.size, np.uint64)
             np.add.at(sums, operation.index, args[0])
             return _mixed(name + sums)
+        case Take():
+            return _mixed(_mixed(name << 32 | np.uint64(node.args[0].id)) + args[1])
         case RowMax():
             return _mixed(name + args[0].reshape(node.size, -1).sum(axis=1))
     return _mixed(_mixed(name << 32 | np.uint64(node.id)) + np.arange(node.size, dtype=np.uint64))

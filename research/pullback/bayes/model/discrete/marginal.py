@@ -1,7 +1,9 @@
 """A model with its discrete sites summed out, and draws of those sites."""
 
+import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -18,7 +20,7 @@ from pullback.bayes.model.discrete.variables import Variables
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.ir.build import Builder
-from pullback.ir.lowering.values import Tensor
+from pullback.ir.lowering.values import Opaque, Tensor
 from pullback.ir.passes import Passes
 
 _CHUNK_CELLS = 1 << 22  # of the conditionals that are held at a time
@@ -33,9 +35,9 @@ class Marginal:
 
     def __init__(self, joint: Traced) -> None:
         self._variables = Variables(joint.finite)
-        self._shapes = dict(list(joint.shapes.items())[: -2 * len(joint.finite)])
         with jax.enable_x64():
             tables = Tables(joint, self._variables)
+            self._shapes, self._spread = tables.continuous, tables.spread
             self._factors, self._tables = tables.factors, trace(tables, self._shapes)
         self._joint = joint
         self.pointwise = [n for n in self._factors if n not in (*joint.shapes, *tables.taken_apart)]
@@ -60,6 +62,16 @@ class Marginal:
     def _find_originals(self) -> dict[Hashable, np.ndarray]:
         keys: list[Key] = [("table", name) for name in self._factors]
         tables = self._tables.lower(Builder(Passes()), keys).outputs
+        errors = [each.error for each in tables.values() if isinstance(each, Opaque) and each.error]
+        if errors and not self._tables.clamps:
+            # The data's own indices were checked in the joint density, so this one is computed.
+            warnings.warn(
+                f"at some values of the discrete sites, {errors[0]}. The nearest element is used, "
+                "as in NumPyro, whose gradient then leaves that element out.",
+                stacklevel=1,
+            )
+            self._tables = dataclasses.replace(self._tables, clamps=True)
+            return self._find_originals()
         native = {
             name: table.node for (_, name), table in tables.items() if isinstance(table, Tensor)
         }
@@ -72,7 +84,7 @@ class Marginal:
             return found | of_tables({name: found["table", name] for name in self._factors})
 
         with jax.enable_x64():
-            return trace(outputs, self._shapes)
+            return dataclasses.replace(trace(outputs, self._shapes), clamps=self._tables.clamps)
 
     @functools.cached_property
     def _conditionals(self) -> tuple[Outputs, list[Key]]:
@@ -95,9 +107,14 @@ class Marginal:
         shape = self._joint.aval(("term", site)).shape
         # Each entry of the site's table needs a derivative of its own, so none is read for another.
         others = {name: each for name, each in self._originals.items() if name != site}
-        whole = Contraction(self._variables, self._factors, others)
-        each = functools.partial(left_out, whole, site=site, size=math.prod(shape))
-        return self._trace(lambda tables: {("term", site): each(tables).reshape(shape)})
+        factors, spread = self._spread(site)
+        whole = Contraction(self._variables, self._factors | {site: factors}, others)
+
+        def each(tables: dict[str, Any]) -> dict[Key, Any]:
+            tables = tables | {site: spread(tables[site])}
+            return {("term", site): left_out(whole, tables, site, math.prod(shape)).reshape(shape)}
+
+        return self._trace(each)
 
     def complete(self, xs: np.ndarray) -> np.ndarray:
         """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it."""

@@ -8,7 +8,7 @@ import numpy as np
 from pullback.errors import InputError
 
 NONE = -1
-MAX_CELLS = 2**26  # of the tables of one term, and of all the tables that the sum makes
+MAX_CELLS = 2**24  # of the tables of one term, and of all the tables that the sum makes
 
 
 def tidy(matrix: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The joint density as factors: a table for each element of a term, over the variables it reads."""
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections import ChainMap
@@ -14,11 +16,12 @@ from jax.extend.core import ClosedJaxpr
 
 from pullback.bayes.model.discrete import equations
 from pullback.bayes.model.discrete.dependence import Dependence
-from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, colour, too_large, widened
+from pullback.bayes.model.discrete.duplicates import distinct, originals
+from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, colour, tidy, too_large, widened
 from pullback.bayes.model.discrete.variables import Variables
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.finite import own_copy
-from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
+from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced, trace
 from pullback.errors import InputError
 from pullback.ir.build import Builder
 from pullback.ir.graph import Origin
@@ -29,6 +32,8 @@ from pullback.ir.passes import Passes
 # Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
 IMPOSSIBLE = -1e100
 WRITTEN_OUT = 4  # up to this many combinations are traced one by one, so that each is simplified
+LARGE = 1 << 17  # cells of a table, from which it pays to look for equal factors before making it
+_MAX_UNMERGED = 8 * MAX_CELLS  # XLA makes the whole table
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Factors:
     """Tables that lie in one flat array.
 
     Factor i, with the variables `scopes[i]` at the states s, is at `starts[i] + strides[i] @ s`.
-    A variable may stand in a scope twice.
+    A variable may stand in a scope twice, and factors may share a table.
     """
 
     scopes: np.ndarray
@@ -46,17 +51,26 @@ class Factors:
 
 @dataclass(frozen=True)
 class _Summand:
-    """An array of the jaxpr whose elements, times `weight`, are added to the log density."""
+    """An array of the jaxpr whose elements, times `weight`, are added to the log density.
+
+    With `kept`, only those elements are tabulated, and element i has the table of `kept[kinds[i]]`.
+    """
 
     atom: Any
     weight: float
     scopes: np.ndarray  # numbers past the variables' own stand for the sites' own copies
     colours: np.ndarray
     sizes: list[int]  # of the table's leading axes, one for each colour
+    kept: np.ndarray | None = None
+    kinds: np.ndarray | None = None
+
+    @property
+    def columns(self) -> int:
+        return len(self.scopes if self.kept is None else self.kept)
 
     @property
     def cells(self) -> int:
-        return math.prod(self.sizes) * len(self.scopes)
+        return math.prod(self.sizes) * self.columns
 
 
 class Tables:
@@ -65,6 +79,7 @@ class Tables:
     def __init__(self, joint: Traced, variables: Variables) -> None:
         self._joint, self._variables = joint, variables
         jaxpr, count = joint.jaxpr.jaxpr, len(variables)
+        self.continuous = dict(list(joint.shapes.items())[: -2 * len(joint.finite)])
         self._inputs = dict(zip(joint.shapes, jaxpr.invars, strict=True))
         self._spans = variables.spans | {
             own_copy(name): slice(span.start + count, span.stop + count)
@@ -137,6 +152,8 @@ class Tables:
             cause = f"one term of site {name!r} depends on {len(read):,} discrete values at once"
             raise too_large(variables.names(read), cause, variables.log_combinations(read))
         summand = _Summand(atom, weight, scopes, *colour(scopes, self._counts))
+        if summand.cells >= LARGE and math.prod(summand.sizes) > WRITTEN_OUT:
+            summand = self._merged(summand) or summand
         if summand.cells > MAX_CELLS:
             each = math.prod(summand.sizes)
             cause = f"site {name!r} has {len(scopes):,} terms, each at {each:,} combinations"
@@ -144,34 +161,77 @@ class Tables:
             raise too_large(variables.names(read), cause, math.log(summand.cells))
         return summand
 
+    def _merged(self, summand: _Summand) -> _Summand | None:
+        """With one table for all elements that are the same function of their variables.
+
+        A site's own copies get the last axis. It is computed whole, since a distribution reads the
+        probability of its value from those of all values.
+        """
+        count, scopes = len(self._variables), summand.scopes
+        own = scopes >= count
+        if own.sum(axis=1).max() > 1:
+            return None
+        colours, sizes = colour(tidy(np.where(own, NONE, scopes)), self._counts)
+        if not sizes[0]:
+            return None
+        colours[count:] = len(sizes)
+        sizes.append(int(self._counts[scopes[own]].max(initial=1)))
+        summand = dataclasses.replace(summand, colours=colours, sizes=sizes)
+        if summand.cells > _MAX_UNMERGED or sizes[-1] * len(scopes) > MAX_CELLS:
+            return None
+        states = own_copy("")
+
+        def outputs(params: Mapping[str, Any]) -> dict[Key, Any]:
+            return {("table", ""): self._last_axis(summand, self._shared(params), params[states])}
+
+        traced = trace(outputs, {**self.continuous, states: (len(sizes) - 1,)})
+        (table,) = traced.lower(Builder(Passes()), [*traced.positions]).outputs.values()
+        if not isinstance(table, Tensor):
+            return None
+        kept, kinds = distinct(next(originals([table.node])).reshape(table.shape))
+        few = 4 * len(kept) <= len(kinds)
+        return dataclasses.replace(summand, kept=kept, kinds=kinds) if few else None
+
+    def spread(self, site: str) -> tuple[Factors, Callable[[Any], Any]]:
+        """A table for each term of a site that is not taken apart, and how to make them."""
+        (summand,) = self._summands[site]
+        factors = self._factors([dataclasses.replace(summand, kept=None, kinds=None)])
+        if summand.kinds is None:
+            return factors, lambda table: table
+        return factors, lambda table: table.reshape(-1, summand.columns)[:, summand.kinds].ravel()
+
     def _factors(self, summands: list[_Summand]) -> Factors:
         width = max(summand.scopes.shape[1] for summand in summands)
         parts, start = [], 0
         for summand in summands:
             scopes, sizes = widened(summand.scopes, width), summand.sizes
-            steps = [math.prod(sizes[axis + 1 :]) * len(scopes) for axis in range(len(sizes) or 1)]
-            strides = np.where(scopes == NONE, 0, np.array(steps)[summand.colours[scopes]])
+            steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes) or 1)]
+            strides = np.array(steps)[summand.colours[scopes]] * summand.columns * (scopes != NONE)
+            columns = np.arange(len(scopes)) if summand.kinds is None else summand.kinds
             scopes = np.where(scopes == NONE, NONE, scopes % len(self._variables))
-            parts.append((scopes, start + np.arange(len(scopes)), strides))
+            parts.append((scopes, start + columns, strides))
             start += summand.cells
         return Factors(*map(np.concatenate, zip(*parts, strict=True)))
 
     def __call__(self, params: Mapping[str, Any]) -> dict[Key, Any]:
         """The free outputs, and each site's flat table, given the continuous sites."""
+        values = self._shared(params)
+        outputs = {key: equations.read(values, self._outputs[key]) for key in self.free}
+        for name, summands in self._summands.items():
+            outputs["table", name] = jnp.concatenate([self._table(s, values) for s in summands])
+        return outputs
+
+    def _shared(self, params: Mapping[str, Any]) -> equations.Values:
         joint = self._joint
         values = dict(zip(joint.jaxpr.jaxpr.constvars, joint.jaxpr.consts, strict=True))
         for name, var in self._inputs.items():
             # A zero is clipped to a value in the site's range.
             values[var] = params[name] if name in params else np.zeros(joint.shapes[name])
         equations.run(joint.jaxpr.jaxpr.eqns, values, self._names)
-        outputs = {key: equations.read(values, self._outputs[key]) for key in self.free}
-        for name, summands in self._summands.items():
-            outputs["table", name] = jnp.concatenate([self._table(s, values) for s in summands])
-        return outputs
+        return values
 
-    def _table(self, summand: _Summand, shared: equations.Values) -> Any:
-        if not summand.sizes:
-            return summand.weight * jnp.ravel(equations.read(shared, summand.atom))
+    def _at(self, summand: _Summand, shared: equations.Values) -> Callable[..., Any]:
+        """The summand's elements, as a function of a state for each colour."""
         eqns, inputs = self._downstream.behind(summand.atom)
         read = np.zeros(len(self._counts) + 1, bool)
         read[summand.scopes] = True
@@ -189,6 +249,21 @@ class Tables:
             equations.run_with_exact_zeros(eqns, values, self._names)
             return jnp.maximum(summand.weight * jnp.ravel(values[summand.atom]), IMPOSSIBLE)
 
+        return at
+
+    def _last_axis(self, summand: _Summand, shared: equations.Values, states: Any) -> Any:
+        """(last colour, elements), at `states` of the other colours."""
+        at = functools.partial(self._at(summand, shared), *states)
+        return jax.vmap(at)(np.arange(float(summand.sizes[-1])))
+
+    def _table(self, summand: _Summand, shared: equations.Values) -> Any:
+        if not summand.sizes:
+            return summand.weight * jnp.ravel(equations.read(shared, summand.atom))
+        if (kept := summand.kept) is not None:
+            # The body of a map is cut down to what is kept before it is vectorised.
+            grid = np.indices(summand.sizes[:-1], float).reshape(len(summand.sizes) - 1, -1).T
+            return jax.lax.map(lambda s: self._last_axis(summand, shared, s)[:, kept], grid).ravel()
+        at = self._at(summand, shared)
         if math.prod(summand.sizes) <= WRITTEN_OUT:
             combinations = itertools.product(*map(range, summand.sizes))
             return jnp.concatenate([at(*map(float, states)) for states in combinations])

@@ -41,13 +41,14 @@ class Traced:
     """The inputs, of `shapes`, lie end to end in the flat vector, each in C order.
 
     With `finite` sites it is a joint density. The continuous inputs are then followed by those
-    sites' values, and then by their own copies.
+    sites' values, and then by their own copies. If it `clamps`, no index is out of range.
     """
 
     jaxpr: Any
     shapes: Mapping[str, Shape]
     positions: Mapping[Key, int]
     finite: Mapping[str, Finite] = field(default_factory=dict)
+    clamps: bool = False
 
     @property
     def size(self) -> int:
@@ -87,7 +88,7 @@ class Traced:
         return inputs
 
     def lower(self, f: Builder, keys: Sequence[Key]) -> Lowered:
-        inputs = self.inputs(f)
+        inputs, f.clamps = self.inputs(f), self.clamps
         wanted = {
             self.positions[kind, name]: Origin(
                 name, Stage.CONSTRAIN if kind in ("value", "jacobian") else Stage.FORWARD
