@@ -1,5 +1,7 @@
 """`scan` as a native loop, and its reverse pass."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -251,3 +253,14 @@ def test_an_unknown_primitive_in_a_carry_spoils_only_what_reads_it():
 
 def test_a_branch_that_is_not_taken_gives_no_nan():
     agreeing(as_model(lambda x: lax.cond(x[0] > 5, lambda: jnp.sqrt(x - 5), lambda: x), (6,)))
+
+
+def test_a_map_is_cut_down_before_it_is_vectorised():
+    def few_of_many(rows, table):
+        return lax.map(lambda row: jnp.sin(row * table[STATE.repeat(10_000)])[:5], rows)
+
+    tracemalloc.start()
+    density = pb.lower(as_model(few_of_many, (500,), (6,)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200e6 and not density.residual

@@ -201,7 +201,7 @@ def _as_loop(
     ]
     emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
     if not carries:  # a map: what its results leave out would be multiplied by its length
-        pruned = iter(prune(f, [piece for parts in emitted for piece in parts]))
+        pruned = iter(prune(f, [piece for parts in emitted for piece in parts], rows))
         emitted = [[next(pruned) for _ in parts] for parts in emitted]
     recurrence = loops.Recurrence(f, length, reverse, carries, rows)
     last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts], may_unroll)

@@ -315,7 +315,7 @@ def all_pairs():
         (centred, r"site 'z' .* site 'y' depends on 200 discrete values .* 10\^60 terms"),
         (running_total, "site 'z' .* site 'y' depends on .* discrete values at once"),
         (all_pairs, r"site 'z' .* 1,600 terms, each at 1,099,511,627,776 combinations"),
-        (lambda: keyboard(labels(2, 600, 1, 1), 32), "site 'z' .* the limit is 16,777,216"),
+        (lambda: keyboard(labels(2, 600, 1, 1), 32), "site 'z' .* 19,596,320 terms"),
         (lambda: sample("n", dist.DiscreteUniform(1, 10**9)), "site 'n' .* 1,000,000,000 terms"),
         (lambda: sample("n", dist.Binomial(jnp.exp(real("b")), 0.5)), "site 'n' .* known bounds"),
         (

@@ -10,6 +10,7 @@ from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, neighbours, to
 from pullback.bayes.model.discrete.variables import Variables
 
 _UNIT = 1 << 20  # weights are logarithms in fixed point, so that equal tables tie exactly
+_HOPELESS = 64 * MAX_CELLS  # up to here a sum that is refused is counted to its end
 
 
 @dataclass(frozen=True)
@@ -39,22 +40,25 @@ def eliminate(variables: Variables, scopes: list[np.ndarray]) -> Tree:
     heap = [(weight, 0, v) for v, weight in weights.items()]
     heapq.heapify(heap)
     found: dict[int, set[int]] = {}
-    cells = 0.0
+    counts, cells, widest = variables.counts.tolist(), 0, (0, list[int]())
     while heap:
         weight, _, v = heapq.heappop(heap)
         if v in found or weight != weights[v]:
             continue
         found[v] = near = others[v]
-        cells += math.exp(min(weight / _UNIT, 700))
-        if cells > MAX_CELLS:
-            cause = f"the factors tie {len(near) + 1:,} discrete values together"
-            raise too_large(variables.names(np.array([v, *near])), cause, math.log(cells))
+        cells += math.prod(counts[each] for each in (v, *near))
+        widest = max(widest, (weight, [v, *near]))
+        if cells > _HOPELESS:
+            break
         for other in near:
             new = near - others[other] - {other}
             others[other].remove(v)
             others[other] |= new
             weights[other] += sum(logs[each] for each in new) - logs[v]
             heapq.heappush(heap, (weights[other], -len(found), other))
+    if cells > MAX_CELLS:
+        cause = f"the factors tie {len(widest[1]):,} discrete values together"
+        raise too_large(variables.names(np.array(widest[1])), cause, math.log(cells))
 
     places = {v: place for place, v in enumerate(found)}
     separators = {v: sorted(near, key=places.__getitem__) for v, near in found.items()}

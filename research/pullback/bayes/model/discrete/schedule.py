@@ -1,7 +1,7 @@
 """Eliminations gathered into blocks: like ones side by side, and repeating ones in a loop."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ class Step:
     carried: tuple[int, ...] = ()
 
 
+_Form = tuple[int, tuple[int, ...], tuple[int, ...]]  # a site's number, `shape` and `carried`
 Block = list[Step]  # the body of a loop, or one step of one pass
 
 
@@ -43,7 +44,7 @@ def schedule(variables: Variables, tree: Tree) -> list[Block]:
         if separator:
             children[separator[0]].append(v)
 
-    def form(v: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    def form(v: int) -> _Form:
         clique = [v, *separators[v]]
         carried = map(clique.index, separators[deepest[v]]) if v in deepest else ()
         return owners[v], tuple(counts[each] for each in clique), tuple(carried)
@@ -78,15 +79,20 @@ def schedule(variables: Variables, tree: Tree) -> list[Block]:
     return blocks
 
 
-def _repeats(forms: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and period of each stretch that repeats. Other elements have period 0."""
+def _repeats(forms: Sequence[_Form]) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and period of each stretch that repeats. Other elements have period 0.
+
+    A period starts at its earliest site. An observation of several chains then comes between
+    passes, and the transitions within one are the same each time.
+    """
     start = 0
     while start < len(forms):
         for period in range(1, min(_MAX_PERIOD, (len(forms) - start) // _MIN_PASSES) + 1):
             stop = start + period
             while stop < len(forms) and forms[stop] == forms[stop - period]:
                 stop += 1
-            if (passes := (stop - start) // period) >= _MIN_PASSES:
+            first = forms[start] == min(forms[start : start + period])
+            if first and (passes := (stop - start) // period) >= _MIN_PASSES:
                 yield start, (start := start + passes * period), period
                 break
         else:

@@ -32,7 +32,7 @@ from pullback.ir.passes import Passes
 # Stands for log 0. A log-sum-exp of -inf alone has a NaN gradient, even where it has no weight.
 IMPOSSIBLE = -1e100
 WRITTEN_OUT = 4  # up to this many combinations are traced one by one, so that each is simplified
-LARGE = 1 << 17  # cells of a table, from which it pays to look for equal factors before making it
+LARGE = 1 << 14  # cells of a table, from which it pays to look for equal factors before making it
 _MAX_UNMERGED = 8 * MAX_CELLS  # XLA makes the whole table
 
 

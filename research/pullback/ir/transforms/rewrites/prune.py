@@ -4,16 +4,18 @@ This always runs, since it is more than a saving: a masked row that holds NaN wo
 reach the gradient as 0 * NaN.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.graph import Node, order
+from pullback.ir.graph import Node, between, order
 
 
-def prune(f: Builder, roots: Sequence[Node]) -> list[Node]:
-    nodes = [node for node in order(roots) if node.value is None]
+def prune(f: Builder, roots: Sequence[Node], leaves: Iterable[Node] | None = None) -> list[Node]:
+    """With `leaves`, only what depends on them is cut down."""
+    reached = order(roots) if leaves is None else between(leaves, roots)
+    nodes = [node for node in reached if node.value is None]
     kept = _demand(nodes, roots)
     new: dict[Node, Node] = {}
 
