@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -276,6 +277,21 @@ def test_a_fallback_beside_a_discrete_site_does_not_tie_its_elements():
         sample("y", dist.Normal(b * sample("z", dist.Bernoulli(0.3).expand([40]))), obs=noise(40))
 
     ours, theirs = (pb.lower(model, sine).value_and_grad([0.7]) for sine in (unknown_sine, jnp.sin))
+    assert_close(np.hstack(ours), np.hstack(theirs))
+
+
+@pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
+def test_a_custom_derivative_of_a_discrete_value_does_not_tie_its_elements(kind):
+    custom = getattr(jax, kind)(lambda x: jnp.sin(x))
+    if kind == "custom_jvp":
+        custom.defjvps(lambda move, _, x: jnp.sin(x + np.pi / 2) * move)
+    else:
+        custom.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (jnp.cos(x) * g,))
+
+    def model(sine):
+        sample("y", dist.Normal(sine(real("b") + _coin(40))), obs=noise(40))
+
+    ours, theirs = (pb.lower(model, sine).value_and_grad([0.7]) for sine in (custom, jnp.sin))
     assert_close(np.hstack(ours), np.hstack(theirs))
 
 

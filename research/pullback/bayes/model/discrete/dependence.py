@@ -20,6 +20,7 @@ from pullback.ir.operations.products import Matmul, Matvec
 from pullback.ir.operations.sums import RowWise, Scatter
 from pullback.ir.operations.triangular import Cholesky, Solve
 from pullback.ir.operations.views import Broadcast, Concat, Gather, Slice
+from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.transforms.loops import Scan
 
 MAX_WIDTH = 26  # the table of a wider scope is too large whatever its variables are
@@ -73,6 +74,8 @@ class Dependence:
         match operation:
             case Elementwise():
                 return self._union(size, _heeded(node, args, data))
+            case WithGradient():  # a derivative reads no more than its function does
+                return self._union(size, args[:1])
             case Broadcast():
                 return self._union(size, args)
             case Gather() | Slice():

@@ -8,11 +8,13 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax.lax import optimization_barrier
 from jax.scipy.special import i0e
 from numpyro.distributions import SineBivariateVonMises
 
 _ORDERS = 50  # where NumPyro ends the series
 _DEPTH = 14  # of the continued fraction, which is then exact to rounding for every argument
+_FUSED = 7  # orders; XLA is slow to compile the whole chain as one kernel
 
 
 def log_normaliser(sine: SineBivariateVonMises) -> Any:
@@ -23,6 +25,8 @@ def log_normaliser(sine: SineBivariateVonMises) -> Any:
     for m in range(_ORDERS - 1, 0, -1):
         ratios = [1 / (2 * m + square * r) for square, r in zip(squares, ratios, strict=True)]
         series = 1 + (1 - 0.5 / m) * coupling * ratios[0] * ratios[1] * series
+        if m % _FUSED == 0:
+            ratios, series = optimization_barrier((ratios, series))
     bessels = sum(jnp.log(i0e(1.0 * kappa)) + kappa for kappa in kappas)
     return 2 * math.log(2 * math.pi) + bessels + jnp.log(series)
 
