@@ -62,7 +62,7 @@ def test_ranks_under_a_wrong_prior_are_not():
     assert least_p_value(3, 100, prior_scale=0.6) < 1e-6
 
 
-def test_ranks_are_uniform_under_learned_centring():
+def binomial_groups():
     trials, rng = np.array([[400], [400], [2], [2], [2]]), np.random.default_rng(0)
     tau = np.abs(rng.normal(size=300))
     effects = tau * rng.normal(size=(GROUPS, len(tau)))
@@ -73,7 +73,17 @@ def test_ranks_are_uniform_under_learned_centring():
         logits = numpyro.sample("effects", dist.Normal(0, scale).expand(effects.shape))
         numpyro.sample("hits", dist.Binomial(trials, logits=logits), obs=hits)
 
-    posterior = pb.sample(pb.lower(model), 1, 500, DRAWS, thin=5, max_depth=7)
+    return pb.lower(model), tau, effects
+
+
+def test_centring_many_scales_does_not_hang_on_the_seed():
+    density = binomial_groups()[0]
+    assert all(pb.sample(density, 1, 500, 1, seed, max_depth=7).notes for seed in range(8))
+
+
+def test_ranks_are_uniform_under_learned_centring():
+    density, tau, effects = binomial_groups()
+    posterior = pb.sample(density, 1, 500, DRAWS, thin=5, max_depth=7)
     assert "centre effects" in posterior.notes[0]
     drawn = np.hstack([posterior.draws["tau"][0, :, None], posterior.draws["effects"][0]])
     places = np.sum(drawn < np.vstack([tau, effects]), axis=0) * BINS // (DRAWS + 1)

@@ -157,7 +157,9 @@ def iterations(monkeypatch):
     signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_keeps_the_draws_so_far(density, iterations):
+def test_ctrl_c_keeps_the_draws_so_far(density, iterations, monkeypatch):
+    # Else only the long run would be compiled, and round differently.
+    monkeypatch.setattr("pullback.bayes.reparam.coordinates._BRIEF", np.inf)
     interrupt_once(lambda: iterations[-1] > 5000)
     with pytest.warns(pb.SamplingWarning, match="interrupted"):
         cut = pb.sample(density, 2, 100, 2_000_000, sites=["tau"])

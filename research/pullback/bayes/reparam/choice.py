@@ -79,14 +79,14 @@ class Geometry:
 
     def is_hindered(self, positions: np.ndarray, gradients: np.ndarray, diverged: bool) -> bool:
         """Whether warm-up draws show anything that centring might mend."""
-        return diverged or self._steps(positions, gradients) ** 2 > _HINDERED
+        return diverged or self._steps(positions, gradients)[0] ** 2 > _HINDERED
 
-    def _steps(self, positions: np.ndarray, gradients: np.ndarray) -> float:
-        """How many steps the slowest parameter that is no effect needs to cross its range.
+    def _steps(self, positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """How many steps each parameter that is no effect needs to cross its range, most first.
 
         The variance of its gradient is its precision given all the rest, which sets the step.
         """
-        return float(np.max((positions.std(axis=0) * gradients.std(axis=0))[~self._is_effect]))
+        return np.sort((positions.std(axis=0) * gradients.std(axis=0))[~self._is_effect])[::-1]
 
     def _cheapest_at(self, positions: np.ndarray) -> Target:
         """The expanded form of an integral over long data, if it loses no digits that matter."""
@@ -107,7 +107,7 @@ class Geometry:
         cost, old = gradient_cost(self.coordinates.program), self._cheapest_at(few)
         before = self._steps(positions, gradients)
         try:
-            budget = 2 * before * cost + _MORE
+            budget = 2 * before[0] * cost + _MORE
             target, inverse = centring.centre(self._joint, old, self._sites, points, budget)
         except TooCostly:
             return None
@@ -118,7 +118,9 @@ class Geometry:
             return None
         step = 2.0 * positions.shape[1]  # what the sampler itself takes
         dearer = (gradient_cost(new.program) + step) / (cost + step)
-        gain = before / self._steps(positions, np.array(slopes))
+        after, tenth = self._steps(positions, np.array(slopes)), max(1, len(before) // 10)
+        # The slowest of many is largely noise in so few draws, so the slowest tenth counts too.
+        gain = max(before[0] / after[0], before[:tenth].sum() / after[:tenth].sum())
         if not gain > _WORTHWHILE * dearer**0.5:
             return None
 

@@ -11,7 +11,8 @@ import loky
 from pullback.display.progress import notify
 from pullback.native.cores import usable_cores
 
-Task, Done = TypeVar("Task"), TypeVar("Done")
+Task = TypeVar("Task")
+Done = TypeVar("Done")
 
 TASKS_PER_WORKER = 25  # at least, to repay its imports
 # A worker takes no GPU memory, and the caller has had the model's warnings.
