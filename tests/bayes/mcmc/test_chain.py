@@ -36,6 +36,14 @@ def walled_function(data, x, gradient):
     return -0.5 * x[0] ** 2 if x[0] > 0 else data[0]
 
 
+@native
+def log_exponential_function(data, x, gradient):
+    """The logarithms of two exponential variables, whose curvature grows without bound."""
+    for i in range(2):
+        gradient[i] = 1 - np.exp(x[i])
+    return x[0] + x[1] - np.exp(x[0]) - np.exp(x[1])
+
+
 def bound(function, *parts):
     data = np.concatenate([np.ravel(part) for part in parts], dtype=float)
     return SimpleNamespace(address=function.address, context=data.ctypes.data, data=data)
@@ -142,6 +150,18 @@ def test_correlated_gaussian_has_its_exact_moments(kind):
     assert_means(products, [covariance[pair] for pair in pairs])
     assert not transitions["diverging"].any()
     assert 0.7 < transitions["accept"].mean() < 0.92
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_draws_stay_exact_when_most_steps_are_retaken(rank):
+    density, rng = bound(log_exponential_function, 0), np.random.default_rng(0)
+    chain = Chain(density, np.zeros(2), rng, retakes=True)
+    basis = np.array([[0.6, 0.8]])[:rank]
+    chain.take_over(metric.Metric(np.ones(2), basis, np.full(rank, 1.5)), step_size=3.0)
+    positions, transitions = chain.draw(400_000)
+    assert chain.unrecorded_steps > transitions["steps"].sum()
+    draws = positions.T.reshape(2, 4, -1)
+    assert_means(np.vstack([draws, np.exp(draws)]), np.repeat([-np.euler_gamma, 1], 2))
 
 
 @pytest.mark.parametrize("kind", ["auto", "low_rank", "dense"])

@@ -48,6 +48,15 @@ def schools():
     sample("y", dist.Normal(sample("theta", dist.Normal(mu, tau).expand([8])), ERRORS), obs=EFFECTS)
 
 
+def test_a_light_tailed_scale_does_not_diverge():
+    def model():
+        sample("x", dist.Normal(0, sample("tau", dist.HalfNormal(5))).expand([8]))
+
+    posterior = pb.sample(pb.lower(model), progress=False)
+    assert_uniform(posterior, "tau", stats.halfnorm.cdf(posterior.draws["tau"] / 5))
+    assert posterior.divergences == 0
+
+
 def test_centred_schools():
     density = pb.lower(schools)
     posterior = pb.sample(density, progress=False)

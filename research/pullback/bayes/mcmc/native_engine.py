@@ -51,7 +51,7 @@ class _Job:
         self.draws = {name: np.empty(shape + v.shape[1:], v.dtype) for name, v in one_draw.items()}
         self.transitions = np.zeros((settings.chains, settings.draws * settings.thin), TRANSITION)
         self.kept = np.zeros(settings.chains, int)
-        self.warmup_steps = np.zeros(settings.chains, int)
+        self.unrecorded_steps = np.zeros(settings.chains, int)
         self.seconds = np.zeros((settings.chains, 2))
         self.warm: list[int] = []  # the chains that are past warm-up
         self._running: dict[int, Chain] = {}
@@ -87,7 +87,7 @@ class _Job:
                 self.tuned[index] = Tuned(
                     coordinates, chain.position, chain.metric, chain.step_size, positions[-1].copy()
                 )
-        self.warmup_steps[index] += chain.warmup_steps
+        self.unrecorded_steps[index] += chain.unrecorded_steps
         self.seconds[index] = warmed - began, time.perf_counter() - warmed
         self._finished.append(self._running.pop(index).iteration)
 
@@ -102,7 +102,7 @@ class _Job:
             return chain, tuned.coordinates
         chain = self._start(index, coordinates, start[coordinates.positions], rng)
         if centred := self.pilot.warm_up(index, chain):
-            self.warmup_steps[index], coordinates = chain.warmup_steps, centred.coordinates
+            self.unrecorded_steps[index], coordinates = chain.unrecorded_steps, centred.coordinates
             self._finished.append(done := chain.iteration)
             chain = self._start(index, coordinates, centred.enter(chain.position), rng)
             chain.warm_up(settings.warmup - done, settings.metric)
@@ -122,6 +122,8 @@ class _Job:
             target_accept=settings.target_accept,
             max_depth=settings.max_depth,
             stop=self.stop,
+            # As written, a funnel remains, and retaking would hide its divergences.
+            retakes=coordinates is not self.geometry.plain,
         )
         return self._running[index]
 
@@ -186,7 +188,7 @@ def run_native(
         draws={name: array[chains, :count] for name, array in job.draws.items()},
         stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
         settings=settings,
-        gradients=int(job.warmup_steps.sum() + job.transitions["steps"].sum()),
+        gradients=int(job.unrecorded_steps.sum() + job.transitions["steps"].sum()),
         seconds={"warmup": warmup, "sampling": sampling},
         interrupted=interrupted,
         notes=list(job.coordinates.notes),

@@ -42,10 +42,10 @@ class Geometry:
     def __init__(self, density: Density, reparameterize: bool) -> None:
         self._joint = self._target = joint = as_written(density)
         effects = list(joint.effects)
-        self._plain: Coordinates = (
+        self.plain: Coordinates = (
             Transformed(joint, effects) if joint.notes else AsWritten(density, effects)
         )
-        self.coordinates: Coordinates = self._plain
+        self.coordinates: Coordinates = self.plain
         self._sites = {}
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))
@@ -66,14 +66,14 @@ class Geometry:
         costs less than drawing the integrated effects does.
         """
         size, cheap = len(self._is_effect), gradient_cost(self.coordinates.program) < _CHEAP
-        if self.coordinates is self._plain or not cheap:
+        if self.coordinates is self.plain or not cheap:
             return 1
         return 1 if size > _FEW else max(2, 5 - size)
 
     def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
         new = self.coordinates
-        if new is self._plain or not isinstance(new, Transformed):
+        if new is self.plain or not isinstance(new, Transformed):
             return True
         return new.agrees_with(density, np.array([start[new.positions] for start in starts]))
 

@@ -46,10 +46,11 @@ class Chain:
         target_accept: float = 0.8,
         max_depth: int = 10,
         stop: np.ndarray | None = None,
+        retakes: bool = False,
     ) -> None:
         prepare_kernels()
         self.size = size = len(start)
-        self.warmup_steps = 0
+        self._warmup_steps = 0
         self._density = density  # owns the memory behind the context pointer
         self._rng = rng
         self._stop = np.zeros(1, np.uint8) if stop is None else stop
@@ -57,7 +58,7 @@ class Chain:
         self._states = np.zeros(1, workspace.STATE)
         self._state = state = self._states[0]
         state["step_size"], state["target_accept"] = 0.1, target_accept
-        state["max_depth"] = max_depth
+        state["max_depth"], state["retakes"] = max_depth, retakes
         self._restart = loop.RESTART_STEP
 
         position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
@@ -69,6 +70,11 @@ class Chain:
     def iteration(self) -> int:
         """Transitions so far, warm-up included. Any thread may read it."""
         return int(self._state["iteration"])
+
+    @property
+    def unrecorded_steps(self) -> int:
+        """The gradients that `draw` does not report: those of warm-up and of retaken steps."""
+        return self._warmup_steps + int(self._state["more_steps"])
 
     @property
     def position(self) -> np.ndarray:
@@ -145,7 +151,7 @@ class Chain:
     def _adapt(self, count: int, mode: int, keep: bool) -> tuple[np.ndarray, ...]:
         positions, gradients = np.empty((2, count if keep else 0, self.size))
         transitions = self._advance(count, mode, 1, positions, gradients)
-        self.warmup_steps += int(transitions["steps"].sum())
+        self._warmup_steps += int(transitions["steps"].sum())
         return transitions, positions, gradients
 
     def _advance(

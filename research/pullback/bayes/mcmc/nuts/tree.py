@@ -17,12 +17,14 @@ from pullback.bayes.mcmc.nuts.dynamics import (
     leapfrog,
     pair_turns,
 )
+from pullback.bayes.mcmc.nuts.refine import TOLERANCE, retake
 from pullback.bayes.mcmc.nuts.workspace import (
     CANDIDATE,
     CURRENT,
     END_LEAVES,
     END_POINTS,
     LEAVES,
+    LEFT,
     MOMENTUM_SUM,
     SUM,
     VELOCITY,
@@ -80,6 +82,7 @@ def transition(
     tree_weight, log_unit = 1.0, 0.0  # weights are in units of exp(log_unit - start_energy)
     accept = symmetric_accept = candidate_energy = candidate_log_density = 0.0
     steps = depth = 0
+    back_energy = front_energy = start_energy
     finished = False
     while not finished and depth < state.max_depth:
         forward = rng.random() < 0.5
@@ -90,18 +93,29 @@ def transition(
         copy_rows(work, MOMENTUM_SUM, near + SUM, 1)
 
         weight, leaf, ones = 0.0, near, 0
+        signed, energy = (step, front_energy) if forward else (-step, back_energy)
         for number in range(1 << depth):
             closed = 0
             while (number >> closed) & 1:
                 closed += 1
             before, leaf = leaf, _closing_slot(closed) if closed else _opening_slot(ones)
-            log_density, kinetic = leapfrog(system, step if forward else -step, point, before, leaf)
+            if state.retakes:
+                copy_rows(work, point, LEFT, 1)
+            log_density, kinetic = leapfrog(system, signed, point, before, leaf)
             steps += 1
+            retaken = state.retakes > 0 and not abs(kinetic - log_density - energy) <= TOLERANCE
+            if retaken:
+                log_density, kinetic, reversible = retake(
+                    system, state, signed, point, before, leaf, energy
+                )
+                finished = not reversible
             if stop[0]:
                 return
-            fall = start_energy - (kinetic - log_density)
+            energy = kinetic - log_density
+            fall = start_energy - energy
             if not -MAX_ENERGY_ERROR < fall < math.inf:
                 out.diverging = finished = True
+            if finished:
                 break
 
             if fall - log_unit > MAX_LOG_WEIGHT:
@@ -109,13 +123,13 @@ def transition(
                 tree_weight, weight, log_unit = tree_weight * shrink, weight * shrink, fall
             leaf_weight = math.exp(fall - log_unit)
             ratio = leaf_weight if log_unit == 0.0 else math.exp(fall)
-            capped = ratio if ratio < 1.0 else 1.0
+            capped = 0.0 if retaken else ratio if ratio < 1.0 else 1.0
             accept += capped
             symmetric_accept += 2.0 * capped / (1.0 + ratio)
             weight += leaf_weight
             if rng.random() * weight <= leaf_weight:
                 copy_rows(work, point, CANDIDATE, 2)
-                candidate_energy, candidate_log_density = kinetic - log_density, log_density
+                candidate_energy, candidate_log_density = energy, log_density
 
             if closed and _subtree_turns(work, velocity, ones, closed):
                 finished = True
@@ -123,6 +137,8 @@ def transition(
             ones += 1 - closed
         if finished:
             break
+
+        back_energy, front_energy = (back_energy, energy) if forward else (energy, front_energy)
 
         # Biased progressive sampling: the new half wins with probability min(1, its odds).
         depth += 1

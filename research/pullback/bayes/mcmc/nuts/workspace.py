@@ -37,7 +37,9 @@ CANDIDATE = 6  # a point: the draw from the subtree that is being built
 END_POINTS = 9  # two points: the trajectory's backward and forward ends
 END_LEAVES = 15  # their two leaves
 MOMENTS = 21  # two sets of four rows: mean and squared deviation of positions and of gradients
-LEAVES = 29  # the leaves that open subtrees still need, two for each level of depth
+LEFT = 29  # the position that the last step began at
+TRIAL_POINT, TRIAL_LEAF = 30, 33
+LEAVES = 36  # the leaves that open subtrees still need, two for each level of depth
 
 # Rows of `System.gains`, the factors along the basis.
 INVERSE_METRIC, METRIC_ROOT = 0, 1
@@ -61,6 +63,8 @@ STATE = np.dtype(
         ("target_accept", "f8"),
         ("max_depth", "i8"),
         ("iteration", "i8"),
+        ("retakes", "i8"),  # whether a step with a large energy error is taken again
+        ("more_steps", "i8"),  # the gradients that this has cost
         # Dual averaging.
         ("updates", "f8"),
         ("anchor", "f8"),
