@@ -122,8 +122,7 @@ class _Job:
             target_accept=settings.target_accept,
             max_depth=settings.max_depth,
             stop=self.stop,
-            # As written, a funnel remains, and retaking would hide its divergences.
-            retakes=coordinates is not self.geometry.plain,
+            retakes=self.geometry.mends_funnels,
         )
         return self._running[index]
 

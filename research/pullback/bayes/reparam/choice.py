@@ -42,10 +42,10 @@ class Geometry:
     def __init__(self, density: Density, reparameterize: bool) -> None:
         self._joint = self._target = joint = as_written(density)
         effects = list(joint.effects)
-        self.plain: Coordinates = (
+        self._plain: Coordinates = (
             Transformed(joint, effects) if joint.notes else AsWritten(density, effects)
         )
-        self.coordinates: Coordinates = self.plain
+        self.coordinates: Coordinates = self._plain
         self._sites = {}
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))
@@ -55,6 +55,8 @@ class Geometry:
         sites = self._target.sites.items()
         self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
         self.may_centre = bool(self._sites) and not self._is_effect.all()
+        # Where a funnel must remain, retaking steps would hide its divergences.
+        self.mends_funnels = self.may_centre or self._target is not joint
         if not self.may_centre:
             del self._joint, self._target  # the graph holds copies of the data
 
@@ -66,14 +68,14 @@ class Geometry:
         costs less than drawing the integrated effects does.
         """
         size, cheap = len(self._is_effect), gradient_cost(self.coordinates.program) < _CHEAP
-        if self.coordinates is self.plain or not cheap:
+        if self.coordinates is self._plain or not cheap:
             return 1
         return 1 if size > _FEW else max(2, 5 - size)
 
     def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
         new = self.coordinates
-        if new is self.plain or not isinstance(new, Transformed):
+        if new is self._plain or not isinstance(new, Transformed):
             return True
         return new.agrees_with(density, np.array([start[new.positions] for start in starts]))
 
