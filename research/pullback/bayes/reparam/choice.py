@@ -70,7 +70,7 @@ class Geometry:
         size, cheap = len(self._is_effect), gradient_cost(self.coordinates.program) < _CHEAP
         if self.coordinates is self._plain or not cheap:
             return 1
-        return 1 if size > _FEW else max(2, 5 - size)
+        return 1 if size > _FEW else max(3, 5 - size)
 
     def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
