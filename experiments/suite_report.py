@@ -76,8 +76,8 @@ def plot(frame):
     for label, marker in zip(SAMPLERS[1:], "os^", strict=True):
         if label in frame:
             right.plot(frame["Pullback"] / frame[label], frame.index, marker, label=label)
-    left.set_title("Gradient speed over XLA's, in a compiled loop")
-    right.set_title("ESS per second over each peer's, compilation left out")
+    left.set_title("Gradient speed over XLA's")
+    right.set_title("ESS per second over each peer's")
     for axis in (left, right):
         axis.set_xscale("log")
         axis.xaxis.set_major_formatter("{x:g}")

@@ -1,10 +1,10 @@
 """Effective draws per second on twelve models, beside NumPyro, and on four stanli and nutpie.
 
-    python experiments/suite_sampling.py [MODEL ...] [--out DIR] [--no-peers]
+    python experiments/suite_sampling.py [MODEL ...] [--out DIR] [--seeds 5] [--no-peers]
 
 Each run is 2 chains side by side, with each sampler's defaults. Its time covers warm-up and
 sampling, and leaves out every compilation. Samplers take turns, seed by seed, until each has had
-five seeds or its share of time. `suite_report.py` shows the results.
+its seeds or its share of time. `suite_report.py` shows the results.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from peers import Nutpie, PeerRun, Stanli
 
 import pullback as pb
 
-CHAINS, SEEDS, SECONDS = 2, 5, 10
+CHAINS, SECONDS = 2, 10
 
 
 class Pullback:
@@ -67,7 +67,7 @@ class NumPyro:
         return PeerRun(seconds, kept, steps.mean(), int(diverging.sum()))
 
 
-def measure(name, peers):
+def measure(name, peers, seeds):
     model, kwargs = suite.load(name)
     density = pb.lower(model, **kwargs)
     sites = list(SITES.get(name, density.sites))
@@ -76,7 +76,7 @@ def measure(name, peers):
         samplers |= {"stanli": Stanli(name, kwargs), "nutpie": Nutpie(name, kwargs)}
     length = 150 if name == "logistic" else 500
     runs = {label: [] for label in samplers}
-    for seed in range(SEEDS):
+    for seed in range(seeds):
         for label, sampler in list(samplers.items())[:: -1 if seed % 2 else 1]:
             if sum(run["seconds"] for run in runs[label]) < SECONDS:
                 run = sampler.sample(seed, CHAINS, length, length)
@@ -89,6 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(suite.NAMES))
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true", help="leave out stanli and nutpie")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -96,7 +97,7 @@ def main():
     jax.config.update("jax_num_cpu_devices", CHAINS)
     jax.config.update("jax_enable_x64", True)
     for name in args.names or suite.SAMPLED:
-        runs = measure(name, not args.no_peers)
+        runs = measure(name, not args.no_peers, args.seeds)
         (args.out / f"{name}.sampling.json").write_text(json.dumps(runs))
         rates = {k: np.median([r["ess"] / r["seconds"] for r in own]) for k, own in runs.items()}
         print(name, ", ".join(f"{k} {rate:,.1f}" for k, rate in rates.items()), flush=True)
