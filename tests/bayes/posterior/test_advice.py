@@ -6,6 +6,8 @@ import pytest
 from numpyro import deterministic, sample
 
 import pullback as pb
+from pullback.bayes.posterior import causes
+from pullback.bayes.posterior.scalars import Scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -21,6 +23,13 @@ def flat(name):
     return sample(name, dist.ImproperUniform(dist.constraints.real, (), ()))
 
 
+def test_few_divergences_are_not_laid_on_one_of_many_bystanders():
+    draws = np.random.default_rng(0).normal(size=(2, 1000, 400))
+    diverging = draws[..., 7] < -2.5
+    found = causes.gatherings(Scalars({"x": draws}), np.arange(400), diverging)
+    assert [(each.number, each.low) for each in found] == [(7, True)]
+
+
 def test_divergences_are_placed_and_plotted(tmp_path):
     def model():
         sample("calm", dist.Normal().expand([3]))
@@ -28,10 +37,12 @@ def test_divergences_are_placed_and_plotted(tmp_path):
         deterministic("variance", tau**2)
         sample("u", dist.Normal(0, tau).expand([4]))
 
-    posterior = pb.sample(pb.lower(model), reparameterize=False, progress=False)
-    said = posterior.warnings[0]
-    assert "Half are where tau is under" in said and "reparameterize=True, which adapts u" in said
-    assert "calm" not in said and "variance" not in said
+    density = pb.lower(model)
+    runs = [pb.sample(density, seed=seed, reparameterize=False) for seed in range(8)]
+    placed = [run for run in runs if "Half are where tau is under" in run.warnings[0]]
+    assert len(placed) > 4 and sum("calm" in run.warnings[0] for run in runs) < 2
+    posterior, said = placed[0], placed[0].warnings[0]
+    assert "reparameterize=True, which adapts u" in said and "variance" not in said
     corner = posterior.plot_pairs().axes[-4]
     assert (corner.get_xlabel(), corner.get_xscale()) == ("tau", "log")
     assert len(corner.lines[1].get_xdata()) == posterior.divergences

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from pullback.bayes.posterior import diagnostics
 from pullback.bayes.posterior.scalars import Scalars
 
-MIN_EVIDENCE = 2.0  # standard errors
+FALSE_BLAME = 0.01  # the chance to name any scalar that has nothing to do with the divergences
 EPISODE = 5  # draws, within which divergences count as one
 TAIL = 0.25  # of the draws, beyond the median divergence
 MIN_CORRELATION = 0.98
@@ -52,12 +53,14 @@ def gatherings(scalars: Scalars, numbers: np.ndarray, diverging: np.ndarray) -> 
     times = np.flatnonzero(diverging)
     onsets = times[np.diff(times, prepend=-EPISODE) >= EPISODE]
     rows = draws.reshape(len(draws), -1)
-    lower = np.mean(rows[:, onsets] < np.median(rows, axis=1, keepdims=True), axis=1)
-    evidence = np.where(below < above, 1, -1) * (2 * lower - 1) * np.sqrt(len(onsets))
+    onsets = onsets[np.unique(rows[:, onsets], axis=1, return_index=True)[1]]
+    ranks = np.array([np.sort(row).searchsorted(row[onsets]).mean() for row in rows])
+    lead = np.where(below < above, 1, -1) * (0.5 - ranks / rows.shape[1])
+    clear = lead * np.sqrt(12 * len(onsets)) > -ndtri(FALSE_BLAME / (2 * len(rows)))
     return [
         Gathering(numbers[i], below[i] < above[i], middle[i].item(), share[i])
         for i in np.argsort(share)
-        if share[i] < TAIL and evidence[i] > MIN_EVIDENCE
+        if share[i] < TAIL and clear[i]
     ]
 
 
