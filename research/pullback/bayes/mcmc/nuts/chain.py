@@ -34,7 +34,7 @@ class Chain:
     """A chain from a start with a finite density and gradient. One thread may advance it.
 
     Its draws depend on `rng` alone. Setting `stop[0]` from another thread ends a call within one
-    gradient evaluation.
+    step.
     """
 
     def __init__(
@@ -50,7 +50,6 @@ class Chain:
     ) -> None:
         prepare_kernels()
         self.size = size = len(start)
-        self._warmup_steps = 0
         self._density = density  # owns the memory behind the context pointer
         self._rng = rng
         self._stop = np.zeros(1, np.uint8) if stop is None else stop
@@ -74,7 +73,7 @@ class Chain:
     @property
     def unrecorded_steps(self) -> int:
         """The gradients that `draw` does not report: those of warm-up and of retaken steps."""
-        return self._warmup_steps + int(self._state["more_steps"])
+        return int(self._state["unrecorded_steps"])
 
     @property
     def position(self) -> np.ndarray:
@@ -151,7 +150,7 @@ class Chain:
     def _adapt(self, count: int, mode: int, keep: bool) -> tuple[np.ndarray, ...]:
         positions, gradients = np.empty((2, count if keep else 0, self.size))
         transitions = self._advance(count, mode, 1, positions, gradients)
-        self._warmup_steps += int(transitions["steps"].sum())
+        self._state["unrecorded_steps"] += transitions["steps"].sum()
         return transitions, positions, gradients
 
     def _advance(

@@ -29,7 +29,7 @@ def _split_step(
     log_density = kinetic = 0.0
     for _ in range(1 << halvings):
         log_density, kinetic = leapfrog(system, step / (1 << halvings), point, leaf, leaf)
-        state.more_steps += 1
+        state.unrecorded_steps += 1
     return log_density, kinetic
 
 
@@ -39,11 +39,10 @@ def retake(
 ) -> tuple[float, float, bool]:
     """`leapfrog` again from the position LEFT, which had this `energy`; and if it is reversible."""
     work, halvings, log_density, kinetic = system.work, 0, 0.0, 0.0
-    while halvings < HALVINGS:
-        halvings += 1
+    for halvings in range(1, HALVINGS + 1):
         copy_rows(work, LEFT, point, 1)
         call_density(system.address, system.context, work, point, point + GRADIENT)
-        state.more_steps += 1
+        state.unrecorded_steps += 1
         if system.basis.shape[0]:
             accelerate(system, point)
         copy_rows(work, before, leaf, 3)

@@ -64,7 +64,7 @@ STATE = np.dtype(
         ("max_depth", "i8"),
         ("iteration", "i8"),
         ("retakes", "i8"),  # whether a step with a large energy error is taken again
-        ("more_steps", "i8"),  # the gradients that this has cost
+        ("unrecorded_steps", "i8"),  # the gradients of warm-up and of retaken steps
         # Dual averaging.
         ("updates", "f8"),
         ("anchor", "f8"),
