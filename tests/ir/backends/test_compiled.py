@@ -62,6 +62,17 @@ def test_the_result_does_not_depend_on_the_threads(rows, groups):
         assert total == expected[0] and (gradients == expected[1]).all()
 
 
+@pytest.mark.parametrize("run", [7, 10])
+def test_a_sorted_gather_leaves_the_next_shard_alone(run):
+    """The cumulative sum needs the whole gathered vector, so the shards write side by side."""
+    group, weights = np.arange(6000) // run, np.sin(np.arange(6000))
+    density = pb.lower(
+        as_model(lambda u: jnp.sin(jnp.cumsum(u[group] * weights)) * u[group], (group[-1] + 1,))
+    )
+    assert density.native().compiled.has_shards and "repeat_runs" in str(density.program)
+    assert_agrees(density, points(density, 1))
+
+
 def test_helpers_end_with_their_executable():
     def helpers():
         return [thread for thread in threading.enumerate() if thread.name == "pullback-shard"]

@@ -78,12 +78,22 @@ def _runs(table: Pointer) -> Iterator[tuple[Value, Value, Value]]:
 
 
 def repeat_runs(operands: Operands) -> None:
-    """A gather whose index stays the same for runs of rows."""
+    """A gather whose index stays the same for runs of rows.
+
+    A run's last vector spills into the runs after it, which overwrite that. From the row `tail` on,
+    a vector would spill out of the result, so those rows are written one by one.
+    """
     out, source = operands.doubles(0), operands.doubles(1)
+    tail = operands.length - (WIDTH - 1)
     with _runs(operands.indices(2)) as (position, row, length):
-        value = source[position].splat()
-        with loop(row, row + length, WIDTH) as offset:
-            out[offset] = value
+        value, end = source[position], row + length
+        with when(end <= tail, likely=True), loop(row, end, WIDTH) as offset:
+            out[offset] = value.splat()
+        with when(end > tail, likely=False):
+            with loop(row, tail, WIDTH) as offset:
+                out[offset] = value.splat()
+            with loop(where(row > tail, row, tail), end) as offset:
+                out[offset] = value
 
 
 def sum_runs(operands: Operands) -> None:
