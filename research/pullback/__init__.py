@@ -14,7 +14,7 @@ _PUBLIC = {
     "RunFailed": "errors",
     "SamplingWarning": "bayes.posterior.advice",
     "compare": "bayes.posterior.loo.compare",
-    "fit": "formulas.fit",
+    "fit": "regression.fit",
     "gradcheck": "measure.gradcheck.check",
     "language_model": "language.sources",
     "laplace": "bayes.modes.laplace",
@@ -44,11 +44,11 @@ if TYPE_CHECKING:
     from pullback.bayes.predictive.prior import sample_prior as sample_prior
     from pullback.errors import InputError as InputError
     from pullback.errors import RunFailed as RunFailed
-    from pullback.formulas.fit import fit as fit
     from pullback.language.sources import language_model as language_model
     from pullback.measure.gradcheck.check import gradcheck as gradcheck
     from pullback.measure.timer import repeated as repeated
     from pullback.measure.timer import time_contenders as time_contenders
+    from pullback.regression.fit import fit as fit
     from pullback.runs.load import load as load
     from pullback.runs.model_source import radon as radon
     from pullback.runs.profiling import profile as profile

@@ -1,4 +1,4 @@
-"""NumPyro models as densities, NUTS, posteriors and formulas."""
+"""NumPyro models as densities, NUTS and posteriors."""
 
 import importlib
 import sys

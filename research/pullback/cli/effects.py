@@ -27,7 +27,7 @@ from pullback.errors import InputError
 def command(run: str, table: str | None, plot: str | None, as_json: bool, **asked: Any) -> None:
     """Give a fit's average marginal effects or contrasts, on the response's scale."""
     from pullback.display.result import Rows
-    from pullback.formulas.result import Fit
+    from pullback.regression.result import Fit
     from pullback.runs.effects import Question
     from pullback.runs.load import load
     from pullback.settings import validated

@@ -16,8 +16,8 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
-from pullback.models.mixed import Grouping, MixedModel
-from pullback.models.priors import Prior
+from pullback.regression.model import Grouping, MixedModel
+from pullback.regression.priors import Prior
 
 BETA_SCALE = 10.0
 SD_SCALE = 5.0

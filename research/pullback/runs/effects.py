@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from pullback.display.figures import Plot
-    from pullback.formulas.result import Fit
+    from pullback.regression.result import Fit
 
 
 class Question(Section):

@@ -26,7 +26,7 @@ def _attach(result: Any, model: Any, table: Any) -> None:
     from pullback.bayes.mcmc import attach
     from pullback.bayes.posterior.fitted import ModelLink
     from pullback.bayes.posterior.result import Posterior
-    from pullback.formulas.result import Fit
+    from pullback.regression.result import Fit
 
     if isinstance(result, Posterior) and table is None:
         result.link = ModelLink(attach.fitted(result, model))

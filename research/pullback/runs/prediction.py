@@ -16,7 +16,7 @@ OPTIONS = ("level", "noise", "trials", "groups", "seed", "parameter", "draws")
 
 
 def predict(run: RunFolder, inputs: Sequence[str], given: Mapping[str, Any]) -> Result:
-    from pullback.formulas.result import load_fit
+    from pullback.regression.result import load_fit
 
     model = load_fit(run.path)
     if len(inputs) > 1:

@@ -13,8 +13,8 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import AffineTransform
 from scipy.special import expit, softmax
 
+from pullback.bayes.predictive.host_drawn import HostDrawn
 from pullback.bayes.predictive.sites import unwrapped
-from pullback.models.host_drawn import HostDrawn
 
 Sampler = Callable[..., np.ndarray]
 Rng = np.random.Generator

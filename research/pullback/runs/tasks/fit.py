@@ -19,8 +19,8 @@ from pullback.runs.tasks.sample import write_outputs
 from pullback.settings import Section
 
 if TYPE_CHECKING:
-    from pullback.formulas.build import Problem
-    from pullback.formulas.result import Fit
+    from pullback.regression.build import Problem
+    from pullback.regression.result import Fit
 
 
 class ModelConfig(Section):
@@ -45,7 +45,7 @@ class Config(RunConfig):
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
     """Fit. Resuming starts again, and the seed then repeats the draws that were kept."""
-    from pullback.formulas.fit import solve
+    from pullback.regression.fit import solve
 
     problem = _problem(config)
     folder.record_data(config.data.path or RADON_CSV)
@@ -67,7 +67,7 @@ def _write_effects(fit: Fit, questions: Sequence[Question], folder: RunFolder) -
 
 
 def load(folder: RunFolder) -> Fit:
-    from pullback.formulas.result import load_fit
+    from pullback.regression.result import load_fit
 
     fit = load_fit(folder.path)
 
@@ -85,7 +85,7 @@ def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
 
 
 def _problem(config: Config) -> Problem:
-    from pullback.formulas.build import Problem
+    from pullback.regression.build import Problem
 
     table = read_table(config.data.path or RADON_CSV)
     model = config.model

@@ -19,7 +19,7 @@ from pullback.runs.task import RunConfig, Task
 
 if TYPE_CHECKING:
     from pullback.bayes.posterior.result import Posterior
-    from pullback.formulas.result import Fit
+    from pullback.regression.result import Fit
 
 
 class SamplerConfig(SamplerSettings):

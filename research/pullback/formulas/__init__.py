@@ -1,1 +1,0 @@
-"""From an lme4 formula and a table to a mixed model, and from its draws to predictions."""

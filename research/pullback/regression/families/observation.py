@@ -1,0 +1,193 @@
+"""A family's response as it was recorded: perhaps weighted, censored or truncated."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from pullback.bayes.predictive.host_drawn import HostDrawn
+from pullback.regression.families.continuous import GAUSSIAN, noise
+from pullback.regression.families.family import Family, Tails, Values
+from pullback.regression.families.links import log1mexp
+from pullback.regression.families.tails import log_between, mass_between
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """What is known of each row beside its response. Each array has the rows on its first axis.
+
+    `censored` and `truncated` are (rows, 2): the value is above the first and at most the second.
+    In `censored` they are NaN where the value is exact.
+    """
+
+    trials: np.ndarray | None = None
+    se: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    censored: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+
+    def __getitem__(self, index: Any) -> "Observation":
+        arrays = (getattr(self, field.name) for field in fields(self))
+        return Observation(*(None if array is None else array[index] for array in arrays))
+
+    def joined(self, parameters: Values) -> Values:
+        known = {"trials": self.trials, "se": self.se}
+        return {**parameters, **{name: v for name, v in known.items() if v is not None}}
+
+    def mean(self, family: Family, parameters: Values) -> np.ndarray:
+        p = self.joined(parameters)
+        if self.truncated is None:
+            return family.mean(p)
+        from scipy import stats
+
+        assert family.cdf
+        bounds = np.moveaxis(self.truncated, -1, 0)
+        mass = mass_between(family.cdf.law(stats, p), *bounds)
+        return family.cdf.partial_mean(stats, p, *bounds) / mass
+
+    def draw(
+        self, family: Family, parameters: Values, rng: np.random.Generator, size: tuple[int, ...]
+    ) -> np.ndarray:
+        """New responses, truncated but not censored."""
+        p = self.joined(parameters)
+        if self.truncated is None:
+            return family.draw(rng, size, p)
+        from scipy import stats
+
+        assert family.cdf
+        lower, upper = np.moveaxis(self.truncated, -1, 0)
+        law = family.cdf.law(stats, p)
+        # Plain draws are much quicker than quantiles, and most of them are usually in bounds.
+        values = np.array(family.draw(rng, size, p), float)
+        again = ~((values > lower) & (values <= upper))
+        share = (rng.random(size) * mass_between(law, lower, upper))[again]
+        above = np.broadcast_to(law.sf(lower), size)[again]
+        below = np.broadcast_to(law.cdf(lower), size)[again]
+        law = family.cdf.law(stats, jax.tree.map(lambda v: np.broadcast_to(v, size)[again], p))
+        values[again] = np.where(above < 0.5, law.isf(above - share), law.ppf(below + share))
+        return np.clip(values, lower + family.domain.discrete, upper)
+
+
+def likelihood(family: Family, parameters: Values, observation: Observation) -> dist.Distribution:
+    """The distribution of all the rows' responses."""
+    mu, terms = parameters["mu"], (observation.weights, observation.censored, observation.truncated)
+    if family is not GAUSSIAN or mu.link != "identity" or any(t is not None for t in terms):
+        return _class_of(family, observation)(family, parameters, observation)
+    normal = dist.Normal(mu.eta, noise(observation.joined(parameters)))
+    if isinstance(mu.origin, float) and not mu.origin:
+        return normal
+    return dist.TransformedDistribution(normal, dist.transforms.AffineTransform(mu.origin, 1.0))
+
+
+class Response(HostDrawn):
+    """A censored row's term is the probability of its interval, whatever value is passed for it."""
+
+    pytree_data_fields = ("parameters",)
+    pytree_aux_fields = ("family", "observation")
+
+    def __init__(self, family: Family, parameters: Values, observation: Observation) -> None:
+        self.family, self.parameters, self.observation = family, parameters, observation
+        leaves = jax.tree.leaves(observation.joined(parameters))
+        super().__init__(np.broadcast_shapes(*map(jnp.shape, leaves)), validate_args=False)
+
+    @dist.constraints.dependent_property
+    def support(self) -> dist.constraints.Constraint:
+        return self.family.domain.support
+
+    @property
+    def mean(self) -> Any:
+        if self.family.has_categories or self.observation.truncated is not None:
+            raise NotImplementedError
+        return self.family.mean(self.observation.joined(self.parameters))
+
+    def host_sampler(self) -> tuple[Callable[..., np.ndarray], list[Any]]:
+        leaves, tree = jax.tree.flatten(self.parameters)
+        family, observation = self.family, self.observation
+        return lambda rng, size, *own: observation.draw(
+            family, jax.tree.unflatten(tree, own), rng, size
+        ), leaves
+
+    def log_prob(self, value: Any) -> Any:
+        seen, y = self.observation, jnp.asarray(value, float)
+        p = seen.joined(self.parameters)
+        if seen.censored is None:
+            terms = self.family.log_density(y, p)
+        else:
+            bounds, exact = seen.censored, np.isnan(seen.censored[:, 0])
+            terms = _by_rows(
+                p,
+                [
+                    (exact, lambda rows, own: self.family.log_density(y[..., rows], own)),
+                    (~exact, lambda rows, own: self._log_mass(own, bounds[rows])),
+                ],
+                y.shape[:-1],
+            )
+        if seen.truncated is not None:
+            terms = terms - self._log_mass(p, seen.truncated)
+        if seen.weights is None:
+            return terms
+        return jnp.where(seen.weights > 0, seen.weights * terms, 0)
+
+    def _log_mass(self, p: Values, bounds: np.ndarray) -> Any:
+        lower, upper = bounds.T
+        least, most = self.family.domain.bounds
+        cut_below, cut_above = lower > least, upper < most
+
+        def between(rows: np.ndarray, own: Values) -> Any:
+            return log_between(self._tails(lower[rows], own), self._tails(upper[rows], own))
+
+        return _by_rows(
+            p,
+            [
+                (cut_below & cut_above, between),
+                (cut_below & ~cut_above, lambda rows, own: self._tails(lower[rows], own)[1]),
+                (~cut_below & cut_above, lambda rows, own: self._tails(upper[rows], own)[0]),
+                (~cut_below & ~cut_above, lambda rows, own: 0.0),
+            ],
+        )
+
+    def _tails(self, at: np.ndarray, p: Values) -> Tails:
+        if self.family.domain.discrete and not at.any():
+            zero = self.family.log_density(jnp.asarray(at), p)
+            return zero, log1mexp(zero)
+        assert self.family.cdf
+        return self.family.cdf.tails(jnp.asarray(at), p)
+
+
+class CensoredResponse(Response):
+    """Predictive checks go by these classes' names, as they do by NumPyro's."""
+
+
+class WeightedResponse(Response):
+    pass
+
+
+class CategoricalResponse(Response):
+    pass
+
+
+def _class_of(family: Family, observation: Observation) -> type[Response]:
+    if observation.censored is not None:
+        return CensoredResponse
+    if observation.weights is not None:
+        return WeightedResponse
+    return CategoricalResponse if family.has_categories else Response
+
+
+def _by_rows(
+    p: Values,
+    cases: Iterable[tuple[np.ndarray, Callable[[np.ndarray, Values], Any]]],
+    leading: tuple[int, ...] = (),
+) -> Any:
+    """Each case computed on its own rows alone, so that no other's NaN reaches the gradient."""
+    order, parts = [], []
+    for mask, function in cases:
+        if len(rows := np.flatnonzero(mask)):
+            own = jax.tree.map(lambda v, rows=rows: v[..., rows] if jnp.ndim(v) else v, p)
+            parts.append(jnp.broadcast_to(function(rows, own), (*leading, len(rows))))
+            order.append(rows)
+    return jnp.concatenate(parts, axis=-1)[..., np.argsort(np.concatenate(order))]

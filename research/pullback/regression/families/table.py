@@ -1,0 +1,23 @@
+"""Every family, by name."""
+
+from pullback.regression.families import categories, continuous, counts, zeros
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        continuous.GAUSSIAN,
+        continuous.STUDENT,
+        continuous.LOGNORMAL,
+        continuous.GAMMA,
+        continuous.WEIBULL,
+        continuous.BETA,
+        counts.BERNOULLI,
+        counts.BINOMIAL,
+        counts.BETA_BINOMIAL,
+        counts.POISSON,
+        counts.NEGATIVE_BINOMIAL,
+        *zeros.WITH_ZEROS,
+        categories.CUMULATIVE,
+        categories.CATEGORICAL,
+    )
+}

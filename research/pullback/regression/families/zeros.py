@@ -1,0 +1,110 @@
+"""Families with excess zeros, each made from the family of the other values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pullback.regression.families.continuous import LOGNORMAL
+from pullback.regression.families.counts import MOST_EVENTS, NEGATIVE_BINOMIAL, POISSON, log_odds
+from pullback.regression.families.family import AMOUNTS, Family, Parameter, Values
+from pullback.regression.families.links import log1mexp, numpy_for
+from pullback.regression.priors import Prior
+
+ZI = Parameter("zi", "logit", Prior("beta", (1.0, 1.0)), 0.5, (0, 1))
+HU = replace(ZI, name="hu")
+
+Draw = Callable[[np.random.Generator, tuple[int, ...], Values], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Positive:
+    """A family's log P(Y = 0) in JAX, its P(Y > 0), and its draws given that Y > 0."""
+
+    log_zero: Callable[[Values], Any]
+    share: Callable[[Values], Any]
+    draw: Draw
+
+
+def _after_first(rng: np.random.Generator, rate: np.ndarray) -> np.ndarray:
+    return 1 + rng.poisson(np.clip(rate, 0, MOST_EVENTS))
+
+
+def _positive_poisson(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> np.ndarray:
+    """Draw the time of the first event, given that there is one, and count those after it."""
+    mu = p["mu"].value
+    return _after_first(rng, mu + np.log1p(rng.random(size) * np.expm1(-mu)))
+
+
+def _negative_binomial_share(p: Values) -> np.ndarray:
+    xp = numpy_for(ratio := p["mu"].value / p["shape"].value)
+    return -xp.expm1(-p["shape"].value * xp.log1p(ratio))
+
+
+def _positive_negative_binomial(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> Any:
+    """Likewise. A first event at t makes the gamma-distributed rate Gamma(shape + 1, shape + t)."""
+    shape = p["shape"].value
+    first = shape * np.expm1(-np.log1p(-rng.random(size) * _negative_binomial_share(p)) / shape)
+    return _after_first(rng, rng.gamma(shape + 1, 1 / (shape + first)) * (p["mu"].value - first))
+
+
+_COUNTS = {
+    POISSON: _Positive(
+        lambda p: -p["mu"].value,
+        lambda p: -numpy_for(p["mu"].eta).expm1(-p["mu"].value),
+        _positive_poisson,
+    ),
+    NEGATIVE_BINOMIAL: _Positive(
+        lambda p: -p["shape"].value * jax.nn.softplus(log_odds(p)),
+        _negative_binomial_share,
+        _positive_negative_binomial,
+    ),
+}
+
+
+def _or_zero(draw: Draw, name: str) -> Draw:
+    return lambda rng, size, p: np.where(rng.random(size) < p[name].value, 0, draw(rng, size, p))
+
+
+def zero_inflated(base: Family) -> Family:
+    """Zero with probability `zi`, and otherwise a count from `base`, which may be zero too."""
+
+    def log_density(y: Any, p: Values) -> Any:
+        zero = jnp.logaddexp(p["zi"].log, p["zi"].log1m + _COUNTS[base].log_zero(p))
+        return jnp.where(y == 0, zero, p["zi"].log1m + base.log_density(y, p))
+
+    return Family(
+        f"zero_inflated_{base.name}",
+        base.domain,
+        (*base.parameters, ZI),
+        log_density,
+        _or_zero(base.draw, "zi"),
+        lambda p: (1 - p["zi"].value) * base.mean(p),
+    )
+
+
+def hurdle(base: Family) -> Family:
+    """Zero with probability `hu`, and otherwise from `base`, given that it is above zero."""
+    counts = _COUNTS.get(base)
+
+    def log_density(y: Any, p: Values) -> Any:
+        above = base.log_density(jnp.where(y == 0, 1, y), p)
+        if counts:
+            above = above - log1mexp(counts.log_zero(p))
+        return jnp.where(y == 0, p["hu"].log, p["hu"].log1m + above)
+
+    return Family(
+        f"hurdle_{base.name}",
+        base.domain if counts else AMOUNTS,
+        (*base.parameters, HU),
+        log_density,
+        _or_zero((counts or base).draw, "hu"),
+        lambda p: (1 - p["hu"].value) * base.mean(p) / (counts.share(p) if counts else 1),
+        of_logs=base.of_logs,
+    )
+
+
+WITH_ZEROS = (*map(zero_inflated, _COUNTS), *map(hurdle, (*_COUNTS, LOGNORMAL)))

@@ -1,0 +1,67 @@
+"""From the names that a user gives to a family and a link, which must suit the formula."""
+
+import re
+
+from pullback.errors import InputError
+from pullback.regression.families.family import REALS, SUCCESSES, Family
+from pullback.regression.families.table import FAMILIES
+from pullback.regression.formulas.response_terms import ResponseTerms
+from pullback.regression.suggestions import respelling
+
+_SPELLINGS = {name.replace("_", ""): name for name in FAMILIES} | {"normal": "gaussian"}
+_CALL = re.compile(r"""\s*([\w -]+?)\s*\(\s*(?:link\s*=\s*)?["']?(\w*)["']?\s*\)\s*""")
+_TAKES = {
+    "se": lambda family: family.domain is REALS,
+    "trials": lambda family: family.domain is SUCCESSES,
+    "cens": lambda family: family.cdf,
+    "trunc": lambda family: family.cdf,
+}
+
+
+def family_named(name: object, link: object, response: ResponseTerms) -> tuple[Family, str]:
+    """A name may carry its link, as R's `binomial("probit")` does."""
+    if call := _CALL.fullmatch(str(name)):
+        if link is not None and call[2] not in ("", link):
+            raise InputError(f"The family {name!r} and the link {link!r} disagree.")
+        name, link = call[1], call[2] or link
+    family = _suited(_spelt(str(name), response), response)
+    if link is not None and link not in family.links:
+        raise InputError(
+            f"The link {link!r} is not supported for {family.name}."
+            f"{respelling(str(link), family.links)} Its links are {', '.join(family.links)}."
+        )
+    return family, str(link or family.links[0])
+
+
+def _spelt(name: str, response: ResponseTerms) -> Family:
+    folded = re.sub(r"[ _-]", "", name.lower()).replace("negbinomial", "negativebinomial")
+    if folded not in _SPELLINGS:
+        usable = _taking("trials") if response.failures or response.trials else FAMILIES
+        raise InputError(
+            f"The family {name!r} is not supported.{respelling(name, usable)} "
+            f"The families are {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[_SPELLINGS[folded]]
+
+
+def _suited(family: Family, response: ResponseTerms) -> Family:
+    """As in R, a binomial response with no number of trials has one a row."""
+    if response.failures and family.domain is not SUCCESSES:
+        raise InputError(f"A cbind(...) response needs the binomial family, not {family.name}.")
+    if response.failures and response.trials:
+        raise InputError("formula: give cbind(successes, failures) or trials(), and not both.")
+    for term in response.names:
+        if term in _TAKES and not _TAKES[term](family):
+            raise InputError(
+                f"formula: {term}() is not supported for {family.name}. It applies to "
+                f"{', '.join(_taking(term))}."
+            )
+    if family.domain is not SUCCESSES or response.failures or response.trials:
+        return family
+    if family.name != "binomial":
+        raise InputError(f"The {family.name} family needs the trials: write y | trials(n) ~ ...")
+    return FAMILIES["bernoulli"]
+
+
+def _taking(term: str) -> list[str]:
+    return [name for name, family in FAMILIES.items() if _TAKES[term](family)]

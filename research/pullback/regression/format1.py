@@ -1,0 +1,90 @@
+"""The formula of a fit saved in format 1, read as it was when the fit was made.
+
+There formulaic expanded the terms, and expressions had Python's precedence. The stored draws
+belong to that reading, so it must not change. It sees only formulas that it once accepted.
+"""
+
+import ast
+import re
+
+import formulaic
+
+from pullback.regression.formulas.expression import Expression
+from pullback.regression.formulas.response_terms import ResponseTerms
+from pullback.regression.formulas.terms import GroupTerm, Predictor, Terms, grouped
+
+_QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
+
+
+def predictor(text: str) -> Predictor:
+    fixed, offsets = [], []
+    groups: dict[object, GroupTerm] = {}
+    for summand in _split(_split(_source(text), "~")[1], r"(?=[+-])"):
+        body = summand.removeprefix("+").strip()
+        while re.fullmatch(r"\(_*\)", _outline(body)):
+            body = body[1:-1].strip()
+        if called := re.fullmatch(r"offset\s*\((_*)\)", _outline(body)):
+            offsets.append(_expression(body[slice(*called.span(1))]))
+        elif "|" in _outline(body) and "|" not in _outline(summand):
+            effects, groupings = map(_terms, _split(body, r"\|\|?"))
+            terms = grouped(effects, groupings, "||" in _outline(body))
+            groups |= {term.identity: term for term in terms}
+        else:
+            fixed.append(summand)
+    return Predictor(_terms(" ".join(fixed) or "1"), tuple(offsets), tuple(groups.values()))
+
+
+def response(text: str) -> ResponseTerms:
+    left = _split(_source(text), "~")[0]
+    if called := re.fullmatch(r"cbind\s*\((_*)\)", _outline(left)):
+        successes, failures = map(_expression, _split(left[slice(*called.span(1))], ","))
+        return ResponseTerms(successes, failures)
+    return ResponseTerms(_expression(left.strip("`"), bool(re.fullmatch(r"`[^`]*`|[\w.]+", left))))
+
+
+def _source(text: str) -> str:
+    return re.sub(rf"({_QUOTED.pattern})|\^", lambda m: m[1] or "**", re.sub(r"\s", " ", text))
+
+
+def _terms(text: str) -> Terms:
+    return tuple(
+        tuple(
+            _expression(factor.expr, factor.eval_method.value == "lookup")
+            for factor in term.factors
+            if factor.expr != "1"
+        )
+        for term in formulaic.SimpleFormula(formulaic.Formula(text))
+    )
+
+
+def _expression(text: str, is_column: bool = False) -> Expression:
+    if is_column:
+        return Expression(ast.Name(text), format1_text=text)
+    quoted = {f"_quoted_{k}_": name for k, name in enumerate(re.findall(r"`[^`]*`", text))}
+    aliases = iter(quoted)
+    source = re.sub(r"`[^`]*`", lambda _: next(aliases), text).strip()
+
+    class Names(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Name:
+            return ast.Name(quoted.get(node.id, node.id))
+
+        def visit_Attribute(self, node: ast.Attribute) -> ast.Name:
+            return ast.Name(ast.unparse(node))
+
+    return Expression(Names().visit(ast.parse(source, mode="eval").body), format1_text=text)
+
+
+def _outline(text: str) -> str:
+    """`text` with whatever stands inside quotes or brackets blanked, at the same length."""
+    outline, depth = [], 0
+    for character in _QUOTED.sub(lambda match: "_" * len(match[0]), text):
+        depth -= character in ")]}"
+        outline.append(character if depth == 0 else "_")
+        depth += character in "([{"
+    return "".join(outline)
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Split at the matches of a pattern that stand outside quotes and brackets."""
+    cuts = [0, *(i for m in re.finditer(separator, _outline(text)) for i in m.span()), len(text)]
+    return [text[start:end].strip() for start, end in zip(cuts[::2], cuts[1::2], strict=True)]

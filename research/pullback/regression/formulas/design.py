@@ -1,0 +1,272 @@
+"""From the rows of a table to design matrices, in a way that can be repeated on new rows."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms.contrasts import TreatmentContrasts
+
+from pullback.data.tables.labels import as_text, label_notes
+from pullback.data.tables.numbers import MISSING
+from pullback.data.tables.summary import describe_columns
+from pullback.data.tables.table import Table
+from pullback.errors import InputError, nearest
+from pullback.regression.formulas.coding import Columns, Variable, design_matrix
+from pullback.regression.formulas.expression import Expression, Role
+from pullback.regression.formulas.terms import Terms
+
+MAX_COLUMNS = 2000
+MAX_CELLS = 250_000_000
+
+
+class Design:
+    """The rows of `table` that are complete in `columns`, and the formula's values on them.
+
+    `state` is plain data. An empty one learns the columns' types, the factors' levels and the
+    transforms' centres from these rows; one that has learnt them imposes them.
+
+    `undefined` and `beyond_knots` hold, by variable, the new rows at which it is not finite (zero
+    stands in for it there) or outside its spline's range.
+    """
+
+    def __init__(
+        self, table: Table, columns: Iterable[tuple[str, Role]], state: dict[str, Any]
+    ) -> None:
+        self.table = table
+        self.undefined: dict[str, np.ndarray] = {}
+        self.beyond_knots: dict[str, np.ndarray] = {}
+        self._learning = not state
+        self._types: dict[str, Role] = state.setdefault("types", {})
+        self._factors: dict[str, dict[str, Any]] = state.setdefault("factors", {})
+        read = {column: self._read(*column) for column in dict.fromkeys(columns)}
+        complete = np.ones(len(table), bool)
+        for values in read.values():
+            complete &= np.bincount(values.index, minlength=len(table)) > 0
+        self.rows = np.flatnonzero(complete)
+        if not len(self.rows):
+            raise InputError(f"{table.name} has no row with a value in every column used")
+        self._columns = {column: values.reindex(self.rows) for column, values in read.items()}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, row: int | np.integer) -> str:
+        return self.table.where(int(self.rows[row]))
+
+    def notes(self) -> list[str]:
+        """The guesses made in reading, how many rows were dropped, and labels that may be slips."""
+        notes = [*self.table.guesses, *self.table.dropped_notes(len(self))]
+        for (name, _), values in self._columns.items():
+            if isinstance(values.dtype, pd.CategoricalDtype):
+                notes += label_notes(name, values.cat.categories)
+        return list(dict.fromkeys(notes))
+
+    def described(self) -> list[dict[str, str]]:
+        """Each column's type and its range or levels, once for each way in which it is read."""
+        rows = describe_columns((self.table.find(n), v) for (n, _), v in self._columns.items())
+        for row, (name, role) in zip(rows, self._columns, strict=True):
+            if role in ("any", "numeric") and self.is_logical(name):
+                true = int(self._columns[name, role].sum())
+                row |= {"type": "logical", "values": f"{len(self) - true:,} false, {true:,} true"}
+        return list({tuple(row.values()): row for row in rows}.values())
+
+    def column(self, name: str, role: Role) -> Any:
+        values = self._columns[name, role]
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            return values.array.remove_unused_categories()
+        return values.to_numpy()
+
+    def either(self, name: str) -> Any:
+        """A column as numbers if some term reads it so, and otherwise as labels."""
+        read = [self.column(*column) for column in self._columns if column[0] == name]
+        return min(read, key=lambda values: isinstance(values, pd.Categorical))
+
+    def values(self, expression: Expression) -> Any:
+        """A categorical, a finite vector, or the finite columns of a basis."""
+        state = self.learnt(expression.text)
+        values = expression.evaluate(self.column, state)
+        if (beyond := expression.beyond_knots(self.column, state)) is not None and beyond.any():
+            self.beyond_knots[expression.text] = beyond
+        if isinstance(values, pd.Categorical):
+            bad = values.isna() & (not expression.format1)
+        else:
+            if not isinstance(values, dict) and np.ndim(values) == 0:
+                values = np.full(len(self), values)
+            bad = ~np.isfinite(_cells(values)).all(axis=1)
+        if bad.any() and self._learning:
+            raise InputError(
+                f"{self.where(bad.argmax())}: {expression.text} is not a finite number "
+                f"(rows affected: {bad.sum():,})"
+            )
+        if bad.any():
+            self.undefined[expression.text] = bad
+        return values
+
+    def vector(self, expression: Expression) -> np.ndarray:
+        values = self.values(expression)
+        if isinstance(values, pd.Categorical | dict) or np.ndim(values) != 1:
+            raise InputError(f"formula: {expression.text} must be one column of numbers.")
+        return _finite(np.asarray(values, float))
+
+    def total(self, expressions: Iterable[Expression]) -> np.ndarray:
+        return sum(map(self.vector, expressions), np.zeros(len(self)))
+
+    def learnt(self, text: str) -> dict[str, Any]:
+        """What is remembered of the fitted rows under this name."""
+        return self._factors.setdefault(text, {})
+
+    def altered(self, rows: np.ndarray, values: Mapping[str, Any]) -> "Design":
+        """These of its rows, with the named columns set to a label, a number or one for each."""
+        other = copy.copy(self)
+        other.rows, other.undefined, other.beyond_knots = self.rows[rows], {}, {}
+        other._columns = {column: own.iloc[rows] for column, own in self._columns.items()}
+        for (name, role), own in other._columns.items():
+            if name in values:
+                cells = pd.Series(values[name], own.index)
+                is_text = isinstance(own.dtype, pd.CategoricalDtype)
+                new = cells.map(as_text).astype("category") if is_text else cells.astype(float)
+                other._columns[name, role] = new
+        return other
+
+    def matrix(self, terms: Terms) -> Columns:
+        """Column names and values, with factors coded so that the columns are not redundant."""
+        return self.coded(terms)[:2]
+
+    def coded(self, terms: Terms) -> tuple[list[str], np.ndarray, list[int]]:
+        """The same, with the position of each column's term."""
+        expressions = {expression.text: expression for term in terms for expression in term}
+        variables = {text: self._variable(expression) for text, expression in expressions.items()}
+        products = [tuple(variables[expression.text] for expression in term) for term in terms]
+        width = sum(math.prod(variable.width for variable in product) for product in products)
+        if width > MAX_COLUMNS or width * len(self) > MAX_CELLS:
+            widest = max(variables, key=lambda text: variables[text].width)
+            advice = "Use fewer terms or interactions."
+            if variables[widest].width > 2 and expressions[widest].is_label:
+                advice = f"Write a factor with many levels as a grouping term: (1 | {widest})."
+            raise InputError(
+                f"formula: the design would be {len(self):,} × {width:,}, over the limit of "
+                f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. {advice}"
+            )
+        return design_matrix(products, len(self))
+
+    def groups(self, columns: Iterable[str]) -> tuple[np.ndarray, list[tuple[str, ...]]]:
+        """Each row's code, and the combinations of labels that occur."""
+        labels = [self.column(name, "group") for name in columns]
+        stacked = np.column_stack([column.codes for column in labels])
+        seen, codes = np.unique(stacked, axis=0, return_inverse=True)
+        names = [column.categories[seen[:, k]] for k, column in enumerate(labels)]
+        return codes.ravel(), list(zip(*names, strict=True))
+
+    def _read(self, name: str, role: Role) -> pd.Series:
+        actual = self._types.get(name, role) if role == "any" else role
+        values = self.table.select(
+            [name],
+            labels=[name] if actual in ("factor", "group") else [],
+            numeric=[name] if actual == "numeric" else [],
+        )[name]
+        is_text = isinstance(values.dtype, pd.CategoricalDtype)
+        if role == "any":
+            self._types[name] = "factor" if is_text else "numeric"
+        if is_text and role != "group":
+            absent = [v for v in values.cat.categories if v.lower() in MISSING - {"none"}]
+            return values[~values.isin(absent)]
+        return values
+
+    def _variable(self, expression: Expression) -> Variable:
+        values, learnt = self.values(expression), self._factors[expression.text]
+        if isinstance(values, pd.Categorical):
+            return self._factor(expression, values)
+        if self._learning and expression.is_logical(self.is_logical):
+            learnt["logical"] = True
+        if learnt.get("logical"):
+            return self._logical(expression, _finite(values))
+        cells = _finite(_cells(values))
+        metadata = getattr(values, "__formulaic_metadata__", None)
+        names = [expression.text]
+        if isinstance(values, dict) or np.ndim(values) == 2:
+            fields = values if isinstance(values, dict) else getattr(metadata, "column_names", None)
+            names = [f"{expression.text}[{field}]" for field in fields or range(cells.shape[1])]
+        return Variable(
+            lambda reduced: (names[1:], cells[:, 1:]) if reduced else (names, cells),
+            len(names),
+            spans_constant=getattr(metadata, "spans_intercept", False),
+        )
+
+    def is_logical(self, name: str) -> bool:
+        """Whether a column that reads as 0 and 1 is spelt as true and false."""
+        values = self._columns.get((name, "any"), self._columns.get((name, "numeric")))
+        if values is None or values.dtype.kind != "f" or not values.isin([0, 1]).all():
+            return False
+        labels = self.table.select([name], labels=[name])[name].cat.categories
+        return {label.lower() for label in labels} <= {"true", "false", *MISSING}
+
+    def _logical(self, expression: Expression, values: np.ndarray) -> Variable:
+        """A factor whose one contrast, TRUE against FALSE, has the variable's own name."""
+        text = expression.text
+        if (bad := (values != 0) & (values != 1)).any():
+            raise InputError(
+                f"{self.where(bad.argmax())}: {text} is {values[bad][0]:g}, not TRUE or FALSE"
+            )
+        both = [f"{text}[False]", f"{text}[True]"], np.column_stack([1 - values, values])
+        contrast = [text], values[:, None]
+        return Variable(
+            lambda reduced: contrast if reduced else both, 2, True, True, expression.position
+        )
+
+    def with_learnt_levels(self, factor: Expression, values: pd.Categorical) -> pd.Categorical:
+        """The labels over the fitted rows' levels. Any other level is refused."""
+        seen = list(values.categories)
+        levels = self.learnt(factor.text).setdefault("levels", factor.levels or seen)
+        if unknown := sorted(set(seen) - set(levels)):
+            place = self.where(np.argmax(values == unknown[0]))
+            raise InputError(
+                f"{place}: {unknown[0]!r} is not a level of {factor.text} in this model."
+                f"{nearest(unknown[0], levels)}"
+            )
+        return values.set_categories(levels)
+
+    def _factor(self, factor: Expression, values: pd.Categorical) -> Variable:
+        values = self.with_learnt_levels(factor, values)
+        levels = list(values.categories)
+        if len(levels) < 2:
+            raise InputError(f"formula: {factor.text} has only the level {levels[0]!r}. Remove it.")
+        base = getattr(factor.contrasts, "base", None)
+        if isinstance(base, str) and base not in levels:
+            raise InputError(
+                f"formula: {factor.text} has no level {base!r}.{nearest(base, levels)}"
+            )
+        contrasts = factor.contrasts or TreatmentContrasts()
+        codes = values.codes
+
+        def columns(reduced: bool) -> Columns:
+            coding = contrasts.get_coding_matrix(levels, reduced)
+            name = contrasts.get_factor_format(levels, reduced).format
+            names = [name(name=factor.text, field=field) for field in coding.columns]
+            return names, coding.to_numpy(float)[codes] * (codes >= 0)[:, None]
+
+        return Variable(columns, len(levels), True, not factor.format1, factor.position)
+
+
+def _cells(values: Any) -> np.ndarray:
+    """A vector, a matrix or a dict of vectors as (rows, columns)."""
+    cells = np.column_stack(list(values.values())) if isinstance(values, dict) else values
+    return np.asarray(cells, float).reshape(len(cells), -1)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def restored(state: Any) -> Any:
+    """A state that has been through JSON, which turns whole-number keys into text."""
+
+    def restore(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {int(key) if key.isdecimal() else key: restore(v) for key, v in value.items()}
+
+    factors = {text: restore(learnt) for text, learnt in state["factors"].items()}
+    return {"types": state["types"], "factors": factors}

@@ -1,0 +1,254 @@
+"""One variable of a formula, such as `log(x + 1)` or `C(g)`: checked, then interpreted.
+
+Nothing here is passed to `eval`. The syntax tree may hold columns, constants and what `functions`
+lists, and anything else is refused before data is read.
+"""
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from pullback.errors import InputError
+from pullback.regression.formulas import functions as known
+from pullback.regression.formulas.syntax import function_of, name_of, text_of
+from pullback.regression.suggestions import respelling
+
+# How a column is read. A "factor" is a label for which NA means missing; a group keeps its NA.
+Role = Literal["any", "numeric", "factor", "group"]
+Lookup = Callable[[str, Role], Any]
+
+MAX_BASIS = 100
+
+_TRUTHS = {"TRUE": True, "FALSE": False}
+
+# A checked expression: given the columns and what earlier rows taught it, its values.
+_Node = Callable[[Lookup, dict[str, Any]], Any]
+
+
+class Expression:
+    """`columns` lists what it reads. A categorical one has `contrasts` and may fix its `levels`.
+
+    `position` orders the variables of a formula by their first mention. `format1_text` is the name
+    that a fit of format 1 gave it, and selects the rules of that format.
+    """
+
+    def __init__(self, tree: ast.expr, position: int = 0, format1_text: str | None = None) -> None:
+        self.text = format1_text or name_of(tree) or text_of(tree)
+        self.position = position
+        self.format1 = format1_text is not None
+        self.columns: list[tuple[str, Role]] = []
+        self.contrasts: Any = None
+        self.levels: list[str] | None = None
+        self._tree = tree
+        self._calls = 0
+        self._spline: tuple[_Node, str] | None = None
+        try:
+            self._node = self._outermost(tree)
+        except InputError:
+            raise
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"formula: cannot read {self.text!r}.") from None
+
+    @property
+    def is_label(self) -> bool:
+        """Whether it is a column, as it stands or as a factor."""
+        tree = self._tree
+        if isinstance(tree, ast.Call) and function_of(tree) in known.CATEGORICAL:
+            tree = tree.args[0]
+        return isinstance(tree, ast.Name)
+
+    def is_logical(self, column_is_logical: Callable[[str], bool]) -> bool:
+        """Whether R would give it the type logical."""
+        tree = self._tree
+        while isinstance(tree, ast.Call) and function_of(tree) == "I":
+            tree = tree.args[0]
+        if isinstance(tree, ast.BinOp):
+            return type(tree.op) in known.LOGICAL
+        if self.columns and (name := name_of(tree)):
+            return column_is_logical(name)
+        return isinstance(tree, ast.Compare) or function_of(tree) == "!"
+
+    def evaluate(self, lookup: Lookup, state: dict[str, Any]) -> Any:
+        """The values on the rows behind `lookup`. The first call fills `state`; later ones obey."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._node(lookup, state)
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+            raise InputError(f"formula: cannot compute {self.text}: {error}") from None
+
+    def beyond_knots(self, lookup: Lookup, state: dict[str, Any]) -> np.ndarray | None:
+        """For a spline that has been evaluated, the rows that lie outside its boundary knots."""
+        if self._spline is None:
+            return None
+        argument, key = self._spline
+        with np.errstate(all="ignore"):
+            values = argument(lookup, state)
+        return (values < state[key]["lower_bound"]) | (values > state[key]["upper_bound"])
+
+    def _refuse(self, what: str) -> InputError:
+        return InputError(
+            f"formula: {self.text!r} {what} A formula holds columns, arithmetic and the functions "
+            f"{', '.join(known.FUNCTIONS)}."
+        )
+
+    def _column(self, name: str, role: Role) -> _Node:
+        self.columns.append((name, role))
+        return lambda lookup, state: lookup(name, role)
+
+    def _outermost(self, node: ast.expr) -> _Node:
+        if name := name_of(node):
+            return self._column(name, "any")
+        if isinstance(node, ast.Call) and function_of(node) in known.CATEGORICAL:
+            return self._categorical(node)
+        if isinstance(node, ast.Call) and (name := function_of(node)) in known.BASES:
+            return self._stateful(str(name), node)
+        return self._number(node)
+
+    def _number(self, node: ast.expr) -> _Node:
+        match node:
+            case ast.Name(word) if word in _TRUTHS and not self.format1:
+                return self._number(ast.Constant(_TRUTHS[word]))
+            case ast.Name():
+                return self._column(str(name_of(node)), "numeric")
+            case ast.Constant(int() | float() as number):
+                value = np.float64(number)
+                return lambda lookup, state: value
+            case ast.Compare(
+                ast.Name() as column, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(label))]
+            ) | ast.Compare(
+                ast.Constant(str(label)), [ast.Eq() | ast.NotEq() as op], [ast.Name() as column]
+            ):
+                return self._among(column, [label], isinstance(op, ast.Eq))
+            case ast.Compare(left, [ast.In()], [right]):
+                return self._among(left, self._constants(right), True)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return self._operator(type(op), [left, right])
+            case ast.UnaryOp(op, operand):
+                return self._operator(type(op), [operand])
+            case ast.Call(ast.Name("!"), [operand]):
+                return self._operator(ast.Not, [operand])
+            case ast.Call():
+                return self._call(node)
+            case ast.BoolOp():
+                raise InputError(f"formula: in {self.text!r}, R's || takes single values; write |.")
+        raise self._refuse("is not allowed.")
+
+    def _operator(self, operator: type, operands: list[ast.expr]) -> _Node:
+        if operator in known.LOGICAL and not self.format1:
+            return self._apply(functools.partial(known.three_valued, operator), operands)
+        if function := (known.ARITHMETIC | known.LOGICAL).get(operator):
+            return self._apply(function, operands)
+        raise self._refuse("is not allowed.")
+
+    def _among(self, node: ast.expr, choices: list[Any], wanted: bool) -> _Node:
+        if (name := name_of(node)) and any(isinstance(choice, str) for choice in choices):
+            values, choices = self._column(name, "factor"), list(map(_label, choices))
+            if not self.format1:  # pandas spells a logical column's labels in its own way.
+                choices += [str(_TRUTHS[choice]) for choice in choices if choice in _TRUTHS]
+        else:
+            values, choices = self._number(node), list(map(float, choices))
+        return lambda lookup, state: (
+            1.0 * (pd.Series(values(lookup, state)).isin(choices).to_numpy() == wanted)
+        )
+
+    def _call(self, node: ast.Call) -> _Node:
+        name = (function_of(node) or "").removeprefix("np.")
+        if name in known.STATEFUL:
+            return self._stateful(name, node)
+        if name in (*known.BASES, *known.CATEGORICAL, "offset"):
+            raise InputError(f"formula: in {self.text!r}, {name}(...) must stand on its own.")
+        if name not in known.FUNCTIONS:
+            alone = known.FUNCTIONS if node is self._tree else ()
+            usable = {*alone, *known.ELEMENTWISE, *known.PAIRWISE, *known.STATEFUL}
+            raise self._refuse(f"calls {name}, which is not supported.{respelling(name, usable)}")
+        count = 2 if name in known.PAIRWISE else 1
+        if len(node.args) != count or node.keywords:
+            raise InputError(f"formula: in {self.text!r}, {name} takes {count} argument(s).")
+        return self._apply((known.ELEMENTWISE | known.PAIRWISE)[name], node.args)
+
+    def _apply(self, function: Callable[..., Any], operands: list[ast.expr]) -> _Node:
+        nodes = [self._number(operand) for operand in operands]
+        return lambda lookup, state: 1.0 * function(*(node(lookup, state) for node in nodes))
+
+    def _stateful(self, name: str, node: ast.Call) -> _Node:
+        if not node.args:
+            raise InputError(f"formula: {self.text!r} needs a column.")
+        function: Callable[..., Any] = (known.STATEFUL | known.BASES)[name]
+        values = self._number(node.args[0])
+        args = [self._constant(argument) for argument in node.args[1:]]
+        options = {str(option.arg): self._constant(option.value) for option in node.keywords}
+        sizes = [*args, options.get("degree"), options.get("df")]
+        if any(option.startswith("_") for option in options):
+            raise self._refuse("is not allowed.")
+        if name in known.BASES and any(type(n) is int and n > MAX_BASIS for n in sizes):
+            raise InputError(f"formula: {self.text!r} asks for more than {MAX_BASIS} columns.")
+        key, self._calls = f"call {self._calls}", self._calls + 1
+        if name in known.SPLINES:
+            self._spline = values, key
+            if options.get("extrapolation", "raise") == "raise":
+                options["extrapolation"] = "extend"  # as in R
+        return lambda lookup, state: function(
+            values(lookup, state), *args, **options, _state=state.setdefault(key, {})
+        )
+
+    def _categorical(self, node: ast.Call) -> _Node:
+        options = {str(option.arg): option.value for option in node.keywords}
+        if len(node.args) == 2:  # In R, factor takes levels next and C takes contrasts.
+            listed = isinstance(node.args[1], ast.List) or function_of(node.args[1]) == "c"
+            options["levels" if listed else "contrasts"] = node.args[1]
+        if len(node.args) not in (1, 2) or options.keys() - {"contrasts", "levels"}:
+            raise InputError(
+                f"formula: in {self.text!r}, write C(column, contrasts, levels=[...])."
+            )
+        if "contrasts" in options:
+            self.contrasts = self._contrasts(options["contrasts"])
+        if "levels" in options:
+            self.levels = list(dict.fromkeys(map(_label, self._constant(options["levels"]))))
+        if name := name_of(inner := node.args[0]):
+            return self._column(name, "factor")
+        if isinstance(inner, ast.Call) and function_of(inner) in known.CATEGORICAL:
+            outer = self.contrasts, self.levels  # as in R's C(factor(f), sum)
+            labels = self._categorical(inner)
+            self.contrasts, self.levels = outer[0] or self.contrasts, outer[1] or self.levels
+            return labels
+        values = self._number(inner)
+        return lambda lookup, state: pd.Categorical(values(lookup, state)).rename_categories(_label)
+
+    def _contrasts(self, node: ast.expr) -> Any:
+        """`Sum` or `contr.sum` and their kin; `Treatment("b")` names the reference level."""
+        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+        name = function_of(call) or ""
+        kind = name.removeprefix("contr.").lower()
+        given = [self._constant(a) for a in (*call.args, *(k.value for k in call.keywords))]
+        # R's contr.treatment(3) counts the levels, and names none.
+        counts = name == "contr.treatment" and any(not isinstance(level, str) for level in given)
+        unknown = kind not in known.CONTRASTS or len(given) > (kind == "treatment")
+        if unknown or (counts and not self.format1):
+            raise InputError(
+                f"formula: in {self.text!r}, the contrasts must be Treatment, Treatment(level), "
+                "Sum, Helmert, Diff or Poly."
+            )
+        return known.CONTRASTS[kind](*map(_label, given))
+
+    def _constants(self, node: ast.expr) -> list[Any]:
+        value = self._constant(node)
+        return list(value) if isinstance(value, list | tuple) else [value]
+
+    def _constant(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name("TRUE" | "FALSE" | "T" | "F" as word):
+                return word.startswith("T")
+            case ast.Call(ast.Name("c"), items, []):
+                return [value for item in items for value in self._constants(item)]
+        try:
+            return ast.literal_eval(node)
+        except ValueError:
+            raise self._refuse(f"has {text_of(node)} where a constant belongs.") from None
+
+
+def _label(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,112 @@
+"""The left-hand side of a formula: the response, and brms's terms after a bar."""
+
+import ast
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pullback.errors import InputError
+from pullback.regression.formulas.expression import Expression, Role
+from pullback.regression.formulas.syntax import (
+    arguments_of,
+    function_of,
+    is_bracketed,
+    name_of,
+    text_of,
+)
+from pullback.regression.suggestions import respelling
+
+# Each term's arguments, under brms's names, and the field that each fills.
+_FIELDS = {
+    "weights": {"x": "weights"},
+    "se": {"x": "se", "sigma": "with_sigma"},
+    "trials": {"x": "trials"},
+    "cens": {"x": "cens", "y2": "cens_upper"},
+    "trunc": {"lb": "lb", "ub": "ub"},
+}
+_UNSUPPORTED = {"cat", "dec", "index", "mi", "rate", "subset", "thres", "vint", "vreal", "bhaz"}
+_TRUTHS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
+
+
+@dataclass(frozen=True)
+class ResponseTerms:
+    """`failures` is the second column of a `cbind`. `names` lists the terms after the bar."""
+
+    value: Expression
+    failures: Expression | None = None
+    names: tuple[str, ...] = ()
+    weights: Expression | None = None
+    se: Expression | None = None
+    with_sigma: bool = False
+    trials: Expression | None = None
+    cens: Expression | None = None
+    cens_upper: Expression | None = None
+    lb: Expression | None = None
+    ub: Expression | None = None
+
+    @classmethod
+    def of(cls, node: ast.expr) -> "ResponseTerms":
+        calls: list[ast.Call] = []
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr) and _has_terms(node):
+            calls, node = _calls(node.right), node.left
+        if function_of(node) == "mvbind":
+            raise InputError("formula: mvbind(), for several responses, is not supported.")
+        if function_of(node) == "Surv":
+            raise InputError(
+                "formula: in place of Surv(time, event), write time | cens(1 - event)."
+            )
+        bound = isinstance(node, ast.Call) and function_of(node) == "cbind"
+        parts = node.args if isinstance(node, ast.Call) and bound else [node]
+        if bound and (len(parts) != 2 or getattr(node, "keywords", None)):
+            raise InputError("formula: write cbind(successes, failures).")
+        names = tuple(str(function_of(call)) for call in calls)
+        if len(set(names)) < len(names):
+            raise InputError(f"formula: {max(names, key=names.count)}() is given twice.")
+        given = {field: tree for call in calls for field, tree in _fields(call).items()}
+        sigma = text_of(given.pop("with_sigma", ast.Name("FALSE")))
+        if sigma not in _TRUTHS:
+            raise InputError(f"formula: in se(), sigma is TRUE or FALSE, not {sigma}.")
+        value, *failures = map(Expression, parts)
+        terms = {field: Expression(tree) for field, tree in given.items()}
+        return cls(value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], **terms)
+
+    def columns(self, fields: Collection[str] | None = None) -> list[tuple[str, Role]]:
+        """What these fields read; by default, all that a fitted row must have."""
+        if fields is None:
+            fields = ("value", "failures", "weights", "se", "trials", "cens", "lb", "ub")
+        return [c for field in fields if (own := getattr(self, field)) for c in own.columns]
+
+
+def _has_terms(bar: ast.BinOp) -> bool:
+    """Without a term, `a | b` is a logical response."""
+    names = filter(None, map(function_of, ast.walk(bar.right)))
+    known = {*_FIELDS, *_UNSUPPORTED}
+    return not is_bracketed(bar) and any(
+        name.removeprefix("resp_") in known or respelling(name, _FIELDS) for name in names
+    )
+
+
+def _calls(node: ast.expr) -> list[ast.Call]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _calls(node.left) + _calls(node.right)
+    name = (function_of(node) or "").removeprefix("resp_")
+    if not isinstance(node, ast.Call) or name not in _FIELDS:
+        advice = " Add offset(log(...)) to the terms." if name == "rate" else ""
+        raise InputError(
+            f"formula: the response term {f'{name}()' if name else text_of(node)} is not "
+            f"supported.{advice or respelling(name, _FIELDS)} The terms are "
+            f"{'(), '.join(_FIELDS)}(), joined by +."
+        )
+    return [ast.Call(ast.Name(name), node.args, node.keywords)]
+
+
+def _fields(call: ast.Call) -> dict[str, ast.expr]:
+    fields = _FIELDS[str(function_of(call))]
+    given = arguments_of(call, list(fields))
+    if not given or ("x" in fields and "x" not in given):
+        raise InputError(f"formula: {text_of(call)} needs a column or a number.")
+    infinite = {name for name, tree in given.items() if _is_open(name, tree)}
+    return {fields[name]: tree for name, tree in given.items() if name not in infinite}
+
+
+def _is_open(argument: str, tree: ast.expr) -> bool:
+    return (argument, name_of(tree) or text_of(tree)) in (("lb", "-Inf"), ("ub", "Inf"))

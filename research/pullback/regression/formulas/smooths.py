@@ -1,0 +1,99 @@
+"""Penalised splines as mixed-model terms: a free straight line, and weights with one prior sd.
+
+The basis is the thin plate regression spline of Wood (2003), which is mgcv's default. In one
+dimension its penalty is the integral of the squared second derivative.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.errors import InputError
+from pullback.regression.formulas.design import Design
+from pullback.regression.formulas.terms import SmoothTerm
+
+DEFAULT_SIZE = 10
+MOST_KNOTS = 200
+CHUNK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One smooth, or one level's. `free` has its unpenalised columns by name."""
+
+    name: str
+    free: dict[str, np.ndarray]
+    basis: np.ndarray
+
+
+def curves(design: Design, term: SmoothTerm) -> list[Curve]:
+    """As in mgcv, a smooth sums to zero over the fitted rows, unless a number multiplies it."""
+    x = design.vector(term.variable)
+    learnt = design.learnt(f"{term.text}, k={term.size}, bs={term.basis}")
+    if not learnt:
+        learnt |= _learn(x, term)
+    if (beyond := (x < learnt["lower"]) | (x > learnt["upper"])).any():
+        design.beyond_knots[term.text] = beyond
+    line = x - learnt["centre"]
+    basis = _radial(line / learnt["scale"], *map(np.array, (learnt["knots"], learnt["weights"])))
+    basis -= _with_constant(line / learnt["scale"]) @ np.array(learnt["trend"])
+    if term.by is None:
+        return [Curve(term.text, {term.text: line}, basis)]
+
+    by = design.values(term.by)
+    if isinstance(by, pd.Categorical):
+        by = design.with_learnt_levels(term.by, by)
+        masks = {str(level): np.asarray(by == level) for level in by.categories}
+    elif learnt.setdefault("logical", term.by.is_logical(design.is_logical)):
+        masks = {"False": by == 0, "True": by != 0}
+    else:
+        by = design.vector(term.by)
+        size = learnt.setdefault("by_scale", float(np.sqrt(np.mean(by**2))) or 1.0)
+        free = {term.by.text: by, term.text: by * line}
+        return [Curve(term.text, free, by[:, None] / size * basis)]
+    named = {f"{term.text}[{level}]": mask for level, mask in masks.items()}
+    return [Curve(name, {name: line * mask}, basis * mask[:, None]) for name, mask in named.items()]
+
+
+def _learn(x: np.ndarray, term: SmoothTerm) -> dict[str, Any]:
+    """Columns orthogonal to the line and to each other, with mean squares that sum to 1."""
+    distinct = np.unique(x)
+    size = term.size or min(DEFAULT_SIZE, len(distinct))
+    if not 3 <= size <= len(distinct):
+        raise InputError(
+            f"formula: {term.text} needs {max(size, 3)} distinct values of {term.variable.text}, "
+            f"and there are {len(distinct)}. Lower k, or make it a plain term."
+        )
+    centre, scale = float(x.mean()), float(x.std())
+    count = size if term.basis == "cr" else min(len(distinct), MOST_KNOTS)
+    knots = (np.quantile(distinct, np.linspace(0, 1, count)) - centre) / scale
+    values, vectors = np.linalg.eigh(np.abs(knots[:, None] - knots) ** 3)
+    largest = np.argsort(-np.abs(values))[:size]
+    values, vectors = values[largest], vectors[:, largest]
+    natural = np.linalg.qr(vectors.T @ _with_constant(knots), "complete")[0][:, 2:]
+    penalties, directions = np.linalg.eigh(natural.T * values @ natural)
+    usable = penalties > 1e-13 * penalties.max()  # Knots that nearly coincide give rounding error.
+    weights = vectors @ natural @ directions[:, usable] / np.sqrt(penalties[usable])
+
+    z = (x - centre) / scale
+    basis = _radial(z, knots, weights)
+    trend = np.linalg.lstsq(_with_constant(z), basis)[0]
+    _, sizes, rotation = np.linalg.svd(basis - _with_constant(z) @ trend, full_matrices=False)
+    change = rotation.T * np.sqrt(len(x) / np.sum(sizes**2))
+    # The sign of a singular vector is arbitrary, and a fit's table may be read on another machine.
+    change *= np.where((basis - _with_constant(z) @ trend)[x.argmax()] @ change < 0, -1, 1)
+    arrays = {"knots": knots, "weights": weights @ change, "trend": trend @ change}
+    numbers = {"centre": centre, "scale": scale, "lower": x.min(), "upper": x.max()}
+    return {name: np.asarray(value).tolist() for name, value in (numbers | arrays).items()}
+
+
+def _radial(z: np.ndarray, knots: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    distinct, codes = np.unique(z, return_inverse=True)
+    pieces = np.split(distinct, range(CHUNK_ROWS, len(distinct), CHUNK_ROWS))
+    return np.vstack([np.abs(piece[:, None] - knots) ** 3 @ weights for piece in pieces])[codes]
+
+
+def _with_constant(z: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.ones(len(z)), z])

@@ -1,0 +1,267 @@
+"""The right-hand side of a formula, expanded into terms by the rules of R's `terms.formula`."""
+
+import ast
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from pullback.errors import InputError
+from pullback.regression.formulas.expression import MAX_BASIS, Expression, Role
+from pullback.regression.formulas.syntax import (
+    arguments_of,
+    function_of,
+    is_bracketed,
+    name_of,
+    text_of,
+)
+
+MAX_EXPANSION = 100_000
+
+_BAR_ADVICE = "A grouping term stands in parentheses and is added, as in y ~ x + (1 + x | g)."
+
+_SPECIAL_TERMS = frozenset(
+    {"t2", "te", "ti", "gp", "mo", "me", "mi", "cs", "gr", "mm", "mmc", "car", "sar", "fcor"}
+    | {"ar", "ma", "arma", "cosy", "unstr"}
+)
+
+Term = tuple[Expression, ...]
+Terms = tuple[Term, ...]
+"""Each term is a product of variables. The intercept is the empty product, and comes first."""
+
+
+@dataclass(frozen=True)
+class GroupTerm:
+    """`(effects | columns)`: one covariance matrix, and a level for each combination seen."""
+
+    effects: Terms
+    columns: tuple[str, ...]
+
+    @property
+    def identity(self) -> object:
+        """Equal for two spellings of one term."""
+        effects = frozenset(tuple(variable.text for variable in term) for term in self.effects)
+        return frozenset(self.columns), effects
+
+
+@dataclass(frozen=True)
+class SmoothTerm:
+    """`s(variable, k, bs, by)`. `size` is None where the formula leaves it open."""
+
+    variable: Expression
+    size: int | None
+    basis: str
+    by: Expression | None
+
+    @property
+    def text(self) -> str:
+        return f"s({self.variable.text})" + (f":{self.by.text}" if self.by else "")
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The linear predictor of one parameter. `removed` names the columns that follow a minus."""
+
+    fixed: Terms
+    offsets: tuple[Expression, ...] = ()
+    groups: tuple[GroupTerm, ...] = ()
+    removed: tuple[str, ...] = ()
+    smooths: tuple[SmoothTerm, ...] = ()
+
+    def columns(self, groups: bool = True) -> list[tuple[str, Role]]:
+        """The columns that it reads, with or without those of the grouping terms."""
+        terms = self.groups if groups else ()
+        products = itertools.chain(self.fixed, *(term.effects for term in terms))
+        smoothed = filter(None, (v for term in self.smooths for v in (term.variable, term.by)))
+        variables = itertools.chain(*products, smoothed, self.offsets)
+        labels: list[tuple[str, Role]] = [(c, "group") for term in terms for c in term.columns]
+        return [column for variable in variables for column in variable.columns] + labels
+
+
+def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
+    """`dot` lists the columns that `.` stands for."""
+    expansion = _Expansion(dot)
+    terms = expansion.terms(node, added=True, sign=True)
+    return Predictor(
+        (*[()] * expansion.intercept, *sorted(terms, key=len)),
+        tuple(expansion.offsets.values()),
+        tuple(expansion.groups.values()),
+        tuple(expansion.removed),
+        tuple(expansion.smooths.values()),
+    )
+
+
+def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[GroupTerm]:
+    """As in lme4, || separates terms, and the columns of one factor stay correlated."""
+    blocks = [(term,) for term in effects] if independent else [effects]
+    for grouping, block in itertools.product(filter(None, groupings), blocks):
+        yield GroupTerm(block, tuple(variable.columns[0][0] for variable in grouping))
+
+
+class _Expansion:
+    """As in R, the intercept is no term. The last 0 or 1 sets it, however deep in brackets."""
+
+    def __init__(self, dot: Sequence[str]) -> None:
+        self.intercept = True
+        self.offsets: dict[str, Expression] = {}
+        self.groups: dict[object, GroupTerm] = {}
+        self.smooths: dict[str, SmoothTerm] = {}
+        self.removed: list[str] = []
+        self._dot = dot
+        self._variables: dict[str, Expression] = {}
+        self._work = 0
+
+    def terms(self, node: ast.expr, added: bool, sign: bool) -> list[Term]:
+        """`added`: only sums enclose the node. `sign`: an even number of minus signs do."""
+        kept: dict[frozenset[Expression], Term] = {}
+        for plus, summand in _summands(node):
+            for term in self._summand(summand, added and plus, sign == plus):
+                if plus:
+                    kept.setdefault(frozenset(term), term)
+                else:
+                    kept.pop(frozenset(term), None)
+                    self.removed += [name for variable in term for name, _ in variable.columns]
+        return list(kept.values())
+
+    def _summand(self, node: ast.expr, added: bool, sign: bool) -> list[Term]:
+        match node:
+            case ast.BinOp(op=ast.Add() | ast.Sub()) | ast.UnaryOp():
+                return self.terms(node, added, sign)
+            case ast.Constant(0 | 1 as value):
+                self.intercept = bool(value) == sign
+                return []
+            case ast.Name("."):
+                return [(self._variable(ast.Name(f"`{name}`")),) for name in self._dot]
+            case ast.BinOp(left, ast.BitOr(), right) | ast.BoolOp(_, [left, right]):
+                if not added or not is_bracketed(node):
+                    raise InputError(f"formula: cannot read {text_of(node)!r}. {_BAR_ADVICE}")
+                self.groups |= {term.identity: term for term in self._group(node, left, right)}
+                return []
+            case ast.BinOp(left, ast.Pow(), right):
+                return self._power(self.terms(left, False, sign), right)
+            case ast.BinOp(left, ast.MatMult() | ast.Mult() | ast.Div() as operator, right):
+                return self._combined(node, operator, left, right, sign)
+            case ast.Compare(left, [ast.In()], [right]):
+                return self._combined(node, ast.In(), left, right, sign)
+            case ast.Call(args=[argument], keywords=[]) if function_of(node) == "offset":
+                if not added:
+                    raise InputError(f"formula: {text_of(node)} can only be added to the terms.")
+                self.offsets[text_of(argument)] = Expression(argument)
+                return []
+            case ast.Call() if function_of(node) == "s":
+                if not added:
+                    raise InputError(
+                        f"formula: {text_of(node)} can only be added to the terms. For a curve in "
+                        "each level of f, write f + s(x, by=f)."
+                    )
+                smooth = _smooth(node)
+                self.smooths.setdefault(smooth.text, smooth)
+                return []
+            case ast.Call() if (name := function_of(node)) in _SPECIAL_TERMS:
+                raise InputError(f"formula: the term {name}() of brms or mgcv is not supported.")
+            case ast.Set([inner]):
+                return [(self._variable(inner),)]
+            case ast.Name() | ast.Call() | ast.Compare() | ast.BinOp(op=ast.BitAnd()):
+                self._check_brackets(node)
+                return [(self._variable(node),)]
+        raise InputError(f"formula: {text_of(node)} is not a term. Put arithmetic inside I(...).")
+
+    def _check_brackets(self, node: ast.expr) -> None:
+        """R reads `x + w > 0` and `!flag + x` as one logical variable, which nobody means."""
+        loose = isinstance(node, ast.Compare | ast.BinOp) or function_of(node) == "!"
+        if loose and not is_bracketed(node) and any(map(_is_sum, ast.walk(node))):
+            raise InputError(
+                f"formula: R would read {text_of(node)} as a single term. Put the condition "
+                "inside I(...)."
+            )
+
+    def _combined(
+        self, node: ast.expr, operator: ast.AST, left: ast.expr, right: ast.expr, sign: bool
+    ) -> list[Term]:
+        first, second = self.terms(left, False, sign), self.terms(right, False, sign)
+        if not first or (not second and isinstance(operator, ast.MatMult | ast.In)):
+            raise InputError(
+                f"formula: in {text_of(node)}, one side has no variable, so R would drop both. "
+                "Put arithmetic inside I(...)."
+            )
+        if isinstance(operator, ast.MatMult):
+            return self._products(first, second)
+        if isinstance(operator, ast.Mult):
+            return first + second + self._products(first, second)
+        if isinstance(operator, ast.Div):
+            return first + self._products([_product(first)], second)
+        return self._products([_product(second)], first)
+
+    def _power(self, base: list[Term], exponent: ast.expr) -> list[Term]:
+        power = exponent.value if isinstance(exponent, ast.Constant) else None
+        if not isinstance(power, int) or power < 1:
+            raise InputError(
+                f"formula: the power of terms is a whole number from 1, not {text_of(exponent)}. "
+                "Put arithmetic inside I(...)."
+            )
+        terms = base
+        for _ in range(min(power, len(base)) - 1):
+            terms = self._products(base, terms)
+        return terms
+
+    def _products(self, first: list[Term], second: list[Term]) -> list[Term]:
+        self._work += len(first) * len(second)
+        if self._work > MAX_EXPANSION:
+            raise InputError("formula: it expands to too many terms.")
+        distinct: dict[frozenset[Expression], Term] = {}
+        for term in map(_product, itertools.product(first, second)):
+            distinct.setdefault(frozenset(term), term)
+        return list(distinct.values())
+
+    def _variable(self, node: ast.expr) -> Expression:
+        text = name_of(node) or text_of(node)
+        if text not in self._variables:
+            self._variables[text] = Expression(node, position=len(self._variables))
+        return self._variables[text]
+
+    def _group(self, node: ast.expr, left: ast.expr, right: ast.expr) -> Iterator[GroupTerm]:
+        text = f"({text_of(node)})"
+        if isinstance(left, ast.BinOp) and isinstance(left.op, ast.BitOr):
+            raise InputError(f"formula: {text} correlates formulas, which is not supported.")
+        effects, groupings = expand(left, self._dot), expand(right, self._dot)
+        if any(side.groups or side.offsets or side.smooths for side in (effects, groupings)):
+            raise InputError(f"formula: {text} cannot hold an offset, a smooth or a grouping term.")
+        if not effects.fixed:
+            raise InputError(f"formula: {text} has no effects.")
+        if not any(groupings.fixed):
+            raise InputError(f"formula: {text} names no grouping column.")
+        if not all(variable.is_label for term in groupings.fixed for variable in term):
+            raise InputError(f"formula: in {text}, groups must be columns, joined by : or /.")
+        return grouped(effects.fixed, groupings.fixed, isinstance(node, ast.BoolOp))
+
+
+def _smooth(call: ast.Call) -> SmoothTerm:
+    text = text_of(call)
+    if len(call.args) != 1:
+        raise InputError(f"formula: {text} is not supported. A smooth has one variable.")
+    given = arguments_of(call, ("x", "k", "bs", "by"))
+    size, basis = (getattr(given.get(name), "value", given.get(name)) for name in ("k", "bs"))
+    if size is not None and (type(size) is not int or not 3 <= size <= MAX_BASIS):
+        raise InputError(f"formula: in {text}, k must be a whole number from 3 to {MAX_BASIS}.")
+    if basis not in (None, "tp", "cr"):
+        raise InputError(f"formula: the basis of {text} is not supported. bs is 'tp' or 'cr'.")
+    by = Expression(given["by"]) if "by" in given else None
+    return SmoothTerm(Expression(given["x"]), size, str(basis or "tp"), by)
+
+
+def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:
+    """Each with whether it is added. A loop, since a sum can be longer than Python's stack."""
+    found = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        found.append((isinstance(node.op, ast.Add), node.right))
+        node = node.left
+    if isinstance(node, ast.UnaryOp):
+        return [(isinstance(node.op, ast.UAdd), node.operand), *reversed(found)]
+    return [(True, node), *reversed(found)]
+
+
+def _is_sum(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+
+
+def _product(terms: Iterable[Term]) -> Term:
+    return tuple(dict.fromkeys(itertools.chain(*terms)))

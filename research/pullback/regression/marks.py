@@ -1,0 +1,69 @@
+"""The predictions that the fitted data do not determine: a column and a warning for each kind."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.errors import nearest
+from pullback.regression.formulas.design import Design
+from pullback.regression.layout import GroupLayout, PredictorLayout
+
+NEW_GROUP, EXTRAPOLATED, NOT_ESTIMABLE = "new_group", "extrapolated", "not_estimable"
+
+_NAMED_LEVELS = 3
+
+
+class Marks:
+    """`rows` has a mask over the design's rows for each mark that some row bears."""
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.rows: dict[str, np.ndarray] = {}
+        self.warnings: list[str] = []
+
+    def check_groups(self, group: GroupLayout, columns: Sequence[str]) -> None:
+        codes, levels = self._design.groups(columns)
+        known = set(group.levels)
+        is_new = np.array([level not in known for level in levels])
+        labels = [":".join(level) for level in levels if level not in known]
+        if not labels:
+            return
+        shown, rest = labels[:_NAMED_LEVELS], len(labels) - _NAMED_LEVELS
+        listed = ", ".join(map(repr, shown)) + (f" and {rest:,} more" if rest > 0 else "")
+        # A new number is no misspelling of a number with similar digits.
+        words = (label for label in shown if any(map(str.isalpha, label)))
+        hint = nearest(next(words, ""), map(":".join, group.levels))
+        effect = "The effects of a new group are drawn from the groups' distribution."
+        cause = f"the fit has no {':'.join(columns)} {listed}"
+        self._mark(NEW_GROUP, is_new[codes], cause, effect + hint)
+
+    def check_values(self) -> None:
+        """Call this once every variable has been evaluated."""
+        for text, rows in self._design.beyond_knots.items():
+            cause = f"{text} is outside the range that it was fitted on"
+            self._mark(EXTRAPOLATED, rows, cause, "The curve there does not rest on data.")
+        for text, rows in self._design.undefined.items():
+            self._mark(NOT_ESTIMABLE, rows, f"{text} is not a finite number", "They get NaN.")
+
+    def check_span(self, layout: PredictorLayout, names: list[str], matrix: np.ndarray) -> None:
+        if layout.aliases is None:
+            kept = set(layout.coefficients.values())
+            if left_out := [name for k, name in enumerate(names) if k not in kept]:
+                self.warnings.append(
+                    f"This fit left out {', '.join(left_out)}, and its file (format 1) does not "
+                    "tell which rows can be estimated without them. Fit again to have that checked."
+                )
+            return
+        defined = ~self.rows.get(NOT_ESTIMABLE, np.zeros(len(matrix), bool))
+        broken = {names[a.column]: a.broken_by(matrix) & defined for a in layout.aliases}
+        if needed := [name for name, rows in broken.items() if rows.any()]:
+            listed = ", ".join(needed[:_NAMED_LEVELS]) + (", ..." if needed[_NAMED_LEVELS:] else "")
+            cause = f"the fitted rows say nothing of the effect of {listed}"
+            self._mark(NOT_ESTIMABLE, np.any([*broken.values()], axis=0), cause, "They get NaN.")
+
+    def _mark(self, column: str, rows: np.ndarray, cause: str, effect: str) -> None:
+        self.rows[column] = self.rows.get(column, False) | rows
+        self.warnings.append(
+            f"{rows.sum():,} of {len(self._design.table):,} rows are marked {column}. The first is "
+            f"{self._design.where(rows.argmax())}: {cause}. {effect}"
+        )

@@ -1,0 +1,310 @@
+"""A fitted formula."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.bayes.posterior import store
+from pullback.bayes.posterior.draws import Sites, extremes, summary_table
+from pullback.bayes.posterior.fitted import Drawn, Fitted, ModelLink, pooled
+from pullback.bayes.posterior.result import Posterior
+from pullback.data.tables.table import read_table
+from pullback.display.blocks import Block, Fields, Heading, Table
+from pullback.display.result import Result
+from pullback.regression.effects import Averages, Names, marginal_effects
+from pullback.regression.layout import Layout
+from pullback.regression.predict import Options, Prediction, log_likelihood, predict, predict_draws
+from pullback.regression.prior_choice import compact
+
+if TYPE_CHECKING:
+    from pullback.bayes.model.density import Density
+    from pullback.bayes.posterior.checks.report import Check
+    from pullback.bayes.posterior.loo.elpd import Elpd
+    from pullback.display.figures import Plot
+    from pullback.regression.build import Problem
+
+Source = pd.DataFrame | str | os.PathLike[str]
+
+FORMAT = 2
+MANIFEST = "fit.json"
+
+
+@dataclass(repr=False, eq=False)
+class Fit(Result):
+    """`posterior` holds the draws in the data's units, under the names of the summary's rows.
+
+    Beside those, `b(g:x)` is each group's deviation in the effect x, as (chains, draws, levels).
+    `latent` are the draws of the NumPyro model's own sites, which a large fit does not keep.
+    """
+
+    posterior: Posterior
+    layout: Layout
+    latent: Drawn = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.interrupted = self.posterior.interrupted
+        self.posterior.labels = self.layout.labels
+        self.posterior.link = ModelLink(ask="pb.load(folder, table=table)")
+
+    def linked(self, lowered: Callable[[], tuple[Problem, Density]]) -> Fit:
+        """This fit, with a way to its model for whatever needs one."""
+        posterior, latent, lowered = self.posterior, self.latent, functools.cache(lowered)
+
+        def fitted() -> Fitted:
+            from pullback.regression import attach
+
+            return attach.fitted(*lowered(), posterior, latent)
+
+        posterior.link = ModelLink(fitted, "pb.load(folder, table=table)", lowered)
+        return self
+
+    def on_table(self, table: Callable[[], Source]) -> Fit:
+        """A stored fit, linked to the table that it was made from. That is read on first use."""
+
+        def lowered() -> tuple[Problem, Density]:
+            from pullback.regression import attach
+
+            return attach.rebuilt(self.layout, read_table(table()), self.posterior)
+
+        return self.linked(lowered)
+
+    @property
+    def density(self) -> Density:
+        """The lowered NumPyro model, with parameters in standard units and the response `y`."""
+        return self.posterior.link.parts()[1]
+
+    @property
+    def priors(self) -> dict[str, str]:
+        """Every prior, in the form that `fit` takes."""
+        return self.layout.priors
+
+    @property
+    def categories(self) -> list[str]:
+        """The labels of a response that has them, in the model's order."""
+        return self.layout.categories
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.posterior.warnings
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """A row for each coefficient, standard deviation and correlation."""
+        return self.posterior.summary(self.layout.parameters, level)
+
+    def group_effects(self, level: float = 0.9) -> pd.DataFrame:
+        """Each level's deviations from the coefficients, indexed by group, effect and level."""
+        groups = self.layout.groups
+        rows = [(g.name, e, ":".join(own)) for g in groups for e in g.effects for own in g.levels]
+        table = self.posterior.summary([name for g in groups for name in g.effect_names], level)
+        return table.set_axis(pd.MultiIndex.from_tuples(rows, names=("group", "effect", "level")))
+
+    def predict(
+        self,
+        table: Source,
+        *,
+        level: float = 0.9,
+        noise: bool = False,
+        trials: int | str | None = None,
+        groups: bool = True,
+        seed: int = 0,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
+        """The expected response for each row: `mean`, `sd` and the `lower` and `upper` bounds.
+
+        With `noise`, the last three describe a new observation and not its mean. A group that the
+        fit has not seen gets seeded draws from the groups' distribution, shared by its rows;
+        `groups=False` sets all group effects to zero. A binomial fit gives probabilities, or
+        counts out of `trials` (a number or a column). A row with a missing value gives NaN.
+        A response in categories gets a row for each one's probability. `parameter` asks for one
+        of the family's, such as `sigma`, in place of the response.
+
+        Where the fitted data do not determine some row's prediction, there is a warning and a
+        further column that is 1 in those rows: `new_group`, `extrapolated` or `not_estimable`.
+        """
+        return predict(self._prediction(noise, trials, groups, seed, parameter), table, level)
+
+    def predict_draws(
+        self,
+        table: Source,
+        *,
+        noise: bool = False,
+        trials: int | str | None = None,
+        groups: bool = True,
+        seed: int = 0,
+        parameter: str | None = None,
+    ) -> np.ndarray:
+        """(draws, rows): what `predict` summarises. With `noise` they are new observations.
+
+        Probabilities of `categories` have a last axis, and a new observation is a position in them.
+        """
+        return predict_draws(self._prediction(noise, trials, groups, seed, parameter), table)
+
+    def marginal_effects(
+        self,
+        names: Names = None,
+        table: Source | None = None,
+        *,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
+        """How the expected response changes with each named column, averaged over the rows.
+
+        A number gets its slope, and a factor each level's difference from the first. The rows are
+        those fitted, or `table`'s; `by` averages within the levels of other columns.
+        """
+        return marginal_effects(self._averages(table, by, groups, parameter), names, level)
+
+    def contrasts(
+        self,
+        name: str,
+        values: Sequence[Any] | None = None,
+        table: Source | None = None,
+        *,
+        pairwise: bool = False,
+        ratio: bool = False,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
+        """The average response with a column at each of `values`, less that at the first.
+
+        `values` are a factor's levels by default. The other options are `marginal_effects`'s.
+        """
+        averages = self._averages(table, by, groups, parameter)
+        return averages.frame(list(averages.contrasts(name, values, pairwise, ratio)), level)
+
+    def plot_effect(
+        self,
+        name: str,
+        table: Source | None = None,
+        *,
+        by: Names = None,
+        level: float = 0.9,
+        groups: bool = True,
+        parameter: str | None = None,
+    ) -> Plot:
+        """The average response as a column goes over its range, drawn over the data."""
+        from pullback.regression import plots
+
+        return plots.effect(self._averages(table, by, groups, parameter), name, level)
+
+    def plot_groups(self, group: str | None = None, level: float = 0.9) -> Plot:
+        """Each level's deviations with their intervals, sorted and labelled."""
+        from pullback.regression import plots
+
+        return plots.groups(self.layout, self.posterior.draws, group, level)
+
+    def log_likelihood(self, table: Source | None = None, *, seed: int = 0) -> np.ndarray:
+        """(draws, rows): the log density of each fitted row's response, or of each in `table`."""
+        if table is None:
+            (terms,) = self.posterior.log_likelihood().values()
+            return pooled(terms)
+        return log_likelihood(self._prediction(False, None, True, seed, None), table)
+
+    def loo(self, **options: Any) -> Elpd:
+        """Leave-one-out cross-validation; see `Posterior.loo`."""
+        return self.posterior.loo(**options)
+
+    def kfold(self, folds: int = 10, *, groups: Any = None, **options: Any) -> Elpd:
+        """See `Posterior.kfold`. `groups` may name any column of the table."""
+        if isinstance(groups, str):
+            design = self.posterior.link.parts()[0].design
+            groups = design.table.select((), [groups])[groups].reindex(design.rows)
+        return self.posterior.kfold(folds, groups=groups, **options)
+
+    def check(self, *, parameters: Sites = None, **options: Any) -> Check:
+        """See `Posterior.check`. The `parameters` are by default the rows of the summary."""
+        chosen = self.layout.parameters if parameters is None else parameters
+        return self.posterior.check(parameters=chosen, **options)
+
+    def plot_trace(self, sites: Sites = None) -> Plot:
+        return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)
+
+    def plot_pairs(self, sites: Sites = None) -> Plot:
+        return self.posterior.plot_pairs(self.layout.parameters if sites is None else sites)
+
+    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
+        return self.posterior.plot_forest(self.layout.parameters if sites is None else sites, level)
+
+    def to_arviz(
+        self,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        **options: Any,
+    ) -> Any:
+        """See `Posterior.to_arviz`. The response is `y`."""
+        return self.posterior.to_arviz(coords, dims, **options)
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the fit, without its data, into `folder` for `pullback.load`."""
+        extra = {"format": FORMAT, "layout": dataclasses.asdict(self.layout)}
+        store.save(self.posterior, folder, overwrite, MANIFEST, extra, self.latent)
+
+    def blocks(self) -> list[Block]:
+        layout = self.layout
+        read = layout.rows + layout.dropped
+        rows = f"{layout.rows:,} of {read:,}" if layout.dropped else layout.rows
+        model = {"Family": layout.family, "Link": layout.link, "Rows": rows}
+        terms = {k: v for own in layout.predictors.values() for k, v in own.terms.items()}
+        model |= {f"Levels of {group.name}": len(group.levels) for group in layout.groups}
+        return [
+            Heading(layout.formula),
+            Fields(model),
+            *([Table(pd.DataFrame(layout.columns), "Columns read")] if layout.columns else []),
+            summary_table(self.summary()),
+            Heading("Priors (the intercept's applies at the predictors' means)"),
+            Fields(compact(self.priors, terms)),
+            Heading("Sampler"),
+            *self.posterior.run_blocks(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.summary()
+
+    def to_dict(self) -> dict[str, Any]:
+        layout, table = self.layout, self.summary()
+        return {
+            "formula": layout.formula,
+            "family": layout.family,
+            "link": layout.link,
+            "rows": layout.rows,
+            "dropped": layout.dropped,
+            "columns": layout.columns,
+            **self.posterior.facts(),
+            **extremes(table),
+            "groups": {group.name: len(group.levels) for group in layout.groups},
+            "summary": table,
+            "priors": self.priors,
+            "notes": self.posterior.notes,
+            "warnings": self.warnings,
+        }
+
+    def _prediction(self, *options: Any) -> Prediction:
+        return Prediction(self.layout, self.posterior.draws, Options(*options))
+
+    def _averages(
+        self, table: Source | None, by: Names, groups: bool, parameter: str | None
+    ) -> Averages:
+        rows = self.posterior.link.parts()[0].design.table if table is None else read_table(table)
+        return Averages(
+            self._prediction(False, None, groups, 0, parameter), rows, by, table is None
+        )
+
+
+def load_fit(folder: str | os.PathLike[str]) -> Fit:
+    posterior, document = store.load(Posterior, folder, MANIFEST, FORMAT)
+    with store.reading(Path(folder) / MANIFEST):
+        layout = Layout.from_json(document["layout"], document["format"])
+    return Fit(posterior, layout, document["latent"])

@@ -1,0 +1,174 @@
+"""What a formula means. The expected values are those of R's `model.matrix`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pullback import InputError
+from pullback.data.tables.table import read_table
+from pullback.regression.build import Problem
+from pullback.regression.formulas.design import Design
+from pullback.regression.formulas.parse import parse
+
+rng = np.random.default_rng(0)
+TABLE = pd.DataFrame(rng.normal(size=(48, 3)), columns=["y", "x", "w"]).assign(
+    k=rng.integers(1, 8, 48), flag=rng.random(48) < 0.5, f=[*"ab"] * 24, g=[*"ppqq"] * 12
+)
+x, w, k, flag, f = (TABLE[name].to_numpy() for name in ("x", "w", "k", "flag", "f"))
+
+
+def design(terms, source=TABLE):
+    table = read_table(source)
+    mean = parse(f"y ~ {terms}", table).mean
+    return Design(table, mean.columns(), {}).matrix(mean.fixed)
+
+
+def build(formula, source=TABLE, family="gaussian", priors=None):
+    return Problem(formula, read_table(source), family, priors)
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("x > 0 & flag", (x > 0) & flag),
+        ("x > 0 | w > 0 & flag", (x > 0) | ((w > 0) & flag)),
+        ("flag & k == 2 + 1", flag & (k == 3)),
+        ("!x > 0 & flag", (x <= 0) & flag),
+        ("flag == FALSE", ~flag),
+        ("flag == 'TRUE'", flag),
+        ("'a' == f | k %in% c(1, 2)", (f == "a") | (k <= 2)),
+        ("-x^2", -(x**2)),
+        ("2^-k^2", 0.5 ** (k**2)),
+        ("2 * k %% 3", 2 * (k % 3)),
+        ("2 * k %/% 3L", 2 * (k // 3)),
+        ("-k %% 3", -k % 3),
+        ("2 * k % 3", 2 * k % 3),
+        ("x > 0 & log(x) < 0", (x > 0) & (x < 1)),
+    ],
+)
+def test_operators_have_the_precedence_of_r(expression, expected):
+    np.testing.assert_allclose(design(f"I({expression})")[1][:, 1], expected)
+
+
+@pytest.mark.parametrize(
+    ("terms", "names"),
+    [
+        ("flag", "Intercept flag"),
+        ("x * flag", "Intercept x flag x:flag"),
+        ("0 + flag", "flag[False] flag[True]"),
+        ("x:flag", "Intercept x:flag[False] x:flag[True]"),
+        ("flag/x", "Intercept flag flag[False]:x flag[True]:x"),
+        ("x:I(flag)", "Intercept x:I(flag)[False] x:I(flag)[True]"),
+        ("x:abs(flag)", "Intercept x:abs(flag)"),
+        ("(x - 1)", "x"),
+        ("w + (0 + f)", "w f[a] f[b]"),
+        ("(x + w - 1)^2", "x w x:w"),
+        ("0 + x + (w + 1)", "Intercept x w"),
+        ("0 + x - (w - 1)", "Intercept x"),
+        ("-1 + x - 0", "Intercept x"),
+        ("x %in% f", "Intercept f[a]:x f[b]:x"),
+        ("(x + w)/k", "Intercept x w x:w:k"),
+        ("x * w - w:x", "Intercept x w"),
+        ("x:w + x:f", "Intercept x:w x:f[T.b]"),
+        ("0 + x:f + x:g", "x:f[a] x:f[b] x:g[T.q]"),
+        ("f:g", "Intercept g[T.q] f[T.b]:g[p] f[T.b]:g[q]"),
+        ("as.factor(f)", "Intercept as.factor(f)[T.b]"),
+        ("y + x", "Intercept x"),
+        (".", "Intercept x w k flag f[T.b] g[T.q]"),
+        ("(. - K - flag - f - g)^2", "Intercept x w x:w"),
+    ],
+)
+def test_terms_expand_and_are_coded_as_in_r(terms, names):
+    assert design(terms)[0] == names.split()
+
+
+def test_a_comparison_and_a_files_true_and_false_are_logical_too(tmp_path):
+    np.testing.assert_allclose(design("0 + x:I(w > 0)")[1].T, [x * (w <= 0), x * (w > 0)])
+    TABLE.assign(flag=np.where(flag, "TRUE", "FALSE"), k=1 * flag).to_csv(tmp_path / "t.csv")
+    np.testing.assert_allclose(design("0 + flag", tmp_path / "t.csv")[1].T, [~flag, flag])
+    assert design("0 + k", tmp_path / "t.csv")[0] == ["k"]
+
+
+def test_the_dot_leaves_out_what_the_response_uses_and_is_spelt_out():
+    table = TABLE[["y", "k", "x", "g"]].rename(columns={"x": "body mass"})
+    problem = build("I(Y / k) ~ . - g + (1 | as.factor(g))", table)
+    assert problem.layout.parameters == ["Intercept", "body mass", "sigma", "sd(g:Intercept)"]
+    assert problem.notes == ["The dot stands for body mass, g."]
+    assert "predictor as well as a group" in build("y ~ . + (1 | g)", table).notes[1]
+
+
+def test_offsets_and_groups_count_once_wherever_they_are_added():
+    mean = parse("y ~ (x + offset(w) + (1 | g)) + offset(w)").mean
+    assert [offset.text for offset in mean.offsets] == ["w"]
+    assert [term.columns for term in mean.groups] == [("g",)]
+
+
+def test_a_sum_may_be_longer_than_the_stack():
+    assert len(parse("y ~ " + "+".join(f"x{n}" for n in range(1900))).mean.fixed) == 1901
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ I(0 < x < 1)", "Join two comparisons"),
+        ("y ~ I(flag && x > 0)", "write &"),
+        ("y ~ I(flag || x > 0)", r"write \|"),
+        ("y ~ I(log(x) > 0)", "not a finite number"),
+        ("y ~ w + x > 0", "single term"),
+        ("y ~ x:1", "no variable"),
+        ("y ~ 2 * x", "inside I"),
+        ("y ~ x - offset(w)", "can only be added"),
+        ("y ~ x - (1 | g)", "is added"),
+        ("y ~ (1 | I(f == 'a'))", "groups must be columns"),
+        ("y ~ C(k, contr.treatment(3))", "contrasts must be"),
+        ("y ~ . - flagg", "Did you mean 'flag'"),
+        ("y ~ bs(x, df=50):bs(w, df=50)", "fewer terms"),
+        ("y ~ x; nu ~ w", "can have one for sigma"),
+        ("y ~ x; sigma ~ w; sigma ~ x", "two formulas"),
+        ("y ~ x; sigma = 1", "constant"),
+        ("y ~ x, sigma ~ w", "unexpected ','"),
+        ("y | mi() ~ x", r"response term mi\(\) is not supported"),
+        ("y | weight(w) ~ x", "Did you mean 'weights'"),
+        ("y | weights(w, scale=TRUE) ~ x", r"weights\(\) takes x"),
+        ("y | trials(k) ~ x", "not supported for gaussian"),
+        ("Surv(y, flag) ~ x", r"time \| cens"),
+        ("mvbind(y, w) ~ x", "several responses"),
+        ("y ~ gp(x)", r"gp\(\) of brms"),
+        ("y ~ (1 | p | g)", "correlates formulas"),
+        ("y ~ s(x, w)", "one variable"),
+        ("y ~ s(x, bs='cc')", "bs is 'tp' or 'cr'"),
+        ("y ~ s(x, k=2)", "from 3 to 100"),
+        ("y ~ s(k, k=50)", "50 distinct values"),
+        ("y ~ f * s(x)", "by=f"),
+        ("y ~ x" + "^1" * 3000, "too many operators"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_is_not_understood_is_refused_by_name(formula, message):
+    with pytest.raises(InputError, match=message):
+        build(formula)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "offer"),
+    [
+        ("k ~ x", {"family": "posison"}, "poisson"),
+        ("k ~ x", {"family": "com_poisson"}, None),
+        ("k ~ x", {"family": "hurdle_gamma"}, None),
+        ("cbind(k, k) ~ x", {"family": "poison"}, None),
+        ("y ~ sqr(k)", {}, "sqrt"),
+        ("y ~ ns(x, 3)", {}, None),
+        ("y ~ asin(x)", {}, None),
+        ("y ~ logit(x)", {}, None),
+        ("y ~ log(pol(x))", {}, None),
+        ("y ~ x", {"priors": {"x": "norml(0, 1)"}}, "normal"),
+        ("y ~ x", {"priors": {"Intercept": "gama(1, 1)"}}, None),
+        ("y ~ x", {"priors": {"x": "skew_normal(0, 1, 1)"}}, None),
+        ("y ~ x", {"priors": {"sigm": "half_normal(1)"}}, "sigma"),
+        ("y ~ x", {"priors": {"sigm": "lkj(1)"}}, None),
+    ],
+)
+def test_a_suggestion_is_only_a_respelling_that_would_be_accepted(formula, options, offer):
+    with pytest.raises(InputError) as caught:
+        build(formula, **options)
+    assert f"mean {offer!r}?" in str(caught.value) if offer else "mean" not in str(caught.value)
