@@ -47,6 +47,7 @@ IN_JAX = {
         lambda x: jax.lax.stop_gradient(jax.vmap(jax.grad(special.log_ndtr))(x)),
         ANY,
     ),
+    "to_float32": (lambda x: x + jax.lax.stop_gradient(x.astype("float32") - x), TRUTH),
     "neg": (jnp.negative, ANY),
     "select": (jnp.where, TRUTH, ANY, ANY),
     "detach": (jax.lax.stop_gradient, ANY),

@@ -16,6 +16,7 @@ from pullback.bayes.mcmc.starts import TRIES, Init, is_usable
 from pullback.bayes.model.density import Density, lower
 from pullback.bayes.sampler_settings import MAX_DENSE_SIZE
 from pullback.errors import InputError
+from pullback.native.precision import in_precision
 
 
 class NUTS(hmc.NUTS):
@@ -114,7 +115,7 @@ def _model_of(potential: Callable[[Any], Any], structure: Any, shapes: list[Any]
 def _start(density: Density, strategy: Callable[..., Any], rng: np.random.Generator) -> np.ndarray:
     for _ in range(TRIES):
         seeded = handlers.seed(density.model, int(rng.integers(2**31)))
-        with jax.enable_x64():
+        with in_precision(density.source.precision.traces_x64):
             model = handlers.trace(handlers.substitute(seeded, substitute_fn=strategy))
             sites = model.get_trace(*density.args, **density.kwargs)
         values = {name: sites[name]["value"] for name in density.sites}

@@ -13,6 +13,7 @@ from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import geometry_of
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.errors import InputError
+from pullback.native.precision import in_precision
 
 _FIELDS = ("potential_energy", "energy", "accept_prob", "adapt_state.step_size", "num_steps")
 
@@ -30,7 +31,7 @@ def run_xla(
     log_density = density.by_jax(starts[0])
     used = geometry_of(density, False, starts).coordinates
     starts = [start[used.positions] for start in starts]
-    with jax.enable_x64():
+    with in_precision():
         kernel = NUTS(
             potential_fn=lambda x: (
                 -log_density(jax.numpy.zeros(density.size).at[used.positions].set(x))

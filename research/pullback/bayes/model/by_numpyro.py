@@ -12,10 +12,11 @@ from numpyro.infer.util import potential_energy
 
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.handlers import Fixed, abstractly
+from pullback.native.precision import in_precision
 
 
 def numpyro_log_density(source: TracedModel, x: np.ndarray) -> Callable[[Mapping[str, Any]], Any]:
-    """A JAX function of the unconstrained sites, in their order. Use it under `jax.enable_x64`.
+    """A JAX function of the unconstrained sites, in their order. Use it under `in_precision`.
 
     Discrete sites are held at a draw z given `x`, since p(x) = p(x, z) / p(z | x) (Chib 1995).
     """
@@ -26,7 +27,7 @@ def numpyro_log_density(source: TracedModel, x: np.ndarray) -> Callable[[Mapping
         # NumPyro reads the values of a backward scan in the order of its steps.
         finite = source.joint.finite
         draw = {name: z[::-1] if finite[name].in_reverse else z for name, z in draw.items()}
-        with jax.enable_x64():
+        with in_precision():
             model = condition(model, jax.device_put(draw))
 
     def log_density(sites: Mapping[str, Any]) -> Any:

@@ -36,6 +36,7 @@ from pullback.ir.lowering.values import tensors_only
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.native.cores import usable_cores
+from pullback.native.precision import in_precision
 
 _FLOAT = np.dtype(np.float64)
 _KEPT_ROWS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted
@@ -184,13 +185,13 @@ class Density:
         return self._part == "whole" and not self.source.traced.names("departs")
 
     def by_jax(self, x: np.ndarray) -> Callable[[Any], Any]:
-        """The density as a JAX function of the flat vector. Use it under `jax.enable_x64`.
+        """The density as a JAX function of the flat vector. Use it under `in_precision`.
 
         `x` is a point with a finite value, at which NaN in the data is tested for doing harm.
         """
         traced = self.source.traced
         as_written = traced.sum_by_jax(self._keys)
-        with jax.enable_x64():
+        with in_precision():
             with differentiated_by_jax():
                 value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
             if np.isfinite(gradient).all():
@@ -227,7 +228,7 @@ class Density:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A jaxpr cannot be pickled, so the model is, and is lowered again on arrival."""
-        model = (self.model, self.args, self.kwargs)
+        model = (self.model, *self.source.given, self.source.precision)
         return _unpickled, (model, self._passes, self._part, self.sites, _samples(self))
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ from pullback.ir.codegen.program import build_program
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.native.precision import in_precision
 
 
 class Outputs:
@@ -45,7 +46,7 @@ class Outputs:
         ends = list(itertools.accumulate(node.size for node in self._native.values()))
         values = dict(zip(self._native, np.hsplit(flat, ends), strict=False))
         if self._others:
-            with jax.enable_x64():
+            with in_precision():
                 for key, value in zip(self._others, self._by_jax(xs), strict=True):
                     rows = np.asarray(value).reshape(len(xs), math.prod(value.shape[1:]))
                     values[key] = rows if self._elements is None else rows[:, self._elements]

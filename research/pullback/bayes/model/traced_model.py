@@ -11,8 +11,9 @@ import numpy as np
 from pullback.bayes.model.discrete.marginal import Marginal
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.tracing import handlers
-from pullback.bayes.model.tracing.model import private_copy, trace_model
-from pullback.bayes.model.tracing.traced import Key, trace
+from pullback.bayes.model.tracing.model import trace_in_suitable_precision, trace_model
+from pullback.bayes.model.tracing.precision import Precision, callers_precision, private_copy
+from pullback.bayes.model.tracing.traced import Key
 from pullback.errors import InputError, nearest
 
 Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
@@ -26,16 +27,28 @@ class TracedModel:
     Every density of the model shares one. `traced` splits and joins the flat vector. In it the
     discrete latent sites, which `summed` names, are summed out. `joint` takes them as inputs and
     has every site's outputs; without such sites it is `traced`.
+
+    `given` holds the arguments in the caller's types, and `bound` is the model on `args` and
+    `kwargs`, which have the types of its `precision`. A variant of a model passes that on.
     """
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        precision: Precision | None = None,
     ) -> None:
         start = time.perf_counter()
-        self.function = function
-        self.args, self.kwargs = private_copy((args, kwargs))
-        self._bound = functools.partial(function, *self.args, **self.kwargs)
-        self.joint = trace_model(self._bound)
+        self.function, self.given = function, private_copy((args, kwargs))
+        bind = functools.cache(lambda precision: precision.bind(function, *self.given))
+        if precision:
+            self.joint = trace_model(bind(precision), precision)
+        else:
+            caller = callers_precision(self.given)
+            self.joint, precision = trace_in_suitable_precision(bind, caller)
+        self.precision, self.bound = precision, bind(precision)
+        self.args, self.kwargs = self.bound.args, self.bound.kwargs
         self.summed = tuple(self.joint.finite)
         self.marginal = Marginal(self.joint) if self.summed else None
         self.traced = self.marginal.traced if self.marginal else self.joint
@@ -106,10 +119,9 @@ class TracedModel:
         """The continuous sites among `given`, unconstrained. The others are as in `xs`."""
         if (names := tuple(given)) not in self._inverse:
             shapes = {_GIVEN + name: rows.shape[1:] for name, rows in given.items()}
-            with handlers.abstractly():
-                function = functools.partial(_inverse, self._bound, names)
-                inverse = trace(function, {**self.traced.shapes, **shapes})
-                self._inverse[names] = Outputs(inverse, list(inverse.positions))
+            function = functools.partial(_inverse, self.bound, names)
+            inverse = self.precision.trace(function, {**self.traced.shapes, **shapes})
+            self._inverse[names] = Outputs(inverse, list(inverse.positions))
         flat = [rows.reshape(len(xs), rows[0].size) for rows in given.values()]
         return {name: v for (_, name), v in self._inverse[names](np.hstack([xs, *flat])).items()}
 
@@ -140,7 +152,7 @@ def _inverse(
         name = site["name"]
         if handlers.is_discrete(site):
             given = inputs[_GIVEN + name] if name in names else handlers.placeholder(site)
-            return given.astype(np.int64)
+            return given.astype(int)
         return inputs[_GIVEN + name] if name in names else handlers.constrained(inputs, site)[0]
 
     sites = handlers.run_model(model, value_of)

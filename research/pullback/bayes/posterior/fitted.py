@@ -107,7 +107,7 @@ class Fitted:
                 )
         source, given = self.density.source, self._suiting(model)
         if source.summed and model is not self.model:
-            source = TracedModel(self.density.model, args, kwargs)
+            source = TracedModel(self.density.model, args, kwargs, model.precision)
         names = model.names("observed", "factor")
         terms = {n: t for n in names if (t := source.marginal_terms(n, given)) is not None}
         others = [name for name in names if name not in terms]
@@ -190,13 +190,15 @@ class Fitted:
 
     def _on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditioned:
         """The model on new arguments, or on the fitted ones if there are none."""
-        from pullback.bayes.model.tracing.model import private_copy
+        from pullback.bayes.model.tracing.precision import private_copy
         from pullback.bayes.predictive.conditioned import Conditioned
 
         if not args and not kwargs:
             return self.model
-        args, kwargs = private_copy((args, kwargs))
-        model = Conditioned(functools.partial(self.density.model, *args, **kwargs))
+        precision = self.density.source.precision
+        model = Conditioned(
+            precision.bind(self.density.model, *private_copy((args, kwargs))), precision
+        )
         for name in model.names("latent"):
             new, draws = model.sites[name].shape, self.latent.get(name)
             if draws is not None and new != draws.shape[1:] and not model.sites[name].discrete:

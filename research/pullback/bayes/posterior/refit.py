@@ -63,7 +63,7 @@ def refit(fitted: Fitted, model: Model, seed: int, nearby: bool = True, **change
 
     Chains of a `nearby` model start at the fit's draws, so that they find the same mode.
     """
-    density = Density(TracedModel(model, (), {}), Passes())
+    density = Density(TracedModel(model, (), {}, fitted.density.source.precision), Passes())
     settings, init = fitted.settings.model_copy(update=changes), None
     if nearby:
         starts = evenly(fitted.latent, settings.chains)

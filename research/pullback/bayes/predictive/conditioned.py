@@ -12,9 +12,10 @@ from numpyro.handlers import substitute
 
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.precision import Precision
 from pullback.bayes.model.tracing.terms import unvalidated
-from pullback.bayes.model.tracing.traced import Key, Traced, trace
-from pullback.bayes.predictive.sites import Model, Site, survey, tracing
+from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.sites import Model, Site, failures_explained, survey
 
 Values = Mapping[str, np.ndarray]
 """By site, (draws, ...)."""
@@ -55,8 +56,8 @@ def evaluate(outputs: Outputs, traced: Traced, values: Values, count: int) -> di
 def log_density(distribution: Callable[..., Any], given: Values, data: np.ndarray) -> np.ndarray:
     """The terms of `data` under `distribution(**parameters)`, for each of the `given` draws."""
     key: Key = ("term", "data")
-    with tracing():
-        traced = trace(
+    with failures_explained():
+        traced = Precision(x64=True).trace(
             lambda parameters: {key: distribution(**parameters).log_prob(jnp.asarray(data))},
             {name: draws.shape[1:] for name, draws in given.items()},
         )
@@ -85,12 +86,12 @@ def inputs_read(traced: Traced) -> dict[Key, set[str]]:
 class Conditioned:
     """`model` takes no arguments. Each trace is made when it is first needed."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, precision: Precision) -> None:
+        self.model, self.precision = model, precision
 
     @functools.cached_property
     def sites(self) -> dict[str, Site]:
-        return survey(self.model)
+        return survey(self.model, self.precision)
 
     def names(self, *roles: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.role in roles]
@@ -107,8 +108,8 @@ class Conditioned:
             model = substitute(self.model, data) if data else self.model
             return outputs(handlers.run_model(model, lambda site: in_order(values, site)))
 
-        with tracing():
-            return trace(function, {name: sites[name].shape for name in inputs})
+        with failures_explained():
+            return self.precision.trace(function, {name: sites[name].shape for name in inputs})
 
     @functools.cached_property
     def _on_data(self) -> Traced:

@@ -1,6 +1,5 @@
 """`sample_prior`: parameters and data that a model expects before it has seen any."""
 
-import functools
 import warnings
 
 import numpy as np
@@ -14,7 +13,7 @@ from pullback.errors import InputError
 
 
 def conditioned(density: Density) -> Conditioned:
-    return Conditioned(functools.partial(density.model, *density.args, **density.kwargs))
+    return Conditioned(density.source.bound, density.source.precision)
 
 
 def sample_prior(

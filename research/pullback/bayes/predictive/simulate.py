@@ -26,10 +26,12 @@ from pullback.bayes.predictive.conditioned import (
     inputs_read,
 )
 from pullback.bayes.predictive.samplers import Sampler, sampler_of
-from pullback.bayes.predictive.sites import full_shape, role_of, tracing, unwrapped
+from pullback.bayes.predictive.sites import failures_explained, full_shape, role_of, unwrapped
 from pullback.errors import InputError
+from pullback.native.precision import in_precision
 
 Drawn = dict[str, np.ndarray]
+_SEED = "random:seed"  # an input that is no site
 
 
 class Simulator:
@@ -125,9 +127,10 @@ class Simulator:
 
     def _by_xla(self, given: Values, count: int, batch: int, rng: np.random.Generator) -> Drawn:
         """A short last piece is repeated to fill the `batch`, so that one compilation serves."""
-        filled = {name: v[np.arange(batch) % count] for name, v in given.items()}
-        with tracing():
-            results = self._compiled(rng.integers(2**63, size=batch), list(filled.values()))
+        seeds = np.stack(np.divmod(rng.integers(2**63, size=batch), 2**32), axis=1)
+        filled = [v[np.arange(batch) % count].reshape(batch, -1) for v in given.values()]
+        with in_precision():
+            results = self._compiled(np.hstack([seeds, *filled], dtype=np.float64))
         names, sites = (*self._drawn, *self._computed), self._model.sites
         return {
             name: np.array(value, sites[name].dtype if name in self._drawn else None)[:count]
@@ -145,19 +148,21 @@ class Simulator:
             site["fn"] = site["fn"].expand(shape[: len(shape) - site["fn"].event_dim])
             return _draw(site, numpyro.prng_key())
 
-        def one(number: Any, values: list[Any]) -> list[Any]:
-            given = dict(zip(self._given, values, strict=True))
-
+        def one(given: dict[str, Any]) -> dict[Key, Any]:
             def value_of(site: handlers.Site) -> Any:
                 if site["name"] in given:
                     return in_order(given, site).astype(self._model.sites[site["name"]].dtype)
                 return _draw(site, numpyro.prng_key(), site["kwargs"].get("sample_shape", ()))
 
-            seeded = seed(self._model.model, jax.random.key(number))
+            key = jax.random.wrap_key_data(given[_SEED].astype(np.uint32), impl="threefry2x32")
+            seeded = seed(self._model.model, key)
             messages = handlers.run_model(substitute(seeded, substitute_fn=replicate), value_of)
-            return [messages[name]["value"] for name in (*self._drawn, *self._computed)]
+            return {("value", n): messages[n]["value"] for n in (*self._drawn, *self._computed)}
 
-        return jax.jit(jax.vmap(one))
+        shapes = {_SEED: (2,)} | {name: self._model.sites[name].shape for name in self._given}
+        with failures_explained():
+            traced = self._model.precision.trace(one, shapes)
+        return jax.jit(jax.vmap(traced.by_jax(list(traced.positions))))
 
 
 def _draw(site: handlers.Site, key: Any, shape: tuple[int, ...] = ()) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.precision import Precision
 from pullback.errors import InputError
 
 Model = Callable[[], Any]
@@ -43,7 +44,7 @@ class Site:
 
     @property
     def dtype(self) -> type:
-        return np.int64 if self.discrete else np.float64
+        return int if self.discrete else float
 
 
 def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
@@ -69,11 +70,10 @@ def full_shape(site: handlers.Site) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """Run a model on abstract values. A failure means that new arguments do not suit it."""
+def failures_explained() -> Iterator[None]:
+    """Around a trace of a model. A failure means that new arguments do not suit it."""
     try:
-        with handlers.abstractly(), jax.softmax_custom_jvp(False):
-            yield
+        yield
     except (InputError, Warning, MemoryError):
         raise
     except Exception as error:
@@ -81,7 +81,7 @@ def tracing() -> Iterator[None]:
         raise InputError(f"the model failed with {type(error).__name__}: {cause}.") from error
 
 
-def survey(model: Model) -> dict[str, Site]:
+def survey(model: Model, precision: Precision) -> dict[str, Site]:
     """The model's sites, in its order."""
     found: dict[str, Site] = {}
 
@@ -96,7 +96,7 @@ def survey(model: Model) -> dict[str, Site]:
             if role := role_of(message):
                 found[name] = _described(message, role, sizes)
 
-    with tracing():
+    with failures_explained(), precision.tracing():
         jax.make_jaxpr(record)()
     return found
 

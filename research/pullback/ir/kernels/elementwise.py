@@ -77,6 +77,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "floor": lambda a: a.intrinsic("floor"),
     "trunc": lambda a: a.intrinsic("trunc"),
     "rint": lambda a: a.intrinsic("rint"),
+    "to_float32": lambda a: a.to_float32(),
     "sign": lambda a: where(a > 0.0, 1.0, where(a < 0.0, -1.0, a)),
     "max": _max,
     "min": _min,

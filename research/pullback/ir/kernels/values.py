@@ -156,6 +156,11 @@ class Value:
     def to_integer(self) -> Value:
         return self.new(self.builder.fptosi(self.raw, WORD))
 
+    def to_float32(self) -> Value:
+        """The nearest float32, held as a double."""
+        short = self.builder.fptrunc(self.raw, _shaped_like(self.raw.type, ir.FloatType()))
+        return self.new(self.builder.fpext(short, self.raw.type))
+
     def total(self) -> Value:
         """The sum of the lanes, pairwise."""
         value, half = self, WIDTH // 2

@@ -202,6 +202,11 @@ def _convert(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return Tensor(x.node, x.shape)
 
 
+@rule("reduce_precision", exponent_bits=lambda bits: bits == 8, mantissa_bits=lambda n: n == 23)
+def _to_float32(f: Builder, eqn: Any, x: Tensor) -> Tensor:
+    return elementwise(f, functools.partial(f, "to_float32"), x)
+
+
 def _saturated(f: Builder, low: float, high: float, x: Node) -> Node:
     """As in XLA, a float beyond an integer type becomes its nearest end, and NaN becomes 0."""
     return f("select", f("eq", x, x), f("min", f("max", f("trunc", x), low), high), 0.0)

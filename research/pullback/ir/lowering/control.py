@@ -71,12 +71,17 @@ def _opaque(value: Value, primitive: str) -> Opaque:
     return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
 
 
+def scan_operands(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are the same in every pass, and how many are carried."""
+    if "ft_in" not in eqn.params:  # before JAX 0.12
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried = eqn.params["ft_in"].unpack()[:2]
+    return len(fixed), len(carried)
+
+
 def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], around: float) -> list[Value]:
     """`around` is the number of passes of the native loop that holds it, or 0."""
-    if "ft_in" in eqn.params:  # JAX 0.12
-        fixed, carried = (len(group) for group in eqn.params["ft_in"].unpack()[:2])
-    else:
-        fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried = scan_operands(eqn)
     body, length, reverse = eqn.params["jaxpr"], eqn.params["length"], eqn.params["reverse"]
     starts, stacks = list(args[fixed : fixed + carried]), args[fixed + carried :]
 

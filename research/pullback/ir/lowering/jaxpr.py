@@ -45,6 +45,7 @@ from pullback.ir.lowering.values import (
     to_array,
 )
 from pullback.ir.operations.elementwise import IndexOutOfRange
+from pullback.native.precision import in_precision
 
 MAX_ELEMENTS = 2**27
 
@@ -74,7 +75,7 @@ def lower_jaxpr(
     An equation takes the origin of the first wanted output that needs it.
     """
     if _mutates(closed.jaxpr):
-        with jax.enable_x64():
+        with in_precision():
             closed = jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*closed.in_avals)
     jaxpr, origins = closed.jaxpr, list(wanted.values())
     rank: dict[Any, int] = {}
@@ -94,7 +95,7 @@ def lower_jaxpr(
             rank.update((var, min(order, rank.get(var, order))) for var in reads)
 
     walk, kept = _Walk(f), []
-    with jax.enable_x64():
+    with in_precision():
         scope = _Scope(f, closed, inputs)
         for eqn, origin, last_read, users in reversed(plan):
             with f.at(origin):

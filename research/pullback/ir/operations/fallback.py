@@ -12,6 +12,7 @@ import numpy as np
 from pullback.ir.callbacks import Callback
 from pullback.ir.calls import Call, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.native.precision import in_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class JaxFunction:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """The result for each row, or zeros if it is false. XLA compiles on the first call."""
-        with jax.enable_x64(), jax.default_device(self._cpu):
+        with in_precision(), jax.default_device(self._cpu):
             return np.asarray(self._compiled(rows))
 
     @functools.cached_property

@@ -139,6 +139,7 @@ OPERATIONS: dict[str, Function] = {
             lambda f, g, y, condition, *_: f("select", condition, 0.0, g),
         ),
     ),
+    "to_float32": Function(lambda x: x.astype(np.float32), (_same,)),
     "detach": flat(np.positive, 1),
     "max_grad_weight": flat(_max_grad_weight, 2),
     "div_or_zero": flat(lambda a, b: np.where(a == 0, 0.0, a / b), 2),

@@ -1,6 +1,5 @@
 """Instructions in the user's terms: the line of the model that they serve, and what they do."""
 
-import functools
 import inspect
 import itertools
 import linecache
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from numpyro.primitives import Messenger
 
 from pullback.bayes.model.density import Density
-from pullback.bayes.model.tracing.handlers import abstractly, run_model
+from pullback.bayes.model.tracing.handlers import run_model
 from pullback.ir.codegen.instructions import Instruction
 from pullback.ir.graph import Origin
 from pullback.ir.kernels.table import PATTERNS, SCALAR
@@ -62,9 +61,9 @@ class _SampleStatements(Messenger):
     """Records the line of each site, by running the model on abstract values."""
 
     def __init__(self, density: Density) -> None:
-        super().__init__(functools.partial(density.model, *density.args, **density.kwargs))
+        super().__init__(density.source.bound)
         self.lines: dict[str, Line] = {}
-        with abstractly():
+        with density.source.precision.tracing():
             jax.make_jaxpr(self._run)()
 
     def _run(self) -> None:

@@ -19,6 +19,7 @@ from pullback.measure.breakdown.parts import FALLBACK_STAGE, in_microseconds, lo
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient
 from pullback.measure.timer import Contender, time_contenders, timed
+from pullback.native.precision import in_precision
 
 PROBES = 16
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -54,7 +55,7 @@ def profile(
     fastest, compile_seconds = timed(density.native)
     if compiled := not isinstance(fastest, Interpreter):
         contenders["compiled"] = looped(fastest, probes)
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    with in_precision(), jax.default_device(jax.devices("cpu")[0]):
         xla = XlaGradient(density, probes)
         agreement = _agreement(density, [density.value_and_grad, fastest.run], xla, probes)
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}

@@ -16,7 +16,7 @@ from pullback.measure.timer import timed
 
 
 class XlaGradient:
-    """On the CPU, at the given points. Make and use it under `jax.enable_x64`.
+    """On the CPU, at the given points. Make and use it under `in_precision`.
 
     Where NumPyro cannot give the density, the traced model stands in, and `notes` says why.
     """

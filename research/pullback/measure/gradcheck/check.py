@@ -12,7 +12,6 @@ from pullback.measure.agreement import Tensors, compare
 from pullback.measure.gradcheck.objective import (
     Implementations,
     Objective,
-    apart_from_caller,
     of_function,
 )
 from pullback.measure.gradcheck.probes import Method, probe_objective
@@ -62,8 +61,7 @@ def gradcheck(
     options = validated(Options, given | {"verbose": verbose}, "gradcheck")
     if isinstance(fn, Problem):
         fn, params = scalar_loss(Model(fn, seed), params)
-    with apart_from_caller(options.precision):
-        return check_targets({getattr(fn, "__name__", "function"): (fn, params)}, options)
+    return check_targets({getattr(fn, "__name__", "function"): (fn, params)}, options)
 
 
 def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> GradCheck:

@@ -1,7 +1,6 @@
 """What is checked: a scalar function of named NumPy tensors, and the gradient that it claims."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from pullback.errors import InputError
 from pullback.measure.agreement import Tensors
+from pullback.native.precision import in_precision
 
 if TYPE_CHECKING:
     from pullback.measure.as_written import AsWritten
@@ -51,24 +51,6 @@ class Objective:
         return self.value(tensors), self.gradient(tensors)
 
 
-@contextmanager
-def apart_from_caller(precision: str) -> Iterator[None]:
-    """Empty JAX's caches before and after work in another precision than the caller's.
-
-    While a traced program holds a NumPy array, JAX reuses that array's conversion whatever the
-    precision. The check would get the caller's int32 indices, or the caller our int64 ones, and
-    indexing fails on both.
-    """
-    differs = (precision == "float64") != jax.config.values["jax_enable_x64"]
-    if differs:
-        jax.clear_caches()
-    try:
-        yield
-    finally:
-        if differs:
-            jax.clear_caches()
-
-
 def of_function(
     function: Callable[[Any], Any], params: Any, precision: str, value_only: bool = False
 ) -> Objective:
@@ -103,7 +85,7 @@ def of_function(
     x64 = precision == "float64"
     types = [np.dtype(precision)]
     value, gradient = loss, jax.grad(loss)
-    with jax.enable_x64(x64):
+    with in_precision(x64):
         try:
             jaxpr = jax.make_jaxpr(loss)(point).jaxpr
             types += _types_downstream(jaxpr)
@@ -119,14 +101,14 @@ def of_function(
                 raise InputError(f"the function fails in {precision}: {error}{advice}") from error
 
     def value_at(tensors: Tensors) -> float:
-        with jax.enable_x64(x64):
+        with in_precision(x64):
             return float(value(tensors))
 
     def gradient_at(tensors: Tensors) -> Tensors:
         if value_only:
             return {}
         try:
-            with jax.enable_x64(x64):
+            with in_precision(x64):
                 return {name: np.asarray(g, np.float64) for name, g in gradient(tensors).items()}
         except (TypeError, ValueError, NotImplementedError) as error:
             raise InputError(f"JAX cannot differentiate the function: {error}") from error

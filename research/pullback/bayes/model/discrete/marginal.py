@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -22,6 +21,7 @@ from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.ir.build import Builder
 from pullback.ir.lowering.values import Opaque, Tensor
 from pullback.ir.passes import Passes
+from pullback.native.precision import in_precision
 
 _CHUNK_CELLS = 1 << 22  # of the conditionals that are held at a time
 
@@ -35,7 +35,7 @@ class Marginal:
 
     def __init__(self, joint: Traced) -> None:
         self._variables = Variables(joint.finite)
-        with jax.enable_x64():
+        with in_precision():
             tables = Tables(joint, self._variables)
             self._shapes, self._spread = tables.continuous, tables.spread
             self._factors, self._tables = tables.factors, trace(tables, self._shapes)
@@ -83,7 +83,7 @@ class Marginal:
             found = dict(zip(self._tables.positions, results, strict=True))
             return found | of_tables({name: found["table", name] for name in self._factors})
 
-        with jax.enable_x64():
+        with in_precision():
             return dataclasses.replace(trace(outputs, self._shapes), clamps=self._tables.clamps)
 
     @functools.cached_property

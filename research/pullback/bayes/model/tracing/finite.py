@@ -27,7 +27,7 @@ class Finite:
 
     def value(self, given: Any) -> Any:
         """The site's value from a float input. Clipping tells the IR how large it can be."""
-        whole = given.astype(np.int64)
+        whole = given.astype(int)
         return whole if self.bounds is None else jnp.clip(whole, *self.bounds)
 
 

@@ -33,8 +33,8 @@ RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set t
 
 @contextlib.contextmanager
 def abstractly() -> Iterator[None]:
-    """Float64, and no eager JAX: NumPyro's own check of arguments would compile each comparison."""
-    with _LOCK, jax.enable_x64(), warnings.catch_warnings():
+    """No eager JAX: NumPyro's own check of arguments would compile each comparison."""
+    with _LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Out-of-support values")  # `checks` says which
         original, thread = Distribution.validate_args, threading.get_ident()
 

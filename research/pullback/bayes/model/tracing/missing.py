@@ -14,7 +14,7 @@ def with_nan_filled(traced: Traced) -> Traced:
 
     What is computed from the data alone, such as a mask from `isnan`, still sees the NaNs. The
     result is the same function only if they reach no output, which the caller has to check. Call
-    it under `jax.enable_x64`.
+    it under `in_precision`.
     """
     jaxpr = traced.jaxpr.jaxpr
     varying, on_data, on_parameters = set(jaxpr.invars), [], []

@@ -100,7 +100,7 @@ class Traced:
         return Lowered([tensor.node for tensor in inputs if tensor.node.size], outputs, dead_code)
 
     def by_jax(self, keys: Sequence[Key]) -> Callable[[Any], list[Any]]:
-        """These outputs as a JAX function of the flat vector. Call it under `jax.enable_x64`."""
+        """These outputs as a JAX function of the flat vector. Call it under `in_precision`."""
 
         def outputs(x: Any) -> list[Any]:
             results = jaxpr_as_fun(self.jaxpr)(*self.split(x).values())
@@ -117,7 +117,7 @@ class Traced:
 def trace(
     function: Callable[[dict[str, Any]], dict[Key, Any]], shapes: Mapping[str, Shape]
 ) -> Traced:
-    """Call it under `jax.enable_x64`. The result owns its data: later changes do not reach it."""
+    """In JAX's present precision. The result owns its data: later changes do not reach it."""
     keys: list[Key] = []
 
     def flat(*params: Any) -> list[Any]:
@@ -125,6 +125,7 @@ def trace(
         keys.extend(outputs)
         return list(outputs.values())
 
-    closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes.values()))
+    real = jax.dtypes.canonicalize_dtype(float)
+    closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(s, real) for s in shapes.values()))
     consts = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
     return Traced(ClosedJaxpr(closed.jaxpr, consts), shapes, {key: i for i, key in enumerate(keys)})

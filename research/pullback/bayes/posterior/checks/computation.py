@@ -8,6 +8,7 @@ from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.fitted import Fitted, evenly
 from pullback.bayes.posterior.nuts_run import NutsRun
 from pullback.errors import InputError
+from pullback.native.precision import in_precision
 
 POINTS = 20
 TOLERANCE = 1e-6  # relative; NumPyro may hold a model's constants in float32
@@ -50,11 +51,11 @@ def _by_numpyro(fitted: Fitted, points: np.ndarray) -> np.ndarray:
     source = fitted.density.source
     log_density = numpyro_log_density(source, points[0])
     try:
-        with jax.enable_x64():
+        with in_precision():
             lowered = jax.jit(lambda x: log_density(source.traced.split(x))).lower(points[0])
     except Exception as error:  # the model's own code runs, under other handlers
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(f"NumPyro fails with {type(error).__name__}: {cause}.") from None
     compiled = lowered.compile({"xla_backend_optimization_level": 0})  # type: ignore[dict-item]
-    with jax.enable_x64():
+    with in_precision():
         return np.array([compiled(x) for x in points])

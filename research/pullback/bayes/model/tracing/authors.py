@@ -1,0 +1,49 @@
+"""Whose code an equation came from, which decides whether its precision has a meaning.
+
+A comparison or a tolerance in the user's code is part of the model. One in a distribution or a
+special function only keeps that function accurate, and is better in float64.
+"""
+
+import enum
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpyro
+
+_JAX = f"{Path(jax.__file__).parent}{os.sep}"
+_NUMERICS = (
+    f"{Path(numpyro.__file__).parent}{os.sep}",
+    f"{Path(__file__).parent}{os.sep}",
+    os.path.join(_JAX, "_src", "scipy", ""),
+)
+_RANK_TOLERANCES = tuple(os.path.join(_JAX, "_src", "numpy", n) for n in ("linalg", "polynomial"))
+
+
+class Author(enum.Enum):
+    USER = enum.auto()  # the model's own code, or another library that it calls
+    RANK = enum.auto()  # JAX's linear algebra on the user's behalf, where tolerances set a rank
+    ARRAYS = enum.auto()  # the rest of `jax.numpy`, on the user's behalf
+    NUMERICS = enum.auto()  # NumPyro, `jax.scipy` or this package
+
+
+def author_of(eqn: Any, outer: Author) -> Author:
+    """`outer` is the author of the equation that holds this one's jaxpr."""
+    traceback = eqn.source_info.traceback
+    frames = traceback.frames if traceback else ()
+    # The frames beyond the trace are those of whoever first had JAX cache it.
+    own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
+    files = [frame.file_name for frame in own]
+    for file in files:
+        if file.startswith(_NUMERICS):
+            return Author.NUMERICS
+        if not file.startswith(_JAX) and os.path.basename(file) not in _STANDARD:
+            return Author.USER
+    if outer is Author.NUMERICS:
+        return outer
+    return Author.RANK if any(f.startswith(_RANK_TOLERANCES) for f in files) else Author.ARRAYS
+
+
+_STANDARD = ("contextlib.py", "functools.py", "precision.py")  # between two frames of JAX's

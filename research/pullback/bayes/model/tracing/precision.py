@@ -1,0 +1,188 @@
+"""The precision in which a model is traced, so that it means what it does in the caller's script.
+
+Nearly every model is traced in float64, which gives each constant, distribution and special
+function all its digits. Some would then mean something else, or fail: they draw from a fixed key,
+take a tolerance from a dtype, or start a loop from a float32 array. Those are traced exactly as
+the caller's JAX would trace them, and their arithmetic is widened afterwards.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from pullback.bayes.model.tracing import constants
+from pullback.bayes.model.tracing.handlers import abstractly
+from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.bayes.model.tracing.widen import Widening
+from pullback.ir.lowering.values import Shape
+from pullback.native.precision import in_precision
+
+Function = Callable[[dict[str, Any]], dict[Key, Any]]
+
+# JAX keeps the trace of a loop's body or a jitted function, with the globals that it read then.
+# This is part of the key to that cache.
+_TRACING_FOR = jax.make_user_context(None)
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A model on its arguments. `functools.partial` would merge those of a model that is one."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Precision:
+    """How one lowered model is traced. Traces under two of these share nothing that JAX caches.
+
+    `x64` is the setting of the caller's JAX, and `float32_data` says whether an argument is
+    narrower than float64. `as_caller` models are traced in the caller's precision.
+    """
+
+    x64: bool
+    float32_data: bool = False
+    as_caller: bool = False
+
+    @property
+    def callers(self) -> "Precision":
+        return dataclasses.replace(self, as_caller=True)
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether the caller's script has nothing but float64 to begin with."""
+        return self.x64 and not self.float32_data
+
+    @property
+    def traces_x64(self) -> bool:
+        return self.x64 or not self.as_caller
+
+    def bind(self, function: Callable[..., Any], args: Any, kwargs: Any) -> "Bound":
+        """The model on its arguments, in the types that it is traced on."""
+        args, kwargs = _map_arrays(_callers if self.as_caller else _widened, (args, kwargs))
+        return Bound(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def tracing(self, watch: Callable[[Any], None] | None = None) -> Iterator[None]:
+        """In this, the model can be run on abstract values."""
+        with (
+            abstractly(),
+            in_precision(self.traces_x64, watch),
+            jax.softmax_custom_jvp(False),  # without its rule it is plain code, which lowers
+            _TRACING_FOR(object() if watch else self),  # a cached trace would show `watch` nothing
+        ):
+            yield
+
+    def as_it_is(self, function: Function, shapes: Mapping[str, Shape]) -> Traced:
+        """A function that runs the model, with the types and constants that JAX gives it."""
+        with self.tracing():
+            return trace(function, shapes)
+
+    def trace(self, function: Function, shapes: Mapping[str, Shape]) -> Traced:
+        """A function that runs the model, as a float64 jaxpr with the caller's meaning."""
+        if not self.as_caller:
+            return self.widened(self.as_it_is(function, shapes))
+        digits = constants.Digits()
+        with self.tracing(digits.watch):
+            traced = trace(function, shapes)
+        if not self.x64:
+            with attempt():  # libraries round their own constants before JAX is given them
+                digits.learn(Precision(True).as_it_is(function, shapes).jaxpr)
+        return self.widened(traced, digits)
+
+    def widened(self, traced: Traced, digits: Callable[[Any], Any] = lambda x: x) -> Traced:
+        everywhere = self.float32_data and not self.x64
+        widen = Widening(self.x64, self.traces_x64, everywhere, digits)
+        with in_precision():
+            return dataclasses.replace(traced, jaxpr=widen(traced.jaxpr))
+
+    def changes_meaning(self, wide: Traced, own: Traced) -> bool:
+        """Whether a model's float64 trace is another function than the caller's `own`."""
+        if self.x64:  # widening the arguments would hide which comparisons are float32's
+            inputs = [False] * len(own.shapes)
+            if Widening(True, True).decides(own.jaxpr.jaxpr, inputs):
+                return True
+        elif _draws(wide.jaxpr.jaxpr):
+            return True
+        return constants.differ(own.jaxpr, wide.jaxpr, self.float32_data)
+
+
+def callers_precision(arguments: Any) -> Precision:
+    """That of JAX at this moment, for a model with these arguments."""
+    types: list[Any] = []
+    _map_arrays(lambda array: types.append(array.dtype), arguments)
+    narrow = any(jax.dtypes.issubdtype(t, np.floating) and t.itemsize < 8 for t in types)
+    return Precision(jax.dtypes.canonicalize_dtype(float) == np.float64, narrow)
+
+
+@contextlib.contextmanager
+def attempt() -> Iterator[None]:
+    """For a trace that is only compared. The model need not work in both precisions."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def private_copy(arguments: Any) -> Any:
+    """NumPy arrays are copied, and a pandas column becomes one."""
+    return _map_arrays(
+        lambda array: array.copy() if type(array) is np.ndarray else array, arguments
+    )
+
+
+def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) is dict:  # JAX's trees would sort the keys
+        return {key: _map_arrays(function, value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map(functools.partial(_map_arrays, function), tree))
+    if type(tree).__name__ == "Series" and np.asarray(tree).dtype.kind in "fiub":
+        tree = np.asarray(tree)
+    is_array = type(tree) is np.ndarray or isinstance(tree, np.number | jax.Array)
+    return function(tree) if is_array else tree
+
+
+def _widened(array: Any) -> Any:
+    """In their own type, counts would wrap in a distribution's `y + 1` or `-y`."""
+    kind = getattr(array.dtype, "kind", "?")
+    # What `jax.random.PRNGKey` and `split` return must stay as it is.
+    is_key = isinstance(array, jax.Array) and array.dtype == np.uint32 and array.shape[-1:] == (2,)
+    too_large = array.dtype == np.uint64 and np.asarray(array).max(initial=0) >= 2**63
+    if kind not in "fiu" or is_key or too_large:
+        return array
+    return _with_type(array, np.float64 if kind == "f" else np.int64)
+
+
+def _callers(array: Any) -> Any:
+    short = getattr(array.dtype, "kind", "?") in "iu" and array.dtype.itemsize < 4
+    return _with_type(array, np.int32) if short else array
+
+
+def _with_type(array: Any, dtype: Any) -> Any:
+    if array.dtype == dtype or not isinstance(array, jax.Array):
+        return array if array.dtype == dtype else array.astype(dtype)
+    with in_precision():
+        return jax.device_put(np.asarray(array, dtype))
+
+
+def _draws(jaxpr: Any) -> bool:
+    """Whether a result depends on random numbers. Those that initialise a module seldom do."""
+    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    for eqn in reversed(jaxpr.eqns):
+        if not live.isdisjoint(eqn.outvars):
+            inner = jaxprs_in_params(eqn.params)
+            if eqn.primitive.name in ("random_bits", "random_gamma") or any(map(_draws, inner)):
+                return True
+            live.update(var for var in eqn.invars if not isinstance(var, Literal))
+    return False

@@ -1,0 +1,407 @@
+"""A jaxpr made over in float64, with the decisions on data that the caller's precision gives.
+
+A decision turns real numbers into truth values or whole numbers: `y >= 0.7`, `floor(t / 0.1)`. At
+a tie it depends on rounding, so each value that one reads is computed a second time, rounded after
+every operation as in the caller's script. Only decisions see that twin, so the arithmetic keeps
+its digits.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.source_info_util import user_context
+
+from pullback.bayes.model.tracing.authors import Author, author_of
+from pullback.ir.lowering.control import scan_operands
+from pullback.ir.lowering.fallback import bind
+from pullback.native.precision import in_precision
+
+_CALLS = ("jit", "remat2", "closed_call", "call", "eval_jaxpr")
+_CONTROL = ("scan", "while", "cond")
+_WITH_A_RULE = ("custom_jvp_call", "custom_vjp_call")
+_ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
+_ON_BITS = ("bitcast_convert_type", "nextafter", "call_hi_primitive", "ffi_call")
+_SAME = ()  # as a twin: the value depends on the data alone, and is its own
+
+
+class _Value(NamedTuple):
+    """`twin` is None if the value depends on a parameter, or on data that float32 cannot hold."""
+
+    wide: Any
+    twin: Any = None
+
+    @property
+    def rounded(self) -> Any:
+        return self.wide if isinstance(self.twin, tuple) else self.twin
+
+
+@dataclass(frozen=True)
+class Widening:
+    """`x64` says whether the caller's JAX is 64-bit, and `traced_x64` whether the trace was.
+
+    With `everywhere`, as for float32 data, a distribution's test of its support is a decision too.
+    `digits` gives a constant of the jaxpr in float64.
+    """
+
+    x64: bool
+    traced_x64: bool
+    everywhere: bool = False
+    digits: Callable[[Any], Any] = lambda constant: constant
+
+    def __call__(self, closed: Any) -> Any:
+        """Call it in float64. A jaxpr that would not change is returned as it is."""
+        count = len(closed.in_avals)
+        if not _is_narrow(closed.jaxpr) and not self.decides(closed.jaxpr, [False] * count):
+            return closed
+        return self._retraced(closed, Author.USER)
+
+    def decides(self, jaxpr: Any, is_data: Sequence[bool], outer: Author = Author.USER) -> bool:
+        """Whether it may hold a decision on data, given which of its inputs are data."""
+        flags = is_data if len(is_data) == len(jaxpr.invars) else [any(is_data)] * len(jaxpr.invars)
+        varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if not flag}
+        for eqn in jaxpr.eqns:
+            reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
+            if self._decides(eqn, reads, outer):
+                return True
+            varying.update(() if all(reads) else eqn.outvars)
+        return False
+
+    def _decides(self, eqn: Any, is_data: Sequence[bool], outer: Author) -> bool:
+        name = eqn.primitive.name
+        if name in _CALLS + _CONTROL:
+            author, flags = author_of(eqn, outer), is_data[name == "cond" :]
+            return any(self.decides(each, flags, author) for each in jaxprs_in_params(eqn.params))
+        whole = name in _ROUNDINGS or any(_kind(var) in "biu" for var in eqn.outvars)
+        if not whole or not all(is_data) or name in ("is_finite", *_WITH_A_RULE):
+            return False
+        if not any(_kind(var) == "f" and self._type(var) != np.float64 for var in eqn.invars):
+            return False
+        narrow = any(_kind(var) == "f" and var.aval.dtype != np.float64 for var in eqn.invars)
+        return self.everywhere or narrow or author_of(eqn, outer) is not Author.NUMERICS
+
+    def _type(self, var: Any) -> Any:
+        """The type that a real variable has in the caller's script."""
+        return np.float32 if var.aval.dtype == np.float64 and not self.x64 else var.aval.dtype
+
+    def _retraced(self, closed: Any, author: Author) -> Any:
+        """The jaxpr in float64, with none of its inputs taken for data."""
+        avals = [var.aval for var in _opened(closed).invars]
+        shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in avals]
+        return jax.make_jaxpr(functools.partial(self._plainly, closed, author))(*shapes)
+
+    def _plainly(self, closed: Any, author: Author, *args: Any) -> list[Any]:
+        return [value.wide for value in self._run(closed, [*map(_Value, args)], author, False)]
+
+    def _run(self, closed: Any, args: Sequence[_Value], outer: Author, twins: bool) -> list[_Value]:
+        """With `twins`, the results have theirs."""
+        jaxpr = _opened(closed)
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+        wanted = self._wanted(jaxpr, args, outer, twins)
+
+        def read(atom: Any, twin: bool) -> _Value:
+            if isinstance(atom, Literal):
+                return self._constant(atom.val, atom, twin)
+            if atom not in values:
+                values[atom] = self._constant(constants[atom], atom, atom in wanted)
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            reads, gives = eqn in wanted, not wanted.isdisjoint(eqn.outvars)
+            operands = [read(atom, reads) for atom in eqn.invars]
+            with user_context(eqn.source_info.traceback):
+                results = self._equation(eqn, operands, outer, gives)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom, twins) for atom in jaxpr.outvars]
+
+    def _wanted(self, jaxpr: Any, args: Sequence[_Value], outer: Author, twins: bool) -> set[Any]:
+        """The variables whose twins are read, and the equations that read them."""
+        varying = {var for var, arg in zip(jaxpr.invars, args, strict=True) if arg.twin is None}
+        wanted = {var for var in jaxpr.outvars if twins and not isinstance(var, Literal)}
+        for eqn in jaxpr.eqns:
+            reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
+            varying.update(
+                () if all(reads) or eqn.primitive.name in _CALLS + _CONTROL else eqn.outvars
+            )
+            wanted.update([eqn] if self._decides(eqn, reads, outer) else ())
+        for eqn in reversed(jaxpr.eqns):
+            if eqn in wanted or not wanted.isdisjoint(set(eqn.outvars) - varying):
+                wanted |= {eqn, *(var for var in eqn.invars if not isinstance(var, Literal))}
+        return wanted
+
+    def _constant(self, constant: Any, var: Any, twin: bool) -> _Value:
+        if _kind(var) not in "fc":
+            plain = isinstance(constant, int)  # which would lose its type
+            return _Value(np.asarray(constant, var.aval.dtype) if plain else constant, _SAME)
+        known = constant if var.aval.dtype == _wide(var.aval.dtype) else self.digits(constant)
+        wide = np.asarray(known, _wide(var.aval.dtype))
+        if not twin or _kind(var) == "c":
+            return _Value(wide, _SAME)
+        with np.errstate(over="ignore"):
+            rounded = wide.astype(self._type(var)).astype(np.float64)
+        return _Value(wide, rounded if _resolves(rounded, wide) else None)
+
+    def _equation(self, eqn: Any, args: list[_Value], outer: Author, twins: bool) -> list[_Value]:
+        name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
+        decides, draws = self._decides(eqn, is_data, outer), all(is_data) and _reads_key(eqn)
+        opens = name in _CALLS + _CONTROL and not draws and (decides or twins or _holds_narrow(eqn))
+        if opens and (rebuilt := self._rebuilt(eqn, args, author_of(eqn, outer), twins)):
+            return rebuilt  # type: ignore[no-any-return]
+        apply = functools.partial(self._apply, eqn, outer, draws)
+        if not all(is_data):
+            return [*map(_Value, apply([arg.wide for arg in args]))]
+        if not decides and not twins:
+            return [_Value(x, _SAME) for x in self._cast(eqn, apply([arg.wide for arg in args]))]
+        wide = self._cast(eqn, apply([arg.wide for arg in args]))
+        narrow = apply([arg.rounded for arg in args])
+        results = []
+        for var, exact, twin in zip(eqn.outvars, wide, narrow, strict=True):
+            if _kind(var) != "f":
+                results.append(_Value(twin if decides else exact, _SAME))
+            elif decides and name == "rem":
+                results.append(_Value(_on_the_side_of(twin, exact, args), twin))
+            else:
+                twin = _rounded(twin, self._type(var))
+                results.append(_Value(twin if decides and name in _ROUNDINGS else exact, twin))
+        return results
+
+    def _cast(self, eqn: Any, results: list[Any]) -> list[Any]:
+        """Data that the model itself casts to a shorter type are rounded."""
+        if eqn.primitive.name != "convert_element_type":
+            return results
+        (source,), (target,) = eqn.invars, eqn.outvars
+        shorter = target.aval.dtype.itemsize < source.aval.dtype.itemsize
+        if _kind(source) == _kind(target) == "f" and shorter and not source.aval.weak_type:
+            return [_rounded(results[0], target.aval.dtype)]
+        return results
+
+    def _apply(self, eqn: Any, outer: Author, draws: bool, args: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if not _holds_narrow(eqn):
+            return bind(eqn, args)
+        if name in _WITH_A_RULE:
+            return self._with_rule(eqn, author_of(eqn, outer))(*args)
+        known = name.startswith("scatter") or name in ("custom_linear_solve", *_CONTROL)
+        foreign = "callback" in eqn.params or (any(jaxprs_in_params(eqn.params)) and not known)
+        if not (draws or foreign or name in _ON_BITS or _reads_key(eqn)):
+            params = {key: self._parameter(value, outer) for key, value in eqn.params.items()}
+            return bind(eqn.replace(params=params), args)
+        narrow = [_as(x, var.aval.dtype) for x, var in zip(args, eqn.invars, strict=True)]
+        with in_precision(self.traced_x64):
+            results = bind(eqn, narrow)
+        return [_as(x, _wide(x.dtype)) for x in results]
+
+    def _parameter(self, value: Any, author: Author) -> Any:
+        if isinstance(value, ClosedJaxpr):
+            return self._retraced(value, author)
+        if isinstance(value, Jaxpr):
+            return self._retraced(value, author).jaxpr
+        if isinstance(value, tuple) and any(isinstance(x, ClosedJaxpr) for x in value):
+            parts = [self._parameter(part, author) for part in value]
+            return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+        return _wide(value) if isinstance(value, np.dtype) else value
+
+    def _rebuilt(self, eqn: Any, args: list[_Value], author: Author, twins: bool) -> Any:
+        """A call or control flow through which twins pass, or None if JAX cannot write it."""
+        name, params = eqn.primitive.name, eqn.params
+
+        def runs(closed: Any, twins: bool = True) -> Callable[..., list[_Value]]:
+            return lambda *values: self._run(closed, values, author, twins)
+
+        if name in _CALLS:
+            function = runs(params.get("jaxpr") or params["call_jaxpr"], twins)
+            function.__name__ = function.__qualname__ = params.get("name") or name
+            return jax.jit(function)(*args)
+        if name == "cond" and not params.get("branches_platforms"):
+            return _cond([*map(runs, params["branches"])], args[0], args[1:])
+        if name == "scan":
+            return _scan(eqn, runs(params["jaxpr"]), args)
+        if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
+            return _while(eqn, runs(params["cond_jaxpr"]), runs(params["body_jaxpr"]), args)
+        return None
+
+    def _with_rule(self, eqn: Any, author: Author) -> Callable[..., list[Any]]:
+        """The function and its derivative rule, each traced as it was written and then widened."""
+        body = eqn.params["call_jaxpr"]
+        avals = [var.aval for var in eqn.invars]
+        real = [i for i, var in enumerate(eqn.invars) if _kind(var) in "fc"]
+        real = [i for i in real if i >= eqn.params["num_consts"]]
+
+        def function(*args: Any) -> list[Any]:
+            return self._plainly(body, author, *args)
+
+        def of_real(args: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[Any]]:
+            def moved(*given: Any) -> list[Any]:
+                return bind(
+                    eqn, [*(dict(enumerate(args)) | dict(zip(real, given, strict=True))).values()]
+                )
+
+            return moved, [args[i] for i in real]
+
+        def widened(narrow: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., Any], Any]:
+            with in_precision(self.traced_x64):
+                closed, results = jax.make_jaxpr(narrow, return_shape=True)(*shapes)
+
+            def wide(*args: Any) -> Any:
+                flat = self._plainly(closed, author, *jax.tree.leaves(args))
+                return jax.tree.unflatten(jax.tree.structure(results), flat)
+
+            return wide, results
+
+        function.__name__ = function.__qualname__ = _opened(body).debug_info.func_name
+        if eqn.primitive.name == "custom_jvp_call":
+
+            def jvp(args: Any, tangents: Any) -> Any:
+                return jax.jvp(*of_real(args), tangents)
+
+            forward = jax.custom_jvp(function)
+            forward.defjvp(
+                lambda args, tangents: widened(jvp, avals, [avals[i] for i in real])[0](
+                    args, [tangents[i] for i in real]
+                )
+            )
+            return forward
+
+        @functools.cache
+        def halves() -> tuple[Callable[..., Any], Callable[..., Any]]:
+            first, (results, rest) = widened(
+                lambda *a: jax.vjp(of_real(a)[0], *of_real(a)[1]), *avals
+            )
+            seeds = [jax.typeof(each).to_tangent_aval() for each in results]
+            return first, widened(lambda pull_back, seeds: pull_back(seeds), rest, seeds)[0]
+
+        def backward(rest: Any, seeds: Any) -> tuple[Any, ...]:
+            adjoints = dict(zip(real, halves()[1](rest, seeds), strict=True))
+            return tuple(map(adjoints.get, range(len(avals))))
+
+        reverse = jax.custom_vjp(function)
+        reverse.defvjp(lambda *args: halves()[0](*args), backward)
+        return reverse
+
+
+def _cond(branches: Sequence[Callable[..., Any]], which: _Value, args: Sequence[_Value]) -> Any:
+    """A result keeps its twin if the data choose the branch, and each branch gives one."""
+    shapes = [jax.eval_shape(branch, *args) for branch in branches]
+    kept = [all(x.twin is not None for x in (which, *each)) for each in zip(*shapes, strict=True)]
+    alike = [functools.partial(lambda b, *a: _with_twins(b(*a), kept), b) for b in branches]
+    return jax.lax.switch(which.wide, alike, *args)
+
+
+def _scan(eqn: Any, body: Callable[..., list[_Value]], args: list[_Value]) -> list[_Value]:
+    count, carried = scan_operands(eqn)
+    fixed, starts, stacks = args[:count], args[count : count + carried], args[count + carried :]
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacks)
+    kept = _staying_data(lambda state, rows: body(*fixed, *state, *rows)[:carried], starts, rows)
+
+    def step(state: list[_Value], rows: list[_Value]) -> tuple[list[_Value], list[_Value]]:
+        results = body(*fixed, *state, *rows)
+        return _with_twins(results[:carried], kept), results[carried:]
+
+    length, reverse = eqn.params["length"], eqn.params["reverse"]
+    finals, stacked = jax.lax.scan(step, _with_twins(starts, kept), stacks, length, reverse)
+    return finals + stacked
+
+
+def _while(
+    eqn: Any, test: Callable[..., Any], body: Callable[..., Any], args: list[_Value]
+) -> list[_Value]:
+    first, last = (
+        eqn.params["cond_nconsts"],
+        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
+    )
+    test, body = functools.partial(test, *args[:first]), functools.partial(body, *args[first:last])
+    kept = _staying_data(lambda state: body(*state), args[last:])
+    starts = _with_twins(args[last:], kept)
+    finals = jax.lax.while_loop(
+        lambda state: test(*state)[0].wide, lambda state: _with_twins(body(*state), kept), starts
+    )
+    ends_on_data = jax.eval_shape(test, *starts)[0].twin is not None
+    return _with_twins(finals, [ends_on_data and each for each in kept])
+
+
+def _staying_data(update: Callable[..., Any], starts: Sequence[_Value], *more: Any) -> list[bool]:
+    """Which carries depend on the data alone in every pass."""
+    kept = [start.twin is not None for start in starts]
+    while any(kept):
+        updated = jax.eval_shape(update, _with_twins(starts, kept), *more)
+        still = [was and new.twin is not None for was, new in zip(kept, updated, strict=True)]
+        if still == kept:
+            break
+        kept = still
+    return kept
+
+
+def _with_twins(values: Sequence[_Value], kept: Sequence[bool]) -> list[_Value]:
+    """In one form, as a carry or the results of several branches must be."""
+
+    def twin(value: _Value) -> Any:
+        return value.rounded if jnp.issubdtype(value.wide.dtype, jnp.floating) else _SAME
+
+    return [_Value(x.wide, twin(x) if keep else None) for x, keep in zip(values, kept, strict=True)]
+
+
+def _on_the_side_of(twin: Any, remainder: Any, args: Sequence[_Value]) -> Any:
+    """The float64 remainder of the caller's quotient, which at a tie may be one more or less."""
+    divisor = args[1].wide
+    turns = jnp.round((twin - remainder) / divisor)
+    return jnp.where(jnp.abs(turns) == 1, remainder + turns * divisor, remainder)
+
+
+def _resolves(rounded: np.ndarray, exact: np.ndarray) -> bool:
+    """Whether rounding leaves data apart, as it does not times since 1970 or tiny probabilities."""
+    ordinary = np.abs(exact) < 2.0**53
+    rounded, exact = rounded[ordinary], exact[ordinary]
+    if not exact.size:
+        return True
+    error, spread = np.abs(rounded - exact).max(), np.ptp(exact) or np.inf
+    return bool(error < min(0.5, 1e-4 * spread) and np.array_equal(rounded == 0, exact == 0))
+
+
+def _rounded(x: Any, dtype: Any) -> Any:
+    kind = jnp.finfo(dtype)
+    return x if dtype == np.float64 else jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
+
+
+def _as(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
+
+
+def _opened(closed: Any) -> Any:
+    return getattr(closed, "jaxpr", closed)
+
+
+def _kind(var: Any) -> str:
+    """NumPy's letter for the type, with bfloat16 as "f", and "?" for a key or a token."""
+    dtype = getattr(var.aval, "dtype", None)
+    if not isinstance(dtype, np.dtype):
+        return "?"
+    return "f" if dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating) else dtype.kind
+
+
+@functools.cache
+def _wide(dtype: Any) -> Any:
+    if not isinstance(dtype, np.dtype) or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
+def _reads_key(eqn: Any) -> bool:
+    types = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
+    return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in types)
+
+
+def _holds_narrow(eqn: Any) -> bool:
+    types = {getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)}
+    return any(t != _wide(t) for t in types) or any(map(_is_narrow, jaxprs_in_params(eqn.params)))
+
+
+def _is_narrow(jaxpr: Any) -> bool:
+    """Whether any real number in it is not float64."""
+    results = (getattr(var.aval, "dtype", None) for var in jaxpr.outvars)
+    return any(t != _wide(t) for t in results) or any(map(_holds_narrow, jaxpr.eqns))

@@ -1,0 +1,229 @@
+"""A model means what it does in the caller's script, and is still computed in float64."""
+
+import pickle
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from jax import lax
+from jax.experimental.ode import odeint
+from jax.random import uniform
+from numpyro.contrib.control_flow import scan
+from numpyro.infer.util import potential_energy
+from scipy import stats
+
+import pullback as pb
+
+from ...reference import free
+
+KEY = jax.random.key(1)
+TENTHS = np.arange(1, 31) / 10
+SHORT = TENTHS.astype(np.float32)
+START, COUNT = jnp.array([1.0, 0.5]), jnp.array(0)
+NEARLY_SINGULAR = np.outer(TENTHS[:3], TENTHS[:3]) + 1e-8 * np.eye(3)
+TIMES = 1.7e9 + 10 * np.arange(40.0) + 0.25
+
+
+def weighted(function):
+    """A model whose density is `b` times a sum that tells every element of the result apart."""
+
+    def model(*args):
+        b = free("b")
+        result = jnp.ravel(function(b, *args))
+        numpyro.factor("f", b * jnp.sum(result * np.cos(np.arange(result.size))))
+
+    return model
+
+
+def assert_as_in_the_script(model, *args, tolerance=2e-5):
+    density = pb.lower(model, *args)
+    potential = jax.jit(jax.value_and_grad(lambda b: -potential_energy(model, args, {}, {"b": b})))
+    compiled = potential.lower(0.8).compile({"xla_backend_optimization_level": 0})
+    value, gradient = density.value_and_grad(np.array([0.8]))
+    np.testing.assert_allclose([value, *gradient], compiled(0.8), tolerance, tolerance)
+    assert not density.residual
+    return density
+
+
+def clock(b, step):
+    return lax.scan(lambda c, _: ((c[0] + step, b * c[1]), c[0] >= 3.0), (0.0, b), length=32)[1]
+
+
+def steps_until(b, end):
+    return lax.while_loop(lambda c: c[0] < end, lambda c: (c[0] + 0.1, c[1] + 1), (0.0, 0))[1]
+
+
+def in_branch(b, y):
+    return lax.cond(b > 0, lambda y: 1.0 * (y >= 0.7), lambda y: 0 * y, jnp.minimum(y, 0.7))
+
+
+DECISIONS = {
+    "at least": (lambda b, y: y >= 0.7, jnp.asarray(SHORT)),
+    "NumPy's own": (lambda b, y: y >= 0.7, SHORT),
+    "equal": (lambda b, y: jnp.asarray(y) == 0.3, SHORT),
+    "closed over": (lambda b: jnp.asarray(SHORT) > jnp.asarray(TENTHS),),
+    "floor": (lambda b, y: jnp.floor(y / 0.1), TENTHS),
+    "cast": (lambda b, y: (y * 10).astype(int), jnp.asarray(SHORT)),
+    "floor division": (lambda b, y: y // 0.1, jnp.asarray(SHORT)),
+    "remainder": (lambda b, y: jnp.asarray(y) % 0.1, TENTHS),
+    "bins": (lambda b, y: jnp.digitize(y, TENTHS[::3]), jnp.asarray(SHORT)),
+    "rows of a scan": (lambda b, y: lax.scan(lambda c, v: (c * b, v > 0.3), b, y)[1], SHORT),
+    "carry": (clock, 0.1),
+    "while": (steps_until, 3.0),
+    "branch": (in_branch, jnp.asarray(SHORT)),
+    "jit": (lambda b, y: jax.jit(lambda b, y: b * (y * 3 <= 0.9))(b, y), TENTHS),
+}
+DRAWS = {
+    "normal": lambda b: jax.random.normal(KEY, (5,)),
+    "imported by name": lambda b: uniform(jax.random.PRNGKey(3), (5,), maxval=b),
+    "integers": lambda b: jax.random.randint(KEY, (5,), 0, 100),
+    "bernoulli": lambda b: jax.random.bernoulli(KEY, 0.5, (20,)),
+    "distribution": lambda b: dist.Laplace(b, 2).sample(KEY, (5,)),
+    "initialiser": lambda b: jax.nn.initializers.lecun_normal()(KEY, (3, 2)),
+}
+TOLERANCES = {
+    "finfo": lambda b: jnp.log(jnp.finfo(b.dtype).eps),
+    "NumPy's finfo": lambda b: jnp.log(jnp.clip(0 * b, np.finfo(jnp.result_type(float)).tiny)),
+    "of float64 data": lambda b: jnp.log(jnp.finfo(TENTHS.dtype).eps),
+    "rank": lambda b: jnp.linalg.matrix_rank(NEARLY_SINGULAR),
+    "pinv": lambda b: jnp.linalg.pinv(NEARLY_SINGULAR),
+}
+
+
+@jax.custom_vjp
+def doubled_slope(x):
+    return lax.mul(x, START)
+
+
+doubled_slope.defvjp(lambda x: (x * START, None), lambda _, g: (lax.mul(g, 2 * START),))
+
+TYPES = {
+    "scan": lambda b: lax.scan(lambda c, v: (b * c + v, c), START, TENTHS)[1],
+    "fori_loop": lambda b: lax.fori_loop(0, 5, lambda i, c: jax.nn.softplus(b * c), START),
+    "counter": lambda b: lax.scan(lambda c, v: (c + v, b * c), COUNT, jnp.arange(5))[1],
+    "explicit": lambda b: lax.scan(lambda c, v: (c + b, c), jnp.zeros((), jnp.float32), TENTHS)[1],
+    "cond": lambda b: lax.cond(b > 0, lambda: b * START, lambda: START),
+    "lax": lambda b: lax.add(START, jnp.full(2, b)).at[jnp.array([0, 0])].add(b),
+    "custom_vjp": lambda b: doubled_slope(jnp.full(2, b)),
+    "solve": lambda b: jnp.linalg.solve(b + jnp.eye(2), lax.mul(START, jnp.full(2, b))),
+    "odeint": lambda b: odeint(lambda z, t, k: -k * z[::-1], START, TENTHS[:4], b),
+}
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.one_in(2)
+def test_data_are_compared_and_rounded_as_in_a_float32_script(name):
+    function, *args = DECISIONS[name]
+    assert_as_in_the_script(weighted(function), *args)
+
+
+@pytest.mark.parametrize("function", (DRAWS | TOLERANCES | TYPES).items(), ids=lambda f: f[0])
+@pytest.mark.one_in(3)
+def test_draws_tolerances_and_carries_are_those_of_a_float32_script(function):
+    assert_as_in_the_script(weighted(function[1]))
+
+
+@pytest.mark.parametrize("name", ["at least", "NumPy's own", "cast", "floor"])
+@pytest.mark.one_in(2)
+def test_a_float64_script_keeps_its_own_meaning(name):
+    function, *args = DECISIONS[name]
+    with jax.enable_x64():
+        assert_as_in_the_script(weighted(function), *args)
+
+
+def test_float32_data_at_the_end_of_a_support_are_inside_it():
+    def model(y):
+        numpyro.sample("y", dist.TruncatedNormal(free("b"), 1.0, low=0.7), obs=y)
+
+    assert_as_in_the_script(model, jnp.array([0.7, 1.0]))
+
+
+def test_float64_data_near_the_end_of_a_support_stay_inside_it():
+    y = np.array([1e-60, 1 - 1e-12])
+    density = pb.lower(lambda: numpyro.sample("y", dist.Beta(2.0, free("b")), obs=y))
+    expected = stats.beta.logpdf(y, 2, 3).sum()
+    assert density.value_and_grad([3.0])[0] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("also", [None, DRAWS["normal"], TYPES["scan"]], ids=["", "draw", "carry"])
+def test_float64_data_keep_their_digits(also):
+    def model(t, y):
+        b = free("b")
+        elapsed = jnp.asarray(t) - (TIMES[0] - 0.1)
+        mean = b * jnp.where(jnp.asarray(t) > TIMES[20], elapsed, 0.3 * elapsed)
+        if also:
+            numpyro.deterministic("other", also(b))
+        numpyro.sample("y", dist.Normal(mean, 0.7), obs=y - y.mean())
+
+    y = np.random.default_rng(0).normal(size=len(TIMES))
+    mean = 0.8 * np.where(TIMES[20] < TIMES, 1, 0.3) * (TIMES - (TIMES[0] - 0.1))
+    expected = stats.norm.logpdf(y - y.mean(), mean, 0.7).sum()
+    assert pb.lower(model, TIMES, y).value_and_grad([0.8])[0] == pytest.approx(expected, rel=1e-13)
+
+
+def test_numbers_that_the_scripts_precision_confuses_are_refused_if_it_must_be_used():
+    def function(b):
+        return (b - TIMES[0]) * (b - TIMES[1]) * DRAWS["normal"](b)
+
+    with pytest.raises(pb.InputError, match=r"cannot tell 1700000000\.25 from 1700000010\.25"):
+        pb.lower(weighted(function))
+
+
+def features(x, y=None):
+    angles = x[:, None] * jax.random.normal(KEY, (3,))
+    weights = numpyro.sample("weights", dist.Normal().expand([3]))
+    mean = numpyro.deterministic("mean", jnp.sin(angles) @ weights)
+    scan(lambda c, m: (c, numpyro.sample("noise", dist.Normal(m, 0.01))), START, mean[:2])
+    numpyro.sample("y", dist.Normal(mean, 0.1), obs=y)
+
+
+def test_what_follows_the_fit_has_the_same_meaning_whatever_the_precision_is_by_then():
+    basis = np.sin(TENTHS[:, None] * np.asarray(jax.random.normal(KEY, (3,)), float))
+    density = pb.lower(features, TENTHS, basis @ [1.0, -1.0, 0.5])
+    x = np.linspace(-1, 1, density.size)
+    with jax.enable_x64():
+        copy = pickle.loads(cloudpickle.dumps(density))
+        prior = pb.sample_prior(density, 5)
+    assert copy.value_and_grad(x)[0] == density.value_and_grad(x)[0]
+    np.testing.assert_allclose(prior["mean"], prior["weights"] @ basis.T, atol=1e-12)
+    np.testing.assert_allclose(prior["noise"], prior["mean"][:, :2], atol=0.06)
+
+
+DRIFT = 1.0
+
+
+def drifting(level, _):
+    return level + DRIFT, None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b: lax.scan(drifting, b, length=1)[0],
+        lambda b, jitted=jax.jit(drifting): jitted(b, None)[0],  # noqa: B008
+        lambda b: jax.checkpoint(drifting)(b, None)[0],
+    ],
+)
+def test_each_lower_reads_globals_anew(function, monkeypatch):
+    for drift in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "DRIFT", drift)
+        assert pb.lower(weighted(function)).value_and_grad([3.0])[0] == 3 * (3 + drift)
+
+
+@pytest.mark.parametrize("call", [lambda density: density, pb.gradcheck, pb.sample_prior])
+def test_the_callers_arrays_keep_their_types_afterwards(call):
+    kernel, index = np.ones(3) / 3, np.array([0, 2])
+
+    def smoothed(x):
+        return lax.scan(lambda c, _: (c * (c @ kernel), c[index]), x * jnp.ones(3), length=3)[1]
+
+    def model():
+        numpyro.sample("y", dist.Normal(smoothed(numpyro.sample("b", dist.Normal()))), obs=0.5)
+
+    kept = call(pb.lower(model))
+    jaxpr = jax.make_jaxpr(smoothed)(1.0)
+    assert kept and max(each.dtype.itemsize for each in jaxpr.consts) == 4
