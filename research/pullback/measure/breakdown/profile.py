@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from pullback.agreement import compare
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, lower
+from pullback.bayes.verify.as_written import AsWritten
 from pullback.errors import InputError
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.graph import Stage
-from pullback.measure.agreement import compare
-from pullback.measure.as_written import AsWritten
 from pullback.measure.breakdown.parts import FALLBACK_STAGE, in_microseconds, looped, time_parts
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient

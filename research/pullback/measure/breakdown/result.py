@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from pullback.agreement import tolerance
 from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture, Table
 from pullback.display.result import Result
-from pullback.measure.agreement import tolerance
 
 if TYPE_CHECKING:
     from pullback.display.figures import Plot

@@ -9,9 +9,9 @@ import numpy as np
 from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model
 
+from pullback.agreement import Evaluation, Tensors
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.fallback import differentiated_by_jax
-from pullback.measure.agreement import Evaluation, Tensors
 from pullback.measure.timer import timed
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from pullback.agreement import Tensors, compare
 from pullback.errors import InputError
-from pullback.measure.agreement import Tensors, compare
 from pullback.measure.gradcheck.objective import (
     Implementations,
     Objective,

@@ -12,12 +12,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pullback.bayes.model.by_numpyro import numpyro_log_density
+from pullback.agreement import Tensors
 from pullback.bayes.model.density import Density
+from pullback.bayes.verify.as_written import AsWritten
+from pullback.bayes.verify.by_numpyro import numpyro_log_density
 from pullback.errors import InputError
 from pullback.ir.backends.interpreter import Interpreter
-from pullback.measure.agreement import Tensors
-from pullback.measure.as_written import AsWritten
 from pullback.measure.gradcheck.objective import Objective, of_function
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var, jaxprs_in_params
 
+from pullback.agreement import Tensors
 from pullback.errors import InputError
-from pullback.measure.agreement import Tensors
 from pullback.native.precision import in_precision
 
 if TYPE_CHECKING:
-    from pullback.measure.as_written import AsWritten
+    from pullback.bayes.verify.as_written import AsWritten
 
 
 @dataclass(frozen=True)

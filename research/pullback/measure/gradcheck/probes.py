@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from pullback.agreement import Tensors, rms, value_noise
 from pullback.display.progress import progress
-from pullback.measure.agreement import Tensors, rms, value_noise
 from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from pullback.agreement import Comparison
 from pullback.display.blocks import Block, Fields, Heading, Note, Table
 from pullback.display.result import Result
-from pullback.measure.agreement import Comparison
 from pullback.measure.gradcheck.probes import Method, Probe
 
 _SEVERITY = {"agrees": 0, "inconclusive": 1, "wrong": 2}

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from pullback.bayes.model.by_numpyro import numpyro_log_density
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.fitted import Fitted, evenly
 from pullback.bayes.posterior.nuts_run import NutsRun
+from pullback.bayes.verify.by_numpyro import numpyro_log_density
 from pullback.errors import InputError
 from pullback.native.precision import in_precision
 

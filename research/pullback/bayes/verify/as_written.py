@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.agreement import Evaluation, Tensors
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.tracing.traced import SUMMED
 from pullback.ir.build import Builder
@@ -25,7 +26,6 @@ from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import total, vjp
 from pullback.ir.transforms.rewrites.prune import prune
 from pullback.ir.transforms.while_loop import While
-from pullback.measure.agreement import Evaluation, Tensors
 
 _TRIALS = 8
 

@@ -8,9 +8,9 @@ import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
-from pullback.measure.as_written import AsWritten
+from pullback.bayes.verify.as_written import AsWritten
 
-from ..reference import free
+from ...reference import free
 
 
 def truncated():
