@@ -15,9 +15,8 @@ from jax.nn import logsumexp
 from pullback.bayes.model.discrete.duplicates import distinct
 from pullback.bayes.model.discrete.elimination import eliminate
 from pullback.bayes.model.discrete.schedule import Block, Step, schedule
-from pullback.bayes.model.discrete.scopes import NONE, tidy
 from pullback.bayes.model.discrete.tables import IMPOSSIBLE, WRITTEN_OUT, Factors
-from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.discrete.variables import NONE, Variables, tidy
 
 # What a factor is to a step of a loop: it reads more than the carried variables, it reads those
 # alone, or it is a message that the loop starts from. Outside loops, all are transitions.

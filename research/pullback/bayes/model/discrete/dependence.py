@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from pullback.bayes.model.discrete.scopes import NONE, colour, from_pairs, pairs, tidy, widened
+from pullback.bayes.model.discrete.variables import NONE, colour, from_pairs, pairs, tidy, widened
 from pullback.ir.evaluate import evaluate_in_order
 from pullback.ir.graph import Node, order
 from pullback.ir.operations.elementwise import Elementwise

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, neighbours, too_large
-from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.discrete.variables import (
+    MAX_CELLS,
+    NONE,
+    Variables,
+    neighbours,
+    too_large,
+)
 
 _UNIT = 1 << 20  # weights are logarithms in fixed point, so that equal tables tie exactly
 _HOPELESS = 64 * MAX_CELLS  # up to here a sum that is refused is counted to its end

@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from pullback.bayes.model.discrete.conditionals import (
+    draw_states,
+    generators,
+    left_out,
+    log_probability,
+)
 from pullback.bayes.model.discrete.contraction import Contraction
-from pullback.bayes.model.discrete.draws import draw_states, generators, log_probability
 from pullback.bayes.model.discrete.duplicates import originals
-from pullback.bayes.model.discrete.pointwise import left_out
 from pullback.bayes.model.discrete.tables import Tables
 from pullback.bayes.model.discrete.variables import Variables
 from pullback.bayes.model.outputs import Outputs

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.bayes.model.discrete.elimination import Tree
-from pullback.bayes.model.discrete.scopes import NONE
-from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.discrete.variables import NONE, Variables
 
 _MAX_PERIOD = 8
 _MIN_PASSES = 4

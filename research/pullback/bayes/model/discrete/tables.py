@@ -17,8 +17,15 @@ from jax.extend.core import ClosedJaxpr
 from pullback.bayes.model.discrete import equations
 from pullback.bayes.model.discrete.dependence import Dependence
 from pullback.bayes.model.discrete.duplicates import distinct, originals
-from pullback.bayes.model.discrete.scopes import MAX_CELLS, NONE, colour, tidy, too_large, widened
-from pullback.bayes.model.discrete.variables import Variables
+from pullback.bayes.model.discrete.variables import (
+    MAX_CELLS,
+    NONE,
+    Variables,
+    colour,
+    tidy,
+    too_large,
+    widened,
+)
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.finite import own_copy
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced, trace

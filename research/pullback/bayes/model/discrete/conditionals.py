@@ -1,16 +1,23 @@
-"""Exact draws of the variables, in the reverse of the order that summed them out."""
+"""What follows from the sum: exact draws of the variables, and the pointwise log likelihood.
+
+Variables are drawn in the reverse of the order that summed them out.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import logsumexp
 
 from pullback.bayes.model.discrete.contraction import Contraction
 from pullback.bayes.model.discrete.schedule import Step
-from pullback.bayes.model.discrete.scopes import NONE
+from pullback.bayes.model.discrete.variables import NONE
+
+# An entry this far below the likely ones is raised, or q would underflow where q / f does not.
+_DEPTH = 500.0
 
 
 def generators(xs: np.ndarray) -> list[np.random.Generator]:
@@ -64,3 +71,20 @@ def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray
         sums = np.cumsum(np.exp(logits - logits.max(axis=0)), axis=0)
     own = np.expand_dims(uniforms[:, step.variables], tuple(range(3, len(step.shape) + 2)))
     return np.count_nonzero(sums[:-1] <= own * sums[-1], axis=0)
+
+
+def left_out(contraction: Contraction, tables: Mapping[str, Any], site: str, size: int) -> Any:
+    """The log probability of each of a site's `size` observations, given all the others.
+
+    For a factor f with the posterior q over its table, that is -log sum(q / f). Where observations
+    share no variable it is their marginal likelihood. Leave-one-out estimates need no more. The
+    site's table has the shape (combinations, `size`).
+    """
+
+    @jax.grad
+    def posterior(table: Any) -> Any:
+        return contraction({**tables, site: table.ravel()})
+
+    table = tables[site].reshape(-1, size)
+    raised = jnp.maximum(table, jnp.sum(posterior(table) * table, 0) - _DEPTH)
+    return -logsumexp(jnp.log(posterior(raised)) - raised, 0)
