@@ -16,7 +16,7 @@ def test_a_run_records_itself_and_opens_after_a_move(toy):
     pb.run(toy, {"seed": 2, "data.path": "d.txt"}).path.rename("moved")
     run = pb.load("moved")
     manifest = json.loads(Path("moved/run.json").read_text())
-    assert (manifest["format"], manifest["status"], manifest["seed"]) == (1, "finished", 2)
+    assert (manifest["format"], manifest["status"], manifest["seed"]) == (2, "finished", 2)
     assert manifest["data_hash"] == data_hash(["d.txt"])
     assert manifest["versions"]["jax"] and manifest["hardware"]["cores"]
     assert (run.results["score"], run.config.train.lr, run.title) == (3.0, 0.1, "Toy")
@@ -97,7 +97,7 @@ def test_rewind_drops_later_rows_and_a_torn_line(toy):
 
 @pytest.mark.parametrize(
     ("manifest", "message"),
-    [('{"format": 2}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")],
+    [('{"format": 99}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")],
 )
 def test_a_newer_or_damaged_run_is_refused(tmp_path, manifest, message):
     (tmp_path / "run.json").write_text(manifest)

@@ -1,4 +1,4 @@
-"""What the first release stored still opens, gives the numbers that it gave, and resumes."""
+"""What earlier releases stored still opens, gives the numbers that it gave, and resumes."""
 
 import json
 import shutil
@@ -10,19 +10,23 @@ import pytest
 
 import pullback as pb
 
-STORED = Path(__file__).parents[1] / "fixtures/format_1"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 NETWORKS = [f"{task}_{rule}" for task in ("transformer", "cnn") for rule in ("adamw", "muon")]
 slow = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    """A copy to work in. Its configs find their data there, as they did where they were made."""
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+@pytest.fixture(autouse=True, params=["format_1", "format_2"])
+def expected(request, tmp_path, monkeypatch):
+    """Moves to a copy of one release's files, and gives the numbers that the release computed."""
+    shutil.copytree(FIXTURES / request.param, tmp_path, dirs_exist_ok=True)
     for config in tmp_path.glob("*/config.toml"):
         config.write_text(config.read_text().replace("/tmp/example", tmp_path.as_posix()))
     monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def only(release):
+    return pytest.mark.parametrize("expected", [release], indirect=True)
 
 
 @pytest.mark.parametrize("name", [*NETWORKS, "profile", "sample", "fit"])
@@ -34,62 +38,95 @@ def test_a_run_opens_with_every_result_key(name):
 
 
 @pytest.mark.parametrize("name", ["transformer_adamw", "transformer_muon"])
-def test_a_transformer_writes_and_scores_as_it_did(name):
+def test_a_transformer_writes_and_scores_as_it_did(name, expected):
     run = pb.load(name)
-    assert run.generate("a st", tokens=8, temperature=0.0) == EXPECTED[name]["text"]
-    assert run.evaluate().to_dict()["loss"] == pytest.approx(EXPECTED[name]["loss"], rel=1e-5)
+    assert run.generate("a st", tokens=8, temperature=0.0) == expected[name]["text"]
+    assert run.evaluate().to_dict()["loss"] == pytest.approx(expected[name]["loss"], rel=1e-5)
 
 
 @slow
-@pytest.mark.parametrize("path", ["lines/text.jsonl", "lines"])
-def test_json_lines_that_the_release_read_as_text_are_still_read_so(path):
+@only("format_1")
+@pytest.mark.parametrize(("path", "resumed_since"), [("lines/text.jsonl", False), ("lines", True)])
+def test_json_lines_that_the_release_read_as_text_are_still_read_so(path, resumed_since, expected):
     name = "transformer_adamw"
+    if resumed_since:
+        manifest = Path(name, "run.json")
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"code": {"hash": "0"}}))
     Path("lines").mkdir()
     Path("data/text.txt").rename("lines/text.jsonl")
     config = Path(name, "config.toml")
     config.write_text(config.read_text().replace("data/text.txt", path))
     loss = pb.load(name).evaluate().to_dict()["loss"]
-    assert loss == pytest.approx(EXPECTED[name]["loss"], rel=1e-5)
+    assert loss == pytest.approx(expected[name]["loss"], rel=1e-5)
     loss = pb.run(name, {"train.steps": 8}, resume=True).results["validation_loss"]
-    assert loss == pytest.approx(EXPECTED[name]["validation_loss_at_8"], rel=1e-4)
+    assert loss == pytest.approx(expected[name]["validation_loss_at_8"], rel=1e-4)
+    assert pb.load(name).evaluate().to_dict()["loss"] == pytest.approx(loss, rel=0.05)
+
+
+@slow
+@only("format_2")
+def test_json_lines_that_the_release_read_as_records_are_still_read_so(expected):
+    loss = pb.run("documents", {"train.steps": 8}, resume=True).results["validation_loss"]
+    assert loss == pytest.approx(expected["documents"]["validation_loss_at_8"], rel=1e-4)
+
+
+@only("format_2")
+def test_a_classifier_with_batch_norm_predicts_as_it_did(expected):
+    logits = pb.load("residual").logits(np.arange(128).reshape(2, 8, 8, 1) * 2)
+    np.testing.assert_allclose(logits, expected["residual"]["logits"], rtol=1e-4, atol=1e-6)
+
+
+@slow
+@only("format_2")
+def test_a_users_problem_has_its_parameters_and_resumes(expected):
+    np.testing.assert_array_equal(pb.load("problem").params["w"], expected["problem"]["w"])
+    loss = pb.run("problem", {"train.steps": 8}, resume=True).results["validation_loss"]
+    assert loss == pytest.approx(expected["problem"]["validation_loss_at_8"], rel=1e-4)
+
+
+@only("format_2")
+def test_a_networks_profile_opens_and_serves_as_a_baseline(expected):
+    profile = pb.load("network_profile")
+    assert profile.to_dict()["step_ms"] == expected["step_ms"] and "By layer" in str(profile)
+    assert not profile.compare("network_profile").to_frame()["change_ms"].any()
 
 
 @pytest.mark.parametrize("name", ["cnn_adamw", "cnn_muon"])
-def test_a_classifier_predicts_as_it_did(name):
+def test_a_classifier_predicts_as_it_did(name, expected):
     run = pb.load(name)
     logits = run.logits(np.arange(128).reshape(2, 8, 8, 1) * 2)
     assert run.classes == ("dark", "light")
-    np.testing.assert_allclose(logits, EXPECTED[name]["logits"], rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(logits, expected[name]["logits"], rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     "name", [name if name == "cnn_muon" else pytest.param(name, marks=slow) for name in NETWORKS]
 )
-def test_training_goes_on_to_the_loss_that_the_release_reached(name):
+def test_training_goes_on_to_the_loss_that_the_release_reached(name, expected):
     outdated = Path(name, "sample.txt" if "transformer" in name else "confusion-validation.png")
     outdated.touch()
     run = pb.run(name, {"train.steps": 8}, resume=True)
     assert not outdated.exists()
-    loss = EXPECTED[name]["validation_loss_at_8"]
+    loss = expected[name]["validation_loss_at_8"]
     assert run.results["validation_loss"] == pytest.approx(loss, rel=1e-4)
     assert run.metrics["step"].unique().tolist() == [2, 4, 6, 8]
 
 
 @pytest.mark.parametrize("name", ["sample", "posterior_alone"])
-def test_a_posterior_has_its_draws(name):
+def test_a_posterior_has_its_draws(name, expected):
     posterior = pb.load(name)
-    assert posterior.draws.keys() == EXPECTED["means"].keys()
-    for site, mean in EXPECTED["means"].items():
+    assert posterior.draws.keys() == expected["means"].keys()
+    for site, mean in expected["means"].items():
         np.testing.assert_allclose(posterior.draws[site].mean((0, 1)), mean, rtol=1e-12)
     assert posterior.levels == {"g": list("abcd")}
 
 
 @pytest.mark.parametrize("name", ["fit", "fit_alone"])
-def test_a_fit_predicts_as_it_did(name):
+def test_a_fit_predicts_as_it_did(name, expected):
     fit = pb.load(name)
     predicted = fit.predict(pd.read_csv("data/table.csv").head(5))
-    assert list(fit.summary().index) == EXPECTED["rows"]
-    for column, values in EXPECTED["predictions"].items():
+    assert list(fit.summary().index) == expected["rows"]
+    for column, values in expected["predictions"].items():
         np.testing.assert_allclose(predicted[column], values, rtol=1e-10)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pullback.errors import InputError, RunFailed
+from pullback.migrations.runs import CHECKPOINT
 from pullback.train import checkpoint
 
 
@@ -46,7 +47,7 @@ def test_one_changed_bit_and_a_newer_format_are_refused(tmp_path):
     (folder / "weights.safetensors").write_bytes(raw)
     with pytest.raises(InputError, match="checksum"):
         read_all(tmp_path)
-    (folder / "checkpoint.json").write_text(json.dumps({"format": checkpoint.FORMAT + 1}))
+    (folder / "checkpoint.json").write_text(json.dumps({"format": CHECKPOINT.version + 1}))
     with pytest.raises(InputError, match="Upgrade"):
         read_all(tmp_path)
 

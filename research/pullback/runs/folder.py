@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pullback.data.files import data_hash, read_json, write_json, write_text
+from pullback.data.files import data_hash, read_json, write_text
 from pullback.display.records import jsonable
 from pullback.errors import InputError
+from pullback.migrations.runs import RUN
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 
@@ -57,7 +57,7 @@ class RunFolder:
         return os.fspath(self.path)
 
     def manifest(self) -> dict[str, Any]:
-        manifest = read_json(self / MANIFEST, FORMAT)
+        manifest = RUN.read(self / MANIFEST)
         if not {"task", "status"} <= manifest.keys():
             raise InputError(f"{self / MANIFEST} is damaged: it names no task or status")
         return manifest
@@ -65,8 +65,8 @@ class RunFolder:
     def update(self, **entries: Any) -> None:
         """Set entries of run.json."""
         if self.writable:
-            old = read_json(self / MANIFEST, FORMAT) if (self / MANIFEST).exists() else {}
-            write_json(self / MANIFEST, {"format": FORMAT, **old, **entries})
+            old = RUN.read(self / MANIFEST) if (self / MANIFEST).exists() else {}
+            RUN.write(self / MANIFEST, old | entries)
 
     def record_data(self, *paths: str | os.PathLike[str], digest: str | None = None) -> None:
         """Store the hash of the run's input, and refuse to continue a run on other data."""

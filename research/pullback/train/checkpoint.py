@@ -13,11 +13,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from pullback.atomic import replacing
-from pullback.data.files import read_json
 from pullback.errors import InputError, cannot_write
+from pullback.migrations.runs import CHECKPOINT
 from pullback.train import tensor_file
 
-FORMAT = 2  # 1 has no position.compile_seconds
 _INDEX, _WEIGHTS, _OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 
 
@@ -80,7 +79,7 @@ def latest(run: Path, best: bool = False) -> Checkpoint:
         cause = "best checkpoint, which is chosen by validation data" if best else "checkpoint"
         raise InputError(f"{run} holds no {cause}")
     index = steps[-1] / _INDEX
-    record = read_json(index, FORMAT)
+    record = CHECKPOINT.read(index)
     try:
         return Checkpoint(steps[-1], record["position"], record["metadata"], record["files"])
     except KeyError as error:
@@ -115,7 +114,7 @@ def save(
             for name, content in files.items():
                 (partial / name).write_bytes(content)
             record = {
-                "format": FORMAT,
+                "format": CHECKPOINT.version,
                 "position": position,
                 "metadata": metadata,
                 "files": {path.name: _checksum(path) for path in sorted(partial.iterdir())},

@@ -1,6 +1,5 @@
 """How far a run has come: the part of a checkpoint that is not tensors."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -67,10 +66,7 @@ class Position:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Position":
         nested = {"since_log": Tally, "since_evaluation": Tally, "plateau": Plateau}
-        at = cls(**{k: nested[k](**v) if k in nested else v for k, v in record.items()})
-        if at.since_log.count:  # format 1 has no norms, so the next mean of them is unknown
-            at.since_log.sums.setdefault("grad_norm", math.nan)
-        return at
+        return cls(**{k: nested[k](**v) if k in nested else v for k, v in record.items()})
 
 
 def score(metrics: Mapping[str, float]) -> float:

@@ -1,4 +1,4 @@
-"""Everything beside the weights that turns pictures into class names. Checkpoints store it."""
+"""An image classifier's architecture, preprocessing and class names, as checkpoints store them."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import ValidationError
 
-from pullback.data.files import check_format
 from pullback.data.images.framing import Framing
 from pullback.errors import InputError
+from pullback.migrations.runs import CLASSIFIER
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.layer import Training
 from pullback.models.cnn.settings import CnnSettings
@@ -19,8 +19,6 @@ from pullback.settings import Section
 from pullback.train.checkpoint import Checkpoint
 from pullback.train.problem import Loss, Params
 from pullback.train.tree import STATE
-
-FORMAT = 2  # 1 has no batch norm or residual blocks, and fewer keys in its framing
 
 
 class Classifier(Section):
@@ -39,14 +37,14 @@ class Classifier(Section):
     def stored_in(cls, saved: Checkpoint) -> "Classifier":
         if "classifier" not in saved.metadata:
             raise InputError(f"{saved.path} is not a checkpoint of an image classifier")
-        check_format(saved.path, saved.metadata.get("format", FORMAT), FORMAT)
+        metadata = CLASSIFIER.migrated(saved.metadata, saved.path)
         try:
-            return cls.model_validate(saved.metadata["classifier"])
+            return cls.model_validate(metadata["classifier"])
         except ValidationError as error:
             raise InputError(f"{saved.path} is damaged: {error.errors()[0]['msg']}") from None
 
     def metadata(self) -> dict[str, Any]:
-        return {"format": FORMAT, "classifier": self.model_dump(mode="json")}
+        return CLASSIFIER.stamped({"classifier": self.model_dump(mode="json")})
 
     @cached_property
     def net(self) -> architecture.Architecture:

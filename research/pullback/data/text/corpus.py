@@ -60,10 +60,10 @@ class Corpus:
             yield rest
 
 
-def read_corpus(path: Path | None, digest: str | None = None) -> Corpus:
+def read_corpus(path: Path | None, json_lines_as_text: bool = False) -> Corpus:
     """A file, the files under a folder in order of name, or without a path Python's own manual.
 
-    JSON Lines are plain text if that has the `digest`: the first release's runs read them so.
+    JSON Lines are read as records, unless `json_lines_as_text` is set.
     """
     if path is None:
         from pydoc_data.topics import topics
@@ -76,9 +76,8 @@ def read_corpus(path: Path | None, digest: str | None = None) -> Corpus:
         if not path.is_file():
             raise InputError(f"{path} is not a regular file: a corpus is read more than once")
         start, codec, guesses = _sampled(path)
-        if records.is_json_lines(path):
-            text = _with_digest(digest, str(path), lambda: _decoded(path, codec))
-            return text or _of_records(str(path), {path: codec}, (), guesses)
+        if records.is_json_lines(path) and not json_lines_as_text:
+            return _of_records(str(path), {path: codec}, (), guesses)
         if re.match(r'\s*(\[\s*)?\{\s*"', start):
             guesses.append(f"{path} looks like JSON, and is read as plain text. {_AS_RECORDS}")
         return _measured(str(path), lambda: _decoded(path, codec), notes=guesses)
@@ -96,11 +95,11 @@ def read_corpus(path: Path | None, digest: str | None = None) -> Corpus:
         notes[1:] = [f"The encodings of {len(notes) - 1:,} more file(s) were guessed too."]
     if skipped:
         notes.append(f"Skipped {len(skipped):,} file(s) of no text, such as {skipped[0]}")
+    if json_lines_as_text:
+        return _measured(str(path), lambda: _joined(encodings), skipped, notes)
     lines = {file: codec for file, codec in encodings.items() if records.is_json_lines(file)}
     others = [file for file in encodings if file not in lines]
     if lines and sum(map(os.path.getsize, lines)) >= sum(map(os.path.getsize, others)):
-        if text := _with_digest(digest, str(path), lambda: _joined(encodings)):
-            return text
         if others:
             notes.append(f"Skipped {len(others):,} file(s) beside the JSON Lines, as {others[0]}")
         return _of_records(str(path), lines, [*skipped, *others], notes)
@@ -173,12 +172,6 @@ def _measured(
         digest.update(raw := block.encode())
         size += len(raw)
     return Corpus(name, digest.hexdigest(), size, blocks, tuple(skipped), tuple(notes))
-
-
-def _with_digest(
-    digest: str | None, name: str, blocks: Callable[[], Iterable[str]]
-) -> Corpus | None:
-    return text if digest and (text := _measured(name, blocks)).digest == digest else None
 
 
 def _files_under(folder: Path) -> list[Path]:

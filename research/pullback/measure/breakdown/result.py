@@ -77,8 +77,7 @@ class Profile(Result):
         ]
 
     def _by_line(self) -> list[Block]:
-        """A profile stored by the first release has none of this."""
-        if not self._figures.get("lines"):
+        if not self._figures["lines"]:
             return []
         lines = self._table("lines")[["line", "us", "percent", "work", "code"]]
         lines = lines.assign(code=lines["code"].map(_shortened)).rename(columns=_NAMES)

@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from pullback.data.files import read_json, write_json
 from pullback.display.blocks import Block, Fields, Heading, Note, Picture, Table
 from pullback.display.figures import Plot, figure, literal
 from pullback.display.result import Result
 from pullback.errors import InputError, cannot_write
+from pullback.migrations.runs import NETWORK_PROFILE
 
-FORMAT = 1
 STORED = "profile.json"
 PHASES = ("forward_ms", "backward_ms", "other_ms")
 IDLE = "(between operations)"
@@ -30,7 +29,7 @@ class NetworkProfile(Result):
 
     @classmethod
     def stored_in(cls, folder: str | os.PathLike[str]) -> "NetworkProfile":
-        figures = read_json(Path(folder).expanduser() / STORED, FORMAT)
+        figures = NETWORK_PROFILE.read(Path(folder).expanduser() / STORED)
         del figures["format"]
         return cls(figures)
 
@@ -40,7 +39,7 @@ class NetworkProfile(Result):
         require_free(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            write_json(path / STORED, {"format": FORMAT, **self.figures})
+            NETWORK_PROFILE.write(path / STORED, self.figures)
             self.plot().write(path / "profile.png")
         except OSError as error:
             raise cannot_write(path, error) from None

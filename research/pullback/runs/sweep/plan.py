@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pullback.data.files import read_json, write_json
 from pullback.display.records import jsonable
 from pullback.errors import InputError, nearest
+from pullback.migrations.runs import SWEEP
 from pullback.runs.config import build_config, config_text, config_values, source_name
 from pullback.runs.config_sources import (
     Layer,
@@ -25,7 +25,6 @@ from pullback.runs.config_sources import (
 )
 from pullback.runs.task import RunConfig, SweepConfig
 
-FORMAT = 2  # 1 has no baseline
 MANIFEST = "sweep.json"
 MOST_RUNS = 10_000
 
@@ -51,14 +50,14 @@ class Plan:
     baseline: str | None = None
 
     def save(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
+        SWEEP.write(folder / MANIFEST, asdict(self))
 
     @classmethod
     def stored_in(cls, folder: Path) -> "Plan":
-        manifest = read_json(folder / MANIFEST, FORMAT)
+        manifest = SWEEP.read(folder / MANIFEST)
         try:
             runs = [Point(**run) for run in manifest["runs"]]
-            stored = cls(manifest["name"], tuple(manifest["show"]), runs, manifest.get("baseline"))
+            stored = cls(manifest["name"], tuple(manifest["show"]), runs, manifest["baseline"])
             # Both become file names, and a sweep folder may have come from anyone.
             names = [stored.name, *(point.folder for point in stored.runs)]
             if stored.runs and all(Path(name).name == name != ".." for name in names):

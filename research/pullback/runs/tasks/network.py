@@ -89,8 +89,7 @@ class TrainedNetwork(Result):
     def _progress(self) -> dict[str, Any]:
         at = self._saved.position
         figures = {"steps": at["step"], **at["metrics"], "seconds": at["seconds"]}
-        if "compile_seconds" in at:
-            figures["compile_seconds"] = at["compile_seconds"]
+        figures["compile_seconds"] = at["compile_seconds"]
         figures |= {f"{phase}_seconds": seconds for phase, seconds in at["phases"].items()}
         if checkpoint.saved_steps(self._folder.path, best=True):
             best = checkpoint.latest(self._folder.path, best=True)

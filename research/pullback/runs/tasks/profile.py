@@ -10,6 +10,7 @@ from pydantic import Field, create_model
 from pullback.bayes.model.bound import BoundModel
 from pullback.data.files import write_text
 from pullback.ir.passes import Passes
+from pullback.migrations.runs import density_profile
 from pullback.runs.folder import RunFolder
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 from pullback.runs.task import RunConfig, Task
@@ -58,7 +59,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Profile:
 def load(folder: RunFolder) -> Profile:
     from pullback.measure.breakdown.result import Profile
 
-    return Profile(folder.results())
+    return Profile(density_profile(folder.results()))
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:

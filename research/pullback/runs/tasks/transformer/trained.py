@@ -55,9 +55,9 @@ class TrainedTransformer(TrainedNetwork):
         path = config.data.path if data is None else Path(data).expanduser()
         if data is None and path and not path.exists():
             raise InputError(f"{path}, the run's text, is gone. Name a text with --data")
-        digest = self._folder.manifest()["data_hash"]
-        corpus = read_corpus(path, digest)
-        if data is None and corpus.digest != digest:
+        manifest = self._folder.manifest()
+        corpus = read_corpus(path, data is None and manifest.get("json_lines_as_text", False))
+        if data is None and corpus.digest != manifest["data_hash"]:
             raise InputError(f"{corpus.name} has changed since the run. Name a text with --data")
         part = split or ("validation" if data is None else "all")
         batch = config.train.batch_size, config.model.block_size

@@ -23,7 +23,7 @@ from pullback.train.model import Model
 
 
 def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result:
-    if begun := resume and checkpoint.saved_steps(folder.path):
+    if resume and checkpoint.saved_steps(folder.path):
         model: LanguageModel | None = from_checkpoint(checkpoint.latest(folder.path))
     else:
         model = setup.saved_model(config.model)
@@ -37,7 +37,9 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
         _check_vocabulary(config)
     mesh = setup.connect(config, shape, window)
 
-    corpus = read_corpus(config.data.path, folder.manifest().get("data_hash") if begun else None)
+    corpus = read_corpus(
+        config.data.path, resume and folder.manifest().get("json_lines_as_text", False)
+    )
     folder.record_data(digest=corpus.digest)
     model = dataclasses.replace(model or _new_model(config, corpus), fast=config.model.fast)
     if corpus.kind == "conversations":

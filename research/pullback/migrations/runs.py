@@ -1,0 +1,46 @@
+"""The formats of run folders, checkpoints, classifiers, sweeps and profiles."""
+
+import math
+
+from pullback.migrations.format import Document, Format
+
+
+def _run_1_to_2(run: Document) -> Document:
+    """The first release read a JSON Lines corpus as plain text, and its runs must go on so.
+
+    It recorded no "code". Where a later release resumed such a run, that entry was appended, and
+    so comes after "versions" and not before it.
+    """
+    if run.get("task") != "transformer":
+        return run
+    first_of_the_two = next((key for key in run if key in ("code", "versions")), None)
+    return run | {"json_lines_as_text": first_of_the_two != "code"}
+
+
+def _checkpoint_1_to_2(checkpoint: Document) -> Document:
+    """Compilation counted among the other seconds, and gradient norms were not summed."""
+    position = {"compile_seconds": 0.0} | checkpoint["position"]
+    if position["since_log"]["count"]:
+        position["since_log"]["sums"]["grad_norm"] = math.nan
+    return checkpoint | {"position": position}
+
+
+def _classifier_1_to_2(metadata: Document) -> Document:
+    """Version 2 adds kinds of layer, and keys of the framing whose defaults suit version 1."""
+    return metadata
+
+
+def _sweep_1_to_2(sweep: Document) -> Document:
+    return {"baseline": None} | sweep
+
+
+def density_profile(results: Document) -> Document:
+    """A `profile` run's results.json, which has no version. At first it timed no source lines."""
+    return {"lines": [], "rewrites": []} | results
+
+
+RUN = Format(_run_1_to_2)
+CHECKPOINT = Format(_checkpoint_1_to_2)
+CLASSIFIER = Format(_classifier_1_to_2)
+SWEEP = Format(_sweep_1_to_2)
+NETWORK_PROFILE = Format()
