@@ -1,54 +1,32 @@
-"""From a file's bytes, gzipped or not, to its text, whatever program saved it."""
+"""Text files, gzipped or not, in the encodings that editors and spreadsheets save."""
 
+import codecs
 import gzip
-import math
-import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import charset_normalizer
+import chardet
 
 from pullback.errors import InputError
 
-_ENCODINGS = {
-    "utf_8": "UTF-8",
-    "utf_16": "UTF-16",
-    "utf_16_le": "UTF-16",
-    "utf_16_be": "UTF-16",
-    "utf_32": "UTF-32",
-    "cp1252": "Windows-1252",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF",
-}
-_ADVICE = "Export it as text or, if it is a table, give it its usual suffix, such as .xlsx."
+_CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three have a BOM
+_GUESSED = {"utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-1252"}
 
 
 class NotText(InputError):
     """A file that is something else, as opposed to text that is damaged."""
 
 
-class Decoded(NamedTuple):
-    """`codec` is Python's name for the encoding, and `notes` say so if it was a guess."""
-
-    text: str
-    codec: str
-    notes: list[str]
-
-
-def read_text(path: Path, most_bytes: int) -> Decoded:
-    """The text of a whole file of at most `most_bytes` after decompression."""
+def read_text(path: Path, most_bytes: int) -> tuple[str, list[str]]:
+    """The text of a file of at most `most_bytes` when unzipped, and any note on its encoding."""
     raw = bytearray()
     for block in read_blocks(path, 1 << 20):
         raw += block
         if len(raw) > most_bytes:
             raise InputError(f"{path} is over the limit of {most_bytes >> 20:,} MiB")
-    return decode(raw, path)
+    encoding, notes = encoding_of(raw, path)
+    return "".join(decoded([raw], encoding, path)), notes
 
 
 def read_blocks(path: Path, size: int) -> Iterator[bytes]:
@@ -63,31 +41,38 @@ def read_blocks(path: Path, size: int) -> Iterator[bytes]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def decode(raw: bytes | bytearray, path: Path) -> Decoded:
-    """The text of `raw`, which came from `path`."""
-    for magic, kind in _NOT_TEXT.items():
-        if raw.startswith(magic):
-            raise NotText(f"{path} is {kind}, not text. {_ADVICE}")
-    matches = charset_normalizer.from_bytes(
-        raw, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+def encoding_of(raw: bytes | bytearray, path: Path) -> tuple[str, list[str]]:
+    """The codec for `raw`, which is `path` or its start, with a note if it is a guess."""
+    found = chardet.detect(
+        raw,
+        max_bytes=len(raw) + 1,
+        include_encodings=(*_CERTAIN, *_GUESSED),
+        no_match_encoding="utf-8",  # decoding then names the line at fault
+        compat_names=False,
     )
-    match = min(matches, key=_rank, default=None)
-    if match is None or _rank(match)[0]:
-        if b"\0" in raw:
-            raise NotText(f"{path} is not a text file: it holds NUL bytes")
-        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    if match.encoding == "utf_8":
-        return Decoded(str(match), "utf-8-sig", [])
-    guess = f"Read {path} as {_ENCODINGS[match.encoding]}. If that is wrong, save it as UTF-8."
-    return Decoded(str(match), match.encoding, [] if match.bom else [guess])
+    encoding = found["encoding"]
+    if encoding is None:
+        raise NotText(
+            f"{path} is not text, but {found['mime_type']}. Export it as text or, if it is an "
+            "Excel workbook or Parquet, give it its usual suffix."
+        )
+    if encoding in _GUESSED:
+        return encoding, [
+            f"Read {path} as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8."
+        ]
+    return "utf-8" if encoding == "ascii" else encoding, []
 
 
-def _rank(match: charset_normalizer.CharsetMatch) -> tuple[bool, bool]:
-    """Whether a reading is no text, and whether it is not UTF-8.
-
-    The library's own order is by how tidy the text looks, which can put "âˆ’2" before "−2", and
-    almost any bytes are some text in UTF-16. Real UTF-16 has spaces or line ends.
-    """
-    text = str(match)
-    unbroken = match.encoding in ("utf_16_le", "utf_16_be") and not re.search(r"[ \r\n]", text)
-    return "\0" in text or unbroken, match.encoding != "utf_8"
+def decoded(blocks: Iterable[bytes | bytearray], encoding: str, path: Path) -> Iterator[str]:
+    """The text of the blocks of `path`. A byte that does not fit is refused with its line."""
+    line = 1
+    try:
+        for text in codecs.iterdecode(blocks, encoding):  # type: ignore[arg-type]
+            line += text.count("\n")
+            yield text
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        raise InputError(
+            f"{path}, line {line:,}: byte 0x{error.object[error.start]:02x} is not valid "
+            f"{encoding.removesuffix('-sig').upper()}. Repair it, or save the file as UTF-8"
+        ) from None

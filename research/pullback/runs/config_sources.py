@@ -121,7 +121,7 @@ def read_layers(source: Source, folder: Path = Path(), seen: tuple[Path, ...] = 
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    text, _, notes = read_text(path, MOST_BYTES)
+    text, notes = read_text(path, MOST_BYTES)
     for note in notes:
         notify(note)
     text = text.replace("\r\n", "\n").replace("\r", "\n")

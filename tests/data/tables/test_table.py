@@ -104,7 +104,8 @@ def test_only_used_columns_drop_rows(read):
         ("\n", "is empty"),
         ("<!DOCTYPE html><p>Not found", "web page"),
         (b"PK\x03\x04rest", "Excel"),
-        (b"x,y\n1,2\n\x00\x01\x02", "NUL"),
+        (b"x,y\n1,2\n\x00\x01\x02", "not text"),
+        (b"x,y\n" + b"1,2\n" * 50 + b"\0", "NUL"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
     ],
 )

@@ -52,7 +52,7 @@ def test_every_way_to_save_a_text_gives_the_same_text(corpus_of, raw):
         (TEXT.encode() + b"\xff", r"text, line 9,001: byte 0xff is not valid UTF-8"),
         (gzip.compress(TEXT.encode())[:-20], "damaged gzip"),
         (b"%PDF-1.7 ...", "not text"),
-        (bytes(range(256)), "NUL bytes"),
+        (bytes(range(256)), "not text"),
     ],
     ids=range(4),
 )
@@ -107,13 +107,13 @@ def test_tokenizing_in_pieces_equals_tokenizing_at_once(corpus_of, bpe):
 
 @pytest.mark.parametrize("length", [1, 7, 10, 60])
 def test_windows_keep_training_and_validation_apart(corpus_of, length):
-    tokens = TokenFile(corpus_of(bytes(range(20, 120))), byte_tokenizer())
+    tokens = TokenFile(corpus_of(bytes(range(32, 122))), byte_tokenizer())
     training, validation = split_windows(tokens, "text", length, 0.3, 1000)
     for seed in range(length):
-        rows = training.load(np.arange(len(training)), seed)["tokens"] - 20
-        assert (np.diff(rows) == 1).all() and rows.shape[1] == length + 1 and rows.max() < 70
-    targets = validation.load(np.arange(len(validation)), None)["tokens"][:, 1:].ravel() - 20
-    assert targets.tolist() == list(range(71, 71 + len(targets))) and len(targets) > 29 - length
+        rows = training.load(np.arange(len(training)), seed)["tokens"] - 32
+        assert (np.diff(rows) == 1).all() and rows.shape[1] == length + 1 and rows.max() < 62
+    targets = validation.load(np.arange(len(validation)), None)["tokens"][:, 1:].ravel() - 32
+    assert targets.tolist() == list(range(63, 63 + len(targets))) and len(targets) > 27 - length
 
 
 def test_an_empty_or_short_corpus_is_refused_by_name(corpus_of):

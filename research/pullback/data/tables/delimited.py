@@ -38,6 +38,8 @@ def split_cells(text: str, name: str) -> Cells:
     """Split `text`, skipping blank rows and whatever stands above the header."""
     if re.match(r"\s*<(!doctype|html|\?xml)", text[:200], re.IGNORECASE):
         raise InputError(f"{name} is a web page, not a table")
+    if "\0" in text:
+        raise InputError(f"{name} is not a table: it holds NUL bytes")
     content = text.encode()
     hint = re.match(r'"?sep=(.)"?[\r\n]', text)
     separator = hint[1] if hint else _separator(content)

@@ -48,7 +48,7 @@ def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Tabl
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         cells, unit, notes = read_workbook(path), "row", list[str]()
     else:
-        text, _, notes = read_text(path, MOST_BYTES)
+        text, notes = read_text(path, MOST_BYTES)
         cells, unit = split_cells(text, str(path)), "line"
     notes += cells.notes
     return Table(str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes)

@@ -1,9 +1,7 @@
 """A file or folder of text or JSON Lines, read in pieces whatever its encoding and line ends."""
 
-import codecs
 import hashlib
 import io
-import itertools
 import json
 import os
 import re
@@ -12,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pullback.data.decoding import Decoded, NotText, decode, read_blocks
+from pullback.data.decoding import NotText, decoded, encoding_of, read_blocks
 from pullback.data.text import records
 from pullback.data.text.records import Record
 from pullback.errors import InputError
@@ -75,17 +73,17 @@ def read_corpus(path: Path | None, json_lines_as_text: bool = False) -> Corpus:
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"{path} is not a regular file: a corpus is read more than once")
-        start, codec, guesses = _sampled(path)
+        codec, guesses = _encoding(path)
         if records.is_json_lines(path) and not json_lines_as_text:
             return _of_records(str(path), {path: codec}, (), guesses)
-        if re.match(r'\s*(\[\s*)?\{\s*"', start):
+        if re.match(r'\s*(\[\s*)?\{\s*"', next(_decoded(path, codec), "")):
             guesses.append(f"{path} looks like JSON, and is read as plain text. {_AS_RECORDS}")
         return _measured(str(path), lambda: _decoded(path, codec), notes=guesses)
 
     encodings, skipped, notes = {}, [], []
     for file in _files_under(path):
         try:
-            _, encodings[file], guesses = _sampled(file)
+            encodings[file], guesses = _encoding(file)
             notes += guesses
         except NotText:
             skipped.append(file)
@@ -191,35 +189,16 @@ def _joined(encodings: dict[Path, str]) -> Iterator[str]:
             ended = block.endswith("\n")
 
 
-def _sampled(path: Path) -> Decoded:
-    """A file may not fit in memory, so its start and its first block beyond ASCII stand for it."""
-    blocks = read_blocks(path, _BLOCK)
-    sample = next(blocks, b"")
-    if sample.isascii():
-        sample += next(itertools.filterfalse(bytes.isascii, blocks), b"")
-    # End the sample between characters: four bytes that end in a space, a line end or a zero do.
-    for block in blocks:
-        if whole := re.match(rb"(?s)(?:.{4})*?.{3}[\0-\x20]", block):
-            return decode(sample + whole[0], path)
-        sample += block
-    return decode(sample, path)
+def _encoding(path: Path) -> tuple[str, list[str]]:
+    """A corpus may not fit in memory, so a file's first MiB decides its encoding."""
+    return encoding_of(next(read_blocks(path, 1 << 20), b""), path)
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
     """Non-empty blocks of text, with every kind of line end as "\\n"."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line = 1
-    try:
-        for block in read_blocks(path, _BLOCK):
-            if text := decoder.decode(block):
-                line += text.count("\n")
-                yield text
-        if text := decoder.decode(b"", final=True):
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for block in decoded(read_blocks(path, _BLOCK), encoding, path):
+        if text := newlines.decode(block):
             yield text
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        raise InputError(
-            f"{path}, line {line:,}: byte 0x{error.object[error.start]:02x} is not valid "
-            f"{encoding.removesuffix('-sig').replace('_', '-').upper()}. "
-            "Repair it, or save the file as UTF-8"
-        ) from None
+    if text := newlines.decode("", final=True):
+        yield text
