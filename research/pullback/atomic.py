@@ -1,12 +1,10 @@
 """Files and folders that appear whole or not at all, with the permissions of the umask."""
 
 import os
-import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 
 @contextmanager
@@ -34,26 +32,6 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
-
-
-def write_tensors(
-    path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None
-) -> None:
-    """Write a safetensors file. A failure to write is an `OSError`."""
-    import numpy as np
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            save_file({k: np.asarray(v, order="C") for k, v in tensors.items()}, partial, metadata)
-        except SafetensorError as error:
-            if number := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
-            raise OSError(str(error)) from error
-        partial.chmod(mode)  # safetensors would let only the owner read
 
 
 def _flush(path: Path) -> None:

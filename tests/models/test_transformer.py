@@ -240,13 +240,3 @@ def test_attention_in_ragged_tiles_equals_attention_in_one():
     )
     for mine, theirs in zip(tiled, whole, strict=True):
         np.testing.assert_allclose(mine, theirs, atol=2e-5)
-
-
-def test_the_pieces_for_probing_add_up_to_the_model():
-    shape, tokens = Shape(**SMALL), np.array([[3, 1, 4]])
-    params = init(shape, 0)
-    params["layers.0.attention.out"] = 0 * params["layers.0.attention.out"]
-    weights, x = reference.layer(params, 0), params["embedding"][tokens]
-    x += reference.feed_forward(weights, reference.rms_norm(x, weights["ffn.norm"], shape))
-    scores = reference.rms_norm(x, params["norm"], shape) @ reference.output_matrix(params)
-    np.testing.assert_allclose(scores, reference.logits(params, tokens, shape), atol=1e-5)

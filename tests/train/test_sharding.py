@@ -7,8 +7,9 @@ import optax
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from pullback.data import tensor_file
 from pullback.errors import RunFailed
-from pullback.train import devices, step, tensor_file
+from pullback.train import devices, step
 from pullback.train.model import Model
 from pullback.train.problem import Problem
 from pullback.train.settings import TrainSettings
@@ -71,7 +72,7 @@ def test_tensor_files_are_the_librarys(tmp_path):
         "empty": np.zeros((0, 2), np.float32),
         "short": np.arange(3).astype(ml_dtypes.bfloat16),
     }
-    tensor_file.write(tmp_path / "ours", tensors)
+    tensor_file.write_tensors(tmp_path / "ours", tensors)
     save_file({k: np.asarray(v, order="C") for k, v in tensors.items()}, tmp_path / "theirs")
     for found in load_file(tmp_path / "ours"), tensor_file.mapped(tmp_path / "theirs"):
         assert found.keys() == tensors.keys()

@@ -10,8 +10,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most published 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pullback.atomic import write_tensors
 from pullback.data.files import read_json
+from pullback.data.tensor_file import write_tensors
 from pullback.display.progress import notify
 from pullback.errors import InputError
 from pullback.models.transformer.shape import RopeScaling, Shape, tensor_shapes
@@ -173,10 +173,7 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
         **ids,
     }
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    tensors = {
-        _their_name(name): np.asarray(_turned(name, np.asarray(value)), order="C")
-        for name, value in params.items()
-    }
+    tensors = {_their_name(name): _turned(name, np.asarray(x)) for name, x in params.items()}
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 

@@ -12,7 +12,7 @@ from pullback.runs.registry import required
 from pullback.train.problem import Problem
 
 
-def profile(model: Any = None, params: Any = None, **options: Any) -> Any:
+def profile(model: Any, params: Any = None, **options: Any) -> Any:
     """Show where a gradient's time goes.
 
     `profile(density)` times a NumPyro model's gradient, whole and by part, beside NumPyro's. It
@@ -33,7 +33,7 @@ def profile(model: Any = None, params: Any = None, **options: Any) -> Any:
 
     from pullback.measure.breakdown.profile import profile as profile_density
 
-    return profile_density(options.pop("density", model), **options)
+    return profile_density(model, **options)
 
 
 def profile_step(source: Source, overrides: Overrides, seconds: float = 1.0) -> Any:

@@ -13,9 +13,9 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from pullback.atomic import replacing
+from pullback.data import tensor_file
 from pullback.errors import InputError, cannot_write
 from pullback.migrations.runs import CHECKPOINT
-from pullback.train import tensor_file
 
 _INDEX, _WEIGHTS, _OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 
@@ -109,8 +109,8 @@ def save(
             shutil.rmtree(final.rename(final.with_name(f".{final.name}")))
         with replacing(final) as partial:
             partial.mkdir(parents=True)
-            tensor_file.write(partial / _WEIGHTS, weights)
-            tensor_file.write(partial / _OPTIMIZER, optimizer_state)
+            tensor_file.write_tensors(partial / _WEIGHTS, weights)
+            tensor_file.write_tensors(partial / _OPTIMIZER, optimizer_state)
             for name, content in files.items():
                 (partial / name).write_bytes(content)
             record = {

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import jax
 from jax.sharding import Mesh
 
+from pullback.data import tensor_file
 from pullback.display.progress import notify, progress
 from pullback.errors import InputError, RunFailed
-from pullback.train import checkpoint, devices, processes, tensor_file
+from pullback.train import checkpoint, devices, processes
 from pullback.train.allocator import keep_freed_memory
 from pullback.train.batches import Batch, load_ahead, training_order
 from pullback.train.curves import plot_loss

@@ -6,7 +6,7 @@ import numpy as np
 
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.model.bound import BoundModel
-from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.posterior.fitted import Fitted, fingerprint, same_fingerprint
 from pullback.bayes.posterior.result import Posterior
 from pullback.errors import InputError
@@ -14,12 +14,7 @@ from pullback.errors import InputError
 
 def fitted(posterior: Posterior, model: Density | BoundModel) -> Fitted:
     """Refuses a model or data other than those that were sampled."""
-    density = lower(model) if isinstance(model, BoundModel) else model
-    if not isinstance(density, Density):
-        raise InputError(
-            f"model takes a lowered model, not a {type(model).__name__}: write "
-            "model=pb.lower(model, *args)."
-        )
+    density = as_density(model, "load")
     if not _was_sampled(posterior, density):
         raise InputError("The draws were made with another model than this, or with other data.")
     return Fitted(density, dict(posterior.draws), posterior.settings, run_sampler)

@@ -11,7 +11,7 @@ from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.bound import BoundModel
-from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.model.fallback import fallback_cost
 from pullback.bayes.posterior.advice import announce
 from pullback.bayes.posterior.fitted import Fitted, ModelLink
@@ -74,7 +74,7 @@ def sample(
         "threads": threads,
     }
     settings = validated(SamplerSettings, values, "sample")
-    lowered = lower(density) if isinstance(density, BoundModel) else density
+    lowered = as_density(density, "sample")
     posterior = run_sampler(lowered, settings, seed, sites, init, progress)
     if isinstance(density, BoundModel):
         describe_table(posterior, density)
@@ -131,12 +131,7 @@ def describe_table(posterior: Posterior, bound: BoundModel) -> None:
         posterior.labels = level_labels(posterior.link.get(), bound.levels)
 
 
-def _check_request(density: object, settings: SamplerSettings, seed: object) -> None:
-    if not isinstance(density, Density):
-        raise InputError(
-            f"sample takes a lowered model, not a {type(density).__name__}: "
-            "write sample(lower(model, *args))."
-        )
+def _check_request(density: Density, settings: SamplerSettings, seed: object) -> None:
     if density.size == 0 and density.source.summed:
         raise InputError(
             "All the model's latent sites are discrete, so it needs no NUTS: "

@@ -63,6 +63,17 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
     return density
 
 
+def as_density(model: object, caller: str) -> "Density":
+    """`model` if it is lowered, or a `BoundModel` lowered now. `caller` is named in the refusal."""
+    density = lower(model) if isinstance(model, BoundModel) else model
+    if not isinstance(density, Density):
+        raise InputError(
+            f"{caller} takes a lowered model, not a {type(model).__name__}: "
+            "give it pb.lower(model, *args)."
+        )
+    return density
+
+
 class Density:
     """The log density on unconstrained space. Any number of threads may use one.
 

@@ -11,7 +11,7 @@ import pandas as pd
 from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
-from pullback.bayes.modes.search import FLAT, MAX_HESSIAN_SIZE, as_density, search
+from pullback.bayes.modes.search import FLAT, MAX_HESSIAN_SIZE, continuous_density, search
 from pullback.bayes.posterior.advice import SamplingWarning
 from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.posterior.loo import psis
@@ -59,7 +59,7 @@ def laplace(
     weights' Pareto k and their effective sample size per draw. A poor one is a `SamplingWarning`.
     """
     check_count("draws", draws)
-    lowered = as_density(density, "laplace")
+    lowered = continuous_density(density, "laplace")
     if lowered.size > MAX_HESSIAN_SIZE:
         raise InputError(
             f"laplace is limited to {MAX_HESSIAN_SIZE:,} parameters and the model has "

@@ -10,7 +10,7 @@ import pandas as pd
 from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
-from pullback.bayes.modes.search import as_density, search
+from pullback.bayes.modes.search import continuous_density, search
 from pullback.bayes.posterior.draws import SHOWN_ROWS, Draws
 from pullback.bayes.posterior.scalars import Scalars
 from pullback.display.blocks import Block, Fields, Heading, Note, Table
@@ -63,7 +63,7 @@ def optimize(
     With `jacobian`, it is the peak of the density on unconstrained space, which `laplace` uses.
     `init` is as for `sample`. Reasons to doubt the result are issued as warnings.
     """
-    lowered = as_density(density, "optimize")
+    lowered = continuous_density(density, "optimize")
     peak, doubts = search(lowered if jacobian else lowered.without_jacobian, starts, init, seed)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)

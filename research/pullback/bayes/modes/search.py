@@ -11,8 +11,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from pullback.bayes.mcmc.starts import Init, find_starts
-from pullback.bayes.model.bound import BoundModel
-from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.sampler_settings import check_count, check_seed
 from pullback.errors import InputError
 from pullback.ir.backends.executable import Executable
@@ -46,13 +45,8 @@ class Peak:
     curvature: Curvature | None  # of a model that is small enough
 
 
-def as_density(model: object, caller: str) -> Density:
-    density = lower(model) if isinstance(model, BoundModel) else model
-    if not isinstance(density, Density):
-        raise InputError(
-            f"{caller} takes a lowered model, not a {type(model).__name__}: "
-            f"write {caller}(lower(model, *args))."
-        )
+def continuous_density(model: object, caller: str) -> Density:
+    density = as_density(model, caller)
     if not density.size:
         raise InputError("The model has no continuous latent site, so there is no mode to find.")
     return density

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pullback.atomic import write_tensors
 from pullback.bayes.posterior.causes import Clues
 from pullback.bayes.posterior.labels import Labels
 from pullback.bayes.posterior.nuts_run import STATS, NutsRun
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.data.files import read_json, write_json
+from pullback.data.tensor_file import write_tensors
 from pullback.errors import InputError, cannot_write
 
 Run = TypeVar("Run", bound=NutsRun)

@@ -5,11 +5,10 @@ import warnings
 import numpy as np
 
 from pullback.bayes.model.bound import BoundModel
-from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.predictive.conditioned import Conditioned
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.sampler_settings import check_count, check_seed
-from pullback.errors import InputError
 
 
 def conditioned(density: Density) -> Conditioned:
@@ -25,12 +24,7 @@ def sample_prior(
     """
     check_count("draws", draws)
     check_seed(seed)
-    lowered = lower(density) if isinstance(density, BoundModel) else density
-    if not isinstance(lowered, Density):
-        raise InputError(
-            f"sample_prior takes a lowered model, not a {type(density).__name__}: "
-            "write sample_prior(lower(model, *args))."
-        )
+    lowered = as_density(density, "sample_prior")
     model = conditioned(lowered)
     if factors := model.names("factor"):
         listed = ", ".join(map(repr, factors))

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback.agreement import compare
 from pullback.bayes.model.bound import BoundModel
-from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.verify.as_written import AsWritten
 from pullback.errors import InputError
 from pullback.ir.backends.interpreter import Interpreter
@@ -38,12 +38,7 @@ def profile(
     `points` are rows of unconstrained vectors; by default 16 seeded ones in the support.
     `seconds` is spent on each whole gradient, and a tenth of it on each part.
     """
-    if isinstance(density, BoundModel):
-        density = lower(density)
-    if not isinstance(density, Density):
-        raise InputError(
-            "profile takes the density of a NumPyro model: pb.profile(pb.lower(model, *args))"
-        )
+    density = as_density(density, "profile")
     if not density.size:
         raise InputError("the model has no latent site, so there is no gradient to profile")
     probes = _probe_points(density, seed) if points is None else _checked(density, points)

@@ -62,21 +62,3 @@ def rotate(x: Array, cos: Any, sin: Any) -> Array:
     """Rotary positions, pairing entry i of the last axis with entry i + H / 2 as Llama does."""
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-# For programs that probe a trained model. The model itself is edited in model.py.
-
-
-def layer(params: Params, index: int) -> dict[str, Any]:
-    """One layer's tensors, without its prefix."""
-    return model.part(params, f"layers.{index}")
-
-
-def output_matrix(params: Params) -> Array:
-    """The (D, V) projection to logits, which is the embedding where the two are tied."""
-    return jnp.asarray(params["output"] if "output" in params else params["embedding"].T)
-
-
-def feed_forward(weights: Params, x: Array) -> Array:
-    """SwiGLU, with one `layer`'s tensors."""
-    return (jax.nn.silu(x @ weights["ffn.gate"]) * (x @ weights["ffn.up"])) @ weights["ffn.down"]

@@ -1,4 +1,4 @@
-"""Safetensors files that are larger than memory. The library itself wants every tensor at once."""
+"""Safetensors files, which may be larger than memory. The library wants every tensor at once."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from pullback.atomic import replacing
 from pullback.errors import InputError
 
 _DTYPES = {
@@ -26,18 +27,24 @@ def in_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return dict(sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
 
 
-def write(path: Path, tensors: Mapping[str, Any]) -> None:
-    """Each tensor has a shape and a dtype, and becomes a NumPy array only when its turn comes."""
-    tensors, header, end = in_order(tensors), {}, 0
+def write_tensors(
+    path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the file whole or not at all.
+
+    Each tensor has a shape and a dtype, and becomes a NumPy array only when its turn comes.
+    """
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    tensors, end = in_order(tensors), 0
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
-            raise InputError(f"{name} is {tensor.dtype}, which a checkpoint cannot hold")
+            raise InputError(f"{name} is {tensor.dtype}, which safetensors cannot hold")
         start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
         place = {"shape": tensor.shape, "data_offsets": (start, end)}
         header[name] = {"dtype": _CODES[tensor.dtype], **place}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with replacing(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
             file.write(np.asarray(tensor).ravel().view(np.uint8).data)
