@@ -20,7 +20,7 @@ PACKAGE = ROOT / "research/pullback"
 # A part imports only from itself and from the parts before it.
 PARTS = (
     *("errors", "settings", "atomic", "cache", "agreement"),
-    *("display", "native", "data", "migrations", "ir", "bayes", "regression", "models"),
+    *("display", "native", "jaxprs", "data", "migrations", "ir", "bayes", "regression", "models"),
     *("train", "language", "vision", "measure", "runs", "cli", "infer"),
     "__main__",
 )

@@ -18,6 +18,7 @@ from pullback.ir.transforms import loops
 from pullback.ir.transforms.recurrences.buffers import OuterPositions
 from pullback.ir.transforms.recurrences.solve import solve
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.jaxprs.interpreter import scan_operands
 
 # Lowers a closed jaxpr on the given operands. The number is 0, or the passes of its native loop.
 Call = Callable[[Any, Sequence[Value], float], list[Value]]
@@ -69,14 +70,6 @@ def cond(
 
 def _opaque(value: Value, primitive: str) -> Opaque:
     return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
-
-
-def scan_operands(eqn: Any) -> tuple[int, int]:
-    """How many operands of a scan are the same in every pass, and how many are carried."""
-    if "ft_in" not in eqn.params:  # before JAX 0.12
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    fixed, carried = eqn.params["ft_in"].unpack()[:2]
-    return len(fixed), len(carried)
 
 
 def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], around: float) -> list[Value]:

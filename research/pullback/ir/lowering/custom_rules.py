@@ -12,13 +12,13 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from pullback.ir.build import Builder
-from pullback.ir.lowering.fallback import bind
 from pullback.ir.lowering.formulas import dataflow
 from pullback.ir.lowering.rules import Call, any_value
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Foreign, Tensor, Unsupported, Value, tensors_only
 from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.transforms.transposed import transposed
+from pullback.jaxprs.interpreter import bind
 
 PARAMETERS = {
     "custom_jvp_call": any_value("call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros"),

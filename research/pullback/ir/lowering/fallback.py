@@ -13,6 +13,7 @@ from pullback.ir.graph import Node
 from pullback.ir.lowering.integers import type_bounds
 from pullback.ir.lowering.values import Deferred, Opaque, Tensor, Value, fits, from_array, to_array
 from pullback.ir.operations.fallback import JaxFunction, call_jax
+from pullback.jaxprs.interpreter import bind
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +24,6 @@ class Step:
     args: Sequence[Value]
     cause: str
     id: int = field(default_factory=itertools.count().__next__)
-
-
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 def deferred(eqn: Any, args: Sequence[Value], cause: str) -> list[Value]:

@@ -21,7 +21,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from pullback.bayes.model.tracing import constants
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
-from pullback.bayes.model.tracing.widen import Widening
+from pullback.bayes.model.tracing.widen import ModelWidening
 from pullback.ir.lowering.values import Shape
 from pullback.native.precision import in_precision
 
@@ -104,7 +104,7 @@ class Precision:
 
     def widened(self, traced: Traced, digits: Callable[[Any], Any] = lambda x: x) -> Traced:
         everywhere = self.float32_data and not self.x64
-        widen = Widening(self.x64, self.traces_x64, everywhere, digits)
+        widen = ModelWidening(self.traces_x64, self.x64, everywhere, digits)
         with in_precision():
             return dataclasses.replace(traced, jaxpr=widen(traced.jaxpr))
 
@@ -112,7 +112,7 @@ class Precision:
         """Whether a model's float64 trace is another function than the caller's `own`."""
         if self.x64:  # widening the arguments would hide which comparisons are float32's
             inputs = [False] * len(own.shapes)
-            if Widening(True, True).decides(own.jaxpr.jaxpr, inputs):
+            if ModelWidening(True, True).decides(own.jaxpr.jaxpr, inputs):
                 return True
         elif _draws(wide.jaxpr.jaxpr):
             return True

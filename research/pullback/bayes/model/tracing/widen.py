@@ -8,25 +8,29 @@ its digits.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 from jax.extend.source_info_util import user_context
 
 from pullback.bayes.model.tracing.authors import Author, author_of
-from pullback.ir.lowering.control import scan_operands
-from pullback.ir.lowering.fallback import bind
+from pullback.jaxprs.interpreter import (
+    CALLS,
+    CONTROL,
+    RULES,
+    bind,
+    loop_operands,
+    opened,
+    with_some,
+)
+from pullback.jaxprs.widen import Widening, wide
 from pullback.native.precision import in_precision
 
-_CALLS = ("jit", "remat2", "closed_call", "call", "eval_jaxpr")
-_CONTROL = ("scan", "while", "cond")
-_WITH_A_RULE = ("custom_jvp_call", "custom_vjp_call")
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
-_ON_BITS = ("bitcast_convert_type", "nextafter", "call_hi_primitive", "ffi_call")
 _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
 
@@ -41,25 +45,26 @@ class _Value(NamedTuple):
         return self.wide if isinstance(self.twin, tuple) else self.twin
 
 
-@dataclass(frozen=True)
-class Widening:
-    """`x64` says whether the caller's JAX is 64-bit, and `traced_x64` whether the trace was.
+@dataclass(eq=False)
+class ModelWidening(Widening):
+    """`x64` says whether the caller's JAX is 64-bit. Functions keep their derivative rules.
 
     With `everywhere`, as for float32 data, a distribution's test of its support is a decision too.
-    `digits` gives a constant of the jaxpr in float64.
+    `digits` gives a constant of the jaxpr in float64. `author` is that of the jaxpr being run.
     """
 
     x64: bool
-    traced_x64: bool
     everywhere: bool = False
     digits: Callable[[Any], Any] = lambda constant: constant
+    author: Author = Author.USER
 
     def __call__(self, closed: Any) -> Any:
         """Call it in float64. A jaxpr that would not change is returned as it is."""
-        count = len(closed.in_avals)
-        if not _is_narrow(closed.jaxpr) and not self.decides(closed.jaxpr, [False] * count):
+        narrow = any(each.dtype != wide(each.dtype) for each in closed.out_avals)
+        narrow = narrow or any(map(self.opens, closed.jaxpr.eqns))
+        if not narrow and not self.decides(closed.jaxpr, [False] * len(closed.in_avals)):
             return closed
-        return self._retraced(closed, Author.USER)
+        return self.retraced(closed)
 
     def decides(self, jaxpr: Any, is_data: Sequence[bool], outer: Author = Author.USER) -> bool:
         """Whether it may hold a decision on data, given which of its inputs are data."""
@@ -74,11 +79,11 @@ class Widening:
 
     def _decides(self, eqn: Any, is_data: Sequence[bool], outer: Author) -> bool:
         name = eqn.primitive.name
-        if name in _CALLS + _CONTROL:
+        if name in CALLS + CONTROL:
             author, flags = author_of(eqn, outer), is_data[name == "cond" :]
             return any(self.decides(each, flags, author) for each in jaxprs_in_params(eqn.params))
         whole = name in _ROUNDINGS or any(_kind(var) in "biu" for var in eqn.outvars)
-        if not whole or not all(is_data) or name in ("is_finite", *_WITH_A_RULE):
+        if not whole or not all(is_data) or name in ("is_finite", *RULES):
             return False
         if not any(_kind(var) == "f" and self._type(var) != np.float64 for var in eqn.invars):
             return False
@@ -89,18 +94,16 @@ class Widening:
         """The type that a real variable has in the caller's script."""
         return np.float32 if var.aval.dtype == np.float64 and not self.x64 else var.aval.dtype
 
-    def _retraced(self, closed: Any, author: Author) -> Any:
-        """The jaxpr in float64, with none of its inputs taken for data."""
-        avals = [var.aval for var in _opened(closed).invars]
-        shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in avals]
-        return jax.make_jaxpr(functools.partial(self._plainly, closed, author))(*shapes)
+    def run(self, closed: Any, *args: Any) -> list[Any]:
+        """With none of the inputs taken for data."""
+        return self._plainly(closed, self.author, *args)
 
     def _plainly(self, closed: Any, author: Author, *args: Any) -> list[Any]:
         return [value.wide for value in self._run(closed, [*map(_Value, args)], author, False)]
 
     def _run(self, closed: Any, args: Sequence[_Value], outer: Author, twins: bool) -> list[_Value]:
         """With `twins`, the results have theirs."""
-        jaxpr = _opened(closed)
+        jaxpr = opened(closed)
         values = dict(zip(jaxpr.invars, args, strict=True))
         constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
         wanted = self._wanted(jaxpr, args, outer, twins)
@@ -127,7 +130,7 @@ class Widening:
         for eqn in jaxpr.eqns:
             reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
             varying.update(
-                () if all(reads) or eqn.primitive.name in _CALLS + _CONTROL else eqn.outvars
+                () if all(reads) or eqn.primitive.name in CALLS + CONTROL else eqn.outvars
             )
             wanted.update([eqn] if self._decides(eqn, reads, outer) else ())
         for eqn in reversed(jaxpr.eqns):
@@ -139,29 +142,29 @@ class Widening:
         if _kind(var) not in "fc":
             plain = isinstance(constant, int)  # which would lose its type
             return _Value(np.asarray(constant, var.aval.dtype) if plain else constant, _SAME)
-        known = constant if var.aval.dtype == _wide(var.aval.dtype) else self.digits(constant)
-        wide = np.asarray(known, _wide(var.aval.dtype))
+        known = constant if var.aval.dtype == wide(var.aval.dtype) else self.digits(constant)
+        exact = np.asarray(known, wide(var.aval.dtype))
         if not twin or _kind(var) == "c":
-            return _Value(wide, _SAME)
+            return _Value(exact, _SAME)
         with np.errstate(over="ignore"):
-            rounded = wide.astype(self._type(var)).astype(np.float64)
-        return _Value(wide, rounded if _resolves(rounded, wide) else None)
+            rounded = exact.astype(self._type(var)).astype(np.float64)
+        return _Value(exact, rounded if _resolves(rounded, exact) else None)
 
     def _equation(self, eqn: Any, args: list[_Value], outer: Author, twins: bool) -> list[_Value]:
         name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
         decides, draws = self._decides(eqn, is_data, outer), all(is_data) and _reads_key(eqn)
-        opens = name in _CALLS + _CONTROL and not draws and (decides or twins or _holds_narrow(eqn))
+        opens = name in CALLS + CONTROL and not draws and (decides or twins or self.opens(eqn))
         if opens and (rebuilt := self._rebuilt(eqn, args, author_of(eqn, outer), twins)):
             return rebuilt  # type: ignore[no-any-return]
-        apply = functools.partial(self._apply, eqn, outer, draws)
+        apply = functools.partial(self._apply, eqn, outer)
         if not all(is_data):
             return [*map(_Value, apply([arg.wide for arg in args]))]
         if not decides and not twins:
             return [_Value(x, _SAME) for x in self._cast(eqn, apply([arg.wide for arg in args]))]
-        wide = self._cast(eqn, apply([arg.wide for arg in args]))
+        exacts = self._cast(eqn, apply([arg.wide for arg in args]))
         narrow = apply([arg.rounded for arg in args])
         results = []
-        for var, exact, twin in zip(eqn.outvars, wide, narrow, strict=True):
+        for var, exact, twin in zip(eqn.outvars, exacts, narrow, strict=True):
             if _kind(var) != "f":
                 results.append(_Value(twin if decides else exact, _SAME))
             elif decides and name == "rem":
@@ -181,31 +184,13 @@ class Widening:
             return [_rounded(results[0], target.aval.dtype)]
         return results
 
-    def _apply(self, eqn: Any, outer: Author, draws: bool, args: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
-        if not _holds_narrow(eqn):
-            return bind(eqn, args)
-        if name in _WITH_A_RULE:
-            return self._with_rule(eqn, author_of(eqn, outer))(*args)
-        known = name.startswith("scatter") or name in ("custom_linear_solve", *_CONTROL)
-        foreign = "callback" in eqn.params or (any(jaxprs_in_params(eqn.params)) and not known)
-        if not (draws or foreign or name in _ON_BITS or _reads_key(eqn)):
-            params = {key: self._parameter(value, outer) for key, value in eqn.params.items()}
-            return bind(eqn.replace(params=params), args)
-        narrow = [_as(x, var.aval.dtype) for x, var in zip(args, eqn.invars, strict=True)]
-        with in_precision(self.traced_x64):
-            results = bind(eqn, narrow)
-        return [_as(x, _wide(x.dtype)) for x in results]
+    def keeps_its_types(self, eqn: Any) -> bool:
+        return _reads_key(eqn) or super().keeps_its_types(eqn)
 
-    def _parameter(self, value: Any, author: Author) -> Any:
-        if isinstance(value, ClosedJaxpr):
-            return self._retraced(value, author)
-        if isinstance(value, Jaxpr):
-            return self._retraced(value, author).jaxpr
-        if isinstance(value, tuple) and any(isinstance(x, ClosedJaxpr) for x in value):
-            parts = [self._parameter(part, author) for part in value]
-            return value._make(parts) if hasattr(value, "_make") else tuple(parts)
-        return _wide(value) if isinstance(value, np.dtype) else value
+    def _apply(self, eqn: Any, outer: Author, args: list[Any]) -> list[Any]:
+        if eqn.primitive.name in RULES and self.opens(eqn):
+            return self._with_rule(eqn, author_of(eqn, outer))(*args)
+        return replace(self, author=outer).equation(eqn, args)
 
     def _rebuilt(self, eqn: Any, args: list[_Value], author: Author, twins: bool) -> Any:
         """A call or control flow through which twins pass, or None if JAX cannot write it."""
@@ -214,7 +199,7 @@ class Widening:
         def runs(closed: Any, twins: bool = True) -> Callable[..., list[_Value]]:
             return lambda *values: self._run(closed, values, author, twins)
 
-        if name in _CALLS:
+        if name in CALLS:
             function = runs(params.get("jaxpr") or params["call_jaxpr"], twins)
             function.__name__ = function.__qualname__ = params.get("name") or name
             return jax.jit(function)(*args)
@@ -237,24 +222,19 @@ class Widening:
             return self._plainly(body, author, *args)
 
         def of_real(args: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[Any]]:
-            def moved(*given: Any) -> list[Any]:
-                return bind(
-                    eqn, [*(dict(enumerate(args)) | dict(zip(real, given, strict=True))).values()]
-                )
-
-            return moved, [args[i] for i in real]
+            return with_some(lambda *a: bind(eqn, a), args, real), [args[i] for i in real]
 
         def widened(narrow: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., Any], Any]:
             with in_precision(self.traced_x64):
                 closed, results = jax.make_jaxpr(narrow, return_shape=True)(*shapes)
 
-            def wide(*args: Any) -> Any:
+            def in_float64(*args: Any) -> Any:
                 flat = self._plainly(closed, author, *jax.tree.leaves(args))
                 return jax.tree.unflatten(jax.tree.structure(results), flat)
 
-            return wide, results
+            return in_float64, results
 
-        function.__name__ = function.__qualname__ = _opened(body).debug_info.func_name
+        function.__name__ = function.__qualname__ = opened(body).debug_info.func_name
         if eqn.primitive.name == "custom_jvp_call":
 
             def jvp(args: Any, tangents: Any) -> Any:
@@ -294,8 +274,8 @@ def _cond(branches: Sequence[Callable[..., Any]], which: _Value, args: Sequence[
 
 
 def _scan(eqn: Any, body: Callable[..., list[_Value]], args: list[_Value]) -> list[_Value]:
-    count, carried = scan_operands(eqn)
-    fixed, starts, stacks = args[:count], args[count : count + carried], args[count + carried :]
+    fixed, starts, stacks = loop_operands(eqn, args)
+    carried = len(starts)
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacks)
     kept = _staying_data(lambda state, rows: body(*fixed, *state, *rows)[:carried], starts, rows)
 
@@ -368,14 +348,6 @@ def _rounded(x: Any, dtype: Any) -> Any:
     return x if dtype == np.float64 else jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
 
-def _as(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else jax.lax.convert_element_type(x, dtype)
-
-
-def _opened(closed: Any) -> Any:
-    return getattr(closed, "jaxpr", closed)
-
-
 def _kind(var: Any) -> str:
     """NumPy's letter for the type, with bfloat16 as "f", and "?" for a key or a token."""
     dtype = getattr(var.aval, "dtype", None)
@@ -384,24 +356,6 @@ def _kind(var: Any) -> str:
     return "f" if dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating) else dtype.kind
 
 
-@functools.cache
-def _wide(dtype: Any) -> Any:
-    if not isinstance(dtype, np.dtype) or not jnp.issubdtype(dtype, jnp.inexact):
-        return dtype
-    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-
-
 def _reads_key(eqn: Any) -> bool:
     types = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
     return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in types)
-
-
-def _holds_narrow(eqn: Any) -> bool:
-    types = {getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)}
-    return any(t != _wide(t) for t in types) or any(map(_is_narrow, jaxprs_in_params(eqn.params)))
-
-
-def _is_narrow(jaxpr: Any) -> bool:
-    """Whether any real number in it is not float64."""
-    results = (getattr(var.aval, "dtype", None) for var in jaxpr.outvars)
-    return any(t != _wide(t) for t in results) or any(map(_holds_narrow, jaxpr.eqns))

@@ -1,0 +1,1 @@
+"""Reading JAX's traced programs: an interpreter, raised precision, and where a NaN comes from."""
