@@ -40,6 +40,10 @@ class Comparison:
     def agrees(self) -> bool:
         return self.difference is None or self.difference <= self.allowed
 
+    @property
+    def label(self) -> str:
+        return "value" if self.tensor is None else f"gradient {self.tensor} {list(self.index)}"
+
 
 def tolerance(epsilon: float) -> float:
     """What a well-conditioned function is allowed: 1e-9 in float64 and 1e-4 in float32."""

@@ -107,7 +107,8 @@ def test_a_fault_of_the_tracing_that_all_engines_share_fails(monkeypatch, discre
             numpyro.sample("y", dist.Normal(b + z), obs=0.5)
 
     monkeypatch.setattr(terms, "_term", lambda site, fn: fn.log_prob(site["value"]))  # no scale
-    assert pb.gradcheck(pb.lower(model)).disagreements == [("NumPyro", "XLA")]
+    check = pb.gradcheck(pb.lower(model))
+    assert check.disagreements == [("traced model", "NumPyro")] and "site 'y'" in str(check)
 
 
 def test_a_lowering_rule_that_is_slightly_off_fails(monkeypatch):

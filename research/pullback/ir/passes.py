@@ -1,6 +1,6 @@
 """The switches of the optimisation passes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True)
@@ -23,3 +23,8 @@ class Passes:
     blocks: bool = True  # run long chains in cache-sized blocks
     reuse_slots: bool = True  # share arena cells between values that are not live together
     compile: bool = True  # machine code for the program, where a job is long enough to gain by it
+
+
+# Only what a long program needs to fit in memory and time. None of it changes the arithmetic.
+_STRUCTURAL = ("fold", "cse", "dead_code", "in_place", "reuse_slots")
+PLAIN = Passes(**{field.name: field.name in _STRUCTURAL for field in fields(Passes)})

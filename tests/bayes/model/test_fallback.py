@@ -73,7 +73,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_xla(name):
-    density = pb.lower(as_model(CASES[name], (6,)))
+    with jax.enable_x64():  # as the reference is, since a key's draws depend on the precision
+        density = pb.lower(as_model(CASES[name], (6,)))
     assert density.residual and "jax" in kernels(density)
     assert_agrees(density)
 

@@ -206,6 +206,8 @@ def drifting(level, _):
         lambda b: lax.scan(drifting, b, length=1)[0],
         lambda b, jitted=jax.jit(drifting): jitted(b, None)[0],  # noqa: B008
         lambda b: jax.checkpoint(drifting)(b, None)[0],
+        lambda b, inlined=jax.jit(drifting, inline=True): inlined(b, None)[0],  # noqa: B008
+        lambda b: jax.closure_convert(drifting, b, b)[0](b, b)[0],
     ],
 )
 def test_each_lower_reads_globals_anew(function, monkeypatch):

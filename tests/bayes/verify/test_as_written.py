@@ -40,7 +40,7 @@ CASES = {
 def test_being_better_is_no_error(case):
     model, x = CASES[case]
     check = pb.gradcheck(pb.lower(model), np.array(x))
-    assert check.passed and not {"XLA", "NumPyro"} & check.probes.keys()
+    assert check.passed and "XLA" not in check.probes
     assert "As the model is written" in str(check)
 
 
@@ -67,9 +67,13 @@ def test_a_planted_fault_is_found(x, fault, monkeypatch):
 
 
 def test_leaving_the_support_is_no_breakdown():
-    written = AsWritten(pb.lower(lambda: numpyro.sample("y", dist.Uniform(free("x"), 9), obs=1.0)))
+    def as_written(model):
+        density = pb.lower(model)
+        return AsWritten(density.source.traced, density.keys)
+
+    written = as_written(lambda: numpyro.sample("y", dist.Uniform(free("x"), 9), obs=1.0))
     assert not written.breaks_down({"x": np.array(2.0)})
-    assert AsWritten(pb.lower(truncated)).breaks_down({"x": np.array(-90.0)})
+    assert as_written(truncated).breaks_down({"x": np.array(-90.0)})
 
 
 def test_a_model_that_jax_cannot_differentiate(monkeypatch):

@@ -1,5 +1,7 @@
 """Native chains on threads, with progress and Ctrl-C handled by the calling thread."""
 
+import copy
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -20,7 +22,10 @@ from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import Geometry, geometry_of
 from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.bayes.verify.by_numpyro import numpyro_warnings
+from pullback.bayes.verify.plain import Evaluated, PlainCheck, checked
 from pullback.display.progress import progress as progress_bar
+from pullback.ir.backends.executable import Executable
 from pullback.ir.callbacks import raising
 from pullback.native.cores import usable_cores
 
@@ -28,6 +33,10 @@ MAX_THREADS = 32
 CHUNK_CELLS = 1 << 20  # unconstrained numbers that a chain holds before it constrains them
 POLL_SECONDS = 0.1
 GRADIENTS_PER_ITERATION = 64  # of a typical run: four chains, and 16 leapfrog steps
+CHECKED_DRAWS = 4  # of each chain, beside its first and last state
+# A chain's back end is chosen for as many draws as warm-up had, and anew each time that it has made
+# them, for four times as many. So the first draws do not depend on how many are to follow.
+LEAST_HORIZON, HORIZON_GROWTH = 100, 4
 
 
 class _Job:
@@ -43,9 +52,11 @@ class _Job:
     ) -> None:
         self.tuned = tuned
         self.density, self.geometry, self.settings = density, geometry, settings
-        self.stop = np.zeros(1, np.uint8)
+        self.stop, self.interrupted = np.zeros(1, np.uint8), False
         self.pilot = Pilot(geometry, settings, self.stop)
         self.coordinates = geometry.coordinates  # those in which warm-up ended
+        self.starts: list[Evaluated] = []  # the first chain's, in each set of coordinates
+        self.evaluated: list[list[Evaluated]] = [[] for _ in range(settings.chains)]
         self.probes: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         shape = (settings.chains, settings.draws)
         self.draws = {name: np.empty(shape + v.shape[1:], v.dtype) for name, v in one_draw.items()}
@@ -63,6 +74,9 @@ class _Job:
     def iterations(self) -> int:
         return sum(self._finished) + sum(chain.iteration for chain in self._running.copy().values())
 
+    def gradients(self) -> int:
+        return int(self.unrecorded_steps.sum() + self.transitions["steps"].sum())
+
     def run_chain(self, index: int, start: np.ndarray, rng: np.random.Generator) -> None:
         if self.stop[0]:
             return
@@ -73,10 +87,20 @@ class _Job:
         self.warm.append(index)
         noise = rng.spawn(1)[0]  # apart from the chain's, so that the chunks' size has no effect
         made, wanted = 0, settings.draws * settings.thin
+        horizon, evaluated = max(settings.warmup, LEAST_HORIZON), self.evaluated[index]
+        evaluated.append(_state_of(chain, coordinates))
         while made < wanted and not self.stop[0]:
-            count = min(wanted - made, self._chunk)
+            if made == horizon:
+                horizon *= HORIZON_GROWTH
+                chain.switch_to(self._executable(coordinates, horizon))
+            count = min(wanted - made, horizon - made, self._chunk)
             rows, transitions = chain.draw(count, self.geometry.repeats)
             if len(rows):
+                stride = math.ceil(wanted / CHECKED_DRAWS)
+                evaluated += [
+                    Evaluated(coordinates, rows[i].copy(), transitions["log_density"][i].item())
+                    for i in range((stride // 2 - made) % stride, len(rows), stride)
+                ]
                 positions, gaps = coordinates.restore(rows, noise)
                 transitions["log_density"] += gaps
                 self.transitions[index, made : made + len(rows)] = transitions
@@ -87,6 +111,7 @@ class _Job:
                 self.tuned[index] = Tuned(
                     coordinates, chain.position, chain.metric, chain.step_size, positions[-1].copy()
                 )
+        evaluated.append(_state_of(chain, coordinates))
         self.unrecorded_steps[index] += chain.unrecorded_steps
         self.seconds[index] = warmed - began, time.perf_counter() - warmed
         self._finished.append(self._running.pop(index).iteration)
@@ -112,11 +137,8 @@ class _Job:
         self, index: int, coordinates: Coordinates, start: np.ndarray, rng: np.random.Generator
     ) -> Chain:
         settings = self.settings
-        # Not by the number of chains or threads, which must not change a chain's draws.
-        gradients = GRADIENTS_PER_ITERATION * (settings.warmup + settings.draws * settings.thin)
-        spare = min(settings.threads or MAX_THREADS, usable_cores()) // settings.chains
-        self._running[index] = Chain(
-            coordinates.native(gradients=gradients, threads=max(1, spare)),
+        chain = self._running[index] = Chain(
+            self._executable(coordinates, max(settings.warmup, LEAST_HORIZON)),
             start,
             rng,
             target_accept=settings.target_accept,
@@ -124,7 +146,16 @@ class _Job:
             stop=self.stop,
             retakes=self.geometry.mends_funnels,
         )
-        return self._running[index]
+        if index == 0:
+            self.starts.append(_state_of(chain, coordinates))
+        return chain
+
+    def _executable(self, coordinates: Coordinates, draws: int) -> Executable:
+        """Not chosen by the number of chains or threads, which must not change a chain's draws."""
+        settings = self.settings
+        gradients = GRADIENTS_PER_ITERATION * (settings.warmup + draws)
+        spare = min(settings.threads or MAX_THREADS, usable_cores()) // settings.chains
+        return coordinates.native(gradients=gradients, threads=max(1, spare))
 
     def _keep(self, index: int, positions: np.ndarray) -> None:
         if not len(positions):
@@ -152,23 +183,63 @@ def run_native(
     and an interrupted run has draws from every chain.
     """
     prepare_kernels()
-    geometry = geometry_of(density, settings.reparameterize and settings.warmup > 0, starts)
-    job = _Job(density, geometry, settings, one_draw, tuned or [None] * settings.chains)
+    began = time.perf_counter()
+    last_states = tuned or [None] * settings.chains
+
+    def run(density: Density, check: PlainCheck | None) -> _Job:
+        if not check:
+            last_states[:] = [None] * settings.chains  # they belong to the wrong program
+        reparameterize = bool(check) and settings.reparameterize and settings.warmup > 0
+        geometry = geometry_of(density, reparameterize, starts)
+        job = _Job(density, geometry, settings, one_draw, last_states)
+        _run_chains(job, starts, copy.deepcopy(rngs), progress, check)
+        return job
+
+    job, warnings = checked(density, run)
+    if not job.interrupted:
+        points = np.concatenate([typical for typical, _ in job.probes.values()])
+        warnings += numpyro_warnings(job.density, points, time.perf_counter() - began)
+    chains, count = _largest_block(job.kept)
+    transitions = job.transitions[chains, : count * settings.thin]
+    warmup, sampling = job.seconds[chains].mean(axis=0).tolist()
+    return Posterior(
+        draws={name: array[chains, :count] for name, array in job.draws.items()},
+        stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
+        settings=settings,
+        gradients=job.gradients(),
+        seconds={"warmup": warmup, "sampling": sampling},
+        interrupted=job.interrupted,
+        notes=[*warnings, *job.coordinates.notes],
+        clues=find_clues(job.density, job.coordinates, [job.probes[i] for i in sorted(job.probes)]),
+    )
+
+
+def _run_chains(
+    job: _Job,
+    starts: Sequence[np.ndarray],
+    rngs: Sequence[np.random.Generator],
+    progress: bool,
+    check: PlainCheck | None,
+) -> None:
+    """This thread shows progress, takes Ctrl-C, and checks the start while the chains run."""
+    settings = job.settings
     total = settings.chains * (settings.warmup + settings.draws * settings.thin)
     pool = ThreadPoolExecutor(settings.threads or MAX_THREADS, "pullback-chain")
     run_chain = raising(on_error=lambda: job.stop.fill(1))(job.run_chain)
-    futures, interrupted = [], False
-    with progress_bar("sampling", total, progress) as bar, _one_blas_thread(geometry.coordinates):
+    futures = []
+    with progress_bar("sampling", total, progress) as bar, _one_blas_thread(job.coordinates):
         try:
             for index, (start, rng) in enumerate(zip(starts, rngs, strict=True)):
                 futures.append(pool.submit(run_chain, index, start, rng))
             while True:
                 done, pending = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
                 bar.update(min(total, job.iterations()))
+                while check and job.starts:
+                    check.at_start(job.starts.pop())
                 if not pending or any(future.exception() for future in done):
                     break
         except KeyboardInterrupt:
-            interrupted = True
+            job.interrupted = True
         finally:
             job.stop[0] = 1
             pool.shutdown(wait=False)
@@ -179,20 +250,12 @@ def run_native(
             future.result()
     if not job.kept.any():
         raise KeyboardInterrupt
+    if check:
+        check.at_draws([each for chain in job.evaluated for each in chain], job.gradients())
 
-    chains, count = _largest_block(job.kept)
-    transitions = job.transitions[chains, : count * settings.thin]
-    warmup, sampling = job.seconds[chains].mean(axis=0).tolist()
-    return Posterior(
-        draws={name: array[chains, :count] for name, array in job.draws.items()},
-        stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
-        settings=settings,
-        gradients=int(job.unrecorded_steps.sum() + job.transitions["steps"].sum()),
-        seconds={"warmup": warmup, "sampling": sampling},
-        interrupted=interrupted,
-        notes=list(job.coordinates.notes),
-        clues=find_clues(density, job.coordinates, [job.probes[i] for i in sorted(job.probes)]),
-    )
+
+def _state_of(chain: Chain, coordinates: Coordinates) -> Evaluated:
+    return Evaluated(coordinates, chain.position, chain.log_density, chain.gradient)
 
 
 def _one_blas_thread(coordinates: Coordinates) -> AbstractContextManager[object]:

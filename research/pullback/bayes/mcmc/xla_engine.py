@@ -12,6 +12,7 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import geometry_of
 from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.bayes.verify.by_numpyro import numpyro_warnings
 from pullback.errors import InputError
 from pullback.native.precision import in_precision
 
@@ -85,7 +86,7 @@ def run_xla(
         settings=settings,
         gradients=None,  # NumPyro does not count those of warm-up
         clues=find_clues(density, used, by_chain),
-        notes=list(used.notes),
+        notes=[*numpyro_warnings(density, points, time.perf_counter() - began), *used.notes],
         seconds={"xla": time.perf_counter() - began},
     )
 

@@ -84,12 +84,12 @@ class Density:
     def __init__(self, source: TracedModel, passes: Passes, part: Part = "whole") -> None:
         start = time.perf_counter()
         self.source, self._passes, self._part = source, passes, part
-        self._keys, self._threads = source.density_keys(part), threading.local()
+        self.keys, self._threads = source.density_keys(part), threading.local()
         self.model, self.args, self.kwargs = source.function, source.args, source.kwargs
         self.sites = dict(source.traced.shapes)
         self.size = source.traced.size
         self._shape = (self.size,)
-        self.program, self._fallbacks, graph = _compile(source.traced, self._keys, passes)
+        self.program, self._fallbacks, graph = _compile(source.traced, self.keys, passes)
         rows = sum(term.size for term in graph.terms.values())
         self._graph = graph if rows <= _KEPT_ROWS else None
         self.derived: dict[Hashable, Any] = {}  # what other parts work out from it, and keep
@@ -127,9 +127,13 @@ class Density:
         """
         return self.backends.executable(gradients, threads)
 
+    def program_of(self, site: str) -> Program:
+        """One site's term alone, rewritten as it is in `program`."""
+        return _compile(self.source.traced, [("term", site)], self._passes)[0]
+
     def graph(self) -> Graph:
         """The density before any rewrite."""
-        return self._graph or _lower(Builder(self._passes), self.source.traced, self._keys)[0]
+        return self._graph or _lower(Builder(self._passes), self.source.traced, self.keys)[0]
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
@@ -201,18 +205,18 @@ class Density:
         `x` is a point with a finite value, at which NaN in the data is tested for doing harm.
         """
         traced = self.source.traced
-        as_written = traced.sum_by_jax(self._keys)
+        as_written = traced.sum_by_jax(self.keys)
         with in_precision():
             with differentiated_by_jax():
                 value, gradient = jax.jit(jax.value_and_grad(as_written))(x)
             if np.isfinite(gradient).all():
                 return as_written
-            filled = with_nan_filled(traced).sum_by_jax(self._keys)
+            filled = with_nan_filled(traced).sum_by_jax(self.keys)
             return filled if math.isclose(jax.jit(filled)(x), value, rel_tol=1e-12) else as_written
 
     @functools.cached_property
     def _explainer(self) -> Explainer:
-        return Explainer(self.source.traced, self._keys)
+        return Explainer(self.source.traced, self.keys)
 
     def facts(self) -> dict[str, Any]:
         """Sizes of the model and of its program, and the seconds that lowering took."""

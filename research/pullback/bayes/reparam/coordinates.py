@@ -1,5 +1,6 @@
 """What the sampler moves in: a program for the gradient, and the way back to the model's vector."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -13,9 +14,11 @@ from pullback.bayes.reparam.target import Target, gradient_cost
 from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.executable import Executable
 from pullback.ir.backends.interpreter import Interpreter
+from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node
 from pullback.ir.operations.with_gradient import without_surrogates
+from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.ir.transforms.rewrites.prune import prune
 
@@ -68,6 +71,10 @@ class Transformed:
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
         brief = gradients * gradient_cost(self.program) < _BRIEF
         return self._backends.executable(1 if brief else gradients, threads)
+
+    def with_passes(self, passes: Passes) -> "Transformed":
+        """The same coordinates, with a gradient that only these passes have rewritten."""
+        return Transformed(dataclasses.replace(self._target, f=Builder(passes)), self.effects)
 
     def agrees_with(self, density: Density, rows: np.ndarray) -> bool:
         """Whether these rows have finite gradients, and the model's density where they lead."""

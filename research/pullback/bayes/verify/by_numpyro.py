@@ -1,40 +1,273 @@
-"""A model's log density by NumPyro's own potential energy, which owes nothing to our tracing."""
+"""A density beside NumPyro's own, which owes nothing to Pullback's tracing, lowering or kernels.
 
+The user's function runs on the arguments as they were given, in the precision of the caller's JAX.
+Terms are compared row by row, so that one wrong row among a million shows in float32 too.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.handlers import condition
+from jax.extend.core import jaxprs_in_params
+from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
+from pullback.agreement import Comparison, Evaluation, Tensors, compare, tolerance
+from pullback.bayes.model.density import Density
+from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.handlers import Fixed, abstractly
+from pullback.bayes.model.tracing.handlers import Fixed
+from pullback.bayes.model.tracing.traced import Key
+from pullback.bayes.verify.as_written import AsWritten
+from pullback.errors import InputError
+from pullback.ir.backends.choice import Backends
+from pullback.ir.backends.executable import Executable
+from pullback.native.cores import usable_cores
 from pullback.native.precision import in_precision
 
+POINTS = 8
+_SLACK = 10.0  # times the usual tolerance, for what the data lose in sums before a term sees them
+_MARGIN = 20.0  # times the largest error that rounding at random has shown
+_ZERO_DENSITY = -1e30  # stands for -inf, which `compare` would leave out
+_SUM = 1e-4, 1e-9  # the absolute and relative error allowed in a program's sum of the terms
+_QUICK_COMPILE: Any = {"xla_backend_optimization_level": 0}
+# Rough seconds for the comparison: in any case, and for each second that the model took to trace.
+_LEAST_SECONDS, _PER_TRACE, _AFFORDABLE = 0.3, 6.0, 0.1
 
-def numpyro_log_density(source: TracedModel, x: np.ndarray) -> Callable[[Mapping[str, Any]], Any]:
-    """A JAX function of the unconstrained sites, in their order. Use it under `in_precision`.
+
+class TermComparison(Comparison):
+    """The term that differs most among those of the site `tensor` or, if None, the sum of all."""
+
+    @property
+    def label(self) -> str:
+        if self.tensor is None:
+            return "the sum of all terms"
+        index = f" at {list(self.index)}" if self.index else ""
+        return f"the term of site {self.tensor!r}{index}"
+
+
+def numpyro_warnings(density: Density, points: np.ndarray, seconds: float) -> list[str]:
+    """What the comparison has against a run, if the run's `seconds` are ten times what it takes."""
+    if _LEAST_SECONDS + _PER_TRACE * density.source.seconds > _AFFORDABLE * seconds:
+        return []
+    try:
+        return objections(compare_with_numpyro(density, points, density.native(gradients=1)))
+    except InputError:
+        return []  # `check()` says why there is nothing to compare with
+
+
+def objections(comparisons: list[Comparison]) -> list[str]:
+    """One warning that names the sites that differ, or none."""
+    wrong = [each for each in comparisons if not each.agrees]
+    if not wrong:
+        return []
+    found = "; ".join(
+        f"{each.label} is {each.found:.8g}, and NumPyro's is {each.expected:.8g}"
+        for each in wrong[:3]
+    )
+    return [
+        f"Pullback's log density is not NumPyro's: {found}. Do not use these results. Use "
+        "NumPyro's own sampler for this model, and please report this."
+    ]
+
+
+def compare_with_numpyro(
+    density: Density, points: np.ndarray, program: Executable | None = None
+) -> list[Comparison]:
+    """For each site, worst first, the term that differs most from NumPyro's at some `points`.
+
+    A latent site counts as one term, with its log Jacobian. If a `program` of the density is given
+    and does not give the terms' sum, that is listed too. InputError says why NumPyro has no answer.
+    """
+    if not density.is_numpyros_potential:
+        raise InputError("NumPyro's potential energy is another function for this model.")
+    points = points[np.linspace(0, len(points) - 1, min(POINTS, len(points))).astype(int)]
+    terms, worst = _Terms(density.source, points[0]), dict[str | None, Comparison]()
+    for x in points.astype(terms.dtype).astype(np.float64):
+        found = terms.compared(x)
+        if program and all(each.agrees for each in found):
+            found += _sum_faults(density, program, terms.log_density, x)
+        for each in found:
+            worst[each.tensor] = max(each, worst.get(each.tensor, each), key=_excess)
+        if not all(each.agrees for each in found):
+            break
+    return [TermComparison(**vars(c)) for c in sorted(worst.values(), key=_excess, reverse=True)]
+
+
+def _excess(comparison: Comparison) -> float:
+    return (comparison.difference or 0.0) / comparison.allowed
+
+
+class _Terms:
+    """Each site's terms, by NumPyro and by Pullback, at unconstrained points.
 
     Discrete sites are held at a draw z given `x`, since p(x) = p(x, z) / p(z | x) (Chib 1995).
     """
-    model: Any = functools.partial(source.function, *source.args, **source.kwargs)
-    log_conditional = None
-    if source.marginal:
-        draw, log_conditional = source.marginal.drawn(x)
+
+    def __init__(self, source: TracedModel, x: np.ndarray) -> None:
+        self._source, self._held, draw = source, np.zeros(0), dict[str, np.ndarray]()
+        self._log_conditional: Callable[[np.ndarray], Any] = lambda x: 0.0
+        if source.marginal:
+            self._held = source.marginal.complete(x[None])[0, len(x) :]
+            draw, log_conditional = source.marginal.drawn(x)
+            self._log_conditional = _compiled(log_conditional, True, x)
+        self._keys = [key for key in source.joint.positions if key[0] in ("term", "jacobian")]
+        self._outputs = Outputs(source.joint, self._keys)
+        self.dtype = np.float64 if source.precision.x64 else np.float32
+        self._numpyros, self._epsilon = _numpyros_terms(source, draw, self.dtype)
+
+    def log_density(self, x: np.ndarray) -> float:
+        return float(sum(map(np.sum, self._ours(x).values())) - self._log_conditional(x))
+
+    def compared(self, x: np.ndarray) -> list[Comparison]:
+        point, ours = self._source.traced.split(x.astype(self.dtype)), self._ours(x)
+        theirs = self._theirs(point)[1]
+        ours = {site: np.zeros(()) for site in theirs} | ours
+        expected = {site: theirs.get(site, np.zeros(())) for site in ours}
+        for site in [site for site in ours if ours[site].shape != expected[site].shape]:
+            return [Comparison(site, (), ours[site].sum(), expected[site].sum(), np.inf, 1.0)]
+
+        def judged(expected: Tensors) -> list[Comparison]:
+            least = _SLACK * tolerance(self._epsilon)
+            found = compare((0.0, ours), (0.0, expected), self._theirs, point, self._epsilon)
+            return [dataclasses.replace(c, allowed=max(c.allowed, least)) for c in found[1:]]
+
+        if all(each.agrees for each in judged(expected)):
+            return judged(expected)
+        return judged(self._without_rounding(x, ours, expected))
+
+    def _without_rounding(self, x: np.ndarray, ours: Tensors, theirs: Tensors) -> Tensors:
+        """NumPyro's terms, with NaN for those that lose as many digits as they differ by."""
+        theirs = dict(theirs)
+        for trial in self._as_written.term_trials(np.concatenate([x, self._held])):
+            for site, terms in self._by_site(trial).items():
+                with np.errstate(invalid="ignore"):
+                    error = np.abs(terms.reshape(ours[site].shape) - ours[site])
+                    differs = np.abs(theirs[site] - ours[site]) > _MARGIN * error
+                theirs[site] = np.where(differs | ~np.isfinite(ours[site]), theirs[site], np.nan)
+        return theirs
+
+    @functools.cached_property
+    def _as_written(self) -> AsWritten:
+        dtype = np.float64 if self._epsilon == np.finfo(np.float64).eps else np.float32
+        return AsWritten(self._source.joint, self._keys, dtype)
+
+    def _ours(self, x: np.ndarray) -> Tensors:
+        rows = self._outputs(np.concatenate([x, self._held])[None])
+        return self._by_site({key: row[0] for key, row in rows.items()})
+
+    def _theirs(self, point: Tensors) -> Evaluation:
+        terms = self._by_site(self._numpyros(point))
+        return 0.0, {site: np.where(t == -np.inf, _ZERO_DENSITY, t) for site, t in terms.items()}
+
+    def _by_site(self, terms: Mapping[Key, Any]) -> Tensors:
+        found: Tensors = {}
+        for (_, site), term in terms.items():
+            term = np.asarray(term, np.float64)
+            is_latent = site in self._source.joint.shapes
+            found[site] = np.asarray(found.get(site, 0.0) + (term.sum() if is_latent else term))
+        return found
+
+
+def _numpyros_terms(
+    source: TracedModel, discrete: Mapping[str, np.ndarray], dtype: type
+) -> tuple[Callable[[Tensors], dict[Key, Any]], float]:
+    """The terms of NumPyro's potential energy, compiled, and the epsilon of its coarsest type."""
+    precision, shapes = source.precision.callers, source.traced.shapes
+    model = precision.bind(source.function, *source.given)
+
+    def terms(params: dict[str, Any]) -> dict[Key, Any]:
         # NumPyro reads the values of a backward scan in the order of its steps.
         finite = source.joint.finite
-        draw = {name: z[::-1] if finite[name].in_reverse else z for name, z in draw.items()}
-        with in_precision():
-            model = condition(model, jax.device_put(draw))
+        held = {n: jnp.asarray(z[::-1] if finite[n].in_reverse else z) for n, z in discrete.items()}
+        with handlers.trace() as sites:
+            potential_energy(Fixed(handlers.condition(model, held)), (), {}, params)
+        return {
+            _key(name, shapes): site["fn"].log_prob(site["value"])
+            * (1 if site["scale"] is None else site["scale"])
+            for name, site in sites.items()
+            if site["type"] == "sample"
+        }
 
-    def log_density(sites: Mapping[str, Any]) -> Any:
-        with abstractly():
-            joint = -potential_energy(Fixed(model), (), {}, sites)
-        if log_conditional is None:
-            return joint
-        return joint - log_conditional(jnp.concatenate([jnp.ravel(v) for v in sites.values()]))
+    try:
+        with jax.default_matmul_precision("highest"):
+            traced = precision.as_it_is(terms, shapes)
+        jaxpr, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
+        # As arguments the data are not folded, which XLA does slowly.
+        point: list[Any] = [np.zeros(shape, dtype) for shape in shapes.values()]
+        run = _compiled(
+            functools.partial(jax.core.eval_jaxpr, jaxpr), precision.x64, consts, *point
+        )
+    except Exception as error:  # the model's own code runs, under other handlers
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"NumPyro fails with {type(error).__name__}: {cause}.") from None
 
-    return log_density
+    def at(point: Tensors) -> dict[Key, Any]:
+        return dict(zip(traced.positions, run(consts, *point.values()), strict=True))
+
+    return at, max(float(jnp.finfo(each).eps) for each in (dtype, *_floating_types(jaxpr)))
+
+
+def _key(name: str, latent: Collection[str]) -> Key:
+    """NumPyro adds a latent site's log Jacobian, and a circular one's prior, as a factor."""
+    if str(name).endswith("_log_det"):
+        owners = [site for site in latent if name.endswith(f"_{site}_log_det")]
+        if owners:
+            return "jacobian", max(owners, key=lambda site: len(str(site)))
+    if (angle := str(name).removesuffix("_factor") + "_unwrapped") in latent:
+        return "prior", angle
+    return "term", name
+
+
+def _floating_types(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        types = (getattr(var.aval, "dtype", int) for var in eqn.outvars)
+        yield from (each for each in types if jnp.issubdtype(each, jnp.floating))
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _floating_types(inner)
+
+
+def _compiled(function: Callable[..., Any], x64: bool, *example: Any) -> Callable[..., Any]:
+    with in_precision(x64):
+        compiled = jax.jit(function).lower(*example).compile(_QUICK_COMPILE)
+
+    def run(*args: Any) -> Any:
+        with in_precision(x64):
+            return jax.device_get(compiled(*args))
+
+    return run
+
+
+def _sum_faults(
+    density: Density, program: Executable, log_density: Callable[[np.ndarray], float], x: np.ndarray
+) -> list[Comparison]:
+    """Nothing if `program` gives the terms' sum. Else the sites whose own programs do not."""
+    if not (fault := _sum_fault(None, program, log_density, x)):
+        return []
+    traced, faults = density.source.traced, []
+    for site in traced.names("term"):
+        key: Key = ("term", site)
+        own = Backends(density.program_of(site)).executable(threads=usable_cores())
+        terms = Outputs(traced, [key])
+        faults += _sum_fault(site, own, lambda x, t=terms, k=key: t(x[None])[k].sum(), x)  # type: ignore[misc]
+    return faults or fault
+
+
+def _sum_fault(
+    site: str | None, program: Executable, total: Callable[[np.ndarray], float], x: np.ndarray
+) -> list[Comparison]:
+    found, expected = program.run(x)[0], total(x)
+    if abs(found - expected) <= _SUM[0] + _SUM[1] * abs(expected):
+        return []
+    (comparison,) = compare(
+        (found, {}),
+        (expected, {}),
+        lambda point: (total(point["x"]), {}),
+        {"x": x},
+        float(np.finfo(np.float64).eps),
+    )
+    return [] if comparison.agrees else [dataclasses.replace(comparison, tensor=site)]

@@ -140,7 +140,7 @@ def _agreement(
 ) -> dict[str, Any]:
     """The largest differences where XLA has a number, and whether rounding explains them all."""
     traced, comparisons, finite = density.source.traced, [], True
-    trials = AsWritten(density).trials
+    trials = AsWritten(density.source.traced, density.keys).trials
     for x in points:
         expected = xla.evaluate(point := traced.split(x))
         finite &= math.isfinite(expected[0]) and bool(np.isfinite(traced.join(expected[1])).all())

@@ -80,6 +80,10 @@ def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> G
             check.coverage |= target.coverage
         objectives = _objectives(label, target, params, options, check.notes)
         _check_implementations(objectives, options.seed, check)
+        if _is_density(target):
+            from pullback.measure.gradcheck.density import add_numpyros_terms
+
+            add_numpyros_terms(target, objectives["XLA"].point, check)
     if options.precision == "float32" and any(_is_density(f) for f, _ in targets.values()):
         check.notes.append(
             "A density is always float64; only the step and tolerance are float32's."

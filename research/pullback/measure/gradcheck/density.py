@@ -1,6 +1,6 @@
 """A Density as objectives at one point: XLA, which is the reference, and each back end.
 
-All of those run the model as it was traced, so NumPyro's own potential energy checks the tracing.
+All of those run the model as it was traced, so NumPyro's own density checks the tracing.
 """
 
 import dataclasses
@@ -15,10 +15,11 @@ import numpy as np
 from pullback.agreement import Tensors
 from pullback.bayes.model.density import Density
 from pullback.bayes.verify.as_written import AsWritten
-from pullback.bayes.verify.by_numpyro import numpyro_log_density
+from pullback.bayes.verify.by_numpyro import compare_with_numpyro
 from pullback.errors import InputError
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.measure.gradcheck.objective import Objective, of_function
+from pullback.measure.gradcheck.result import GradCheck
 
 
 def density_objectives(
@@ -51,10 +52,10 @@ def density_objectives(
     if not math.isfinite(density.value_and_grad(x)[0]):
         raise InputError(f"there is no gradient at this point: {density.explain(x)}")
     try:
-        by_jax, written = density.by_jax(x), AsWritten(density)
+        by_jax, written = density.by_jax(x), AsWritten(density.source.traced, density.keys)
     except InputError:
         notes.append("JAX cannot differentiate this model, so only XLA's value was compared.")
-        by_jax, written = density.source.traced.sum_by_jax(density._keys), None
+        by_jax, written = density.source.traced.sum_by_jax(density.keys), None
 
     def log_density(tensors: Tensors) -> Any:
         return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
@@ -66,31 +67,19 @@ def density_objectives(
     }
     if not isinstance(fastest := density.native(), Interpreter):
         objectives["compiled"] = objective(fastest.run)
-    if density.is_numpyros_potential:
-        for name, own in _by_numpyro(density, everything, start, notes).items():
-            objectives[name] = dataclasses.replace(own, as_written=written)
     return objectives
 
 
-def _by_numpyro(
-    density: Density, everything: Tensors, start: Tensors, notes: list[str]
-) -> dict[str, Objective]:
-    by_numpyro = numpyro_log_density(density.source, density.source.traced.join(everything))
-
-    def log_density(tensors: Tensors) -> Any:
-        return by_numpyro({**everything, **tensors})
-
+def add_numpyros_terms(density: Density, point: Tensors, check: GradCheck) -> None:
+    """Compare the traced model with NumPyro's own density, if that is meant to be the same."""
+    if not density.is_numpyros_potential:
+        return
+    traced = density.source.traced
+    x = traced.join(traced.split(np.zeros(density.size)) | point)
     try:
-        objective = of_function(log_density, OrderedDict(start), "float64")
-        value, gradient = objective.evaluate(start)
-    except Exception as error:  # the model's own code runs, on other kinds of array
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        notes.append(f"NumPyro's own potential was not compared, since it fails: {cause}.")
-        return {}
-    if math.isfinite(value) and not all(np.isfinite(each).all() for each in gradient.values()):
-        notes.append("NumPyro's own gradient is not finite, so only its value was compared.")
-        objective = dataclasses.replace(objective, gradient=lambda _: {})
-    return {"NumPyro": objective}
+        check.comparisons["traced model", "NumPyro"] = compare_with_numpyro(density, x[None])
+    except InputError as error:
+        check.notes.append(f"NumPyro's own density was not compared. {error}")
 
 
 def _finite_point(density: Density, rng: np.random.Generator) -> np.ndarray:

@@ -160,7 +160,7 @@ def _furthest(comparisons: Sequence[Comparison]) -> list[Comparison]:
 def _comparison_row(each: Comparison) -> dict[str, Any]:
     status = "agrees" if each.agrees else "differs"
     return {
-        "of": "value" if each.tensor is None else f"gradient {each.tensor} {list(each.index)}",
+        "of": each.label,
         "found": each.found,
         "expected": each.expected,
         "difference": each.difference,

@@ -80,6 +80,15 @@ class Chain:
         return np.array(self._system.work[CURRENT, : self.size])
 
     @property
+    def log_density(self) -> float:
+        """At `position`, as the chain's own program computed it. So is `gradient`."""
+        return float(self._state["log_density"])
+
+    @property
+    def gradient(self) -> np.ndarray:
+        return np.array(self._system.work[CURRENT + GRADIENT, : self.size])
+
+    @property
     def step_size(self) -> float:
         return float(self._state["step_size"])
 
@@ -135,6 +144,11 @@ class Chain:
         kept = len(transitions) // thin
         self._state["iteration"] -= kept * (thin - 1)
         return positions[:kept], _joined(transitions[: kept * thin].reshape(-1, thin))
+
+    def switch_to(self, density: NativeDensity) -> None:
+        """Go on with another program for the same density."""
+        self._density = density
+        self._system = self._system._replace(address=density.address, context=density.context)
 
     def take_over(self, metric: metrics.Metric, step_size: float) -> None:
         """In place of warm-up, use what another chain's has found."""

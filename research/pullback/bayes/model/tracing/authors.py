@@ -20,6 +20,13 @@ _NUMERICS = (
     os.path.join(_JAX, "_src", "scipy", ""),
 )
 _RANK_TOLERANCES = tuple(os.path.join(_JAX, "_src", "numpy", n) for n in ("linalg", "polynomial"))
+_BETWEEN = ("contextlib.py", "functools.py", "precision.py")  # between two frames of JAX's
+_PACKAGE = f"{Path(__file__).parents[3]}{os.sep}"
+
+
+def is_library(file: str) -> bool:
+    """Whether a file is JAX's, NumPyro's or Pullback's."""
+    return file.startswith((_JAX, _PACKAGE, *_NUMERICS))
 
 
 class Author(enum.Enum):
@@ -39,11 +46,8 @@ def author_of(eqn: Any, outer: Author) -> Author:
     for file in files:
         if file.startswith(_NUMERICS):
             return Author.NUMERICS
-        if not file.startswith(_JAX) and os.path.basename(file) not in _STANDARD:
+        if not file.startswith(_JAX) and os.path.basename(file) not in _BETWEEN:
             return Author.USER
     if outer is Author.NUMERICS:
         return outer
     return Author.RANK if any(f.startswith(_RANK_TOLERANCES) for f in files) else Author.ARRAYS
-
-
-_STANDARD = ("contextlib.py", "functools.py", "precision.py")  # between two frames of JAX's

@@ -45,14 +45,14 @@ def abstractly() -> Iterator[None]:
                 original(self, strict)
 
         with (
-            _replaced(Distribution, "validate_args", validate_args),
-            _replaced(SineBivariateVonMises, "norm_const", property(log_normaliser)),
+            replaced(Distribution, "validate_args", validate_args),
+            replaced(SineBivariateVonMises, "norm_const", property(log_normaliser)),
         ):
             yield
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, attribute: Any) -> Iterator[None]:
+def replaced(owner: type, name: str, attribute: Any) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, attribute)
     try:

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from pullback.bayes.model.tracing import constants
+from pullback.bayes.model.tracing import constants, trace_cache
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.bayes.model.tracing.widen import ModelWidening
@@ -26,10 +26,6 @@ from pullback.ir.lowering.values import Shape
 from pullback.native.precision import in_precision
 
 Function = Callable[[dict[str, Any]], dict[Key, Any]]
-
-# JAX keeps the trace of a loop's body or a jitted function, with the globals that it read then.
-# This is part of the key to that cache.
-_TRACING_FOR = jax.make_user_context(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +42,7 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Precision:
-    """How one lowered model is traced. Traces under two of these share nothing that JAX caches.
+    """How one lowered model is traced. Under each of these its functions read their globals anew.
 
     `x64` is the setting of the caller's JAX, and `float32_data` says whether an argument is
     narrower than float64. `as_caller` models are traced in the caller's precision.
@@ -69,6 +65,10 @@ class Precision:
     def traces_x64(self) -> bool:
         return self.x64 or not self.as_caller
 
+    @functools.cached_property
+    def _cache_key(self) -> object:
+        return trace_cache.shared_key()
+
     def bind(self, function: Callable[..., Any], args: Any, kwargs: Any) -> "Bound":
         """The model on its arguments, in the types that it is traced on."""
         args, kwargs = _map_arrays(_callers if self.as_caller else _widened, (args, kwargs))
@@ -81,7 +81,8 @@ class Precision:
             abstractly(),
             in_precision(self.traces_x64, watch),
             jax.softmax_custom_jvp(False),  # without its rule it is plain code, which lowers
-            _TRACING_FOR(object() if watch else self),  # a cached trace would show `watch` nothing
+            # A cached trace would show `watch` nothing.
+            trace_cache.cached_under(trace_cache.new_key() if watch else self._cache_key),
         ):
             yield
 
