@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,10 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "research"), os.environ.get("PYTHONPATH")])
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--poison", action="store_true", help="run programs in poisoned memory")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -54,4 +59,32 @@ def verified_graphs():
     from pullback.ir.verify import verify
 
     with mock.patch.object(Builder, "after_pass", lambda self, name, roots: verify(roots)):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def checked_padding():
+    """No program that any test builds or compiles lets a whole vector overrun a number."""
+    from pullback.ir.backends.compiled import plan
+    from pullback.ir.codegen import layout
+
+    from .poison import check_padding
+
+    def checked(body):
+        check_padding(body)
+        return body
+
+    pool, with_shards = layout.pool, plan.with_shards
+    with (
+        mock.patch.object(layout, "pool", lambda body, kept: pool(checked(body), kept)),
+        mock.patch.object(plan, "with_shards", lambda body: checked(with_shards(body))),
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(request):
+    from .poison import poisoned
+
+    with poisoned() if request.config.getoption("poison") else nullcontext():
         yield

@@ -3,7 +3,7 @@
 import math
 
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.values import DOUBLE, Pointer, Value, Variable, loop, where
+from pullback.ir.kernels.values import DOUBLE, Pointer, Value, Variable, loop, when, where
 
 
 def is_inside(finite_input: Value, value: Value) -> Value:
@@ -22,7 +22,8 @@ def copy_in(target: Pointer | None, source: Pointer, size: Value) -> Value:
     whole = size & -WIDTH
     with loop(0, whole, WIDTH) as offset:
         copy(offset, source.lanes(offset))
-    copy(whole, source.load_first(whole, size - whole))
+    with when(whole < size):
+        copy(whole, source.load_first(whole, size - whole))
     return ~(~poison.get().equals(0.0)).any()
 
 

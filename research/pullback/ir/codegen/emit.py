@@ -153,7 +153,7 @@ class Emitter:
         self, group: Sequence[Step], local: list[Node], rows: int, at: int | None
     ) -> None:
         """The loop's body, or its pass number `at` alone. Local nodes never exist in full."""
-        buffers = {node: Place(Slot.for_vector(blocks.BLOCK)) for node in local}
+        buffers = {node: Place(Slot.for_vector(rows, room=blocks.BLOCK)) for node in local}
 
         def resolve(operand: Operand) -> Place | int:
             if isinstance(operand, Rows) and operand.node in buffers:

@@ -11,15 +11,21 @@ from pullback.ir.kernels.encoding import WIDTH
 
 @dataclass(eq=False)
 class Slot:
-    """Cells of 8 bytes: in the arena, or with `data` in the pool of constants."""
+    """Cells of 8 bytes: in the arena, or with `data` in the pool of constants.
+
+    The last `padding` of them hold no number, so a kernel may fill them with anything.
+    """
 
     cells: int
     data: np.ndarray | None = None
+    padding: int = 0
 
     @classmethod
-    def for_vector(cls, size: int) -> "Slot":
-        """Room for kernels that write whole vectors, from any element on."""
-        return cls(size + -size % WIDTH + WIDTH)
+    def for_vector(cls, size: int, room: int = 0) -> "Slot":
+        """For kernels that write whole vectors, from any element on. It has at least `room`."""
+        cells = max(size, room)
+        cells += -cells % WIDTH + WIDTH
+        return cls(cells, padding=cells - size)
 
 
 @dataclass(frozen=True, slots=True)

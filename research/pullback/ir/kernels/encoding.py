@@ -10,8 +10,10 @@ every lane.
 
 A loop is its body between two rows of `Control`, whose words `LoopWord` names.
 
-Kernels work in whole vectors of `WIDTH` doubles. They may read past the end of an operand and,
-unless they say otherwise, write past the end of their result, so every slot is padded.
+A kernel writes its result and nothing else. Only the elementwise kernels, `fill`, `gather` and
+`matvec` round their length up to whole vectors of `WIDTH` doubles, and where that adds cells, the
+result they are given ends at its slot's padding. The last vector that a kernel loads from an
+operand may have lanes past its end, which must have no effect on any bit of the result.
 """
 
 from enum import IntEnum

@@ -30,28 +30,28 @@ def _fraction(p: Value, q: Value, u: Value, by_p: Value, wanted: Value) -> tuple
     d, term, total = (Variable(u.constant(1.0)) for _ in range(3))
     d_slope, term_slope, slope, count = (Variable(u.constant(0.0)) for _ in range(4))
 
-    def take(numerator: Value, numerator_slope: Value) -> None:
+    def take(live: Value, numerator: Value, numerator_slope: Value) -> None:
         above = numerator * d.get()
         above_slope = numerator_slope * d.get() + numerator * d_slope.get()
         d.set(1.0 / (1.0 + above))
         d_slope.set(-above_slope * (d.get() * d.get()))
         factor = -above * d.get()  # which is d - 1, so that it has the slope of d
-        term_slope.set(term_slope.get() * factor + term.get() * d_slope.get())
-        term.set(term.get() * factor)
+        term_slope.set(where(live, term_slope.get() * factor + term.get() * d_slope.get(), 0.0))
+        term.set(where(live, term.get() * factor, 0.0))
         total.add(term.get())
         slope.add(term_slope.get())
 
     def goes_on() -> Value:
         change = abs(term.get()) + abs(term_slope.get())
-        return (wanted & (change > total.get() * _CONVERGED) & (count.get() < _MOST_TERMS)).any()
+        return wanted & (change > total.get() * _CONVERGED) & (count.get() < _MOST_TERMS)
 
-    with repeat(goes_on, u):
-        m = count.get()
+    with repeat(lambda: goes_on().any(), u):
+        live, m = goes_on(), count.get()
         first, second, third = (1.0 / (p + (2.0 * m + i)) for i in (0.0, 1.0, 2.0))
         odd = -(p + m) * (p + q + m) * u * first * second
-        take(odd, odd * (1.0 / (p + q + m) + by_p * (1.0 / (p + m) - first - second)))
+        take(live, odd, odd * (1.0 / (p + q + m) + by_p * (1.0 / (p + m) - first - second)))
         scale = (m + 1.0) * u * second * third
         even = scale * (q - (m + 1.0))
-        take(even, (1.0 - by_p) * scale - by_p * even * (second + third))
+        take(live, even, (1.0 - by_p) * scale - by_p * even * (second + third))
         count.add(1.0)
     return total.get(), slope.get()

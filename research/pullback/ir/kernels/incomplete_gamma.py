@@ -1,7 +1,8 @@
 """The regularised incomplete gamma function, and its derivative by the shape, which SciPy lacks.
 
 The series and the continued fraction (DLMF 8.7.1 and 8.9.2) are differentiated term by term, as in
-Moore (1982), algorithm AS 187. Each gives a multiple of the density times x.
+Moore (1982), algorithm AS 187. Each gives a multiple of the density times x. A lane that has
+converged adds nothing more, so its result does not depend on how long the others take.
 """
 
 import math
@@ -51,12 +52,16 @@ def _series(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
     one, zero = x.constant(1.0), x.constant(0.0)
     total, slope, harmonic, n = Variable(one), Variable(zero), Variable(zero), Variable(one)
     term = Variable(where(wanted, one, zero))
-    with repeat(lambda: (term.get() > total.get() * 2.0**-56).any(), x):
-        inverse = 1.0 / (a + n.get())
+
+    def goes_on() -> Value:
+        return term.get() > total.get() * 2.0**-56  # a smaller term leaves the total as it is
+
+    with repeat(lambda: goes_on().any(), x):
+        live, inverse = goes_on(), 1.0 / (a + n.get())
         term.set(where(wanted, term.get() * (x * inverse), 0.0))
         harmonic.add(inverse)
         total.add(term.get())
-        slope.add(-term.get() * harmonic.get())
+        slope.add(where(live, -term.get() * harmonic.get(), 0.0))
         n.add(1.0)
     return total.get(), slope.get()
 
@@ -73,16 +78,16 @@ def _fraction(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
 
     def goes_on() -> Value:
         change = abs(term.get()) + abs(term_slope.get())
-        return (wanted & (change > total.get() * _CONVERGED) & (n.get() < _MOST_TERMS)).any()
+        return wanted & (change > total.get() * _CONVERGED) & (n.get() < _MOST_TERMS)
 
-    with repeat(goes_on, x):
-        numerator = n.get() * (a - n.get())
+    with repeat(lambda: goes_on().any(), x):
+        live, numerator = goes_on(), n.get() * (a - n.get())
         above, above_slope = numerator * d.get(), n.get() * d.get() + numerator * d_slope.get()
         d.set(1.0 / ((x + 1.0 - a) + 2.0 * n.get() + above))
         d_slope.set((1.0 - above_slope) * (d.get() * d.get()))
         factor, factor_slope = -above * d.get(), -above_slope * d.get() - above * d_slope.get()
-        term_slope.set(term_slope.get() * factor + term.get() * factor_slope)
-        term.set(term.get() * factor)
+        term_slope.set(where(live, term_slope.get() * factor + term.get() * factor_slope, 0.0))
+        term.set(where(live, term.get() * factor, 0.0))
         total.add(term.get())
         slope.add(term_slope.get())
         n.add(1.0)

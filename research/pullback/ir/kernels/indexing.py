@@ -15,7 +15,6 @@ from pullback.ir.kernels.values import (
     Pointer,
     Value,
     Variable,
-    first_lanes,
     loop,
     when,
     where,
@@ -119,10 +118,21 @@ def sum_groups(operands: Operands) -> None:
 
 
 def tile(operands: Operands) -> None:
-    """out = source[:period], again and again."""
+    """out = source[:period], again and again.
+
+    A tile's last vector spills into the next, except where it would spill out of the result.
+    """
     out, source, period = operands.doubles(0), operands.doubles(1), operands.integer(2)
-    with loop(0, operands.length, period) as start, loop(0, period, WIDTH) as offset:
-        out[start + offset] = source.lanes(offset)
+    length, done = operands.length, Variable(period.constant(0))
+    with loop(0, length - ((period + (WIDTH - 1)) & -WIDTH) + 1, period) as start:
+        with loop(0, period, WIDTH) as offset:
+            out[start + offset] = source.lanes(offset)
+        done.set(start + period)
+    with loop(done.get(), length, period) as start:
+        with loop(0, period & -WIDTH, WIDTH) as offset:
+            out[start + offset] = source.lanes(offset)
+        with loop(period & -WIDTH, period) as offset:
+            out[start + offset] = source[offset]
 
 
 def sum_tiles(operands: Operands) -> None:
@@ -132,4 +142,8 @@ def sum_tiles(operands: Operands) -> None:
         total = Variable(period.constant(0.0, DOUBLE).splat())
         with loop(offset, operands.length, period) as start:
             total.add(source.lanes(start))
-        out[offset] = out.lanes(offset) + where(first_lanes(period - offset), total.get(), 0.0)
+        sums, left = out.lanes(offset) + total.get(), period - offset
+        with when(left >= WIDTH):
+            out[offset] = sums
+        with when(left < WIDTH):
+            out.store_first(offset, sums, left)

@@ -23,7 +23,8 @@ _ZERO = Place(Slot(1, np.zeros(1)), scalar=True)  # in no pool: it is written in
 class Sharded(Region):
     """Each pass is a shard, and runs its share of the passes of the loop that ends the body.
 
-    A `private` slot has a copy for each shard, so many cells after the one before.
+    A `private` slot has a copy for each shard, so many cells after the one before, and each
+    copy has the padding.
     """
 
     private: Mapping[Slot, int] = field(default_factory=dict)
@@ -53,8 +54,8 @@ def _sharded(region: Region, count: int, users: Counter[Slot]) -> Iterator[Regio
     instructions, origin, private = [each for each, _ in walk(region.body)], region.origin, {}
 
     def copies(cells: int) -> Slot:
-        stride = Slot.for_vector(cells).cells  # whole cache lines, so that no two threads share one
-        private[slot := Slot(count * stride)] = stride
+        one = Slot.for_vector(cells)  # whole cache lines, so that no two threads share one
+        private[slot := Slot(count * one.cells, padding=one.padding)] = one.cells
         return slot
 
     inner = Counter(place.slot for each in instructions for place in each.places)
