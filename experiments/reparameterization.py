@@ -22,7 +22,7 @@ from numpyro import sample
 from scipy.special import expit
 
 import pullback as pb
-from pullback.ir.backends.compiled.jit import machine_code
+from pullback.ir.backends.compiled.executable import machine_code
 
 
 def noise(seed, *shape):

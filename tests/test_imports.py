@@ -19,8 +19,8 @@ PACKAGE = ROOT / "research/pullback"
 
 # A part imports only from itself and from the parts before it.
 PARTS = (
-    *("errors", "settings", "atomic", "cache", "agreement"),
-    *("display", "native", "jaxprs", "data", "migrations", "ir", "bayes", "regression", "models"),
+    *("errors", "settings", "atomic", "agreement", "display", "cache"),
+    *("native", "jaxprs", "data", "migrations", "ir", "bayes", "regression", "models"),
     *("train", "language", "vision", "measure", "runs", "cli", "infer"),
     "__main__",
 )
@@ -124,6 +124,26 @@ def test_a_planted_import_from_a_later_part_is_found(tmp_path):
 def test_the_ir_knows_nothing_of_numpyro():
     own = [names for file, names in imports(PACKAGE).items() if file[0] == "ir"]
     assert own and "numpyro" not in {name[0] for names in own for name in names}
+
+
+def test_the_ir_runs_without_numba():
+    script = """
+import sys
+from pullback.ir.backends.choice import Backends
+from pullback.ir.build import Builder
+from pullback.ir.codegen.program import build_program
+from pullback.ir.passes import Passes
+
+f = Builder(Passes())
+backends = Backends(build_program(f.sum(x := f.param(0, 2)), f("neg", x), 2, f.passes))
+for runs in 1, 1e12:
+    value, output = backends.executable(runs).run([1, 2])
+    assert (value, *output) == (3, -1, -2)
+assert "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    own = [names for file, names in imports(PACKAGE).items() if file[0] == "ir"]
+    assert "numba" not in {name[0] for names in own for name in names}
 
 
 def test_every_imported_library_is_declared():

@@ -1,79 +1,73 @@
 """Where Pullback keeps what it can rebuild: compiled kernels, XLA programs, token files."""
 
-import atexit
 import functools
+import hashlib
 import os
-import shutil
-import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from pullback.atomic import write_bytes
+from pullback.display.progress import notify_once
 
 CHECKSUM_BYTES = 4
 
 
 def cache_dir(*parts: str) -> Path:
-    """Return the folder `parts` inside the cache, created and writable.
+    """The folder `parts` inside `PULLBACK_CACHE`, or else inside the user's cache folder.
 
-    The cache is the first that works of: `PULLBACK_CACHE`, the user's cache folder, a private
-    folder in the system's temporary folder, and a folder that lasts as long as this process.
+    It is created if it can be. Whoever then cannot write to it says so, and goes on without it.
     """
-    for root in _roots():
-        folder = root.joinpath(*parts)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError:
-            continue
-        return folder
-    raise OSError("no folder is writable for Pullback's cache: set PULLBACK_CACHE to one that is")
+    try:
+        chosen = os.environ.get("PULLBACK_CACHE")
+        root = Path(chosen or platformdirs.user_cache_dir("pullback", False, opinion=False))
+        folder = root.expanduser().absolute().joinpath(*parts)
+    except RuntimeError:  # a user with no home has no cache
+        return Path(os.devnull, *parts)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def source_digest(files: Iterable[Path]) -> str:
+    """A hash of what the files hold, whatever their place and their time stamps."""
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
+def kernel_path(name: str, *key: object) -> Path:
+    """The entry for machine code. The `key`, as text, must cover everything that it depends on."""
+    digest = hashlib.sha256("\0".join(map(str, key)).encode()).hexdigest()
+    return cache_dir("kernels") / f"{name}-{digest[:32]}"
+
+
+def read_entry(path: Path) -> bytes | None:
+    """What `write_entry` stored, or None if it is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    content = stored[:-CHECKSUM_BYTES]
+    return content if stored[-CHECKSUM_BYTES:] == checksum([content]) else None
+
+
+def write_entry(path: Path, content: bytes) -> None:
+    """Stores `content` whole, or tells the user that the cache refused it."""
+    try:
+        write_bytes(path, content + checksum([content]))
+    except OSError as error:
+        notify_once(unwritable(path.parent, error))
 
 
 def checksum(pieces: Iterable[bytes]) -> bytes:
-    """What follows the content of every cached file, so that damage is never taken for data."""
+    """What follows the content of a cached file, so that damage is never taken for data."""
     crc = functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 1)
     return crc.to_bytes(CHECKSUM_BYTES, "little")
-
-
-def intact(stored: bytes) -> bytes | None:
-    """The content, if the checksum that follows it is right."""
-    content = stored[:-CHECKSUM_BYTES]
-    return content if stored[-CHECKSUM_BYTES:] == checksum([content]) else None
 
 
 def unwritable(folder: Path, error: OSError) -> str:
     """What to tell a user whose work goes on although the cache refused a file."""
     cause = error.strerror
     return f"Going on without the cache {folder}: {cause}. PULLBACK_CACHE chooses another folder."
-
-
-def _roots() -> Iterator[Path]:
-    if chosen := os.environ.get("PULLBACK_CACHE"):
-        yield Path(os.path.expanduser(chosen)).absolute()
-    if (user := platformdirs.user_cache_path("pullback", False, opinion=False)).is_absolute():
-        yield user
-    if private := _private_temporary():
-        yield private
-    yield _process_temporary()
-
-
-def _private_temporary() -> Path | None:
-    """The cache holds machine code, so a folder that another user could write to is no use."""
-    if not hasattr(os, "getuid"):
-        return None
-    folder = Path(tempfile.gettempdir(), f"pullback-cache-{os.getuid()}")
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.lstat()
-    except OSError:
-        return None
-    return folder if status.st_uid == os.getuid() and not status.st_mode & 0o077 else None
-
-
-@functools.cache
-def _process_temporary() -> Path:
-    folder = tempfile.mkdtemp(prefix="pullback-cache-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

@@ -1,34 +1,33 @@
-"""Numba compilation with a disk cache that notices edits and survives damage.
+"""Numba compilation, kept in Pullback's cache.
 
-Numba keys its cache on the one file that holds a function, so it would keep stale machine code
-after an edit to a callee next door. It also prefers to write beside the source.
+Numba's own cache looks only at the file that holds a function, so it would keep stale machine code
+after an edit to a callee next door. It also trusts damaged files, and writes beside the source.
 """
 
 import functools
-import hashlib
 import inspect
 import pickle
-import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
-from numba.core import caching, ccallback, sigutils
+from numba.core import caching, ccallback, compiler, serialize, sigutils
 from numba.core.runtime import rtsys
 
-from pullback.cache import cache_dir, checksum, intact, unwritable
-from pullback.display.progress import notify_once
+from pullback.cache import kernel_path, read_entry, source_digest, write_entry
 
-_IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
-_NEVER_COMPILED = (cache_dir.__module__, notify_once.__module__)
+# A kernel may use these files, and those of its own folder.
+SHARED_SOURCES = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("call_frame", "jit", "pages", "threads", "vector")
+]
 
 
 def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`numba.njit`, cached under a key that covers its module and all that this imports."""
+    """`numba.njit`, cached under a hash of the function's folder and the `SHARED_SOURCES`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(**options)(function)
@@ -48,103 +47,34 @@ def cached_cfunc(function: Callable[..., Any], signature: Any, on_miss: Callable
     return compiled
 
 
-def source_files(module: str) -> list[Path]:
-    """The module's file, and those of its package that it imports, directly or not."""
-    package = module.partition(".")[0]
-    root = Path(sys.modules[package].__path__[0]).parent
-    files, pending, seen = [], [module], {package, *_NEVER_COMPILED}
-    while pending:
-        if (name := pending.pop()) in seen or not name.startswith(f"{package}."):
-            continue
-        seen.add(name)
-        path = root.joinpath(*name.split("."))
-        for file in filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py")):
-            files.append(file)
-            pending += _imported(file)
-    return sorted(files)
-
-
 @functools.cache
-def _imported(file: Path) -> list[str]:
-    """Every name that could be an imported module. Parsing the file would slow each start."""
-    names: list[str] = []
-    for parent, members in _IMPORT.findall(file.read_text("utf-8")):
-        words = re.findall(r"[\w.]+", members)
-        names += [parent, *(f"{parent}.{word}" for word in words)] if parent else words
-    return names
+def _digest(folder: Path) -> str:
+    return source_digest([*folder.glob("*.py"), *SHARED_SOURCES])
 
 
-@functools.cache
-def _fingerprint(module: str) -> str:
-    digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__} {sys.version}".encode())
-    for source in (Path(__file__), *source_files(module)):  # this file sets compiler options
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-class _Locator(caching.UserProvidedCacheLocator):
-    def __init__(self, function: Callable[..., Any], source: str) -> None:
-        super().__init__(function, source)
-        module = function.__module__
-        folder = f"{module.rpartition('.')[2]}-{_fingerprint(module)}"
-        self._cache_path = str(cache_dir("kernels", folder))
-
-
-class _CacheImpl(caching.CompileResultCacheImpl):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._lineno = function.__code__.co_firstlineno
-        self._locator = _Locator(function, inspect.getfile(function))
-        name = f"{function.__module__}.{function.__qualname__}"
-        self._filename_base = self.get_filename_base(name, getattr(sys, "abiflags", ""))
-
-
-class _CheckedFiles(caching.IndexDataCacheFile):
-    """Numba's index and data files, of which a damaged one counts as missing.
-
-    Data carry their key too: two processes that add to one index can choose the same file name.
-    """
-
-    def save(self, key: Any, data: Any) -> None:
-        content = self._dump((key, data))
-        super().save(key, content + checksum([content]))
-
-    def load(self, key: Any) -> Any:
-        with suppress(Exception):  # a damaged pickle can raise anything
-            if content := intact(super().load(key)):
-                stored_key, data = pickle.loads(content)
-                return data if stored_key == key else None
-        return None
-
-    def _load_index(self) -> dict[Any, str]:
-        with suppress(Exception):
-            index = super()._load_index()
-            names = {self._data_name(number + 1) for number in range(len(index))}
-            if set(index.values()) == names:
-                return index
-        return {}
-
-
-class _Cache(caching.FunctionCache):
-    _impl_class = _CacheImpl
+class _Cache(caching.NullCache):
+    """One entry for each signature of a function."""
 
     def __init__(
         self, function: Callable[..., Any], on_miss: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(function)
-        # The folder's name says what the sources hold, so their time stamps do not matter.
-        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, None)
-        self._on_miss = on_miss
+        self._name, self._on_miss = f"{function.__module__}.{function.__name__}", on_miss
+        self._sources = _digest(Path(inspect.getfile(function)).parent)
+
+    def _path(self, signature: Any, context: Any) -> Path:
+        versions = sys.version, numba.__version__, llvmlite.__version__
+        processor = context.codegen().magic_tuple()
+        return kernel_path(self._name, self._sources, signature, versions, processor)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import its whole compiler, which takes longer than lowering a model.
-        rtsys.initialize(context)
-        found = self._load_overload(signature, context)
-        if found is None:
-            self._on_miss()
-        return found
+        if stored := read_entry(self._path(signature, context)):
+            # Numba's `context.refresh()` would import its whole compiler.
+            rtsys.initialize(context)
+            return compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+        self._on_miss()
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        try:
-            self._save_overload(signature, compiled)
-        except OSError as error:
-            notify_once(unwritable(Path(self._cache_path).parent, error))
+        assert not compiled.library.has_dynamic_globals, "it holds addresses of this process"
+        path = self._path(signature, compiled.target_context)
+        write_entry(path, serialize.dumps(compiled._reduce()))

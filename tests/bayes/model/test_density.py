@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import ctypes
-import os
 import subprocess
 import sys
 
@@ -234,21 +233,12 @@ def test_the_c_function_gives_the_same_and_stays_inside_its_arrays(residual):
     np.testing.assert_array_equal(out, [*gradient, *[7.0] * 8])
 
 
-def test_the_native_loop_allocates_nothing():
-    script = """
-import numpy as np, pullback as pb
-from numba.core.runtime import rtsys
-bound = pb.radon()
-machine = pb.lower(bound.function, **bound.kwargs).native()
-def allocations(count):
-    before = rtsys.get_allocation_stats().mi_alloc
-    machine.run_rows(np.zeros((2, 177)), count)
-    return rtsys.get_allocation_stats().mi_alloc - before
-allocations(1)
-assert allocations(1000) == allocations(1) > 0  # the two arrays handed in are counted
-"""
-    environment = {**os.environ, "NUMBA_NRT_STATS": "1"}
-    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+def test_rows_are_read_whatever_their_layout(radon):
+    native, xs = radon.native(), np.sin(np.arange(3 * 177)).reshape(177, 3).T
+    expected = [native.run(x) for x in xs]
+    total, gradients = native.run_rows(xs, 4)
+    np.testing.assert_array_equal(gradients, [gradient for _, gradient in expected])
+    assert total == pytest.approx(sum(expected[row][0] for row in (0, 1, 2, 0)), rel=1e-14)
 
 
 @pytest.mark.parametrize("x", [np.zeros(176), np.zeros((1, 177)), 0.0, "abc", None, {"beta": 1}])

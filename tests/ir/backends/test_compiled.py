@@ -1,6 +1,7 @@
 """What is particular to compiled programs. `reference.assert_matches` holds them to XLA."""
 
 import gc
+import math
 import os
 import pickle
 import subprocess
@@ -8,18 +9,21 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from llvmlite import ir
 from numpyro import sample
 
 import pullback as pb
-from pullback.ir.backends import choice
-from pullback.ir.backends.compiled import jit
-from pullback.ir.backends.compiled.executable import Compiled
+from pullback.ir.backends import calling, choice, dispatch
+from pullback.ir.backends.compiled import team
+from pullback.ir.backends.compiled.executable import Compiled, machine_code
 from pullback.ir.backends.interpreter import Interpreter
+from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Variable, define, repeat
 
 from ...reference import as_model, assert_agrees, assert_close, free, points
 
@@ -110,9 +114,36 @@ def test_code_is_freed_once_it_is_neither_used_nor_cached():
     code = weakref.ref(pb.lower(regression, 301).native().compiled.code)
     gc.collect()
     assert code() is not None
-    jit.machine_code.cache_clear()
+    machine_code.cache_clear()
     gc.collect()
     assert code() is None
+
+
+@pytest.mark.slow
+def test_the_interpreter_calls_nothing_but_mathematics():
+    """So it allocates nothing, and its object file loads into any process."""
+    names = {each.name for each in dispatch.write_interpreter().functions if each.is_declaration}
+    others = {name for name in names if not name.startswith("llvm.")}
+    assert others and not {name for name in others if not hasattr(math, name)}
+
+
+def test_a_run_lets_other_threads_go_on():
+    """The loop ends only when Python, on another thread, changes a number that it reads."""
+    module, flag = ir.Module(), np.zeros(2, np.int64)
+    context, *_ = define(module, "wait", DOUBLE, 3)
+    words = Pointer(context, WORD)
+    team._publish(words + 1, 1)
+    spins = Variable(context.constant(0))
+    with repeat(lambda: team._read(words + 0).equals(0) & (spins.get() < 10**10), context):
+        spins.add(1)
+    context.builder.ret(words[0].to_double().raw)
+    code = machine_code(str(module))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(calling.bound(code.address("wait"), flag.ctypes.data, flag, flag))
+        while not flag[1]:
+            time.sleep(0.001)
+        flag[0] = 7
+        assert waiting.result() == 7
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import dataclasses
 import mmap
 from contextlib import nullcontext
 
-import numba
 import numpy as np
 import pytest
 
@@ -35,6 +34,7 @@ from pullback.ir.operations.triangular import Cholesky, Precision, Solve
 from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.loops import Carry, scan
+from pullback.native.machine_code import MachineCode, object_file
 
 from ...poison import POISONS, check_padding, poisoned, without_registers
 from ...reference import assert_close
@@ -370,7 +370,7 @@ def faulty_interpreter():
     kernels = dict.fromkeys(KERNELS, lambda _: None) | {k: KERNELS[k] for k in needed} | FAULTY
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "KERNELS", kernels)
-        return numba.cfunc(numba.none(numba.int64, numba.int64))(dispatch._interpret)
+        return MachineCode(object_file(str(dispatch.write_interpreter())))
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])
@@ -385,7 +385,9 @@ def faulty_interpreter():
 )
 def test_a_planted_kernel_is_caught(case, n, message, engine, faulty_interpreter, monkeypatch):
     run_case(case, n, engine)
-    monkeypatch.setattr(dispatch, "interpret_address", lambda: faulty_interpreter.address)
+    monkeypatch.setattr(
+        dispatch, "interpret_address", lambda: faulty_interpreter.address("interpret")
+    )
     with pytest.raises(AssertionError, match=message):
         run_case(case, n, engine)
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from pullback.errors import InputError
-from pullback.ir.backends.executable import Executable, call_address
+from pullback.ir.backends.executable import Executable
 from pullback.native import call_frame, ffi
 from pullback.native.vector import intrinsic
 
@@ -71,6 +72,17 @@ def _exchange(_: Any, address: Any, new: Any) -> Any:
 
 
 @intrinsic
+def _call(_: Any, address: Any, context: Any, x: Any, out: Any) -> Any:
+    """Calls an executable's C function."""
+
+    def emit(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [ir.IntType(64)] * 3)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return types.float64(*[types.int64] * 4), emit
+
+
+@intrinsic
 def _doubles(_: Any, address: Any) -> Any:
     pointer = types.CPointer(types.float64)
     return pointer(address), lambda c, b, _, a: b.inttoptr(a[0], c.get_value_type(pointer))
@@ -94,7 +106,7 @@ def _evaluate(frame: Any) -> int:
     for point in range(call_frame.element_count(frame, 0) // size):
         for i in range(size):
             x[i] = xs[point * size + i]
-        values[point] = call_address(row[_ADDRESS], row[_CONTEXT], row[_X], row[_GRADIENT])
+        values[point] = _call(row[_ADDRESS], row[_CONTEXT], row[_X], row[_GRADIENT])
         for i in range(size):
             gradients[point * size + i] = gradient[i]
     _exchange(table + 8 * (_ROW * number + _BUSY), 0)

@@ -1,6 +1,7 @@
 """Labelled images as NumPy arrays, in memory or in an .npz file."""
 
 import hashlib
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pullback.atomic import replacing
-from pullback.cache import cache_dir
+from pullback.cache import cache_dir, unwritable
 from pullback.data.images.splits import plain_splits
 from pullback.display.progress import notify
 from pullback.errors import InputError, cannot_write
@@ -105,15 +106,26 @@ def digest(pairs: Pairs) -> str:
 
 
 def stored(data: Any) -> Path:
-    """An .npz file in the cache, so that a run on arrays can be resumed, scored and repeated."""
+    """An .npz file, so that a run on arrays can be resumed, scored and repeated.
+
+    A run needs it, so it goes into a temporary folder if the cache cannot take it.
+    """
     pairs = checked(data)
     path = cache_dir("images") / f"{digest(pairs)[:16]}.npz"
+    try:
+        return _written(path, pairs)
+    except OSError as error:
+        notify(unwritable(path.parent, error))
+    try:
+        return _written(Path(tempfile.mkdtemp(prefix="pullback-"), path.name), pairs)
+    except OSError as error:
+        raise cannot_write(path, error, "PULLBACK_CACHE chooses another folder") from None
+
+
+def _written(path: Path, pairs: Pairs) -> Path:
     named: dict[str, Any] = {
         f"{k}_{s}": v for s in pairs for k, v in zip("xy", pairs[s], strict=True)
     }
-    try:
-        with replacing(path) as partial, open(partial, "wb") as file:
-            np.savez(file, **named)
-    except OSError as error:
-        raise cannot_write(path, error, "PULLBACK_CACHE chooses another folder") from None
+    with replacing(path) as partial, open(partial, "wb") as file:
+        np.savez(file, **named)
     return path

@@ -1,21 +1,20 @@
 """The dispatch from one instruction to the next, and the native entry point around it."""
 
-import functools
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from pullback.display.progress import notify
-from pullback.ir.backends.boundary import copy_in, copy_out, is_inside
+from pullback.ir import kernels
+from pullback.ir.backends import boundary
 from pullback.ir.kernels.encoding import FLAG_SHIFT, WORDS, Header, LoopWord
 from pullback.ir.kernels.operands import Kernel, Operands
 from pullback.ir.kernels.table import KERNELS, OPCODES
-from pullback.ir.kernels.values import WORD, Pointer, Value, when, where
-from pullback.native.jit import cached_cfunc
+from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, call, define, when, where
+from pullback.native.machine_code import CachedCode, object_file
 
 _BYTES = 8 * WORDS
 
@@ -32,20 +31,19 @@ def _jump(table: Any, state: tuple[Value, Value, Value], tail: str | bool) -> No
     builder.call(handler, [value.raw for value in state], tail=tail)
 
 
-def _handlers(context: Any, module: Any) -> Any:
+def _handlers(module: Any) -> Any:
     """Threaded code: each handler ends by jumping to the next, so there is no loop to return to."""
     kind = ir.ArrayType(_HANDLER.as_pointer(), len(OPCODES))
     table = ir.GlobalVariable(module, kind, module.get_unique_name("handlers"))
     table.linkage, table.global_constant = "internal", True
 
-    def define(name: str, handler: _Handler) -> Any:
-        function = ir.Function(module, _HANDLER, module.get_unique_name(f"handler.{name}"))
-        function.linkage = "internal"
-        builder = ir.IRBuilder(function.append_basic_block())
-        if following := handler(*(Value(builder, arg) for arg in function.args)):
+    def write(name: str, handler: _Handler) -> Any:
+        row, *loop_state = define(module, f"handler.{name}", ir.VoidType(), 3)
+        row.builder.function.linkage = "internal"
+        if following := handler(row, *loop_state):
             _jump(table, following, "musttail")
-        builder.ret_void()
-        return function
+        row.builder.ret_void()
+        return row.builder.function
 
     def opening(row: Value, outer_pass: Value, outer_first: Value) -> tuple[Value, Value, Value]:
         words = Pointer(row, WORD)
@@ -67,7 +65,7 @@ def _handlers(context: Any, module: Any) -> Any:
 
     def running(kernel: Kernel) -> _Handler:
         def handler(instruction: Value, loop_pass: Value, first: Value) -> Any:
-            kernel(Operands(context, Pointer(instruction, WORD), loop_pass))
+            kernel(Operands(Pointer(instruction, WORD), loop_pass))
             return instruction + _BYTES, loop_pass, first
 
         return handler
@@ -80,64 +78,42 @@ def _handlers(context: Any, module: Any) -> Any:
         "end_while": closing(lambda _, condition: ~Pointer(condition)[0].equals(0.0)),
         **{name: running(kernel) for name, kernel in KERNELS.items()},
     }
-    table.initializer = ir.Constant(kind, [define(name, handlers[name]) for name in OPCODES])
+    table.initializer = ir.Constant(kind, [write(name, handlers[name]) for name in OPCODES])
     return table
 
 
-@intrinsic
-def _dispatch(typing_context: Any, row: Any, loop_pass: Any) -> Any:
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        row, loop_pass = (Value(builder, arg) for arg in args)
-        _jump(_handlers(context, builder.module), (row, loop_pass, row), False)
-        return context.get_dummy_value()
+def write_interpreter() -> Any:
+    """The module that has every kernel, and the functions `interpret` and `evaluate`."""
+    module = ir.Module()
+    row, loop_pass = define(module, "interpret", ir.VoidType(), 2)
+    _jump(_handlers(module), (row, loop_pass, row), False)
+    row.builder.ret_void()
 
-    return types.none(row, loop_pass), write
-
-
-@intrinsic
-def _evaluate(typing_context: Any, header: Any, x: Any, out: Any) -> Any:
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        header = Pointer(Value(builder, args[0]), WORD)
-        x, out = (Pointer(Value(builder, arg)) for arg in args[1:])
-        finite = copy_in(Pointer(header[Header.INPUT]), x, header[Header.INPUT_SIZE])
-        interpret(header[Header.INTERPRET], header[Header.CODE], header.address.constant(0))
-        value = Pointer(header[Header.VALUE])[0]
-        inside = is_inside(finite, value)
-        copy_out(out, Pointer(header[Header.OUTPUT]), header[Header.OUTPUT_SIZE], inside)
-        return where(inside, value, -np.inf).raw
-
-    return types.float64(header, x, out), write
+    context, x, out = define(module, "evaluate", DOUBLE, 3)
+    header = Pointer(context, WORD)
+    finite = boundary.copy_in(Pointer(header[Header.INPUT]), Pointer(x), header[Header.INPUT_SIZE])
+    call(header[Header.INTERPRET], ir.VoidType(), header[Header.CODE], context.constant(0))
+    value, output = Pointer(header[Header.VALUE])[0], Pointer(header[Header.OUTPUT])
+    inside = boundary.is_inside(finite, value)
+    boundary.copy_out(Pointer(out), output, header[Header.OUTPUT_SIZE], inside)
+    context.builder.ret(where(inside, value, -math.inf).raw)
+    return module
 
 
-def interpret(address: Value, row: Value, loop_pass: Value) -> None:
-    """Writes a call of the function at `interpret_address`."""
-    kind = ir.FunctionType(ir.VoidType(), [WORD] * 2)
-    row.builder.call(row.builder.inttoptr(address.raw, kind.as_pointer()), [row.raw, loop_pass.raw])
+def _build() -> bytes:
+    notify("Compiling the interpreter for this machine. This happens once and serves all models.")
+    return object_file(str(write_interpreter()), thorough=True)
 
 
-def _interpret(row: int, loop_pass: int) -> None:
-    _dispatch(row, loop_pass)  # type: ignore[call-arg]
-
-
-def _entry(header: int, x: int, out: int) -> float:
-    return _evaluate(header, x, out)  # type: ignore[no-any-return,call-arg]
-
-
-@functools.cache
-def _compiled() -> tuple[Any, Any]:
-    word = types.int64
-    message = "Compiling the interpreter for this machine. This happens once and serves all models."
-    return (
-        cached_cfunc(_interpret, types.none(word, word), lambda: notify(message)),
-        cached_cfunc(_entry, types.float64(word, word, word), lambda: None),
-    )
+SOURCES = [Path(__file__), Path(boundary.__file__), *Path(kernels.__file__).parent.glob("*.py")]
+_CODE = CachedCode("interpreter", SOURCES, _build)
 
 
 def interpret_address() -> int:
     """The address of `void f(row, pass)`, which runs instructions from a row until a STOP."""
-    return int(_compiled()[0].address)
+    return _CODE.address("interpret")
 
 
 def entry_address() -> int:
     """The address of the `Executable` function whose context is a `Header`."""
-    return int(_compiled()[1].address)
+    return _CODE.address("evaluate")

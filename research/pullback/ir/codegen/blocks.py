@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 
 from pullback.ir.calls import Rows
-from pullback.ir.codegen.steps import Step, holder
+from pullback.ir.codegen.selection import Step, holder
 from pullback.ir.graph import Node
 
 BLOCK = 512

@@ -11,8 +11,7 @@ import numpy as np
 from pullback.ir.calls import Rows, Scratch, Table, Whole
 from pullback.ir.codegen import blocks
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
-from pullback.ir.codegen.selection import ZERO, as_recurrence, select
-from pullback.ir.codegen.steps import Operand, Step, holder
+from pullback.ir.codegen.selection import ZERO, Operand, Step, as_recurrence, holder, select
 from pullback.ir.graph import ArrayKey, Node, Origin, Stage, order
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.table import SCALAR, SUMS

@@ -8,14 +8,45 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pullback.ir.calls import Rows, Whole
-from pullback.ir.codegen.steps import Operand, Step, holder
+from pullback.ir.calls import Rows, Scratch, Table, Whole
 from pullback.ir.graph import Node, Origin, order
 from pullback.ir.kernels.patterns import FUSED, PLAIN, Expression, Pattern
 from pullback.ir.kernels.table import SCALAR
 from pullback.ir.operations.functions import COMMUTATIVE
 from pullback.ir.operations.leaves import LEAVES, Const
 from pullback.ir.transforms.loops import Scan
+
+Read = Rows[Node] | Whole[Node]
+Operand = Read | Table | Scratch | int
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """A chosen kernel whose operands are still nodes, not yet addresses.
+
+    With an `initial`, the kernel adds to that. A divisible step can run a few rows at a time.
+    """
+
+    kernel: str
+    node: Node
+    length: int
+    operands: Sequence[Operand]
+    initial: Node | None = None
+    divisible: bool = False
+
+    @property
+    def reads(self) -> list[Read]:
+        operands = [operand for operand in self.operands if isinstance(operand, Rows | Whole)]
+        return operands + ([Rows(self.initial)] if self.initial else [])
+
+
+def holder(read: Read) -> Node:
+    """The node whose memory is read. Only a `Whole` needs a broadcast written out."""
+    node = read.node
+    if node.op == "broadcast" and isinstance(read, Rows):
+        node = node.args[0]
+    return node.args[0] if node.op == "slice" else node
+
 
 ZERO, _ONE = (Node(Const(1, x), Const.name, (), 1, Origin(), x) for x in np.array([[0.0], [1.0]]))
 

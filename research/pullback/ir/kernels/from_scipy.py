@@ -7,6 +7,7 @@ filled when an instruction first needs it, and a program without one never impor
 import ctypes
 import functools
 import re
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -36,14 +37,21 @@ def link(kernel: str) -> None:
     """Makes the kernel ready to run, if it is one of these."""
     if kernel not in _CELLS:
         return
-    from numba.extending import get_cython_function_address
     from scipy.special import cython_special
 
     # A function of several types is exported once for each, under a numbered name.
     signature = f'"double ({"double, " * _ARITY[kernel]}int '
     (exported,) = (
-        name
+        capsule
         for name, capsule in cython_special.__pyx_capi__.items()
         if re.fullmatch(rf"(__pyx_fuse_[\d_]+)?{kernel}", name) and signature in repr(capsule)
     )
-    _CELLS[kernel].value = get_cython_function_address(cython_special.__name__, exported)
+    _CELLS[kernel].value = capsule_address(exported)
+
+
+def capsule_address(capsule: Any) -> int:
+    """The address of a C function that a Cython module exports in its `__pyx_capi__`."""
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))

@@ -1,7 +1,6 @@
 """What a kernel sees of the instruction that it runs."""
 
 from collections.abc import Callable
-from typing import Any
 
 from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WIDTH
 from pullback.ir.kernels.values import INDEX, Pointer, Value, pack, where
@@ -10,8 +9,7 @@ from pullback.ir.kernels.values import INDEX, Pointer, Value, pack, where
 class Operands:
     """The decoded words of one instruction in one pass of its loop."""
 
-    def __init__(self, context: Any, words: Pointer, loop_pass: Value) -> None:
-        self.context = context
+    def __init__(self, words: Pointer, loop_pass: Value) -> None:
         self._words = words
         self._pass = loop_pass
 
@@ -21,7 +19,7 @@ class Operands:
 
     def in_pass(self, loop_pass: Value) -> "Operands":
         """For a kernel that is a loop of its own."""
-        return Operands(self.context, self._words, loop_pass)
+        return Operands(self._words, loop_pass)
 
     def integer(self, position: int) -> Value:
         return self._words[2 + position] + self._pass * self._words[2 + OPERANDS + position]

@@ -15,10 +15,10 @@ from pullback.ir.kernels.values import (
     Variable,
     first_lanes,
     loop,
-    target_features,
     when,
     where,
 )
+from pullback.native.machine_code import processor
 
 
 def _zeros(like: Value, count: int) -> list[Variable]:
@@ -96,7 +96,7 @@ def matmul(operands: Operands) -> None:
     """
     m, k, n, by_columns = (operands.integer(position) for position in range(3, 7))
     down, across = where(by_columns > 0, 1, k), where(by_columns > 0, m, 1)
-    wide = "+avx512f" in target_features()  # 32 registers of 8 doubles, not 16 of 4 at best
+    wide = "+avx512f" in processor()[1]  # 32 registers of 8 doubles, not 16 of 4 at best
 
     def tile(out: Pointer, a: Pointer, b: Pointer, rows: int, vectors: int, left: Value) -> None:
         sums = [_zeros(m, vectors) for _ in range(rows)]

@@ -8,13 +8,22 @@ an offset in cells, then the scalars that those point to. It runs once for each 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from pullback.ir.kernels.operands import Operands
-from pullback.ir.kernels.values import DOUBLE, INDEX, WORD, Pointer, Value, loop, repeat, when
+from pullback.ir.kernels.values import (
+    DOUBLE,
+    INDEX,
+    WORD,
+    Pointer,
+    Value,
+    call,
+    loop,
+    on_stack,
+    repeat,
+    when,
+)
 
 MOST_ARGUMENTS = 14
 CALL_WORDS = 1 + 2 * MOST_ARGUMENTS
@@ -45,8 +54,8 @@ class Shared(IntEnum):
 
 
 def routines(operands: Operands) -> None:
-    script, builder = Pointer(operands.integer(Base.SCRIPT), WORD), operands.length.builder
-    bases = Pointer(Value(builder, cgutils.alloca_once(builder, WORD, len(Base))), WORD)
+    script = Pointer(operands.integer(Base.SCRIPT), WORD)
+    bases = Pointer(on_stack(operands.length, WORD, len(Base)), WORD)
     status = Pointer(operands.integer(Base.SCRATCH), WORD)
     with _one_thread(script), loop(0, operands.length) as member:
         for base in Base:
@@ -58,7 +67,7 @@ def routines(operands: Operands) -> None:
             with when(words[0].equals(FROM_PIVOTS)):
                 _from_pivots(Pointer(args[0], WORD)[0], Pointer(args[1], INDEX), Pointer(args[2]))
             with when(~words[0].equals(FROM_PIVOTS)):
-                _call(words[0], ir.VoidType(), *args)  # in C, spare arguments do no harm
+                call(words[0], ir.VoidType(), *args)  # in C, spare arguments do no harm
         with when(~status[0].equals(0)), loop(0, script[Script.STRIDES + Base.RESULT]) as i:
             Pointer(bases[Base.RESULT])[i] = i.constant(float("nan"), DOUBLE)
 
@@ -68,16 +77,10 @@ def _from_pivots(n: Value, pivots: Pointer, out: Pointer) -> None:
     order = out + n
     with loop(0, n) as i:
         for target, number in (out, pivots[i] - 1), (order, i):
-            target[i] = n.new(n.builder.sitofp(number.raw, DOUBLE))
+            target[i] = number.to_double()
     with loop(0, n) as i:
         j = pivots[i] - 1
         order[i], order[j] = order[j], order[i]
-
-
-def _call(address: Value, result: Any, *args: Value) -> Any:
-    kind = ir.FunctionType(result, [arg.raw.type for arg in args])
-    function = address.builder.inttoptr(address.raw, kind.as_pointer())
-    return address.builder.call(function, [arg.raw for arg in args])
 
 
 @contextmanager
@@ -90,15 +93,15 @@ def _one_thread(script: Pointer) -> Iterator[None]:
     with when(~setter.equals(0)):
         with _locked(shared):
             with when(shared[Shared.USERS].equals(0)):
-                found = _call(script[Script.GET_THREADS], INDEX)
+                found = call(script[Script.GET_THREADS], INDEX).raw
                 shared[Shared.THREADS] = setter.new(setter.builder.sext(found, WORD))
             shared[Shared.USERS] += 1
-        _call(setter, ir.VoidType(), setter.constant(1))
+        call(setter, ir.VoidType(), setter.constant(1))
     yield
     with when(~setter.equals(0)), _locked(shared):
         shared[Shared.USERS] -= 1
         with when(shared[Shared.USERS].equals(0)):
-            _call(setter, ir.VoidType(), shared[Shared.THREADS])
+            call(setter, ir.VoidType(), shared[Shared.THREADS])
 
 
 @contextmanager

@@ -1,6 +1,14 @@
 """Every kernel by name, and its opcode."""
 
-from pullback.ir.kernels import indexing, ordering, products, routines, sequential, triangular
+from pullback.ir.kernels import (
+    computed_index,
+    indexing,
+    ordering,
+    products,
+    routines,
+    sequential,
+    triangular,
+)
 from pullback.ir.kernels.callback import callback
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
@@ -32,15 +40,15 @@ KERNELS: dict[str, Kernel] = {
     "vecmat": products.vecmat,
     "matmul": products.matmul,
     "recurrence": sequential.recurrence,
-    "take": sequential.take,
-    "put": sequential.put,
-    "put_extreme": ordering.put_extreme,
-    "put_product": ordering.put_product,
+    "take": computed_index.take,
+    "put": computed_index.put,
+    "put_extreme": computed_index.put_extreme,
+    "put_product": computed_index.put_product,
     "argsort": ordering.argsort,
     "cumsum": sequential.cumsum,
     "row_max": sequential.row_max,
-    "cholesky": sequential.cholesky,
-    "lu": sequential.lu,
+    "cholesky": triangular.cholesky,
+    "lu": triangular.lu,
     "solve": triangular.solve,
     "routines": routines.routines,
 }

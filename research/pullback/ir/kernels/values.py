@@ -17,7 +17,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, codegen, config
 
 from pullback.ir.kernels.encoding import WIDTH
 
@@ -27,10 +26,13 @@ INDEX = ir.IntType(32)
 LANES = ir.VectorType(DOUBLE, WIDTH)
 
 
-def target_features() -> str:
-    """Those of Numba's processor, as LLVM lists them."""
-    features = config.CPU_FEATURES  # type: ignore[attr-defined]
-    return str(codegen.get_host_cpu_features() if features is None else features)
+def define(module: Any, name: str, result: Any, words: int) -> list[Value]:
+    """Starts a function of so many 64-bit words, and gives its arguments."""
+    kind = ir.FunctionType(result, [WORD] * words)
+    function = ir.Function(module, kind, module.get_unique_name(name))
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    return [Value(builder, arg) for arg in function.args]
 
 
 def _element(kind: Any) -> Any:
@@ -156,6 +158,9 @@ class Value:
     def to_integer(self) -> Value:
         return self.new(self.builder.fptosi(self.raw, WORD))
 
+    def to_double(self) -> Value:
+        return self.new(self.builder.sitofp(self.raw, DOUBLE))
+
     def to_float32(self) -> Value:
         """The nearest float32, held as a double."""
         short = self.builder.fptrunc(self.raw, _shaped_like(self.raw.type, ir.FloatType()))
@@ -182,7 +187,7 @@ class Value:
 
     def intrinsic(self, name: str, *others: Value) -> Value:
         suffix = f"v{WIDTH}f64" if self.is_vector else "f64"
-        return _call(f"llvm.{name}.{suffix}", self.raw.type, self, *others)
+        return call(f"llvm.{name}.{suffix}", self.raw.type, self, *others)
 
 
 def _unify(a: Any, b: Any) -> tuple[Value, Value]:
@@ -191,11 +196,22 @@ def _unify(a: Any, b: Any) -> tuple[Value, Value]:
     return (a.splat(), b.splat()) if a.is_vector != b.is_vector else (a, b)
 
 
-def _call(name: str, result: Any, *args: Value) -> Value:
-    builder = args[0].builder
+def call(callee: str | Value, result: Any, *args: Value) -> Value:
+    """Calls a function by its name, which LLVM or the process must know, or by its address."""
     kind = ir.FunctionType(result, [arg.raw.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    if isinstance(callee, Value):
+        builder = callee.builder
+        function = builder.inttoptr(callee.raw, kind.as_pointer())
+    else:
+        builder = args[0].builder
+        function = builder.module.globals.get(callee) or ir.Function(builder.module, kind, callee)
     return Value(builder, builder.call(function, [arg.raw for arg in args]))
+
+
+def on_stack(like: Value, kind: Any, count: int | None = None) -> Value:
+    """The address of room that lasts as long as the function being written."""
+    with like.builder.goto_entry_block():
+        return like.new(like.builder.alloca(kind, count))
 
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
@@ -226,7 +242,7 @@ def by_lane(function: Callable[..., Value], *args: Value) -> Value:
 
 def libm(name: str, *args: Value) -> Value:
     """The C library's function."""
-    return by_lane(functools.partial(_call, name, DOUBLE), *args)
+    return by_lane(functools.partial(call, name, DOUBLE), *args)
 
 
 def patched(value: Value, rare: Value, slow: Callable[[], Value]) -> Value:
@@ -241,7 +257,7 @@ class Variable:
     """A value that changes inside a loop or branch. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
-        self._home = first.new(cgutils.alloca_once(first.builder, first.raw.type))
+        self._home = on_stack(first, first.raw.type)
         self.set(first)
 
     def get(self) -> Value:
@@ -272,7 +288,9 @@ class Pointer:
         return Value(builder, builder.sext(loaded, WORD) if self.element == INDEX else loaded)
 
     def __setitem__(self, offset: Value | int, value: Value) -> None:
-        value.builder.store(value.raw, (self + offset)._as(value.raw.type), align=8)
+        is_index = self.element == INDEX
+        raw = value.builder.trunc(value.raw, INDEX) if is_index else value.raw
+        value.builder.store(raw, (self + offset)._as(raw.type), align=4 if is_index else 8)
 
     def lanes(self, offset: Value | int) -> Value:
         return self.address.new(self.address.builder.load((self + offset)._as(LANES), align=8))
@@ -282,13 +300,13 @@ class Pointer:
         source = count.new((self + offset)._as(LANES))
         zeros = count.constant(0.0, DOUBLE).splat()
         name = f"llvm.masked.load.v{WIDTH}f64.p0"
-        return _call(name, LANES, source, count.new(INDEX(8)), first_lanes(count), zeros)
+        return call(name, LANES, source, count.new(INDEX(8)), first_lanes(count), zeros)
 
     def store_first(self, offset: Value | int, value: Value, count: Value) -> None:
         """Store at most `count` lanes and leave the memory after them alone."""
         target = value.new((self + offset)._as(LANES))
         name = f"llvm.masked.store.v{WIDTH}f64.p0"
-        _call(name, ir.VoidType(), value, target, value.new(INDEX(8)), first_lanes(count))
+        call(name, ir.VoidType(), value, target, value.new(INDEX(8)), first_lanes(count))
 
     def _as(self, element: Any) -> Any:
         builder, raw = self.address.builder, self.address.raw
@@ -303,8 +321,10 @@ def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
-    """`for i in range(start, stop, step)`, compiled as written: not unrolled or vectorised."""
+def loop(
+    start: Value | int, stop: Value, step: Value | int = 1, unroll: bool = False
+) -> Iterator[Value]:
+    """`for i in range(start, stop, step)`, never vectorised. With `unroll`, LLVM may unroll it."""
     builder, module = stop.builder, stop.builder.module
     counter = Variable(_unify(start, stop)[0])
     test, body, done = (builder.append_basic_block() for _ in range(3))
@@ -314,8 +334,9 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
     builder.position_at_end(body)
     yield counter.get()
     counter.add(step)  # type: ignore[arg-type]
-    hints = [module.add_metadata(["llvm.loop.unroll.disable"])]
-    hints.append(module.add_metadata(["llvm.loop.isvectorized", INDEX(1)]))
+    hints = [module.add_metadata(["llvm.loop.isvectorized", INDEX(1)])]
+    if not unroll:
+        hints.append(module.add_metadata(["llvm.loop.unroll.disable"]))
     identity = ir.MDValue(module, hints, name=str(len(module.metadata)))
     identity.operands = (identity, *hints)  # LLVM asks that a loop's hints refer to themselves
     builder.branch(test).set_metadata("llvm.loop", identity)

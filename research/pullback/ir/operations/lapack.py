@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numba.extending import get_cython_function_address
 
 from pullback.ir.calls import Call, Scratch, Table, Whole
 from pullback.ir.graph import Node
+from pullback.ir.kernels.from_scipy import capsule_address
 from pullback.ir.kernels.routines import CALL_WORDS, FROM_PIVOTS, Base, Script, Shared
 from pullback.ir.operations.matrices import Strided
 
@@ -72,7 +72,7 @@ def call_routines(
 def _address(name: str) -> int:
     blas = importlib.import_module("scipy.linalg.cython_blas")
     module = "cython_blas" if name in blas.__pyx_capi__ else "cython_lapack"
-    return int(get_cython_function_address(f"scipy.linalg.{module}", name))
+    return capsule_address(importlib.import_module(f"scipy.linalg.{module}").__pyx_capi__[name])
 
 
 @functools.cache

@@ -8,13 +8,19 @@ import numpy as np
 from pullback.ir.backends import dispatch
 from pullback.ir.backends.compiled import team
 from pullback.ir.backends.compiled.function import EVALUATE, Context, write_module
-from pullback.ir.backends.compiled.jit import machine_code
 from pullback.ir.backends.compiled.plan import make_plan, memory_uses
 from pullback.ir.backends.executable import Executable
 from pullback.ir.backends.interpreter import encode
 from pullback.ir.codegen import layout
 from pullback.ir.codegen.instructions import Place, Slot
 from pullback.ir.codegen.program import Program
+from pullback.native.machine_code import MachineCode, object_file
+
+
+@functools.lru_cache(16)
+def machine_code(text: str) -> MachineCode:
+    """It is kept for programs that differ only in their data."""
+    return MachineCode(object_file(text))
 
 
 class CompiledProgram:

@@ -8,14 +8,25 @@ from typing import Any
 
 from llvmlite import ir
 
-from pullback.ir.backends import boundary, dispatch
+from pullback.ir.backends import boundary
 from pullback.ir.backends.compiled import fusion, team, unrolled
 from pullback.ir.backends.compiled.cells import MOST_CELLS, Cells, chunks, store
 from pullback.ir.backends.compiled.plan import Called, Item, Loop, Plan
 from pullback.ir.backends.compiled.shards import Sharded
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.program import Program
-from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, Variable, loop, repeat, where
+from pullback.ir.kernels.values import (
+    DOUBLE,
+    WORD,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    define,
+    loop,
+    repeat,
+    where,
+)
 
 EVALUATE = "evaluate"
 
@@ -38,17 +49,10 @@ class Module:
     code: Any = field(default_factory=ir.Module)
     calls: list[tuple[Instruction | Region, Mapping[Slot, int]]] = field(default_factory=list)
 
-    def function(self, kind: Any, name: str) -> list[Value]:
-        """Starts a function, and gives its arguments."""
-        function = ir.Function(self.code, kind, self.code.get_unique_name(name))
-        function.attributes.add("nounwind")
-        builder = ir.IRBuilder(function.append_basic_block())
-        return [Value(builder, arg) for arg in function.args]
-
 
 def write_module(program: Program, plan: Plan, starts: Mapping[Slot, int]) -> Module:
     module = Module(plan, starts)
-    context, x, out = module.function(ir.FunctionType(DOUBLE, [WORD] * 3), EVALUATE)
+    context, x, out = define(module.code, EVALUATE, DOUBLE, 3)
     source, size = Pointer(x) + 0, program.input_size
     in_place = program.input.slot not in plan.in_memory
     writer = _Writer(module, context, (program.input.slot, source, size) if in_place else None)
@@ -123,11 +127,11 @@ class _Writer:
         else:
             calls.append((instruction, {}))
         row = Pointer(self._words[Context.CALLS], WORD)[number]
-        dispatch.interpret(self._words[Context.INTERPRET], row, self._pass)
+        call(self._words[Context.INTERPRET], ir.VoidType(), row, self._pass)
         self.cells.forget_memory()
 
     def _share_out(self, region: Sharded, body: Sequence[Item]) -> None:
-        context, shard = self._module.function(team.SHARD, "shard")
+        context, shard = define(self._module.code, "shard", ir.VoidType(), 2)
         _Writer(self._module, context, shard=(region, shard)).write(body)
         context.builder.ret_void()
         team.share_out(self._context, context.builder.function, region.passes)

@@ -8,10 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from pullback.ir.kernels.values import WORD, Pointer, Value, Variable, repeat, when
+from pullback.ir.kernels.values import WORD, Pointer, Value, Variable, call, define, repeat, when
 
 HELP = "help"
-SHARD = ir.FunctionType(ir.VoidType(), [WORD] * 2)  # of the context and the shard's number
 _PATIENCE = 2_000_000  # looks for work before a helper goes to sleep: about a millisecond
 _SHORTEST_NAP, _LONGEST_NAP = 0.0005, 0.02
 
@@ -25,7 +24,7 @@ class Board(IntEnum):
 
 
 def share_out(context: Value, function: Any, shards: int) -> None:
-    """Writes code that has `function` run on every shard, here or by helpers."""
+    """Writes code that has `function(context, shard)` run on every shard, here or by helpers."""
     builder, board = context.builder, Pointer(context, WORD)
     board[Board.FUNCTION] = context.new(builder.ptrtoint(function, WORD))
     _publish(board + Board.FINISHED, 0)
@@ -36,8 +35,7 @@ def share_out(context: Value, function: Any, shards: int) -> None:
 
 def write_helper(module: Any) -> None:
     """`int help(context)` works until it finds nothing for a while. It counts what it found."""
-    function = ir.Function(module, ir.FunctionType(WORD, [WORD]), HELP)
-    context = Value(ir.IRBuilder(function.append_basic_block()), function.args[0])
+    (context,) = define(module, HELP, WORD, 1)
     idle, found = Variable(context.constant(0)), Variable(context.constant(0))
     with repeat(lambda: idle.get() < _PATIENCE, context):
         idle.add(1)
@@ -54,8 +52,7 @@ def _work_if_any(context: Value) -> Value:
         counter, number = (board + Board.UNCLAIMED).address.raw, (left - 1).raw
         claim = builder.cmpxchg(counter, left.raw, number, "acq_rel", "acquire")
         with when(context.new(builder.extract_value(claim, 1))):
-            function = builder.inttoptr(board[Board.FUNCTION].raw, SHARD.as_pointer())
-            builder.call(function, [context.raw, number])
+            call(board[Board.FUNCTION], ir.VoidType(), context, context.new(number))
             builder.atomic_rmw("add", (board + Board.FINISHED).address.raw, WORD(1), "release")
     return left > 0
 

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from pullback.ir.backends.compiled.cells import Cells
 from pullback.ir.codegen.instructions import Instruction
@@ -22,8 +21,10 @@ from pullback.ir.kernels.values import (
     Pointer,
     Value,
     Variable,
+    call,
     first_lanes,
     loop,
+    on_stack,
     where,
 )
 
@@ -138,8 +139,7 @@ class Tiles:
 def _stack(like: Value) -> Pointer:
     function = like.builder.function
     if function not in _stacks:
-        with like.builder.goto_entry_block():  # `alloca_once` would clear it, cell by cell
-            space = like.builder.alloca(ir.ArrayType(DOUBLE, _STACK_CELLS))
+        space = on_stack(like, ir.ArrayType(DOUBLE, _STACK_CELLS)).raw
         space.align = 8 * WIDTH
         _stacks[function] = weakref.ref(space)
     return Pointer(like.new(_stacks[function]()))
@@ -147,7 +147,5 @@ def _stack(like: Value) -> Pointer:
 
 def _prefetch(place: Pointer) -> None:
     """Into the L2 cache. An address past the end does no harm."""
-    builder, address = place.address.builder, place.address.raw
-    kind = ir.FunctionType(ir.VoidType(), [address.type, INDEX, INDEX, INDEX])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, INDEX(0), INDEX(2), INDEX(1)])
+    hints = (place.address.new(INDEX(number)) for number in (0, 2, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), place.address, *hints)
