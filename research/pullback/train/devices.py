@@ -15,6 +15,7 @@ from llvmlite import binding as llvm
 from pullback.display.progress import notify
 from pullback.errors import InputError, RunFailed
 from pullback.native.cores import usable_cores
+from pullback.native.host import cpu_device, require_cpu
 from pullback.train import processes
 from pullback.train.settings import TrainSettings
 
@@ -153,7 +154,10 @@ def runnable_here(settings: TrainSettings) -> TrainSettings:
 
 def placed(settings: TrainSettings) -> contextlib.AbstractContextManager[Any]:
     """Send work that has no mesh to the kind of device that would train."""
-    return jax.default_device("cpu") if settings.device == "cpu" else contextlib.nullcontext()
+    if settings.device != "cpu":
+        return contextlib.nullcontext()
+    require_cpu('train.device = "cpu"')
+    return jax.default_device(cpu_device())
 
 
 def require_memory(mesh: Mesh, needed: float, what: str, advice: str) -> None:
@@ -189,6 +193,8 @@ def memory_advice(settings: TrainSettings) -> str:
 
 
 def _find(kind: str) -> list[Any]:
+    if kind == "cpu":
+        require_cpu('train.device = "cpu"')
     try:
         return jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:

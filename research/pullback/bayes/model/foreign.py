@@ -12,6 +12,7 @@ from numba import types
 from pullback.errors import InputError
 from pullback.ir.backends.executable import Executable
 from pullback.native import call_frame, ffi
+from pullback.native.host import require_cpu
 from pullback.native.vector import intrinsic
 
 # The table that a call is given: a header, and a row for each executable. A row fills a cache line.
@@ -25,6 +26,7 @@ _kept: list[Any] = []
 
 def as_jax(executables: Sequence[Executable]) -> Callable[[Any], jax.Array]:
     """The program's value, with its output as the gradient. Each executable serves one thread."""
+    require_cpu("as_jax")
     size = executables[0].program.input_size
     buffers = np.zeros((len(executables), 2, size))
     table = np.zeros((1 + len(executables), _ROW), np.int64)

@@ -12,6 +12,7 @@ import numpy as np
 from pullback.ir.callbacks import Callback
 from pullback.ir.calls import Call, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.native.host import cpu_device
 from pullback.native.precision import in_precision
 
 
@@ -36,7 +37,7 @@ class JaxFunction:
 
     @functools.cached_property
     def _cpu(self) -> Any:
-        return jax.devices("cpu")[0]
+        return cpu_device()
 
     @functools.cached_property
     def _compiled(self) -> Callable[[np.ndarray], Any]:

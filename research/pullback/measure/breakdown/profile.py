@@ -19,6 +19,7 @@ from pullback.measure.breakdown.parts import FALLBACK_STAGE, in_microseconds, lo
 from pullback.measure.breakdown.result import Profile
 from pullback.measure.breakdown.xla import XlaGradient
 from pullback.measure.timer import Contender, time_contenders, timed
+from pullback.native.host import NO_CPU, cpu_device
 from pullback.native.precision import in_precision
 
 PROBES = 16
@@ -50,7 +51,7 @@ def profile(
     fastest, compile_seconds = timed(density.native)
     if compiled := not isinstance(fastest, Interpreter):
         contenders["compiled"] = looped(fastest, probes)
-    with in_precision(), jax.default_device(jax.devices("cpu")[0]):
+    with in_precision(), jax.default_device(cpu := cpu_device()):
         xla = XlaGradient(density, probes)
         agreement = _agreement(density, [density.value_and_grad, fastest.run], xla, probes)
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}
@@ -93,7 +94,7 @@ def profile(
             "rounds": len(timings["xla"].samples),
             "core": timings["xla"].core,
             "jax": jax.__version__,
-            "notes": xla.notes,
+            "notes": xla.notes if cpu else [*xla.notes, f"XLA was not timed on a CPU: {NO_CPU}."],
             "listing": str(density.program) if listing else None,
         }
     )

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from pullback.errors import InputError, nearest
+from pullback.native.host import cpu_device
 from pullback.runs.folder import RunFolder
 from pullback.runs.python_source import load_function
 from pullback.runs.tasks.train.config import Config
@@ -53,7 +54,7 @@ def make_problem(config: Config) -> Problem:
 
 def make_model(problem: Problem, config: Config) -> Model:
     """A model that is sharded may not fit on one GPU, so its `init` runs on the CPU."""
-    with jax.default_device("cpu") if config.train.shard else nullcontext():
+    with jax.default_device(cpu_device()) if config.train.shard else nullcontext():
         return Model(problem, config.seed)
 
 
