@@ -53,7 +53,7 @@ def check_config(source: str, overrides: Sequence[str], **options: Any) -> Resul
     from pullback.settings import validated
 
     checked = validated(Options, options, "gradcheck")
-    if source in TASKS and task_named(source).small_model:
+    if source in TASKS and task_named(source).builtin_gradcheck:
         if not overrides:
             return check_targets(_targets(source, None, source), checked)
         if source not in builtin_configs():

@@ -51,7 +51,7 @@ class Task:
             `to_dict()` is stored as results.json.
         load: Opens what `run` left, without repeating the work.
         gradcheck_targets: A config's labelled functions or densities, with their parameters.
-        small_model: Whether `gradcheck_targets(None)` is a small built-in model, which
+        builtin_gradcheck: Whether `gradcheck_targets(None)` is a small built-in model, which
             `pullback gradcheck TASK` checks.
         resumable: The keys or tables that may change on a resume, which continues the work. A task
             with none starts again instead.
@@ -75,7 +75,7 @@ class Task:
     run: Callable[[Any, RunFolder, bool], Result]
     load: Callable[[RunFolder], Result]
     gradcheck_targets: Callable[[Any], dict[str, Any]] | None = None
-    small_model: bool = False
+    builtin_gradcheck: bool = False
     resumable: tuple[str, ...] = ()
     alternatives: tuple[tuple[str, ...], ...] = ()
     cache_xla: bool = False

@@ -1,58 +1,36 @@
 """The `cnn` task: train an image classifier."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pullback.display.blocks import Block
+from pullback.display.result import Result
 from pullback.errors import InputError
-from pullback.runs.task import Task
+from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn.config import Config
-from pullback.train import processes
-from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
-
-if TYPE_CHECKING:
-    from pullback.display.blocks import Block
-    from pullback.display.result import Result
-    from pullback.measure.network.trial import Trial
-    from pullback.runs.folder import RunFolder
-    from pullback.runs.tasks.cnn.trained import TrainedClassifier
+from pullback.runs.tasks.network import Network, network_task
 
 
-def run(config: Config, folder: RunFolder, resume: bool) -> Result:
-    from pullback.runs.tasks.cnn.training import train_classifier
+def _network() -> Network:
+    from pullback.runs.tasks.cnn import gradcheck, trained, training
 
-    return train_classifier(config, folder, resume)
+    return Network(training.prepare, training.trial, trained.TrainedClassifier, gradcheck.targets)
 
 
-def load(folder: RunFolder) -> TrainedClassifier:
-    from pullback.runs.tasks.cnn.trained import TrainedClassifier
-
-    return TrainedClassifier(folder)
+def _load(folder: RunFolder) -> Any:
+    return _network().trained(folder)
 
 
 def report_blocks(folder: RunFolder) -> list[Block]:
     """The confusions and worst mistakes, unless `pullback evaluate` has left their pictures."""
     if any(folder.path.glob("confusion-*.png")):
         return []
-    return load(folder).evaluate().illustrated()
-
-
-def trial(config: Config, folder: RunFolder | None) -> Trial:
-    from pullback.runs.tasks.cnn.bench import classifier_trial
-
-    return classifier_trial(config, folder)
-
-
-def gradcheck_targets(config: Config | None) -> dict[str, tuple[Any, Any]]:
-    from pullback.runs.tasks.cnn.gradcheck import targets
-
-    return targets(config)
+    return _load(folder).evaluate().illustrated()
 
 
 def evaluate(folder: RunFolder, data: str | None, split: str | None, out: str | None) -> Result:
-    evaluation = load(folder).evaluate(data, split)
+    evaluation = _load(folder).evaluate(data, split)
     evaluation.save_pictures(Path(out or folder).expanduser())
     return evaluation
 
@@ -60,7 +38,7 @@ def evaluate(folder: RunFolder, data: str | None, split: str | None, out: str | 
 def predict(folder: RunFolder, inputs: Sequence[str], options: Mapping[str, Any]) -> Result:
     if others := sorted(options.keys() - {"top", "invert"}):
         raise InputError(f"--{others[0]} applies to a fit, and {folder.path} is a classifier.")
-    return load(folder).predict(inputs, **options)
+    return _load(folder).predict(inputs, **options)
 
 
 def with_arrays(config: Config, data: Any) -> Config:
@@ -69,18 +47,11 @@ def with_arrays(config: Config, data: Any) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"path": stored(data)})})
 
 
-TASK = Task(
+TASK = network_task(
     Config,
-    run,
-    load,
-    gradcheck_targets,
-    small_model=True,
-    resumable=RESUMABLE_KEYS,
-    alternatives=(LENGTH_KEYS,),
-    cache_xla=True,
-    writes=lambda: processes.rank() == 0,
+    _network,
+    builtin_gradcheck=True,
     report_blocks=report_blocks,
-    trial=trial,
     evaluate=evaluate,
     predict=predict,
     with_arrays=with_arrays,

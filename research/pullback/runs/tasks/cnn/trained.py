@@ -14,11 +14,9 @@ from pullback.data.images.dataset import Images, Labelled, Splits, read_splits
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.progress import progress
 from pullback.errors import InputError, nearest
-from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
-from pullback.runs.tasks.cnn.config import Config
-from pullback.runs.tasks.network import TrainedNetwork
+from pullback.runs.tasks.network.trained import TrainedNetwork
 from pullback.train.batches import Share, evaluation_order, load_ahead
 from pullback.train.datasets import Dataset
 from pullback.train.devices import default_backend
@@ -34,6 +32,8 @@ PathLike = str | os.PathLike
 
 class TrainedClassifier(TrainedNetwork):
     """A checkpoint of a run. Its weights are read when they are first needed."""
+
+    _title = "Image classifier"
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
@@ -84,15 +84,6 @@ class TrainedClassifier(TrainedNetwork):
         images = Images(part, self._classifier.framing)
         return Evaluation(name, images, self._logits(images), self.classes, notes)
 
-    def to_dict(self) -> dict[str, Any]:
-        at = self._saved.position
-        return {
-            "parameters": self._classifier.net.parameters,
-            "classes": self.classes,
-            "epochs": at["epoch"],
-            **self._progress(),
-        }
-
     def blocks(self) -> list[Block]:
         at, net, frame = self._saved.position, self._classifier.net, self.to_frame()
         columns = ["epoch", "train_loss", "train_accuracy", "validation_accuracy", "test_accuracy"]
@@ -108,11 +99,11 @@ class TrainedClassifier(TrainedNetwork):
             "Total time": f"{at['seconds']:.1f} s",
         }
         table = Table(shown, formats={**formats, "train loss": ".4f", "seconds": ".1f"})
-        return [Heading("Image classifier"), *([table] if len(shown) else []), Fields(facts)]
+        return [Heading(self._title), *([table] if len(shown) else []), Fields(facts)]
 
-    @cached_property
-    def _config(self) -> Config:
-        return load_config(self._folder.path)
+    def _facts(self) -> dict[str, Any]:
+        parameters, epochs = self._classifier.net.parameters, self._saved.position["epoch"]
+        return {"parameters": parameters, "classes": self.classes, "epochs": epochs}
 
     @cached_property
     def _forward(self) -> Callable[[np.ndarray], jax.Array]:

@@ -1,44 +1,45 @@
-"""Hands a classifier and its images to the trainer."""
+"""A classifier made ready to train on its images, or to be timed on noise."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from pullback.data.images.dataset import Images, Splits
-from pullback.display.progress import notify
-from pullback.display.result import Result, Summary
 from pullback.errors import InputError
+from pullback.measure.network.trial import Trial
 from pullback.models.cnn import network
 from pullback.native.cores import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config
 from pullback.runs.tasks.cnn.trained import TrainedClassifier
-from pullback.runs.tasks.network import train_network
-from pullback.train import checkpoint
+from pullback.runs.tasks.network.training import Training
+from pullback.train.checkpoint import Checkpoint
 from pullback.train.model import Model
 from pullback.train.problem import Params
+from pullback.train.step import Stepper
 from pullback.vision.classifier import Classifier, stored_tensors
 from pullback.vision.weights import open_start
 
 _MOST_DECODERS = 8
 
 
-def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
+def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
+    """The classifier on its images, which are decoded in threads unless that costs too little."""
     mesh = setup.connect(config)
     splits = setup.read_data(config)
     folder.record_data(digest=splits.digest)
-    if resume and checkpoint.saved_steps(folder.path):
-        # The trainer takes the weights from the checkpoint, so `model.weights` may be gone by now.
-        saved = checkpoint.latest(folder.path)
-        classifier = Classifier.stored_in(saved)
-        init: Callable[[], Params] = partial(stored_tensors, saved)
-    else:
-        classifier, init = starting_point(config, splits)
+    classifier, init = _resumed(saved) if saved else _new(config, splits)
 
     parts = dict(splits.parts)
     data = Images(parts.pop("train"), classifier.framing, config.data.augmentation())
-    settings = config.train
+    counted = sorted(splits.parts.items(), key=lambda item: -len(item[1]))
+    counts = ", ".join(f"{len(part):,} {name}" for name, part in counted)
+    source = config.data.path or "the bundled MNIST sample"
+    read = f"{counts} images in {len(splits.classes)} classes, from {source}"
+    settings, notes = config.train, setup.idle_keys(config.data, data)
     if classifier.classes != splits.classes:  # imported as it is: the data says nothing of it
         if settings.total_steps(1):
             raise InputError(
@@ -46,13 +47,7 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
                 f"model.weights={folder.path} and data.path"
             )
         parts, settings = {}, settings.model_copy(update={"schedule": "constant"})
-    elif folder.writable:
-        counted = sorted(splits.parts.items(), key=lambda item: -len(item[1]))
-        counts = ", ".join(f"{len(part):,} {name}" for name, part in counted)
-        source = config.data.path or "the bundled MNIST sample"
-        notify(f"{counts} images in {len(splits.classes)} classes, from {source}.")
-        for note in setup.idle_keys(config.data, data):
-            notify(note)
+        read, notes = f"Importing a network of {len(classifier.classes):,} classes", []
     quick = data.source.in_memory and classifier.framing.side <= 64 and not config.data.crop_scale
     held_out = {name: Images(part, classifier.framing) for name, part in parts.items()}
     problem = replace(
@@ -64,13 +59,37 @@ def train_classifier(config: Config, folder: RunFolder, resume: bool) -> Result:
         derived=("confusion-*.png", "mistakes-*.png"),
         digest=splits.digest,
     )
-    at = train_network(Model(problem, config.seed), settings, mesh, folder, config.seed, resume)
-    if not folder.writable:
-        return Summary("Image classifier", {"steps": at.step, **at.metrics})
-    return TrainedClassifier(folder)
+    model = Model(problem, config.seed)
+    return Training(model, mesh, settings, read, notes, partial(TrainedClassifier, folder))
 
 
-def starting_point(config: Config, splits: Splits) -> tuple[Classifier, Callable[[], Params]]:
+def trial(config: Config, saved: Checkpoint | None) -> Trial:
+    """Steps on a batch of noise. A run needs no data; a config's gives classes and channels."""
+    mesh = setup.connect(config)
+    classifier, init = _resumed(saved) if saved else _new(config, setup.read_data(config))
+    net, fast = classifier.net, setup.uses_fast_path(config, mesh)
+    rng, rows = np.random.default_rng(config.seed), config.train.examples_per_step
+    arrays: dict[str, np.ndarray] = {
+        "image": rng.integers(256, size=(rows, *net.input), dtype=np.uint8),
+        "label": rng.integers(net.classes, size=rows, dtype=np.int32),
+    }
+    problem = setup.problem(config, classifier, mesh, init, arrays)
+    facts = {
+        "input": " x ".join(map(str, net.input)),
+        "classes": net.classes,
+        "multiply_adds": net.multiply_adds,
+        "path": "fast" if fast else "reference",
+    }
+    stepper = Stepper(Model(problem, config.seed), config.train, mesh)
+    return Trial("Image classifier", stepper, facts, setup.loss(config, classifier, mesh, False))
+
+
+def _resumed(saved: Checkpoint) -> tuple[Classifier, Callable[[], Params]]:
+    """All comes from the checkpoint, so `model.weights` may be gone by now."""
+    return Classifier.stored_in(saved), partial(stored_tensors, saved)
+
+
+def _new(config: Config, splits: Splits) -> tuple[Classifier, Callable[[], Params]]:
     """The classifier of a new run, and what makes its first parameters."""
     if config.model.weights is None:
         classifier = setup.fit_to_data(config, splits)

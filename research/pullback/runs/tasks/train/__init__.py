@@ -1,66 +1,19 @@
 """The `train` task: a user's `Problem`, given from Python or made by `model.source`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-from pullback.runs.task import Task
+from pullback.runs.tasks.network import Network, network_task
 from pullback.runs.tasks.train.config import Config
-from pullback.train import processes
-from pullback.train.settings import LENGTH_KEYS, RESUMABLE_KEYS
-
-if TYPE_CHECKING:
-    from pullback.display.result import Result
-    from pullback.measure.network.trial import Trial
-    from pullback.runs.folder import RunFolder
-    from pullback.runs.tasks.train.trained import TrainedProblem
 
 
-def run(config: Config, folder: RunFolder, resume: bool) -> Result:
-    from pullback.runs.tasks.train.training import train_problem
+def _network() -> Network:
+    from pullback.runs.tasks.train import problem
 
-    return train_problem(config, folder, resume)
-
-
-def load(folder: RunFolder) -> TrainedProblem:
-    from pullback.runs.tasks.train.trained import TrainedProblem
-
-    return TrainedProblem(folder)
+    return Network(problem.prepare, problem.trial, problem.TrainedProblem, problem.targets)
 
 
-def trial(config: Config, folder: RunFolder | None) -> Trial:
-    from pullback.measure.network.trial import Trial
-    from pullback.runs.tasks.train.setup import make_stepper
+def _fingerprint(config: Config) -> dict[str, str]:
+    from pullback.runs.tasks.train.problem import fingerprint
 
-    return Trial("Training", make_stepper(config, folder))
-
-
-def gradcheck_targets(config: Config) -> dict[str, tuple[Any, Any]]:
-    from pullback.measure.gradcheck.problem import scalar_loss
-    from pullback.runs.tasks.train.setup import make_problem
-    from pullback.train.model import Model
-
-    return {"loss": scalar_loss(Model(make_problem(config), config.seed))}
+    return fingerprint(config)
 
 
-def fingerprint(config: Config) -> dict[str, str]:
-    from pullback.runs.tasks.train.setup import make_problem, program_hash, with_digest
-
-    problem = with_digest(make_problem(config))
-    model = {} if config._problem is None else {"model": program_hash(problem, config)}
-    return {"data": problem.digest, **model}
-
-
-TASK = Task(
-    Config,
-    run,
-    load,
-    gradcheck_targets,
-    resumable=(*RESUMABLE_KEYS, "model.source"),
-    alternatives=(LENGTH_KEYS,),
-    cache_xla=True,
-    writes=lambda: processes.rank() == 0,
-    trial=trial,
-    fingerprint=fingerprint,
-    evaluate=lambda folder, data, split, out: load(folder).evaluate(data, split),
-)
+TASK = network_task(Config, _network, resumable=("model.source",), fingerprint=_fingerprint)

@@ -9,21 +9,22 @@ from typing import Any
 import pandas as pd
 
 from pullback.data.text.corpus import read_corpus
-from pullback.display.blocks import Block, Code, Fields, Heading, Picture
+from pullback.display.blocks import Block, Code, Heading
 from pullback.display.result import Summary
 from pullback.errors import InputError
 from pullback.language.evaluation import evaluate
 from pullback.language.model import LanguageModel
 from pullback.language.sources import from_checkpoint
-from pullback.runs.config import load_config
-from pullback.runs.tasks.network import TrainedNetwork
+from pullback.runs.tasks.network.trained import TrainedNetwork
 from pullback.runs.tasks.transformer.config import SampleConfig
 
-_SAMPLE = "sample.txt"
+SAMPLE = "sample.txt"
 
 
 class TrainedTransformer(TrainedNetwork):
     """A checkpoint of the run. `model` is its `LanguageModel`."""
+
+    _title = "Transformer"
 
     @cached_property
     def model(self) -> LanguageModel:
@@ -49,7 +50,7 @@ class TrainedTransformer(TrainedNetwork):
         self, data: str | os.PathLike[str] | None = None, split: str | None = None
     ) -> Summary:
         """The loss over all of the text `data`, or else over the run's validation part."""
-        config = load_config(self._folder.path)
+        config = self._config
         if split not in (None, "validation", "train"):
             raise InputError(f"a text has no {split} split, only validation and train")
         path = config.data.path if data is None else Path(data).expanduser()
@@ -64,14 +65,14 @@ class TrainedTransformer(TrainedNetwork):
         return evaluate(self.model, corpus, part, config.data.validation, batch)
 
     def write_sample(self, sample: SampleConfig, chat: bool) -> None:
-        """With `chat`, the reply to the prompt."""
+        """Save a continuation of the prompt in the run's folder, or with `chat` a reply to it."""
         if sample.tokens:
             options = sample.model_dump()
             if chat:
                 text = "\n" * bool(sample.prompt) + self.chat(options.pop("prompt"), **options)
             else:
                 text = self.generate(**options)
-            (self._folder / _SAMPLE).write_bytes((sample.prompt + text).encode())
+            (self._folder / SAMPLE).write_bytes((sample.prompt + text).encode())
 
     def to_dict(self) -> dict[str, Any]:
         return {**self._figures(), "sample": self._sample()}
@@ -80,21 +81,13 @@ class TrainedTransformer(TrainedNetwork):
         return self._folder.metrics()
 
     def blocks(self) -> list[Block]:
-        figures = {name.replace("_", " "): value for name, value in self._figures().items()}
-        blocks: list[Block] = [Heading("Transformer"), Fields(figures)]
-        if (plot := self._folder / "loss.png").exists():
-            blocks.append(Picture(plot))
-        if sample := self._sample():
-            blocks += [Heading("Sample"), Code(sample)]
-        return blocks
+        sample = self._sample()
+        return [*super().blocks(), *([Heading("Sample"), Code(sample)] if sample else [])]
 
-    def _figures(self) -> dict[str, Any]:
-        return {"parameters": self.model.shape.parameter_count, **self._progress()}
+    def _facts(self) -> dict[str, Any]:
+        return {"parameters": self.model.shape.parameter_count}
 
     def _sample(self) -> str | None:
-        path = self._folder / _SAMPLE
-        return (
-            path.read_bytes().decode(errors="replace")
-            if path.exists() and not self._folder.best
-            else None
-        )
+        path = self._folder / SAMPLE
+        of_this_checkpoint = path.exists() and not self._folder.best
+        return path.read_bytes().decode(errors="replace") if of_this_checkpoint else None

@@ -1,32 +1,37 @@
-"""Training a decoder: corpus, tokenizer and first weights, handed to the trainer."""
+"""A decoder made ready to train on a corpus, or to be timed on random tokens."""
 
 import dataclasses
 import functools
 
+import numpy as np
+
 from pullback.data.text.corpus import Corpus, read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer, train_bpe
 from pullback.data.text.tokens import TokenFile, split_windows
-from pullback.display.progress import notify
-from pullback.display.result import Result, Summary
 from pullback.errors import InputError
-from pullback.language.model import LanguageModel
+from pullback.language import generation
+from pullback.language.model import LanguageModel, on_device
+from pullback.language.sampling import Sampling
 from pullback.language.sources import from_checkpoint
+from pullback.measure.network.trial import Trial
+from pullback.measure.throughput import Workload
+from pullback.measure.timer import repeated
+from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import init
 from pullback.runs.folder import RunFolder
-from pullback.runs.tasks.network import train_network
+from pullback.runs.tasks.network.training import Training
 from pullback.runs.tasks.transformer import setup
 from pullback.runs.tasks.transformer.config import Config
-from pullback.runs.tasks.transformer.trained import TrainedTransformer
-from pullback.train import checkpoint
+from pullback.runs.tasks.transformer.trained import SAMPLE, TrainedTransformer
+from pullback.train.checkpoint import Checkpoint
 from pullback.train.datasets import Dataset
 from pullback.train.model import Model
+from pullback.train.step import Stepper
 
 
-def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result:
-    if resume and checkpoint.saved_steps(folder.path):
-        model: LanguageModel | None = from_checkpoint(checkpoint.latest(folder.path))
-    else:
-        model = setup.saved_model(config.model)
+def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
+    """The decoder on windows of its corpus. A new one first gets its tokenizer."""
+    model = from_checkpoint(saved) if saved else setup.saved_model(config.model)
     shape, window = model.shape if model else config.model.shape(), config.model.block_size
     if window > shape.block_size:
         raise InputError(
@@ -37,36 +42,63 @@ def train_transformer(config: Config, folder: RunFolder, resume: bool) -> Result
         _check_vocabulary(config)
     mesh = setup.connect(config, shape, window)
 
-    corpus = read_corpus(
-        config.data.path, resume and folder.manifest().get("json_lines_as_text", False)
-    )
+    as_text = saved is not None and folder.manifest().get("json_lines_as_text", False)
+    corpus = read_corpus(config.data.path, as_text)
     folder.record_data(digest=corpus.digest)
     model = dataclasses.replace(model or _new_model(config, corpus), fast=config.model.fast)
-    if corpus.kind == "conversations":
+    if chat := corpus.kind == "conversations":
         model = model.with_chat_template()
     training, validation, read, notes = _windows(model, corpus, config)
-    if folder.writable:
-        for note in (*corpus.notes, *notes):
-            notify(note)
-        notify(
-            f"{corpus.name}: {read}. {shape.parameter_count:,} parameters on {mesh.size} device(s)."
-        )
     problem = dataclasses.replace(
         setup.problem(config, shape, mesh, model.read_weights, training, window),
         validation=validation,
         metadata=model.metadata(),
         files=model.files(),
         digest=corpus.digest,
-        derived=("sample.txt",),
+        derived=(SAMPLE,),
     )
-    end = train_network(
-        Model(problem, config.seed), config.train, mesh, folder, config.seed, resume
-    )
-    if not folder.writable:
-        return Summary("Finished; process 0 wrote the run", {"steps": end.step, **end.metrics})
-    result = TrainedTransformer(folder)
-    result.write_sample(config.sample, chat=corpus.kind == "conversations")
-    return result
+
+    def result() -> TrainedTransformer:
+        trained = TrainedTransformer(folder)
+        trained.write_sample(config.sample, chat)
+        return trained
+
+    data, notes = f"{corpus.name}: {read}", [*corpus.notes, *notes]
+    return Training(Model(problem, config.seed), mesh, config.train, data, notes, result)
+
+
+def trial(config: Config, saved: Checkpoint | None) -> Trial:
+    """The trainer's compiled steps on random tokens, and greedy generation after one token."""
+    model = from_checkpoint(saved) if saved else setup.saved_model(config.model)
+    shape = model.shape if model else config.model.shape()
+    weights = model.read_weights if model else functools.partial(init, shape, config.seed)
+    asked = config.bench.window or config.model.block_size
+    window = min(asked, shape.block_size)
+    mesh = setup.connect(config, shape, window)
+    size = (config.train.examples_per_step, window + 1)
+    tokens = np.random.default_rng(config.seed).integers(shape.vocab_size, size=size, dtype="int32")
+    problem = setup.problem(config, shape, mesh, weights, {"tokens": tokens}, window)
+    stepper = Stepper(Model(problem, config.seed), config.train, mesh)
+
+    greedy = Sampling(tokens=config.bench.tokens, temperature=0)
+    params = functools.cache(lambda: on_device(weights(), config.train.precision))
+
+    def generate() -> None:
+        list(generation.generate(params(), shape, [[0]], greedy, fast=config.model.fast))
+
+    facts = {
+        **shape.model_dump(include={"n_layer", "n_head", "n_embd", "ffn_dim", "vocab_size"}),
+        "window": window,
+        "generated_tokens": greedy.tokens,
+        "path": "fast" if config.model.fast else "reference",
+        "optimizer": config.train.optimizer,
+    }
+    notes = []
+    if window < asked:
+        notes.append(f"The window of {asked:,} is clamped to block_size, {window:,}.")
+    more = {"generate": Workload(repeated(generate), greedy.tokens)}
+    plain = setup.loss(shape, Reference)
+    return Trial("Transformer", stepper, facts, plain, more, tuple(notes))
 
 
 def _windows(

@@ -1,0 +1,84 @@
+"""Training any network into a run folder, with the callbacks that its config asks for."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.sharding import Mesh
+
+from pullback.display.progress import notify
+from pullback.display.result import Result, Summary
+from pullback.errors import InputError
+from pullback.runs.folder import Callback, RunFolder
+from pullback.runs.python_source import load_function
+from pullback.train import checkpoint, loop
+from pullback.train.model import Model
+from pullback.train.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Training:
+    """A network that is ready to train.
+
+    Attributes:
+        model: Its `Problem` and first weights. On a resume the trainer loads the checkpoint's.
+        mesh: The devices that train it.
+        data: What was read, such as "50,000 train, 10,000 test images", to tell the user.
+        notes: Guesses and keys without effect, likewise.
+        result: Makes the run's result once the last checkpoint is written.
+    """
+
+    model: Model
+    mesh: Mesh
+    settings: TrainSettings
+    data: str
+    notes: Sequence[str]
+    result: Callable[[], Result]
+
+
+def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Result:
+    model, settings, mesh = training.model, training.settings, training.mesh
+    callbacks = list(folder.callbacks)
+    with ExitStack() as stack:
+        if folder.writable:
+            size = f"{model.parameter_count:,} parameters on {mesh.size} device(s)"
+            for line in (*training.notes, f"{training.data}. {size}."):
+                notify(line)
+            if settings.callback:
+                callbacks.append(load_function(settings.callback, "callback")[1])
+            if settings.tensorboard:
+                callbacks.append(stack.enter_context(_tensorboard(folder)))
+        log = replace(folder, callbacks=tuple(callbacks))
+        end = loop.train(model, settings, mesh, log, seed=seed, resume=resume, opened=folder.opened)
+    if folder.writable:
+        return training.result()
+    return Summary("Finished; process 0 wrote the run", {"steps": end.step, **end.metrics})
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder) -> Iterator[Callback]:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise InputError("train.tensorboard needs: pip install 'pullback[tensorboard]'") from None
+
+    # TensorBoard hides what an earlier attempt logged after its last checkpoint.
+    purge = checkpoint.latest(folder.path).step + 1 if checkpoint.saved_steps(folder.path) else 0
+    with ExitStack() as stack:
+        # Opened late, so that a run that meets bad input leaves no events behind.
+        writers: list[Any] = []
+
+        def write(row: dict[str, Any]) -> None:
+            if not writers:
+                # Files are named for the second in which they begin, which two attempts may share.
+                suffix = f".{time.time_ns()}"
+                path = str(folder / "tensorboard")
+                writer = SummaryWriter(path, purge_step=purge, flush_secs=5, filename_suffix=suffix)
+                writers.append(stack.enter_context(writer))
+            step = row.pop("step")
+            for name, value in row.items():
+                writers[0].add_scalar(name, value, step)
+
+        yield write
