@@ -24,7 +24,7 @@ from torch_decoder import Decoder, training_step
 import pullback as pb
 from pullback.models.transformer.shape import init
 from pullback.runs.config import load_config
-from pullback.runs.registry import task_named
+from pullback.runs.task import task_named
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODES = {"eager": None, "compiled": "default", "autotuned": "max-autotune"}

@@ -21,7 +21,7 @@ _PUBLIC = {
     "load": "runs.load",
     "lower": "bayes.model.density",
     "optimize": "bayes.modes.optimize",
-    "profile": "runs.profiling",
+    "profile": "runs.instruments",
     "radon": "runs.model_source",
     "repeated": "measure.timer",
     "report": "runs.report.page",
@@ -30,7 +30,7 @@ _PUBLIC = {
     "sample_prior": "bayes.predictive.prior",
     "sweep": "runs.sweep.runner",
     "time_contenders": "measure.timer",
-    "workloads": "runs.workloads",
+    "workloads": "runs.instruments",
 }
 __all__ = list(_PUBLIC)
 
@@ -49,13 +49,13 @@ if TYPE_CHECKING:
     from pullback.measure.timer import repeated as repeated
     from pullback.measure.timer import time_contenders as time_contenders
     from pullback.regression.fit import fit as fit
+    from pullback.runs.instruments import profile as profile
+    from pullback.runs.instruments import workloads as workloads
     from pullback.runs.load import load as load
     from pullback.runs.model_source import radon as radon
-    from pullback.runs.profiling import profile as profile
     from pullback.runs.report.page import report as report
     from pullback.runs.run import run as run
     from pullback.runs.sweep.runner import sweep as sweep
-    from pullback.runs.workloads import workloads as workloads
     from pullback.train.problem import Problem as Problem
 
 

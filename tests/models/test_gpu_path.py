@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from pullback.models.transformer import fast, gpu, model, reference
 from pullback.models.transformer.shape import Shape, init
 from pullback.runs.config import load_config
-from pullback.runs.registry import task_named
+from pullback.runs.task import task_named
 from pullback.train import devices
 
 SIZES = {"vocab_size": 40, "n_layer": 1, "n_head": 4, "n_kv_head": 2, "n_embd": 32, "ffn_dim": 24}

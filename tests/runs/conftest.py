@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pullback.runs.registry import TASKS
+from pullback.runs.task import TASKS
 
 
 @pytest.fixture

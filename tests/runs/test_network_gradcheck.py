@@ -18,7 +18,7 @@ from pullback.models.kernels.tracing import Kernel, first_alike
 from pullback.models.transformer import decoding, fast
 from pullback.native import ffi
 from pullback.runs.config import load_config
-from pullback.runs.registry import task_named
+from pullback.runs.task import task_named
 from pullback.train import devices
 
 SIZES = {"n_layer": 1, "n_embd": 16, "n_head": 1, "ffn_dim": 16, "block_size": 32}

@@ -24,6 +24,6 @@ def command(run: str, data: str | None, calibrate: int, seed: int, as_json: bool
 
     The exit status is 1 if a problem is found. `pullback report RUN` has the pictures.
     """
-    from pullback.runs.checking import check_run
+    from pullback.runs.instruments import check_run
 
     emit(check_run(run, data, calibrate=calibrate, seed=seed), as_json)

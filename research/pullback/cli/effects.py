@@ -28,11 +28,11 @@ def command(run: str, table: str | None, plot: str | None, as_json: bool, **aske
     """Give a fit's average marginal effects or contrasts, on the response's scale."""
     from pullback.display.result import Rows
     from pullback.regression.result import Fit
-    from pullback.runs.effects import Question
+    from pullback.runs.effects import EffectConfig
     from pullback.runs.load import load
     from pullback.settings import validated
 
-    question, opened = validated(Question, asked, "effects"), load(run)
+    question, opened = validated(EffectConfig, asked, "effects"), load(run)
     fit = getattr(opened, "result", opened)
     if not isinstance(fit, Fit):
         raise InputError(f"{run} is not a fit of a formula, so it has no effects.")

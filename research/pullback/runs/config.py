@@ -17,8 +17,7 @@ from pullback.runs.config_sources import (
     override_layer,
     read_layers,
 )
-from pullback.runs.registry import task_named
-from pullback.runs.task import RunConfig
+from pullback.runs.task import RunConfig, task_named
 from pullback.settings import MAY_BE_PATH, validated
 
 Key = tuple[str, ...]

@@ -1,4 +1,4 @@
-"""A question put to a fit, by `pullback effects` or by a config's `[[effects]]`."""
+"""A marginal effect or contrast of a fit, as `pullback effects` or `[[effects]]` specifies it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pullback.regression.result import Fit
 
 
-class Question(Section):
+class EffectConfig(Section):
     """The effect `of` a predictor, or of each. `values`, `pairwise` or `ratio` make a contrast."""
 
     of: str | None = None

@@ -1,17 +1,31 @@
-"""The profile, the gradient check and the benchmark, applied to the model of a config or a run."""
+"""The profile, the benchmark and the checks, applied to the model of a config or a run."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pullback.display.progress import notify
 from pullback.display.result import Result
 from pullback.errors import InputError
 from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs.config import load_config
-from pullback.runs.config_sources import Overrides, builtin_configs, is_model_file, run_folder_of
-from pullback.runs.registry import TASKS, required, task_named
+from pullback.runs.config_sources import (
+    Overrides,
+    Source,
+    builtin_configs,
+    is_model_file,
+    run_folder_of,
+    source_stem,
+)
+from pullback.runs.load import load
+from pullback.runs.task import TASKS, required, task_named
 from pullback.train.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from pullback.measure.throughput import Workloads
 
 
 def profile_source(
@@ -36,13 +50,12 @@ def _profile_network(
     source: str, overrides: Sequence[str], out: str | None, baseline: str | None
 ) -> Result:
     from pullback.measure.network.result import NetworkProfile, require_free
-    from pullback.runs.profiling import profile_step
     from pullback.runs.run import make_folder
 
     before, path = baseline and NetworkProfile.stored_in(baseline), out and Path(out).expanduser()
     if path:
         require_free(path)
-    found = profile_step(source, overrides)
+    found = _profile_step(source, overrides)
     notify(f"Saved in {found.save(path or make_folder('profile', None))}")
     return found.compare(before) if before else found
 
@@ -96,3 +109,66 @@ def bench(source: str, overrides: Overrides = None, iterations: int | None = Non
 
 def _targets(name: str, config: Any, source: str) -> dict[str, Any]:
     return required(name, lambda task: task.gradcheck_targets, source, "config")(config)
+
+
+def profile(model: Any, params: Any = None, **options: Any) -> Any:
+    """Show where a gradient's time goes.
+
+    `profile(density)` times a NumPyro model's gradient, whole and by part, beside NumPyro's. It
+    takes `points` (rows of unconstrained vectors), `seconds`, `seed` and `listing`.
+
+    `profile(fn, params)` times the gradient of any scalar JAX function, by named scope and source
+    line. `profile(problem, overrides)` does so for the training step of a `Problem`, or of a
+    network's config or run. Both take `seconds`, which is spent on timing and again on tracing.
+    """
+    from pullback.train.problem import Problem
+
+    if isinstance(model, Problem | str | os.PathLike | Mapping):
+        return _profile_step(model, params, _seconds(options))
+    if params is not None and callable(model):
+        from pullback.measure.network.profile import profile_function
+
+        return profile_function(model, params, _seconds(options))
+    if params is not None:
+        raise InputError("params are for a function. Give a density's points as points=")
+
+    from pullback.measure.breakdown.profile import profile as profile_density
+
+    return profile_density(model, **options)
+
+
+def _profile_step(source: Source, overrides: Overrides, seconds: float = 1.0) -> Any:
+    from pullback.measure.network.profile import profile_trial
+    from pullback.train.devices import memory_advice, out_of_memory
+
+    config, folder = load_config(source, overrides), run_folder_of(source)
+    name = folder.path.resolve().name if folder else source_stem(source, "the problem")
+    make_trial = required(config.task, lambda task: task.trial, name, "config")
+    with cached_xla_programs(), out_of_memory(memory_advice(config.train)):
+        return profile_trial(make_trial(config, folder), name, seconds)
+
+
+def _seconds(options: dict[str, Any]) -> float:
+    if other := options.keys() - {"seconds"}:
+        raise InputError(f"a network's profile takes seconds, and not {min(other)}")
+    return float(options.get("seconds", 1.0))
+
+
+def workloads(config: Source, overrides: Overrides = None) -> Workloads:
+    """A network's "forward", "forward_backward" and "step", as contenders for `time_contenders`."""
+    settings = load_config(config, overrides)
+    build = task_named(settings.task).trial
+    if build is None:
+        raise InputError(f"a {settings.task} config has no workloads: it trains no network")
+    return build(settings, None).workloads()
+
+
+def check_run(path: str, table: str | None, **options: Any) -> Result:
+    """The checks of a stored posterior or fit. `table` stands in for the file of a fit's config."""
+    result = load(path, table=table)
+    if not hasattr(result, "check"):
+        raise InputError(
+            f"{path} holds no posterior or fit. check takes a sample or fit run; a network's "
+            "gradient is checked by `pullback gradcheck`."
+        )
+    return result.check(**options)

@@ -1,17 +1,23 @@
-"""Which code a run used: its commit, and a hash of its sources."""
+"""What a run records of its origin: the code's commit and hash, versions and hardware."""
 
 import hashlib
 import inspect
 import modulefinder
+import platform
+import re
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import pullback
+from pullback.native.cores import usable_cores
 from pullback.runs.task import RunConfig
 
 _PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = ("jax", "jaxlib", "numpy", "numba", "numpyro", "optax", "pandas")
 
 
 def code_of(config: RunConfig) -> dict[str, Any]:
@@ -61,3 +67,25 @@ def _commit(file: Path) -> str | None:
             changed = git("status", "--porcelain", "--untracked-files=no")
             return git("rev-parse", "HEAD").strip() + ("-dirty" if changed else "")
     return None
+
+
+def versions() -> dict[str, str]:
+    found = {"pullback": pullback.__version__, "python": platform.python_version()}
+    for package in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def hardware() -> dict[str, Any]:
+    """The processor and system, found without starting a JAX backend."""
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            processor = match[1]
+    cores = usable_cores()
+    return {
+        "processor": processor,
+        "cores": cores,
+        "system": f"{platform.system()} {platform.machine()}",
+    }

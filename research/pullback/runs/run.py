@@ -16,14 +16,12 @@ from pullback.display.progress import notify
 from pullback.display.result import Result
 from pullback.errors import InputError, RunFailed
 from pullback.native.xla_cache import cached_xla_programs
-from pullback.runs import environment
 from pullback.runs.config import config_text, config_values, load_config, source_name
 from pullback.runs.config_sources import Overrides, Source, flattened, run_folder_of, source_stem
 from pullback.runs.folder import LOCK, MANIFEST, Callback, RunFolder
-from pullback.runs.provenance import code_of
-from pullback.runs.registry import required, task_named
-from pullback.runs.stored import Run
-from pullback.runs.task import RunConfig
+from pullback.runs.load import Run
+from pullback.runs.provenance import code_of, hardware, versions
+from pullback.runs.task import RunConfig, required, task_named
 from pullback.train.signals import redelivered_interrupts
 
 RUNS = Path("runs")
@@ -155,8 +153,8 @@ def _record_start(config: RunConfig, name: str, folder: RunFolder, earlier: dict
         started=earlier.get("started") or datetime.now(UTC).isoformat(timespec="seconds"),
         data_hash=earlier.get("data_hash"),
         code=code,
-        versions=environment.versions(),
-        hardware=environment.hardware(),
+        versions=versions(),
+        hardware=hardware(),
     )
     write_text(folder / "config.toml", config_text(config))
     (folder / "metrics.jsonl").touch()

@@ -1,13 +1,15 @@
-"""What a task declares: its config, and what each command does with it."""
+"""What a task declares, its config and what each command does with it, and the table of tasks."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import Field, PrivateAttr
 
+from pullback.errors import InputError, nearest
 from pullback.settings import Section
 
 if TYPE_CHECKING:
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
     from pullback.measure.network.trial import Trial
     from pullback.runs.config_sources import Source
     from pullback.runs.folder import RunFolder
+
+TASKS = {
+    name: f"pullback.runs.tasks.{name}"
+    for name in ("profile", "fit", "sample", "transformer", "cnn", "train")
+}
+
+Entry = TypeVar("Entry")
 
 
 class SweepConfig(Section):
@@ -88,3 +97,20 @@ class Task:
     predict: Callable[[RunFolder, Sequence[str], Mapping[str, Any]], Result] | None = None
     with_arrays: Callable[[Any, Any], RunConfig] | None = None
     fingerprint: Callable[[Any], dict[str, str]] | None = None
+
+
+def task_named(name: object, source: str = "config") -> Task:
+    if not isinstance(name, str) or name not in TASKS:
+        problem = "task is required." if name is None else f"unknown task {name!r}."
+        hint = nearest(str(name), TASKS) or f" The tasks are {', '.join(TASKS)}."
+        raise InputError(f"{source}: {problem}{hint}")
+    return importlib.import_module(TASKS[name]).TASK
+
+
+def required(task: str, entry: Callable[[Task], Entry | None], source: str, kind: str) -> Entry:
+    """An optional entry of the task of `source`, which is a "run" or a "config"."""
+    found = entry(task_named(task, source))
+    if found is None:
+        able = " or ".join(name for name in TASKS if entry(task_named(name)))
+        raise InputError(f"{source} is a {task} {kind}, and this needs a {able} {kind}")
+    return found

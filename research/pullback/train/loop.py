@@ -20,7 +20,6 @@ from pullback.train import checkpoint, devices, processes
 from pullback.train.allocator import keep_freed_memory
 from pullback.train.batches import Batch, load_ahead, training_order
 from pullback.train.curves import plot_loss
-from pullback.train.evaluation import measure
 from pullback.train.layout import Fetched
 from pullback.train.model import Model
 from pullback.train.optimizer import sets_own_rate
@@ -28,7 +27,7 @@ from pullback.train.position import Position, Tally, score
 from pullback.train.schedule import learning_rate
 from pullback.train.settings import TrainSettings
 from pullback.train.signals import stop_requests
-from pullback.train.step import Stepper
+from pullback.train.step import Stepper, measure
 
 if TYPE_CHECKING:
     import pandas as pd

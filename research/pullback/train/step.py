@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +16,12 @@ from jax.sharding import Mesh, NamedSharding
 from pullback.errors import InputError
 from pullback.train import optimizer
 from pullback.train.allocator import keep_freed_memory
-from pullback.train.batches import Batch, Request, Share
+from pullback.train.batches import Batch, Request, Share, evaluation_order, load_ahead
+from pullback.train.datasets import Dataset
 from pullback.train.devices import backend, rows_per_device
 from pullback.train.layout import SPLIT, WHOLE, Fetched, Layout
 from pullback.train.model import Model
+from pullback.train.position import Tally
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
 from pullback.train.tree import Structure
@@ -223,3 +227,18 @@ def _fields(path: tuple[Any, ...]) -> str:
 
 def _host(replicated: jax.Array) -> np.ndarray:
     return np.asarray(replicated.addressable_data(0))
+
+
+def measure(
+    stepper: Stepper, data: Dataset, size: int, stop_requested: threading.Event
+) -> tuple[Tally, bool]:
+    """The metrics of the first `size` examples, or of fewer and True if the processes must stop."""
+    tally, order = Tally(), evaluation_order(size, stepper.settings.batch_size)
+    prefetch = stepper.model.problem.prefetch
+    with closing(load_ahead(data, order, stepper.evaluation_share, prefetch)) as batches:
+        for batch in batches:
+            reading = stepper.evaluate(batch, stop_requested.is_set())
+            tally.add(reading.sums, batch.count)
+            if reading.stop:
+                return tally, True
+    return tally, False

@@ -1,5 +1,5 @@
 """Makes the toy task known to the processes that a sweep starts."""
 
-from pullback.runs.registry import TASKS
+from pullback.runs.task import TASKS
 
 TASKS["toy"] = "toy_task"

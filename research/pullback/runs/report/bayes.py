@@ -7,8 +7,8 @@ from typing import Any
 from pullback.display.blocks import Block, Note
 from pullback.errors import InputError
 from pullback.runs.folder import RunFolder
-from pullback.runs.registry import task_named
 from pullback.runs.report.sections import Part
+from pullback.runs.task import task_named
 
 TASKS = ("sample", "fit")
 

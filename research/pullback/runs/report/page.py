@@ -12,8 +12,7 @@ from pullback.display.markup import escape, to_html
 from pullback.errors import InputError, cannot_write
 from pullback.runs.folder import RunFolder
 from pullback.runs.report.bayes import bayesian_results, check_blocks, model_comparison
-from pullback.runs.report.sections import Part, comparison, run_part
-from pullback.runs.report.sweeps import sweep_part
+from pullback.runs.report.sections import Part, comparison, run_part, sweep_part
 from pullback.runs.sweep.plan import MANIFEST
 from pullback.runs.sweep.result import Sweep
 

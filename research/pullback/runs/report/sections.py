@@ -1,4 +1,4 @@
-"""What a report says: an overview, how configs and results differ, the curves, then each run."""
+"""What a report says: an overview, how configs and results differ, curves, sweeps and each run."""
 
 import json
 import tomllib
@@ -12,8 +12,9 @@ from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture,
 from pullback.errors import InputError
 from pullback.runs.config_sources import flattened
 from pullback.runs.folder import RunFolder
-from pullback.runs.registry import task_named
 from pullback.runs.report.curves import plot_curves
+from pullback.runs.sweep.result import Sweep
+from pullback.runs.task import task_named
 
 
 @dataclass(frozen=True)
@@ -119,3 +120,16 @@ def _config_text(run: RunFolder) -> str:
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def sweep_part(sweep: Sweep) -> Part:
+    """Its table, its picture and each setting's curves. The single runs are folded away."""
+    blocks, settings = sweep.illustrated(), sweep.settings()
+    metrics = {name: [run.metrics() for run in runs] for name, runs in settings.items()}
+    if plot := plot_curves(metrics):
+        blocks.append(Picture(plot.png(), "Logged metrics: mean and range over seeds"))
+    folded: list[Block] = [sweep.each_run()] if sweep.is_summarized else []
+    for name, (first, *_) in list(settings.items())[:1]:
+        if (first / "config.toml").exists():
+            folded += [f"The first run, of {name}:", *run_record(first)]
+    return Part(sweep.path.name, blocks, folded)

@@ -19,8 +19,7 @@ from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.provenance import source_file, sources_hash
-from pullback.runs.registry import task_named
-from pullback.runs.task import RunConfig
+from pullback.runs.task import RunConfig, task_named
 from pullback.settings import MAY_BE_PATH
 
 SUPERSEDED = "superseded"

@@ -10,7 +10,7 @@ from pullback.atomic import replacing
 from pullback.bayes.sampler_settings import FitSettings
 from pullback.data.tables.table import read_table
 from pullback.runs.config import load_config
-from pullback.runs.effects import Question
+from pullback.runs.effects import EffectConfig
 from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import RADON_CSV
 from pullback.runs.prediction import predict
@@ -40,7 +40,7 @@ class Config(RunConfig):
     model: ModelConfig
     data: DataConfig = DataConfig()
     sampler: FitSettings = FitSettings()
-    effects: tuple[Question, ...] = ()
+    effects: tuple[EffectConfig, ...] = ()
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
@@ -56,7 +56,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
     return result
 
 
-def _write_effects(fit: Fit, questions: Sequence[Question], folder: RunFolder) -> None:
+def _write_effects(fit: Fit, questions: Sequence[EffectConfig], folder: RunFolder) -> None:
     if fit.layout.groups:
         fit.plot_groups().write(folder / "groups.png")
     for number, question in enumerate(questions, 1):

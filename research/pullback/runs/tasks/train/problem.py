@@ -27,11 +27,10 @@ from pullback.runs.tasks.network.training import Training
 from pullback.runs.tasks.train.config import Config
 from pullback.train import datasets, devices
 from pullback.train.checkpoint import Checkpoint
-from pullback.train.evaluation import measure
 from pullback.train.model import Model, users_code
 from pullback.train.problem import Problem
 from pullback.train.settings import TrainSettings
-from pullback.train.step import Stepper
+from pullback.train.step import Stepper, measure
 from pullback.train.tree import from_outline
 
 
