@@ -169,6 +169,16 @@ def test_help_imports_nothing_heavy():
     assert not loaded & HEAVY
 
 
+def test_a_networks_config_is_read_without_jax():
+    sources = "lenet5", "transformer", {"task": "train"}
+    code = (
+        "import sys, pullback.runs.run, pullback.runs.config as config\n"
+        f"print([config.load_config(source).task for source in {sources}], 'jax' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "['cnn', 'transformer', 'train'] False"
+
+
 @pytest.mark.parametrize("name", pullback.__all__)
 def test_every_public_name_loads_and_is_documented(name):
     assert getattr(pullback, name).__doc__

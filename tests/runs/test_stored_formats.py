@@ -85,6 +85,15 @@ def test_a_users_problem_has_its_parameters_and_resumes(expected):
 
 
 @only("format_2")
+def test_a_users_problem_prints_without_running_its_code():
+    Path("data/problem.py").write_text("raise SystemExit('it ran')")
+    run = pb.load("problem")
+    assert "validation loss" in str(run) and run.result.to_dict()["parameters"] == 2
+    with pytest.raises(pb.InputError, match="it ran"):
+        run.evaluate()
+
+
+@only("format_2")
 def test_a_networks_profile_opens_and_serves_as_a_baseline(expected):
     profile = pb.load("network_profile")
     assert profile.to_dict()["step_ms"] == expected["step_ms"] and "By layer" in str(profile)

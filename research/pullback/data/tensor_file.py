@@ -23,7 +23,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def in_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """As they are written: the widest types first, which keeps every tensor aligned."""
+    """The tensors in the file's order: the widest types first, which keeps each one aligned."""
     return dict(sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
 
 

@@ -65,7 +65,7 @@ def choose(logits_BV: jax.Array, uniform_B: jax.Array, rule: Rule, numbers: Any)
 
 
 def _quantile(weights_BC: jax.Array, uniform_B: jax.Array) -> jax.Array:
-    """Never an index of zero weight, however the sums round."""
+    """Each row's index at a uniform draw. It never has zero weight, however the sums round."""
     edges = jnp.where(weights_BC > 0, jnp.cumsum(weights_BC, -1), 0)
     total = edges.max(-1, keepdims=True)
     return ((edges > uniform_B[:, None] * total) | (edges == total)).argmax(-1)

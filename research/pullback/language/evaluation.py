@@ -30,7 +30,7 @@ class Scorer(Protocol):
 
 
 def evaluate_all(model: Scorer, corpus: Corpus, window: int | None) -> Summary:
-    """Without a `window`, in the model's context, up to 1,024 tokens."""
+    """The loss on a whole corpus. `window` defaults to the model's context, up to 1,024 tokens."""
     context = model.shape.block_size
     if window is not None and not 1 <= window <= context:
         raise InputError(f"the window must be from 1 to the model's context, {context:,}")

@@ -233,5 +233,5 @@ def _their_name(name: str) -> str:
 
 
 def _turned(name: str, tensor: np.ndarray) -> np.ndarray:
-    """PyTorch stores a linear layer as (outputs, inputs)."""
+    """A tensor in the other layout: PyTorch stores a linear layer as (outputs, inputs)."""
     return tensor if name == "embedding" else tensor.T

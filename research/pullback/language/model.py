@@ -107,7 +107,7 @@ class LanguageModel:
         return [until(pieces, sampling.stop) for pieces in texts]
 
     def _continuations(self, prompts: list[list[int]], sampling: Sampling) -> list[Iterator[int]]:
-        """The batch goes on only as long as one of its rows is read."""
+        """An iterator of new tokens for each prompt. The batch runs only while one is read."""
         ends = np.ravel(self.special_ids.get("eos_token_id", [])).tolist()
         steps = generation.generate(
             self.params, self.shape, prompts, sampling, self.tokenizer.size, self.fast
@@ -132,7 +132,7 @@ class LanguageModel:
         return self.stream(self.chat_prompt(messages), **self.chat_options(options))
 
     def chat_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """With the template's end of turn as one more stop string: it need not be an end token."""
+        """`options` with the template's end of turn as a stop string: it may be no end token."""
         stops, end = validated(Sampling, options, "chat").stop, self._template().end_of_turn()
         return {**options, "stop": (*stops, end) if end else stops}
 
@@ -217,7 +217,7 @@ class LanguageModel:
 
 
 def on_device(weights: Params, precision: str) -> Params:
-    """With the matrices in `precision`. It empties `weights` as it goes."""
+    """The weights as JAX arrays, with the matrices in `precision`. This empties `weights`."""
     params = {}
     with out_of_memory(generation.MEMORY_ADVICE):
         for name in list(weights):

@@ -175,7 +175,7 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _path_of(key: str, value: Any) -> list[str]:
-    """In a sweep, the swept key stays whole. So does the name of a case that is given a table."""
+    """The parts of a dotted key. A swept key stays whole, as does a case that is given a table."""
     if key.startswith("sweep.cases."):
         given = value.value() if isinstance(value, Typed) else value
         return key.split(".", 2 if isinstance(given, Mapping) else 3)

@@ -1,4 +1,4 @@
-"""`pb.load`: whatever Pullback stored in a folder, and the `Run` that stands for a run's."""
+"""`pb.load`: open whatever Pullback stored in a folder. A run's folder opens as a `Run`."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _LIBRARIES = ("jax", "jaxlib", "numpy", "numba", "numpyro", "optax", "pandas")
 
 
 def code_of(config: RunConfig) -> dict[str, Any]:
-    """`commit` is of the user's own model if there is one, and else of a checkout of Pullback."""
+    """The sources' hash, and the commit of the user's model or else of a checkout of Pullback."""
     file = source_file(config) or _defining_file(config._problem)
     return {"commit": _commit(file or _PACKAGE / "__init__.py"), "hash": sources_hash(file)}
 
@@ -56,7 +56,7 @@ def _defining_file(problem: Any) -> Path | None:
 
 
 def _commit(file: Path) -> str | None:
-    """With "-dirty" if the work tree differs from it. None unless git tracks `file`."""
+    """The git commit that tracks `file`, if any, with "-dirty" if the work tree differs from it."""
 
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(file.parent), *arguments]

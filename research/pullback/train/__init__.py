@@ -1,1 +1,1 @@
-"""The one training loop, with its optimisers, checkpoints and devices, and text generation."""
+"""The one training loop, with its optimisers, checkpoints and devices."""

@@ -20,7 +20,7 @@ _depth = 0
 
 @contextmanager
 def keep_freed_memory() -> Iterator[None]:
-    """For the length of the block, unless the user has tuned glibc's allocator.
+    """Stop glibc returning freed memory during the block, unless the user has tuned it.
 
     glibc raises its own thresholds as a program frees large blocks, and cannot be told to go on
     doing so. It is left with those at which that rise ends.

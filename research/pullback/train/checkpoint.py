@@ -42,11 +42,11 @@ class Checkpoint:
         return load_file(self._checked(_WEIGHTS))
 
     def mapped_weights(self) -> dict[str, np.ndarray]:
-        """As memory maps, so that a process can read its own shards alone."""
+        """The weights as memory maps, so that a process can read its own shards alone."""
         return tensor_file.mapped(self._checked(_WEIGHTS))
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
-        """As memory maps."""
+        """The optimiser's tensors, as memory maps."""
         return tensor_file.mapped(self._checked(_OPTIMIZER))
 
     def file(self, name: str) -> bytes:

@@ -60,7 +60,7 @@ class Backend:
 
 
 def backend(mesh: Mesh, lean: bool = False) -> Backend:
-    """For training. All processes must call this, and get one answer: they compile one program.
+    """The backend to train on `mesh`. All processes must call this: they compile one program.
 
     With `lean`, memory matters more than speed.
     """
@@ -77,7 +77,7 @@ def backend(mesh: Mesh, lean: bool = False) -> Backend:
 
 
 def default_backend() -> Backend:
-    """For work outside training, which runs on JAX's default device with every core."""
+    """The backend for work outside training: JAX's default device, with every core."""
     return _backend(jax.default_backend(), usable_cores(), avx2_only=False)
 
 
@@ -143,7 +143,7 @@ def rows_per_device(mesh: Mesh, settings: TrainSettings) -> int:
 
 
 def runnable_here(settings: TrainSettings) -> TrainSettings:
-    """With any device in place of a GPU that is asked for, so that its run can be checked anywhere.
+    """`settings` with any device in place of a GPU, so that a run can be checked anywhere.
 
     JAX prefers a GPU where there is one, and a GPU's kernels do not depend on the number in use.
     """
@@ -185,7 +185,7 @@ def out_of_memory(advice: str) -> Iterator[None]:
 
 
 def memory_advice(settings: TrainSettings) -> str:
-    """For training: what takes less memory, and is not yet in use."""
+    """A sentence naming the settings, not yet in use, that make training take less memory."""
     savers = {"precision": '"bfloat16"', "remat": "true", "shard": "true on several devices"}
     unused = [key for key, value in settings if key in savers and value in (False, "float32")]
     advice = f"Lower train.batch_size from {settings.batch_size:,} and raise train.accumulate"

@@ -83,7 +83,7 @@ class Fetched:
             np.asarray(self)
 
     def finite_here(self) -> bool:
-        """Of this process's part."""
+        """Whether this process's shards of the tensor are finite."""
         shards = (shard for shard in self.array.addressable_shards if shard.replica_id == 0)
         return all(np.isfinite(np.asarray(shard.data)).all() for shard in shards)
 

@@ -20,14 +20,14 @@ class Tally:
             self.sums[name] = self.sums.get(name, 0.0) + value
 
     def means(self, prefix: str = "") -> dict[str, float]:
-        """The loss first, then the others."""
+        """Each metric's mean, with the loss first."""
         names = sorted(self.sums, key=lambda name: name != "loss")
         return {prefix + name: self.sums[name] / self.count for name in names}
 
 
 @dataclass
 class Position:
-    """Everything beside tensors that an exact resume needs.
+    """The counters, sums and schedule that an exact resume needs beside the tensors.
 
     Attributes:
         step: Updates done.

@@ -125,7 +125,7 @@ def watching(record: Callable[[str], None]) -> Iterator[None]:
 
 
 def compile_alike() -> None:
-    """From JAX 0.12 a CPU all-reduce hangs unless every process has the very same program.
+    """Make every process compile the same program, or from JAX 0.12 a CPU all-reduce hangs.
 
     That covers the Python stack recorded in it, which differs between process 0 and the others. A
     program that only one finds in its cache could differ too.

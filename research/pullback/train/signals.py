@@ -25,7 +25,7 @@ def hold_signals() -> None:
 
 
 def ignore_signals() -> None:
-    """For the end of a command, whose exit status is settled."""
+    """Ignore Ctrl-C and SIGTERM at the end of a command, whose exit status is settled."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -121,7 +121,7 @@ def _handled(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> I
 
 
 def _heeded() -> tuple[int, ...]:
-    """A shell starts a background job with Ctrl-C ignored."""
+    """The signals that are not ignored. A shell starts a background job with Ctrl-C ignored."""
     return tuple(number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN)
 
 

@@ -110,7 +110,7 @@ class Stepper:
         self.lowered_evaluation().compile()
 
     def prefetched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """On a GPU, each batch is copied there before the step on the last one starts."""
+        """The same batches, each copied to a GPU before the step on the previous one starts."""
         if not self._prefetches:
             return iter(batches)
         placed = (batch._replace(arrays=self._scatter(batch.arrays)) for batch in batches)
@@ -144,7 +144,7 @@ class Stepper:
         }
 
     def evaluate(self, batch: Batch, stop: bool = False) -> Reading:
-        """Of a batch cut by `evaluation_share`."""
+        """The summed metrics of a batch that was cut by `evaluation_share`."""
         result = self._evaluate(self._state, self._feed(batch, 0.0, stop))
         return self.read(result, "evaluation")
 
@@ -153,7 +153,7 @@ class Stepper:
         return Reading(dict(zip(self._update.names[kind], sums, strict=True)), stop > 0, norm)
 
     def contenders(self, batch: Batch) -> dict[str, Callable[[int], None]]:
-        """For the timer: each repeats a part of the step on `batch`, as the training loop would."""
+        """Functions for the timer, each of which repeats a part of the step as the loop would."""
 
         def queued(start: Callable[[Batch], jax.Array]) -> Callable[[int], None]:
             @keep_freed_memory()

@@ -22,7 +22,7 @@ from pullback.train.tree import STATE
 
 
 class Classifier(Section):
-    """`model` lists its layers in full, so a stored one does not depend on any preset.
+    """Layers, preprocessing and class names. `model` lists its layers, and depends on no preset.
 
     `mean` and `std` standardise each channel of pixels on a 0-1 scale.
     """
@@ -59,7 +59,7 @@ class Classifier(Section):
         threads: int = 1,
         dtype: Any = None,
     ) -> jax.Array:
-        """From pixels on a 0-255 scale, in `dtype` or else in that of the weights."""
+        """The logits of pixels on a 0-255 scale, in `dtype` or else in that of the weights."""
         dtype = dtype or tensors[f"{architecture.HEAD}.weight"].dtype
         wide = jnp.promote_types(dtype, np.float32)
         mean, std = (255 * np.array(values, wide) for values in (self.mean, self.std))
@@ -75,7 +75,7 @@ class Classifier(Section):
         smoothing: float = 0.0,
         dtype: Any = None,
     ) -> Loss:
-        """For a stateful `Problem`. See `Training`. Evaluation has no label `smoothing`."""
+        """The loss of a stateful `Problem`. Label `smoothing` applies in training alone."""
 
         def loss(
             params: Params, state: Params, batch: Any, keys: jax.Array | None

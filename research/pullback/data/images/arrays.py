@@ -38,7 +38,7 @@ def as_pixels(images: Any, name: str) -> np.ndarray:
 
 
 def checked(data: Any) -> Pairs:
-    """From `(images, labels)`, or a dict of such pairs by split."""
+    """Validated arrays by split, from `(images, labels)` or a dict of such pairs."""
     pairs = {}
     for split, pair in (data if isinstance(data, Mapping) else {"train": data}).items():
         if split not in SPLITS or not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -73,7 +73,7 @@ def read(path: Path) -> Pairs:
 
 
 def _names(path: Path, keys: list[str]) -> dict[str, tuple[str, str]]:
-    """Of each split's images and labels: x_train and y_train, train_images and train_labels, ..."""
+    """The keys of each split's images and labels in an .npz file, such as x_train and y_train."""
     found: dict[str, dict[str, str]] = {}
     others = []
     for key in keys:

@@ -18,7 +18,7 @@ _ATTEMPTS = 10
 
 
 class Augmentation(Section):
-    """The defaults change nothing.
+    """The random changes to make to each training image. The defaults change nothing.
 
     Attributes:
         offset: Move each picture within its free room.

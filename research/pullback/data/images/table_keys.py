@@ -4,7 +4,7 @@ from pullback.settings import Section
 
 
 class TableKeys(Section):
-    """A column that is not named has one of the usual names.
+    """The columns that hold paths and labels. One that is not set is found by its usual names.
 
     Attributes:
         image_dir: The folder that the paths start from, itself relative to the table's.

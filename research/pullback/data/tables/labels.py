@@ -99,7 +99,7 @@ def _look(label: str) -> str:
 
 
 def quantity_notes(column: str, levels: Sequence[str]) -> list[str]:
-    """For text that became labels undeclared: say so if most of it is dates or amounts."""
+    """A note if the text that became labels undeclared is mostly dates or amounts."""
     sample = levels[:: 1 + len(levels) // 200]
     for pattern, kind in ((_DATE, "dates or times"), (_AMOUNT, "amounts")):
         found = list(filter(pattern.match, sample))

@@ -30,7 +30,7 @@ Message = Mapping[str, Any]
 
 
 class Conversation(NamedTuple):
-    """`where` names it in a message."""
+    """Turns and the tools on offer. `where` is its file and line, for error messages."""
 
     messages: Sequence[Message]
     tools: Any = None
@@ -58,7 +58,7 @@ class ChatTemplate:
 
     @classmethod
     def among(cls, files: Mapping[str, bytes]) -> "ChatTemplate | None":
-        """From the small files of a Hugging Face folder, by name."""
+        """The chat template in the small files of a Hugging Face folder, if they have one."""
         try:
             config: dict[str, Any] = {}
             for name in TOKENIZER_FILES:
@@ -76,7 +76,7 @@ class ChatTemplate:
         return cls(str(source), tokens) if source else None
 
     def render(self, conversation: Conversation, prompt: bool) -> str:
-        """With `prompt`, the text ends where the assistant's next turn begins."""
+        """The conversation as text. With `prompt`, it ends where the assistant's turn begins."""
         try:
             return self._compiled.render(
                 self.tokens,

@@ -42,7 +42,7 @@ class ConversationFile:
         return int(np.diff(self._bounds).max())
 
     def windows(self, first: int, last: int, length: int, most: int | None = None) -> "ChatWindows":
-        """Of the conversations from `first` up to `last`; with `most`, that many, evenly spaced.
+        """Windows of the conversations from `first` up to `last`, or `most` evenly spaced ones.
 
         A text longer than `length` is cut from its end, so that its last reply keeps the most
         context. A window without any of a reply is left out.

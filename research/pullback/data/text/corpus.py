@@ -109,7 +109,7 @@ def read_corpus(path: Path | None, json_lines_as_text: bool = False) -> Corpus:
 def _of_records(
     name: str, encodings: dict[Path, str], skipped: Iterable[Path], notes: list[str]
 ) -> Corpus:
-    """Every line is checked now. The digest is of what is learnt, however the JSON is spelled."""
+    """A corpus of JSON Lines, all checked now. Its digest ignores how the JSON is spelled."""
 
     def placed() -> Iterator[tuple[str, Record]]:
         for path, encoding in encodings.items():
@@ -181,7 +181,7 @@ def _files_under(folder: Path) -> list[Path]:
 
 
 def _joined(encodings: dict[Path, str]) -> Iterator[str]:
-    """Each file starts on a new line."""
+    """The files' texts one after another, each starting on a new line."""
     ended = True
     for path, encoding in encodings.items():
         for number, block in enumerate(_decoded(path, encoding)):
@@ -190,7 +190,7 @@ def _joined(encodings: dict[Path, str]) -> Iterator[str]:
 
 
 def _encoding(path: Path) -> tuple[str, list[str]]:
-    """A corpus may not fit in memory, so a file's first MiB decides its encoding."""
+    """A file's encoding, judged from its first MiB, since a corpus may not fit in memory."""
     return encoding_of(next(read_blocks(path, 1 << 20), b""), path)
 
 

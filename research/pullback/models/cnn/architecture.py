@@ -32,7 +32,7 @@ class Architecture:
 
     @property
     def all_stages(self) -> list[Stage]:
-        """With those inside blocks."""
+        """Every stage, those inside blocks included."""
         return [inner for stage in self.stages for inner in stage.walk()]
 
     @property

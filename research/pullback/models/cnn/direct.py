@@ -70,7 +70,7 @@ def _layout(x_CHWB: Array, w_KKCO: Array, stride: int) -> tuple[tuple[int, ...],
 
 
 def _offsets(*axes: tuple[int, int]) -> np.ndarray:
-    """Of each point of a grid, in C order, from a count and a step for each axis."""
+    """The offset of each point of a grid, in C order, from a count and a step for each axis."""
     return np.ravel(sum(np.ix_(*(step * np.arange(count) for count, step in axes))))
 
 

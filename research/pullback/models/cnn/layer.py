@@ -32,7 +32,7 @@ class Features(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """With the batch first, whatever the layout."""
+        """The shape with the batch first, whatever the layout."""
         shape = self.values.shape
         return (shape[3], *shape[1:3], shape[0]) if self.batch_last else shape
 
@@ -87,7 +87,7 @@ class Layer(Section):
     part: ClassVar[Literal["features", "classifier"]] = "features"
 
     def resolved(self, width: float, activation: Activation) -> Self:
-        """With its size scaled by the model's `width`, and every default filled in."""
+        """This layer with its size scaled by the model's `width` and its defaults filled in."""
         return self
 
     def output_shape(self, name: str, shape: Shape) -> Shape:
@@ -118,7 +118,7 @@ class Layer(Section):
 
 @dataclass(frozen=True)
 class Stage:
-    """A layer in its place."""
+    """A layer with its name and the shape of its input."""
 
     name: str
     layer: Layer
@@ -131,7 +131,7 @@ class Stage:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """Of the layer's own parameters, by their names within it."""
+        """The shapes of the layer's own parameters, by their names within it."""
         return self.layer.parameter_shapes(self.input)
 
     def walk(self) -> Iterator["Stage"]:

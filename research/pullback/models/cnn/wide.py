@@ -55,7 +55,7 @@ def _tile_plan(x: Array, output: tuple[int, ...], padding: int, threads: int) ->
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def by_patches(x_BHWC: Array, w_KKCO: Array, stride: int, padding: int, threads: int) -> Array:
-    """Any window."""
+    """Convolve with a window of any size, as a product with the input's patches."""
     plan = _patch_plan(x_BHWC, w_KKCO, stride, padding, threads)
     shape = len(x_BHWC), *plan[-2:], w_KKCO.shape[3]
     return _call(patches.convolve, x_BHWC, w_KKCO, plan, plan[2], shape)
@@ -92,7 +92,7 @@ def _useful(threads: int, multiply_adds: int) -> int:
 
 
 def _total(parts: Array) -> Array:
-    """As a sum of slices, which XLA fuses into the optimiser's update."""
+    """The sum over the first axis, as slices that XLA fuses into the optimiser's update."""
     return sum(parts[1:], parts[0])
 
 

@@ -79,7 +79,7 @@ def _by_block(handler: ffi.Handler, threads: int, x: Array, *more: Array) -> Arr
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def max_pool(x_BHWC: Array, window: tuple[int, int, int], threads: int) -> Array:
-    """`window` is the size, the stride and the padding."""
+    """Max pooling, where `window` is the size, the stride and the padding."""
     size, stride, padding = window
     sides = [(side + 2 * padding - size) // stride + 1 for side in x_BHWC.shape[1:3]]
     shape = len(x_BHWC), *sides, x_BHWC.shape[3]

@@ -92,7 +92,7 @@ _one_tile.defvjp(_one_tile_forward, _one_tile_backward)
 
 @jax.custom_vjp
 def _many_tiles(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-    """Each argument has a leading axis of tiles."""
+    """Causal attention of arguments that each have a leading axis of tiles."""
     return _many_tiles_forward(queries, keys, values)[0]
 
 

@@ -113,7 +113,7 @@ def token_losses(
 
 
 def _product(x_NI: jax.Array, matrix: jax.Array, transposed: bool = False) -> jax.Array:
-    """With an (inputs, outputs) matrix, or with one that is stored `transposed`."""
+    """`x @ matrix`, for a matrix stored as (inputs, outputs) or else `transposed`."""
     narrow = matrix.dtype != x_NI.dtype
     dot = functools.partial(
         jnp.dot, precision="default" if narrow else None, preferred_element_type=x_NI.dtype

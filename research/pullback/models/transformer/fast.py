@@ -100,7 +100,7 @@ class Fast(Operations):
         return jnp.moveaxis(y.reshape(-1, *y.shape[2:]), 0, -1)
 
     def _by_sequence(self, x: jax.Array) -> jax.Array:
-        """N as (B, T)."""
+        """`x` with its last axis, of all tokens, split into sequences and positions."""
         return x.reshape(*x.shape[:-1], len(self.positions), -1)
 
 

@@ -49,7 +49,7 @@ class Operations(ABC):
 
     @abstractmethod
     def cross_entropy(self, logits: Array, targets: Array) -> Array:
-        """In nats, shaped as `targets`."""
+        """Each target's cross-entropy in nats, shaped as `targets`."""
 
     @abstractmethod
     def apply(self, function: Callable[..., Array], *xs: Array) -> Array:
@@ -104,7 +104,7 @@ class Operations(ABC):
 
 
 def widened(x: Array) -> Array:
-    """In float32, or in float64 if it is that already."""
+    """`x` in float32, or in float64 if it is that already."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

@@ -33,7 +33,7 @@ class RopeScaling(Section):
 
 
 class Shape(Section):
-    """The architecture.
+    """The decoder's architecture.
 
     Without `n_kv_head`, every query head has its own keys and values. Without `head_dim`, the
     heads share out `n_embd`.

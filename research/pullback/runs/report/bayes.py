@@ -14,7 +14,7 @@ TASKS = ("sample", "fit")
 
 
 def bayesian_results(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
-    """Those of the finished runs. One that is damaged says so in its own section."""
+    """The posteriors and fits of the finished runs. A damaged one is left to its own section."""
     results = {}
     for name, run in runs.items():
         manifest = run.manifest()

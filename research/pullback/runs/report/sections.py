@@ -100,7 +100,7 @@ def run_part(name: str, run: RunFolder) -> Part:
 
 
 def run_record(run: RunFolder) -> list[Block]:
-    """What it takes to repeat a run."""
+    """The config, versions, hardware and hashes with which to repeat a run."""
     manifest = run.manifest()
     record = {key: manifest.get(key) or {} for key in ("hardware", "versions", "code")}
     facts = {**flattened(record), "data hash": manifest.get("data_hash")}
@@ -123,7 +123,7 @@ def _text(value: Any) -> str:
 
 
 def sweep_part(sweep: Sweep) -> Part:
-    """Its table, its picture and each setting's curves. The single runs are folded away."""
+    """A sweep's table, picture and curves for each setting. The single runs are folded away."""
     blocks, settings = sweep.illustrated(), sweep.settings()
     metrics = {name: [run.metrics() for run in runs] for name, runs in settings.items()}
     if plot := plot_curves(metrics):

@@ -95,7 +95,7 @@ def _set_aside(run: Path) -> None:
 
 
 def _with_other_data(runs: list[Path]) -> list[Path]:
-    """Of runs whose own code loads their data. That may claim a GPU, so it has its own process."""
+    """The runs whose own code now loads other data. That may claim a GPU, so a child finds out."""
     if not runs:
         return []
     with tempfile.TemporaryDirectory() as scratch:
@@ -109,7 +109,7 @@ def _with_other_data(runs: list[Path]) -> list[Path]:
 
 
 def keep_changed() -> None:
-    """The other side of `_with_other_data`."""
+    """The child process: keep, in the JSON list at `sys.argv[1]`, the runs whose data changed."""
 
     def changed(run: str) -> bool:
         config, then = load_config(run), RunFolder(Path(run)).manifest().get("data_hash")

@@ -69,7 +69,7 @@ class Sweep(Result):
         return {"sweep": self.path, "runs": runs, "summary": self.summary()}
 
     def summary(self, *results: str) -> pd.DataFrame:
-        """For these results, or those of `sweep.show`, a row per setting: over its finished seeds.
+        """A row per setting and result, over finished seeds. `results` default to `sweep.show`.
 
         The columns are `mean`, `sd`, and the `difference` from the baseline case with its standard
         error, `difference_se`.

@@ -65,7 +65,7 @@ def _paths(
     frozen: Collection[str] = (),
     smoothing: float = 0.0,
 ) -> tuple[Implementations, Params]:
-    """On the fewest images that take the kernels of `batch`."""
+    """Each path's loss and their parameters, on the fewest images that use `batch`'s kernels."""
     # Noise, and biases off zero: blank backgrounds would put whole regions exactly on a kink.
     rng = np.random.default_rng(seed)
     params = network.init(net, seed)

@@ -46,7 +46,7 @@ def connect(config: Config) -> Mesh:
 
 
 def uses_fast_path(config: Config, mesh: Mesh) -> bool:
-    """It has no bfloat16, whose rounding Winograd's transforms would magnify."""
+    """Whether to train with the CPU's kernels. Winograd's would magnify bfloat16's rounding."""
     return (
         config.model.fast
         and config.train.precision == "float32"
@@ -74,7 +74,7 @@ def loss(config: Config, classifier: Classifier, mesh: Mesh, fast: bool) -> Loss
 def problem(
     config: Config, classifier: Classifier, mesh: Mesh, weights: Callable[[], Params], data: Any
 ) -> Problem:
-    """`data` has "image" and "label". State that `weights` lacks starts afresh."""
+    """The classifier's problem on `data`'s "image" and "label". Missing state starts afresh."""
 
     def init(key: Any) -> tuple[Params, Params]:
         tensors, fresh = weights(), network.init_state(classifier.net)
@@ -108,7 +108,7 @@ def read_data(config: Config) -> Splits:
 
 
 def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None) -> Classifier:
-    """Each choice is the config's, or else what saved weights were used to, or else the data's."""
+    """The classifier for this data. The config decides first, then saved weights, then the data."""
     data = config.data
     inherited = before.framing.model_dump() if before else {"channels": splits.channels}
     chosen = data.model_dump(include={"channels", "resize", "crop"}, exclude_none=True)

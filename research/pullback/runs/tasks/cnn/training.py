@@ -85,7 +85,7 @@ def trial(config: Config, saved: Checkpoint | None) -> Trial:
 
 
 def _resumed(saved: Checkpoint) -> tuple[Classifier, Callable[[], Params]]:
-    """All comes from the checkpoint, so `model.weights` may be gone by now."""
+    """A checkpoint's classifier and what reads its tensors. `model.weights` may be gone by now."""
     return Classifier.stored_in(saved), partial(stored_tensors, saved)
 
 

@@ -96,7 +96,7 @@ class TrainedProblem(TrainedNetwork):
 
     @cached_property
     def state(self) -> Any:
-        """The state that is not trained, likewise."""
+        """The state that is not trained, in the pytree that `init` gives."""
         return self._tree("state")
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Summary:
@@ -174,7 +174,7 @@ def _make_problem(config: Config) -> Problem:
 
 
 def _make_model(problem: Problem, config: Config) -> Model:
-    """A model that is sharded may not fit on one GPU, so its `init` runs on the CPU."""
+    """Run `init`, on the CPU if the model is to be sharded, since it may not fit on one GPU."""
     with jax.default_device(cpu_device()) if config.train.shard else nullcontext():
         return Model(problem, config.seed)
 

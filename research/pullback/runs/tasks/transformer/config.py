@@ -15,7 +15,7 @@ _FREE_KEYS = ("block_size", "dropout")  # of training, and not of saved weights
 
 
 class ModelConfig(Shape):
-    """With `weights`, the architecture is theirs and `block_size` is only the training window."""
+    """The architecture. Saved `weights` bring their own; `block_size` is then only the window."""
 
     weights: PathOrName = None
     fast: bool = True
@@ -41,7 +41,7 @@ class DataConfig(Section):
 
 
 class TrainConfig(TrainSettings):
-    """A text's epoch can be a step or a week, so evaluations go by steps."""
+    """The trainer's keys. Evaluations go by steps, since a text's epoch can be a step or a week."""
 
     batch_size: int = Field(12, ge=1, le=2**20)
     eval_every: int | None = Field(250, ge=1)

@@ -57,7 +57,7 @@ def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
 def _paths(
     shape: Shape, make: setup.MakeOperations | None, batch: tuple[int, int], seed: int
 ) -> Implementations:
-    """On few random tokens that take the kernels of `batch`. Without `make`, the reference."""
+    """Each path's loss on few tokens that use `batch`'s kernels; the reference's if no `make`."""
     trained = setup.loss(shape, make or Reference)
     smaller = [(min(batch[0], _ROWS), min(batch[1], length)) for length in _LENGTHS]
     (rows, length), kernels = first_alike(
@@ -94,7 +94,7 @@ def _kernels(loss: Loss, shape: Shape, batch: tuple[int, int]) -> list[Kernel]:
 
 
 def _random_weights(shape: Shape, seed: int) -> Params:
-    """Those that a run starts from, but for the gains: ones would hide a missing factor."""
+    """A run's first weights, but with random gains: gains of one would hide a missing factor."""
     rng = np.random.default_rng(seed)
     return {
         name: rng.uniform(0.5, 1.5, value.shape).astype(np.float32) if value.ndim == 1 else value

@@ -74,7 +74,7 @@ def connect(config: Config, shape: Shape, window: int) -> Mesh:
 def problem(
     config: Config, shape: Shape, mesh: Mesh, weights: Callable[[], Params], data: Any, window: int
 ) -> Problem:
-    """`data` has "tokens", with one more in a row than `window`."""
+    """The decoder's problem on `data`, whose "tokens" has rows of `window` + 1."""
     return Problem(
         lambda key: weights(),
         loss(shape, _in_precision(config, shape, mesh, window)),
@@ -100,7 +100,7 @@ def operations(config: Config, mesh: Mesh) -> functools.partial[Any]:
 
 
 def _in_precision(config: Config, shape: Shape, mesh: Mesh, window: int) -> MakeOperations:
-    """Only a GPU keeps activations in bfloat16. Elsewhere the trainer rounds the products."""
+    """`operations` in bfloat16 on a GPU. Elsewhere the trainer rounds the products itself."""
     make = operations(config, mesh)
     if make.func is not gpu.Gpu:
         return make

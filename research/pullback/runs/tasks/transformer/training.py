@@ -104,7 +104,7 @@ def trial(config: Config, saved: Checkpoint | None) -> Trial:
 def _windows(
     model: LanguageModel, corpus: Corpus, config: Config
 ) -> tuple[Dataset, Dataset | None, str, list[str]]:
-    """For training and for validation, with what was read and any advice."""
+    """The training and validation windows, a phrase on what was read, and any notes."""
     data = model.tokenized(corpus)
     sizes = config.model.block_size, config.data.validation, config.data.validation_tokens
     if isinstance(data, TokenFile):
