@@ -26,7 +26,7 @@ from pullback.errors import InputError
 @json_option
 def command(run: str, table: str | None, plot: str | None, as_json: bool, **asked: Any) -> None:
     """Give a fit's average marginal effects or contrasts, on the response's scale."""
-    from pullback.display.result import Rows
+    from pullback.display.result import TableResult
     from pullback.regression.result import Fit
     from pullback.runs.effects import EffectConfig
     from pullback.runs.load import load
@@ -42,4 +42,4 @@ def command(run: str, table: str | None, plot: str | None, as_json: bool, **aske
     if plot:
         question.plot(fit, table).write(Path(plot).expanduser())
     title = f"Average effects, with {100 * question.level:g}% intervals"
-    emit(Rows(title, frame.set_index("predictor")), as_json)
+    emit(TableResult(title, frame.set_index("predictor")), as_json)

@@ -90,7 +90,7 @@ class Summary(Result):
 
 
 @dataclass(repr=False)
-class Rows(Result):
+class TableResult(Result):
     """A title and one table, whose index is shown."""
 
     title: str

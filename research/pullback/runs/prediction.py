@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.atomic import replacing
-from pullback.display.result import Result, Rows
+from pullback.display.result import Result, TableResult
 from pullback.errors import InputError
 from pullback.runs.folder import RunFolder
 
@@ -29,7 +29,9 @@ def predict(run: RunFolder, inputs: Sequence[str], given: Mapping[str, Any]) -> 
     if draws_file:
         with replacing(Path(draws_file).expanduser()) as partial, partial.open("wb") as file:
             np.save(file, model.predict_draws(inputs[0], **options))
-    return Rows(f"{_subject(frame, options)}, with its {100 * level:g}% interval", _numbered(frame))
+    return TableResult(
+        f"{_subject(frame, options)}, with its {100 * level:g}% interval", _numbered(frame)
+    )
 
 
 def _subject(frame: pd.DataFrame, options: Mapping[str, Any]) -> str:
