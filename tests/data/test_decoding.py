@@ -28,7 +28,7 @@ def test_tables_and_configs_come_back_and_only_a_guess_is_reported(encoding, tmp
 
 @pytest.mark.parametrize(
     "start",
-    ["BMI,age", "ID3,x", "MZ,DZ", "PAR1,PAR2", "# coding: cp1252", "\x1b[0m " + "log " * 50],
+    ["BMI,age", "ID3,x", "MZ,DZ", "PAR1,PAR2", "# coding: cp1252", "\x1b[32mok\x1b[0m"],
 )
 def test_a_text_is_not_taken_for_what_it_starts_like(tmp_path, start):
     for text in (f"{start}\n1,2\n", f"{start}\n−1,Köln\n"):

@@ -40,7 +40,7 @@ def command(
     model that `generate` takes.
     """
     from pullback.runs.folder import MANIFEST
-    from pullback.runs.load import opened_for
+    from pullback.runs.stored import opened_for
 
     if window is not None or not os.path.exists(Path(run).expanduser() / MANIFEST):
         from pullback.language.sources import language_model

@@ -39,7 +39,7 @@ def command(run: str, inputs: tuple[str, ...], best: bool, as_json: bool, **opti
 
     For an image classifier, each INPUT is an image or a folder of them. For a fit it is one table.
     """
-    from pullback.runs.load import opened_for
+    from pullback.runs.stored import opened_for
 
     given = {name: value for name, value in options.items() if value is not None}
     if given.get("trials", "").isdecimal():

@@ -44,7 +44,7 @@ def read_blocks(path: Path, size: int) -> Iterator[bytes]:
 def encoding_of(raw: bytes | bytearray, path: Path) -> tuple[str, list[str]]:
     """The codec for `raw`, which is `path` or its start, with a note if it is a guess."""
     found = chardet.detect(
-        raw,
+        raw.replace(b"\x1b", b" "),  # a log's colour codes are no sign of binary data
         max_bytes=len(raw) + 1,
         include_encodings=(*_CERTAIN, *_GUESSED),
         no_match_encoding="utf-8",  # decoding then names the line at fault

@@ -29,9 +29,8 @@ def predict(run: RunFolder, inputs: Sequence[str], given: Mapping[str, Any]) -> 
     if draws_file:
         with replacing(Path(draws_file).expanduser()) as partial, partial.open("wb") as file:
             np.save(file, model.predict_draws(inputs[0], **options))
-    return TableResult(
-        f"{_subject(frame, options)}, with its {100 * level:g}% interval", _numbered(frame)
-    )
+    title = f"{_subject(frame, options)}, with its {100 * level:g}% interval"
+    return TableResult(title, _numbered(frame))
 
 
 def _subject(frame: pd.DataFrame, options: Mapping[str, Any]) -> str:

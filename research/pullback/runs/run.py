@@ -19,8 +19,8 @@ from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs.config import config_text, config_values, load_config, source_name
 from pullback.runs.config_sources import Overrides, Source, flattened, run_folder_of, source_stem
 from pullback.runs.folder import LOCK, MANIFEST, Callback, RunFolder
-from pullback.runs.load import Run
 from pullback.runs.provenance import code_of, hardware, versions
+from pullback.runs.stored import Run
 from pullback.runs.task import RunConfig, required, task_named
 from pullback.train.signals import redelivered_interrupts
 

@@ -81,8 +81,10 @@ class TrainedTransformer(TrainedNetwork):
         return self._folder.metrics()
 
     def blocks(self) -> list[Block]:
-        sample = self._sample()
-        return [*super().blocks(), *([Heading("Sample"), Code(sample)] if sample else [])]
+        blocks = super().blocks()
+        if sample := self._sample():
+            blocks += [Heading("Sample"), Code(sample)]
+        return blocks
 
     def _facts(self) -> dict[str, Any]:
         return {"parameters": self.model.shape.parameter_count}
