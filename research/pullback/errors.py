@@ -25,8 +25,8 @@ def cannot_write(path: str | os.PathLike[str], error: OSError, advice: str = "")
     return (DiskFailed if disk else InputError)(message.rstrip(". "))
 
 
-def nearest(name: str, valid: Iterable[str]) -> str:
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message about the unknown `name`, or "" if nothing is close."""
     folded = {str(option).casefold(): str(option) for option in valid}
-    close = difflib.get_close_matches(name.casefold(), folded, n=3, cutoff=0.6)
+    close = difflib.get_close_matches(name.casefold(), folded, n=3, cutoff=cutoff)
     return f" Did you mean {' or '.join(repr(folded[c]) for c in close)}?" if close else ""

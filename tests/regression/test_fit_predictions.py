@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.regression.aliasing import find_aliases
+from pullback.regression.scaling import find_aliases
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 

@@ -8,7 +8,7 @@ import pytest
 
 from pullback import InputError
 from pullback.data.tables.table import read_table
-from pullback.regression.build import Problem
+from pullback.regression.build import Specification
 from pullback.regression.formulas.parse import parse
 
 
@@ -31,7 +31,7 @@ def table():
 
 
 def build(formula, table, family="gaussian", priors=None):
-    return Problem(formula, read_table(table), family, priors)
+    return Specification(formula, read_table(table), family, priors)
 
 
 CORRELATED = ["sd(g:Intercept)", "sd(g:x)", "cor(g:Intercept,x)"]
@@ -226,15 +226,3 @@ def test_any_text_is_parsed_or_refused():
         except InputError:
             pass
     assert 20 < parsed < 1400
-
-
-def test_information_follows_the_noise_within_groups_and_not_the_spread_between():
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(10), 100)
-    y = rng.normal(0, 10, 10)[g] + rng.normal(0, 2, 1000)
-    information = (
-        build("y ~ (1 | g)", pd.DataFrame({"y": y, "g": g}), family="student")
-        .model.predictors["mu"]
-        .groupings[0]
-        .information
-    )
-    np.testing.assert_allclose(information, 100 * y.var() / 4, rtol=0.2)

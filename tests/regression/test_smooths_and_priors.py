@@ -7,7 +7,7 @@ from scipy import stats
 
 import pullback as pb
 from pullback.data.tables.table import read_table
-from pullback.regression.build import Problem
+from pullback.regression.build import Specification
 from pullback.regression.prior_choice import compact
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
@@ -22,7 +22,7 @@ QUICK = {"chains": 2, "warmup": 300, "draws": 300, "progress": False}
 
 
 def build(formula, priors=None, family="gaussian"):
-    return Problem(formula, read_table(TABLE), family, priors)
+    return Specification(formula, read_table(TABLE), family, priors)
 
 
 def prior_draws(*args):
@@ -50,7 +50,7 @@ def test_each_level_learns_its_own_smoothness_and_a_saved_fit_keeps_the_curves(t
 def test_the_weights_prior_penalises_the_squared_second_derivative(basis):
     x = np.linspace(0, 1, 3000) ** 1.5
     table = read_table(pd.DataFrame({"x": x, "y": np.sin(x)}))
-    problem = Problem(f"y ~ s(x, k=7, bs='{basis}')", table, "gaussian", None)
+    problem = Specification(f"y ~ s(x, k=7, bs='{basis}')", table, "gaussian", None)
     columns = problem.model.predictors["mu"].smooths[0].basis
     np.testing.assert_allclose([columns.sum(axis=0), x @ columns], 0, atol=1e-7)
     curvature = np.gradient(np.gradient(columns, x, axis=0), x, axis=0)
@@ -127,7 +127,7 @@ def test_another_parameter_has_its_own_names_and_classes_of_prior():
 def test_a_factor_named_as_a_parameter_does_not_take_its_prior():
     priors = {"shape": "gamma(2, 1)", "`shape`": "normal(0, 3)"}
     table = read_table(TABLE.assign(shape=TABLE.f))
-    found = Problem("k ~ shape", table, "negative_binomial", priors).layout.priors
+    found = Specification("k ~ shape", table, "negative_binomial", priors).layout.priors
     assert [found["shape"], found["shape[T.b]"]] == list(priors.values())
 
 

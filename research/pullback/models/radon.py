@@ -13,11 +13,10 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
-
-from pullback.regression.model import Grouping, MixedModel
-from pullback.regression.priors import Prior
 
 BETA_SCALE = 10.0
 SD_SCALE = 5.0
@@ -28,18 +27,18 @@ def model(
     county: ArrayLike, floor: ArrayLike, log_uranium: ArrayLike, log_radon: ArrayLike
 ) -> None:
     """The NumPyro model. `county` holds codes from 0; every argument has one entry per home."""
-    codes = np.asarray(county)
-    design = np.column_stack([np.ones(len(codes)), np.asarray(floor), np.asarray(log_uranium)])
-    sd_prior = Prior("half_normal", (SD_SCALE,))
-    counties = Grouping(codes, int(codes.max()) + 1, design[:, :2], [sd_prior] * 2, CONCENTRATION)
-    MixedModel(
-        response=np.asarray(log_radon),
-        design=design,
-        coefficient_priors=[Prior("normal", (0.0, BETA_SCALE))] * 3,
-        groupings=[counties],
-        dispersion_prior=sd_prior,
-        response_site="log_radon",
-    )()
+    county, floor, log_uranium = map(np.asarray, (county, floor, log_uranium))
+    design = np.column_stack([np.ones(len(county)), floor, log_uranium])
+
+    beta = numpyro.sample("beta", dist.Normal(0, BETA_SCALE).expand([3]).to_event(1))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(SD_SCALE))
+    tau = numpyro.sample("tau", dist.HalfNormal(SD_SCALE).expand([2]).to_event(1))
+    cholesky = numpyro.sample("L", dist.LKJCholesky(2, CONCENTRATION))
+    z = numpyro.sample("z", dist.Normal().expand([int(county.max()) + 1, 2]).to_event(2))
+
+    intercepts, slopes = (z @ (tau[:, None] * cholesky).T).T
+    mean = design @ beta + intercepts[county] + slopes[county] * floor
+    numpyro.sample("log_radon", dist.Normal(mean, sigma), obs=np.asarray(log_radon))
 
 
 def init(key: jax.Array, counties: int) -> dict[str, jax.Array]:

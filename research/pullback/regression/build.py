@@ -1,12 +1,16 @@
 """A formula and a table as a `Regression` in standard units, and its draws in the user's units."""
 
+import functools
 import re
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
+from pullback.bayes.model.density import Density, lower
 from pullback.data.tables.table import Table
 from pullback.errors import InputError, nearest
+from pullback.native.precision import in_precision
 from pullback.regression.families.family import (
     CATEGORIES,
     OUTCOMES,
@@ -19,19 +23,21 @@ from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.parse import Formula, parse
-from pullback.regression.information import with_information
 from pullback.regression.layout import Layout
 from pullback.regression.model import Regression
-from pullback.regression.predictor import WIDTH, Draws, PredictorBuilder, Shared
+from pullback.regression.predictor import WIDTH, PredictorBuilder, Shared
 from pullback.regression.prior_choice import THRESHOLDS, PriorChoice, ranging
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
-from pullback.regression.response import Response, read_response, response_columns
-from pullback.regression.units import Units, mean_units
+from pullback.regression.reported import Draws, GroupEffects, Reported, Scalar
+from pullback.regression.response import ResponseData, read_response, response_columns
+from pullback.regression.scaling import Units, mean_units
+
+CHECKSUM_ROUNDING = 1e-11  # of a column's norm: a trip through a CSV file may change the last digit
 
 
-class Problem:
-    """`model` is ready to lower, `layout` describes it, and `notes` are for the user.
+class Specification:
+    """A formula on a table: its NumPyro `model`, the `layout` that describes it, and `notes`.
 
     The model has one observed site, with a term for each row of `design` and the response in the
     table's own units. Predictive draws, LOO and the checks of every family rest on that alone.
@@ -44,13 +50,14 @@ class Problem:
         family: str,
         priors: Mapping[str, str] | None,
         link: str | None = None,
+        stored: Layout | None = None,
     ) -> None:
-        formula = parse(text, table)
-        left, state = formula.response, dict[str, dict]()
+        formula = stored.parsed() if stored else parse(text, table)
+        left = formula.response
         kind, link = family_named(family, link, left)
         wanted = response_columns(left, kind)
         wanted += [c for terms in (formula.mean, *formula.others.values()) for c in terms.columns()]
-        self.design = design = Design(table, wanted, state)
+        self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
         choice = PriorChoice(priors, len(design))
         response = read_response(design, left, kind)
         self.notes = [*formula.notes, *design.notes(), *response.notes]
@@ -60,14 +67,12 @@ class Problem:
         shared = Shared(design, choice, self.notes, {parameter.name for parameter in scalars})
         offset = design.total(formula.mean.offsets)
         units, spread = mean_units(kind, link, response, offset, left.value.text)
-        thresholds = None
-        if kind.domain is RANKS:
+        thresholds, cuts = None, len(response.categories) - 1 if kind.domain is RANKS else 0
+        if cuts:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
-            thresholds = prior, len(response.categories) - 1
+            thresholds = prior, cuts
         self._builders = {
-            name: PredictorBuilder(
-                shared, name, formula.others.get(name, formula.mean), link, units, bool(thresholds)
-            )
+            name: PredictorBuilder(shared, name, formula.predictor(name), link, units, cuts)
             for name in means
         }
         self._scalars: dict[str, tuple[Prior, float]] = {}
@@ -76,11 +81,14 @@ class Problem:
         choice.check_all_used()
 
         predictors = {name: builder.model for name, builder in self._builders.items()}
-        self.model = with_information(
-            Regression(
-                kind, response.values, predictors, self._scalars, response.observation, thresholds
-            )
+        self.model = Regression(
+            kind, response.values, predictors, self._scalars, response.observation, thresholds
         )
+        self.reported: list[Reported] = [Scalar(n, unit) for n, (_, unit) in self._scalars.items()]
+        self.reported += [term for own in self._builders.values() for term in own.reported]
+        self._columns = design.numbers()
+        if (censored := response.observation.censored) is not None:
+            self._columns["cens()"] = np.where(np.isfinite(censored), censored, 0).ravel()
         coefficients = (n for own in self._builders.values() for n in own.layout.coefficients)
         first = filter(choice.chosen.get, ["Intercept", *coefficients, *self._scalars])
         self.layout = Layout(
@@ -92,31 +100,62 @@ class Problem:
             {name: builder.layout for name, builder in self._builders.items()},
             list(self._scalars),
             dict.fromkeys(first, "") | choice.chosen,
-            state,
+            design.state,
             response.categories,
             list(formula.dot),
             design.described(),
-            given_priors=dict(priors or {}),
+            dict(priors or {}),
+            {name: _checksum(values) for name, values in self._columns.items()},
         )
         self._note_doubts(formula)
 
-    @property
-    def sites(self) -> list[str]:
-        """The model's sites that `in_user_units` needs."""
-        own = (self._builders[name].sites(model) for name, model in self.model.predictors.items())
-        return [*self._scalars, *(site for sites in own for site in sites)]
+    @classmethod
+    def of_fit(cls, layout: Layout, table: Table, priors: Mapping[str, str] | None) -> Self:
+        """The one that a stored fit was made from. A table that differs from its own is refused."""
+        try:
+            spec = cls(layout.formula, table, layout.family, priors, layout.link, layout)
+        except InputError as error:
+            raise other_data(table, str(error)) from None
+        own = spec.layout
+        if own.rows != layout.rows:
+            raise other_data(table, f"It used {layout.rows:,} rows, and these are {own.rows:,}.")
+        for name, stored in layout.checksums.items():
+            tolerance = CHECKSUM_ROUNDING * np.linalg.norm(spec._columns.get(name, 0))
+            if not np.allclose(own.checksums.get(name, np.nan), stored, 0, tolerance):
+                raise other_data(table, f"The values of {name} differ, or their order does.")
+        if (own.parameters, own.groups) != (layout.parameters, layout.groups):
+            raise other_data(
+                table, "The levels of a factor or a group differ, or their order does."
+            )
+        return spec
+
+    @functools.cached_property
+    def density(self) -> Density:
+        """The lowered model. It is float64 throughout, whatever the caller's JAX is set to."""
+        with in_precision():
+            return lower(self.model)
 
     def in_user_units(self, draws: Draws) -> Draws:
         """The model's draws under the layout's names. It consumes `draws` to save memory."""
-        named = {name: unit * draws.pop(name) for name, (_, unit) in self._scalars.items()}
-        for builder in self._builders.values():
-            named |= builder.in_user_units(draws)
+        named: Draws = {}
+        for term in self.reported:
+            named |= term.in_user_units(draws)
         return {name: named[name] for name in dict.fromkeys([*self.layout.parameters, *named])}
+
+    def without_effects(self, draws: Draws) -> Draws:
+        """The model's draws less the groups' effects, which are many, and are reported anyway."""
+        effects = {term.site for term in self.reported if isinstance(term, GroupEffects)}
+        return {name: values for name, values in draws.items() if name not in effects}
+
+    def with_effects(self, draws: Draws, reported: Draws) -> Draws:
+        """The inverse of `without_effects`, given the draws in the user's units."""
+        terms = (t for t in self.reported if isinstance(t, GroupEffects) and t.site not in draws)
+        return draws | {term.site: term.standardised(reported, draws) for term in terms}
 
     def in_user_terms(self, note: str) -> str:
         """A note of the sampler's, with the formula's terms in place of the model's sites."""
-        terms = {k: v for own in self._builders.values() for k, v in own.terms_by_site().items()}
-        # Each column of a grouping may be a site of its own, as z0.0 and z0.1 are.
+        terms = {site: name for term in self.reported for site, name in term.site_names().items()}
+        # A vector with several forms of prior is several sites, such as beta.0 and beta.2.
         sites = rf"\b({'|'.join(map(re.escape, terms))})(\.\d+(, \1\.\d+)*)?\b"
         return re.sub(sites, lambda found: terms[found[1]], note)
 
@@ -144,8 +183,19 @@ class Problem:
             ]
 
 
+def other_data(table: Table, cause: str) -> InputError:
+    """The error for a table that is not the one that a stored fit was made on."""
+    return InputError(f"The fit was made on other data than {table.name}. {cause}")
+
+
+def _checksum(values: np.ndarray) -> list[float]:
+    """Two weighted sums. Unlike a hash, they hardly move when the last digit of a value does."""
+    angles = np.arange(len(values), dtype=float) ** 2
+    return [float(np.sum(values * wave(angles))) for wave in (np.cos, np.sin)]
+
+
 def _parameters(
-    formula: Formula, family: Family, response: Response
+    formula: Formula, family: Family, response: ResponseData
 ) -> tuple[list[str], list[Parameter]]:
     """The names of the means, and the other parameters. Any further formula must be for one."""
     means = ["mu"]

@@ -16,9 +16,9 @@ from pullback.data.tables.labels import as_text
 from pullback.data.tables.table import Table
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.expression import Expression, Role
-from pullback.regression.marks import NOT_ESTIMABLE
-from pullback.regression.predict import COLUMNS, Prediction, Rows, described
-from pullback.regression.response import response_columns
+from pullback.regression.linear import NOT_ESTIMABLE
+from pullback.regression.predict import COLUMNS, PredictedRows, Prediction, described
+from pullback.regression.response import read_weights, response_columns
 
 STEP = 1e-6  # of a central difference, in the column's standard deviations
 MOST_CELLS = 100_000_000  # averages × draws
@@ -41,15 +41,16 @@ class Averages:
         more += response_columns(left, prediction.family) if observed else []
         more += left.columns(["weights"]) if weighted else []
         self.design = design = prediction.design(table, more)
-        dropped = [] if observed else table.dropped_notes(len(design))
+        as_fitted = observed and len(design) == prediction.layout.rows  # The fit has said so.
+        notes = [] if as_fitted else [*table.guesses, *table.dropped_notes(len(design))]
         self._warned: set[str] = set()
-        self._warn(*dropped, *Rows(prediction, design).marks.warnings)
+        self._warn(*notes, *PredictedRows(prediction, design).marks.warnings)
         self.codes, self.cells = np.zeros(len(design), int), list[tuple[str, ...]]([()])
         if self.by:
             self.codes, self.cells = design.groups(self.by)
         if len(self.cells) * prediction.count > MOST_CELLS:
             raise InputError(f"by gives {len(self.cells):,} groups, which is too many.")
-        self.weights = design.vector(left.weights) if left.weights and weighted else None
+        self.weights = read_weights(design, left.weights) if left.weights and weighted else None
 
     @property
     def predictors(self) -> list[str]:
@@ -81,9 +82,9 @@ class Averages:
         return np.unique(values).tolist() if len(np.unique(values)) == 2 else None
 
     def at(self, name: str, value: Any, rows: np.ndarray | None = None, warn: bool = True) -> Any:
-        """(cells, draws, ...), with the column at this value, or at one for each of the `rows`."""
+        """The averages as (cells, draws, ...), with a column set to one value or one a row."""
         rows = np.arange(len(self.design)) if rows is None else rows
-        altered = Rows(self.prediction, self.design.altered(rows, {name: value}))
+        altered = PredictedRows(self.prediction, self.design.altered(rows, {name: value}))
         self._warn(*altered.marks.warnings if warn else ())
         codes, weights = self.codes[rows], 1.0 if self.weights is None else self.weights[rows]
         weights = np.broadcast_to(weights, len(rows))

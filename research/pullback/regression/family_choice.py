@@ -6,7 +6,7 @@ from pullback.errors import InputError
 from pullback.regression.families.family import REALS, SUCCESSES, Family
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.response_terms import ResponseTerms
-from pullback.regression.suggestions import respelling
+from pullback.regression.formulas.syntax import respelling
 
 _SPELLINGS = {name.replace("_", ""): name for name in FAMILIES} | {"normal": "gaussian"}
 _CALL = re.compile(r"""\s*([\w -]+?)\s*\(\s*(?:link\s*=\s*)?["']?(\w*)["']?\s*\)\s*""")

@@ -7,17 +7,12 @@ from typing import Any
 import pandas as pd
 
 from pullback.bayes.mcmc.sample import run_sampler
-from pullback.bayes.model.density import lower
 from pullback.bayes.posterior.advice import announce
-from pullback.bayes.posterior.fitted import fingerprint
 from pullback.bayes.sampler_settings import FitSettings, check_seed
-from pullback.data.tables.table import read_table
 from pullback.display.progress import notify
-from pullback.regression.build import Problem
-from pullback.regression.result import Fit
+from pullback.regression.build import Specification
+from pullback.regression.result import Fit, own_table
 from pullback.settings import validated
-
-MOST_LATENT_CELLS = 1 << 23  # a larger fit keeps its effects only once; see `attach.fitted`
 
 
 def fit(
@@ -40,25 +35,20 @@ def fit(
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)
-    problem = Problem(formula, read_table(table), family, priors, link)
-    for note in problem.notes if progress else ():
+    spec = Specification(formula, own_table(table), family, priors, link)
+    for note in spec.notes if progress else ():
         notify(note)
-    result = solve(problem, settings, seed, progress)
+    result = solve(spec, settings, seed, progress)
     announce(result.posterior)
     return result
 
 
-def solve(problem: Problem, settings: FitSettings, seed: int, progress: bool = True) -> Fit:
-    """Lower and sample a problem. It leaves reporting the warnings to the caller."""
-    density = lower(problem.model)
-    levels = [g.levels for own in problem.model.predictors.values() for g in own.groupings]
+def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool = True) -> Fit:
+    """Sample a formula's model. It leaves reporting the warnings to the caller."""
+    levels = [len(group.levels) for group in spec.layout.groups]
     settings = settings.for_groups(min(levels, default=0))
-    small = density.size * settings.chains * settings.draws <= MOST_LATENT_CELLS
-    kept = list(density.sites) if small else []
-    sites = list(dict.fromkeys(problem.sites + kept))
-    posterior = run_sampler(density, settings, seed, sites, progress=progress)
-    latent = {name: posterior.draws[name].copy() for name in kept}
-    posterior.draws = problem.in_user_units(posterior.draws)
-    posterior.notes = [*problem.notes, *map(problem.in_user_terms, posterior.notes)]
-    posterior.fingerprint = fingerprint(density)
-    return Fit(posterior, problem.layout, latent).linked(lambda: (problem, density))
+    posterior = run_sampler(spec.density, settings, seed, progress=progress)
+    latent = spec.without_effects(posterior.draws)
+    posterior.draws = spec.in_user_units(posterior.draws)
+    posterior.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
+    return Fit(posterior, spec.layout, latent).linked(lambda: (spec, latent))

@@ -1,18 +1,21 @@
 """What a fit must remember of its model in order to name its draws and to predict."""
 
+import copy
 import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from pullback.bayes.posterior.labels import Labels
-from pullback.regression import format1
-from pullback.regression.aliasing import Alias
+from pullback.data.tables.table import Table
 from pullback.regression.families.family import RANKS
 from pullback.regression.families.table import FAMILIES
-from pullback.regression.formulas.design import restored
-from pullback.regression.formulas.parse import parse
-from pullback.regression.formulas.response_terms import ResponseTerms
-from pullback.regression.formulas.terms import Predictor
+from pullback.regression.formulas.design import Design, restored
+from pullback.regression.formulas.expression import Role
+from pullback.regression.formulas.parse import Formula, parse
+from pullback.regression.scaling import Alias
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,23 @@ class GroupLayout:
         pairs = itertools.combinations(enumerate(self.effects), 2)
         return {(i, j): f"cor({self.name}:{a},{b})" for (i, a), (j, b) in pairs}
 
+    def covariance_root(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """(chains, draws, effects, effects): an R for which R R' is the effects' covariance."""
+        sd = np.stack([draws[name] for name in self.sd_names], axis=-1)
+        correlation = np.tile(np.eye(len(self.effects)), (*sd.shape[:-1], 1, 1))
+        for (i, j), name in self.cor_names.items():
+            correlation[..., i, j] = correlation[..., j, i] = draws[name]
+        # Not Cholesky, which fails on correlations that round to one.
+        values, vectors = np.linalg.eigh(correlation)
+        return sd[..., None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+
 
 @dataclass(frozen=True)
 class PredictorLayout:
     """The linear predictor of one parameter, such as `mu` or `sigma`.
 
     `coefficients` maps each reported name to its column of the design, and `terms` to its term.
-    `aliases` are unknown for a fit made in format 1.
+    `aliases` describe the columns that were left out, and are None if the fit's file lacks them.
     """
 
     link: str
@@ -65,10 +78,11 @@ class PredictorLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """`scalars` are the family's parameters that have no predictor, and `state` is `Design`'s.
+    """A fit's formula, family and priors, and what it learnt from the table's rows.
 
-    `dot` lists what `.` stood for, and `columns` describes what was read. A fit made in format 1
-    keeps that format's reading of its formula, and its `given_priors` are unknown.
+    `scalars` are the family's parameters that have no predictor, and `state` is `Design`'s.
+    `dot` lists what `.` stood for, and `columns` describes what was read. By the `checksums` of
+    those columns, a stored fit knows its table again.
     """
 
     formula: str
@@ -83,36 +97,22 @@ class Layout:
     categories: list[str] = field(default_factory=list)
     dot: list[str] = field(default_factory=list)
     columns: list[dict[str, str]] = field(default_factory=list)
-    format1: bool = False
     given_priors: dict[str, str] | None = None
+    checksums: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], version: int) -> "Layout":
-        if version == 1:
-            family = FAMILIES[stored["family"]]
-            link, scalars = family.links[0], [parameter.name for parameter in family.parameters]
-            mean = {"link": link} | {key: stored.pop(key) for key in ("coefficients", "groups")}
-            stored |= {
-                "link": link,
-                "predictors": {"mu": mean},
-                "scalars": scalars,
-                "format1": True,
-            }
+    def from_json(cls, stored: dict[str, Any]) -> Self:
         predictors = {k: PredictorLayout.from_json(v) for k, v in stored["predictors"].items()}
         stored |= {"predictors": predictors, "state": restored(stored["state"])}
         return cls(**stored)
 
-    def terms(self) -> dict[str, Predictor]:
-        """The terms that each predictor's draws belong to."""
-        if self.format1:
-            return {"mu": format1.predictor(self.formula)}
-        formula = parse(self.formula, self.dot)
-        return {name: formula.others.get(name, formula.mean) for name in self.predictors}
+    def parsed(self) -> Formula:
+        """The formula, with the meaning that it had when it was fitted."""
+        return parse(self.formula, self.dot)
 
-    def response(self) -> ResponseTerms:
-        if self.format1:
-            return format1.response(self.formula)
-        return parse(self.formula, self.dot).response
+    def design(self, table: Table, columns: Iterable[tuple[str, Role]]) -> Design:
+        """A table's rows, read with the types, levels and centres of the fitted ones."""
+        return Design(table, columns, copy.deepcopy(self.state))
 
     @property
     def coefficients(self) -> list[str]:
@@ -125,7 +125,7 @@ class Layout:
     @property
     def thresholds(self) -> list[str]:
         count = len(self.categories) if FAMILIES[self.family].domain is RANKS else 0
-        return [f"Intercept[{k}]" for k in range(1, count)]
+        return threshold_names(count - 1)
 
     @property
     def labels(self) -> Labels:
@@ -143,3 +143,8 @@ class Layout:
         for group in self.groups:
             names += [*group.sd_names, *group.cor_names.values()]
         return names
+
+
+def threshold_names(count: int) -> list[str]:
+    """What an ordinal model's thresholds are called, as in brms."""
+    return [f"Intercept[{k + 1}]" for k in range(count)]

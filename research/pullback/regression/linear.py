@@ -1,4 +1,4 @@
-"""Draws of one parameter's linear predictor on a design's rows."""
+"""Draws of a linear predictor on new rows, and marks on the rows that a fit does not determine."""
 
 import hashlib
 import json
@@ -6,18 +6,81 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pullback.errors import nearest
 from pullback.regression.families.links import Linked
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.terms import GroupTerm, Predictor
 from pullback.regression.layout import GroupLayout, PredictorLayout
-from pullback.regression.marks import Marks
 from pullback.regression.predictor import FixedColumns
 
 Draws = Mapping[str, np.ndarray]
 
+NEW_GROUP, EXTRAPOLATED, NOT_ESTIMABLE = "new_group", "extrapolated", "not_estimable"
+
+_NAMED_LEVELS = 3
+
+
+class Marks:
+    """The rows that have a new group, lie beyond a spline's range, or cannot be estimated.
+
+    `rows` has a mask for each mark that some row bears, and `warnings` a sentence for each cause.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.rows: dict[str, np.ndarray] = {}
+        self.warnings: list[str] = []
+
+    def check_groups(self, group: GroupLayout, columns: Sequence[str]) -> None:
+        codes, levels = self._design.groups(columns)
+        known = set(group.levels)
+        is_new = np.array([level not in known for level in levels])
+        labels = [":".join(level) for level in levels if level not in known]
+        if not labels:
+            return
+        shown, rest = labels[:_NAMED_LEVELS], len(labels) - _NAMED_LEVELS
+        listed = ", ".join(map(repr, shown)) + (f" and {rest:,} more" if rest > 0 else "")
+        # A new number is no misspelling of a number with similar digits.
+        words = (label for label in shown if any(map(str.isalpha, label)))
+        hint = nearest(next(words, ""), map(":".join, group.levels))
+        effect = "The effects of a new group are drawn from the groups' distribution."
+        cause = f"the fit has no {':'.join(columns)} {listed}"
+        self._mark(NEW_GROUP, is_new[codes], cause, effect + hint)
+
+    def check_values(self) -> None:
+        """Mark by what the design has met, so call it once every variable has been evaluated."""
+        for text, rows in self._design.beyond_knots.items():
+            cause = f"{text} is outside the range that it was fitted on"
+            self._mark(EXTRAPOLATED, rows, cause, "The curve there does not rest on data.")
+        for text, rows in self._design.undefined.items():
+            self._mark(NOT_ESTIMABLE, rows, f"{text} is not a finite number", "They get NaN.")
+
+    def check_span(self, layout: PredictorLayout, names: list[str], matrix: np.ndarray) -> None:
+        if layout.aliases is None:
+            kept = set(layout.coefficients.values())
+            if left_out := [name for k, name in enumerate(names) if k not in kept]:
+                self.warnings.append(
+                    f"This fit left out {', '.join(left_out)}, and its file does not tell "
+                    "which rows can be estimated without them. Fit again to have that checked."
+                )
+            return
+        defined = ~self.rows.get(NOT_ESTIMABLE, np.zeros(len(matrix), bool))
+        broken = {names[a.column]: a.broken_by(matrix) & defined for a in layout.aliases}
+        if needed := [name for name, rows in broken.items() if rows.any()]:
+            listed = ", ".join(needed[:_NAMED_LEVELS]) + (", ..." if needed[_NAMED_LEVELS:] else "")
+            cause = f"the fitted rows say nothing of the effect of {listed}"
+            self._mark(NOT_ESTIMABLE, np.any([*broken.values()], axis=0), cause, "They get NaN.")
+
+    def _mark(self, column: str, rows: np.ndarray, cause: str, effect: str) -> None:
+        self.rows[column] = self.rows.get(column, False) | rows
+        self.warnings.append(
+            f"{rows.sum():,} of {len(self._design.table):,} rows are marked {column}. The first is "
+            f"{self._design.where(rows.argmax())}: {cause}. {effect}"
+        )
+
 
 class LinearDraws:
-    """Without `groups` their effects are zero."""
+    """One parameter's linear predictor at each draw. Without `groups`, group effects are zero."""
 
     def __init__(
         self,
@@ -40,7 +103,7 @@ class LinearDraws:
         self._terms = [_GroupEffects(*pair, design, draws, seed) for pair in self._pairs]
 
     def on(self, rows: slice) -> Linked:
-        """(rows, draws)."""
+        """The parameter on these of the design's rows, as (rows, draws)."""
         fixed = self._offset[rows, None] + self._matrix[rows] @ self._beta
         return Linked(sum((term.on(rows) for term in self._terms), fixed), self._layout.link)
 
@@ -63,16 +126,11 @@ class _GroupEffects:
         self._codes, self._levels = design.groups(term.columns)
         self._known = {level: k for k, level in enumerate(group.levels)}
         self._effects = [draws[name].reshape(-1, len(group.levels)) for name in group.effect_names]
-        sd = _stacked(draws, group.sd_names)
-        correlation = np.tile(np.eye(len(sd)), (sd.shape[1], 1, 1))
-        for (i, j), name in group.cor_names.items():
-            correlation[:, i, j] = correlation[:, j, i] = draws[name].ravel()
-        # Not Cholesky, which fails on correlations that round to one.
-        values, vectors = np.linalg.eigh(correlation)
-        self._root = sd.T[:, :, None] * vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
+        count = len(group.effects)
+        self._root = group.covariance_root(draws).reshape(-1, count, count)
 
     def on(self, rows: slice) -> np.ndarray:
-        """(rows, draws)."""
+        """The share on these of the design's rows, as (rows, draws)."""
         present, codes = np.unique(self._codes[rows], return_inverse=True)
         effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
         columns = self._matrix[rows].T
@@ -87,7 +145,3 @@ class _GroupEffects:
         name = json.dumps([self._seed, self._group.sd_names, level]).encode()
         rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name).digest()))
         return np.einsum("dij,dj->id", self._root, rng.standard_normal(self._root.shape[:2]))
-
-
-def _stacked(draws: Draws, names: Sequence[str]) -> np.ndarray:
-    return np.array([draws[name].ravel() for name in names])

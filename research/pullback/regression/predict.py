@@ -1,6 +1,5 @@
 """Predictions for new rows, from the draws of a fit."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Iterable, Iterator
@@ -23,8 +22,7 @@ from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Role
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.layout import Layout
-from pullback.regression.linear import Draws, LinearDraws
-from pullback.regression.marks import NOT_ESTIMABLE, Marks
+from pullback.regression.linear import NOT_ESTIMABLE, Draws, LinearDraws, Marks
 from pullback.regression.model import arranged
 from pullback.regression.response import counted, known_terms, read_response, response_columns
 
@@ -49,7 +47,9 @@ class Prediction:
     def __init__(self, layout: Layout, draws: Draws, options: Options) -> None:
         self.layout, self.draws, self.options = layout, draws, options
         self.family, self.count = FAMILIES[layout.family], draws[layout.parameters[0]].size
-        self.terms, self.response = layout.terms(), layout.response()
+        formula = layout.parsed()
+        self.terms = {name: formula.predictor(name) for name in layout.predictors}
+        self.response = formula.response
         self._check()
         left = self.response if options.parameter is None else ResponseTerms(self.response.value)
         self.known = replace(
@@ -77,7 +77,7 @@ class Prediction:
         columns += self.known.columns(["se", "trials", "lb", "ub"])
         if isinstance(self.options.trials, str):
             columns.append((self.options.trials, "numeric"))
-        return Design(read_table(source), [*columns, *more], copy.deepcopy(self.layout.state))
+        return self.layout.design(read_table(source), [*columns, *more])
 
     def _check(self) -> None:
         options, family = self.options, self.family
@@ -97,7 +97,7 @@ class Prediction:
             raise InputError("noise and trials apply to the response, and not to a parameter.")
 
 
-class Rows:
+class PredictedRows:
     """A prediction on the rows of a design. `marks` tells which the fit does not determine."""
 
     def __init__(self, prediction: Prediction, design: Design) -> None:
@@ -121,7 +121,7 @@ class Rows:
     @classmethod
     def read(
         cls, prediction: Prediction, source: Any, more: Iterable[tuple[str, Role]] = ()
-    ) -> "Rows":
+    ) -> "PredictedRows":
         """A table's rows, with a warning of whatever is amiss in them."""
         rows = cls(prediction, design := prediction.design(source, more))
         texts, total = list(design.table.guesses), len(design.table)
@@ -202,7 +202,7 @@ def predict(prediction: Prediction, source: Any, level: float) -> pd.DataFrame:
             "Categories have no mean or interval. Leave out noise for their probabilities, or use "
             "predict_draws(noise=True) for new observations."
         )
-    rows, width = Rows.read(prediction, source), max(1, len(categories))
+    rows, width = PredictedRows.read(prediction, source), max(1, len(categories))
     pieces = (
         (span, described(mean, new, level).reshape(-1, width, len(COLUMNS)))
         for span, mean, new in rows.responses()
@@ -220,7 +220,7 @@ def predict(prediction: Prediction, source: Any, level: float) -> pd.DataFrame:
 
 
 def predict_draws(prediction: Prediction, source: Any) -> np.ndarray:
-    rows, categories = Rows.read(prediction, source), prediction.categories
+    rows, categories = PredictedRows.read(prediction, source), prediction.categories
     last = [len(categories)] if categories and not prediction.options.noise else []
     pieces = ((span, new) for span, _, new in rows.responses())
     return rows.gathered(pieces, prediction.count, *last).swapaxes(0, 1)
@@ -231,7 +231,7 @@ def log_likelihood(prediction: Prediction, source: Any) -> np.ndarray:
     from pullback.bayes.predictive.conditioned import log_density
 
     family, left = prediction.family, prediction.response
-    rows = Rows.read(prediction, source, response_columns(left, family))
+    rows = PredictedRows.read(prediction, source, response_columns(left, family))
     response = read_response(rows.design, left, family)
 
     def distribution(tree: Any, seen: Observation, **leaves: Any) -> Any:

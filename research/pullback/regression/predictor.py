@@ -1,28 +1,25 @@
-"""One parameter's terms as a linear predictor in standard units, and its draws in the user's."""
+"""One parameter's terms as a linear predictor in standard units, with its priors and its names."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.errors import InputError
-from pullback.regression.aliasing import find_aliases
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.smooths import Curve, curves
 from pullback.regression.formulas.terms import GroupTerm, Predictor
-from pullback.regression.layout import GroupLayout, PredictorLayout
-from pullback.regression.linear_predictor import Grouping, LinearPredictor, Smooth
+from pullback.regression.layout import GroupLayout, PredictorLayout, threshold_names
+from pullback.regression.model import Grouping, LinearPredictor, Smooth
 from pullback.regression.prior_choice import COEFFICIENT, CORRELATION, INTERCEPT, SCALE, PriorChoice
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior
-from pullback.regression.scaling import Scaling, independent_columns
-from pullback.regression.units import Units
+from pullback.regression.reported import Coefficients, GroupEffects, Reported, SmoothWeights
+from pullback.regression.scaling import Scaling, Units, find_aliases, independent_columns
 
 WIDTH = 2.5  # of the coefficients' priors, in units of the response
 CONCENTRATION = 2.0
 FAR = 3.0  # standard deviations from a predictor's mean at which zero is no longer near its data
 MAX_EFFECTS = 50
-
-Draws = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class FixedColumns:
 
 @dataclass
 class Shared:
-    """What the predictors of one model have in common. `taken` holds the names given out."""
+    """What the predictors of one model have in common. `taken` holds the parameters' names."""
 
     design: Design
     priors: PriorChoice
@@ -61,8 +58,10 @@ class Shared:
 
 
 class PredictorBuilder:
-    """Makes `model` and `layout`. With `thresholds`, those stand in for the intercept.
+    """Makes one parameter's linear predictor, `model`, and its description, `layout`.
 
+    `reported` has a record for each term, which turns its sites into the user's parameters.
+    An ordinal response has a number of `thresholds`, which stand in for the intercept.
     As in brms, the names of any parameter but `mu` start with its own, as `sigma_x` does.
     """
 
@@ -73,41 +72,44 @@ class PredictorBuilder:
         terms: Predictor,
         link: str,
         units: Units,
-        thresholds: bool = False,
+        thresholds: int = 0,
     ) -> None:
         self._shared, self._design, self._priors = shared, shared.design, shared.priors
         self._prefix = "" if parameter == "mu" else f"{parameter}_"
-        self._is_mean, self._thresholds = parameter.startswith("mu"), thresholds
+        self._is_mean = parameter.startswith("mu")
         self._intercept = () in terms.fixed
         if thresholds and not self._intercept:
             raise InputError("formula: an ordinal model's thresholds are its intercept. Keep it.")
         self._origin, self._unit = units.centre if self._intercept else 0.0, units.unit
         self._groups: list[GroupLayout] = []
-        self._group_scalings: list[Scaling] = []
 
         fixed = FixedColumns.of(self._design, terms)
-        self._scaling, kept, shares = self._independent(fixed)
-        first = int(thresholds)
+        scaling, kept, shares = self._independent(fixed)
+        first = 1 if thresholds else 0
         names = {self._name(fixed.names[k]): k for k in kept[first:]}
         # With no intercept, the coefficients must reach the response's level as well.
         reach = WIDTH * np.hypot(self._unit, units.centre - self._origin)
-        scales = zip(names.items(), self._scaling.scale[first:], shares[first:], strict=True)
+        scales = zip(names.items(), scaling.scale[first:], shares[first:], strict=True)
         priors = [
             self._coefficient_prior(name, fixed.terms[k], k == 0, scale, reach / (scale * share))
             for (name, k), scale, share in scales
         ]
-        self._smooths = [self._smooth(curve) for curve in fixed.curves]
-        self._groupings = [self._grouping(term) for term in terms.groups]
+        suffix, cuts = self._prefix and f"_{parameter}", threshold_names(thresholds)
+        self.reported: list[Reported] = [
+            Coefficients(list(names), cuts, f"beta{suffix}", scaling, self._unit, self._origin)
+        ]
+        smooths = [self._smooth(curve) for curve in fixed.curves]
+        groupings = [self._grouping(term) for term in terms.groups]
         offset = self._design.total(terms.offsets) if terms.offsets else 0.0
         self.model = LinearPredictor(
-            self._scaling.apply(fixed.matrix[:, kept])[:, first:],
+            scaling.apply(fixed.matrix[:, kept])[:, first:],
             priors,
-            self._groupings,
-            self._smooths,
+            groupings,
+            smooths,
             link,
             offset + self._origin,
             self._unit,
-            self._prefix and f"_{parameter}",
+            suffix,
         )
         self.layout = PredictorLayout(
             link,
@@ -119,77 +121,11 @@ class PredictorBuilder:
         )
         self._note_uncentred(terms)
 
-    def sites(self, model: LinearPredictor) -> list[str]:
-        """Those that `in_user_units` needs of `model`, which is this one's in any coordinates."""
-        names = [f"beta{model.suffix}"] if model.coefficient_priors else []
-        names += ["thresholds"] if self._thresholds else []
-        names += [f"{site}{smooth.suffix}" for smooth in model.smooths for site in ("sds", "w")]
-        for grouping in model.groupings:
-            count, k = grouping.design.shape[1], grouping.suffix
-            names += [f"tau{k}", f"L{k}"] if count > 1 else [f"tau{k}"]
-            names += (
-                [f"z{k}"] if grouping.information is None else [f"b{k}.{i}" for i in range(count)]
-            )
-        return names
-
-    def terms_by_site(self) -> dict[str, str]:
-        groups = zip(self._groupings, self._groups, strict=True)
-        smooths = zip(self._smooths, self.layout.smooths, strict=True)
-        return {
-            f"beta{self.model.suffix}": "the coefficients",
-            **{f"z{own.suffix}": f"the effects of {group.name}" for own, group in groups},
-            **{f"w{own.suffix}": name for own, name in smooths},
-        }
-
-    def in_user_units(self, draws: Draws) -> Draws:
-        """This predictor's draws under the layout's names. It consumes them to save memory."""
-        named = self._coefficient_draws(draws)
-        for name, smooth in zip(self.layout.smooths, self._smooths, strict=True):
-            named[f"sds({name})"] = sds = self._unit * draws.pop(f"sds{smooth.suffix}")
-            named[f"b({name})"] = sds[..., None] * draws.pop(f"w{smooth.suffix}")
-        for parts in zip(self._groups, self._groupings, self._group_scalings, strict=True):
-            named |= self._group_draws(draws, *parts)
-        return named
-
-    def _coefficient_draws(self, draws: Draws) -> Draws:
-        names, site = list(self.layout.coefficients), f"beta{self.model.suffix}"
-        if not self._thresholds:
-            if not names:
-                return {}
-            beta = self._unit * self._scaling.undo(draws.pop(site))
-            beta[..., 0] += self._origin
-            return {name: beta[..., k] for k, name in enumerate(names)}
-        cuts = draws.pop("thresholds")
-        standard = draws.pop(site) if names else cuts[..., :0]
-        beta = self._scaling.undo(np.insert(standard, 0, 0, axis=-1))
-        cuts = cuts - (beta[..., :1] + self._origin)
-        named = {f"Intercept[{k + 1}]": cuts[..., k] for k in range(cuts.shape[-1])}
-        return named | {name: beta[..., k + 1] for k, name in enumerate(names)}
-
-    def _group_draws(
-        self, draws: Draws, group: GroupLayout, grouping: Grouping, scaling: Scaling
-    ) -> Draws:
-        k = grouping.suffix
-        tau, cholesky = draws.pop(f"tau{k}"), draws.pop(f"L{k}", np.ones((1, 1)))
-        # The effects are z @ standard, so their covariance is standard.T @ standard.
-        standard = np.swapaxes(tau[..., None] * cholesky, -1, -2)
-        root = self._unit * scaling.undo(standard)
-        sd = np.linalg.norm(root, axis=-2)
-        named = {name: sd[..., i] for i, name in enumerate(group.sd_names)}
-        for (i, j), name in group.cor_names.items():
-            named[name] = np.sum(root[..., i] * root[..., j], axis=-1) / sd[..., i] / sd[..., j]
-        if f"z{k}" in draws:
-            effects = list(np.moveaxis(draws.pop(f"z{k}") @ standard, -1, 0))
-        else:
-            effects = [draws.pop(f"b{k}.{i}") for i in range(len(group.effects))]
-        for effect, scale, centre in zip(effects, scaling.scale, scaling.centre, strict=True):
-            effect *= self._unit / scale
-            if centre:
-                effects[0] -= centre * effect
-        return named | dict(zip(group.effect_names, effects, strict=True))
-
     def _keys(self, *classes: str) -> list[str]:
-        """A class's own key, and for one of a categorical response's means the key of them all."""
+        """The keys by which `priors` can name these classes, such as `sigma_sd` for `sd`.
+
+        Each mean of a categorical response also answers to the key that has no prefix.
+        """
         prefixes = dict.fromkeys([self._prefix, ""] if self._is_mean else [self._prefix])
         return [prefix + name for name in classes for prefix in prefixes]
 
@@ -224,8 +160,10 @@ class PredictorBuilder:
     def _smooth(self, curve: Curve) -> Smooth:
         keys = [f"sds({self._prefix}{curve.name})", *self._keys("sds")]
         prior = self._priors.choose(keys, SCALE, Prior("student_t", (3, 0, WIDTH * self._unit)))
+        suffix = str(self._shared.smooths)
         self._shared.smooths += 1
-        return Smooth(curve.basis, rescaled(prior, 1 / self._unit), str(self._shared.smooths - 1))
+        self.reported.append(SmoothWeights(self._prefix + curve.name, suffix, self._unit))
+        return Smooth(curve.basis, rescaled(prior, 1 / self._unit), suffix)
 
     def _note_uncentred(self, terms: Predictor) -> None:
         alone = {name for term in terms.fixed if len(term) == 1 for name, _ in term[0].columns}
@@ -271,7 +209,7 @@ class PredictorBuilder:
         suffix = str(self._shared.groupings)
         self._shared.groupings += 1
         self._groups.append(group)
-        self._group_scalings.append(scaling)
+        self.reported.append(GroupEffects(group, suffix, scaling, self._unit))
         scaled = scaling.apply(matrix)
         return Grouping(codes, len(levels), scaled, scale_priors, concentration, suffix)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pullback.errors import InputError, nearest
+from pullback.regression.formulas.syntax import respelling
 from pullback.regression.prior_text import read_prior
 from pullback.regression.priors import (
     CONSTANT,
@@ -19,13 +20,12 @@ from pullback.regression.priors import (
     Bounded,
     Prior,
 )
-from pullback.regression.suggestions import respelling
 
 LISTED_COLUMNS = 3  # A term with more prints its priors on one line.
 
 
 @dataclass(frozen=True)
-class Sort:
+class PriorRange:
     """The kinds of prior that a parameter takes, and its range, at which they are cut."""
 
     kinds: tuple[str, ...]
@@ -35,15 +35,15 @@ class Sort:
 _ON_LINE = tuple(name for name, kind in KINDS.items() if kind.support == LINE)
 _SCALABLE = (*(name for name in KINDS if name != "beta"), CONSTANT)
 
-INTERCEPT = Sort((*_ON_LINE, CONSTANT))
-THRESHOLDS = Sort(tuple(name for name in _ON_LINE if name != UNIFORM))
-COEFFICIENT = Sort((*_SCALABLE, HORSESHOE))
-SCALE = Sort(_SCALABLE, POSITIVE)
-CORRELATION = Sort((LKJ,))
+INTERCEPT = PriorRange((*_ON_LINE, CONSTANT))
+THRESHOLDS = PriorRange(tuple(name for name in _ON_LINE if name != UNIFORM))
+COEFFICIENT = PriorRange((*_SCALABLE, HORSESHOE))
+SCALE = PriorRange(_SCALABLE, POSITIVE)
+CORRELATION = PriorRange((LKJ,))
 
 
-def ranging(bounds: tuple[float, float]) -> Sort:
-    return Sort((*_SCALABLE, "beta") if bounds == (0, 1) else _SCALABLE, bounds)
+def ranging(bounds: tuple[float, float]) -> PriorRange:
+    return PriorRange((*_SCALABLE, "beta") if bounds == (0, 1) else _SCALABLE, bounds)
 
 
 class PriorChoice:
@@ -53,13 +53,13 @@ class PriorChoice:
         if not isinstance(given, Mapping | None):
             raise InputError('priors is a dict such as {"x": "normal(0, 1)"}.')
         self._given = {name: read_prior(name, text, rows) for name, text in (given or {}).items()}
-        self._asked: dict[str, Sort] = {}  # each key that the model has
+        self._asked: dict[str, PriorRange] = {}  # each key that the model has
         self.chosen: dict[str, str] = {}
 
     def is_given(self, keys: Sequence[str]) -> bool:
         return any(key in self._given for key in keys)
 
-    def choose(self, keys: Sequence[str], sort: Sort, default: Prior) -> Prior:
+    def choose(self, keys: Sequence[str], sort: PriorRange, default: Prior) -> Prior:
         """`keys` are the parameter's name and then those of ever wider classes that hold it."""
         self._asked |= dict.fromkeys(keys, sort)
         name, prior = keys[0], next((self._given[k] for k in keys if k in self._given), default)

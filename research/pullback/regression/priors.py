@@ -19,12 +19,12 @@ CONSTANT, HORSESHOE, LKJ, UNIFORM = "constant", "horseshoe", "lkj", "uniform"
 
 @dataclass(frozen=True)
 class Kind:
-    """A NumPyro class, and `law(scipy.stats, *arguments)`, which is SciPy's for the same."""
+    """A NumPyro class, and `in_scipy(scipy.stats, *arguments)`, which is SciPy's for the same."""
 
     distribution: Any
     arguments: tuple[str, ...]
     support: tuple[float, float]
-    law: Callable[..., Any]
+    in_scipy: Callable[..., Any]
 
 
 _LOCATED = ("loc", "scale")
@@ -101,20 +101,20 @@ class Bounded(HostDrawn):
 
     @property
     def mass(self) -> np.ndarray:
-        return self._law.sf(self.lower) - self._law.sf(self.upper)
+        return self._in_scipy.sf(self.lower) - self._in_scipy.sf(self.upper)
 
     def log_prob(self, value: Any) -> Any:
         return self.kind.distribution(*self.arguments).log_prob(value) - np.log(self.mass)
 
     def host_sampler(self) -> tuple[Callable[..., np.ndarray], list[Any]]:
-        law, mass = self._law, self.mass
-        return lambda rng, size: law.isf(law.sf(self.lower) - mass * rng.random(size)), []
+        own, mass = self._in_scipy, self.mass
+        return lambda rng, size: own.isf(own.sf(self.lower) - mass * rng.random(size)), []
 
     @property
-    def _law(self) -> Any:
+    def _in_scipy(self) -> Any:
         from scipy import stats
 
-        return self.kind.law(stats, *self.arguments)
+        return self.kind.in_scipy(stats, *self.arguments)
 
 
 class Ordered(HostDrawn):
@@ -134,8 +134,8 @@ class Ordered(HostDrawn):
     def host_sampler(self) -> tuple[Callable[..., np.ndarray], list[Any]]:
         from scipy import stats
 
-        law = KINDS[self.prior.kind].law(stats, *self.prior.arguments)
-        return lambda rng, size: np.sort(law.rvs(size, random_state=rng)), []
+        distribution = KINDS[self.prior.kind].in_scipy(stats, *self.prior.arguments)
+        return lambda rng, size: np.sort(distribution.rvs(size, random_state=rng)), []
 
 
 def sample_scalar(name: str, prior: Prior) -> Any:
@@ -146,15 +146,22 @@ def sample_scalar(name: str, prior: Prior) -> Any:
 
 
 def sample_vector(name: str, priors: Sequence[Prior]) -> Any:
-    """A vector with one prior per element: one site, or one for each form of prior."""
+    """A vector with one prior for each element, made of the sites that `vector_sites` names."""
+    sites = vector_sites(name, priors)
+    if name in sites:
+        return _sample_alike(name, priors)
+    parts = [_sample_alike(site, [priors[k] for k in own]) for site, own in sites.items()]
+    order = np.argsort(np.concatenate(list(sites.values())))
+    return numpyro.deterministic(name, jnp.concatenate(parts)[order])
+
+
+def vector_sites(name: str, priors: Sequence[Prior]) -> dict[str, list[int]]:
+    """A site's name for each form of prior in a vector, with the elements that have that form."""
     forms: dict[object, list[int]] = {}
     for k, prior in enumerate(priors):
         forms.setdefault(prior.form, []).append(k)
-    if len(forms) == 1 and priors[0].kind in KINDS:
-        return _sample_alike(name, priors)
-    parts = [_sample_alike(f"{name}.{own[0]}", [priors[k] for k in own]) for own in forms.values()]
-    order = np.argsort(np.concatenate(list(forms.values())))
-    return numpyro.deterministic(name, jnp.concatenate(parts)[order])
+    whole = len(forms) == 1 and priors[0].kind in KINDS
+    return {name if whole else f"{name}.{own[0]}": own for own in forms.values()}
 
 
 def _sample_alike(name: str, priors: Sequence[Prior]) -> Any:

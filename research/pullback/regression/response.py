@@ -20,8 +20,8 @@ _CENSORING = {"left": _LEFT, "none": _EXACT, "right": _RIGHT, "interval": _INTER
 
 
 @dataclass(frozen=True)
-class Response:
-    """`categories` are the labels for which the `values` 0, 1, ... stand, where they do."""
+class ResponseData:
+    """Each row's response. One with labels has them in `categories`, and codes as `values`."""
 
     values: np.ndarray
     observation: Observation
@@ -30,7 +30,10 @@ class Response:
 
 
 def response_columns(terms: ResponseTerms, family: Family) -> list[tuple[str, Role]]:
-    """Reading a column as numbers names the first cell that is not one."""
+    """The columns that the left of a formula reads.
+
+    Those that must be numbers are read as such first, so that an error names the cell at fault.
+    """
     fields = ["failures", "weights", "se", "trials", "lb", "ub"]
     if not family.has_categories and family.domain is not OUTCOMES:
         fields.insert(0, "value")
@@ -38,12 +41,12 @@ def response_columns(terms: ResponseTerms, family: Family) -> list[tuple[str, Ro
     return [*((name, "numeric") for name in numbers), *terms.columns()]  # type: ignore[list-item]
 
 
-def read_response(design: Design, terms: ResponseTerms, family: Family) -> Response:
+def read_response(design: Design, terms: ResponseTerms, family: Family) -> ResponseData:
     categories, notes = list[str](), list[str]()
     if family.has_categories or family.domain is OUTCOMES:
         values, categories, notes = _labelled(design, terms.value, family)
     else:
-        values = design.vector(terms.value)
+        values = design.vector(terms.value, strict=True)
     side = _censoring(design, terms) if terms.cens else np.zeros(len(design))
     # An interval may start where the family's range does.
     inside = family.domain.holds(values) | (side == _INTERVAL) & (values == family.domain.bounds[0])
@@ -53,9 +56,7 @@ def read_response(design: Design, terms: ResponseTerms, family: Family) -> Respo
 
     seen = replace(known_terms(design, terms, family), trials=_trials(design, terms, values))
     if terms.weights:
-        weights = design.vector(terms.weights)
-        _require(design, terms.weights, weights, weights >= 0, "and a weight cannot be negative")
-        seen = replace(seen, weights=weights)
+        seen = replace(seen, weights=read_weights(design, terms.weights))
     if seen.truncated is not None:
         lower, upper = seen.truncated.T
         within = (values >= lower + family.domain.discrete) & (values <= upper)
@@ -65,19 +66,19 @@ def read_response(design: Design, terms: ResponseTerms, family: Family) -> Respo
         counts = [(name, np.sum(side == code)) for name, code in _CENSORING.items() if code]
         listed = ", ".join(f"{count:,} {name}" for name, count in counts if count)
         notes.append(f"Censored rows, of {len(design):,}: {listed}.")
-    return Response(values, seen, categories, notes)
+    return ResponseData(values, seen, categories, notes)
 
 
 def known_terms(design: Design, terms: ResponseTerms, family: Family) -> Observation:
     """The terms that shape a new response: `se()` and `trunc()`."""
     se = truncated = None
     if terms.se:
-        se = design.vector(terms.se)
+        se = design.vector(terms.se, strict=True)
         usable = se >= 0 if terms.with_sigma else se > 0
         _require(design, terms.se, se, usable, "and a standard error must be above 0")
     if terms.lb or terms.ub:
-        lower = design.vector(terms.lb) if terms.lb else np.full(len(design), -np.inf)
-        upper = design.vector(terms.ub) if terms.ub else np.full(len(design), np.inf)
+        lower = design.vector(terms.lb, strict=True) if terms.lb else np.full(len(design), -np.inf)
+        upper = design.vector(terms.ub, strict=True) if terms.ub else np.full(len(design), np.inf)
         if terms.ub:
             _require(design, terms.ub, upper, upper > lower, "which is not above the lower bound")
         if family.domain.discrete:
@@ -86,8 +87,15 @@ def known_terms(design: Design, terms: ResponseTerms, family: Family) -> Observa
     return Observation(se=se, truncated=truncated)
 
 
+def read_weights(design: Design, expression: Expression) -> np.ndarray:
+    weights = design.vector(expression, strict=True)
+    _require(design, expression, weights, weights >= 0, "and a weight cannot be negative")
+    return weights
+
+
 def counted(design: Design, expression: Expression, need: str) -> np.ndarray:
-    values = design.vector(expression)
+    """A variable that must be a count. `need` ends the message about a row where it is not."""
+    values = design.vector(expression, strict=True)
     _require(design, expression, values, is_count(values), need)
     return np.round(values).astype(np.int64)
 
@@ -123,8 +131,8 @@ def _trials(design: Design, terms: ResponseTerms, values: np.ndarray) -> np.ndar
 def _labelled(
     design: Design, response: Expression, family: Family
 ) -> tuple[np.ndarray, list[str], list[str]]:
-    """Codes, the categories that they stand for, and notes."""
-    labels, text = design.values(response), response.text
+    """A response with labels as codes, with the categories that they stand for, and notes."""
+    labels, text = design.values(response, strict=True), response.text
     if not isinstance(labels, pd.Categorical):
         numbers = design.vector(response)
         if family.domain is OUTCOMES:
@@ -164,7 +172,7 @@ def _check_order(design: Design, response: Expression, labels: list[str]) -> Non
 
 def _censoring(design: Design, terms: ResponseTerms) -> np.ndarray:
     assert terms.cens
-    text, given = terms.cens.text, design.values(terms.cens)
+    text, given = terms.cens.text, design.values(terms.cens, strict=True)
     if isinstance(given, pd.Categorical):
         side = np.array([_CENSORING.get(c.lower(), np.nan) for c in given.categories])[given.codes]
     else:

@@ -17,11 +17,13 @@ from pullback.bayes.posterior import store
 from pullback.bayes.posterior.draws import Sites, extremes, summary_table
 from pullback.bayes.posterior.fitted import Drawn, Fitted, ModelLink, pooled
 from pullback.bayes.posterior.result import Posterior
-from pullback.data.tables.table import read_table
+from pullback.data.tables import table as tables
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
+from pullback.migrations.fits import FIT
 from pullback.regression.effects import Averages, Names, marginal_effects
 from pullback.regression.layout import Layout
+from pullback.regression.legacy.layouts import OLD_LAYOUTS
 from pullback.regression.predict import Options, Prediction, log_likelihood, predict, predict_draws
 from pullback.regression.prior_choice import compact
 
@@ -30,11 +32,10 @@ if TYPE_CHECKING:
     from pullback.bayes.posterior.checks.report import Check
     from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
-    from pullback.regression.build import Problem
+    from pullback.regression.build import Specification
 
 Source = pd.DataFrame | str | os.PathLike[str]
 
-FORMAT = 2
 MANIFEST = "fit.json"
 
 
@@ -43,7 +44,7 @@ class Fit(Result):
     """`posterior` holds the draws in the data's units, under the names of the summary's rows.
 
     Beside those, `b(g:x)` is each group's deviation in the effect x, as (chains, draws, levels).
-    `latent` are the draws of the NumPyro model's own sites, which a large fit does not keep.
+    `latent` are the draws of the NumPyro model's own sites, less those of the groups' effects.
     """
 
     posterior: Posterior
@@ -55,32 +56,36 @@ class Fit(Result):
         self.posterior.labels = self.layout.labels
         self.posterior.link = ModelLink(ask="pb.load(folder, table=table)")
 
-    def linked(self, lowered: Callable[[], tuple[Problem, Density]]) -> Fit:
-        """This fit, with a way to its model for whatever needs one."""
-        posterior, latent, lowered = self.posterior, self.latent, functools.cache(lowered)
+    def linked(self, model: Callable[[], tuple[Specification, Drawn]]) -> Fit:
+        """This fit, given a function that is called on first need for its model and `latent`."""
+        posterior, model = self.posterior, functools.cache(model)
 
         def fitted() -> Fitted:
             from pullback.regression import attach
 
-            return attach.fitted(*lowered(), posterior, latent)
+            return attach.fitted(*model(), posterior)
 
-        posterior.link = ModelLink(fitted, "pb.load(folder, table=table)", lowered)
+        posterior.link = ModelLink(fitted, "pb.load(folder, table=table)", model)
         return self
 
     def on_table(self, table: Callable[[], Source]) -> Fit:
         """A stored fit, linked to the table that it was made from. That is read on first use."""
 
-        def lowered() -> tuple[Problem, Density]:
+        def model() -> tuple[Specification, Drawn]:
             from pullback.regression import attach
 
-            return attach.rebuilt(self.layout, read_table(table()), self.posterior)
+            return attach.reopened(self.layout, own_table(table()), self.posterior, self.latent)
 
-        return self.linked(lowered)
+        return self.linked(model)
+
+    @property
+    def _spec(self) -> Specification:
+        return self.posterior.link.parts()[0]
 
     @property
     def density(self) -> Density:
         """The lowered NumPyro model, with parameters in standard units and the response `y`."""
-        return self.posterior.link.parts()[1]
+        return self._spec.density
 
     @property
     def priors(self) -> dict[str, str]:
@@ -220,7 +225,7 @@ class Fit(Result):
     def kfold(self, folds: int = 10, *, groups: Any = None, **options: Any) -> Elpd:
         """See `Posterior.kfold`. `groups` may name any column of the table."""
         if isinstance(groups, str):
-            design = self.posterior.link.parts()[0].design
+            design = self._spec.design
             groups = design.table.select((), [groups])[groups].reindex(design.rows)
         return self.posterior.kfold(folds, groups=groups, **options)
 
@@ -249,7 +254,7 @@ class Fit(Result):
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fit, without its data, into `folder` for `pullback.load`."""
-        extra = {"format": FORMAT, "layout": dataclasses.asdict(self.layout)}
+        extra = FIT.stamped({"layout": dataclasses.asdict(self.layout)})
         store.save(self.posterior, folder, overwrite, MANIFEST, extra, self.latent)
 
     def blocks(self) -> list[Block]:
@@ -297,14 +302,22 @@ class Fit(Result):
     def _averages(
         self, table: Source | None, by: Names, groups: bool, parameter: str | None
     ) -> Averages:
-        rows = self.posterior.link.parts()[0].design.table if table is None else read_table(table)
+        rows = self._spec.design.table if table is None else tables.read_table(table)
         return Averages(
             self._prediction(False, None, groups, 0, parameter), rows, by, table is None
         )
 
 
+def own_table(source: Source) -> tables.Table:
+    """The table as it is now, whatever the caller does to a DataFrame later."""
+    return tables.read_table(source.copy() if isinstance(source, pd.DataFrame) else source)
+
+
 def load_fit(folder: str | os.PathLike[str]) -> Fit:
-    posterior, document = store.load(Posterior, folder, MANIFEST, FORMAT)
-    with store.reading(Path(folder) / MANIFEST):
-        layout = Layout.from_json(document["layout"], document["format"])
-    return Fit(posterior, layout, document["latent"])
+    """The fit that `Fit.save` wrote into `folder`, in this version or an earlier one."""
+    posterior, document = store.load(Posterior, folder, MANIFEST, FIT.version)
+    path = Path(folder) / MANIFEST
+    document = FIT.migrated(document, path)
+    with store.reading(path):
+        kind = OLD_LAYOUTS.get(document["layout"].get("made_in_format"), Layout)
+        return Fit(posterior, kind.from_json(document["layout"]), document["latent"])

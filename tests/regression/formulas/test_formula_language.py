@@ -6,7 +6,7 @@ import pytest
 
 from pullback import InputError
 from pullback.data.tables.table import read_table
-from pullback.regression.build import Problem
+from pullback.regression.build import Specification
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.parse import parse
 
@@ -24,7 +24,7 @@ def design(terms, source=TABLE):
 
 
 def build(formula, source=TABLE, family="gaussian", priors=None):
-    return Problem(formula, read_table(source), family, priors)
+    return Specification(formula, read_table(source), family, priors)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,12 @@ Role = Literal["latent", "observed", "factor", "deterministic"]
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+_CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs, dist.OrderedLogistic)
+_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
 
 
 @dataclass(frozen=True)
@@ -32,15 +38,12 @@ class Site:
     event_dim: int = 0
     in_control_flow: bool = False
     distribution: str = ""
+    replicable: bool = True  # Its draws are like its data, which censored or weighted data are not.
+    categorical: bool = False
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return self.shape[: len(self.shape) - self.event_dim]
-
-    @property
-    def replicable(self) -> bool:
-        """Whether draws from it are like its data, which censored or weighted data are not."""
-        return not any(word in self.distribution for word in ("Censored", "Weighted"))
 
     @property
     def dtype(self) -> type:
@@ -124,5 +127,11 @@ def _described(message: handlers.Site, role: Role, sizes: dict[str, int]) -> Sit
     plates = tuple(axes.get(axis) for axis in range(len(shape)))
     discrete = sampled and _is_discrete(message["fn"])
     in_control_flow = bool(message.get("_control_flow_done"))
-    distribution = type(unwrapped(message["fn"])).__name__ if sampled else ""
-    return Site(role, shape, plates, discrete, event_dim, in_control_flow, distribution)
+    own = unwrapped(message["fn"]) if sampled else None
+    name = type(own).__name__ if sampled else ""
+    # A distribution may declare these two as attributes. NumPyro's own do not.
+    replicable = getattr(own, "replicable", not isinstance(own, _CENSORED))
+    categorical = getattr(own, "categorical", isinstance(own, _CATEGORICAL))
+    return Site(
+        role, shape, plates, discrete, event_dim, in_control_flow, name, replicable, categorical
+    )

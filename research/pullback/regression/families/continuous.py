@@ -56,8 +56,8 @@ def _gaussian_tails(y: Any, p: Values) -> Tails:
 
 
 def _gaussian_part(stats: Any, p: Values, lower: Any, upper: Any) -> np.ndarray:
-    a, b, law = _standard(lower, p), _standard(upper, p), stats.norm
-    return p["mu"].value * mass_between(law, a, b) + noise(p) * (law.pdf(a) - law.pdf(b))
+    a, b, normal = _standard(lower, p), _standard(upper, p), stats.norm
+    return p["mu"].value * mass_between(normal, a, b) + noise(p) * (normal.pdf(a) - normal.pdf(b))
 
 
 GAUSSIAN = Family(

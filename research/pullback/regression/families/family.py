@@ -79,12 +79,12 @@ class Parameter:
 class Cdf:
     """What censoring and truncation need of a family.
 
-    `law` makes SciPy's distribution from `scipy.stats`. `partial_mean(stats, p, lower, upper)` is
-    the expectation of Y where lower < Y <= upper, and of zero elsewhere.
+    `in_scipy(scipy.stats, p)` is SciPy's distribution. `partial_mean(scipy.stats, p, lower, upper)`
+    is the expectation of Y where lower < Y <= upper, and of zero elsewhere.
     """
 
     tails: Callable[[Any, Values], Tails]
-    law: Callable[[Any, Values], Any]
+    in_scipy: Callable[[Any, Values], Any]
     partial_mean: Callable[[Any, Values, Any, Any], np.ndarray]
 
 

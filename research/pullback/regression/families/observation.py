@@ -46,7 +46,7 @@ class Observation:
 
         assert family.cdf
         bounds = np.moveaxis(self.truncated, -1, 0)
-        mass = mass_between(family.cdf.law(stats, p), *bounds)
+        mass = mass_between(family.cdf.in_scipy(stats, p), *bounds)
         return family.cdf.partial_mean(stats, p, *bounds) / mass
 
     def draw(
@@ -60,15 +60,15 @@ class Observation:
 
         assert family.cdf
         lower, upper = np.moveaxis(self.truncated, -1, 0)
-        law = family.cdf.law(stats, p)
+        distribution = family.cdf.in_scipy(stats, p)
         # Plain draws are much quicker than quantiles, and most of them are usually in bounds.
         values = np.array(family.draw(rng, size, p), float)
         again = ~((values > lower) & (values <= upper))
-        share = (rng.random(size) * mass_between(law, lower, upper))[again]
-        above = np.broadcast_to(law.sf(lower), size)[again]
-        below = np.broadcast_to(law.cdf(lower), size)[again]
-        law = family.cdf.law(stats, jax.tree.map(lambda v: np.broadcast_to(v, size)[again], p))
-        values[again] = np.where(above < 0.5, law.isf(above - share), law.ppf(below + share))
+        share = (rng.random(size) * mass_between(distribution, lower, upper))[again]
+        above = np.broadcast_to(distribution.sf(lower), size)[again]
+        below = np.broadcast_to(distribution.cdf(lower), size)[again]
+        own = family.cdf.in_scipy(stats, jax.tree.map(lambda v: np.broadcast_to(v, size)[again], p))
+        values[again] = np.where(above < 0.5, own.isf(above - share), own.ppf(below + share))
         return np.clip(values, lower + family.domain.discrete, upper)
 
 
@@ -76,15 +76,18 @@ def likelihood(family: Family, parameters: Values, observation: Observation) -> 
     """The distribution of all the rows' responses."""
     mu, terms = parameters["mu"], (observation.weights, observation.censored, observation.truncated)
     if family is not GAUSSIAN or mu.link != "identity" or any(t is not None for t in terms):
-        return _class_of(family, observation)(family, parameters, observation)
+        return Likelihood(family, parameters, observation)
     normal = dist.Normal(mu.eta, noise(observation.joined(parameters)))
     if isinstance(mu.origin, float) and not mu.origin:
         return normal
     return dist.TransformedDistribution(normal, dist.transforms.AffineTransform(mu.origin, 1.0))
 
 
-class Response(HostDrawn):
-    """A censored row's term is the probability of its interval, whatever value is passed for it."""
+class Likelihood(HostDrawn):
+    """A family as a NumPyro distribution over the rows, with their weights, censoring and bounds.
+
+    A censored row's term is the probability of its interval, whatever value is passed for it.
+    """
 
     pytree_data_fields = ("parameters",)
     pytree_aux_fields = ("family", "observation")
@@ -97,6 +100,16 @@ class Response(HostDrawn):
     @dist.constraints.dependent_property
     def support(self) -> dist.constraints.Constraint:
         return self.family.domain.support
+
+    @property
+    def replicable(self) -> bool:
+        """Whether its draws can be set beside the data. They are neither censored nor weighted."""
+        return self.observation.censored is None and self.observation.weights is None
+
+    @property
+    def categorical(self) -> bool:
+        """Whether its values are the codes of categories, as opposed to counts."""
+        return self.family.has_categories
 
     @property
     def mean(self) -> Any:
@@ -156,26 +169,6 @@ class Response(HostDrawn):
             return zero, log1mexp(zero)
         assert self.family.cdf
         return self.family.cdf.tails(jnp.asarray(at), p)
-
-
-class CensoredResponse(Response):
-    """Predictive checks go by these classes' names, as they do by NumPyro's."""
-
-
-class WeightedResponse(Response):
-    pass
-
-
-class CategoricalResponse(Response):
-    pass
-
-
-def _class_of(family: Family, observation: Observation) -> type[Response]:
-    if observation.censored is not None:
-        return CensoredResponse
-    if observation.weights is not None:
-        return WeightedResponse
-    return CategoricalResponse if family.has_categories else Response
 
 
 def _by_rows(

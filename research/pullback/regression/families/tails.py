@@ -1,4 +1,4 @@
-"""Probabilities in logarithms: of an interval, and of the tails of the beta and gamma laws."""
+"""Probabilities in logarithms: of an interval, and of the tails of the beta and gamma."""
 
 from typing import Any
 
@@ -20,10 +20,11 @@ def log_between(lower: Tails, upper: Tails) -> Any:
     return whole + log1mexp(part - whole)
 
 
-def mass_between(law: Any, lower: Any, upper: Any) -> np.ndarray:
+def mass_between(distribution: Any, lower: Any, upper: Any) -> np.ndarray:
     """The same probability itself, under one of SciPy's distributions."""
-    above = law.sf(lower)
-    return np.where(above < 0.5, above - law.sf(upper), law.cdf(upper) - law.cdf(lower))
+    sf, cdf = distribution.sf, distribution.cdf
+    above = sf(lower)
+    return np.where(above < 0.5, above - sf(upper), cdf(upper) - cdf(lower))
 
 
 def gamma_tails(shape: Any, x: Any) -> Tails:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,7 @@ class Design:
         self.undefined: dict[str, np.ndarray] = {}
         self.beyond_knots: dict[str, np.ndarray] = {}
         self._learning = not state
+        self.state = state
         self._types: dict[str, Role] = state.setdefault("types", {})
         self._factors: dict[str, dict[str, Any]] = state.setdefault("factors", {})
         read = {column: self._read(*column) for column in dict.fromkeys(columns)}
@@ -73,6 +75,17 @@ class Design:
                 row |= {"type": "logical", "values": f"{len(self) - true:,} false, {true:,} true"}
         return list({tuple(row.values()): row for row in rows}.values())
 
+    def numbers(self) -> dict[str, np.ndarray]:
+        """Each column that was read, with a number that depends only on its text for each label."""
+        found: dict[str, np.ndarray] = {}
+        for (name, _), values in self._columns.items():
+            if isinstance(values.dtype, pd.CategoricalDtype):
+                hashes = [zlib.crc32(label.encode()) for label in values.cat.categories]
+                found.setdefault(name, np.array(hashes, float)[values.cat.codes])
+            else:
+                found[name] = values.to_numpy()
+        return found
+
     def column(self, name: str, role: Role) -> Any:
         values = self._columns[name, role]
         if isinstance(values.dtype, pd.CategoricalDtype):
@@ -84,19 +97,22 @@ class Design:
         read = [self.column(*column) for column in self._columns if column[0] == name]
         return min(read, key=lambda values: isinstance(values, pd.Categorical))
 
-    def values(self, expression: Expression) -> Any:
-        """A categorical, a finite vector, or the finite columns of a basis."""
+    def values(self, expression: Expression, strict: bool = False) -> Any:
+        """A variable's values: a categorical, a vector, or the columns of a basis.
+
+        One that is not finite is refused in the fitted rows, and with `strict` in new ones too.
+        """
         state = self.learnt(expression.text)
         values = expression.evaluate(self.column, state)
         if (beyond := expression.beyond_knots(self.column, state)) is not None and beyond.any():
             self.beyond_knots[expression.text] = beyond
         if isinstance(values, pd.Categorical):
-            bad = values.isna() & (not expression.format1)
+            bad = self._unlabelled(values)
         else:
             if not isinstance(values, dict) and np.ndim(values) == 0:
                 values = np.full(len(self), values)
             bad = ~np.isfinite(_cells(values)).all(axis=1)
-        if bad.any() and self._learning:
+        if bad.any() and (strict or self._learning):
             raise InputError(
                 f"{self.where(bad.argmax())}: {expression.text} is not a finite number "
                 f"(rows affected: {bad.sum():,})"
@@ -105,8 +121,9 @@ class Design:
             self.undefined[expression.text] = bad
         return values
 
-    def vector(self, expression: Expression) -> np.ndarray:
-        values = self.values(expression)
+    def vector(self, expression: Expression, strict: bool = False) -> np.ndarray:
+        """The `values` of a variable that must be one column of numbers."""
+        values = self.values(expression, strict)
         if isinstance(values, pd.Categorical | dict) or np.ndim(values) != 1:
             raise InputError(f"formula: {expression.text} must be one column of numbers.")
         return _finite(np.asarray(values, float))
@@ -159,6 +176,9 @@ class Design:
         seen, codes = np.unique(stacked, axis=0, return_inverse=True)
         names = [column.categories[seen[:, k]] for k, column in enumerate(labels)]
         return codes.ravel(), list(zip(*names, strict=True))
+
+    def _unlabelled(self, values: pd.Categorical) -> np.ndarray:
+        return values.isna()
 
     def _read(self, name: str, role: Role) -> pd.Series:
         actual = self._types.get(name, role) if role == "any" else role
@@ -247,7 +267,7 @@ class Design:
             names = [name(name=factor.text, field=field) for field in coding.columns]
             return names, coding.to_numpy(float)[codes] * (codes >= 0)[:, None]
 
-        return Variable(columns, len(levels), True, not factor.format1, factor.position)
+        return Variable(columns, len(levels), True, True, factor.position)
 
 
 def _cells(values: Any) -> np.ndarray:

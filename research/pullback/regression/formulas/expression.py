@@ -14,8 +14,7 @@ import pandas as pd
 
 from pullback.errors import InputError
 from pullback.regression.formulas import functions as known
-from pullback.regression.formulas.syntax import function_of, name_of, text_of
-from pullback.regression.suggestions import respelling
+from pullback.regression.formulas.syntax import function_of, name_of, respelling, text_of
 
 # How a column is read. A "factor" is a label for which NA means missing; a group keeps its NA.
 Role = Literal["any", "numeric", "factor", "group"]
@@ -30,16 +29,15 @@ _Node = Callable[[Lookup, dict[str, Any]], Any]
 
 
 class Expression:
-    """`columns` lists what it reads. A categorical one has `contrasts` and may fix its `levels`.
+    """A variable of a formula, checked and ready to be evaluated on a table's rows.
 
-    `position` orders the variables of a formula by their first mention. `format1_text` is the name
-    that a fit of format 1 gave it, and selects the rules of that format.
+    `columns` lists what it reads. A categorical one has `contrasts` and may fix its `levels`.
+    `position` orders the variables of a formula by their first mention.
     """
 
-    def __init__(self, tree: ast.expr, position: int = 0, format1_text: str | None = None) -> None:
-        self.text = format1_text or name_of(tree) or text_of(tree)
+    def __init__(self, tree: ast.expr, position: int = 0) -> None:
+        self.text = name_of(tree) or text_of(tree)
         self.position = position
-        self.format1 = format1_text is not None
         self.columns: list[tuple[str, Role]] = []
         self.contrasts: Any = None
         self.levels: list[str] | None = None
@@ -110,7 +108,7 @@ class Expression:
 
     def _number(self, node: ast.expr) -> _Node:
         match node:
-            case ast.Name(word) if word in _TRUTHS and not self.format1:
+            case ast.Name(word) if word in _TRUTHS:
                 return self._number(ast.Constant(_TRUTHS[word]))
             case ast.Name():
                 return self._column(str(name_of(node)), "numeric")
@@ -138,22 +136,25 @@ class Expression:
         raise self._refuse("is not allowed.")
 
     def _operator(self, operator: type, operands: list[ast.expr]) -> _Node:
-        if operator in known.LOGICAL and not self.format1:
+        if operator in known.LOGICAL:
             return self._apply(functools.partial(known.three_valued, operator), operands)
-        if function := (known.ARITHMETIC | known.LOGICAL).get(operator):
+        if function := known.ARITHMETIC.get(operator):
             return self._apply(function, operands)
         raise self._refuse("is not allowed.")
 
     def _among(self, node: ast.expr, choices: list[Any], wanted: bool) -> _Node:
         if (name := name_of(node)) and any(isinstance(choice, str) for choice in choices):
-            values, choices = self._column(name, "factor"), list(map(_label, choices))
-            if not self.format1:  # pandas spells a logical column's labels in its own way.
-                choices += [str(_TRUTHS[choice]) for choice in choices if choice in _TRUTHS]
+            values, choices = self._column(name, "factor"), self._spellings(choices)
         else:
             values, choices = self._number(node), list(map(float, choices))
         return lambda lookup, state: (
             1.0 * (pd.Series(values(lookup, state)).isin(choices).to_numpy() == wanted)
         )
+
+    def _spellings(self, choices: list[Any]) -> list[str]:
+        """The labels that match: pandas spells a logical column's TRUE as True."""
+        labels = list(map(_label, choices))
+        return labels + [str(_TRUTHS[label]) for label in labels if label in _TRUTHS]
 
     def _call(self, node: ast.Call) -> _Node:
         name = (function_of(node) or "").removeprefix("np.")
@@ -227,7 +228,7 @@ class Expression:
         # R's contr.treatment(3) counts the levels, and names none.
         counts = name == "contr.treatment" and any(not isinstance(level, str) for level in given)
         unknown = kind not in known.CONTRASTS or len(given) > (kind == "treatment")
-        if unknown or (counts and not self.format1):
+        if unknown or counts:
             raise InputError(
                 f"formula: in {self.text!r}, the contrasts must be Treatment, Treatment(level), "
                 "Sum, Helmert, Diff or Poly."

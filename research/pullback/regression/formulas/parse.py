@@ -25,6 +25,10 @@ class Formula:
     dot: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def predictor(self, parameter: str) -> Predictor:
+        """A parameter's terms. The means of a categorical response share the first formula."""
+        return self.others.get(parameter, self.mean)
+
 
 def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
     """`scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading."""

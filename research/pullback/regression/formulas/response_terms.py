@@ -11,9 +11,9 @@ from pullback.regression.formulas.syntax import (
     function_of,
     is_bracketed,
     name_of,
+    respelling,
     text_of,
 )
-from pullback.regression.suggestions import respelling
 
 # Each term's arguments, under brms's names, and the field that each fills.
 _FIELDS = {

@@ -7,9 +7,9 @@ printed, and are never compiled. `:` is `MatMult`, `%in%` is `In`, `||` is `Or`,
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 
 MAX_DEPTH = 50
 
@@ -222,3 +222,21 @@ class _Reader:
 
     def _error(self, cause: str) -> InputError:
         return InputError(f"formula: cannot read {self._text[:200]!r}. {cause}")
+
+
+# Real names in R, mgcv and brms that are spelt nearly like something else here.
+_OTHER_MEANINGS = frozenset(
+    {"acos", "asin", "atan", "cosh", "sinh", "sign", "logb", "max", "min", "dexp", "pexp", "pbs"}
+    | {"lgamma", "dgamma", "igamma", "ggamma", "lnormal", "tnormal", "zpoisson", "gpoisson"}
+    | {"bbinomial", "nbinomial", "inormal", "igaussian", "loglog"}
+)
+
+
+def respelling(name: str, valid: Iterable[str]) -> str:
+    """`nearest` for a function, family or prior, where names that look alike are other models.
+
+    It offers only what a slip of one letter could have turned into `name`.
+    """
+    if name.casefold() in _OTHER_MEANINGS:
+        return ""
+    return nearest(name, (own for own in valid if abs(len(own) - len(name)) <= 1), cutoff=0.8)

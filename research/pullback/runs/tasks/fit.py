@@ -19,7 +19,7 @@ from pullback.runs.tasks.sample import write_outputs
 from pullback.settings import Section
 
 if TYPE_CHECKING:
-    from pullback.regression.build import Problem
+    from pullback.regression.build import Specification
     from pullback.regression.result import Fit
 
 
@@ -47,9 +47,9 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
     """Fit. Resuming starts again, and the seed then repeats the draws that were kept."""
     from pullback.regression.fit import solve
 
-    problem = _problem(config)
+    spec = _specification(config)
     folder.record_data(config.data.path or RADON_CSV)
-    result = solve(problem, config.sampler, config.seed)
+    result = solve(spec, config.sampler, config.seed)
     write_outputs(result, result.posterior, folder)
     if not result.interrupted:
         _write_effects(result, config.effects, folder)
@@ -79,17 +79,15 @@ def load(folder: RunFolder) -> Fit:
 
 
 def gradcheck_targets(config: Config) -> dict[str, tuple[Any, None]]:
-    from pullback.bayes.model.density import lower
-
-    return {"density": (lower(_problem(config).model), None)}
+    return {"density": (_specification(config).density, None)}
 
 
-def _problem(config: Config) -> Problem:
-    from pullback.regression.build import Problem
+def _specification(config: Config) -> Specification:
+    from pullback.regression.build import Specification
 
     table = read_table(config.data.path or RADON_CSV)
     model = config.model
-    return Problem(model.formula, table, model.family, model.priors, model.link)
+    return Specification(model.formula, table, model.family, model.priors, model.link)
 
 
 TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)

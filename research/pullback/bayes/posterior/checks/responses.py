@@ -97,7 +97,7 @@ def _response(observations: Observations, names: list[str], drawn: Drawn, means:
     kind: Kind = "count" if site.discrete else "continuous"
     if site.discrete and max(data.max(), values.max()) <= 1 and data.min() >= 0:
         kind = "binary"
-    elif site.distribution.startswith(("Categorical", "Ordered")):
+    elif site.categorical:
         kind, expected = "categorical", None
     if expected is not None and not _is_mean_of(expected, values):
         expected = None

@@ -1,45 +1,39 @@
-"""Roughly how precisely the rows of each level measure its effects.
+"""How precisely each level's rows measure its effects, as formats 1 and 2 estimated it.
 
-The estimate only chooses the coordinates in which the effects are sampled. One that is several
-times off costs a little speed, and none can change the posterior.
+They centred group effects partly by this estimate. That left the posterior as it is, but changed
+the log density that they stored with each draw. So nothing here may change.
 """
-
-from dataclasses import replace
 
 import numpy as np
 
 from pullback.regression.families.family import COUNTS, OUTCOMES, SUCCESSES
 from pullback.regression.families.links import LINKS
-from pullback.regression.linear_predictor import Grouping, LinearPredictor
-from pullback.regression.model import Regression
+from pullback.regression.model import Grouping, LinearPredictor, Regression
 
 SWEEPS = 10
 TYPICAL_SHAPE = 3.0  # of a negative binomial
 
 
-def with_information(model: Regression) -> Regression:
-    """The same model, its mean's groupings from coarse to fine with `information` and `targets`.
-
-    A Gaussian model needs none, since the sampler integrates its effects out.
-    """
-    mean = model.predictors.get("mu")
-    if model.family.name == "gaussian":
-        return model
-    if mean is None or not mean.groupings or (rows := _working_rows(model, mean)) is None:
-        return model
-    working, weights = rows
+def information(model: Regression, made_in_format: int) -> dict[str, np.ndarray]:
+    """(levels, effects) for each grouping that was partly centred, by its suffix."""
+    mean, first = model.predictors.get("mu"), made_in_format == 1
+    if mean is None or not mean.groupings or (model.family.name == "gaussian" and not first):
+        return {}
+    finest = max(mean.groupings, key=lambda grouping: grouping.levels)
+    if (rows := _working_rows(model, mean, finest)) is None:
+        return {}
     groupings = sorted(mean.groupings, key=lambda grouping: grouping.levels)
-    information = [_by_level(grouping, weights) for grouping in groupings]
-    for k, grouping in reversed(list(enumerate(groupings))):
-        targets = None
-        if parent := _parent(grouping, groupings[:k]):
+    found = [_by_level(grouping, rows[1]) for grouping in groupings]
+    for k, child in reversed(list(enumerate(groupings))):
+        if parent := _parent(child, groupings[:k]):
             # A level is measured through its children, each of which has its own effect as noise.
-            (position, codes), own = parent, information[k][:, 0]
-            targets = np.bincount(grouping.codes, working) / np.bincount(grouping.codes)
-            variance = _variance_within(targets, own, codes)
-            information[position][:, 0] = np.bincount(codes, own / (1 + own * variance))
-        groupings[k] = replace(grouping, information=information[k], targets=targets)
-    return replace(model, predictors={**model.predictors, "mu": replace(mean, groupings=groupings)})
+            (position, codes), own, working = parent, found[k][:, 0], rows[0]
+            if first and model.family.domain.discrete:  # It pooled by child, and ignored offsets.
+                working = (_working_rows(model, mean, child) or rows)[0] + mean.origin
+            means = np.bincount(child.codes, working) / np.bincount(child.codes)
+            variance = _variance_within(means, own, codes)
+            found[position][:, 0] = np.bincount(codes, own / (1 + own * variance))
+    return {grouping.suffix: own for grouping, own in zip(groupings, found, strict=True)}
 
 
 def _parent(child: Grouping, earlier: list[Grouping]) -> tuple[int, np.ndarray] | None:
@@ -67,13 +61,14 @@ def _by_level(grouping: Grouping, weights: np.ndarray) -> np.ndarray:
     return np.column_stack(sums)
 
 
-def _working_rows(model: Regression, mean: LinearPredictor) -> tuple[np.ndarray, np.ndarray] | None:
+def _working_rows(
+    model: Regression, mean: LinearPredictor, pooled: Grouping
+) -> tuple[np.ndarray, np.ndarray] | None:
     """Roughly each row's best eta, and the curvature there of its log likelihood."""
     y, family, seen = model.response, model.family, model.observation
     if family.domain in (OUTCOMES, SUCCESSES):
         trials = np.ones(len(y)) if seen.trials is None else seen.trials
-        finest = max(mean.groupings, key=lambda grouping: grouping.levels).codes
-        won, played = np.bincount(finest, y)[finest], np.bincount(finest, trials)[finest]
+        won, played = (np.bincount(pooled.codes, own)[pooled.codes] for own in (y, trials))
         share = won / np.maximum(played, 1)
         linked = LINKS[mean.link].apply((won + 0.5) / (played + 1))
         return linked - mean.origin, trials * share * (1 - share)

@@ -1,22 +1,83 @@
-"""The formula of a fit saved in format 1, read as it was when the fit was made.
+"""The layouts of fits made in formats 1 and 2, and the first one's reading of a formula.
 
 There formulaic expanded the terms, and expressions had Python's precedence. The stored draws
 belong to that reading, so it must not change. It sees only formulas that it once accepted.
 """
 
 import ast
+import copy
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import formulaic
+import numpy as np
+import pandas as pd
 
-from pullback.regression.formulas.expression import Expression
+from pullback.data.tables.table import Table
+from pullback.regression.formulas.coding import Variable
+from pullback.regression.formulas.design import Design
+from pullback.regression.formulas.expression import Expression, Role, _label, _Node
+from pullback.regression.formulas.functions import LOGICAL
+from pullback.regression.formulas.parse import Formula
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.terms import GroupTerm, Predictor, Terms, grouped
+from pullback.regression.layout import Layout
 
 _QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
 
 
-def predictor(text: str) -> Predictor:
+@dataclass(frozen=True)
+class OldLayout(Layout):
+    """It stays one when it is saved again, since only the table can complete it."""
+
+    made_in_format: int = 2
+
+
+class Format1Layout(OldLayout):
+    def parsed(self) -> Formula:
+        return Formula(self.formula, _response(self.formula), _predictor(self.formula), {})
+
+    def design(self, table: Table, columns: Iterable[tuple[str, Role]]) -> Design:
+        return _Design(table, columns, copy.deepcopy(self.state))
+
+
+OLD_LAYOUTS = {1: Format1Layout, 2: OldLayout}
+
+
+class _Design(Design):
+    """Factors were coded by formulaic's rule, and a row with no label got zeros."""
+
+    def _unlabelled(self, values: pd.Categorical) -> np.ndarray:
+        return np.zeros(len(values), bool)
+
+    def _factor(self, factor: Expression, values: pd.Categorical) -> Variable:
+        return replace(super()._factor(factor, values), is_factor=False)
+
+
+class _Expression(Expression):
+    """A variable was named as it was typed, and a condition was never unknown."""
+
+    def __init__(self, tree: ast.expr, text: str) -> None:
+        super().__init__(tree)
+        self.text = text
+
+    def _operator(self, operator: type, operands: list[ast.expr]) -> _Node:
+        if operator in LOGICAL:
+            return self._apply(LOGICAL[operator], operands)
+        return super()._operator(operator, operands)
+
+    def _number(self, node: ast.expr) -> _Node:
+        if isinstance(node, ast.Name):  # TRUE and FALSE too
+            return self._column(node.id.strip("`"), "numeric")
+        return super()._number(node)
+
+    def _spellings(self, choices: list[Any]) -> list[str]:
+        return list(map(_label, choices))
+
+
+def _predictor(text: str) -> Predictor:
     fixed, offsets = [], []
     groups: dict[object, GroupTerm] = {}
     for summand in _split(_split(_source(text), "~")[1], r"(?=[+-])"):
@@ -34,7 +95,7 @@ def predictor(text: str) -> Predictor:
     return Predictor(_terms(" ".join(fixed) or "1"), tuple(offsets), tuple(groups.values()))
 
 
-def response(text: str) -> ResponseTerms:
+def _response(text: str) -> ResponseTerms:
     left = _split(_source(text), "~")[0]
     if called := re.fullmatch(r"cbind\s*\((_*)\)", _outline(left)):
         successes, failures = map(_expression, _split(left[slice(*called.span(1))], ","))
@@ -59,7 +120,7 @@ def _terms(text: str) -> Terms:
 
 def _expression(text: str, is_column: bool = False) -> Expression:
     if is_column:
-        return Expression(ast.Name(text), format1_text=text)
+        return _Expression(ast.Name(text), text)
     quoted = {f"_quoted_{k}_": name for k, name in enumerate(re.findall(r"`[^`]*`", text))}
     aliases = iter(quoted)
     source = re.sub(r"`[^`]*`", lambda _: next(aliases), text).strip()
@@ -69,9 +130,10 @@ def _expression(text: str, is_column: bool = False) -> Expression:
             return ast.Name(quoted.get(node.id, node.id))
 
         def visit_Attribute(self, node: ast.Attribute) -> ast.Name:
-            return ast.Name(ast.unparse(node))
+            # A number after contr.treatment named the reference level, as Treatment's does.
+            return ast.Name(ast.unparse(node).replace("contr.treatment", "Treatment"))
 
-    return Expression(Names().visit(ast.parse(source, mode="eval").body), format1_text=text)
+    return _Expression(Names().visit(ast.parse(source, mode="eval").body), text)
 
 
 def _outline(text: str) -> str:
