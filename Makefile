@@ -8,7 +8,7 @@ PYTHON_VERSION := $(shell $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)
 CONSTRAINTS := $(wildcard constraints/python$(PYTHON_VERSION).txt)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint format notebooks bench constraints
+.PHONY: run test fuzz lint format notebooks bench constraints
 
 run: $(VENV)/.base
 	$(BIN)/pullback profile
@@ -16,6 +16,10 @@ run: $(VENV)/.base
 # ARGS goes to pytest: make test ARGS="tests/ir -x", or ARGS="-m slow".
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# Random models against XLA: make fuzz COUNT=10000 FIRST=0. The same command continues a run.
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz run $(COUNT:%=--count %) $(FIRST:%=--first %) $(LOG:%=--log %)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
