@@ -145,6 +145,13 @@ def test_a_new_response_or_weight_that_is_no_number_is_refused():
         fit.marginal_effects("x", TABLE.assign(herd=TABLE.herd - 2))
 
 
+def test_a_new_label_in_a_comparison_is_marked(tmp_path):
+    pb.fit("y ~ I(ill == 'yes')", TABLE, chains=1, warmup=9, draws=9).save(tmp_path)
+    with pytest.warns(UserWarning, match="row 1: no fitted row has 'Yes' as ill"):
+        found = pb.load(tmp_path).predict(pd.DataFrame({"ill": ["no", "Yes"]}))
+    assert list(found["extrapolated"]) == [0, 1] and found["mean"][0] == found["mean"][1]
+
+
 def test_an_average_says_when_by_drops_fitted_rows():
     table = TABLE.assign(side=np.where(TABLE.index < 5, None, "left"))
     fit = pb.fit("y ~ x", table, chains=1, warmup=9, draws=9)

@@ -111,7 +111,7 @@ class Specification:
 
     @classmethod
     def of_fit(cls, layout: Layout, table: Table, priors: Mapping[str, str] | None) -> Self:
-        """The one that a stored fit was made from. A table that differs from its own is refused."""
+        """The specification of a stored fit. A table other than the fitted one is refused."""
         try:
             spec = cls(layout.formula, table, layout.family, priors, layout.link, layout)
         except InputError as error:

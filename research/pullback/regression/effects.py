@@ -127,7 +127,7 @@ class Averages:
         yield name, "slope", (above - below) / (2 * step)
 
     def frame(self, effects: Sequence[Effect], level: float) -> pd.DataFrame:
-        """A row for each effect, cell and category."""
+        """The effects' summary, with a row for each effect, `by` group and category."""
         if not effects:
             raise InputError("The formula has no predictor, so there is no effect to give.")
         categories: list[tuple[str, ...]] = [(category,) for category in self.prediction.categories]

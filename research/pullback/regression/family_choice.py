@@ -19,7 +19,7 @@ _TAKES = {
 
 
 def family_named(name: object, link: object, response: ResponseTerms) -> tuple[Family, str]:
-    """A name may carry its link, as R's `binomial("probit")` does."""
+    """The family and the link that a user named, the link perhaps as in `binomial("probit")`."""
     if call := _CALL.fullmatch(str(name)):
         if link is not None and call[2] not in ("", link):
             raise InputError(f"The family {name!r} and the link {link!r} disagree.")
@@ -45,7 +45,7 @@ def _spelt(name: str, response: ResponseTerms) -> Family:
 
 
 def _suited(family: Family, response: ResponseTerms) -> Family:
-    """As in R, a binomial response with no number of trials has one a row."""
+    """The family, if it takes the response's terms. As in R, a binomial needs no trials."""
     if response.failures and family.domain is not SUCCESSES:
         raise InputError(f"A cbind(...) response needs the binomial family, not {family.name}.")
     if response.failures and response.trials:

@@ -52,6 +52,9 @@ class Marks:
         for text, rows in self._design.beyond_knots.items():
             cause = f"{text} is outside the range that it was fitted on"
             self._mark(EXTRAPOLATED, rows, cause, "The curve there does not rest on data.")
+        for name, rows in self._design.new_labels.items():
+            cause = f"no fitted row has {self._design.column(name, 'factor')[rows][0]!r} as {name}"
+            self._mark(EXTRAPOLATED, rows, cause, "It counts as any other label that is not named.")
         for text, rows in self._design.undefined.items():
             self._mark(NOT_ESTIMABLE, rows, f"{text} is not a finite number", "They get NaN.")
 
@@ -139,7 +142,7 @@ class _GroupEffects:
         )
 
     def _of(self, level: tuple[str, ...]) -> np.ndarray:
-        """(effects, draws). A new level's depend on the seed and its name, not on its place."""
+        """One level's effects, as (effects, draws). A new level's are seeded by its name."""
         if level in self._known:
             return np.array([effect[:, self._known[level]] for effect in self._effects])
         name = json.dumps([self._seed, self._group.sd_names, level]).encode()

@@ -24,7 +24,10 @@ LABELLED_LEVELS = 100
 
 
 def effect(averages: Averages, name: str, level: float) -> Plot:
-    """A curve for each `by` group. With categories, those get the curves and each group a panel."""
+    """The average prediction over a column's range, with a curve for each `by` group.
+
+    For a response in categories, each category gets a curve and each group a panel.
+    """
     name, prediction = averages.named(name), averages.prediction
     categories, cells = prediction.categories, [", ".join(cell) for cell in averages.cells]
     if len(cells) > (most := MOST_PANELS if categories else MOST_CURVES):
@@ -69,7 +72,7 @@ def effect(averages: Averages, name: str, level: float) -> Plot:
 
 
 def _curves(averages: Averages, name: str, grid: list[Any], level: float) -> np.ndarray:
-    """(grid, cells, ..., 4), from some of the rows and draws, which is enough for a picture."""
+    """The curves' summaries as (grid, cells, ..., 4), from a sample of the rows and draws."""
     cells = (np.flatnonzero(averages.codes == k) for k in range(len(averages.cells)))
     rng = np.random.default_rng(0)
     rows = np.sort(np.concatenate([rng.permutation(own)[:AVERAGED_ROWS] for own in cells]))
@@ -173,6 +176,6 @@ def groups(layout: Layout, draws: Draws, name: str | None, level: float) -> Plot
 
 
 def _quantiles(effects: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
-    """Of each level, some levels at a time, since sorting copies the draws."""
+    """Each level's quantiles, a few levels at a time, since sorting copies the draws."""
     parts = np.array_split(effects, 1 + effects.size // CHUNK_CELLS, axis=-1)
     return np.hstack([np.quantile(part, shares, axis=(0, 1)) for part in parts if part.size])

@@ -47,7 +47,7 @@ def ranging(bounds: tuple[float, float]) -> PriorRange:
 
 
 class PriorChoice:
-    """Answers each parameter's question once, and remembers the answers in `chosen`."""
+    """Picks each parameter's prior, the user's or else a default, and lists it in `chosen`."""
 
     def __init__(self, given: Mapping[str, str] | None, rows: int) -> None:
         if not isinstance(given, Mapping | None):
@@ -59,25 +59,30 @@ class PriorChoice:
     def is_given(self, keys: Sequence[str]) -> bool:
         return any(key in self._given for key in keys)
 
-    def choose(self, keys: Sequence[str], sort: PriorRange, default: Prior) -> Prior:
-        """`keys` are the parameter's name and then those of ever wider classes that hold it."""
-        self._asked |= dict.fromkeys(keys, sort)
+    def choose(self, keys: Sequence[str], allowed: PriorRange, default: Prior) -> Prior:
+        """The prior given under the first of `keys` that has one, or else `default`.
+
+        `keys` are the parameter's name and then those of ever wider classes that hold it.
+        """
+        self._asked |= dict.fromkeys(keys, allowed)
         name, prior = keys[0], next((self._given[k] for k in keys if k in self._given), default)
-        if prior.kind not in sort.kinds:
+        if prior.kind not in allowed.kinds:
             raise InputError(
-                f"priors: {name} cannot be {prior.kind}.{respelling(prior.kind, sort.kinds)} "
-                f"It takes {', '.join(sort.kinds)}."
+                f"priors: {name} cannot be {prior.kind}.{respelling(prior.kind, allowed.kinds)} "
+                f"It takes {', '.join(allowed.kinds)}."
             )
-        if sort is THRESHOLDS and prior.bounds != LINE:
+        if allowed is THRESHOLDS and prior.bounds != LINE:
             raise InputError(f"priors: bounds on the thresholds ({name}) are not supported.")
-        prior = _cut(name, prior, sort.bounds)
+        prior = _cut(name, prior, allowed.bounds)
         self.chosen[name] = str(prior)
         return prior
 
     def check_all_used(self) -> None:
         for name, prior in self._given.items():
             if name not in self._asked:
-                usable = [key for key, sort in self._asked.items() if prior.kind in sort.kinds]
+                usable = [
+                    key for key, allowed in self._asked.items() if prior.kind in allowed.kinds
+                ]
                 listed = ", ".join(key for key in self._asked if "[" not in key)
                 hint = nearest(str(name), usable) or f" It has {listed}."
                 raise InputError(f"priors: the model has no parameter {name!r}.{hint}")

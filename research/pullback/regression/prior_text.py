@@ -29,7 +29,10 @@ _POSITIONS = ("loc", "low", "high", "value")  # Every other argument is positive
 
 
 def read_prior(name: str, text: object, rows: int) -> Prior:
-    """An unknown kind comes back with no arguments, for whoever knows what would suit to refuse."""
+    """The prior that a user wrote for the parameter `name`, in a table of so many `rows`.
+
+    An unknown kind comes back with no arguments, so that the error can list the kinds that suit.
+    """
     call = re.fullmatch(r"\s*(\w+)\s*\((.*)\)\s*", text) if isinstance(text, str) else None
     if not call:
         raise InputError(f'priors: {name} is {text!r}; write it like "normal(0, 1)".')

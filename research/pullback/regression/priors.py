@@ -19,7 +19,7 @@ CONSTANT, HORSESHOE, LKJ, UNIFORM = "constant", "horseshoe", "lkj", "uniform"
 
 @dataclass(frozen=True)
 class Kind:
-    """A NumPyro class, and `in_scipy(scipy.stats, *arguments)`, which is SciPy's for the same."""
+    """A kind of prior: its NumPyro class, and `in_scipy(scipy.stats, *arguments)`, SciPy's."""
 
     distribution: Any
     arguments: tuple[str, ...]

@@ -120,7 +120,7 @@ class Alias:
     slack: float
 
     def broken_by(self, matrix: np.ndarray) -> np.ndarray:
-        """The rows of a design in which that does not hold."""
+        """The rows of a design in which the column is not that combination of its sources."""
         parts = matrix[:, self.sources] * self.weights
         rounding = _ROUNDING * np.abs(parts).sum(axis=1)
         return np.abs(matrix[:, self.column] - parts.sum(axis=1)) > self.slack + rounding

@@ -96,7 +96,7 @@ POISSON = Family(
 
 
 def log_odds(p: Values) -> Any:
-    """Of a negative binomial with variance mu + mu² / shape."""
+    """The logits of a negative binomial with mean mu and variance mu + mu² / shape."""
     return p["mu"].log - p["shape"].log
 
 

@@ -21,7 +21,7 @@ def log_between(lower: Tails, upper: Tails) -> Any:
 
 
 def mass_between(distribution: Any, lower: Any, upper: Any) -> np.ndarray:
-    """The same probability itself, under one of SciPy's distributions."""
+    """P(lower < Y <= upper) under a SciPy distribution, from whichever tail is the smaller."""
     sf, cdf = distribution.sf, distribution.cdf
     above = sf(lower)
     return np.where(above < 0.5, above - sf(upper), cdf(upper) - cdf(lower))

@@ -45,7 +45,10 @@ def _negative_binomial_share(p: Values) -> np.ndarray:
 
 
 def _positive_negative_binomial(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> Any:
-    """Likewise. A first event at t makes the gamma-distributed rate Gamma(shape + 1, shape + t)."""
+    """Draw the time t of the first event, and count those after it.
+
+    That event makes the gamma-distributed rate Gamma(shape + 1, shape + t).
+    """
     shape = p["shape"].value
     first = shape * np.expm1(-np.log1p(-rng.random(size) * _negative_binomial_share(p)) / shape)
     return _after_first(rng, rng.gamma(shape + 1, 1 / (shape + first)) * (p["mu"].value - first))

@@ -30,7 +30,8 @@ class Design:
     transforms' centres from these rows; one that has learnt them imposes them.
 
     `undefined` and `beyond_knots` hold, by variable, the new rows at which it is not finite (zero
-    stands in for it there) or outside its spline's range.
+    stands in for it there) or outside its spline's range. `new_labels` holds, by column, those in
+    which a comparison such as `f == "a"` meets a label that no fitted row had.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Design:
         self.table = table
         self.undefined: dict[str, np.ndarray] = {}
         self.beyond_knots: dict[str, np.ndarray] = {}
+        self.new_labels: dict[str, np.ndarray] = {}
         self._learning = not state
         self.state = state
         self._types: dict[str, Role] = state.setdefault("types", {})
@@ -76,7 +78,7 @@ class Design:
         return list({tuple(row.values()): row for row in rows}.values())
 
     def numbers(self) -> dict[str, np.ndarray]:
-        """Each column that was read, with a number that depends only on its text for each label."""
+        """Each column that was read, as numbers. A label becomes a hash of its text."""
         found: dict[str, np.ndarray] = {}
         for (name, _), values in self._columns.items():
             if isinstance(values.dtype, pd.CategoricalDtype):
@@ -112,6 +114,7 @@ class Design:
             if not isinstance(values, dict) and np.ndim(values) == 0:
                 values = np.full(len(self), values)
             bad = ~np.isfinite(_cells(values)).all(axis=1)
+            self._check_labels(expression, state)
         if bad.any() and (strict or self._learning):
             raise InputError(
                 f"{self.where(bad.argmax())}: {expression.text} is not a finite number "
@@ -136,9 +139,10 @@ class Design:
         return self._factors.setdefault(text, {})
 
     def altered(self, rows: np.ndarray, values: Mapping[str, Any]) -> "Design":
-        """These of its rows, with the named columns set to a label, a number or one for each."""
+        """A design of some of the rows, with the named columns set to one value or one a row."""
         other = copy.copy(self)
-        other.rows, other.undefined, other.beyond_knots = self.rows[rows], {}, {}
+        other.rows = self.rows[rows]
+        other.undefined, other.beyond_knots, other.new_labels = {}, {}, {}
         other._columns = {column: own.iloc[rows] for column, own in self._columns.items()}
         for (name, role), own in other._columns.items():
             if name in values:
@@ -153,7 +157,7 @@ class Design:
         return self.coded(terms)[:2]
 
     def coded(self, terms: Terms) -> tuple[list[str], np.ndarray, list[int]]:
-        """The same, with the position of each column's term."""
+        """What `matrix` gives, and for each column the position of its term among `terms`."""
         expressions = {expression.text: expression for term in terms for expression in term}
         variables = {text: self._variable(expression) for text, expression in expressions.items()}
         products = [tuple(variables[expression.text] for expression in term) for term in terms]
@@ -170,12 +174,20 @@ class Design:
         return design_matrix(products, len(self))
 
     def groups(self, columns: Iterable[str]) -> tuple[np.ndarray, list[tuple[str, ...]]]:
-        """Each row's code, and the combinations of labels that occur."""
+        """Each row's group as a code, and the combinations of the columns' labels that occur."""
         labels = [self.column(name, "group") for name in columns]
         stacked = np.column_stack([column.codes for column in labels])
         seen, codes = np.unique(stacked, axis=0, return_inverse=True)
         names = [column.categories[seen[:, k]] for k, column in enumerate(labels)]
         return codes.ravel(), list(zip(*names, strict=True))
+
+    def _check_labels(self, expression: Expression, state: dict[str, Any]) -> None:
+        for name in (name for name, role in expression.columns if role == "factor"):
+            labels, key = self.column(name, "factor"), f"labels of {name}"
+            if self._learning:
+                state[key] = list(labels.categories)
+            elif key in state and (new := ~labels.isin(state[key])).any():
+                self.new_labels[name] = new
 
     def _unlabelled(self, values: pd.Categorical) -> np.ndarray:
         return values.isna()
@@ -237,7 +249,7 @@ class Design:
         )
 
     def with_learnt_levels(self, factor: Expression, values: pd.Categorical) -> pd.Categorical:
-        """The labels over the fitted rows' levels. Any other level is refused."""
+        """A factor's values, coded by the levels of the fitted rows. A new level is refused."""
         seen = list(values.categories)
         levels = self.learnt(factor.text).setdefault("levels", factor.levels or seen)
         if unknown := sorted(set(seen) - set(levels)):
@@ -281,7 +293,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def restored(state: Any) -> Any:
-    """A state that has been through JSON, which turns whole-number keys into text."""
+    """A design's state after a trip through JSON, which turns whole-number keys into text."""
 
     def restore(value: Any) -> Any:
         if not isinstance(value, dict):

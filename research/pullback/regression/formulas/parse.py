@@ -16,7 +16,10 @@ MAX_LENGTH = 20_000
 
 @dataclass(frozen=True)
 class Formula:
-    """`others` has the formulas of other parameters, and `dot` the columns that `.` stood for."""
+    """A parsed formula: the response, the mean's terms, and the `others` by parameter.
+
+    `dot` lists the columns that `.` stood for.
+    """
 
     text: str
     response: ResponseTerms
@@ -31,7 +34,10 @@ class Formula:
 
 
 def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
-    """`scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading."""
+    """Read a formula's text, or raise an `InputError` that names what is wrong with it.
+
+    `scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading.
+    """
     if not isinstance(text, str):
         raise InputError(
             f"A formula is text such as 'y ~ x + (1 | g)', not a {type(text).__name__}."

@@ -29,7 +29,10 @@ _TRUTHS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "F
 
 @dataclass(frozen=True)
 class ResponseTerms:
-    """`failures` is the second column of a `cbind`. `names` lists the terms after the bar."""
+    """A formula's response, and the terms after its bar, such as `weights(w)`.
+
+    `failures` is the second column of a `cbind`, and `names` lists the terms that were given.
+    """
 
     value: Expression
     failures: Expression | None = None
@@ -70,14 +73,14 @@ class ResponseTerms:
         return cls(value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], **terms)
 
     def columns(self, fields: Collection[str] | None = None) -> list[tuple[str, Role]]:
-        """What these fields read; by default, all that a fitted row must have."""
+        """The columns that these fields read; by default, all that a fitted row must have."""
         if fields is None:
             fields = ("value", "failures", "weights", "se", "trials", "cens", "lb", "ub")
         return [c for field in fields if (own := getattr(self, field)) for c in own.columns]
 
 
 def _has_terms(bar: ast.BinOp) -> bool:
-    """Without a term, `a | b` is a logical response."""
+    """Whether a bar starts response terms. If not, `a | b` is a logical response."""
     names = filter(None, map(function_of, ast.walk(bar.right)))
     known = {*_FIELDS, *_UNSUPPORTED}
     return not is_bracketed(bar) and any(

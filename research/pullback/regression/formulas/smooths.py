@@ -29,7 +29,10 @@ class Curve:
 
 
 def curves(design: Design, term: SmoothTerm) -> list[Curve]:
-    """As in mgcv, a smooth sums to zero over the fitted rows, unless a number multiplies it."""
+    """A smooth's columns on a design's rows: one curve, or one for each level of its `by`.
+
+    As in mgcv, a curve sums to zero over the fitted rows, unless a number multiplies it.
+    """
     x = design.vector(term.variable)
     learnt = design.learnt(f"{term.text}, k={term.size}, bs={term.basis}")
     if not learnt:
@@ -58,7 +61,11 @@ def curves(design: Design, term: SmoothTerm) -> list[Curve]:
 
 
 def _learn(x: np.ndarray, term: SmoothTerm) -> dict[str, Any]:
-    """Columns orthogonal to the line and to each other, with mean squares that sum to 1."""
+    """The knots and weights that define a smooth's basis, as plain data.
+
+    On `x`, its columns are orthogonal to the line and to each other, and their mean squares sum to
+    1.
+    """
     distinct = np.unique(x)
     size = term.size or min(DEFAULT_SIZE, len(distinct))
     if not 3 <= size <= len(distinct):

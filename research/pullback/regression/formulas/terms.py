@@ -78,7 +78,7 @@ class Predictor:
 
 
 def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
-    """`dot` lists the columns that `.` stands for."""
+    """The terms of a formula's right-hand side. `dot` lists the columns that `.` stands for."""
     expansion = _Expansion(dot)
     terms = expansion.terms(node, added=True, sign=True)
     return Predictor(
@@ -91,14 +91,20 @@ def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
 
 
 def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[GroupTerm]:
-    """As in lme4, || separates terms, and the columns of one factor stay correlated."""
+    """The grouping terms of `(effects | groupings)`, or of `||` if they are `independent`.
+
+    As in lme4, `||` separates terms, and the columns of one factor stay correlated.
+    """
     blocks = [(term,) for term in effects] if independent else [effects]
     for grouping, block in itertools.product(filter(None, groupings), blocks):
         yield GroupTerm(block, tuple(variable.columns[0][0] for variable in grouping))
 
 
 class _Expansion:
-    """As in R, the intercept is no term. The last 0 or 1 sets it, however deep in brackets."""
+    """Expands a syntax tree into terms, and collects its offsets, groupings and smooths.
+
+    As in R, the intercept is no term. The last 0 or 1 sets it, however deep in brackets.
+    """
 
     def __init__(self, dot: Sequence[str]) -> None:
         self.intercept = True
@@ -249,7 +255,7 @@ def _smooth(call: ast.Call) -> SmoothTerm:
 
 
 def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:
-    """Each with whether it is added. A loop, since a sum can be longer than Python's stack."""
+    """A sum's parts, each with whether it is added. A sum can be too long for recursion."""
     found = []
     while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
         found.append((isinstance(node.op, ast.Add), node.right))
