@@ -153,9 +153,9 @@ def test_correlated_gaussian_has_its_exact_moments(kind):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_draws_stay_exact_when_most_steps_are_retaken(rank):
+def test_draws_stay_exact_when_most_steps_are_refined(rank):
     density, rng = bound(log_exponential_function, 0), np.random.default_rng(0)
-    chain = Chain(density, np.zeros(2), rng, retakes=True)
+    chain = Chain(density, np.zeros(2), rng, refine_steps=True)
     basis = np.array([[0.6, 0.8]])[:rank]
     chain.take_over(metric.Metric(np.ones(2), basis, np.full(rank, 1.5)), step_size=3.0)
     positions, transitions = chain.draw(400_000)

@@ -144,7 +144,7 @@ class _Job:
             target_accept=settings.target_accept,
             max_depth=settings.max_depth,
             stop=self.stop,
-            retakes=self.geometry.mends_funnels,
+            refine_steps=self.geometry.refines_steps,
         )
         if index == 0:
             self.starts.append(_state_of(chain, coordinates))

@@ -44,7 +44,7 @@ class Pilot:
         if not self._tried and len(window.positions) >= MIN_DRAWS:
             transitions, positions, gradients = window.after_arrival()
             diverged = bool(transitions["diverging"].any())
-            if transitions["moved"].sum() >= MIN_DRAWS and self._geometry.is_hindered(
+            if transitions["moved"].sum() >= MIN_DRAWS and self._geometry.may_gain_by_centring(
                 positions, gradients, diverged
             ):
                 self._tried[stage] = self._geometry.centred(positions, gradients)

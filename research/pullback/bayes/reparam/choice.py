@@ -11,9 +11,9 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.reparam import centring
 from pullback.bayes.reparam.affine import TooCostly
 from pullback.bayes.reparam.coordinates import (
-    AsWritten,
     Coordinates,
     Transformed,
+    Untransformed,
     program_of,
     run_rows,
 )
@@ -23,7 +23,7 @@ from pullback.bayes.reparam.target import Target, as_written, gradient_cost
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
 # Centring is tried if the effects leave some other parameter this many times less variance than
 # it has, and kept if it promises this gain in effective draws per second.
-_HINDERED, _WORTHWHILE = 4.0, 1.15
+_TIGHTER, _WORTHWHILE = 4.0, 1.15
 _MORE = 10_000.0  # nanoseconds that centring may add to a gradient, beyond what it could repay
 _FEW, _CHEAP = 10, 5000.0  # parameters, and nanoseconds for a gradient
 _LONG, _LARGEST_PART = 20_000.0, 1e8  # nanoseconds for a gradient; a term of the log density
@@ -43,7 +43,7 @@ class Geometry:
         self._joint = self._target = joint = as_written(density)
         effects = list(joint.effects)
         self._plain: Coordinates = (
-            Transformed(joint, effects) if joint.notes else AsWritten(density, effects)
+            Transformed(joint, effects) if joint.notes else Untransformed(density, effects)
         )
         self.coordinates: Coordinates = self._plain
         self._sites = {}
@@ -55,8 +55,8 @@ class Geometry:
         sites = self._target.sites.items()
         self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
         self.may_centre = bool(self._sites) and not self._is_effect.all()
-        # Where a funnel must remain, retaking steps would hide its divergences.
-        self.mends_funnels = self.may_centre or self._target is not joint
+        # Where a funnel must remain, refining steps would hide its divergences.
+        self.refines_steps = self.may_centre or self._target is not joint
         if not self.may_centre:
             del self._joint, self._target  # the graph holds copies of the data
 
@@ -79,9 +79,11 @@ class Geometry:
             return True
         return new.agrees_with(density, np.array([start[new.positions] for start in starts]))
 
-    def is_hindered(self, positions: np.ndarray, gradients: np.ndarray, diverged: bool) -> bool:
-        """Whether warm-up draws show anything that centring might mend."""
-        return diverged or self._steps(positions, gradients)[0] ** 2 > _HINDERED
+    def may_gain_by_centring(
+        self, positions: np.ndarray, gradients: np.ndarray, diverged: bool
+    ) -> bool:
+        """Whether warm-up draws show anything that centring might cure."""
+        return diverged or self._steps(positions, gradients)[0] ** 2 > _TIGHTER
 
     def _steps(self, positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """How many steps each parameter that is no effect needs to cross its range, most first.

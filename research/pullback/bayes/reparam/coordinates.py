@@ -42,7 +42,7 @@ class Coordinates(Protocol):
         """The model's vectors, and its log density at each less the sampler's."""
 
 
-class AsWritten:
+class Untransformed:
     notes: Sequence[str] = ()
 
     def __init__(self, density: Density, effects: Sequence[str]) -> None:

@@ -46,7 +46,7 @@ class Chain:
         target_accept: float = 0.8,
         max_depth: int = 10,
         stop: np.ndarray | None = None,
-        retakes: bool = False,
+        refine_steps: bool = False,
     ) -> None:
         prepare_kernels()
         self.size = size = len(start)
@@ -57,7 +57,7 @@ class Chain:
         self._states = np.zeros(1, workspace.STATE)
         self._state = state = self._states[0]
         state["step_size"], state["target_accept"] = 0.1, target_accept
-        state["max_depth"], state["retakes"] = max_depth, retakes
+        state["max_depth"], state["refine_steps"] = max_depth, refine_steps
         self._restart = loop.RESTART_STEP
 
         position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
@@ -72,7 +72,7 @@ class Chain:
 
     @property
     def unrecorded_steps(self) -> int:
-        """The gradients that `draw` does not report: those of warm-up and of retaken steps."""
+        """The gradients that `draw` does not report: those of warm-up and of refined steps."""
         return int(self._state["unrecorded_steps"])
 
     @property

@@ -27,7 +27,7 @@ def copy_rows(work: np.ndarray, source: int, target: int, count: int) -> None:
 
 
 @inner_kernel
-def stretch(system: System, gain: int, source: int, target: int) -> None:
+def low_rank_product(system: System, gain: int, source: int, target: int) -> None:
     """target = source + basis.T @ (gains[gain] * (basis @ source)), for a basis with rows."""
     work, basis, gains = system.work, system.basis, system.gains
     partial = source
@@ -55,7 +55,7 @@ def accelerate(system: System, point: int) -> None:
     work = system.work
     for i in range(0, work.shape[1], LANES):
         store(work, SCRATCH, i, load(work, SCALE, i) * load(work, point + GRADIENT, i))
-    stretch(system, INVERSE_METRIC, SCRATCH, point + ACCELERATION)
+    low_rank_product(system, INVERSE_METRIC, SCRATCH, point + ACCELERATION)
 
 
 @inner_kernel
@@ -70,8 +70,8 @@ def draw_momentum(system: System, rng: np.random.Generator, point: int, leaf: in
     for i in range(0, work.shape[1], LANES):
         squares += load(work, noise, i) * load(work, noise, i)
     if not diagonal:
-        stretch(system, METRIC_ROOT, noise, leaf)
-        stretch(system, INVERSE_METRIC, leaf, leaf + VELOCITY)
+        low_rank_product(system, METRIC_ROOT, noise, leaf)
+        low_rank_product(system, INVERSE_METRIC, leaf, leaf + VELOCITY)
         accelerate(system, point)
     return 0.5 * total(squares)
 

@@ -10,7 +10,9 @@ from pullback.bayes.mcmc.nuts.dynamics import accelerate, copy_rows, leapfrog
 from pullback.bayes.mcmc.nuts.rows import call_density
 from pullback.bayes.mcmc.nuts.workspace import (
     GRADIENT,
+    LEAF_ROWS,
     LEFT,
+    POINT_ROWS,
     SUM,
     TRIAL_LEAF,
     TRIAL_POINT,
@@ -34,10 +36,13 @@ def _split_step(
 
 
 @inner_kernel
-def retake(
+def refined_step(
     system: System, state: Any, step: float, point: int, before: int, leaf: int, energy: float
 ) -> tuple[float, float, bool]:
-    """`leapfrog` again from the position LEFT, which had this `energy`; and if it is reversible."""
+    """Repeat a step in smaller ones, from the position LEFT, which had this `energy`.
+
+    Returns the log density and the kinetic energy at its end, and whether it is reversible.
+    """
     work, halvings, log_density, kinetic = system.work, 0, 0.0, 0.0
     for halvings in range(1, HALVINGS + 1):
         copy_rows(work, LEFT, point, 1)
@@ -45,7 +50,7 @@ def retake(
         state.unrecorded_steps += 1
         if system.basis.shape[0]:
             accelerate(system, point)
-        copy_rows(work, before, leaf, 3)
+        copy_rows(work, before, leaf, LEAF_ROWS)
         log_density, kinetic = _split_step(system, state, step, halvings, point, leaf)
         if abs(kinetic - log_density - energy) <= TOLERANCE:
             break
@@ -53,8 +58,8 @@ def retake(
         work[leaf + SUM, i] = work[before + SUM, i] + work[leaf, i]
 
     for fewer in range(halvings):
-        copy_rows(work, point, TRIAL_POINT, 3)
-        copy_rows(work, leaf, TRIAL_LEAF, 3)
+        copy_rows(work, point, TRIAL_POINT, POINT_ROWS)
+        copy_rows(work, leaf, TRIAL_LEAF, LEAF_ROWS)
         back, speed = _split_step(system, state, -step, fewer, TRIAL_POINT, TRIAL_LEAF)
         if abs(speed - back - (kinetic - log_density)) <= TOLERANCE:
             return log_density, kinetic, False

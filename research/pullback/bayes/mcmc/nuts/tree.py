@@ -17,15 +17,18 @@ from pullback.bayes.mcmc.nuts.dynamics import (
     leapfrog,
     pair_turns,
 )
-from pullback.bayes.mcmc.nuts.refine import TOLERANCE, retake
+from pullback.bayes.mcmc.nuts.refine import TOLERANCE, refined_step
 from pullback.bayes.mcmc.nuts.workspace import (
     CANDIDATE,
     CURRENT,
     END_LEAVES,
     END_POINTS,
+    GRADIENT,
+    LEAF_ROWS,
     LEAVES,
     LEFT,
     MOMENTUM_SUM,
+    POINT_ROWS,
     SUM,
     VELOCITY,
     System,
@@ -35,17 +38,31 @@ from pullback.bayes.mcmc.nuts.workspace import (
 MAX_ENERGY_ERROR = 1000.0  # a larger rise in energy is a divergence
 MAX_LOG_WEIGHT = 100.0  # weights are rescaled before they can overflow
 
+BACK, FRONT = 0, 1  # the ends of a trajectory
+# How a new subtree came out. Only a complete one joins the trajectory.
+COMPLETE, TURNED, DIVERGED, IRREVERSIBLE, STOPPED = range(5)
+
+
+@inner_kernel
+def _end_point(end: int) -> int:
+    return END_POINTS + end * POINT_ROWS
+
+
+@inner_kernel
+def _end_leaf(end: int) -> int:
+    return END_LEAVES + end * LEAF_ROWS
+
 
 @inner_kernel
 def _opening_slot(ones: int) -> int:
     """The slot of an even leaf whose number has this many bits set."""
-    return LEAVES + 6 * ones
+    return LEAVES + 2 * ones * LEAF_ROWS
 
 
 @inner_kernel
 def _closing_slot(level: int) -> int:
     """The slot of the last leaf of a finished subtree of 2**level leaves."""
-    return LEAVES + 6 * level + 3
+    return LEAVES + (2 * level + 1) * LEAF_ROWS
 
 
 @inner_kernel
@@ -70,86 +87,129 @@ def transition(
     Returns early, with `out` incomplete, once another thread sets `stop[0]`.
     """
     work = system.work
-    velocity = VELOCITY if system.basis.shape[0] else 0
-    start_energy = draw_momentum(system, rng, CURRENT, END_LEAVES) - state.log_density
-    copy_rows(work, END_LEAVES, END_LEAVES + 3, 3)
-    copy_rows(work, END_LEAVES, MOMENTUM_SUM, 1)
-    copy_rows(work, CURRENT, END_POINTS, 3)
-    copy_rows(work, CURRENT, END_POINTS + 3, 3)
-
-    out.energy = start_energy
-    out.diverging = out.moved = False
-    tree_weight, log_unit = 1.0, 0.0  # weights are in units of exp(log_unit - start_energy)
-    accept = symmetric_accept = candidate_energy = candidate_log_density = 0.0
-    steps = depth = 0
-    back_energy = front_energy = start_energy
-    finished = False
-    while not finished and depth < state.max_depth:
-        forward = rng.random() < 0.5
-        side = 3 if forward else 0
-        point, near, far = END_POINTS + side, END_LEAVES + side, END_LEAVES + 3 - side
+    _begin_trajectory(system, rng, state, out)
+    depth, outcome = 0, COMPLETE
+    while outcome == COMPLETE and depth < state.max_depth:
+        end = FRONT if rng.random() < 0.5 else BACK
+        near, far = _end_leaf(end), _end_leaf(BACK if end == FRONT else FRONT)
         # Running sums start at the far end, so the old tree is one more run of leaves.
         copy_rows(work, far, far + SUM, 1)
         copy_rows(work, MOMENTUM_SUM, near + SUM, 1)
+        outcome, last = _build_subtree(system, rng, state, step, end, depth, stop, out)
+        if outcome == STOPPED:
+            return
+        if outcome == COMPLETE:
+            depth += 1
+            _draw_between_trees(work, rng, state, out)
+            if join_turns(work, _velocity(system), far, near, _opening_slot(0), last):
+                outcome = TURNED
+            copy_rows(work, last, near, LEAF_ROWS)
+            copy_rows(work, last + SUM, MOMENTUM_SUM, 1)
 
-        weight, leaf, ones = 0.0, near, 0
-        signed, energy = (step, front_energy) if forward else (-step, back_energy)
-        for number in range(1 << depth):
-            closed = 0
-            while (number >> closed) & 1:
-                closed += 1
-            before, leaf = leaf, _closing_slot(closed) if closed else _opening_slot(ones)
-            if state.retakes:
-                copy_rows(work, point, LEFT, 1)
-            log_density, kinetic = leapfrog(system, signed, point, before, leaf)
-            steps += 1
-            retaken = state.retakes > 0 and not abs(kinetic - log_density - energy) <= TOLERANCE
-            if retaken:
-                log_density, kinetic, reversible = retake(
-                    system, state, signed, point, before, leaf, energy
-                )
-                finished = not reversible
-            if stop[0]:
-                return
-            energy = kinetic - log_density
-            fall = start_energy - energy
-            if not -MAX_ENERGY_ERROR < fall < math.inf:
-                out.diverging = finished = True
-            if finished:
-                break
+    out.log_density, out.step_size, out.depth = state.log_density, step, depth
+    out.accept /= out.steps
+    out.symmetric_accept /= out.steps
+    out.diverging, out.saturated = outcome == DIVERGED, outcome == COMPLETE
 
-            if fall - log_unit > MAX_LOG_WEIGHT:
-                shrink = math.exp(log_unit - fall)
-                tree_weight, weight, log_unit = tree_weight * shrink, weight * shrink, fall
-            leaf_weight = math.exp(fall - log_unit)
-            ratio = leaf_weight if log_unit == 0.0 else math.exp(fall)
-            capped = 0.0 if retaken else ratio if ratio < 1.0 else 1.0
-            accept += capped
-            symmetric_accept += 2.0 * capped / (1.0 + ratio)
-            weight += leaf_weight
-            if rng.random() * weight <= leaf_weight:
-                copy_rows(work, point, CANDIDATE, 2)
-                candidate_energy, candidate_log_density = energy, log_density
 
-            if closed and _subtree_turns(work, velocity, ones, closed):
-                finished = True
-                break
-            ones += 1 - closed
-        if finished:
-            break
+@inner_kernel
+def _velocity(system: System) -> int:
+    """The row of a leaf that holds its velocity. Under a diagonal metric that is its momentum."""
+    return VELOCITY if system.basis.shape[0] else 0
 
-        back_energy, front_energy = (back_energy, energy) if forward else (energy, front_energy)
 
-        # Biased progressive sampling: the new half wins with probability min(1, its odds).
-        depth += 1
-        if rng.random() * tree_weight < weight:
-            copy_rows(work, CANDIDATE, CURRENT, 2)
-            state.log_density, out.energy, out.moved = candidate_log_density, candidate_energy, True
-        tree_weight += weight
-        finished = join_turns(work, velocity, far, near, _opening_slot(0), leaf)
-        copy_rows(work, leaf, near, 3)
-        copy_rows(work, leaf + SUM, MOMENTUM_SUM, 1)
+@inner_kernel
+def _begin_trajectory(system: System, rng: np.random.Generator, state: Any, out: Any) -> None:
+    """Both ends are the current point, with a new momentum."""
+    work = system.work
+    energy = draw_momentum(system, rng, CURRENT, _end_leaf(BACK)) - state.log_density
+    copy_rows(work, _end_leaf(BACK), _end_leaf(FRONT), LEAF_ROWS)
+    copy_rows(work, _end_leaf(BACK), MOMENTUM_SUM, 1)
+    copy_rows(work, CURRENT, _end_point(BACK), POINT_ROWS)
+    copy_rows(work, CURRENT, _end_point(FRONT), POINT_ROWS)
+    state.start_energy = state.end_energy[BACK] = state.end_energy[FRONT] = energy
+    state.tree_weight, state.log_unit = 1.0, 0.0
+    out.energy, out.moved = energy, False
+    out.steps, out.accept, out.symmetric_accept = 0, 0.0, 0.0
 
-    out.log_density, out.step_size = state.log_density, step
-    out.accept, out.symmetric_accept = accept / steps, symmetric_accept / steps
-    out.steps, out.depth, out.saturated = steps, depth, not finished
+
+@inner_kernel
+def _build_subtree(
+    system: System,
+    rng: np.random.Generator,
+    state: Any,
+    step: float,
+    end: int,
+    depth: int,
+    stop: np.ndarray,
+    out: Any,
+) -> tuple[int, int]:
+    """Take 2**depth steps from one end, and draw CANDIDATE among them.
+
+    Returns the outcome, and the slot of the last leaf.
+    """
+    work, point, leaf, ones = system.work, _end_point(end), _end_leaf(end), 0
+    signed = step if end == FRONT else -step
+    state.subtree_weight = 0.0
+    for number in range(1 << depth):
+        closed = 0
+        while (number >> closed) & 1:
+            closed += 1
+        before, leaf = leaf, _closing_slot(closed) if closed else _opening_slot(ones)
+        if state.refine_steps:
+            copy_rows(work, point, LEFT, 1)
+        log_density, kinetic = leapfrog(system, signed, point, before, leaf)
+        out.steps += 1
+        energy, reversible = state.end_energy[end], True
+        refined = state.refine_steps > 0 and not abs(kinetic - log_density - energy) <= TOLERANCE
+        if refined:
+            log_density, kinetic, reversible = refined_step(
+                system, state, signed, point, before, leaf, energy
+            )
+        energy = state.end_energy[end] = kinetic - log_density
+        if stop[0]:
+            return STOPPED, leaf
+        if not -MAX_ENERGY_ERROR < state.start_energy - energy < math.inf:
+            return DIVERGED, leaf
+        if not reversible:
+            return IRREVERSIBLE, leaf
+
+        weight = _add_weight(state, energy, refined, out)
+        if rng.random() * state.subtree_weight <= weight:
+            copy_rows(work, point, CANDIDATE, GRADIENT + 1)
+            state.candidate_energy, state.candidate_log_density = energy, log_density
+        if closed and _subtree_turns(work, _velocity(system), ones, closed):
+            return TURNED, leaf
+        ones += 1 - closed
+    return COMPLETE, leaf
+
+
+@inner_kernel
+def _add_weight(state: Any, energy: float, refined: bool, out: Any) -> float:
+    """Count a leaf in its subtree's weight and in the acceptance rates, and return its weight.
+
+    A step that had to be refined counts as rejected, so that warm-up shortens the step.
+    """
+    fall = state.start_energy - energy
+    if fall - state.log_unit > MAX_LOG_WEIGHT:
+        shrink = math.exp(state.log_unit - fall)
+        state.tree_weight *= shrink
+        state.subtree_weight *= shrink
+        state.log_unit = fall
+    weight = math.exp(fall - state.log_unit)
+    ratio = weight if state.log_unit == 0.0 else math.exp(fall)
+    accept = 0.0 if refined else min(ratio, 1.0)
+    out.accept += accept
+    out.symmetric_accept += 2.0 * accept / (1.0 + ratio)
+    state.subtree_weight += weight
+    return weight
+
+
+@inner_kernel
+def _draw_between_trees(work: np.ndarray, rng: np.random.Generator, state: Any, out: Any) -> None:
+    """Biased progressive sampling: the new half wins with probability min(1, its odds)."""
+    if rng.random() * state.tree_weight < state.subtree_weight:
+        copy_rows(work, CANDIDATE, CURRENT, GRADIENT + 1)
+        state.log_density = state.candidate_log_density
+        out.energy, out.moved = state.candidate_energy, True
+    state.tree_weight += state.subtree_weight

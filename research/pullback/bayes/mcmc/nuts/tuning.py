@@ -14,6 +14,7 @@ from pullback.bayes.mcmc.nuts.workspace import (
     GRADIENT,
     LEAVES,
     MOMENTS,
+    POINT_ROWS,
     SCALE,
     System,
     inner_kernel,
@@ -34,7 +35,7 @@ def restart_step_size(system: System, rng: np.random.Generator, state: Any) -> N
     start_energy = draw_momentum(system, rng, CURRENT, END_LEAVES) - state.log_density
     step, growing = state.step_size, False
     for attempt in range(100):
-        copy_rows(system.work, CURRENT, END_POINTS, 3)
+        copy_rows(system.work, CURRENT, END_POINTS, POINT_ROWS)
         log_density, kinetic = leapfrog(system, step, END_POINTS, END_LEAVES, LEAVES)
         accepted = start_energy - (kinetic - log_density) > math.log(state.target_accept)
         if attempt == 0:

@@ -24,10 +24,10 @@ inner_kernel = cached_jit(
 BASIS_BLOCK = 4  # rows of the basis that are applied in one pass
 
 # A point is three rows: position, gradient, and the inverse metric times the scaled gradient.
-GRADIENT, ACCELERATION = 1, 2
+GRADIENT, ACCELERATION, POINT_ROWS = 1, 2, 3
 # A leaf is three rows: momentum, the sum of the trajectory's momenta up to it, and velocity.
 # Under a diagonal metric velocity equals momentum, and the third rows of both go unused.
-SUM, VELOCITY = 1, 2
+SUM, VELOCITY, LEAF_ROWS = 1, 2, 3
 
 SCALE = 0
 SCRATCH = 1
@@ -63,8 +63,19 @@ STATE = np.dtype(
         ("target_accept", "f8"),
         ("max_depth", "i8"),
         ("iteration", "i8"),
-        ("retakes", "i8"),  # whether a step with a large energy error is taken again
-        ("unrecorded_steps", "i8"),  # the gradients of warm-up and of retaken steps
+        (
+            "refine_steps",
+            "i8",
+        ),  # whether a step with a large energy error is split up
+        ("unrecorded_steps", "i8"),  # the gradients of warm-up and of refined steps
+        # The trajectory that is being built. Weights are in units of exp(log_unit - start_energy).
+        ("start_energy", "f8"),
+        ("end_energy", "f8", (2,)),
+        ("log_unit", "f8"),
+        ("tree_weight", "f8"),
+        ("subtree_weight", "f8"),
+        ("candidate_energy", "f8"),
+        ("candidate_log_density", "f8"),
         # Dual averaging.
         ("updates", "f8"),
         ("anchor", "f8"),
@@ -96,7 +107,7 @@ TRANSITION = np.dtype(
 
 def new_system(address: int, context: int, size: int, max_depth: int) -> System:
     """A system with the unit metric."""
-    work = _aligned_zeros(LEAVES + 6 * (max_depth + 1), _round_up(size, LANES))
+    work = _aligned_zeros(LEAVES + 2 * LEAF_ROWS * (max_depth + 1), _round_up(size, LANES))
     work[SCALE, :size] = 1.0
     return System(address, context, size, work, work[:0], np.zeros((2, 0)))
 
