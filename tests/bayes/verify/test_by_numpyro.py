@@ -60,6 +60,12 @@ def test_tracing_in_another_precision_is_caught(model, place, monkeypatch):
     assert place in objection(pb.lower(model))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [threshold])
+def test_the_profile_times_the_callers_model_too(model):
+    assert pb.profile(pb.lower(model), seconds=1e-3).passed
+
+
 def test_a_run_is_compared_if_it_is_long_enough(monkeypatch):
     def model():
         numpyro.sample("y", dist.Normal(jnp.sin(numpyro.sample("b", dist.Normal()))), obs=3.0)
@@ -110,6 +116,22 @@ def angle():
 )
 def test_rounding_in_float32_is_no_fault(model, x):
     assert not objection(pb.lower(model), [x])
+
+
+@pytest.mark.parametrize(("tolerance", "precision"), [(1e-4, "float32"), (1e-12, "float64")])
+def test_a_loop_that_float32_never_ends_is_compared_in_float64(tolerance, precision):
+    def root(square):
+        def step(x):
+            return (x + square / x) / 2
+
+        return jax.lax.while_loop(lambda x: abs(x * x - square) > tolerance, step, square)
+
+    def model():
+        roots = jax.vmap(root)(jnp.exp(free("b")) * np.arange(2.0, 12.0))
+        numpyro.sample("y", dist.Normal(roots), obs=np.ones(10))
+
+    worst = compare_with_numpyro(pb.lower(model), np.array([[0.3]]))[0]
+    assert worst.tensor == "y" and worst.difference < 1e-5 and worst.precision == precision
 
 
 @pytest.mark.slow

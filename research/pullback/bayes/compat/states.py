@@ -12,7 +12,7 @@ from numpyro.infer.hmc_util import HMCAdaptState
 from pullback.bayes.compat.kernel import Target
 from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.posterior.result import Posterior
-from pullback.bayes.reparam.coordinates import AsWritten
+from pullback.bayes.reparam.coordinates import Untransformed
 
 
 def _running_mean(posterior: Posterior) -> np.ndarray:
@@ -57,7 +57,7 @@ def last_state(
         return target.tree({name: stacked(piece) for name, piece in pieces.items()})
 
     inverse_mass: Any = None
-    if isinstance(tuned[0].coordinates, AsWritten):
+    if isinstance(tuned[0].coordinates, Untransformed):
         numbers = target.tree(density.source.traced.split(np.arange(density.size)))
         order = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(numbers)])
         inverse_mass = stacked([_inverse_mass(each, order, dense) for each in tuned])

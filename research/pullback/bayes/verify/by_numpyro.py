@@ -4,43 +4,40 @@ The user's function runs on the arguments as they were given, in the precision o
 Terms are compared row by row, so that one wrong row among a million shows in float32 too.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
-from numpyro import handlers
-from numpyro.infer.util import potential_energy
 
 from pullback.agreement import Comparison, Evaluation, Tensors, compare, tolerance
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.handlers import Fixed
 from pullback.bayes.model.tracing.traced import Key
 from pullback.bayes.verify.as_written import AsWritten
+from pullback.bayes.verify.numpyro_terms import NumPyroTerms, compiled
 from pullback.errors import InputError
 from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.executable import Executable
 from pullback.native.cores import usable_cores
-from pullback.native.precision import in_precision
 
 POINTS = 8
 _SLACK = 10.0  # times the usual tolerance, for what the data lose in sums before a term sees them
 _MARGIN = 20.0  # times the largest error that rounding at random has shown
 _ZERO_DENSITY = -1e30  # stands for -inf, which `compare` would leave out
 _SUM = 1e-4, 1e-9  # the absolute and relative error allowed in a program's sum of the terms
-_QUICK_COMPILE: Any = {"xla_backend_optimization_level": 0}
 # Rough seconds for the comparison: in any case, and for each second that the model took to trace.
 _LEAST_SECONDS, _PER_TRACE, _AFFORDABLE = 0.3, 6.0, 0.1
 
 
+@dataclasses.dataclass(frozen=True)
 class TermComparison(Comparison):
     """The term that differs most among those of the site `tensor` or, if None, the sum of all."""
+
+    precision: str  # in which NumPyro ran
 
     @property
     def label(self) -> str:
@@ -60,7 +57,7 @@ def numpyro_warnings(density: Density, points: np.ndarray, seconds: float) -> li
         return []  # `check()` says why there is nothing to compare with
 
 
-def objections(comparisons: list[Comparison]) -> list[str]:
+def objections(comparisons: Sequence[Comparison]) -> list[str]:
     """One warning that names the sites that differ, or none."""
     wrong = [each for each in comparisons if not each.agrees]
     if not wrong:
@@ -77,7 +74,7 @@ def objections(comparisons: list[Comparison]) -> list[str]:
 
 def compare_with_numpyro(
     density: Density, points: np.ndarray, program: Executable | None = None
-) -> list[Comparison]:
+) -> list[TermComparison]:
     """For each site, worst first, the term that differs most from NumPyro's at some `points`.
 
     A latent site counts as one term, with its log Jacobian. If a `program` of the density is given
@@ -95,11 +92,12 @@ def compare_with_numpyro(
             worst[each.tensor] = max(each, worst.get(each.tensor, each), key=_excess)
         if not all(each.agrees for each in found):
             break
-    return [TermComparison(**vars(c)) for c in sorted(worst.values(), key=_excess, reverse=True)]
+    ranked = sorted(worst.values(), key=_excess, reverse=True)
+    return [TermComparison(**vars(each), precision=terms.dtype.__name__) for each in ranked]
 
 
 def _excess(comparison: Comparison) -> float:
-    return (comparison.difference or 0.0) / comparison.allowed
+    return -1.0 if comparison.difference is None else comparison.difference / comparison.allowed
 
 
 class _Terms:
@@ -114,11 +112,11 @@ class _Terms:
         if source.marginal:
             self._held = source.marginal.complete(x[None])[0, len(x) :]
             draw, log_conditional = source.marginal.drawn(x)
-            self._log_conditional = _compiled(log_conditional, True, x)
+            self._log_conditional = compiled(log_conditional, True, x)
         self._keys = [key for key in source.joint.positions if key[0] in ("term", "jacobian")]
         self._outputs = Outputs(source.joint, self._keys)
-        self.dtype = np.float64 if source.precision.x64 else np.float32
-        self._numpyros, self._epsilon = _numpyros_terms(source, draw, self.dtype)
+        self._numpyros = _numpyro_terms(source, draw, x)
+        self.dtype, self._epsilon = self._numpyros.dtype, self._numpyros.epsilon
 
     def log_density(self, x: np.ndarray) -> float:
         return float(sum(map(np.sum, self._ours(x).values())) - self._log_conditional(x))
@@ -173,73 +171,18 @@ class _Terms:
         return found
 
 
-def _numpyros_terms(
-    source: TracedModel, discrete: Mapping[str, np.ndarray], dtype: type
-) -> tuple[Callable[[Tensors], dict[Key, Any]], float]:
-    """The terms of NumPyro's potential energy, compiled, and the epsilon of its coarsest type."""
-    precision, shapes = source.precision.callers, source.traced.shapes
-    model = precision.bind(source.function, *source.given)
-
-    def terms(params: dict[str, Any]) -> dict[Key, Any]:
-        # NumPyro reads the values of a backward scan in the order of its steps.
-        finite = source.joint.finite
-        held = {n: jnp.asarray(z[::-1] if finite[n].in_reverse else z) for n, z in discrete.items()}
-        with handlers.trace() as sites:
-            potential_energy(Fixed(handlers.condition(model, held)), (), {}, params)
-        return {
-            _key(name, shapes): site["fn"].log_prob(site["value"])
-            * (1 if site["scale"] is None else site["scale"])
-            for name, site in sites.items()
-            if site["type"] == "sample"
-        }
-
-    try:
-        with jax.default_matmul_precision("highest"):
-            traced = precision.as_it_is(terms, shapes)
-        jaxpr, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
-        # As arguments the data are not folded, which XLA does slowly.
-        point: list[Any] = [np.zeros(shape, dtype) for shape in shapes.values()]
-        run = _compiled(
-            functools.partial(jax.core.eval_jaxpr, jaxpr), precision.x64, consts, *point
-        )
-    except Exception as error:  # the model's own code runs, under other handlers
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"NumPyro fails with {type(error).__name__}: {cause}.") from None
-
-    def at(point: Tensors) -> dict[Key, Any]:
-        return dict(zip(traced.positions, run(consts, *point.values()), strict=True))
-
-    return at, max(float(jnp.finfo(each).eps) for each in (dtype, *_floating_types(jaxpr)))
-
-
-def _key(name: str, latent: Collection[str]) -> Key:
-    """NumPyro adds a latent site's log Jacobian, and a circular one's prior, as a factor."""
-    if str(name).endswith("_log_det"):
-        owners = [site for site in latent if name.endswith(f"_{site}_log_det")]
-        if owners:
-            return "jacobian", max(owners, key=lambda site: len(str(site)))
-    if (angle := str(name).removesuffix("_factor") + "_unwrapped") in latent:
-        return "prior", angle
-    return "term", name
-
-
-def _floating_types(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        types = (getattr(var.aval, "dtype", int) for var in eqn.outvars)
-        yield from (each for each in types if jnp.issubdtype(each, jnp.floating))
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _floating_types(inner)
-
-
-def _compiled(function: Callable[..., Any], x64: bool, *example: Any) -> Callable[..., Any]:
-    with in_precision(x64):
-        compiled = jax.jit(function).lower(*example).compile(_QUICK_COMPILE)
-
-    def run(*args: Any) -> Any:
-        with in_precision(x64):
-            return jax.device_get(compiled(*args))
-
-    return run
+def _numpyro_terms(
+    source: TracedModel, discrete: Mapping[str, np.ndarray], x: np.ndarray
+) -> NumPyroTerms:
+    """In the caller's precision or, where the model gives no number in that, in float64."""
+    precision = source.precision
+    if not precision.as_caller and not precision.is_float64:
+        with contextlib.suppress(InputError):
+            own = NumPyroTerms(source, precision.callers, discrete)
+            terms = own(source.traced.split(x.astype(own.dtype))).values()
+            if not any(term.size and np.isnan(term).all() for term in terms):
+                return own
+    return NumPyroTerms(source, precision, discrete)
 
 
 def _sum_faults(

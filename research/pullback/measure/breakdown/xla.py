@@ -40,6 +40,8 @@ class XlaGradient:
         cause = "its potential energy for this model is another function"
         if density.source.summed:
             cause = "it needs funsor to sum out discrete sites"
+        elif density.source.precision.matters_to(density.source.joint):
+            cause = "in float64 it would compute another model than your script does"
         elif density.is_numpyros_potential:
             start = density.constrain(x[None], list(self._sites))
             try:

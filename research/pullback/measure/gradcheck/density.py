@@ -77,7 +77,7 @@ def add_numpyros_terms(density: Density, point: Tensors, check: GradCheck) -> No
     traced = density.source.traced
     x = traced.join(traced.split(np.zeros(density.size)) | point)
     try:
-        check.comparisons["traced model", "NumPyro"] = compare_with_numpyro(density, x[None])
+        check.comparisons["traced model", "NumPyro"] = [*compare_with_numpyro(density, x[None])]
     except InputError as error:
         check.notes.append(f"NumPyro's own density was not compared. {error}")
 

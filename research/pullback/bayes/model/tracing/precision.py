@@ -109,6 +109,11 @@ class Precision:
         with in_precision():
             return dataclasses.replace(traced, jaxpr=widen(traced.jaxpr))
 
+    def matters_to(self, traced: Traced) -> bool:
+        """Whether a model that was traced so may mean something else to a 64-bit JAX."""
+        inputs = [False] * len(traced.shapes)
+        return self.as_caller or ModelWidening(self.x64).decides(traced.jaxpr.jaxpr, inputs)
+
     def changes_meaning(self, wide: Traced, own: Traced) -> bool:
         """Whether a model's float64 trace is another function than the caller's `own`."""
         if self.x64:  # widening the arguments would hide which comparisons are float32's

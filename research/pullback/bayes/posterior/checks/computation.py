@@ -21,10 +21,9 @@ def density(run: NutsRun, fitted: Fitted) -> Section:
     points = fitted.points(evenly(fitted.latent, POINTS))
     program = fitted.density.native(gradients=run.gradients or 1, threads=usable_cores())
     comparisons = compare_with_numpyro(fitted.density, points, program)
-    precision = "float64" if fitted.density.source.precision.x64 else "float32"
     gap = max(each.difference or 0.0 for each in comparisons)
     summary = (
         f"At {len(points)} of the draws, no term of the log density differs from NumPyro's own, "
-        f"in {precision}, by more than {gap:.1e} of its size."
+        f"in {comparisons[0].precision}, by more than {gap:.1e} of its size."
     )
     return Section(summary, [Finding(text) for text in objections(comparisons)])
