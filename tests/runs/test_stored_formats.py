@@ -44,6 +44,14 @@ def test_a_transformer_writes_and_scores_as_it_did(name, expected):
     assert run.evaluate().to_dict()["loss"] == pytest.approx(expected[name]["loss"], rel=1e-5)
 
 
+@only("format_1")
+def test_a_transformer_that_trained_on_the_reference_path_stays_on_it():
+    config = Path("transformer_adamw/config.toml")
+    assert pb.language_model(config.parent).fast
+    config.write_text(config.read_text().replace("fast = true", "fast = false"))
+    assert not pb.language_model(config.parent).fast
+
+
 @slow
 @only("format_1")
 @pytest.mark.parametrize(("path", "resumed_since"), [("lines/text.jsonl", False), ("lines", True)])

@@ -4,7 +4,9 @@ import codecs
 import gzip
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import chardet
 
@@ -30,13 +32,19 @@ def read_text(path: Path, most_bytes: int) -> tuple[str, list[str]]:
 
 
 def read_blocks(path: Path, size: int) -> Iterator[bytes]:
+    with unzipped(path) as stream:
+        while block := stream.read(size):
+            yield block
+
+
+@contextmanager
+def unzipped(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """The file opened for reading, through gzip if it is compressed, whatever its name."""
     try:
         with open(path, "rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while block := stream.read(size):
-                yield block
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file: {error}") from None
+        raise InputError(f"{path} is a truncated or damaged gzip file: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

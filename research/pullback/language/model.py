@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -28,7 +27,6 @@ from pullback.language.sampling import Sampling, until
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.settings import validated
-from pullback.train.checkpoint import Checkpoint
 from pullback.train.devices import default_backend, out_of_memory
 from pullback.train.problem import Params
 
@@ -224,17 +222,6 @@ def on_device(weights: Params, precision: str) -> Params:
             dtype = precision if weights[name].ndim > 1 else None
             params[name] = jax.device_put(np.array(weights.pop(name), dtype))
     return params
-
-
-def trained_fast(saved: Checkpoint) -> bool:
-    """Which path a checkpoint was trained on. If it does not say, the config of its run does."""
-    if "fast" in saved.metadata:
-        return bool(saved.metadata["fast"])
-    config = saved.path.absolute().parent.parent / "config.toml"
-    try:
-        return bool(tomllib.loads(config.read_text("utf-8"))["model"]["fast"])
-    except (OSError, ValueError, KeyError):  # it was copied out of its run
-        return True
 
 
 @cache

@@ -10,7 +10,8 @@ from pullback.data.text.chat import TEMPLATE_FILE, TOKENIZER_FILES
 from pullback.data.text.tokenizer import Tokenizer
 from pullback.errors import InputError
 from pullback.language import llama_format
-from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel, trained_fast
+from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel
+from pullback.migrations.runs import transformer_metadata
 from pullback.models.transformer.shape import Shape
 from pullback.train import checkpoint
 
@@ -56,11 +57,12 @@ def language_model(
 def from_checkpoint(saved: checkpoint.Checkpoint) -> LanguageModel:
     if "transformer" not in saved.metadata:
         raise InputError(f"{saved.path} is not a transformer's checkpoint")
+    metadata = transformer_metadata(saved.metadata, saved.path)
     return LanguageModel(
-        Shape.model_validate(saved.metadata["transformer"]),
+        Shape.model_validate(metadata["transformer"]),
         Tokenizer(saved.file(TOKENIZER).decode()),
         saved.mapped_weights,
-        saved.metadata["special_ids"],
+        metadata["special_ids"],
         {name: saved.file(name) for name in _COMPANIONS if name in saved.checksums},
-        fast=trained_fast(saved),
+        fast=metadata["fast"],
     )

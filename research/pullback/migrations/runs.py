@@ -1,6 +1,9 @@
 """The formats of run folders, checkpoints, classifiers, sweeps and profiles."""
 
 import math
+import tomllib
+from contextlib import suppress
+from pathlib import Path
 
 from pullback.migrations.format import Document, Format
 
@@ -32,6 +35,17 @@ def _classifier_1_to_2(metadata: Document) -> Document:
 
 def _sweep_1_to_2(sweep: Document) -> Document:
     return {"baseline": None} | sweep
+
+
+def transformer_metadata(metadata: Document, checkpoint: Path) -> Document:
+    """A transformer checkpoint's metadata. At first only the run's config held `model.fast`."""
+    if "fast" in metadata:
+        return metadata
+    fast = True
+    with suppress(OSError, ValueError, KeyError):  # the checkpoint was copied out of its run
+        config = checkpoint.absolute().parent.parent / "config.toml"
+        fast = tomllib.loads(config.read_text("utf-8"))["model"]["fast"]
+    return metadata | {"fast": fast}
 
 
 def density_profile(results: Document) -> Document:

@@ -4,14 +4,11 @@ import gzip
 import math
 import re
 import struct
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
+from pullback.data.decoding import unzipped
 from pullback.errors import InputError
 
 MOST_BYTES = 8 << 30
@@ -69,20 +66,9 @@ def read_pair(images: Path, labels: Path) -> tuple[np.ndarray, np.ndarray]:
     return _values(images, shape).reshape(*shape[:3], -1), _values(labels, label_shape)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    try:
-        with open(path, "rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a truncated or damaged gzip file: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _shape(path: Path) -> tuple[int, ...]:
     """What the header declares, checked against the file's length."""
-    with _opened(path) as stream:
+    with unzipped(path) as stream:
         head, packed = stream.read(64), isinstance(stream, gzip.GzipFile)
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise InputError(f"{path} is an HTML page, not IDX data: its download must have failed")
@@ -110,7 +96,7 @@ def _shape(path: Path) -> tuple[int, ...]:
 def _values(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     # Memory follows what is really there: only unpacking a gzip file shows its length.
     raw, declared = bytearray(), math.prod(shape)
-    with _opened(path) as stream:
+    with unzipped(path) as stream:
         stream.read(4 + 4 * len(shape))
         while piece := stream.read(min(1 << 22, declared + 1 - len(raw))):
             raw += piece
