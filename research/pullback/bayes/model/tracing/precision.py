@@ -112,7 +112,7 @@ class Precision:
     def matters_to(self, traced: Traced) -> bool:
         """Whether a model that was traced so may mean something else to a 64-bit JAX."""
         inputs = [False] * len(traced.shapes)
-        return self.as_caller or ModelWidening(self.x64).decides(traced.jaxpr.jaxpr, inputs)
+        return self.as_caller or ModelWidening(True, self.x64).decides(traced.jaxpr.jaxpr, inputs)
 
     def changes_meaning(self, wide: Traced, own: Traced) -> bool:
         """Whether a model's float64 trace is another function than the caller's `own`."""
