@@ -23,15 +23,11 @@ MAX_NODES = 5_000_000
 
 
 class Builder:
-    """Makes nodes tagged with `origin`. Calling it applies an elementwise function by name.
-
-    If it `clamps`, a constant index that is out of range is moved in, as a computed one is.
-    """
+    """Makes nodes tagged with `origin`. Calling it applies an elementwise function by name."""
 
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
         self.origin = Origin()
-        self.clamps = False
         self._known: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
         self._count = 0
         self.remarks: list[Remark] = []

@@ -43,6 +43,10 @@ class Source:
         """Whether it is the log density of one of NumPyro's distributions, and not the user's."""
         return False
 
+    def failure(self) -> str:
+        """If it is a guard, what has gone wrong at a point that fails it."""
+        return ""
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:

@@ -62,17 +62,9 @@ def test_an_index_out_of_range(read, index):
         pb.lower(lambda: sample("y", dist.Normal(read(free("effects", 3))), obs=Y))
 
 
-@pytest.mark.parametrize(
-    ("mean", "y"), [(lambda b: b * X, Y[:, None]), (lambda b: b * X[:, None] + X, Y)]
-)
-def test_a_column_against_a_flat_vector(mean, y):
-    with pytest.warns(UserWarning, match=r"site 'y'.*\(60, 60\).*60 times"):
-        pb.lower(lambda: sample("y", dist.Normal(mean(free("b"))), obs=y))
-
-
 def test_an_array_beyond_the_limit_is_refused_before_it_is_made():
     column = np.zeros((100_000, 1))
-    with pytest.warns(UserWarning), pytest.raises(pb.InputError, match=r"'y'.*\(100000, 100000\)"):
+    with pytest.raises(pb.InputError, match=r"'y'.*\(100000, 100000\)"):
         pb.lower(lambda: sample("y", dist.Normal(free("b") * column[:, 0]), obs=column))
 
 

@@ -91,7 +91,7 @@ INDEXED = [
     lambda x, i, s: x.at[i % len(x)].max(s + 0.0123),
     lambda x, i, s: x.at[i % len(x)].min(s - 0.0123),
     lambda x, i, s: x.at[i[0] % len(x)].multiply(s),
-    lambda x, i, s: jax.ops.segment_sum(x[i % len(x)], i, 4),
+    lambda x, i, s: jax.ops.segment_sum(x[i % len(x)], i, 4, mode="drop"),
     lambda x, i, s: lax.dynamic_slice_in_dim(x, i[0] % len(x), 1),
 ]
 # Of a positive definite matrix and a vector.

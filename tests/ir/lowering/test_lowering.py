@@ -185,7 +185,8 @@ halved_slope.defjvp(lambda x, t: (x[0] ** 2, x[0] * t[0]))
     ],
 )
 def test_jax_computes_once_what_has_no_rule_and_reads_data_alone(on_data):
-    agreeing(as_model(lambda x: x * on_data(), (7,)))
+    with jax.enable_x64():  # as the reference has it, or a key would draw other numbers
+        agreeing(as_model(lambda x: x * on_data(), (7,)))
 
 
 @pytest.mark.filterwarnings("ignore:site 'f0' uses")  # on JAX 0.10, for the sign

@@ -33,9 +33,11 @@ CASES = {
         jnp.interp(a, np.linspace(-1.7, 1.6, 7), b[0]),
         jnp.interp(np.linspace(-1, 9, 20), jnp.exp(a[0]).cumsum(), b[1]),
     ),
-    "extremes": lambda a, b: (a.at[:, GROUP].max(b), a[0].at[bucket(b)].min(a)),
-    "segments": lambda a, b: jnp.maximum(jax.ops.segment_max(a.T, GROUP, 4), -3.0),
-    "product": lambda a, b: a.at[:, np.array([5, 0, 9])].mul(b[:, :3], unique_indices=True),
+    "extremes": lambda a, b: (a.at[:, GROUP % 7].max(b), a[0].at[bucket(b)].min(a)),
+    "segments": lambda a, b: jnp.maximum(jax.ops.segment_max(a.T, GROUP, 4, mode="drop"), -3.0),
+    "product": lambda a, b: a.at[:, np.array([5, 0, 9])].mul(
+        b[:, :3], unique_indices=True, mode="drop"
+    ),
     "in a loop": lambda a, b: lax.scan(
         lambda x, row: (jnp.sort(x * 0.5 + row), lax.top_k(x, 2)[0]), a[0], jnp.tile(b, (9, 1))
     ),

@@ -60,7 +60,8 @@ def lagged(x):
 
 def past_the_end(x):
     def step(h, t):
-        return h.at[t].set(jnp.cos(h[0] + h[SIZE - 1])).at[t + 5].add(h[t // 2]), None
+        new = h.at[t].set(jnp.cos(h[0] + h[SIZE - 1]), mode="drop")
+        return new.at[t + 5].add(h[t // 2], mode="drop"), None
 
     return lax.scan(step, x, np.arange(0, 2 * SIZE, 3))[0]
 
@@ -69,7 +70,7 @@ def two_buffers(x):
     def step(t, state):
         a, b = state
         b = lax.cond(a[t] > 0, lambda: b.at[t].set(a[t - 1] * b[t - 1]), lambda: b)
-        return lax.dynamic_update_slice(a, jnp.sin(b[t] + x[:2]), (t,)), b
+        return lax.dynamic_update_slice(a, jnp.sin(b[t] + x[:2]), (jnp.minimum(t, SIZE - 2),)), b
 
     return lax.fori_loop(1, SIZE, step, (x, x[::-1]))
 

@@ -21,7 +21,7 @@ from pullback.bayes.model.fallback import (
     fallbacks_by_site,
 )
 from pullback.bayes.model.traced_model import Part, TracedModel
-from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.checks import check_density
 from pullback.bayes.model.tracing.missing import with_nan_filled
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
 from pullback.errors import InputError, nearest
@@ -31,11 +31,13 @@ from pullback.ir.backends.executable import Executable
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node, Origin
+from pullback.ir.lowering.jaxpr import SHAPE_ADVICE
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import tensors_only
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.native.cores import usable_cores
+from pullback.native.memory import within_memory
 from pullback.native.precision import in_precision
 
 _FLOAT = np.dtype(np.float64)
@@ -57,7 +59,8 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
     if not callable(model):
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
     entry_address()  # loading the interpreter is no part of lowering
-    density = Density(TracedModel(model, args, kwargs), Passes())
+    with within_memory("lowering the model", SHAPE_ADVICE):
+        density = Density(TracedModel(model, args, kwargs), Passes())
     for message in fallback_warnings(density.program, density._fallbacks):
         warnings.warn(message, stacklevel=2)
     return density
@@ -274,7 +277,7 @@ def _unpickled(
 def _lower(f: Builder, traced: Traced, keys: Sequence[Key]) -> tuple[Graph, list[Node]]:
     """The graph, and what nothing in it reads."""
     lowered = traced.lower(f, keys)
-    check_outputs(lowered.outputs)
+    check_density(traced, lowered)
     keys = [key for key in keys if key[0] in SUMMED]
     terms = [term.node for term in tensors_only([lowered.outputs[key] for key in keys])]
     names = [name for name, shape in traced.shapes.items() if math.prod(shape)]

@@ -1,6 +1,6 @@
 """Why a density or its gradient is not finite at a point: the site, the operation and the line."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
-from pullback.ir.diagnose import Fault, find_fault
+from pullback.ir.diagnose import Fault, find_fault, first_bad_iteration
 from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Node, order
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
-from pullback.ir.transforms.loops import Loop
+from pullback.ir.transforms.loops import Loop, Scan
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
 
@@ -36,15 +36,26 @@ class Explainer:
                 return f"The point itself is not finite at site {name!r}."
         values = self._values([*self._terms.values()], x)
         for (_, name), term in self._terms.items():
-            if fault := find_fault(term, values):
+            if fault := find_fault(term, values, self._in_scan):
                 return _sentence("log density", name, fault)
         for (_, name), term in self._terms.items():
             adjoints = vjp(self._f, [term], [self._f.const(np.ones(term.size))], self._params)
             values = self._values(adjoints, x)
             for adjoint in adjoints:
-                if fault := find_fault(adjoint, values):
+                if fault := find_fault(adjoint, values, self._in_scan):
                     return _sentence("gradient", name, fault)
         return "Each site is finite, but their sum overflows."
+
+    def _in_scan(self, node: Node, values: Mapping[Node, np.ndarray]) -> Fault | None:
+        """Runs the iteration that went wrong by itself, with what it read as the input."""
+        f, loop = self._f, node.operation
+        if not isinstance(loop, Scan) or (read := first_bad_iteration(node, values)) is None:
+            return None
+        starts = np.cumsum([0, *map(len, read)]).tolist()
+        inputs = {p: f.param(at, p.size) for p, at in zip(loop.placeholders, starts, strict=False)}
+        updates = f.substitute(loop.updates, inputs)
+        found = self._values(updates, np.concatenate(read))
+        return next(filter(None, (find_fault(u, found, self._in_scan) for u in updates)), None)
 
     def _values(self, roots: Sequence[Node], x: np.ndarray) -> dict[Node, np.ndarray]:
         """Of every node. The interpreter runs the loops, which could take NumPy minutes."""

@@ -10,7 +10,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.integers import type_bounds
-from pullback.ir.lowering.rules import RULES, any_value, named, operand_kind, rule, unset
+from pullback.ir.lowering.rules import RULES, any_value, counts, named, operand_kind, rule, unset
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Tensor, Unsupported
 from pullback.ir.lowering.zeta import polygamma, zeta
@@ -166,7 +166,7 @@ def _round(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return elementwise(f, functools.partial(f, "rint") if to_even else away_from_zero, x)
 
 
-@rule("integer_pow", **any_value("y"))
+@rule("integer_pow", **counts("y", -math.inf))
 def _integer_pow(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     def power(node: Node, n: int) -> Node:
         if n <= 1:

@@ -14,12 +14,20 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering import fourier
-from pullback.ir.lowering.fallback import Step
+from pullback.ir.lowering.fallback import Step, as_arrays
 from pullback.ir.lowering.fourier import Pair, times
 from pullback.ir.lowering.functions import hypot
-from pullback.ir.lowering.rules import RULES, any_value, result_shape, understood, unset
+from pullback.ir.lowering.rules import (
+    RULES,
+    any_value,
+    counts,
+    named,
+    result_shape,
+    understood,
+    unset,
+)
 from pullback.ir.lowering.tensors import broadcast_to, transpose
-from pullback.ir.lowering.values import Deferred, Foreign, Tensor, Unsupported, Value, to_array
+from pullback.ir.lowering.values import Deferred, Foreign, Tensor, Unsupported, Value
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,10 @@ scatter-sub select_n reduce_sum cumsum stop_gradient optimization_barrier device
 _BILINEAR = ("mul", "dot_general", "conv_general_dilated")
 _PARAMETERS = {
     "out_dtype": unset,
-    **any_value("accuracy y input_dtype new_dtype weak_type fft_type fft_lengths"),
+    "fft_type": named("FFT", "IFFT", "RFFT", "IRFFT"),
+    **counts("fft_lengths", 1),
+    **counts("y", -math.inf),
+    **any_value("accuracy input_dtype new_dtype weak_type"),
 }
 
 
@@ -101,7 +112,7 @@ def involved(eqn: Any) -> bool:
 
 
 def lower(f: Builder, eqn: Any, args: Sequence[Value]) -> list[Value]:
-    if all(to_array(x, var.aval) is not None for x, var in zip(args, eqn.invars, strict=True)):
+    if as_arrays(eqn, args) is not None:
         raise Unsupported  # JAX computes it once
     operands = [_parts(f, x, var) for x, var in zip(args, eqn.invars, strict=True)]
     step, results = Step(eqn, args, ""), _apply(f, eqn, operands)

@@ -1,31 +1,35 @@
 """`cond` and `scan`."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
-from pullback.ir.lowering import integers
-from pullback.ir.lowering.rules import any_value
-from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns
-from pullback.ir.lowering.values import Bounds, Opaque, Tensor, Value, fits, from_array, hull
-from pullback.ir.transforms import loops
+from pullback.ir.lowering.carries import Carried, carries_of, one_row, pieces, revised
+from pullback.ir.lowering.rules import any_value, counts, flags
+from pullback.ir.lowering.tensors import elementwise, from_columns
+from pullback.ir.lowering.values import Opaque, Tensor, Value, fits, from_array, hull, opaque
+from pullback.ir.transforms.loops import Recurrence
 from pullback.ir.transforms.recurrences.buffers import OuterPositions
 from pullback.ir.transforms.recurrences.solve import solve
 from pullback.ir.transforms.rewrites.prune import prune
 from pullback.jaxprs.interpreter import scan_operands
 
-# Lowers a closed jaxpr on the given operands. The number is 0, or the passes of its native loop.
+# Lowers a closed jaxpr on the given operands. The number is 0, or the length of its native loop.
 Call = Callable[[Any, Sequence[Value], float], list[Value]]
+Solved = Callable[[Recurrence], None]  # is shown a native loop once its carries are solved
+_Results = tuple[list[Value], list[Value]]  # the carries, and the outputs, which are flat
 
 COND_PARAMETERS = any_value("branches branches_platforms")
-SCAN_PARAMETERS = any_value("jaxpr length reverse unroll num_consts num_carry ft_in ft_out")
-_UNROLLED, _UNROLLED_INSIDE = 2, 8  # the most passes of a scan that is written out
+SCAN_PARAMETERS = {
+    **flags("reverse"),
+    **counts("length num_consts num_carry"),
+    **any_value("jaxpr unroll ft_in ft_out"),
+}
+_UNROLLED, _UNROLLED_INSIDE = 2, 8  # the most iterations of a scan that is written out
 _UNROLLED_FOR_BUFFER = 500  # where that lets two nested loops update an array in place
 
 
@@ -45,7 +49,7 @@ def cond(
         cpu = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
         return call_if(branches[cpu], args, f.const(1.0))
     if not isinstance(which, Tensor):
-        return [_opaque(which, "cond")] * len(eqn.outvars)
+        return [opaque(which, "cond")] * len(eqn.outvars)
     if which.node.number is not None:
         return call_if(branches[int(which.node.number)], args, f.const(1.0))
 
@@ -58,7 +62,7 @@ def cond(
         if isinstance(yes, Tensor) and isinstance(no, Tensor):
             chosen = elementwise(f, lambda *nodes: f("select", *nodes), taken, yes, no)
             return dataclasses.replace(chosen, bounds=hull(yes, no))
-        return _opaque(no if isinstance(yes, Tensor) else yes, "cond")
+        return opaque(no if isinstance(yes, Tensor) else yes, "cond")
 
     results: list[Value] = []
     for number, branch in enumerate(branches):
@@ -68,152 +72,100 @@ def cond(
     return results
 
 
-def _opaque(value: Value, primitive: str) -> Opaque:
-    return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
-
-
-def scan(f: Builder, call: Call, eqn: Any, args: Sequence[Value], around: float) -> list[Value]:
-    """`around` is the number of passes of the native loop that holds it, or 0."""
-    fixed, carried = scan_operands(eqn)
-    body, length, reverse = eqn.params["jaxpr"], eqn.params["length"], eqn.params["reverse"]
-    starts, stacks = list(args[fixed : fixed + carried]), args[fixed + carried :]
-
-    def step(
-        passes: int, state: Sequence[Value], rows: Sequence[Value]
-    ) -> tuple[list[Value], list[Value]]:
-        results = call(body, [*args[:fixed], *state, *rows], passes)
-        return results[:carried], results[carried:]
-
-    found = None
-    if length > (_UNROLLED_INSIDE if around else _UNROLLED):
-        dtypes = [var.aval.dtype for var in eqn.outvars[:carried]]
-        may_unroll = 0 < min(length, around) <= _UNROLLED_FOR_BUFFER
+def scan(
+    f: Builder, call: Call, eqn: Any, args: Sequence[Value], around: float, solved: Solved
+) -> list[Value]:
+    """`around` is the length of the native loop that holds it, or 0."""
+    loop, results = _Scan(f, call, eqn, args), None
+    if loop.length > (_UNROLLED_INSIDE if around else _UNROLLED):
         try:
-            one_pass = partial(step, length)
-            found = _as_loop(f, one_pass, starts, dtypes, stacks, length, reverse, may_unroll)
+            results = loop.native(0 < min(loop.length, around) <= _UNROLLED_FOR_BUFFER, solved)
         except OuterPositions:
-            if around < length:
+            if around < loop.length:
                 raise _UnrollOuter from None
         except _UnrollOuter:
             pass
-    finals, outputs = found or _unrolled(f, partial(step, 0), starts, stacks, length, reverse)
-    stacked: list[Value] = (
-        [
-            dataclasses.replace(output, shape=var.aval.shape)
-            if isinstance(output, Tensor)
-            else output
-            for output, var in zip(outputs, eqn.outvars[carried:], strict=True)
-        ]
-        if length
-        else [_nothing(f, var.aval) for var in eqn.outvars[carried:]]
-    )
-    return finals + stacked
+    finals, outputs = results or loop.unrolled()
+    avals = [var.aval for var in eqn.outvars[len(finals) :]]
+    if not loop.length:
+        return finals + [_nothing(f, aval) for aval in avals]
+    return finals + [
+        dataclasses.replace(output, shape=aval.shape) if isinstance(output, Tensor) else output
+        for output, aval in zip(outputs, avals, strict=True)
+    ]
 
 
 def _nothing(f: Builder, aval: Any) -> Value:
     return from_array(f, np.empty(aval.shape, aval.dtype)) if fits(aval) else Opaque("scan")
 
 
-_Step = Callable[[Sequence[Value], Sequence[Value]], tuple[list[Value], list[Value]]]
-_Results = tuple[list[Value], list[Value]]  # the outputs are flat
+class _Scan:
+    """One equation and its operands, which is lowered as a native loop or written out."""
 
+    def __init__(self, f: Builder, call: Call, eqn: Any, args: Sequence[Value]) -> None:
+        fixed, carried = scan_operands(eqn)
+        self._f, self._call, self._body = f, call, eqn.params["jaxpr"]
+        self.length, self._reverse = eqn.params["length"], eqn.params["reverse"]
+        self._fixed, self._stacks = args[:fixed], args[fixed + carried :]
+        self._starts = list(args[fixed : fixed + carried])
+        self._dtypes = [var.aval.dtype for var in eqn.outvars[:carried]]
 
-def _unrolled(
-    f: Builder, step: _Step, state: list[Value], stacks: Sequence[Value], length: int, reverse: bool
-) -> _Results:
-    def row(stack: Value, t: int) -> Value:
+    def _iteration(self, state: Sequence[Value], rows: Sequence[Value], length: int) -> _Results:
+        results = self._call(self._body, [*self._fixed, *state, *rows], length)
+        return results[: len(state)], results[len(state) :]
+
+    def unrolled(self) -> _Results:
+        state, emitted, direction = self._starts, [], -1 if self._reverse else 1
+        for t in range(self.length)[::direction]:
+            state, outputs = self._iteration(state, [self._row(x, t) for x in self._stacks], 0)
+            emitted.append(outputs)
+        return state, [self._joined(each) for each in zip(*emitted[::direction], strict=True)]
+
+    def _row(self, stack: Value, t: int) -> Value:
         if not isinstance(stack, Tensor):
-            return _opaque(stack, "scan")
-        width = stack.node.size // length
-        node = f.slice(stack.node, t * width, width) if width else stack.node
+            return opaque(stack, "scan")
+        width = stack.node.size // self.length
+        node = self._f.slice(stack.node, t * width, width) if width else stack.node
         return Tensor(node, stack.shape[1:], stack.bounds)
 
-    def join(values: Sequence[Value]) -> Value:
-        missing = [_opaque(value, "scan") for value in values if not isinstance(value, Tensor)]
+    def _joined(self, values: Sequence[Value]) -> Value:
+        missing = [opaque(value, "scan") for value in values if not isinstance(value, Tensor)]
         nodes = [value.node for value in values if isinstance(value, Tensor)]
-        return missing[0] if missing else Tensor(f.concat(nodes), (), hull(*values))
+        return missing[0] if missing else Tensor(self._f.concat(nodes), (), hull(*values))
 
-    passes, direction = [], -1 if reverse else 1
-    for t in range(length)[::direction]:
-        state, outputs = step(state, [row(stack, t) for stack in stacks])
-        passes.append(outputs)
-    return state, [join(values) for values in zip(*passes[::direction], strict=True)]
+    def native(self, may_unroll: bool, solved: Solved) -> _Results:
+        """Lower the body on placeholders, then solve the recurrence that it defines."""
+        f = self._f
+        rows = [one_row(f, stack, self.length) for stack in self._stacks]
+        pairs = zip(self._starts, self._dtypes, strict=True)
+        state = [Carried(f, start, dtype, self.length) for start, dtype in pairs]
+        while True:
+            current = [each.value for each in state]
+            updates, outputs = self._iteration(current, [row for row, _ in rows], self.length)
+            if not revised(state, updates):
+                break
+        stacks = {placeholder: stack for _, parts in rows for placeholder, stack in parts.items()}
+        recurrence = Recurrence(f, self.length, self._reverse, carries_of(state, updates), stacks)
+        last, outputs = _solve(f, recurrence, outputs, may_unroll)
+        solved(recurrence)
+        return [each.final(last, new) for each, new in zip(state, updates, strict=True)], outputs
 
 
-def _as_loop(
-    f: Builder,
-    step: _Step,
-    starts: list[Value],
-    dtypes: Sequence[Any],
-    stacks: Sequence[Value],
-    length: int,
-    reverse: bool,
-    may_unroll: bool,
-) -> _Results:
-    def pieces(stacked: Node, size: int) -> list[Node]:
-        """A tiny array is held as scalars, a longer one whole."""
-        return columns(f, stacked, size) if size <= SHORT else [stacked]
+def _solve(
+    f: Builder, recurrence: Recurrence, outputs: Sequence[Value], may_unroll: bool
+) -> tuple[dict[Node, Node], list[Value]]:
+    """The last value of each carry's placeholder, and the outputs of all iterations."""
+    parts = [pieces(f, y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
+    emitted = [piece for own in parts for piece in own]
+    if not recurrence.waiting:  # a map: what its results leave out would be computed in each row
+        emitted = prune(f, emitted, recurrence.rows)
+    last, stacks = solve(recurrence, emitted, may_unroll)
+    found = (stacks[piece] for piece in emitted)
 
-    def stand_in(value: Value, passes: int, skip: int) -> tuple[Value, dict[Node, Node]]:
-        if not isinstance(value, Tensor):
-            return _opaque(value, "scan"), {}
-        shape = value.shape[skip:]
-        parts = {f.placeholder(p.size // passes): p for p in pieces(value.node, math.prod(shape))}
-        return Tensor(f.concat(list(parts)), shape, value.bounds), parts
-
-    slices = [stand_in(stack, length, 1) for stack in stacks]
-    rows = {placeholder: stack for _, parts in slices for placeholder, stack in parts.items()}
-    state = [stand_in(start, 1, 0) for start in starts]
-    guesses: dict[int, list[Bounds]] = {
-        i: integers.carry_bounds(start.bounds, length, dtypes[i])
-        for i, start in enumerate(starts)
-        if isinstance(start, Tensor) and start.bounds
-    }
-
-    def guessed(i: int, value: Value) -> Value:
-        if i in guesses and isinstance(value, Tensor):
-            return dataclasses.replace(value, bounds=guesses[i][0])
-        return value
-
-    while True:  # until no carry turns opaque, and none outgrows the guess at its bounds
-        current = [guessed(i, value) for i, (value, _) in enumerate(state)]
-        updates, outputs = step(current, [value for value, _ in slices])
-        lost = [i for i, u in enumerate(updates) if state[i][1] and not isinstance(u, Tensor)]
-        outgrown = [
-            i
-            for i, (guess, *_) in guesses.items()
-            if not integers.carry_stays_within(starts[i], guess, updates[i], length)
-        ]
-        if not lost and not outgrown:
-            break
-        for i in lost:
-            state[i] = _opaque(updates[i], "scan"), {}
-        for i in outgrown:
-            del guesses[i][0]
-
-    carries = [
-        loops.Carry(placeholder, parts[placeholder], piece)
-        for (_, parts), update in zip(state, updates, strict=True)
-        if parts and isinstance(update, Tensor)
-        for placeholder, piece in zip(parts, pieces(update.node, update.node.size), strict=True)
-    ]
-    emitted = [pieces(y.node, y.node.size) if isinstance(y, Tensor) else [] for y in outputs]
-    if not carries:  # a map: what its results leave out would be multiplied by its length
-        pruned = iter(prune(f, [piece for parts in emitted for piece in parts], rows))
-        emitted = [[next(pruned) for _ in parts] for parts in emitted]
-    recurrence = loops.Recurrence(f, length, reverse, carries, rows)
-    last, stacked = solve(recurrence, [piece for parts in emitted for piece in parts], may_unroll)
-    finals = [
-        Tensor(f.concat([last[part] for part in parts]), value.shape, hull(update))
-        if isinstance(value, Tensor)
-        else value
-        for (value, parts), update in zip(state, updates, strict=True)
-    ]
-
-    def stack(output: Value, parts: Sequence[Node]) -> Value:
+    def stacked(output: Value, count: int) -> Value:
         if not isinstance(output, Tensor):
-            return _opaque(output, "scan")
-        parts = [stacked[part] for part in parts]
-        return Tensor(from_columns(f, parts) if parts else output.node, (), output.bounds)
+            return opaque(output, "scan")
+        columns = [next(found) for _ in range(count)]
+        return Tensor(from_columns(f, columns) if columns else output.node, (), output.bounds)
 
-    return finals, [*map(stack, outputs, emitted)]
+    return last, [stacked(y, len(own)) for y, own in zip(outputs, parts, strict=True)]

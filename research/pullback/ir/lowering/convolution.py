@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.lowering.linear_algebra import product
+from pullback.ir.lowering.linear_algebra import PRODUCT_PARAMETERS, product
 from pullback.ir.lowering.movement import padded
-from pullback.ir.lowering.rules import any_value, operand_kind, result_shape, rule
+from pullback.ir.lowering.rules import counts, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import move, transpose
 from pullback.ir.lowering.values import Tensor, Unsupported
 
@@ -18,8 +18,9 @@ _MOST_PATCH_ELEMENTS = 2**22  # beyond this, XLA's own kernel repays a call from
 @rule(
     "conv_general_dilated",
     batch_group_count=lambda count: count == 1,
-    **any_value("window_strides padding lhs_dilation rhs_dilation dimension_numbers"),
-    **any_value("feature_group_count precision preferred_element_type"),
+    **counts("window_strides lhs_dilation rhs_dilation feature_group_count", 1),
+    **counts("padding", -math.inf),
+    **PRODUCT_PARAMETERS,
 )
 def _convolve(f: Builder, eqn: Any, x: Tensor, kernel: Tensor) -> Tensor:
     x_axes, kernel_axes, result_axes = eqn.params["dimension_numbers"]

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from pullback.ir.build import Builder
 from pullback.ir.lowering.formulas import dataflow
+from pullback.ir.lowering.hooks import guarding
 from pullback.ir.lowering.rules import Call, any_value
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Foreign, Tensor, Unsupported, Value, tensors_only
@@ -169,6 +170,7 @@ def _traced(eqn: Any, varying: tuple[int, ...], instead: Callable[..., Any] | No
     seeded = [eqn.invars[i] for i in varying] if forward else filter(_is_real, eqn.outvars)
     avals = ([var.aval for var in variables] for variables in (eqn.invars, seeded))
     try:
-        return jax.make_jaxpr(with_derivative)(*avals)
+        with guarding():
+            return jax.make_jaxpr(with_derivative)(*avals)
     except Exception:
         raise Unsupported from None  # JAX raises it again, if the gradient is ever needed

@@ -19,7 +19,7 @@ _WIDEST = 2100  # more doublings than lie between the smallest float and the lar
 
 def _nonzero(f: Builder, eqn: Any, x: Tensor | None = None, *_: Tensor) -> list[Tensor]:
     """JAX 0.12 finds the indices of a triangle with this."""
-    if x is None or x.data is None:
+    if x is None or x.data is None or len(eqn.params["_prim"].axes) != len(x.shape):
         raise Unsupported
     found = [Tensor(f.const(index), index.shape) for index in np.nonzero(x.data)]
     if [index.shape for index in found] != [var.aval.shape for var in eqn.outvars]:
@@ -32,6 +32,8 @@ def _search(f: Builder, eqn: Any, table: Tensor, query: Tensor) -> list[Tensor]:
     search, shape = eqn.params["_prim"], result_shape(eqn)
     if not table.node.size:
         return [Tensor(f.const(np.zeros(shape)), shape)]
+    if not search.method.startswith("scan") and table.data is None:
+        raise Unsupported  # the other methods count, which differs where it is not sorted
     rows, width = to_last(f, table, [search.dimension])
     batch, own = query.shape[: search.batch_dims], query.shape[search.batch_dims :]
     spread = (*batch, *[1] * (len(shape) - len(query.shape)), *own)

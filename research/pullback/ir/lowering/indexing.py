@@ -1,7 +1,7 @@
 """Gathers, scatters and dynamic slices, all as positions in the flat operand.
 
-A mode that says what becomes of an index out of range is obeyed: clip, fill or drop. Plain `x[i]`
-says nothing, and XLA clamps. Where `i` is data that is a mistake, and `IndexOutOfRange` is raised.
+An index out of range means what it does in XLA: it is clipped, filled or dropped. Whether it is a
+mistake is for `index_checks.py` to say.
 """
 
 import functools
@@ -14,20 +14,20 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
-from pullback.ir.lowering.rules import Accepts, any_value, named, operand_kind, result_shape, rule
+from pullback.ir.lowering.rules import Accepts, any_value, counts, flags, named, operand_kind, rule
 from pullback.ir.lowering.tensors import broadcast_to, columns, elementwise
-from pullback.ir.lowering.values import Filled, Shape, Tensor, Unsupported
-from pullback.ir.operations.elementwise import IndexOutOfRange, check_range
+from pullback.ir.lowering.values import Shape, Tensor, Unsupported, Value
 from pullback.ir.operations.ordering import PutReduce
 
 _SHARED = {
     "mode": named("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),
-    **any_value("dimension_numbers indices_are_sorted unique_indices"),
+    **counts("dimension_numbers"),
+    **flags("indices_are_sorted unique_indices"),
 }
 
 
 @dataclass(frozen=True)
-class _Windows:
+class Windows:
     """Boxes of `sizes` in an operand, laid out as an array of `shape`.
 
     `starts` gives each box's corner on some of the operand's axes. `counted` maps an operand axis
@@ -41,20 +41,16 @@ class _Windows:
     batch: Shape
     shape: Shape
 
-    def positions(self, f: Builder, strict: bool) -> Node:
-        """If `strict`, one element out of range is a mistake. A wider box is always moved in."""
+    def positions(self, f: Builder) -> Node:
+        """A box that is not inside the operand is moved in."""
         strides = [math.prod(self.operand[axis + 1 :]) for axis in range(len(self.operand))]
         corner = f.const(0.0)
         for axis, start in self.starts.items():
-            last = self.operand[axis] - self.sizes[axis]
-            if strict and self.sizes[axis] == 1 and not f.clamps:
-                inside = f("clamp_index", start, last)
-            else:
-                inside = f("min", f("max", start, 0), last)
+            inside = f("clamp_index", start, self.operand[axis] - self.sizes[axis])
             step = inside if strides[axis] == 1 else f("mul", inside, strides[axis])
             corner = step if corner.number == 0 else f("add", corner, step)
-        counts = np.indices(self.shape, sparse=True) if self.counted else ()
-        offsets = sum(counts[along] * strides[axis] for axis, along in self.counted.items())
+        places = np.indices(self.shape, sparse=True) if self.counted else ()
+        offsets = sum(places[along] * strides[axis] for axis, along in self.counted.items())
         corners = self._spread(f, corner)
         return f("add", corners, np.broadcast_to(offsets, self.shape)) if self.counted else corners
 
@@ -65,39 +61,42 @@ class _Windows:
             inside = f("and", inside, f("and", f("le", 0.0, start), f("le", start, last)))
         return self._spread(f, inside)
 
-    def first_outside(self) -> str:
-        """Words for a start that is data and out of range, if there is one."""
-        try:
-            for axis, start in self.starts.items():
-                if start.value is not None:
-                    check_range(start.value, self.operand[axis] - self.sizes[axis] + 1)
-        except IndexOutOfRange as error:
-            return str(error)
-        return ""
-
     def _spread(self, f: Builder, per_box: Node) -> Node:
         boxes = Tensor(f.broadcast(per_box, math.prod(self.batch)), self.batch)
         return broadcast_to(f, boxes, self.shape).node
 
 
-def _windows(
-    f: Builder, x: Tensor, indices: Tensor, numbers: Sequence[Sequence[int]], shape: Shape
-) -> _Windows:
-    """`numbers` are the dimension numbers of a gather or of a scatter, which have one layout."""
-    window_axes, collapsed, indexed, batched, index_batched = numbers
-    spanned = [axis for axis in range(len(x.shape)) if axis not in (*collapsed, *batched)]
+def windows_of(f: Builder, eqn: Any, args: Sequence[Value]) -> Windows | None:
+    """Those of an equation that indexes, if there are any and its indices are tensors."""
+    name = eqn.primitive.name
+    indices = args[1:2] if "dimension_numbers" in eqn.params else args[1 + ("update" in name) :]
+    tensors = [each for each in indices if isinstance(each, Tensor)]
+    if len(tensors) < len(indices):
+        return None
+    windows = _windows(f, eqn, tensors)
+    return windows if math.prod(windows.shape) else None
+
+
+def _windows(f: Builder, eqn: Any, indices: Sequence[Tensor]) -> Windows:
+    operand, name = eqn.invars[0].aval.shape, eqn.primitive.name
+    if name in ("gather", "dynamic_slice"):
+        shape = eqn.outvars[0].aval.shape
+    else:
+        shape = eqn.invars[1 if name == "dynamic_update_slice" else 2].aval.shape
+    if "dimension_numbers" not in eqn.params:  # one box, with a start for each axis
+        corner = {axis: start.node for axis, start in enumerate(indices)}
+        return Windows(operand, shape, corner, {axis: axis for axis in corner}, (), shape)
+    # The dimension numbers of a gather and of a scatter have one layout.
+    window_axes, collapsed, indexed, batched, index_batched = eqn.params["dimension_numbers"]
+    spanned = [axis for axis in range(len(operand)) if axis not in (*collapsed, *batched)]
     batch_axes = [axis for axis in range(len(shape)) if axis not in window_axes]
     counted = dict(zip(spanned, window_axes, strict=True))
-    sizes = [shape[counted[axis]] if axis in counted else 1 for axis in range(len(x.shape))]
+    sizes = [shape[counted[axis]] if axis in counted else 1 for axis in range(len(operand))]
     counted |= {axis: batch_axes[i] for axis, i in zip(batched, index_batched, strict=True)}
-    corners = [indices.node] if len(indexed) == 1 else columns(f, indices.node, len(indexed))
+    rows = indices[0].node
+    corners = [rows] if len(indexed) == 1 else columns(f, rows, len(indexed))
     batch = tuple(1 if axis in window_axes else length for axis, length in enumerate(shape))
-    return _Windows(x.shape, sizes, dict(zip(indexed, corners, strict=True)), counted, batch, shape)
-
-
-def _one_window(x: Tensor, starts: Sequence[Tensor], shape: Shape) -> _Windows:
-    corner = {axis: start.node for axis, start in enumerate(starts)}
-    return _Windows(x.shape, shape, corner, {axis: axis for axis in corner}, (), shape)
+    return Windows(operand, sizes, dict(zip(indexed, corners, strict=True)), counted, batch, shape)
 
 
 def _float_holds(fill: Any) -> bool:
@@ -107,9 +106,12 @@ def _float_holds(fill: Any) -> bool:
 
 @rule("gather", fill_value=_float_holds, **_SHARED, **any_value("slice_sizes"))
 def _gather(f: Builder, eqn: Any, x: Tensor, indices: Tensor) -> Tensor:
-    shape, mode, fill = result_shape(eqn), eqn.params["mode"].name, eqn.params["fill_value"]
-    windows = _windows(f, x, indices, eqn.params["dimension_numbers"], shape)
-    taken = f.take(x.node, windows.positions(f, strict=mode == "PROMISE_IN_BOUNDS"))
+    windows, mode, fill = (
+        _windows(f, eqn, [indices]),
+        eqn.params["mode"].name,
+        eqn.params["fill_value"],
+    )
+    taken, shape = f.take(x.node, windows.positions(f)), windows.shape
     if mode != "FILL_OR_DROP":
         return Tensor(taken, shape)
     if fill is None and operand_kind(eqn) != "f":
@@ -117,21 +119,18 @@ def _gather(f: Builder, eqn: Any, x: Tensor, indices: Tensor) -> Tensor:
     fill = (
         math.nan if fill is None else float(np.asarray(fill).astype(eqn.outvars[0].aval.dtype).real)
     )
-    error = windows.first_outside()
-    if error or indices.data is None:
-        taken = f("select", windows.inside(f), taken, fill)
-    return Filled(taken, shape, error=error) if error and math.isnan(fill) else Tensor(taken, shape)
+    return Tensor(f("select", windows.inside(f), taken, fill), shape)
 
 
 @rule("dynamic_slice", **any_value("slice_sizes"))
 def _dynamic_slice(f: Builder, eqn: Any, x: Tensor, *starts: Tensor) -> Tensor:
-    shape = result_shape(eqn)
-    return Tensor(f.take(x.node, _one_window(x, starts, shape).positions(f, strict=True)), shape)
+    windows = _windows(f, eqn, starts)
+    return Tensor(f.take(x.node, windows.positions(f)), windows.shape)
 
 
 @rule("dynamic_update_slice")
 def _dynamic_update(f: Builder, eqn: Any, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
-    positions = _one_window(x, starts, update.shape).positions(f, strict=False)
+    positions = _windows(f, eqn, starts).positions(f)
     return Tensor(_overwrite(f, x.node, positions, update.node), x.shape)
 
 
@@ -157,9 +156,8 @@ def _combines_by(primitive: str | None) -> dict[str, Accepts]:
 def _scatter(f: Builder, eqn: Any, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     if not updates.node.size:
         return x
-    windows = _windows(f, x, indices, eqn.params["dimension_numbers"], updates.shape)
-    mode = eqn.params["mode"].name
-    positions = windows.positions(f, strict=mode == "PROMISE_IN_BOUNDS")
+    windows, mode = _windows(f, eqn, [indices]), eqn.params["mode"].name
+    positions = windows.positions(f)
     size = x.node.size
     kept = f.const(1.0) if mode == "CLIP" else windows.inside(f)
     spare = int(kept.value is None or not kept.value.all())  # an element for what is dropped

@@ -177,16 +177,18 @@ def _wrapped(f: Builder, x: Tensor, dtype: np.dtype) -> Tensor:
     return dataclasses.replace(y, bounds=(low, high) if y.data is None else measured(y.data))
 
 
-def carry_bounds(start: Bounds, length: int, dtype: np.dtype) -> list[Bounds]:
+def carry_bounds(start: Bounds | None, length: int, dtype: np.dtype) -> list[Bounds]:
     """Guesses at the bounds of a loop's carry, from a counter's to the whole type's."""
+    if not start:
+        return []
     reaches = (length, 2.0**24, 2.0**44, math.inf)
     return [_cut((start[0] - reach, start[1] + reach), dtype) for reach in reaches]
 
 
-def carry_stays_within(start: Value, guess: Bounds, update: Value, length: int) -> bool:
+def carry_stays_within(start: Value, guess: Bounds | None, update: Value, length: int) -> bool:
     """Whether `length` passes stay within `guess`, if each gains what one from its edge does."""
     first, last = hull(start), hull(update)
-    if not first or not last:  # empty or opaque
+    if not guess or not first or not last:  # real, empty or opaque
         return True
     down, up = max(guess[0] - last[0], 0), max(last[1] - guess[1], 0)
     return _within((first[0] - length * down, first[1] + length * up), guess)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,6 @@ from jax.ref import AbstractRef
 
 from pullback.errors import InputError
 from pullback.ir.build import Builder
-from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering import (  # noqa: F401 (importing a module registers its rules)
     arithmetic,
@@ -22,19 +21,22 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     custom_rules,
     fallback,
     functions,
+    guards,
     high_level,
     indexing,
     integers,
     linear_algebra,
     movement,
     reductions,
+    signs,
     sorting,
+    trials,
     while_loop,
 )
-from pullback.ir.lowering.rules import RULES, any_value, understood
+from pullback.ir.lowering.index_checks import IndexChecks, IndexOutOfRange, Wrap
+from pullback.ir.lowering.rules import RULES, any_value, result_shape, understood
 from pullback.ir.lowering.source import Traceback, at_line
 from pullback.ir.lowering.values import (
-    Filled,
     Opaque,
     Tensor,
     Unsupported,
@@ -42,12 +44,16 @@ from pullback.ir.lowering.values import (
     fits,
     from_array,
     tensors_only,
-    to_array,
 )
-from pullback.ir.operations.elementwise import IndexOutOfRange
+from pullback.native.memory import require_memory
 from pullback.native.precision import in_precision
 
 MAX_ELEMENTS = 2**27
+_BYTES_PER_ELEMENT = 48  # of an array while it is lowered, with its index maps and temporaries
+SHAPE_ADVICE = "A column of shape (N, 1) against a flat vector of shape (N,) makes N x N elements."
+
+# For a trial: given an equation and its operands, the operands to lower it on.
+Alter = Callable[[Builder, Any, list[Value]], list[Value]]
 
 _CALLS = {
     "jit": any_value(
@@ -67,48 +73,97 @@ _HIGHER_ORDER = {
 }
 
 
+class Lowering(NamedTuple):
+    outputs: dict[int, Value]
+    dead_code: list[Node]  # if the passes keep it
+    wraps: list[Wrap]
+
+
 def lower_jaxpr(
-    f: Builder, closed: Any, inputs: Sequence[Tensor], wanted: dict[int, Origin]
-) -> tuple[dict[int, Value], list[Node]]:
-    """The outputs at the positions `wanted`, and the dead code if the passes keep it.
+    f: Builder,
+    closed: Any,
+    inputs: Sequence[Tensor],
+    wanted: dict[int, Origin],
+    clamps: bool = False,
+    alter: Alter | None = None,
+) -> Lowering:
+    """The outputs at the positions `wanted`. If it `clamps`, no index is out of range.
 
     An equation takes the origin of the first wanted output that needs it.
     """
     if _mutates(closed.jaxpr):
         with in_precision():
             closed = jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*closed.in_avals)
-    jaxpr, origins = closed.jaxpr, list(wanted.values())
-    rank: dict[Any, int] = {}
+    size, remarks = sum(x.node.size for x in inputs), len(f.remarks)
+    walk = _Walk(f, clamps, alter)
+    found = _lower(walk, closed, inputs, wanted)
+    if walk.decompositions and not alter:
+        trial = _Walk(Builder(f.passes), clamps, signs.rounded_otherwise)
+        others = _lower(trial, closed, inputs, wanted).outputs
+        if trials.differing(found.outputs, others, size, signs.SHOWS):
+            del f.remarks[remarks:]
+            found = _lower(_Walk(f, clamps), closed, inputs, wanted, jaxs_signs=True)
+    if filled := walk.indices.filled:
+        # A NaN that the model left in a term shows that the index was a mistake after all.
+        for position, origin in wanted.items():
+            if origin.stage is Stage.FORWARD and trials.always_nan(found.outputs[position], size):
+                found.outputs[position] = filled
+    return found
+
+
+class _Planned(NamedTuple):
+    eqn: Any
+    origin: Origin
+    last_read: set[Any]  # the variables that no later equation reads
+    is_dead: bool
+
+
+def _plan(jaxpr: Any, wanted: dict[int, Origin], keeps_dead_code: bool) -> list[_Planned]:
+    origins, rank = list(wanted.values()), dict[Any, int]()
     for order, position in enumerate(wanted):
         if not isinstance(var := jaxpr.outvars[position], Literal):
             rank.setdefault(var, order)
-    results, used = set(rank), {var for var in jaxpr.outvars if not isinstance(var, Literal)}
-    plan = []
+    used, plan = {var for var in jaxpr.outvars if not isinstance(var, Literal)}, []
     for eqn in reversed(jaxpr.eqns):
         reads = [var for var in eqn.invars if not isinstance(var, Literal)]
         dead = used.isdisjoint(eqn.outvars)
         used.update(reads)
         users = [rank[var] for var in eqn.outvars if var in rank]
-        if users or (dead and not f.passes.dead_code):
+        if users or (dead and keeps_dead_code):
             order = min(users, default=len(origins) - 1)
-            plan.append((eqn, origins[order], {v for v in reads if v not in rank} - results, users))
+            last_read = {var for var in reads if var not in rank}
+            plan.append(_Planned(eqn, origins[order], last_read, not users))
             rank.update((var, min(order, rank.get(var, order))) for var in reads)
+    return plan[::-1]
 
-    walk, kept = _Walk(f), []
+
+def _lower(
+    walk: "_Walk",
+    closed: Any,
+    inputs: Sequence[Tensor],
+    wanted: dict[int, Origin],
+    jaxs_signs: bool = False,
+) -> Lowering:
+    """A decomposition of the data always has JAX's signs, and any other with `jaxs_signs`."""
+    f, jaxpr, dead_code = walk.f, closed.jaxpr, []
     with in_precision():
         scope = _Scope(f, closed, inputs)
-        for eqn, origin, last_read, users in reversed(plan):
+        for eqn, origin, last_read, is_dead in _plan(jaxpr, wanted, not f.passes.dead_code):
+            earlier = len(walk.decompositions)
             with f.at(origin):
                 values = walk.equation(eqn, scope)
-            kept += [] if users else [value.node for value in values if isinstance(value, Tensor)]
+            if walk.decompositions[earlier:] and not any(map(_is_mistake, values)):
+                args = [scope.read(var) for var in eqn.invars]
+                if jaxs_signs or fallback.as_arrays(eqn, args) is not None:
+                    read, inner = _Scope(f, closed, inputs).read, walk.decompositions[earlier]
+                    with f.at(inner):
+                        values = signs.from_the_start_by_jax(f, jaxpr, eqn, read, inner.primitive)
+                    scope.values.update(zip(eqn.outvars, values, strict=True))
+                    del walk.decompositions[earlier:]
+            dead_code += [x.node for x in values if is_dead and isinstance(x, Tensor)]
             scope.forget(last_read)
         outputs = {position: scope.read(jaxpr.outvars[position]) for position in wanted}
-    if walk.filled:
-        size = sum(x.node.size for x in inputs)
-        for position, origin in wanted.items():
-            if origin.stage is Stage.FORWARD and _always_nan(outputs[position], size):
-                outputs[position] = walk.filled
-    return outputs, kept
+    return Lowering(outputs, dead_code, walk.indices.wraps)
 
 
 def _mutates(jaxpr: Any) -> bool:
@@ -116,13 +171,13 @@ def _mutates(jaxpr: Any) -> bool:
     return any(isinstance(var.aval, AbstractRef) for eqn in jaxpr.eqns for var in eqn.outvars)
 
 
-def _always_nan(value: Value, input_size: int) -> bool:
-    """Whether a model left a filled NaN in a term, so that the index was a mistake after all."""
-    if not isinstance(value, Tensor) or value.data is not None:
-        return False
-    points = np.random.default_rng(0).uniform(-2, 2, (8, input_size))
-    points[0] = np.abs(points[0])
-    return all(np.isnan(evaluate([value.node], x)[value.node]).any() for x in points)
+def _check_size(shape: tuple[int, ...], origin: Origin) -> None:
+    """Before the array is made."""
+    if (size := math.prod(shape)) > 2**18:
+        what = f"site {origin.site!r} needs an array of shape {shape}{at_line(origin)}"
+        if size > MAX_ELEMENTS:
+            raise InputError(f"{what}, and the limit is {MAX_ELEMENTS:,} elements. {SHAPE_ADVICE}")
+        require_memory(size * _BYTES_PER_ELEMENT, f"{what}, which", SHAPE_ADVICE)
 
 
 class _Scope:
@@ -148,13 +203,16 @@ class _Scope:
 
 
 class _Walk:
-    def __init__(self, f: Builder) -> None:
-        self.f = f
-        self.filled: Opaque | None = None  # the first gather that put NaN for an index in the data
-        self._passes = 0.0  # of the innermost native loop
+    def __init__(self, f: Builder, clamps: bool, alter: Alter | None = None) -> None:
+        self.f, self._alter = f, alter
+        self.indices = IndexChecks(f, clamps)
+        self.decompositions: list[Origin] = []  # those whose signs may not be JAX's
+        self._mistakes: list[Opaque] = []
+        self._loop_length = 0.0  # of the innermost native loop
         self._in_rule = False  # a derivative rule is not differentiated again
         self._live = f.const(1.0)  # false in a branch that is not taken
         self._rules = custom_rules.CustomRules(f, self._call_in_rule)
+        self._proofs = guards.Proofs()
 
     def _call_in_rule(self, closed: Any, args: Sequence[Value]) -> list[Value]:
         outer, self._in_rule = self._in_rule, True
@@ -170,37 +228,39 @@ class _Walk:
         finally:
             self._live = outer
 
-    def call(self, closed: Any, args: Sequence[Value], passes: float = 0) -> list[Value]:
-        scope, outer = _Scope(self.f, closed, args), self._passes
+    def call(self, closed: Any, args: Sequence[Value], length: float = 0) -> list[Value]:
+        scope, outer = _Scope(self.f, closed, args), self._loop_length
         if _mutates(scope.jaxpr):
             raise Unsupported
-        self._passes = passes or outer
+        self._loop_length = length or outer
         try:
             for eqn in scope.jaxpr.eqns:
                 self.equation(eqn, scope)
         finally:
-            self._passes = outer
+            self._loop_length = outer
         return [scope.read(var) for var in scope.jaxpr.outvars]
 
     def equation(self, eqn: Any, scope: _Scope) -> list[Value]:
         name, around = eqn.primitive.name, self.f.origin
         origin = Origin(around.site, around.stage, name, Traceback(eqn, around.source))
         for var in eqn.outvars:
-            if math.prod(shape := getattr(var.aval, "shape", ())) > MAX_ELEMENTS:
-                raise InputError(
-                    f"site {origin.site!r} needs an array of shape {shape}{at_line(origin)}, and "
-                    f"the limit is {MAX_ELEMENTS:,} elements"
-                )
+            _check_size(getattr(var.aval, "shape", ()), origin)
+        if name in signs.DECOMPOSITIONS:
+            self.decompositions.append(origin)
         with self.f.at(origin):
             args = [scope.read(var) for var in eqn.invars]
+            args = self._alter(self.f, eqn, args) if self._alter else args
             try:
+                self.indices.equation(eqn, args, self._live, in_loop=bool(self._loop_length))
                 values = self._apply(eqn, name, args)
             except IndexOutOfRange as error:
-                values = [Opaque(name, f"{error}{at_line(origin)}")] * len(eqn.outvars)
+                self._mistakes.append(Opaque(name, str(error)))
+                values = [self._mistakes[-1]] * len(eqn.outvars)
         scope.values.update(zip(eqn.outvars, values, strict=True))
         return values
 
     def _apply(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
+        earlier = len(self._mistakes)
         try:
             values = self._natively(eqn, name, args)
         except Unsupported as reason:
@@ -208,6 +268,8 @@ class _Walk:
         missing = {i: x for i, x in enumerate(values) if isinstance(x, Opaque) and not x.error}
         if not missing:
             return values
+        for mistake in self._mistakes[earlier:]:  # JAX would run the body that holds it
+            return [mistake if i in missing else value for i, value in enumerate(values)]
         inner = next((x.primitive for x in missing.values() if x.primitive != name), "")
         found = fallback.by_jax(self.f, eqn, args, self._live, inner)
         return [found[i] if i in missing else value for i, value in enumerate(values)]
@@ -227,13 +289,11 @@ class _Walk:
         if name == "cond":
             return control.cond(f, self._call_if, eqn, *args)
         if name == "scan":
-            return control.scan(f, self.call, eqn, args, around=self._passes)
+            return control.scan(f, self.call, eqn, args, self._loop_length, self.indices.close_loop)
         if name == "while":
-            if self._live.number and all(
-                to_array(x, v.aval) is not None for x, v in zip(args, eqn.invars, strict=True)
-            ):
+            if self._live.number and fallback.as_arrays(eqn, args) is not None:
                 raise Unsupported  # XLA is quicker than folding in NumPy
-            call = functools.partial(self.call, passes=math.inf)
+            call = functools.partial(self.call, length=math.inf)
             return while_loop.lower(f, call, eqn, args, self._live)
         if name == "custom_linear_solve":
             return self._rules.linear_solve(eqn, args, self.call)
@@ -250,9 +310,10 @@ class _Walk:
             return [from_array(self.f, np.empty(v.aval.shape, v.aval.dtype)) for v in eqn.outvars]
         if not understood(eqn, RULES[name].parameters):
             raise Unsupported
+        if name == "le" and self._proofs.always_holds(eqn, *(x.node for x in tensors)):
+            shape = result_shape(eqn)
+            return [Tensor(self.f.broadcast(self.f.const(1.0), math.prod(shape)), shape)]
         result = RULES[name].lower(self.f, eqn, *tensors)
-        if isinstance(result, Filled) and not self.filled:
-            self.filled = Opaque(name, f"{result.error}{at_line(self.f.origin)}")
         results = result if isinstance(result, list) else [result]
         return [
             integers.as_its_type(self.f, eqn, tensors, tensor, var.aval.dtype)

@@ -6,11 +6,20 @@ import operator
 from typing import Any
 
 import numpy as np
+from jax.lax import Precision
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.reductions import row_sums
-from pullback.ir.lowering.rules import any_value, result_shape, rule, unset
+from pullback.ir.lowering.rules import (
+    any_value,
+    counts,
+    flags,
+    operand_kind,
+    result_shape,
+    rule,
+    unset,
+)
 from pullback.ir.lowering.tensors import SHORT, columns, elementwise, from_columns, move, transpose
 from pullback.ir.lowering.values import Tensor, Unsupported
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
@@ -20,8 +29,24 @@ from pullback.ir.operations.triangular import Cholesky, Solve
 from pullback.ir.operations.views import as_gather
 
 
-@rule("dot_general", **any_value("dimension_numbers precision preferred_element_type"))
+def _is_a_hint(precision: Any) -> bool:
+    """A CPU ignores `Precision`, but obeys a named algorithm, which may round to fewer bits."""
+    return precision is None or (
+        isinstance(precision, tuple) and all(isinstance(each, Precision) for each in precision)
+    )
+
+
+PRODUCT_PARAMETERS = {
+    "precision": _is_a_hint,
+    **counts("dimension_numbers"),
+    **any_value("preferred_element_type"),
+}
+
+
+@rule("dot_general", **PRODUCT_PARAMETERS)
 def _dot(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
+    if eqn.outvars[0].aval.dtype.kind in "iub" and "f" in (operand_kind(eqn), operand_kind(eqn, 1)):
+        raise Unsupported
     (a_inner, b_inner), (a_batch, b_batch) = eqn.params["dimension_numbers"]
     shape = result_shape(eqn)
     if not a.node.size or not b.node.size:
@@ -66,7 +91,7 @@ def _swap(f: Builder, x: Tensor) -> Tensor:
     return transpose(f, x, [*range(rank - 2), rank - 1, rank - 2])
 
 
-@rule("triangular_solve", **any_value("left_side lower transpose_a conjugate_a unit_diagonal"))
+@rule("triangular_solve", **flags("left_side lower transpose_a conjugate_a unit_diagonal"))
 def _triangular_solve(f: Builder, eqn: Any, a: Tensor, b: Tensor) -> Tensor:
     left, lower, n = eqn.params["left_side"], eqn.params["lower"], a.shape[-1]
     transposed = bool(eqn.params["transpose_a"]) ^ (not lower) ^ (not left)
@@ -111,7 +136,7 @@ def _lu(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
     return _from_lapack(f, f.apply(Lu(n), _swap(f, a).node), a, (n, n), (n,), (n,))
 
 
-@rule("lu_pivots_to_permutation", **any_value("permutation_size"))
+@rule("lu_pivots_to_permutation", **counts("permutation_size"))
 def _order_of_rows(f: Builder, eqn: Any, pivots: Tensor) -> Tensor:
     """`Lu` leaves it just after the pivots."""
     (source, index), n = as_gather(pivots.node), eqn.params["permutation_size"]
@@ -124,7 +149,7 @@ def _order_of_rows(f: Builder, eqn: Any, pivots: Tensor) -> Tensor:
     return Tensor(f.gather(source, index + n), pivots.shape)
 
 
-@rule("eigh", algorithm=unset, **any_value("lower sort_eigenvalues subset_by_index"))
+@rule("eigh", algorithm=unset, **flags("lower sort_eigenvalues"), **any_value("subset_by_index"))
 def _eigh(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
     n = a.shape[-1]
     if eqn.params["subset_by_index"] not in (None, (0, n)):
@@ -133,7 +158,7 @@ def _eigh(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
     return _from_lapack(f, node, a, (n, n), (n,))
 
 
-@rule("qr", pivoting=operator.not_, **any_value("full_matrices use_magma"))
+@rule("qr", pivoting=operator.not_, **flags("full_matrices"), **any_value("use_magma"))
 def _qr(f: Builder, eqn: Any, a: Tensor) -> list[Tensor]:
     m, n = a.shape[-2:]
     if not a.node.size or (m > n and eqn.params["full_matrices"]):

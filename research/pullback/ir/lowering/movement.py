@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.build import Builder
-from pullback.ir.lowering.rules import any_value, result_shape, rule
+from pullback.ir.lowering.rules import any_value, counts, or_unset, result_shape, rule
 from pullback.ir.lowering.tensors import broadcast_to, move, transpose
 from pullback.ir.lowering.values import Tensor
 
@@ -21,22 +21,23 @@ def _unchanged(f: Builder, eqn: Any, *args: Tensor) -> list[Tensor]:
     return list(args)
 
 
-@rule("reshape", "squeeze", **any_value("new_sizes dimensions"))
+@rule("reshape", "squeeze", **any_value("new_sizes"), **or_unset(counts("dimensions")))
 def _reshape(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         x = transpose(f, x, eqn.params["dimensions"])
     return Tensor(x.node, result_shape(eqn))
 
 
-@rule("transpose", **any_value("permutation"))
+@rule("transpose", **counts("permutation"))
 def _transpose(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return transpose(f, x, eqn.params["permutation"])
 
 
-@rule("broadcast_in_dim", **any_value("shape broadcast_dimensions"))
+@rule("broadcast_in_dim", **any_value("shape"), **counts("broadcast_dimensions"))
 def _broadcast(f: Builder, eqn: Any, x: Tensor) -> Tensor:
-    shape = result_shape(eqn)
-    lengths = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
+    shape, places = result_shape(eqn), eqn.params["broadcast_dimensions"]
+    lengths = dict(zip(places, x.shape, strict=True))
+    x = transpose(f, x, np.argsort(places).tolist())
     aligned = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
     return broadcast_to(f, Tensor(x.node, aligned), shape)
 
@@ -55,7 +56,7 @@ def _along(f: Builder, x: Tensor, axis: int, wanted: range) -> Tensor:
     return _box(f, x, [wanted if i == axis else range(n) for i, n in enumerate(x.shape)])
 
 
-@rule("slice", **any_value("start_indices limit_indices strides"))
+@rule("slice", **counts("start_indices limit_indices"), **or_unset(counts("strides", 1)))
 def _slice(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     steps = eqn.params["strides"] or [1] * len(x.shape)
     return _box(
@@ -63,35 +64,35 @@ def _slice(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     )
 
 
-@rule("split", **any_value("sizes axis"))
+@rule("split", **counts("sizes axis"))
 def _split(f: Builder, eqn: Any, x: Tensor) -> list[Tensor]:
     bounds = itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))
     return [_along(f, x, eqn.params["axis"], range(*pair)) for pair in bounds]
 
 
-@rule("unstack", **any_value("axis"))
+@rule("unstack", **counts("axis"))
 def _unstack(f: Builder, eqn: Any, x: Tensor) -> list[Tensor]:
     axis = eqn.params["axis"]
     parts = (_along(f, x, axis, range(i, i + 1)) for i in range(x.shape[axis]))
     return [Tensor(part.node, result_shape(eqn)) for part in parts]
 
 
-@rule("concatenate", **any_value("dimension"))
+@rule("concatenate", **counts("dimension"))
 def _concatenate(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
     return move(f, lambda *parts: np.concatenate(parts, eqn.params["dimension"]), *args)
 
 
-@rule("stack", **any_value("axis"))
+@rule("stack", **counts("axis"))
 def _stack(f: Builder, eqn: Any, *args: Tensor) -> Tensor:
     return move(f, lambda *parts: np.stack(parts, eqn.params["axis"]), *args)
 
 
-@rule("tile", **any_value("reps"))
+@rule("tile", **counts("reps"))
 def _tile(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return move(f, lambda positions: np.tile(positions, eqn.params["reps"]), x)
 
 
-@rule("rev", **any_value("dimensions"))
+@rule("rev", **counts("dimensions"))
 def _reverse(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return move(f, lambda positions: np.flip(positions, eqn.params["dimensions"]), x)
 
@@ -109,12 +110,12 @@ def padded(x: np.ndarray, fill: np.ndarray, config: Sequence[tuple[int, int, int
     return result
 
 
-@rule("pad", **any_value("padding_config"))
+@rule("pad", **counts("padding_config", -math.inf))
 def _pad(f: Builder, eqn: Any, x: Tensor, filler: Tensor) -> Tensor:
     return move(f, lambda p, fill: padded(p, fill, eqn.params["padding_config"]), x, filler)
 
 
-@rule("iota", **any_value("dtype shape dimension"))
+@rule("iota", **any_value("dtype shape"), **counts("dimension"))
 def _iota(f: Builder, eqn: Any) -> Tensor:
     shape = result_shape(eqn)
     counts = np.indices(shape, sparse=True)[eqn.params["dimension"]]

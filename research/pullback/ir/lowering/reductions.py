@@ -10,7 +10,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node
 from pullback.ir.lowering.arithmetic import logaddexp
-from pullback.ir.lowering.rules import any_value, operand_kind, result_shape, rule
+from pullback.ir.lowering.rules import any_value, counts, flags, operand_kind, result_shape, rule
 from pullback.ir.lowering.tensors import (
     SHORT,
     columns,
@@ -59,7 +59,7 @@ def _row_products(f: Builder, rows: Node, width: int) -> Node:
     return rows
 
 
-@rule(*(f"reduce_{kind}" for kind in _NEUTRAL), **any_value("axes"))
+@rule(*(f"reduce_{kind}" for kind in _NEUTRAL), **counts("axes"))
 def _reduce(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     kind, shape = eqn.primitive.name.removeprefix("reduce_"), result_shape(eqn)
     if kind in ("and", "or") and operand_kind(eqn) != "b":
@@ -87,7 +87,7 @@ def _reduced(f: Builder, kind: str, rows: Node, width: int) -> Node:
     return f("neg", _reduced(f, "max", f("neg", rows), width))
 
 
-@rule("argmax", "argmin", **any_value("axes index_dtype"))
+@rule("argmax", "argmin", **counts("axes"), **any_value("index_dtype"))
 def _position_of_extreme(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     """The first position that holds the extreme or a NaN."""
     rows, width = to_last(f, x, eqn.params["axes"])
@@ -98,7 +98,7 @@ def _position_of_extreme(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     return Tensor(first, result_shape(eqn))
 
 
-@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", **any_value("axis reverse"))
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", **counts("axis"), **flags("reverse"))
 def _running(f: Builder, eqn: Any, x: Tensor) -> Tensor:
     kind, axis, reverse = eqn.primitive.name[3:], eqn.params["axis"], eqn.params["reverse"]
     rows, width = to_last(f, x, [axis])

@@ -4,9 +4,12 @@ A rule declares every parameter that it understands, with a test of its value. A
 other parameter or value never reaches the rule, and is left to JAX.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from pullback.ir.lowering.values import Tensor, Value
 
@@ -38,8 +41,31 @@ def rule(*primitives: str, **parameters: Accepts) -> Callable[[Lower], Lower]:
 
 
 def any_value(names: str) -> dict[str, Accepts]:
-    """Parameters that the rule obeys in full, that the types repeat, or that change no value."""
+    """Parameters that change no value, that the types repeat, or that are jaxprs to lower."""
     return dict.fromkeys(names.split(), lambda _: True)
+
+
+def flags(names: str) -> dict[str, Accepts]:
+    """Parameters that are true or false."""
+    return dict.fromkeys(names.split(), lambda value: isinstance(value, bool | np.bool_))
+
+
+def counts(names: str, least: float = 0) -> dict[str, Accepts]:
+    """Axes, in any order, or sizes: whole numbers from `least` up, in tuples of any depth."""
+
+    def accepts(value: Any) -> bool:
+        if isinstance(value, tuple | list | range):
+            return all(map(accepts, value))
+        return isinstance(value, int | np.integer) and bool(value >= least)
+
+    return dict.fromkeys(names.split(), accepts)
+
+
+def or_unset(parameters: Mapping[str, Accepts]) -> dict[str, Accepts]:
+    def either(accepts: Accepts, value: Any) -> bool:
+        return value is None or accepts(value)
+
+    return {name: functools.partial(either, accepts) for name, accepts in parameters.items()}
 
 
 def unset(value: Any) -> bool:

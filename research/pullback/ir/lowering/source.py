@@ -4,7 +4,9 @@ import functools
 import itertools
 import os
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import jax
@@ -13,7 +15,10 @@ from pullback.ir.graph import Origin, Source
 
 _PACKAGE = Path(__file__).parents[2]
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
+LOWERING = f"{Path(__file__).parent}{os.sep}"
 _DISTRIBUTIONS = os.path.join("", "numpyro", "distributions", "")
+_TRACES = "trace_to_jaxpr"  # is in the name of the functions of JAX that start a trace
+GUARD = "pullback guard: "  # begins the name of a guard's scope
 
 
 @functools.cache
@@ -27,24 +32,66 @@ def is_users(file_name: str) -> bool:
     return not any(path.is_relative_to(folder) for folder in libraries)
 
 
+@functools.cache
+def in_jax(file_name: str) -> str:
+    """The file's path inside JAX, or nothing if it is not JAX's."""
+    return Path(file_name[len(_JAX) :]).as_posix() if file_name.startswith(_JAX) else ""
+
+
+def jax_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The running functions of JAX from this one outwards, up to their caller or their trace."""
+    while frame and in_jax(frame.f_code.co_filename) and _TRACES not in frame.f_code.co_name:
+        yield frame
+        frame = frame.f_back
+
+
+def scopes(eqn: Any) -> list[str]:
+    """The named scopes that it was traced in, outermost first. Transformations keep them."""
+    return [scope.name for scope in eqn.source_info.name_stack.stack]
+
+
 class Traceback(Source):
     """An equation's, inside the equation `outer` that holds its jaxpr."""
 
     def __init__(self, eqn: Any, outer: Source) -> None:
         self._traceback, self._outer = eqn.source_info.traceback, outer
+        self._name_stack = eqn.source_info.name_stack
+
+    @functools.cached_property
+    def _all_frames(self) -> list[Any]:
+        """Innermost first. Beyond the trace they are stale, since JAX caches it."""
+        frames = self._traceback.frames if self._traceback else ()
+        own = itertools.takewhile(lambda frame: _TRACES not in frame.function_name, frames)
+        return [frame for frame in own if not frame.file_name.startswith(LOWERING)]
 
     @functools.cached_property
     def _frames(self) -> list[Any]:
-        """Innermost first, without JAX's. Beyond the trace they are stale, since JAX caches it."""
-        frames = self._traceback.frames if self._traceback else ()
-        own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
-        return [frame for frame in own if not frame.file_name.startswith(_JAX)]
+        return [frame for frame in self._all_frames if not frame.file_name.startswith(_JAX)]
+
+    def jax_calls(self) -> list[tuple[str, str]]:
+        """The files and functions of JAX between the equation and JAX's caller, innermost first."""
+        frames = itertools.takewhile(lambda each: in_jax(each.file_name), self._all_frames)
+        calls = [(in_jax(each.file_name), each.function_name.rpartition(".")[2]) for each in frames]
+        if self._frames or not isinstance(self._outer, Traceback):
+            return calls
+        return calls + self._outer.jax_calls()
+
+    def is_the_engines(self) -> bool:
+        """Whether this package's own code called JAX for it, and not a model's."""
+        if not self._frames:
+            return isinstance(self._outer, Traceback) and self._outer.is_the_engines()
+        file_name = self._frames[0].file_name
+        return Path(file_name).is_relative_to(_PACKAGE) and not is_users(file_name)
 
     def line(self) -> tuple[str, int] | None:
         lines = (
             (each.file_name, each.line_num) for each in self._frames if is_users(each.file_name)
         )
         return next(lines, None) or self._outer.line()
+
+    def failure(self) -> str:
+        names = (scope.name for scope in self._name_stack.stack)
+        return next((name.removeprefix(GUARD) for name in names if name.startswith(GUARD)), "")
 
     def in_log_prob(self) -> bool:
         library = [

@@ -32,13 +32,6 @@ class Tensor:
         return None if self.node.value is None else self.node.value.reshape(self.shape)
 
 
-@dataclass(frozen=True, slots=True)
-class Filled(Tensor):
-    """A gather that put NaN where the data index past the end. `error` names such an index."""
-
-    error: str = ""
-
-
 @dataclass(frozen=True)
 class Foreign:
     """A constant that float64 cannot hold, such as a random key. Only JAX computes with it."""
@@ -75,6 +68,11 @@ class Unsupported(Exception):
 
     An argument is the value that it could not use.
     """
+
+
+def opaque(value: Value, primitive: str) -> Opaque:
+    """For a value that `primitive`, a loop or a branch, cannot hold."""
+    return value if isinstance(value, Opaque) else Opaque(getattr(value, "primitive", primitive))
 
 
 def tensors_only(values: Sequence[Value]) -> list[Tensor]:

@@ -15,11 +15,6 @@ from pullback.ir.operations.identities import simplify
 from pullback.ir.operations.views import is_uniform
 
 
-class IndexOutOfRange(Exception):
-    def __init__(self, index: float, size: float) -> None:
-        super().__init__(f"index {index:.0f} is out of range for an axis of size {size:.0f}")
-
-
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operation):
     name: str
@@ -58,8 +53,6 @@ class Elementwise(Operation):
         result = None
         if op == "select" and args[0].value is not None:
             result = _choose(f, args[0].value != 0, args[1], args[2])
-        elif op == "clamp_index" and args[0].value is not None and args[1].number is not None:
-            check_range(args[0].value, args[1].number + 1)
         elif f.passes.identities and any(arg.value is None for arg in args):
             result = simplify(f, op, args)
         return f.broadcast(result or f.node(self, *args), size)
@@ -84,11 +77,3 @@ def _choose(f: Build, mask: np.ndarray, yes: Node, no: Node) -> Node:
     rows = np.arange(len(mask))
     index = np.where(mask, rows % yes.size, yes.size + rows % no.size)
     return f.gather(f.concat([yes, no]), index)
-
-
-def check_range(index: np.ndarray, size: float) -> None:
-    outside = (index < 0) | (index >= size)
-    if outside.any():
-        worst = index[outside].flat[0]
-        # JAX has already added the size to a negative index.
-        raise IndexOutOfRange(worst - size if worst < 0 else worst, size)

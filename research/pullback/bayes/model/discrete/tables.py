@@ -127,7 +127,7 @@ class Tables:
         names = [name for _, name in self._outputs] + [""] * len(summands)
         jaxpr = joint.jaxpr.jaxpr.replace(outvars=atoms, debug_info=self._names)
         closed, wanted = ClosedJaxpr(jaxpr, joint.jaxpr.consts), dict(enumerate(map(Origin, names)))
-        values = lower_jaxpr(f, closed, joint.inputs(f), wanted)[0]
+        values = lower_jaxpr(f, closed, joint.inputs(f), wanted).outputs
         check_outputs({key: values[at] for at, key in enumerate(self._outputs)})
         lowered = {atom: values[at] for at, atom in enumerate(atoms) if atom in self._downstream}
         found = self._dependence(v.node for v in lowered.values() if isinstance(v, Tensor))

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpyro
 
+from pullback.ir.lowering.source import LOWERING
+
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _NUMERICS = (
     f"{Path(numpyro.__file__).parent}{os.sep}",
@@ -42,7 +44,7 @@ def author_of(eqn: Any, outer: Author) -> Author:
     frames = traceback.frames if traceback else ()
     # The frames beyond the trace are those of whoever first had JAX cache it.
     own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
-    files = [frame.file_name for frame in own]
+    files = [frame.file_name for frame in own if not frame.file_name.startswith(LOWERING)]
     for file in files:
         if file.startswith(_NUMERICS):
             return Author.NUMERICS

@@ -20,6 +20,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from pullback.bayes.model.tracing.bivariate_von_mises import log_normaliser
 from pullback.bayes.model.tracing.finite import Finite, finite_of
 from pullback.errors import InputError
+from pullback.ir.lowering.hooks import guarding
 
 Site = dict[str, Any]
 
@@ -34,7 +35,7 @@ RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set t
 @contextlib.contextmanager
 def abstractly() -> Iterator[None]:
     """No eager JAX: NumPyro's own check of arguments would compile each comparison."""
-    with _LOCK, warnings.catch_warnings():
+    with _LOCK, guarding(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Out-of-support values")  # `checks` says which
         original, thread = Distribution.validate_args, threading.get_ident()
 

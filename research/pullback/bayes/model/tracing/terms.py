@@ -1,8 +1,6 @@
 """What one run of a model gives: each site's value and its terms of the log density."""
 
 import copy
-import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from pullback.bayes.model.tracing.arguments import WRAPPERS, at_fault, requirements, satisfied
 from pullback.bayes.model.tracing.finite import Finite, ends, is_uniform, own_copy
 from pullback.bayes.model.tracing.handlers import (
     IN_REVERSE,
@@ -23,11 +22,12 @@ from pullback.bayes.model.tracing.handlers import (
     run_model,
     send_jacobian,
 )
+from pullback.bayes.model.tracing.shapes import NoteLines, check_shapes
 from pullback.bayes.model.tracing.traced import Key
+from pullback.bayes.model.tracing.validation import revalidated, validating
 from pullback.errors import InputError
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 
 def model_outputs(
@@ -47,33 +47,38 @@ def model_outputs(
             send_jacobian(site["name"], log_jacobian)
         return value
 
-    sites = run_model(model, value_of)
+    with validating():
+        sites = run_model(NoteLines(model), value_of)
     if not any(site["type"] == "sample" for site in sites.values()):
         raise InputError(
             "the function has no sample site, so it has no density. pb.lower takes a NumPyro "
             "model; for a plain JAX function of parameters, use pb.gradcheck(function, params)."
         )
     outputs: dict[Key, Any] = {}
+    latent = filter(is_latent, sites.values())
+    supports = {id(site["value"]): site["fn"].support for site in latent}
     for name, site in sites.items():
         if site["type"] == "deterministic" and isinstance(site["value"], _NUMBERS):
             outputs["value", name] = site["value"]
         elif (owner := jacobian_owner(site)) is not None:
             outputs["jacobian", owner] = _term(site, site["fn"])
         elif name in finite:
-            outputs |= _discrete(site, finite[name], params[own_copy(name)])
+            outputs |= _discrete(site, finite[name], params[own_copy(name)], supports)
         elif str(name).endswith("_factor") and (angle := name[:-7] + "_unwrapped") in params:
             # `CircularReparam` samples from a flat distribution, and adds the prior as a factor.
             outputs["term", angle] += _term(site, site["fn"])
         elif is_latent(site):
             outputs["value", name] = site["value"]
-            outputs["term", name] = _term(site, unvalidated(site["fn"]))
+            outputs |= _guarded(site, _term(site, unvalidated(site["fn"])), supports)
             if RENAMED_OUTSIDE in site["infer"]:
                 outputs["departs", name] = True
         elif site["type"] == "sample":
             # NumPyro tests NumPy data with NumPy, which fails on a bound that is a parameter.
             site["value"] = jnp.asarray(site["value"])
-            _check_shapes(site)
-            outputs["term", name] = _term(site, site["fn"])
+            if site.get("_control_flow_done"):
+                site["fn"] = revalidated(site["fn"])
+            check_shapes(site)
+            outputs |= _guarded(site, _term(site, site["fn"]), supports)
             outputs |= _support(site)
     for name, log_jacobian in log_jacobians.items():
         if ("jacobian", name) not in outputs:
@@ -81,12 +86,12 @@ def model_outputs(
     return outputs
 
 
-def _discrete(site: Site, finite: Finite, own: Any) -> dict[Key, Any]:
+def _discrete(site: Site, finite: Finite, own: Any, supports: Mapping[int, Any]) -> dict[Key, Any]:
     name, support, value = site["name"], site["fn"].support, finite.value(own)
     term = _term({**site, "value": value}, unvalidated(site["fn"]))
     if not is_uniform(name, support):
         term = jnp.where(support(value), term, -np.inf)
-    outputs: dict[Key, Any] = {("value", name): site["value"], ("term", name): term}
+    outputs: dict[Key, Any] = {("value", name): site["value"], **_guarded(site, term, supports)}
     if finite.bounds is None:
         outputs["low", name], outputs["high", name] = ends(name, support)
     return outputs
@@ -109,18 +114,28 @@ def _term(site: Site, distribution: dist.Distribution) -> Any:
     return log_prob if site["scale"] is None else site["scale"] * log_prob
 
 
+def _guarded(site: Site, term: Any, supports: Mapping[int, Any]) -> dict[Key, Any]:
+    """The site's term, which is -inf wherever an argument of its distribution is invalid."""
+    faults: dict[Key, Any] = {}
+    for each in requirements(site["fn"], supports):
+        holds = satisfied(each, jnp.shape(term))
+        term = jax.lax.select(holds, term, jnp.full_like(term, -np.inf))
+        faults.setdefault(("invalid", f"site {site['name']!r}: {each.failure}"), at_fault(each))
+    return {("term", site["name"]): term, **faults}
+
+
 def unvalidated(distribution: dist.Distribution) -> dist.Distribution:
     """A latent value is in the support by construction, and checking some takes eigenvalues."""
     trusting = copy.copy(distribution)
     trusting._validate_args = False
-    if isinstance(trusting, _WRAPPERS):
+    if isinstance(trusting, WRAPPERS):
         trusting.base_dist = unvalidated(trusting.base_dist)
     return trusting
 
 
 def _support(site: Site) -> dict[Key, Any]:
     base, masks = site["fn"], []
-    while isinstance(base, _WRAPPERS):
+    while isinstance(base, WRAPPERS):
         if isinstance(base, dist.MaskedDistribution):
             masks.append((base._mask, base.event_dim))
         base = base.base_dist
@@ -134,21 +149,3 @@ def _support(site: Site) -> dict[Key, Any]:
         aligned = jnp.reshape(mask, jnp.shape(mask) + (1,) * (event_dim - base.support.event_dim))
         inside = inside | jnp.logical_not(aligned)
     return observed | {("inside", site["name"]): inside}
-
-
-def _check_shapes(site: Site) -> None:
-    name, data, model = site["name"], jnp.shape(site["value"]), tuple(site["fn"].shape())
-    try:
-        joint = np.broadcast_shapes(data, model)
-    except ValueError:
-        raise InputError(
-            f"site {name!r} has data of shape {data}, and a distribution of shape {model}"
-        ) from None
-    count, terms = math.prod(data), math.prod(joint)
-    if count > 1 and terms > count and (terms > math.prod(model) or terms == count**2):
-        warnings.warn(
-            f"site {name!r} has data of shape {data} and a distribution of shape {model}, which "
-            f"broadcast to {joint}: each observation counts {terms // count:,} times. If that is "
-            "not meant, flatten the column with .ravel().",
-            stacklevel=1,
-        )

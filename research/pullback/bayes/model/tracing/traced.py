@@ -13,18 +13,22 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from pullback.bayes.model.tracing.finite import Finite
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
-from pullback.ir.lowering.jaxpr import lower_jaxpr
+from pullback.ir.lowering.hooks import guarding
+from pullback.ir.lowering.index_checks import Wrap
+from pullback.ir.lowering.jaxpr import Alter, lower_jaxpr
 from pullback.ir.lowering.values import Shape, Tensor, Value
 
 # value: a site's constrained value. jacobian, term: its parts of the log density.
 # observed, inside: an observed site's data, and whether each event of them is in the support.
+# invalid: named by a message. The arguments of a distribution that it is about, and NaN for others.
 # departs: marks a latent site that NumPyro's own potential energy gets wrong.
 # low, high: the ends of a discrete site's support, where the model computes them.
 # table: a site's terms at each combination of the discrete values that they depend on.
 # prior: the sum over the discrete sites of the latent sites' terms alone.
 Kind = Literal[
-    "value", "jacobian", "term", "observed", "inside", "departs", "low", "high", "table", "prior"
-]
+    "value", "jacobian", "term", "observed", "inside", "invalid", "departs", "low", "high", "table",
+    "prior",
+]  # fmt: skip
 Key = tuple[Kind, str]
 SUMMED = ("jacobian", "term", "prior")
 
@@ -34,6 +38,7 @@ class Lowered:
     params: list[Node]
     outputs: dict[Key, Value]
     dead_code: list[Node]
+    wraps: list[Wrap]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,23 +92,25 @@ class Traced:
                 )
         return inputs
 
-    def lower(self, f: Builder, keys: Sequence[Key]) -> Lowered:
-        inputs, f.clamps = self.inputs(f), self.clamps
+    def lower(self, f: Builder, keys: Sequence[Key], alter: Alter | None = None) -> Lowered:
+        inputs = self.inputs(f)
         wanted = {
             self.positions[kind, name]: Origin(
                 name, Stage.CONSTRAIN if kind in ("value", "jacobian") else Stage.FORWARD
             )
             for kind, name in keys
         }
-        values, dead_code = lower_jaxpr(f, self.jaxpr, inputs, wanted)
-        outputs = {key: values[self.positions[key]] for key in keys}
-        return Lowered([tensor.node for tensor in inputs if tensor.node.size], outputs, dead_code)
+        found = lower_jaxpr(f, self.jaxpr, inputs, wanted, self.clamps, alter)
+        outputs = {key: found.outputs[self.positions[key]] for key in keys}
+        params = [tensor.node for tensor in inputs if tensor.node.size]
+        return Lowered(params, outputs, found.dead_code, found.wraps)
 
     def by_jax(self, keys: Sequence[Key]) -> Callable[[Any], list[Any]]:
         """These outputs as a JAX function of the flat vector. Call it under `in_precision`."""
 
         def outputs(x: Any) -> list[Any]:
-            results = jaxpr_as_fun(self.jaxpr)(*self.split(x).values())
+            with guarding():
+                results = jaxpr_as_fun(self.jaxpr)(*self.split(x).values())
             return [results[self.positions[key]] for key in keys]
 
         return outputs

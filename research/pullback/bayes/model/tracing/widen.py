@@ -118,7 +118,7 @@ class ModelWidening(Widening):
         for eqn in jaxpr.eqns:
             reads, gives = eqn in wanted, not wanted.isdisjoint(eqn.outvars)
             operands = [read(atom, reads) for atom in eqn.invars]
-            with user_context(eqn.source_info.traceback):
+            with user_context(eqn.source_info.traceback, name_stack=eqn.source_info.name_stack):
                 results = self._equation(eqn, operands, outer, gives)
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom, twins) for atom in jaxpr.outvars]
