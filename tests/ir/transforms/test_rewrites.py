@@ -72,10 +72,10 @@ SHAPES = {
     "log_sum_of_two": _log_sum,
     "trivial_product": lambda f, v, w, s: f("add", f("mul", f("mul", v, 1.0), v), f("mul", w, 0.0)),
     "merge_constants": lambda f, v, w, s: f("mul", f("mul", v, C), 3.0),
-    "factors_move_out": lambda f, v, w, s: f("mul", f("mul", f("mul", v, s), w), s),
+    "factors_move_out": lambda f, v, w, s: f("mul", f("mul", f("mul", v, s), C), w),
     "divide_once": lambda f, v, w, s: f("div", f("div", v, s), C),
-    "factors_leave_a_quotient": lambda f, v, w, s: f("div", f("mul", v, s), f("mul", w, 3.0)),
-    "square_of_a_product": lambda f, v, w, s: f("square", f("mul", v, s)),
+    "factors_leave_a_quotient": lambda f, v, w, s: f("div", f("mul", v, 2.0), f("mul", w, 3.0)),
+    "square_of_a_product": lambda f, v, w, s: f("square", f("mul", f("mul", v, s), C)),
     "log_of_known_forms": lambda f, v, w, s: f("log", f("mul", f("sqrt", f("exp", v)), C)),
     "small_powers": lambda f, v, w, s: f("pow", f("pow", f("pow", v, 2.0), -1.0), 0.5),
     "known_multiplier": lambda f, v, w, s: f("xlogy", np.arange(6.0) % 2, f("abs", v)),
@@ -136,6 +136,9 @@ def regression(likelihood, rows, groups=12, distinct_x=False):
         sample("y", dist.Normal(mean, jnp.exp(free("scale", 2))[kind]), obs=rng.normal(size=rows))
     elif likelihood == "known errors":
         sample("y", dist.Normal(mean, rng.uniform(1, 2, rows)), obs=rng.normal(size=rows))
+    elif likelihood == "relative errors":
+        scale = rng.uniform(1, 2, rows) * jnp.exp(free("scale"))
+        sample("y", dist.Normal(mean, scale), obs=rng.normal(size=rows))
     elif likelihood == "bernoulli":
         sample("y", dist.Bernoulli(logits=mean), obs=rng.integers(2, size=rows))
     else:
@@ -151,6 +154,7 @@ def regression(likelihood, rows, groups=12, distinct_x=False):
         ("normal", False, "sufficient_statistics"),
         ("spread by kind", False, "sufficient_statistics"),
         ("known errors", False, "sufficient_statistics"),
+        ("relative errors", False, "sufficient_statistics"),
         ("normal", True, "sufficient_statistics"),
     ],
 )

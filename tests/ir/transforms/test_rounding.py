@@ -27,6 +27,7 @@ DIFFERENCES = {
     "two unknown times": lambda b, m, u, v: u[GROUP] - v[OTHER],
     "offset first": lambda b, m, u, v: (TIME - m) + (u - v)[GROUP],
     "later of two": lambda b, m, u, v: jnp.maximum(u[GROUP], v[OTHER]) - m,
+    "a time or a wave": lambda b, m, u, v: jnp.where(b * NOISE > 9, jnp.sin(b), u[GROUP]) - m,
     "either of two": lambda b, m, u, v: jnp.where(b * NOISE > 0, u[GROUP], v[OTHER]) - m,
 }
 

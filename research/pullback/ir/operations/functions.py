@@ -35,6 +35,14 @@ def _over(f: Any, g: Any, x: Any) -> Any:
     return f("mul", g, f("div", 1.0, x)) if x.size > 1 else f("div", g, x)
 
 
+def _by_factor(f: Any, g: Any, y: Any, a: Any, b: Any) -> Any:
+    """g * a. If y = a * (1 / s), that is g * y * s, and the reverse pass has no other use for a."""
+    varies = g.value is None and g.op != "broadcast" and a.value is None
+    if varies and b.size < a.size and b.op == "div" and b.args[0].number == 1:
+        return f("mul", f("mul", g, y), b.args[1])
+    return f("mul", g, a)
+
+
 def _through_log(f: Any, g: Any, x: Any) -> Any:
     """g / x, but 0 where g is: an impossible state, log(0), has no weight and passes on none."""
     everywhere = g.value is not None or g.op == "broadcast"
@@ -84,7 +92,10 @@ def _pow_exponent(f: Any, y: Any, x: Any, p: Any) -> Any:
 
 
 def _over_radius(f: Any, top: Any, a: Any, b: Any) -> Any:
-    return f("div", top, f("add", f("square", a), f("square", b)))
+    """top / (a² + b²), with no square that could leave the range."""
+    size = f("add", f("abs", a), f("abs", b))
+    squares = f("add", *(f("square", f("div", side, size)) for side in (a, b)))
+    return f("div", f("div", top, size), f("mul", squares, size))
 
 
 def _max_grad_weight(a: Any, b: Any) -> Any:
@@ -95,7 +106,7 @@ OPERATIONS: dict[str, Function] = {
     "add": Function(np.add, (_same, _same)),
     "sub": Function(np.subtract, (_same, _negated)),
     "neg": Function(np.negative, (_negated,)),
-    "mul": Function(np.multiply, (scaled(lambda f, y, a, b: b), scaled(lambda f, y, a, b: a))),
+    "mul": Function(np.multiply, (scaled(lambda f, y, a, b: b), _by_factor)),
     "div": Function(
         np.divide,
         (
@@ -107,7 +118,7 @@ OPERATIONS: dict[str, Function] = {
     "rem": Function(
         np.fmod, (_same, scaled(lambda f, y, a, b: f("neg", f("trunc", f("div", a, b))))), SERIES
     ),
-    "square": smooth(np.square, lambda f, y, x: f("mul", x, 2.0), CHEAP),
+    "square": Function(np.square, (lambda f, g, y, x: f("mul", f("mul", g, x), 2.0),)),
     "sqrt": Function(np.sqrt, (lambda f, g, y, x: f("mul", _over(f, g, y), 0.5),), 3 * CHEAP),
     "cbrt": smooth(np.cbrt, lambda f, y, x: f("div", 1 / 3, f("square", y)), LIBM),
     "pow": Function(np.power, (scaled(_pow_base), scaled(_pow_exponent)), 4 * SERIES),
@@ -213,7 +224,7 @@ OPERATIONS: dict[str, Function] = {
     "acos": smooth(
         np.arccos, lambda f, y, x: f("neg", _inverse_root(f, _one_minus_square(f, x))), LIBM
     ),
-    "atan": smooth(np.arctan, lambda f, y, x: _over_radius(f, 1.0, x, 1.0), LIBM),
+    "atan": smooth(np.arctan, lambda f, y, x: f("div", 1.0, f("add", f("square", x), 1.0)), LIBM),
     "atan2": Function(
         np.arctan2,
         (

@@ -2,8 +2,9 @@
 
 A rule takes the builder and the operands, and returns a replacement or None. Operands of a
 commutative operation arrive with vectors before scalars and, among those, constants last.
-No rule regroups additions, so none can cancel digits that the model as written keeps. Those of
-`tail_identities.py` and `gamma_identities.py` save digits that it loses.
+No rule regroups additions, so none can cancel digits that the model as written keeps, and products
+are regrouped only as `ranges.py` allows. The rules of `tail_identities.py` and
+`gamma_identities.py` save digits that the model as written loses.
 """
 
 import itertools
@@ -11,9 +12,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-import numpy as np
-
 from pullback.ir.graph import Build, Node
+from pullback.ir.operations.ranges import is_moderate, may_regroup
 
 Rule = Callable[..., Node | None]
 RULES: dict[str, list[Rule]] = defaultdict(list)
@@ -44,11 +44,6 @@ def _factor(x: Node) -> tuple[Node, Node] | None:
         return None
     rest, factor = x.args
     return (rest, factor) if factor.size < rest.size or factor.number is not None else None
-
-
-def _moderate(value: np.ndarray | None) -> bool:
-    """Whether a constant is so far from overflow and underflow that it can be regrouped."""
-    return value is not None and bool((np.abs(np.log10(np.abs(value[value != 0]))) < 100).all())
 
 
 @rule("neg")
@@ -124,19 +119,21 @@ def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
 @rule("mul")
 def merge_constants(f: Build, a: Node, b: Node) -> Node | None:
     """(x * c) * d = x * (c * d), within an ulp, where that makes no constant longer."""
-    if a.op == "mul" and _moderate(b.value):
+    if a.op == "mul" and b.value is not None and is_moderate(b):
         for x, c in (a.args, a.args[::-1]):
-            if c.size >= b.size and _moderate(c.value):
+            if c.size >= b.size and c.value is not None and is_moderate(c):
                 return f("mul", x, f("mul", c, b))
     return None
 
 
 @rule("mul")
 def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
-    """(v * s) * t = v * (s * t) and (v * s) * w = (v * w) * s, within an ulp barring overflow."""
+    """(v * s) * t = v * (s * t) and (v * s) * w = (v * w) * s, within an ulp if one is moderate."""
     for x, other in ((a, b), (b, a)):
         if x.value is None and x.size >= other.size and (split := _factor(x)):
             rest, factor = split
+            if not may_regroup(rest, factor, other):
+                continue
             if other.size < x.size:
                 return f("mul", rest, f("mul", factor, other))
             if other.number is None:
@@ -147,28 +144,36 @@ def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
 @rule("div")
 def divide_once(f: Build, a: Node, b: Node) -> Node | None:
     """a / b = a * (1 / b) for a constant b or a scalar under a vector, within an ulp."""
-    if (b.value is None and b.size < a.size) or (_moderate(b.value) and np.all(b.value)):
+    if b.size < a.size if b.value is None else b.value.all() and is_moderate(b):
         return f("mul", a, f("div", 1.0, b))
     return None
 
 
 @rule("div")
 def factors_leave_a_quotient(f: Build, a: Node, b: Node) -> Node | None:
-    """(v * s) / w = (v / w) * s and v / (w * s) = (v / w) / s, within an ulp barring overflow."""
-    if a.value is None and (split := _factor(a)):
+    """(v * s) / w = (v / w) * s and v / (w * s) = (v / w) / s, within an ulp if one is moderate."""
+    if a.value is None and (split := _factor(a)) and may_regroup(*split, b):
         return f("mul", f("div", split[0], b), split[1])
-    if b.value is None and (split := _factor(b)):
+    if b.value is None and (split := _factor(b)) and may_regroup(*split, a):
         return f("div", f("div", a, split[0]), split[1])
+    return None
+
+
+def _with_constant(x: Node) -> tuple[Node, Node] | None:
+    """`x` as v * c, for a moderate constant c with no 0 that could hide a huge element of v."""
+    for v, c in (x.args, x.args[::-1]) if x.op == "mul" else ():
+        if c.value is not None and is_moderate(c) and (v.size < c.size or c.value.all()):
+            return v, c
     return None
 
 
 @rule("square")
 def square_of_a_product(f: Build, x: Node) -> Node | None:
-    """(v * s)² = v² * s² for a scalar or constant s, within two ulp barring overflow."""
-    if x.op == "mul":
-        rest, factor = x.args
-        if _moderate(factor.value) or (factor.value is None and factor.size < rest.size):
-            return f("mul", f("square", rest), f("square", factor))
+    """(v * c)² = v² * c² and (v * c * s)² = (v * s)² * c² for a moderate constant, within 2 ulp."""
+    if found := _with_constant(x):
+        return f("mul", f("square", found[0]), f("square", found[1]))
+    if (split := _factor(x)) and (found := _with_constant(split[0])):
+        return f("mul", f("square", f("mul", found[0], split[1])), f("square", found[1]))
     return None
 
 
@@ -184,7 +189,7 @@ def log_of_known_forms(f: Build, x: Node) -> Node | None:
         return f("mul", f("log", x.args[0]), 0.5)
     if x.op == "mul":
         for a, c in (x.args, x.args[::-1]):
-            if c.positive and _moderate(c.value):
+            if c.positive and c.value is not None and is_moderate(c):
                 return f("add", f("log", a), f("log", c))
     return None
 

@@ -11,6 +11,7 @@ from pullback.ir.graph import Batch, Build, Node
 from pullback.ir.operations.index_plans import panels, streamed
 from pullback.ir.operations.lapack import FIRST, RESULT, SECOND, Cell, Routine, call_routines
 from pullback.ir.operations.matrices import Strided, in_place, transposed
+from pullback.ir.operations.ranges import is_moderate
 from pullback.ir.operations.sums import Linear, RowWise
 
 BLAS_PRODUCTS = 1000  # multiplications in one product, from which it is worth a call of the library
@@ -24,6 +25,9 @@ class Matvec(Linear):
 
     name = "matvec"
     matrix: np.ndarray
+
+    def keeps_magnitudes(self) -> bool:
+        return is_moderate(self.matrix)
 
     def result_size(self, *args: Node) -> int:
         return len(self.matrix)
@@ -59,6 +63,9 @@ class Vecmat(Linear):
 
     name = "vecmat"
     matrix: np.ndarray
+
+    def keeps_magnitudes(self) -> bool:
+        return is_moderate(self.matrix)
 
     def result_size(self, *args: Node) -> int:
         return int(self.matrix.shape[1])

@@ -16,12 +16,16 @@ from pullback.ir.operations.views import is_range, is_uniform
 class Linear(Operation):
     """A linear map of one operand. A scalar factor moves outside, where it meets others."""
 
+    def keeps_magnitudes(self) -> bool:
+        """Whether its coefficients are moderate, so that the factor may be applied last."""
+        return True
+
     def build(self, f: Build, *args: Node) -> Node:
         (x,) = args
         if f.passes.identities and x.value is None and self.result_size(x) < x.size:
             if x.op == "broadcast":
                 return f("mul", f.node(self, f.const(np.ones(x.size))), *x.args)
-            if x.op == "mul" and x.args[1].size == 1:
+            if x.op == "mul" and x.args[1].size == 1 and self.keeps_magnitudes():
                 return f("mul", Linear.build(self, f, x.args[0]), x.args[1])
         return f.node(self, x)
 

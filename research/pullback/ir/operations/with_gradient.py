@@ -8,6 +8,7 @@ import numpy as np
 
 from pullback.ir.calls import Call, Rows
 from pullback.ir.graph import Batch, Build, Node, Operation, Read, order
+from pullback.ir.operations.sums import Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,5 +61,11 @@ def without_surrogates(f: Build, roots: Sequence[Node]) -> list[Node]:
     new: dict[Node, Node] = {}
     for node in nodes:
         args = [new[arg] for arg in node.args]
-        new[node] = args[0] if node.op in (WithGradient.name, "detach") else f.remake(node, args)
+        if node.op in (WithGradient.name, "detach"):
+            new[node] = args[0]
+        elif args != [*node.args] and (node.op == "mul" or isinstance(node.operation, Linear)):
+            with f.at(node.origin):  # a detached product is one that is meant to stay whole
+                new[node] = f.node(node.operation, *args)
+        else:
+            new[node] = f.remake(node, args)
     return [new[root] for root in roots]

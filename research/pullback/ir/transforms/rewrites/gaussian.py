@@ -8,6 +8,9 @@ Both parts are sums of squares of differences that are taken first, so nothing c
 far y is from zero. Where m is linear in few unknowns, `quadratic_form` goes further.
 """
 
+import functools
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from pullback.ir.build import Builder
@@ -32,7 +35,7 @@ def _reduced(f: Builder, summand: Summand, partitions: Partitions) -> list[Summa
     weights = np.broadcast_to(summand.weights, size)
     if size < MIN_ROWS or summand.node.value is not None or not (found := _square(f, summand.node)):
         return None
-    residual, scale = found
+    residual, scale, precision = found
     sign = np.sign(weights[0])
     if not (weights * sign > 0).all() or not np.isfinite(weights).all():
         _refuse(f, "its rows have weights of both signs, or of zero")
@@ -41,47 +44,67 @@ def _reduced(f: Builder, summand: Summand, partitions: Partitions) -> list[Summa
     if not np.isfinite(data).all():
         _refuse(f, "its data are not all finite")
         return None
-    cells = partitions.join([mean] if scale is None else [mean, scale], size)
-    rows, rest, reduced = np.arange(size), np.zeros(size), []
+    if not all(_can_be_squared(each) for each in (data, weights)):
+        _refuse(f, "its data or weights are too large or too small to square")
+        return None
+    varying = [each for each in (scale, precision) if each.size > 1]
+    cells = partitions.join([mean, *varying], size)
+    rows, rest, spread = np.arange(size), np.zeros(size), np.zeros(1)
     if cells is not None:
         rows = cells.first
         weights, data, rest, spread = _statistics(cells, weights, data)
-        scale = scale and f.gather(scale, rows)
-        reduced = [Summand(scale or f.const(np.ones(len(rows))), spread, factor)]
+        scale, precision = (f.gather(x, rows) if x.size > 1 else x for x in (scale, precision))
 
+    def squares(gaps: Node, weights: np.ndarray) -> Summand:
+        return Summand(f("mul", f("square", f("mul", gaps, scale)), precision), weights, factor)
+
+    roots = np.sqrt(np.abs(spread if varying else spread.sum(keepdims=True)))
+    reduced = [squares(f.const(roots), np.array([sign]))] if roots.any() else []
     form = (
-        _SCALE_VARIES if scale else as_quadratic_form(f, mean, rows, weights * sign, (data, rest))
+        _SCALE_VARIES if varying else as_quadratic_form(f, mean, rows, weights * sign, (data, rest))
     )
     if isinstance(form, Node):
         f.note(f"sufficient statistics: {size:,} rows became {form.size:,} squares", f.origin)
-        return [*reduced, Summand(f("square", form), np.array([sign]), factor)]
+        return [*reduced, squares(form, np.array([sign]))]
     if cells is None:
         _refuse(f, f"no two of its {size:,} rows share mean and scale, and {form}")
         return None
     f.note(f"sufficient statistics: {size:,} rows became {len(cells):,} cells", f.origin)
     gap = f("sub", data, f.gather(mean, rows))
-    squares = f("square", f("add", gap, rest) if rest.any() else gap)
-    return [*reduced, Summand(f("mul", squares, scale) if scale else squares, weights, factor)]
+    return [*reduced, squares(f("add", gap, rest) if rest.any() else gap, weights)]
+
+
+def _can_be_squared(values: np.ndarray) -> bool:
+    """Whether the product of two and of a weight is a normal number."""
+    sizes = np.abs(values[values != 0])
+    return bool(((sizes > 1e-80) & (sizes < 1e80)).all())
 
 
 def _refuse(f: Builder, reason: str) -> None:
     f.note(f"no sufficient statistics: {reason}", f.origin, applied=False)
 
 
-def _square(f: Builder, node: Node) -> tuple[Node, Node | None] | None:
-    """`node` as residual² * scale."""
-    if node.op in ("mul", "div"):
-        for side, other in (node.args, node.args[::-1])[: 2 if node.op == "mul" else 1]:
-            if side.op == "square" and side.size == node.size and (found := _square(f, side)):
-                return found[0], f(node.op, found[1] or 1.0, other)
+def _square(f: Builder, node: Node) -> tuple[Node, Node, Node] | None:
+    """`node` as (residual * scale)² * precision. Neither factor crosses the square."""
+    one = f.const(1.0)
+    for side, precision in _factors(f, node):
+        if side.op == "square" and (found := _square(f, side)):
+            return found[0], found[1], precision()
     if node.op != "square":
         return None
-    inner = node.args[0]
-    if inner.op in ("mul", "div"):
-        for side, other in (inner.args, inner.args[::-1])[: 2 if inner.op == "mul" else 1]:
-            if side.op in ("add", "sub") and side.size == other.size == node.size:
-                return side, f("square", other if inner.op == "mul" else f("div", 1.0, other))
-    return inner, None
+    for side, scale in _factors(f, node.args[0]):
+        by_scalar = node.args[0].args[1].size == 1
+        if by_scalar or side.op in ("add", "sub"):
+            return side, scale(), one
+    return node.args[0], one, one
+
+
+def _factors(f: Builder, node: Node) -> Iterator[tuple[Node, Callable[[], Node]]]:
+    """Each way to write `node` as a vector of its own size times what the function makes."""
+    if node.op in ("mul", "div"):
+        for side, other in (node.args, node.args[::-1])[: 2 if node.op == "mul" else 1]:
+            if side.size == node.size:
+                yield side, functools.partial(f, node.op, 1.0, other)
 
 
 def _data_and_mean(f: Builder, residual: Node) -> tuple[np.ndarray, Node]:
@@ -106,4 +129,5 @@ def _statistics(cells: Partition, weights: np.ndarray, data: np.ndarray) -> list
     rest = correction - (mean - rough)
     # The second float matters only where the data's offset dwarfs their spread.
     matters = np.abs(rest).max() > 1e-14 * np.sqrt(spread.sum() / total.sum())
+    matters |= (np.abs(rest) > 1e-11 * np.sqrt(spread / total))[spread != 0].any()
     return [total, mean, rest * matters, spread]

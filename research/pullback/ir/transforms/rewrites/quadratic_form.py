@@ -22,6 +22,7 @@ import numpy as np
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
 from pullback.ir.operations.products import Matvec
+from pullback.ir.operations.ranges import is_moderate, may_regroup
 from pullback.ir.operations.views import Gather
 from pullback.ir.transforms.rewrites.compensated import CompensatedSum
 from pullback.ir.transforms.rewrites.costs import INSTRUCTION, cost_per_row
@@ -137,6 +138,8 @@ def _decompose(f: Builder, mean: Node, rows: np.ndarray) -> _Linear | None:
             linear.cancels |= node.op == "sub" or (node.op == "add" and (scaled or on_data))
         elif read := _unknown(node):
             unknown, source = read
+            if factor and source.ndim == 2 and not is_moderate(source):
+                return None
             linear.parts.append((f("mul", unknown, factor) if factor else unknown, scale, source))
         else:
             return None
@@ -160,7 +163,9 @@ def _linear_step(
     elif node.op == "mul":
         for inner, outer in (node.args, node.args[::-1]):
             if outer.value is not None:
+                if not is_moderate(outer):
+                    return
                 yield inner, scale * (outer.value[rows] if outer.size > 1 else outer.value), factor
                 return
-        if node.args[1].size == 1:
+        if node.args[1].size == 1 and (factor is None or may_regroup(*node.args, factor)):
             yield node.args[0], scale, f("mul", factor, node.args[1]) if factor else node.args[1]

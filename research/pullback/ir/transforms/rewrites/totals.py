@@ -3,7 +3,7 @@
 sum(a * s - b) becomes s * sum(a) - sum(b), so that terms that are the same in every row are
 multiplied by the row count and constants are added up once. `select(ok, x, -inf)` becomes x and
 a guard. Regrouping a sum can cancel digits, so a difference of two plain values, or one with a
-large constant, stays whole.
+large constant, stays whole. A factor leaves the sum only as `operations/ranges.py` allows.
 """
 
 import dataclasses
@@ -16,13 +16,16 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Stage, order
-from pullback.ir.operations.sums import Scatter
+from pullback.ir.operations.elementwise import Elementwise
+from pullback.ir.operations.ranges import is_moderate, may_regroup
+from pullback.ir.operations.sums import Scatter, Sum
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
+from pullback.ir.operations.with_gradient import WithGradient
 
 _LARGE = 1e6
-_KEEPS_PLAIN = VIEWS | {"param", "concat", "take", "put", "scatter", "cumsum", "matvec", "detach"}
-_KEEPS_PLAIN |= {"add", "sub", "mul", "select", "max", "min", "row_max", "abs", "floor", "rint"}
-_KEEPS_PLAIN |= {"max3", "max4", "min3", "min4"}
+_CHOICES = frozenset({"select", "concat", "max", "min", "max3", "max4", "min3", "min4"})
+_KEEPS_PLAIN = VIEWS | _CHOICES | {"param", "take", "put", "scatter", "cumsum", "matvec", "detach"}
+_KEEPS_PLAIN |= {"add", "sub", "mul", "row_max", "abs", "floor", "rint"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,10 @@ def _plain_values(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         values = node.args[1:] if node.op == "select" else node.args
         values = values[:1] if node.op in ("take", "put") else values
-        if node.value is not None or (node.op in _KEEPS_PLAIN and plain.issuperset(values)):
+        # One branch of a choice is enough, since the others round nothing in its rows.
+        chosen = node.op in _CHOICES and any(v in plain and v.value is None for v in values)
+        kept = node.op in _KEEPS_PLAIN and plain.issuperset(values)
+        if node.value is not None or kept or chosen:
             plain.add(node)
     return plain
 
@@ -105,7 +111,8 @@ def _sum_distributes_over(node: Node, summands: Sequence[Summand], plain: set[No
             large = any(a.value is not None and np.abs(a.value).max() > _LARGE for a in node.args)
             return node not in plain and not large
         case "mul":
-            return _split_product(node) is not None
+            split = _split_product(node)
+            return split is not None and all(_may_leave(split[1], each) for each in summands)
         case "select":
             falls = all(s.factor is None and (s.weights > 0).all() for s in summands)
             return falls and node.args[2].number == -math.inf
@@ -120,6 +127,14 @@ def _split_product(node: Node) -> tuple[Node, Node] | None:
         if outer.value is not None or outer.size < node.size or inner.op == "sum":
             return (inner, outer) if outer.size == 1 or outer.value is not None else None
     return None
+
+
+def _may_leave(outer: Node, summand: Summand) -> bool:
+    """Whether `outer` can join the weights or the factor without a change of range."""
+    if outer.value is not None:
+        return is_moderate(summand.weights) or is_moderate(outer)
+    alone = summand.factor is None or may_regroup(summand.node, summand.factor, outer)
+    return alone and is_moderate(summand.weights)
 
 
 def _open(f: Builder, summand: Summand) -> Iterator[Summand]:
@@ -192,13 +207,35 @@ def add_up(f: Builder, summands: Sequence[Summand]) -> Node:
         for summand in groups.get((factor, weight), ()):
             origin = summand.node.origin
             with f.at(origin):
-                node = summand.node
-                term = f.sum(f("mul", node, summand.weights) if len(summand.weights) > 1 else node)
+                term = _weighted_sum(f, summand.node, summand.weights)
                 group = term if group.number == 0 else f("add", term, group)
         with f.at(origin):
-            scale = f("mul", factor, weight) if factor else weight
-            total = group if bare else f("add", f("mul", group, scale), total)
+            scaled = f("mul", f("mul", group, weight), factor or 1.0)
+            total = group if bare else f("add", scaled, total)
     return total
+
+
+def _weighted_sum(f: Builder, node: Node, weights: np.ndarray) -> Node:
+    """S = sum w (v s)² has the slope 2 S / s by the scalar s, which needs no second pass over v."""
+
+    def of(x: Node) -> Node:
+        return f.sum(f("mul", x, weights) if len(weights) > 1 else x)
+
+    product = node.args[0] if node.op == "square" and f.passes.identities else node
+    if product is node or product.op != "mul":
+        return of(node)
+    v, s = product.args
+    if s.size == v.size or s.value is not None:
+        return of(node)
+    value, inverted = of(node), s.op == "div" and s.args[0].number == 1
+    log_scale = f("log", f("abs", s.args[1] if inverted else s))
+    by_scale = f("mul", f("mul", f("detach", value), log_scale), -2.0 if inverted else 2.0)
+    if len(weights) > 1:  # one pass takes both factors, so that neither is carried along
+        slope = f("detach", f("mul", f("mul", f("detach", product), weights), s))
+    else:
+        slope = f("mul", f("detach", product), f("detach", s))
+    by_rows = f("mul", f.node(Sum(), f.node(Elementwise("mul"), slope, v)), 2.0)
+    return f.apply(WithGradient(), value, f("add", by_rows, by_scale))
 
 
 def guarded(f: Builder, value: Node, guards: Sequence[Node]) -> Node:
