@@ -16,8 +16,8 @@ from pullback.ir.backends.compiled.shards import Sharded
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.codegen import layout
 from pullback.ir.codegen.instructions import regions, walk
+from pullback.ir.codegen.table import PATTERNS, SCALAR
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.table import PATTERNS, SCALAR
 
 GAP = 5 * WIDTH  # wider than a tile
 

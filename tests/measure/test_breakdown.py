@@ -1,5 +1,6 @@
 """The breakdown: what it holds and when it fails. No test here judges a speed."""
 
+import dataclasses
 import json
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
-from pullback.ir.kernels.elementwise import ELEMENTWISE
+from pullback.ir.operations.functions import OPERATIONS
 
 from ..reference import free, unknown_sine
 
@@ -66,7 +67,8 @@ def test_a_wrong_gradient_fails_the_profile(monkeypatch):
 
 def test_a_wrong_compiled_program_fails_the_profile_and_the_check(monkeypatch):
     density = pb.lower(model)  # which loads the interpreter, so that it stays right
-    monkeypatch.setitem(ELEMENTWISE, "square", lambda a: a * a * 1.001)
+    wrong = dataclasses.replace(OPERATIONS["square"], code=lambda a: a * a * 1.001)
+    monkeypatch.setitem(OPERATIONS, "square", wrong)
     assert not pb.profile(density, seconds=0.01).passed
     assert not pb.gradcheck(density).passed
     assert pb.gradcheck(density.with_passes(compile=False)).passed

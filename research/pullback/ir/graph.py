@@ -19,6 +19,7 @@ import numpy as np
 
 from pullback.ir.calls import Call
 from pullback.ir.passes import Passes
+from pullback.ir.traits import Trait
 
 
 class Stage(enum.Enum):
@@ -74,7 +75,7 @@ class Remark(NamedTuple):
 class Node:
     """One use of an operation. Ids grow with time, so sorting by id puts operands first.
 
-    `op` is the operation's name.
+    `op` and `traits` are the operation's name and traits.
     `value` is set when the node depends on no input. `finite` and `positive` say what holds for
     every finite input, barring overflow and underflow; `positive` allows NaN unless `finite`.
     `never_overflows` is `finite` with no exception, so that even a test for overflow is known.
@@ -86,6 +87,7 @@ class Node:
     size: int
     origin: Origin
     value: np.ndarray | None = None
+    traits: Trait = Trait.NONE
     finite: bool = False
     positive: bool = False
     never_overflows: bool = False
@@ -111,6 +113,10 @@ class Operation(abc.ABC):
     """
 
     name: str
+
+    @property
+    @abc.abstractmethod
+    def traits(self) -> Trait: ...
 
     @abc.abstractmethod
     def result_size(self, *args: Node) -> int: ...

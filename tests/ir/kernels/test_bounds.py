@@ -15,18 +15,18 @@ from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen import blocks
 from pullback.ir.codegen.instructions import Instruction, Place, Slot, walk
+from pullback.ir.codegen.patterns import FUSED, PLAIN
 from pullback.ir.codegen.program import build_program
+from pullback.ir.codegen.table import KERNELS, SCALAR
 from pullback.ir.evaluate import evaluate
 from pullback.ir.graph import Origin
 from pullback.ir.kernels import indexing, ordering
-from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.patterns import FUSED, PLAIN
-from pullback.ir.kernels.table import KERNELS, SCALAR
 from pullback.ir.kernels.values import first_lanes, loop
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
 from pullback.ir.operations.elementwise import Elementwise
 from pullback.ir.operations.fallback import JaxFunction, call_jax
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.ordering import Argsort, PutReduce
 from pullback.ir.operations.products import Matmul, Vecmat
 from pullback.ir.operations.sums import Cumsum, RowMax, Scatter, Sum
@@ -284,7 +284,7 @@ def test_each_form_of_pattern_at_every_size(name, engine):
         assert_close(run_poisoned(f, root, engine)[1], run_poisoned(f, root, ENGINES[0])[1])
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_no_lane_depends_on_another(name):
     """Else the lanes past an operand's end would, as by keeping a series going for longer."""
     f, n, arity = Graph(), 2000, len(PATTERNS[name].expression[1])

@@ -175,7 +175,8 @@ def test_incomplete_beta_by_both_shapes():
     x = np.clip(x, 1e-200, 1 - 1e-15)
 
     def slopes(f, a, b, x):
-        return f.concat(vjp(f, [f("betainc", a, b, x)], [f.const(np.ones(x.size))], [a, b]))
+        value = f("betainc", a, b, x, f("sub", 1.0, x))
+        return f.concat(vjp(f, [value], [f.const(np.ones(x.size))], [a, b]))
 
     def exact(a, b, x, order):
         return mpmath.diff(lambda p, q: mpmath.betainc(p, q, 0, x, regularized=True), (a, b), order)

@@ -1,5 +1,8 @@
 """Each elementwise operation: its kernel against JAX, its derivative against differences too."""
 
+import dataclasses
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +11,13 @@ from jax.scipy import special
 
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
+from pullback.ir.codegen.patterns import FUSED
 from pullback.ir.codegen.program import build_program
+from pullback.ir.codegen.table import OPCODES
 from pullback.ir.evaluate import evaluate
-from pullback.ir.kernels.elementwise import ELEMENTWISE
-from pullback.ir.kernels.patterns import FUSED
-from pullback.ir.kernels.table import OPCODES
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.passes import Passes
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.reverse import vjp
 
 ANY, POSITIVE, UNIT, TRUTH = (-4, 4), (0.05, 30), (-0.9, 0.9), None
@@ -81,6 +84,7 @@ IN_JAX = {
     "gammainc_by_shape": (constant(jax.lax.igamma_grad_a), POSITIVE, POSITIVE),
     "betainc": (lambda x: special.betainc(2.5, 0.7, x), (0.01, 0.99)),
     "betainc_by_shape": (constant(lambda x: x * jnp.log(x)), (0.01, 0.99)),  # of x^a, at a = 1
+    "log_probability": (jnp.log, (0.01, 0.99)),
     "laplace_cdf": (jax.scipy.stats.laplace.cdf, ANY),
     "cauchy_cdf": (jax.scipy.stats.cauchy.cdf, ANY),
     "lgamma_gap": (lambda a, k: special.gammaln(a + k) - special.gammaln(a), LARGE, (50, 200)),
@@ -120,7 +124,9 @@ def apply(f, op, *args):
     if op == "log_ndtr_slope":
         args = (*args, f("log_ndtr", *args))
     if op == "betainc":
-        args = (2.5, 0.7, *args)
+        args = (2.5, 0.7, *args, f("sub", 1.0, *args))
+    if op == "log_probability":
+        args = (f("sub", 1.0, *args), *args)
     if op == "betainc_by_shape":
         args = (1.0, 1.0, *args, f("sub", 1.0, *args))
     if op in ("lgamma_gap", "digamma_gap", "betaln_gap"):
@@ -135,8 +141,8 @@ def run(f, output, x):
     return Interpreter(build_program(f.const(0.0), output, len(x), f.passes)).run(x)[1]
 
 
-def test_every_operation_has_a_kernel_and_a_case():
-    assert OPERATIONS.keys() == ELEMENTWISE.keys() == IN_JAX.keys()
+def test_every_operation_has_a_case():
+    assert OPERATIONS.keys() == IN_JAX.keys()
 
 
 @pytest.mark.parametrize("op", IN_JAX)
@@ -169,6 +175,75 @@ def test_operation(op):
         step = 1e-6 * (np.arange(len(args)) == i)[:, None]
         above, below = (run(f, result, (args + sign * step).ravel()) for sign in (1, -1))
         np.testing.assert_allclose((above - below) / 2e-6, expected[1 + i], rtol=1e-5, atol=1e-6)
+
+
+def observed_traits(op):
+    """The traits that no point of a grid refutes, by the function's meaning in NumPy."""
+    f, arity = Builder(Passes(identities=False)), len(IN_JAX[op]) - 1
+
+    def at(args):
+        y = apply(f, op, *(f.param(i * args.shape[1], args.shape[1]) for i in range(arity)))
+        return evaluate([y], args.ravel())[y]
+
+    def grid(*values):
+        return np.array([*itertools.product(values, repeat=arity)]).T
+
+    def scales(*operands):
+        factors = np.where(np.isin(range(arity), operands), -2.0, 1.0)[:, None]
+        return np.allclose(at(x * factors), -2 * y, equal_nan=True)
+
+    x = grid(-5.5, -2.0, -1.0, -0.3, 0.0, 0.3, 1.0, 2.0, 5.5)
+    y, extremes = at(x), grid(-1.7e308, -1.0, 0.0, 1.0, 1.7e308)
+    truths = np.isin(at(grid(-2.0, 0.0, 1.0, np.inf, np.nan)), [0, 1]).all()
+    holds = {
+        Trait.COMMUTATIVE: arity == 2 and np.allclose(at(x[::-1]), y, equal_nan=True),
+        Trait.TRUTH: truths,
+        Trait.UNIT_SIZE: np.isin(np.abs(at(extremes)), [0, 0.5, 1]).all(),
+        Trait.POSITIVE: not (y <= 0).any(),
+        Trait.KEEPS_POSITIVE: (y[(x > 0).all(axis=0)] > 0).all(),
+        Trait.KEEPS_FINITE: np.isfinite(y).all(),
+        Trait.FINITE_ON_POSITIVE: np.isfinite(y[x[-1] > 0]).all(),
+        Trait.NO_OVERFLOW: np.isfinite(at(extremes)).all(),
+        Trait.KEEPS_OFFSET: np.abs(at(grid(1.0, 1e12))).max() > 1e11,
+        Trait.CHOICE: (y == x).any(axis=0).all(),
+        Trait.MAXIMUM: (y == x.max(axis=0)).all(),
+        Trait.LINEAR: np.allclose(at(x + 3 * np.roll(x, 7, 1)), y + 3 * np.roll(y, 7)),
+        Trait.SCALES_FIRST: scales(0),
+        Trait.SCALES_SECOND: scales(1),
+        Trait.SYMMETRIC_CDF: np.allclose(at(-x), 1 - y),
+    }
+    assert holds.keys() == set(Trait)
+    return {trait for trait, found in holds.items() if found}
+
+
+# A function that has one of these must say so, unless it is listed here with its reason.
+NEVER_OMITTED = Trait.COMMUTATIVE | Trait.TRUTH | Trait.POSITIVE | Trait.KEEPS_FINITE | Trait.LINEAR
+UNSTATED = {
+    "detach": Trait.LINEAR,  # its derivative is not that of its value
+    "is_finite": Trait.POSITIVE,  # the grid is finite
+    "half_if_nan": Trait.LINEAR,  # the same
+    "to_float32": Trait.LINEAR,  # it rounds
+    "logaddexp": Trait.COMMUTATIVE,  # it has a third operand
+    "betaln": Trait.COMMUTATIVE,  # `gamma_identities.py` tries both orders itself
+}
+
+
+@pytest.mark.parametrize("op", IN_JAX)
+def test_traits_are_true_and_none_is_omitted(op):
+    stated = OPERATIONS[op].traits
+    with np.errstate(all="ignore"):
+        observed = observed_traits(op)
+    if Trait.TRUTH in stated:
+        observed -= {Trait.KEEPS_FINITE}  # which follows from it
+    assert not set(stated) - observed
+    assert not (observed & set(NEVER_OMITTED)) - set(stated | UNSTATED.get(op, Trait.NONE))
+
+
+@pytest.mark.parametrize("traits", [Trait.NONE, Trait.KEEPS_FINITE | Trait.POSITIVE], ids=str)
+def test_a_false_or_omitted_trait_is_found(traits, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "sin", dataclasses.replace(OPERATIONS["sin"], traits=traits))
+    with pytest.raises(AssertionError):
+        test_traits_are_true_and_none_is_omitted("sin")
 
 
 @pytest.mark.parametrize("pattern", FUSED, ids=lambda pattern: pattern.name)

@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.scipy import special
+from numpyro.distributions.transforms import AffineTransform
 
 import pullback as pb
 
@@ -121,6 +122,159 @@ SURVIVAL = {
 def test_upper_tail(name):
     log_prob, probability = SURVIVAL[name]
     assert_exact(log_prob, lambda x: mp.log(probability(x)), [0.01, 0.4, 7, 9, 25, 60])
+
+
+def lower_beta(a, b, x):
+    return mp.betainc(a, b, 0, x, regularized=True)
+
+
+def student_tail(df, z):
+    half = lower_beta(df / 2, 0.5, df / (df + z * z)) / 2
+    return half if z > 0 else 1 - half
+
+
+def student_by_cases(df, z):
+    half = 0.5 * special.betainc(df / 2, 0.5, df / (df + z**2))
+    return jnp.where(z > 0, 1 - half, half)
+
+
+BETA_TAILS = {
+    "t by cases": (
+        lambda x: jnp.log1p(-student_by_cases(30.0, x - 1)),
+        lambda x: student_tail(30, x - 1),
+    ),
+    "F": (
+        lambda x: jnp.log(1 - special.betainc(1.5, 4.0, 3 * jnp.exp(x) / (3 * jnp.exp(x) + 8))),
+        lambda x: lower_beta(4, 1.5, 8 / (3 * mp.exp(x) + 8)),
+    ),
+    "binomial": (
+        lambda x: jnp.log1p(-special.betainc(40.0 - 7, 7 + 1.0, 1 - jnp.exp(-x))),
+        lambda x: lower_beta(8, 33, mp.exp(-x)),
+    ),
+    "beta with nearly all its mass at 0": (
+        lambda x: jnp.log(1 - special.betainc(0.01, 2.0, jnp.exp(-x))),
+        lambda x: 1 - lower_beta(mp.mpf(0.01), 2, mp.exp(-x)),
+    ),
+    "t interval": (
+        lambda x: jnp.log(dist.StudentT(30.0, -x).cdf(2.0) - dist.StudentT(30.0, -x).cdf(1.0)),
+        lambda x: student_tail(30, 1 + x) - student_tail(30, 2 + x),
+    ),
+    "exponential interval": (
+        lambda x: jnp.log(dist.Exponential(x).cdf(4.0) - dist.Exponential(x).cdf(3.0)),
+        lambda x: mp.exp(-3 * x) - mp.exp(-4 * x),
+    ),
+    "truncated t": (
+        lambda x: (
+            dist.StudentT(30.0, -x).log_prob(2.0)
+            - dist.TruncatedDistribution(dist.StudentT(30.0, -x), low=1.0, high=3.0).log_prob(2.0)
+        ),
+        lambda x: student_tail(30, 1 + x) - student_tail(30, 3 + x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BETA_TAILS)
+def test_upper_tail_of_beta_and_its_relatives(name):
+    log_prob, probability = BETA_TAILS[name]
+    assert_exact(log_prob, lambda x: mp.log(probability(x)), [0.01, 0.4, 7, 25, 60])
+
+
+# A distribution with the parameter x, and its survival function at y. Large x is far in the tail.
+CENSORED = {
+    "t": (lambda x: dist.StudentT(30.0, -x, 0.5), lambda x, y: student_tail(30, 2 * (y + x))),
+    "t by all": (
+        lambda x: dist.StudentT(3 + x, -x, 1 / (1 + x)),
+        lambda x, y: student_tail(3 + x, (y + x) * (1 + x)),
+    ),
+    "t by its degrees": (
+        lambda x: dist.StudentT(3 * x, 1.5, 0.01),
+        lambda x, y: student_tail(3 * x, 100 * (y - 1.5)),
+    ),
+    "beta": (
+        lambda x: dist.TransformedDistribution(dist.Beta(1 + x / 9, 3 * x), AffineTransform(0, 8)),
+        lambda x, y: lower_beta(3 * x, 1 + x / 9, 1 - y / 8),
+    ),
+    "negative binomial": (
+        lambda x: dist.NegativeBinomial2(jnp.exp(-x), 2 + x),
+        lambda x, y: lower_beta(y + 1, 2 + x, 1 / (1 + (2 + x) * mp.exp(x))),
+    ),
+    "Poisson": (
+        lambda x: dist.Poisson(jnp.exp(-x)),
+        lambda x, y: mp.gammainc(y + 1, 0, mp.exp(-x), regularized=True),
+    ),
+    "gamma": (lambda x: dist.Gamma(2 + x / 9, x), lambda x, y: upper_gamma(2 + x / 9, x * y)),
+    "normal": (lambda x: dist.Normal(-x / 3), lambda x, y: mp.ncdf(-y - x / 3)),
+    "half-normal": (lambda x: dist.HalfNormal(9 / x), lambda x, y: 2 * mp.ncdf(-y * x / 9)),
+    "logistic": (lambda x: dist.Logistic(-x), lambda x, y: 1 / (1 + mp.exp(y + x))),
+    "Gumbel": (lambda x: dist.Gumbel(-x), lambda x, y: -mp.expm1(-mp.exp(-y - x))),
+    "Weibull": (lambda x: dist.Weibull(9 / x, 1.5), lambda x, y: mp.exp(-((y * x / 9) ** 1.5))),
+    "exponential": (dist.Exponential, lambda x, y: mp.exp(-x * y)),
+}
+TIMES = np.array([2.0, 1.0, 3.0, 5.0, 1.0, 4.0])
+
+
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 6])
+@pytest.mark.parametrize("name", CENSORED)
+@pytest.mark.one_in(2)
+def test_right_censored(name, rows):
+    family, survival = CENSORED[name]
+    assert_exact(
+        lambda x: dist.RightCensoredDistribution(family(x), np.True_).log_prob(TIMES[:rows]),
+        lambda x: sum(mp.log(survival(x, mp.mpf(y))) for y in TIMES[:rows]),
+        [0.4, 9, 45],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(CENSORED.keys() - {"beta"}))  # where NumPyro raises
+def test_censored_to_intervals_and_on_either_side(name):
+    family, survival = CENSORED[name]
+    left, right = np.eye(6, dtype=bool)[[2, 3]]
+
+    def log_prob(x):
+        censored = dist.IntervalCensoredDistribution(family(x), left, right)
+        return censored.log_prob(np.c_[TIMES, TIMES + 1])
+
+    def exact(x):
+        above = [1 if a else survival(x, mp.mpf(y)) for a, y in zip(left, TIMES, strict=True)]
+        beyond = [0 if b else survival(x, mp.mpf(y + 1)) for b, y in zip(right, TIMES, strict=True)]
+        return sum(mp.log(a - b) for a, b in zip(above, beyond, strict=True))
+
+    assert_exact(log_prob, exact, [0.4, 9, 45], 1e-9)
+
+
+@pytest.mark.parametrize("y", [0, 1])
+def test_probit_regression_has_no_floor(y):
+    assert_exact(
+        lambda x: dist.Bernoulli(special.ndtr(x)).log_prob(y),
+        lambda x: mp.log(mp.ncdf(x if y else -x)),
+        [-60, -9, 0.4, 9, 60],
+    )
+
+
+def test_the_models_own_clip_stays():
+    assert_exact(
+        lambda x: dist.Bernoulli(jnp.clip(special.ndtr(x), 0.0, 1 - 2.0**-40)).log_prob(0),
+        lambda x: mp.log(max(mp.ncdf(-x), mp.mpf(2) ** -40)),
+        [0.4, 6, 9, 60],
+    )
+
+
+@pytest.mark.slow
+def test_the_gradient_check_knows_that_numpyro_stops_at_its_clip():
+    def model():
+        censored = dist.RightCensoredDistribution(dist.Normal(free("mean")), np.True_)
+        numpyro.sample("y", censored, obs=np.array([1.0, 20.0]))
+
+    assert pb.gradcheck(pb.lower(model), np.zeros(1)).passed
+
+
+def test_a_censored_tail_that_underflows_stays_finite():
+    assert_exact(
+        lambda x: dist.RightCensoredDistribution(dist.Gamma(2.0, x), np.True_).log_prob(3.0),
+        lambda x: mp.log(1e-300),
+        [1e4],
+    )
 
 
 def log_rising(a, k):

@@ -6,6 +6,7 @@ is excused only if rounding the plain graph's operations another way makes as la
 
 import dataclasses
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +14,19 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.scipy import special
 
 import pullback as pb
 from pullback.ir.build import Builder
 from pullback.ir.evaluate import compute, evaluate_in_order
 from pullback.ir.graph import order
 from pullback.ir.operations import identities, ranges
-from pullback.ir.operations.functions import OPERATIONS, TRUTH_VALUED
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.passes import Passes
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.differentiate import differentiate
 
-from ...reference import assert_matches, free
+from ...reference import assert_close, assert_matches, free
 from .test_rewrites import SHAPES
 
 PLAIN = Passes(
@@ -55,7 +58,7 @@ class Graph:
         values = evaluate_in_order([n for n in self.nodes if not n.args], x, {})
         for node in (node for node in self.nodes if node.args):
             values[node] = compute(node.operation, [values[arg] for arg in node.args])
-            if node.op not in {*TRUTH_VALUED, "gather", "slice", "concat", "select", "max", "abs"}:
+            if not node.traits & (Trait.TRUTH | Trait.NO_OVERFLOW):
                 values[node] = values[node] * (1 + rng.uniform(-1e-15, 1e-15, node.size))
         return self.results(values, x)
 
@@ -244,3 +247,40 @@ def test_a_gradient_that_does_not_depend_on_the_unit(function, log_unit):
     density = pb.lower(lambda: numpyro.factor("f", function(*jnp.exp(free("x", 2)))))
     x = np.array([0.25, -0.5])
     assert_matches(density, [x + log_unit], [density.value_and_grad(x)])
+
+
+def value_and_slope(function, x):
+    return pb.lower(lambda: numpyro.factor("f", function(free("x")))).value_and_grad([x])
+
+
+def test_a_count_of_zero_where_the_rate_underflows():
+    def log_prob(x):
+        rates = jnp.exp(x) * jnp.exp(-((x - np.array([0.0, 50.0, 1.0])) ** 2))
+        return special.xlogy(np.array([2.0, 0.0, 1.0]), rates).sum()
+
+    assert_close(np.hstack(value_and_slope(log_prob, 0.5)), [0.75, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("cdf", "slope"),
+    [
+        (lambda x: special.gammainc(2.0, jnp.exp(x) * 2**0.5), 2),
+        (lambda x: special.betainc(2.0, 1.0, jnp.exp(x)), 2),
+        (lambda x: jnp.clip(jax.nn.sigmoid(x), 0.0, 0.99), 1),
+        (jnp.exp, 1),
+    ],
+    ids=["gamma", "beta", "clipped", "exp"],
+)
+def test_a_tiny_cumulative_hazard(cdf, slope):
+    found = value_and_slope(lambda x: jnp.log(-jnp.log1p(-cdf(x))), -60.0)
+    assert_close(np.hstack(found), [-60 * slope, slope])
+
+
+def test_the_step_between_two_log_gammas_is_summed_in_its_own_order():
+    def model():
+        start, (early, late, rest) = jnp.exp(free("a")), free("t", 3)
+        step = (late - early) + rest
+        numpyro.factor("f", special.gammaln(start + step) - special.gammaln(start))
+
+    value = pb.lower(model).value_and_grad([np.log(1e3), 1e15, 1e15 + 2, 0.3])[0]
+    assert_close(value, math.lgamma(1002.3) - math.lgamma(1e3))

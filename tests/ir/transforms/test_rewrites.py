@@ -12,6 +12,7 @@ from numpyro import sample
 import pullback as pb
 from pullback.ir.build import Builder
 from pullback.ir.evaluate import evaluate
+from pullback.ir.graph import Origin, Source
 from pullback.ir.operations import identities
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.reverse import vjp
@@ -35,6 +36,21 @@ def _normal_interval(f, v, s):
     return f("sub", *(f("exp", f("sub", f("log_ndtr", z), s)) for z in (v, f("neg", v))))
 
 
+class _InLogProb(Source):
+    def in_log_prob(self):
+        return True
+
+
+def _clipped_by_numpyro(f, v, w, s):
+    with f.at(Origin(source=_InLogProb())):
+        return f("log", f("min", f("max", f("cauchy_cdf", v), 1e-306), 1 - 2e-16))
+
+
+def _negative_binomial_cdf(f, v, w, s):
+    x = f("div", f("square", v), f("add", f("square", v), f("square", w)))
+    return f("betainc", C, 2.0, x, f("sub", 1.0, x))
+
+
 # Expressions in two vectors and a scalar, under the name of the rule that each should meet.
 SHAPES = {
     "negation_is_a_factor": lambda f, v, w, s: f("neg", v),
@@ -54,6 +70,8 @@ SHAPES = {
     "upper_tail": lambda f, v, w, s: f("sub", 1.0, f("ndtr", v)),
     "log_of_upper_tail": lambda f, v, w, s: f("log1p", f("neg", f("gammainc", C, f("exp", v)))),
     "interval_from_its_tail": lambda f, v, w, s: f("sub", f("ndtr", v), f("ndtr", s)),
+    "log_of_clipped_cdf": _clipped_by_numpyro,
+    "both_ends_of_beta": _negative_binomial_cdf,
     "log_of_a_tail": lambda f, v, w, s: f("log", f("laplace_cdf", v)),
     "log_of_normal_interval": lambda f, v, w, s: f(
         "add", f("log", f("abs", _normal_interval(f, v, s))), s
@@ -137,7 +155,7 @@ def regression(likelihood, rows, groups=12, distinct_x=False):
     elif likelihood == "known errors":
         sample("y", dist.Normal(mean, rng.uniform(1, 2, rows)), obs=rng.normal(size=rows))
     elif likelihood == "relative errors":
-        scale = rng.uniform(1, 2, rows) * jnp.exp(free("scale"))
+        scale = rng.uniform(1, 2, rows) * jax.nn.softplus(free("scale"))
         sample("y", dist.Normal(mean, scale), obs=rng.normal(size=rows))
     elif likelihood == "bernoulli":
         sample("y", dist.Bernoulli(logits=mean), obs=rng.integers(2, size=rows))

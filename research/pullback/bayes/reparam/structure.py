@@ -4,20 +4,23 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from pullback.ir.graph import Node, between
-from pullback.ir.operations.views import VIEWS
+from pullback.ir.traits import Trait
 
-_REARRANGING = VIEWS | {"concat", "scatter", "sum", "cumsum", "matvec", "neg"}
-_ADDITIVE = _REARRANGING | {"add", "sub"}
-# Linear in any one of these operands while the other is held.
-_LINEAR_IN = {"mul": (0, 1), "matmul": (0, 1), "div": (0,), "solve": (1,)}
+_PRODUCT = Trait.SCALES_FIRST | Trait.SCALES_SECOND
+
+
+def _is_linear_in(node: Node, position: int) -> bool:
+    """Whether the node is an affine function of this operand while the others are held."""
+    scales = Trait.SCALES_SECOND if position else Trait.SCALES_FIRST
+    return bool(node.traits & (Trait.LINEAR | scales))
 
 
 def is_linear(node: Node, varying: Iterable[bool]) -> bool:
     """Whether the node is an affine function of those of its operands that are `varying`."""
     positions = [position for position, varies in enumerate(varying) if varies]
-    if node.op in _ADDITIVE:
+    if Trait.LINEAR in node.traits:
         return True
-    return len(positions) == 1 and positions[0] in _LINEAR_IN.get(node.op, ())
+    return len(positions) == 1 and _is_linear_in(node, positions[0])
 
 
 def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: int) -> list[Node]:
@@ -35,9 +38,9 @@ def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: in
             if node.op == "square" and degree == 2:
                 excluded |= squared[arg]
                 squared[node] = reads[arg]
-            elif node.op not in _ADDITIVE and position not in _LINEAR_IN.get(node.op, ()):
+            elif not _is_linear_in(node, position):
                 excluded |= reads[arg]
-        if node.op in _LINEAR_IN:
+        if node.traits & _PRODUCT:
             products.add((reads[node.args[0]], reads[node.args[1]]))
     chosen = 0
     for leaf in leaves:
@@ -55,7 +58,7 @@ def of_unknown_scale(priors: Mapping[Node, Sequence[Node]], terms: Sequence[Node
 
     def scales(node: Node, reached: Container[Node]) -> bool:
         others = [arg for arg in node.args if arg not in reached]
-        return node.op in _LINEAR_IN and any(arg.value is None for arg in others)
+        return bool(node.traits & _PRODUCT) and any(arg.value is None for arg in others)
 
     found = set()
     for leaf, prior in priors.items():
@@ -70,6 +73,6 @@ def of_unknown_scale(priors: Mapping[Node, Sequence[Node]], terms: Sequence[Node
                 continue
             if scales(node, own):
                 found.add(leaf)
-            elif node.op not in ("add", "sub", "concat") or len(own) == len(node.args):
+            elif Trait.LINEAR not in node.traits or len(own) == len(node.args):
                 source[node] = leaf
     return found

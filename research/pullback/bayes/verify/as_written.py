@@ -21,7 +21,9 @@ from pullback.ir.lowering.values import Tensor
 from pullback.ir.operations.derivatives import SERIES
 from pullback.ir.operations.elementwise import Elementwise
 from pullback.ir.operations.functions import OPERATIONS
+from pullback.ir.operations.log_tails import is_rounding_clip
 from pullback.ir.passes import Passes
+from pullback.ir.transforms.differentiate import differentiate
 from pullback.ir.transforms.reverse import total, vjp
 from pullback.ir.transforms.rewrites.prune import prune
 from pullback.ir.transforms.while_loop import While
@@ -106,7 +108,23 @@ class AsWritten:
             return []
         value, gradient = self._value_and_gradient
         found = (evaluate([value, gradient], self._flat(point)) for _ in range(_TRIALS))
-        return [(float(each[value][0]), self._traced.split(each[gradient])) for each in found]
+        results = [(float(each[value][0]), self._traced.split(each[gradient])) for each in found]
+        return results + self._beyond_clips(value, self._flat(point))
+
+    def _beyond_clips(self, value: Node, x: np.ndarray) -> list[Evaluation]:
+        """Where NumPyro's clip of a probability bites, the result that the identities give.
+
+        Such a clip stands for digits that are lost, but no rounding shows how many.
+        """
+        clips = [node for node in order([value]) if is_rounding_clip(node)]
+        at = evaluate(clips, x)
+        if all((at[clip] == at[clip.args[0]]).all() for clip in clips):
+            return []
+        lowered = self._traced.lower(f := Builder(Passes()), self._keys)
+        outputs = [t for key, t in lowered.outputs.items() if key[0] in SUMMED]
+        found = differentiate(f, [t.node for t in outputs if isinstance(t, Tensor)], lowered.params)
+        at = evaluate([found.value, found.gradient], x)
+        return [(float(at[found.value][0]), self._traced.split(at[found.gradient]))]
 
     def term_trials(self, x: np.ndarray) -> Iterator[dict[Key, np.ndarray]]:
         """The same for the flattened elements of each term, at the flat vector `x`."""

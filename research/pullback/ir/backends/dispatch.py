@@ -8,11 +8,10 @@ from typing import Any
 from llvmlite import ir
 
 from pullback.display.progress import notify
-from pullback.ir import kernels
 from pullback.ir.backends import boundary
+from pullback.ir.codegen.table import KERNELS, OPCODES
 from pullback.ir.kernels.encoding import FLAG_SHIFT, WORDS, Header, LoopWord
 from pullback.ir.kernels.operands import Kernel, Operands
-from pullback.ir.kernels.table import KERNELS, OPCODES
 from pullback.ir.kernels.values import DOUBLE, WORD, Pointer, Value, call, define, when, where
 from pullback.native.machine_code import CachedCode, object_file
 
@@ -105,7 +104,15 @@ def _build() -> bytes:
     return object_file(str(write_interpreter()), thorough=True)
 
 
-SOURCES = [Path(__file__), Path(boundary.__file__), *Path(kernels.__file__).parent.glob("*.py")]
+_IR = Path(__file__).parents[1]
+_RECORDS = ("functions", "derivatives", "arithmetic", "elementary", "special", "probabilities")
+SOURCES = [
+    Path(__file__),
+    *(_IR / name for name in ("backends/boundary.py", "codegen/patterns.py", "codegen/table.py")),
+    *(_IR / "operations" / f"{name}.py" for name in _RECORDS),
+    _IR / "traits.py",
+    *_IR.glob("kernels/*.py"),
+]
 _CODE = CachedCode("interpreter", SOURCES, _build)
 
 

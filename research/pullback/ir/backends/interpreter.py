@@ -9,8 +9,8 @@ from pullback.ir.backends.executable import Executable
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region
 from pullback.ir.codegen.layout import aligned_zeros
 from pullback.ir.codegen.program import Program
+from pullback.ir.codegen.table import OPCODES
 from pullback.ir.kernels.encoding import FLAG_SHIFT, OPERANDS, WORDS, Control, Header
-from pullback.ir.kernels.table import OPCODES
 
 
 class Interpreter(Executable):

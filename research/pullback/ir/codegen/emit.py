@@ -12,9 +12,9 @@ from pullback.ir.calls import Rows, Scratch, Table, Whole
 from pullback.ir.codegen import blocks
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.selection import ZERO, Operand, Step, as_recurrence, holder, select
+from pullback.ir.codegen.table import SCALAR, SUMS
 from pullback.ir.graph import ArrayKey, Node, Origin, Stage, order
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.table import SCALAR, SUMS
 from pullback.ir.operations.leaves import Param
 from pullback.ir.operations.views import Slice, parts_of
 from pullback.ir.passes import Passes

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from pullback.ir.calls import Rows, Scratch, Table, Whole
+from pullback.ir.codegen.patterns import FUSED, PLAIN, Expression, Pattern
+from pullback.ir.codegen.table import SCALAR
 from pullback.ir.graph import Node, Origin, order
-from pullback.ir.kernels.patterns import FUSED, PLAIN, Expression, Pattern
-from pullback.ir.kernels.table import SCALAR
-from pullback.ir.operations.functions import COMMUTATIVE
-from pullback.ir.operations.leaves import LEAVES, Const
+from pullback.ir.operations.leaves import Const
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.loops import Scan
 
 Read = Rows[Node] | Whole[Node]
@@ -71,11 +71,11 @@ def select(roots: Sequence[Node], fuse: bool, in_blocks: Callable[[int], bool]) 
     uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
     selector = _Selector(uses, fuse, in_blocks)
     for node in nodes:
-        if node.op not in LEAVES and node.op != "slice":
+        if node.args and node.op != "slice":
             selector.choose(node)
     needed, steps = {holder(Whole(root)) for root in roots}, []
     for node in reversed(nodes):
-        if node in needed and node.op not in LEAVES:
+        if node in needed and node.args:
             steps.append(selector.best[node])
             needed.update(map(holder, steps[-1].reads))
     return steps[::-1]
@@ -153,7 +153,9 @@ class _Selector:
             if self.best[node].kernel == "gather":
                 yield list(self.best[node].operands)
             return
-        swaps = op in COMMUTATIVE and not all(isinstance(part, str) for part in parts)
+        swaps = Trait.COMMUTATIVE in node.traits and not all(
+            isinstance(part, str) for part in parts
+        )
         for args in (node.args, node.args[::-1]) if swaps else (node.args,):
             ways = (self._operand(part, node, arg) for part, arg in zip(parts, args, strict=True))
             for way in itertools.product(*ways):

@@ -14,7 +14,8 @@ from llvmlite import ir
 
 from pullback.ir.kernels.values import DOUBLE, Value, by_lane
 
-_ARITY = {"erfinv": 1, "ndtri": 1, "i0e": 1, "i1e": 1, "gammainc": 2, "gammaincc": 2, "betainc": 3}
+_ARITY = {"erfinv": 1, "ndtri": 1, "i0e": 1, "i1e": 1, "gammainc": 2, "gammaincc": 2}
+_ARITY |= {"betainc": 3, "betaincc": 3}
 _CELLS = {name: ctypes.c_void_p() for name in _ARITY}
 for _name, _cell in _CELLS.items():
     llvm.add_symbol(f"pullback_scipy_{_name}", ctypes.addressof(_cell))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.operands import Operands
-from pullback.ir.kernels.patterns import add_up
+from pullback.ir.kernels.running_sums import add_up
 from pullback.ir.kernels.values import (
     DOUBLE,
     Pointer,

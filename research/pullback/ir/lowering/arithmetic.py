@@ -101,7 +101,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "igammac": lambda f, a, x: f("gammaincc", a, x),
     "zeta": zeta,
     "polygamma": polygamma,
-    "regularized_incomplete_beta": lambda f, a, b, x: f("betainc", a, b, x),
+    "regularized_incomplete_beta": lambda f, a, b, x: f("betainc", a, b, x, f("sub", 1.0, x)),
 }
 
 

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pullback.ir.kernels.values import Value
+from pullback.ir.traits import Trait
+
 # A rule takes (f, g, y, *args) and gives one operand's adjoint, where y is the result, g its
 # adjoint, and f("mul", a, 2.0) builds a node. None stands for a derivative of zero.
 Pullback = Callable[..., Any] | None
@@ -13,12 +16,28 @@ CHEAP, SERIES, LIBM = 1, 6, 60  # the relative cost per element, forward and bac
 
 @dataclass(frozen=True)
 class Function:
+    """All that the IR knows about one elementwise function.
+
+    `compute` is its meaning in NumPy, and `code` writes its machine code. `pullbacks` has a rule
+    for each operand. `scipy` names the C functions of SciPy that the code calls.
+
+    A distribution function F also has `complement`, which builds 1 - F without a subtraction, and
+    may have `logarithm`, which builds a log F that cannot underflow. Both take (f, *args).
+    """
+
     compute: Callable[..., Any]
+    code: Callable[..., Value]
     pullbacks: tuple[Pullback, ...]
+    traits: Trait
     cost: int = CHEAP
+    scipy: tuple[str, ...] = ()
+    complement: Callable[..., Any] | None = None
+    logarithm: Callable[..., Any] | None = None
 
 
 def in_scipy(name: str) -> Callable[..., Any]:
+    """The function of `scipy.special`, which is imported when it is first called."""
+
     def compute(*args: Any) -> Any:
         import scipy.special
 
@@ -32,10 +51,11 @@ def scaled(slope: Callable[..., Any]) -> Pullback:
     return lambda f, g, *rest: f("mul", g, slope(f, *rest))
 
 
-def smooth(compute: Callable[..., Any], slope: Callable[..., Any], cost: int) -> Function:
-    """A function of one operand whose derivative is `slope(f, y, x)`."""
-    return Function(compute, (scaled(slope),), cost)
+def slopes(*partials: Callable[..., Any] | None) -> tuple[Pullback, ...]:
+    """The rules for all operands, from their partial derivatives as `scaled` takes them."""
+    return tuple(slope and scaled(slope) for slope in partials)
 
 
-def flat(compute: Callable[..., Any], arity: int) -> Function:
-    return Function(compute, (None,) * arity)
+def flat(arity: int) -> tuple[Pullback, ...]:
+    """The rules of a function that passes no adjoint to any of its operands."""
+    return (None,) * arity

@@ -9,15 +9,25 @@ import numpy as np
 from pullback.ir.calls import Call, Rows
 from pullback.ir.graph import Batch, Build, Node, Operation, Read
 from pullback.ir.kernels import from_scipy
-from pullback.ir.operations import gamma_identities, tail_identities  # noqa: F401 (for their rules)
-from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations import (  # noqa: F401 (for their rules)
+    cdf_formulas,
+    gamma_identities,
+    log_tails,
+    tail_identities,
+)
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.identities import simplify
 from pullback.ir.operations.views import is_uniform
+from pullback.ir.traits import Trait
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operation):
     name: str
+
+    @property
+    def traits(self) -> Trait:
+        return OPERATIONS[self.name].traits
 
     def result_size(self, *args: Node) -> int:
         return max(arg.size for arg in args)
@@ -42,13 +52,14 @@ class Elementwise(Operation):
         return f.apply(self, *(batch.spread(arg, node.size) for arg in node.args))
 
     def instruction(self, node: Node) -> Call[Node]:
-        from_scipy.link(self.name)
+        for name in OPERATIONS[self.name].scipy:
+            from_scipy.link(name)
         return Call(self.name, node.size, [*map(Rows, node.args)], divisible=True)
 
     def build(self, f: Build, *args: Node) -> Node:
         op, size = self.name, self.result_size(*args)
         args = tuple(arg.args[0] if arg.op == "broadcast" else arg for arg in args)
-        if op in COMMUTATIVE:
+        if Trait.COMMUTATIVE in self.traits:
             args = tuple(sorted(args, key=lambda a: (a.size == 1, a.value is not None, a.id)))
         result = None
         if op == "select" and args[0].value is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from pullback.ir.callbacks import Callback
 from pullback.ir.calls import Call, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.ir.traits import Trait
 from pullback.native.host import cpu_device
 from pullback.native.precision import in_precision
 
@@ -72,6 +73,7 @@ class Fallback(Operation):
     """
 
     name = "jax"
+    traits = Trait.NONE
     function: JaxFunction
 
     def result_size(self, *args: Node) -> int:

@@ -63,10 +63,18 @@ def _offset(f: Build, end: Node, start: Node) -> Node | None:
             break
     if pending or any(weights[node] for node in of_start):
         return None
-    offset = f.const(0.0)
-    for node, weight in weights.items():
-        offset = f("add", offset, f("mul", node, weight)) if weight else offset
-    return offset
+    return f("sub", _with_zeros(f, end, of_start), _with_zeros(f, start, of_start))
+
+
+def _with_zeros(f: Build, node: Node, terms: set[Node]) -> Node:
+    """The sum `node` with 0 for these terms. The rest keep their order, so none newly cancel."""
+    if node in terms:
+        return f.const(0.0)
+    op = source(node).op
+    args = peel(f, node, op) if op in ("add", "sub", "mul") else ()
+    if not args or (op == "mul" and args[1].number is None):
+        return node
+    return f(op, *(_with_zeros(f, arg, terms) for arg in args))
 
 
 def _gap(f: Build, end: Node, start: Node) -> Node | None:
@@ -109,7 +117,7 @@ def log_gammas_meet(f: Build, a: Node, b: Node) -> Node | None:
 
 @rule("sub")
 def log_gammas_part(f: Build, a: Node, b: Node) -> Node | None:
-    """As `log_gammas_meet`."""
+    """The same as `log_gammas_meet`, where the two stand on either side of a subtraction."""
     return _paired(f, a, b, "sub")
 
 
@@ -126,5 +134,5 @@ def log_near_one(f: Build, x: Node) -> Node | None:
 
 @rule("xlogy")
 def multiple_of_log_near_one(f: Build, x: Node, y: Node) -> Node | None:
-    """xlogy(x, 1 + y) = xlog1py(x, y)."""
+    """xlogy(x, 1 + y) = xlog1py(x, y), which keeps a tiny y."""
     return f("xlog1py", x, small) if (small := _less_one(f, y)) else None

@@ -3,8 +3,8 @@
 A rule takes the builder and the operands, and returns a replacement or None. Operands of a
 commutative operation arrive with vectors before scalars and, among those, constants last.
 No rule regroups additions, so none can cancel digits that the model as written keeps, and products
-are regrouped only as `ranges.py` allows. The rules of `tail_identities.py` and
-`gamma_identities.py` save digits that the model as written loses.
+are regrouped only as `ranges.py` allows. The rules of `tail_identities.py`, `log_tails.py`,
+`cdf_formulas.py` and `gamma_identities.py` save digits that the model as written loses.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from pullback.ir.graph import Build, Node
+from pullback.ir.operations.peel import source
 from pullback.ir.operations.ranges import is_moderate, may_regroup
 
 Rule = Callable[..., Node | None]
@@ -83,7 +84,10 @@ def _common_factor(f: Build, a: Node, b: Node) -> tuple[Node, Node, Node]:
 
 @rule("add")
 def softplus(f: Build, a: Node, b: Node) -> Node | None:
-    """n max(x, 0) + n log1p(exp(-|x|)) = n softplus(x). At 0 the slope becomes the true n / 2."""
+    """n max(x, 0) + n log1p(exp(-|x|)) = n softplus(x), within an ulp for every x.
+
+    At 0 the slope becomes the true n / 2.
+    """
     *terms, factor = _common_factor(f, a, b)
     for ramp, tail in (terms, terms[::-1]):
         if ramp.op == "max" and ramp.args[1].number == 0 and tail.op == "log1p":
@@ -96,7 +100,7 @@ def softplus(f: Build, a: Node, b: Node) -> Node | None:
 
 @rule("add")
 def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
-    """log(exp(x - m) + exp(y - m)) + m = logaddexp(x, y), for finite m."""
+    """log(exp(x - m) + exp(y - m)) + m = logaddexp(x, y) for finite m, with no exp to overflow."""
     for logarithm, shift in ((a, b), (b, a)):
         if logarithm.op == "log" and logarithm.args[0].op == "add":
             gaps = [power.args[0] for power in logarithm.args[0].args if power.op == "exp"]
@@ -108,7 +112,7 @@ def log_sum_of_two(f: Build, a: Node, b: Node) -> Node | None:
 
 @rule("mul")
 def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
-    """a * 1 = a, a * a = square(a), and a * 0 = 0 for finite a."""
+    """a * 1 = a and a * a = square(a), exactly. a * 0 = 0 for finite a, even if a overflows."""
     if b.number == 1:
         return a
     if b.number == 0 and a.finite:
@@ -118,7 +122,7 @@ def trivial_product(f: Build, a: Node, b: Node) -> Node | None:
 
 @rule("mul")
 def merge_constants(f: Build, a: Node, b: Node) -> Node | None:
-    """(x * c) * d = x * (c * d), within an ulp, where that makes no constant longer."""
+    """(x * c) * d = x * (c * d) for moderate constants, within an ulp. None is made longer."""
     if a.op == "mul" and b.value is not None and is_moderate(b):
         for x, c in (a.args, a.args[::-1]):
             if c.size >= b.size and c.value is not None and is_moderate(c):
@@ -143,7 +147,10 @@ def factors_move_out(f: Build, a: Node, b: Node) -> Node | None:
 
 @rule("div")
 def divide_once(f: Build, a: Node, b: Node) -> Node | None:
-    """a / b = a * (1 / b) for a constant b or a scalar under a vector, within an ulp."""
+    """a / b = a * (1 / b) for a moderate constant b or a scalar under a vector.
+
+    It holds within an ulp unless b or 1 / b is subnormal, and XLA takes such a number for 0.
+    """
     if b.size < a.size if b.value is None else b.value.all() and is_moderate(b):
         return f("mul", a, f("div", 1.0, b))
     return None
@@ -181,7 +188,8 @@ def square_of_a_product(f: Build, x: Node) -> Node | None:
 def log_of_known_forms(f: Build, x: Node) -> Node | None:
     """log(exp(a)) = a, log(sqrt(a)) = log(a) / 2, and log(a * c) = log(a) + log(c) for c > 0.
 
-    These hold to a few ulp of 1 + |result|, and where exp overflows the right side is the truth.
+    These hold to a few ulp of 1 + |result| + |log c|, where c is a moderate constant. Where exp
+    overflows, the right side is the truth.
     """
     if x.op == "exp":
         return x.args[0]
@@ -196,7 +204,7 @@ def log_of_known_forms(f: Build, x: Node) -> Node | None:
 
 @rule("pow")
 def small_powers(f: Build, x: Node, p: Node) -> Node | None:
-    """Powers 0, 1, 2, -1 and 1/2 need no call to the C library."""
+    """Powers 0, 1, 2, -1 and 1/2 need no `pow`. They agree within an ulp, but for sqrt(-inf)."""
     match p.number:
         case 0:
             return f.const(1.0)
@@ -211,13 +219,29 @@ def small_powers(f: Build, x: Node, p: Node) -> Node | None:
     return None
 
 
+def _may_be_log_of_zero(x: Node) -> bool:
+    """Whether x is, but for constants, the logarithm of something that no floor keeps from 0."""
+    if x.op in ("add", "mul") and x.args[1].value is not None:
+        return _may_be_log_of_zero(x.args[0])
+    if x.op != "log":
+        return False
+    inner = source(x.args[0])
+    while inner.op == "min":
+        inner = source(inner.args[0])
+    return not (inner.op == "max" and (inner.args[1].number or 0) > 0)
+
+
 def _times_logarithm(logarithm: str) -> Rule:
     def known_multiplier(f: Build, x: Node, y: Node) -> Node | None:
-        """xlogy(c, y) = c * log(y) on the rows where c is not 0, and 0 on the others."""
+        """xlogy(c, y) = c * log(y) on the rows where c is not 0, and 0 on the others, exactly."""
         if x.value is None:
             return None
-        product = f("mul", f(logarithm, y), x)
-        return product if product.finite else f("select", f.const(x.value != 0), product, 0.0)
+        logs = f(logarithm, y)
+        if not (logs.finite and x.finite):
+            return f("select", f.const(x.value != 0), f("mul", logs, x), 0.0)
+        if y.size > 1 and not x.value.all() and _may_be_log_of_zero(logs):  # by underflow
+            logs = f("log", f("add", y, f.const(x.value == 0)))
+        return f("mul", logs, x)
 
     return known_multiplier
 
@@ -228,44 +252,48 @@ rule("xlog1py")(_times_logarithm("log1p"))
 
 @rule("abs")
 def size_of_a_positive(f: Build, x: Node) -> Node | None:
-    """|x| = x for x >= 0."""
+    """|x| = x for x >= 0, exactly."""
     return x if x.positive or x.op in ("abs", "square") else None
 
 
 @rule("max")
 def no_lower_bound(f: Build, a: Node, b: Node) -> Node | None:
-    """max(a, -inf) = a."""
+    """max(a, -inf) = a, exactly."""
     return a if b.number == -math.inf else None
 
 
 @rule("min")
 def no_upper_bound(f: Build, a: Node, b: Node) -> Node | None:
-    """min(a, inf) = a."""
+    """min(a, inf) = a, exactly."""
     return a if b.number == math.inf else None
 
 
 @rule("select")
 def trivial_choice(f: Build, condition: Node, yes: Node, no: Node) -> Node | None:
-    """A choice between equals is none, and a negated condition swaps the branches."""
+    """A choice between equals is none, and a negated condition swaps the branches, exactly."""
     if yes is no:
         return yes
     return f("select", condition.args[0], no, yes) if condition.op == "not" else None
 
 
 def _surely_finite(f: Build, x: Node) -> bool:
-    """A model's own test for overflow must stay. Without a distribution's, the sum overflows."""
+    """Whether a test of x for infinity or NaN may go.
+
+    The model's own test stays unless x cannot overflow. One inside a NumPyro distribution goes if
+    only overflow could trip it, since the log density is then not finite anyway.
+    """
     return x.never_overflows or (x.finite and f.origin.source.in_log_prob())
 
 
 @rule("is_finite")
 def known_to_be_finite(f: Build, x: Node) -> Node | None:
-    """is_finite(x) is true for finite x."""
+    """is_finite(x) is true where `_surely_finite` says so."""
     return f.const(1.0) if _surely_finite(f, x) else None
 
 
 @rule("eq")
 def finite_equals(f: Build, a: Node, b: Node) -> Node | None:
-    """A finite number equals itself and no infinity."""
+    """x == x, and x is no infinity, where `_surely_finite` says so."""
     if (a is b or b.number in (math.inf, -math.inf)) and _surely_finite(f, a):
         return f.const(a is b)
     return None
@@ -274,7 +302,7 @@ def finite_equals(f: Build, a: Node, b: Node) -> Node | None:
 @rule("lt")
 @rule("le")
 def finite_between_infinities(f: Build, a: Node, b: Node) -> Node | None:
-    """-inf < x < inf for finite x."""
+    """-inf < x < inf, where `_surely_finite` says so."""
     below = b.number == math.inf and _surely_finite(f, a)
     return f.const(1.0) if below or (a.number == -math.inf and _surely_finite(f, b)) else None
 
@@ -293,19 +321,19 @@ def double_negation(f: Build, x: Node) -> Node | None:
 
 @rule("and")
 def trivial_conjunction(f: Build, a: Node, b: Node) -> Node | None:
-    """a and true = a and a = a; a and false = false."""
+    """a and true = a and a = a; a and false = false. Exact, as a is 0 or 1."""
     return a if b.number == 1 or a is b else b if b.number == 0 else None
 
 
 @rule("or")
 def trivial_disjunction(f: Build, a: Node, b: Node) -> Node | None:
-    """a or false = a or a = a; a or true = true."""
+    """a or false = a or a = a; a or true = true. Exact, as a is 0 or 1."""
     return a if b.number == 0 or a is b else b if b.number == 1 else None
 
 
 @rule("and")
 def spelled_out_finiteness(f: Build, a: Node, b: Node) -> Node | None:
-    """x == x and x != inf and x != -inf is is_finite(x)."""
+    """x == x and x != inf and x != -inf is is_finite(x), exactly."""
     tests = [test for side in (a, b) for test in (side.args if side.op == "and" else [side])]
     same = [t.args[0] for t in tests if t.op == "eq" and t.args[0] is t.args[1]]
     unequal = [t.args[0].args for t in tests if t.op == "not" and t.args[0].op == "eq"]

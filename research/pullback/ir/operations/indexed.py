@@ -8,6 +8,7 @@ import numpy as np
 
 from pullback.ir.calls import Call, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation, Read
+from pullback.ir.traits import Trait
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +16,7 @@ class Take(Operation):
     """`x[index]`, and NaN where the index is out of range."""
 
     name = "take"
+    traits = Trait.KEEPS_OFFSET
 
     def result_size(self, *args: Node) -> int:
         return args[1].size
@@ -61,6 +63,7 @@ class Put(Operation):
     """`out[index[i]] += x[i]`, from `size` zeros. An index that is out of range is skipped."""
 
     name = "put"
+    traits = Trait.KEEPS_OFFSET
     size: int
 
     def result_size(self, *args: Node) -> int:

@@ -8,8 +8,7 @@ import numpy as np
 
 from pullback.ir.calls import Call
 from pullback.ir.graph import Batch, Build, Node, Operation
-
-LEAVES = frozenset({"const", "param", "placeholder"})
+from pullback.ir.traits import Trait
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +41,7 @@ class Leaf(Operation):
 @dataclass(frozen=True, eq=False)
 class Const(Leaf):
     name = "const"
+    traits = Trait.NONE
     values: np.ndarray
 
 
@@ -50,6 +50,7 @@ class Param(Leaf):
     """A slice of the program's input."""
 
     name = "param"
+    traits = Trait.KEEPS_FINITE | Trait.NO_OVERFLOW | Trait.KEEPS_OFFSET
     offset: int
 
 
@@ -58,3 +59,4 @@ class Placeholder(Leaf):
     """A carry, row or shared value of a loop's body."""
 
     name = "placeholder"
+    traits = Trait.NONE

@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback.ir.graph import Batch, Build, Node, Operation
 from pullback.ir.operations.views import as_gather
+from pullback.ir.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def repeated(f: Build, x: Node, size: int) -> Node | None:
 
 
 def transposed(f: Build, x: Node, rows: int, columns: int) -> Node:
-    """Each of the matrices in `x`."""
+    """The transpose of each of the matrices in `x`."""
     return f.gather(x, np.arange(x.size).reshape(-1, rows, columns).swapaxes(1, 2).reshape(-1))
 
 
@@ -88,10 +89,12 @@ def parts(f: Build, x: Node, *sizes: int) -> list[Node]:
 class EachMatrix(Operation):
     """A function of one matrix, for any number of them. Where it fails, the result is all NaN."""
 
+    traits = Trait.NONE
+
     @property
     @abc.abstractmethod
     def sizes(self) -> tuple[int, int]:
-        """Of one matrix and of its result."""
+        """The number of elements in one matrix, and in its result."""
 
     @abc.abstractmethod
     def of_one(self, matrix: np.ndarray) -> Any: ...

@@ -9,6 +9,7 @@ import numpy as np
 from pullback.ir.calls import Call, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation
 from pullback.ir.operations.sums import RowWise
+from pullback.ir.traits import Trait
 
 _REDUCTIONS: dict[str, tuple[Any, float]] = {
     "max": (np.maximum, -np.inf),
@@ -22,6 +23,7 @@ class Argsort(RowWise):
     """The positions within each row of `width` elements that sort it: stably, with NaN last."""
 
     name = "argsort"
+    traits = Trait.KEEPS_FINITE
     width: int
 
     def result_size(self, *args: Node) -> int:
@@ -50,6 +52,7 @@ class PutReduce(Operation):
     """The max, min or product of the `x[i]` with each `index[i]`, which must be below `size`."""
 
     name = "put_reduce"
+    traits = Trait.NONE
     kind: str
     size: int
 
@@ -78,7 +81,7 @@ class PutReduce(Operation):
             yield 0, f("select", chosen, f.take(share, index), 0.0)
 
     def _product_of_others(self, f: Build, x: Node, index: Node) -> Node:
-        """Zeros are counted, since they cannot be divided out."""
+        """For each element, the product of the rest of its group. Zeros cannot be divided out."""
         is_zero = f("eq", x, 0.0)
         factors = f("add", x, is_zero)
         others = f("div", f.take(f.apply(self, factors, index), index), factors)

@@ -1,10 +1,13 @@
 """For rules that match an expression: seeing through the views between its operations."""
 
+from collections.abc import Callable
+
 from pullback.ir.graph import Build, Node
 from pullback.ir.operations.views import VIEWS, as_gather
 
 
 def source(node: Node) -> Node:
+    """The node that computes the elements which `node` only rearranges."""
     while node.op in VIEWS:
         node = node.args[0]
     return node
@@ -26,3 +29,16 @@ def unscaled(f: Build, node: Node, factor: float) -> Node | None:
     """x, if `node` is x * factor."""
     args = peel(f, node, "mul")
     return args[0] if args and args[1].number == factor else None
+
+
+def by_parts(f: Build, node: Node, function: Callable[[Node], Node | None]) -> Node | None:
+    """An elementwise `function` of each part that `node` is joined from, if it takes them all."""
+    if source(node).op != "concat" or node.value is not None:
+        result = function(node)
+        return result and f.broadcast(result, node.size)
+    parts = []
+    for part in source(node).args:
+        if not (result := by_parts(f, part, function)):
+            return None
+        parts.append(result)
+    return f.gather(f.concat(parts), as_gather(node)[1])

@@ -13,21 +13,33 @@ from pullback.ir.operations.lapack import FIRST, RESULT, SECOND, Cell, Routine, 
 from pullback.ir.operations.matrices import Strided, in_place, transposed
 from pullback.ir.operations.ranges import is_moderate
 from pullback.ir.operations.sums import Linear, RowWise
+from pullback.ir.traits import Trait
 
 BLAS_PRODUCTS = 1000  # multiplications in one product, from which it is worth a call of the library
 _CACHED_CELLS = 2**15
 _REUSES = 32  # of each element, from which a copy of an operand costs little
 
 
+class _ByMatrix(Linear):
+    """A product of a vector with a matrix of data."""
+
+    matrix: np.ndarray
+
+    @property
+    def traits(self) -> Trait:
+        finite = Trait.KEEPS_FINITE if np.isfinite(self.matrix).all() else Trait.NONE
+        return Trait.LINEAR | Trait.KEEPS_OFFSET | finite
+
+    def keeps_magnitudes(self) -> bool:
+        return is_moderate(self.matrix)
+
+
 @dataclass(frozen=True, eq=False)
-class Matvec(Linear):
+class Matvec(_ByMatrix):
     """`matrix @ x`"""
 
     name = "matvec"
     matrix: np.ndarray
-
-    def keeps_magnitudes(self) -> bool:
-        return is_moderate(self.matrix)
 
     def result_size(self, *args: Node) -> int:
         return len(self.matrix)
@@ -58,14 +70,11 @@ class Matvec(Linear):
 
 
 @dataclass(frozen=True, eq=False)
-class Vecmat(Linear):
+class Vecmat(_ByMatrix):
     """`x @ matrix`"""
 
     name = "vecmat"
     matrix: np.ndarray
-
-    def keeps_magnitudes(self) -> bool:
-        return is_moderate(self.matrix)
 
     def result_size(self, *args: Node) -> int:
         return int(self.matrix.shape[1])
@@ -97,6 +106,7 @@ class Matmul(RowWise):
     """`a @ b` for any number of pairs of an m x k and a k x n matrix."""
 
     name = "matmul"
+    traits = Trait.SCALES_FIRST | Trait.SCALES_SECOND | Trait.KEEPS_FINITE
     m: int
     k: int
     n: int

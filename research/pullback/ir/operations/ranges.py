@@ -8,18 +8,18 @@ comes that close to it. Nothing is assumed of parameters: any may be 1e200, or 1
 import numpy as np
 
 from pullback.ir.graph import Node
-from pullback.ir.operations.functions import TRUTH_VALUED
 from pullback.ir.operations.peel import source
+from pullback.ir.traits import Trait
 
 MODERATE = 1e20
-
-_OF_SIZE_ONE = TRUTH_VALUED | {"sign", "max_grad_weight"}
 
 
 def is_moderate(x: Node | np.ndarray) -> bool:
     """Whether each element is known to be zero, or within a factor of `MODERATE` of 1."""
     if isinstance(x, Node):
-        return source(x).op in _OF_SIZE_ONE if x.value is None else is_moderate(x.value)
+        if x.value is None:
+            return bool(source(x).traits & (Trait.TRUTH | Trait.UNIT_SIZE))
+        x = x.value
     size = np.abs(x)
     return bool(((size < MODERATE) & ((size > 1 / MODERATE) | (size == 0))).all())
 

@@ -11,6 +11,7 @@ from pullback.ir.calls import Call, Rows, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation, Read
 from pullback.ir.operations.index_plans import plan_scatter
 from pullback.ir.operations.views import is_range, is_uniform
+from pullback.ir.traits import MOVES, Trait
 
 
 class Linear(Operation):
@@ -55,6 +56,7 @@ class RowWise(Operation):
 @dataclass(frozen=True, eq=False)
 class Sum(Linear):
     name = "sum"
+    traits = Trait.LINEAR | Trait.KEEPS_FINITE | Trait.KEEPS_POSITIVE
 
     def result_size(self, *args: Node) -> int:
         return 1
@@ -89,6 +91,7 @@ class Scatter(Linear):
     """Segment sums: `out[index[i]] += x[i]`, from `size` zeros."""
 
     name = "scatter"
+    traits = Trait.LINEAR | Trait.KEEPS_FINITE | Trait.KEEPS_OFFSET
     index: np.ndarray
     size: int
 
@@ -144,6 +147,7 @@ class Cumsum(RowWise):
     """Running sums along each row of `width` elements."""
 
     name = "cumsum"
+    traits = Trait.LINEAR | Trait.KEEPS_FINITE | Trait.KEEPS_POSITIVE | Trait.KEEPS_OFFSET
     width: int
     reverse: bool
 
@@ -174,6 +178,7 @@ class RowMax(RowWise):
     """The largest of each row of `width` elements."""
 
     name = "row_max"
+    traits = MOVES | Trait.MAXIMUM
     width: int
 
     def result_size(self, *args: Node) -> int:

@@ -23,6 +23,7 @@ from pullback.ir.operations.matrices import (
 from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.sums import RowWise
 from pullback.ir.operations.views import as_gather
+from pullback.ir.traits import Trait
 
 # The largest orders at which the kernels here beat the library's.
 _SMALL_FACTOR, _SMALL_SOLVE, _SMALL_SOLVES, _SMALL_INVERSE = 16, 32, 128, 32
@@ -84,7 +85,7 @@ class Precision(EachMatrix):
     def pull_back(
         self, f: Build, node: Node, g: Node, wanted: Sequence[bool]
     ) -> Iterator[tuple[int, Node]]:
-        """-(L L^T)^-1 (G + G^T) L^-T"""
+        """For the result's adjoint G, that of L is -(L L^T)^-1 (G + G^T) L^-T."""
         (lower,), n = node.args, self.n
         g = f("mul", g, lower_ones(g.size, n))
         left = cholesky_solve(f, lower, f("add", g, transposed(f, g, n, n)), n)
@@ -113,7 +114,7 @@ class Precision(EachMatrix):
 
 
 def precision(f: Build, lower: Node, n: int) -> Node:
-    """Right in the lower triangles, at least."""
+    """(L L^T)^-1 for each factor L. Only the lower triangle of each result is sure to be set."""
     if n > _SMALL_INVERSE:
         return f.apply(Precision(n), lower)
     inverse = f.apply(Solve(n, n, True), lower, f.const(np.resize(np.eye(n), lower.size)))
@@ -134,6 +135,7 @@ class Solve(RowWise):
     """
 
     name = "solve"
+    traits = Trait.SCALES_SECOND
     n: int
     m: int
     transpose: bool

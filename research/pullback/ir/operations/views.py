@@ -13,6 +13,7 @@ import numpy as np
 from pullback.ir.calls import Call, Rows, Whole
 from pullback.ir.graph import Batch, Build, Node, Operation, Read
 from pullback.ir.operations.index_plans import plan_gather
+from pullback.ir.traits import MOVES, Trait
 
 VIEWS = frozenset({"gather", "slice", "broadcast"})
 
@@ -22,6 +23,7 @@ class Broadcast(Operation):
     """A scalar, `size` times."""
 
     name = "broadcast"
+    traits = MOVES | Trait.LINEAR
     size: int
 
     def result_size(self, *args: Node) -> int:
@@ -51,6 +53,7 @@ class Broadcast(Operation):
 class _IndexMap(Operation):
     """`x[index]`"""
 
+    traits = MOVES | Trait.LINEAR
     index: np.ndarray
 
     def accepts(self, *args: Node) -> bool:
@@ -188,6 +191,7 @@ class Concat(Operation):
     """The operands, end to end. Operand i lies between `bounds[i]` and `bounds[i + 1]`."""
 
     name = "concat"
+    traits = MOVES | Trait.LINEAR | Trait.CHOICE
     bounds: np.ndarray
 
     def result_size(self, *args: Node) -> int:

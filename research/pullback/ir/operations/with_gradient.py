@@ -9,6 +9,7 @@ import numpy as np
 from pullback.ir.calls import Call, Rows
 from pullback.ir.graph import Batch, Build, Node, Operation, Read, order
 from pullback.ir.operations.sums import Linear
+from pullback.ir.traits import Trait
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +17,7 @@ class WithGradient(Operation):
     """The first operand. The adjoint goes to the second, the surrogate, which is never computed."""
 
     name = "with_gradient"
+    traits = Trait.NONE
 
     def result_size(self, *args: Node) -> int:
         return args[0].size

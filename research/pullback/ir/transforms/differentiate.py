@@ -63,7 +63,7 @@ def _rewrites(passes: Passes) -> Iterator[Rewrite]:
 
 
 def _on_roots(rewrite: Callable[[Builder, Sequence[Node]], list[Node]]) -> Rewrite:
-    """For a rewrite that keeps the value of every root."""
+    """A rewrite of the objective, from one of nodes that keeps the value of each."""
 
     @functools.wraps(rewrite)
     def on_objective(f: Builder, objective: totals.Objective) -> totals.Objective:

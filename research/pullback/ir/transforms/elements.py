@@ -30,14 +30,17 @@ def grouped(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class Elements:
-    """Numbers elements, so that NumPy can compare and arrange them. Number 0 holds zero."""
+    """Gives each element of each node an integer, so that NumPy can compare and arrange them.
+
+    The number 0 stands for the constant zero.
+    """
 
     def __init__(self, f: Build) -> None:
         self._f, self._nodes, self._starts = f, [f.const(0.0)], [0, 1]
         self._first = {self._nodes[0]: 0}
 
     def numbers(self, node: Node, positions: np.ndarray) -> np.ndarray:
-        """Positions in a scalar all mean its one element."""
+        """The numbers of `node[positions]`. Positions in a scalar all mean its one element."""
         numbers = np.empty(len(positions), np.int64)
         for which, source, at in sources(node, positions % node.size):
             if source not in self._first:

@@ -1,4 +1,4 @@
-"""Loops. Only what depends on a carry stays inside; the rest is computed for all passes at once."""
+"""Loops. Only what depends on a carry stays inside; the rest is vectorised over the iterations."""
 
 import abc
 import itertools
@@ -14,17 +14,20 @@ from pullback.ir.graph import Batch, Build, Node, Operation, between, order
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.products import transposed
 from pullback.ir.operations.sums import Cumsum
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.reverse import total, vjp
 
 
 class Loop(Operation):
-    """An operation with a closed body, which maps `placeholders` to `results` in each pass."""
+    """An operation with a closed body, which maps `placeholders` to `results` in each iteration."""
+
+    traits = Trait.NONE
 
     @property
     @abc.abstractmethod
     def placeholders(self) -> tuple[Node, ...]:
-        """One for each operand."""
+        """The leaves of the body, one for each operand of the loop."""
 
     @property
     @abc.abstractmethod
@@ -41,10 +44,10 @@ class Loop(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Carry:
-    """A placeholder, its value before the first pass, and its value after a pass.
+    """A placeholder, its value before the first iteration, and its value after an iteration.
 
-    With `links`, a pass reads not what the last one wrote, but the elements of the history that its
-    row of `links` names. The start is then zeros, and no later element is named twice.
+    With `links`, an iteration reads not what the last one wrote, but the elements of the history
+    that its row of `links` names. The start is then zeros, and no later element is named twice.
     """
 
     placeholder: Node
@@ -63,14 +66,14 @@ class History:
     links: np.ndarray | None = None
 
     def incoming(self, f: Build) -> Node:
-        """What each pass reads, by pass number."""
+        """What each iteration reads, by iteration number."""
         if self.links is not None:
             return f.gather(self.node, self.links.reshape(-1))
         width = self.node.size // (self.length + 1)
         return f.slice(self.node, width if self.reverse else 0, self.length * width)
 
     def outgoing(self, f: Build) -> Node:
-        """What each pass writes, by pass number."""
+        """What each iteration writes, by iteration number."""
         width = self.node.size // (self.length + 1)
         return f.slice(self.node, 0 if self.reverse else width, self.length * width)
 
@@ -81,10 +84,10 @@ class History:
 
 @dataclass(frozen=True, eq=False)
 class Scan(Loop):
-    """Each of `length` passes maps `carries` to `updates`. The value is each carry's history.
+    """`length` iterations that map `carries` to `updates`. The value is each carry's history.
 
-    Forwards, pass t reads row t of a history and writes row t + 1. In reverse, the start is the
-    last row, and pass t reads row t + 1 and writes row t. For `links`, see `Carry`.
+    Forwards, iteration t reads row t of a history and writes row t + 1. In reverse, the start is
+    the last row, and iteration t reads row t + 1 and writes row t. For `links`, see `Carry`.
     """
 
     name = "scan"
@@ -149,7 +152,7 @@ class Scan(Loop):
 def scan(
     f: Build, length: int, reverse: bool, carries: Sequence[Carry], rows: Mapping[Node, Node]
 ) -> list[History]:
-    """Run `carries` for `length` passes. `rows` maps placeholders to their stacked values."""
+    """Run `carries` for `length` iterations. `rows` maps placeholders to their stacked values."""
     recurrence = Recurrence(f, length, reverse, list(carries), dict(rows))
     recurrence.solve()
     return [recurrence.histories[carry.placeholder] for carry in carries]
@@ -171,11 +174,11 @@ class Recurrence:
     histories: dict[Node, History] = field(default_factory=dict)
 
     def with_carries(self, carries: Sequence[Carry]) -> "Recurrence":
-        """Another recurrence over the same passes and rows."""
+        """Another recurrence over the same iterations and rows."""
         return Recurrence(self.f, self.length, self.reverse, list(carries), dict(self.rows))
 
     def stack(self, nodes: Sequence[Node]) -> list[Node]:
-        """The values in all passes of nodes that read no waiting carry."""
+        """The values in all iterations of nodes that read no waiting carry."""
         return batch(self.f, nodes, self.rows, self.length)
 
     def history(self, start: Node, outgoing: Node, links: np.ndarray | None = None) -> History:
@@ -226,19 +229,21 @@ class Recurrence:
                 self.rows[carry.update] = history.outgoing(self.f)  # not to be computed again
 
     def _total(self, carry: Carry) -> History:
-        """The last value is a plain sum, which the rewrites of the objective can open."""
-        f, width, passes = self.f, carry.start.size, self.length + 1
+        """A running total as a cumulative sum. Its last value is a plain sum, for the rewrites."""
+        f, width, iterations = self.f, carry.start.size, self.length + 1
         if carry.update is carry.placeholder:
             return self.history(carry.start, self.stack([carry.start])[0])
         (step,) = f.substitute([carry.update], {carry.placeholder: f.zeros(width)})
         terms = self.history(carry.start, self.stack([step])[0]).node
-        sums = f.apply(Cumsum(passes, self.reverse), transposed(f, terms, passes, width))
-        earlier = History(transposed(f, sums, width, passes), self.length, self.reverse).incoming(f)
+        sums = f.apply(Cumsum(iterations, self.reverse), transposed(f, terms, iterations, width))
+        earlier = History(
+            transposed(f, sums, width, iterations), self.length, self.reverse
+        ).incoming(f)
         return self.history(earlier, f.scatter(terms, np.arange(terms.size) % width, width))
 
 
 def _is_total(carry: Carry) -> bool:
-    """Whether a pass only adds to the carry."""
+    """Whether an iteration only adds to the carry."""
     chain = between([carry.placeholder], [carry.update])
     return carry.links is None and all(
         node.op in ("add", "sub")
@@ -354,8 +359,8 @@ def _pull_back(f: Build, loop: Scan, node: Node, g: Node) -> list[Node]:
         f("add", adjoint, extra) if carry in loop.links else adjoint
         for carry, adjoint, extra in zip(loop.carries, later, own, strict=True)
     ]
-    pulled = _one_pass_back(f, loop, seeds)
-    # A pass's results are in the history, so they need not be computed again.
+    pulled = _one_iteration_back(f, loop, seeds)
+    # An iteration's results are in the history, so they need not be computed again.
     results = {
         update: state.outgoing(f)
         for update, state in zip(loop.updates, states, strict=True)
@@ -396,7 +401,7 @@ def _readers(links: np.ndarray, reverse: bool) -> np.ndarray:
     return (readers[:size] if reverse else readers[width:]).reshape(links.shape)
 
 
-def _one_pass_back(f: Build, loop: Scan, later: list[Node]) -> list[Node]:
+def _one_iteration_back(f: Build, loop: Scan, later: list[Node]) -> list[Node]:
     # A `custom_vjp` need not be linear in the adjoint: it may clip it.
     custom = any(node.op == "transposed" for node in order(loop.updates))
     if custom or sum(carry.size for carry in loop.carries) > min(len(loop.carries), 4):

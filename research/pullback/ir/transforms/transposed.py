@@ -8,6 +8,7 @@ import numpy as np
 
 from pullback.ir.calls import Call, Rows
 from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import close
 
@@ -21,6 +22,7 @@ class Transposed(Operation):
     """
 
     name = "transposed"
+    traits = Trait.NONE
     seed: Node
     saved: tuple[Node, ...]
     adjoints: tuple[Node, ...]

@@ -16,10 +16,11 @@ from numpyro.primitives import Messenger
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.tracing.handlers import run_model
 from pullback.ir.codegen.instructions import Instruction
+from pullback.ir.codegen.table import PATTERNS, SCALAR
 from pullback.ir.graph import Origin
-from pullback.ir.kernels.table import PATTERNS, SCALAR
 from pullback.ir.lowering.source import is_users
-from pullback.ir.operations.functions import CHEAP, OPERATIONS
+from pullback.ir.operations.derivatives import CHEAP
+from pullback.ir.operations.functions import OPERATIONS
 
 Line = tuple[str, int]
 SHARED = "(shared)"

@@ -7,9 +7,9 @@ from pullback.ir.backends.compiled import tiles
 from pullback.ir.backends.compiled.cells import Cells
 from pullback.ir.backends.compiled.unrolled import finish_sum, pattern_weight
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
+from pullback.ir.codegen.table import PATTERNS
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.patterns import RunningSum, SoftplusSum
-from pullback.ir.kernels.table import PATTERNS
+from pullback.ir.kernels.running_sums import RunningSum, SoftplusSum
 from pullback.ir.kernels.values import INDEX, Pointer, Value, first_lanes, pack
 
 # A longer body than this, in LLVM's instructions, runs out of registers.

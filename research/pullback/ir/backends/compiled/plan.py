@@ -14,7 +14,7 @@ from pullback.ir.backends.compiled.fusion import Fused, fuse, is_fusable
 from pullback.ir.backends.compiled.shards import Sharded, with_shards
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
 from pullback.ir.codegen.program import Program
-from pullback.ir.kernels.table import PATTERNS
+from pullback.ir.codegen.table import PATTERNS
 
 _UNROLLING_BUDGET = 2500  # in LLVM's instructions, beyond those of the shortest vectors
 

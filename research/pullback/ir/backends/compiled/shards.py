@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pullback.ir.codegen.instructions import Body, Instruction, Place, Region, Slot, walk
-from pullback.ir.kernels.table import SCALAR
+from pullback.ir.codegen.table import SCALAR
 
 _MOST_SHARDS = 16
 _LEAST_ROWS = 2048  # of a shard, which must be worth handing to another core

@@ -9,11 +9,11 @@ from llvmlite import ir
 
 from pullback.ir.backends.compiled.cells import MOST_CELLS, MOST_SOURCES, Cells, chunks, windows
 from pullback.ir.codegen.instructions import Instruction, Place, Slot
-from pullback.ir.kernels.elementwise import ELEMENTWISE
+from pullback.ir.codegen.patterns import Pattern
+from pullback.ir.codegen.table import PATTERNS, SCALAR
 from pullback.ir.kernels.encoding import WIDTH
-from pullback.ir.kernels.patterns import Pattern
-from pullback.ir.kernels.table import PATTERNS, SCALAR
 from pullback.ir.kernels.values import DOUBLE, LANES, Value, when, where
+from pullback.ir.operations.functions import OPERATIONS
 
 ALWAYS_UNROLLED = 2 * WIDTH
 _MOST_PRODUCTS = 64  # vector multiplications in a matrix product
@@ -73,7 +73,7 @@ def weight(instruction: Instruction) -> int:
 
 
 def pattern_weight(pattern: Pattern, is_vector: bool) -> int:
-    return sum(_weight_of(op, is_vector) for op in pattern.operations if op in ELEMENTWISE)
+    return sum(_weight_of(op, is_vector) for op in pattern.operations if op in OPERATIONS)
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def _weight_of(op: str, is_vector: bool) -> int:
     kind = ir.FunctionType(ir.VoidType(), [LANES if is_vector else DOUBLE] * arity)
     function = ir.Function(ir.Module(), kind, "counted")
     builder = ir.IRBuilder(function.append_basic_block())
-    ELEMENTWISE[op](*(Value(builder, arg) for arg in function.args))
+    OPERATIONS[op].code(*(Value(builder, arg) for arg in function.args))
     return sum(len(block.instructions) for block in function.blocks)
 
 
@@ -235,7 +235,7 @@ def _row_max(cells: Cells, each: Instruction, out: Place, source: Place, width: 
         rows = range(start * width, (start + count) * width, width)
         columns = [cells.lanes(source, [row + j for row in rows]) for j in range(width)]
         while len(columns) > 1:
-            columns = [*columns[2:], ELEMENTWISE["max"](*columns[:2])]
+            columns = [*columns[2:], OPERATIONS["max"].code(*columns[:2])]
         cells.write(out, start, columns[0], count)
 
 

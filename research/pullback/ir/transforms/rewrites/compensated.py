@@ -33,7 +33,7 @@ class CompensatedSum:
 
 
 def _split(a: np.ndarray | float) -> tuple[np.ndarray | float, np.ndarray | float]:
-    """Two halves of 26 bits, whose products are exact."""
+    """`a` as the sum of two halves of 26 bits, whose products are exact."""
     scaled = _SPLITTER * a
     high = scaled - (scaled - a)
     return high, a - high

@@ -3,6 +3,8 @@
 That is so of the sum of log(diag(L)), of the sum of the squares of L^-1 b, and of L^-T L^-1 b: all
 that a Gaussian or Student density does with its covariance. The values are computed as before. The
 reverse pass then takes 2/3 n³ operations for the inverse, where that of the factor takes 4 n³.
+Both ways form A^-1 and A^-1 b, so their range is the same, and both lose as many digits as A is
+ill-conditioned.
 """
 
 from dataclasses import replace
@@ -129,12 +131,12 @@ def _whole_rows(
 
 
 def _half_log_det(f: Builder, source: Node, n: int) -> Node:
-    """trace(A^-1 dA) / 2"""
+    """The differential of log det L, which is trace(A^-1 dA) / 2."""
     return _row_sums(f, f("mul", _half(f, source, n), f("detach", precision(f, source, n))), n * n)
 
 
 def _squares(f: Builder, source: Node, n: int) -> Node:
-    """2 x^T db - x^T dA x, where x = A^-1 b."""
+    """The differential of |L^-1 b|², which is 2 x^T db - x^T dA x for x = A^-1 b."""
     lower, rows = source.args
     x = f("detach", cholesky_solve(f, lower, rows, n))
     product = f.apply(Matmul(rows.size * n // lower.size, n, n), x, _half(f, lower, n))
@@ -142,7 +144,7 @@ def _squares(f: Builder, source: Node, n: int) -> Node:
 
 
 def _solution(f: Builder, lower: Node, rows: Node, n: int) -> Node:
-    """A^-1 (db - dA x)"""
+    """The differential of x = A^-1 b, which is A^-1 (db - dA x)."""
     x, half = f("detach", cholesky_solve(f, lower, rows, n)), _half(f, lower, n)
     whole = f("add", half, transposed(f, half, n, n))
     product = f.apply(Matmul(rows.size * n // lower.size, n, n), x, whole)

@@ -2,8 +2,10 @@
 
 sum(a * s - b) becomes s * sum(a) - sum(b), so that terms that are the same in every row are
 multiplied by the row count and constants are added up once. `select(ok, x, -inf)` becomes x and
-a guard. Regrouping a sum can cancel digits, so a difference of two plain values, or one with a
-large constant, stays whole. A factor leaves the sum only as `operations/ranges.py` allows.
+a guard. Regrouping a sum can cancel digits. So a difference of two plain values, which is exact
+however large they are, stays whole, and so does one with a large constant. Other terms have been
+rounded already, and summing them apart adds an error of that size. A factor leaves the sum only as
+`operations/ranges.py` allows.
 """
 
 import dataclasses
@@ -21,11 +23,9 @@ from pullback.ir.operations.ranges import is_moderate, may_regroup
 from pullback.ir.operations.sums import Scatter, Sum
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 from pullback.ir.operations.with_gradient import WithGradient
+from pullback.ir.traits import Trait
 
 _LARGE = 1e6
-_CHOICES = frozenset({"select", "concat", "max", "min", "max3", "max4", "min3", "min4"})
-_KEEPS_PLAIN = VIEWS | _CHOICES | {"param", "take", "put", "scatter", "cumsum", "matvec", "detach"}
-_KEEPS_PLAIN |= {"add", "sub", "mul", "row_max", "abs", "floor", "rint"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,10 @@ class Objective:
 
 
 def push_down(f: Builder, objective: Objective) -> Objective:
-    """A node is opened only if nothing else needs it: else it is cheaper to sum it as it is."""
+    """The same objective, with each summand replaced by its operands' wherever the sum distributes.
+
+    A node is opened only if nothing else needs it, since otherwise it is cheaper to sum as it is.
+    """
     nodes = order(objective.roots)
     uses = Counter(arg for node in nodes for arg in node.args)
     uses.update(objective.roots[len(objective.summands) :])
@@ -98,8 +101,8 @@ def _plain_values(nodes: Sequence[Node]) -> set[Node]:
         values = node.args[1:] if node.op == "select" else node.args
         values = values[:1] if node.op in ("take", "put") else values
         # One branch of a choice is enough, since the others round nothing in its rows.
-        chosen = node.op in _CHOICES and any(v in plain and v.value is None for v in values)
-        kept = node.op in _KEEPS_PLAIN and plain.issuperset(values)
+        chosen = Trait.CHOICE in node.traits and any(v in plain and v.value is None for v in values)
+        kept = Trait.KEEPS_OFFSET in node.traits and plain.issuperset(values)
         if node.value is not None or kept or chosen:
             plain.add(node)
     return plain
@@ -186,7 +189,7 @@ def _conditions(guards: list[Node]) -> list[Node]:
 
 
 def add_up(f: Builder, summands: Sequence[Summand]) -> Node:
-    """Summands of one weight and factor are added first, so that they share one product."""
+    """The total as one node. Summands of equal weight and factor share one multiplication."""
     groups: dict[tuple[Node | None, float], list[Summand]] = defaultdict(list)
     constants: dict[Node | None, float] = defaultdict(float)
     for summand in summands:
@@ -216,7 +219,12 @@ def add_up(f: Builder, summands: Sequence[Summand]) -> Node:
 
 
 def _weighted_sum(f: Builder, node: Node, weights: np.ndarray) -> Node:
-    """S = sum w (v s)² has the slope 2 S / s by the scalar s, which needs no second pass over v."""
+    """sum(weights * node), with a quicker gradient where the node is (v s)² for a scalar s.
+
+    That sum S has the slope 2 S / s by s, which needs no second loop over v and no square of v or s
+    alone. The surrogate 2 S log|s| + 2 sum(w (v s) s v), with all but v and log|s| detached, has
+    the slopes of S.
+    """
 
     def of(x: Node) -> Node:
         return f.sum(f("mul", x, weights) if len(weights) > 1 else x)
@@ -230,7 +238,7 @@ def _weighted_sum(f: Builder, node: Node, weights: np.ndarray) -> Node:
     value, inverted = of(node), s.op == "div" and s.args[0].number == 1
     log_scale = f("log", f("abs", s.args[1] if inverted else s))
     by_scale = f("mul", f("mul", f("detach", value), log_scale), -2.0 if inverted else 2.0)
-    if len(weights) > 1:  # one pass takes both factors, so that neither is carried along
+    if len(weights) > 1:  # one loop takes both factors, so that neither is carried along
         slope = f("detach", f("mul", f("mul", f("detach", product), weights), s))
     else:
         slope = f("mul", f("detach", product), f("detach", s))

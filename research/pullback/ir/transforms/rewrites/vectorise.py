@@ -12,9 +12,10 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, order
-from pullback.ir.operations.functions import COMMUTATIVE, OPERATIONS
+from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.leaves import Param
 from pullback.ir.operations.products import Matvec
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.elements import sources
 from pullback.ir.transforms.rewrites import totals
 from pullback.ir.transforms.rewrites.totals import Objective, Summand
@@ -83,7 +84,8 @@ def _groups(
 
     for node in nodes:
         if node.size <= _LONGEST and (node.op in OPERATIONS or node.op == "matvec"):
-            operands[node] = sorted(node.args, key=form) if node.op in COMMUTATIVE else node.args
+            commutes = Trait.COMMUTATIVE in node.traits
+            operands[node] = sorted(node.args, key=form) if commutes else node.args
             parts = node.args if node.op == "matvec" else map(form, operands[node])
             forms[node] = numbers.setdefault((node.op, *parts), len(numbers))
 

@@ -1,5 +1,6 @@
 """Every kernel by name, and its opcode."""
 
+from pullback.ir.codegen.patterns import FUSED, PLAIN, sum_softplus
 from pullback.ir.kernels import (
     computed_index,
     indexing,
@@ -12,7 +13,6 @@ from pullback.ir.kernels import (
 from pullback.ir.kernels.callback import callback
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
-from pullback.ir.kernels.patterns import FUSED, PLAIN, sum_softplus
 
 SCALAR = ".scalar"  # the suffix of a kernel's form for one number
 

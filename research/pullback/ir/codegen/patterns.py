@@ -7,17 +7,17 @@ sum * scale + addend, which chains the terms of a log density and lets blocks ac
 """
 
 import ast
-import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from pullback.ir.kernels.elementwise import ELEMENTWISE
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.operands import Operands
-from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, when, where
+from pullback.ir.kernels.running_sums import SoftplusSum, add_up
+from pullback.ir.kernels.values import DOUBLE, Value, Variable, first_lanes, loop, where
+from pullback.ir.operations.functions import OPERATIONS
 
 T = TypeVar("T")
 Expression = str | tuple[str, tuple["Expression", ...]]
@@ -146,63 +146,12 @@ def _compute(expression: Expression, leaves: Iterator[Value]) -> Value:
     if isinstance(expression, str) or expression[0] == "gather":
         return next(leaves)
     operation, args = expression
-    return ELEMENTWISE[operation](*[_compute(arg, leaves) for arg in args])
+    return OPERATIONS[operation].code(*[_compute(arg, leaves) for arg in args])
 
 
 def _finish_sum(operands: Operands, total: Value, position: int) -> None:
     scale, addend = (operands.doubles(position + i)[0] for i in range(2))
     operands.doubles(0)[0] = total * scale + addend
-
-
-class RunningSum:
-    """Two sums of vectors take turns, so that additions overlap."""
-
-    def __init__(self, like: Value) -> None:
-        self._even, self._odd = (Variable(like.constant(0.0, DOUBLE).splat()) for _ in range(2))
-
-    def add(self, value: Value, inside: Value | None = None) -> None:
-        """Only the lanes that are `inside`, if that is given."""
-        newest = self._even.get() + (value if inside is None else where(inside, value, 0.0))
-        self._even.set(self._odd.get())
-        self._odd.set(newest)
-
-    def lanes(self) -> Value:
-        return self._even.get() + self._odd.get()
-
-
-class SoftplusSum:
-    """A sum of softplus with one logarithm for many rows: sum log(1 + d) = log prod(1 + d).
-
-    The product is kept less 1, so tiny terms survive. As d <= 1, `MOST_ROWS` cannot overflow it.
-    """
-
-    MOST_ROWS = 512 * WIDTH
-
-    def __init__(self, like: Value) -> None:
-        zero = like.constant(0.0, DOUBLE).splat()
-        self._ramps, self._even, self._odd = (Variable(zero) for _ in range(3))
-
-    def add(self, x: Value, exp_neg_abs: Value, inside: Value | None = None) -> None:
-        counts = ~(x < 0.0) if inside is None else inside & ~(x < 0.0)
-        self._ramps.add(where(counts, x, 0.0))
-        d = exp_neg_abs if inside is None else where(inside, exp_neg_abs, 0.0)
-        newest = self._even.get() * (d + 1.0) + d
-        self._even.set(self._odd.get())
-        self._odd.set(newest)
-
-    def lanes(self) -> Value:
-        even, odd = self._even.get(), self._odd.get()
-        return self._ramps.get() + ELEMENTWISE["log1p"](even * (odd + 1.0) + odd)
-
-
-def add_up(at: Callable[[Value], Value], length: Value) -> Value:
-    """The sum of the first `length` numbers that `at` gives, a vector at a time."""
-    total, whole = RunningSum(length), length & -WIDTH
-    with loop(0, whole, WIDTH) as offset:
-        total.add(at(offset))
-    with when(whole < length):
-        total.add(at(whole), first_lanes(length - whole))
-    return total.lanes().total()
 
 
 def sum_softplus(operands: Operands) -> None:
@@ -218,7 +167,7 @@ def sum_softplus(operands: Operands) -> None:
 
 
 def _single(name: str) -> str:
-    arity = len(inspect.signature(ELEMENTWISE[name]).parameters)
+    arity = len(OPERATIONS[name].pullbacks)
     return f"{name}_({', '.join('abcdef'[:arity])})"
 
 
@@ -229,5 +178,5 @@ def _patterns(expressions: dict[str, str]) -> list[Pattern]:
     ]
 
 
-PLAIN = _patterns({name: _single(name) for name in ELEMENTWISE} | {"sum": "sum(a)"})
+PLAIN = _patterns({name: _single(name) for name in OPERATIONS} | {"sum": "sum(a)"})
 FUSED = _patterns(_SUPERINSTRUCTIONS)
