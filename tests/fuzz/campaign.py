@@ -14,7 +14,7 @@ import jax
 import numpyro
 
 import pullback
-from pullback.ir.kernels.table import KERNELS
+from pullback.ir.codegen.table import KERNELS
 from pullback.ir.operations.identities import RULES
 
 from .compare import REWRITES, SWITCHES, Outcome

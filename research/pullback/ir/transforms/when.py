@@ -13,7 +13,7 @@ from pullback.ir.transforms.while_loop import While
 
 @dataclass(frozen=True, eq=False)
 class When(While):
-    """A loop of no pass or one. It carries the condition, and a result that starts as zeros."""
+    """A loop that runs at most once. It carries the condition, and a result that starts at 0."""
 
     rare: bool = False
 

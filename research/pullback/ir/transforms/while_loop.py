@@ -22,7 +22,7 @@ _LEVELS = 3
 class While(Loop):
     """Maps `carries` to `updates` while the first carry is true. The value is the last carries.
 
-    The second carry counts the passes.
+    The second carry counts the iterations.
     """
 
     name = "while"
@@ -67,19 +67,19 @@ def while_loop(f: Build, carries: Sequence[Carry], condition: Node) -> list[Node
 
     `condition` is a truth value, computed from the carries' placeholders.
     """
-    passes, *found = _counted(f, carries, lambda done: f("and", condition, _in_time(f, done)))
-    return [f("select", _in_time(f, passes), each, math.nan) for each in found]
+    iterations, *found = _counted(f, carries, lambda done: f("and", condition, _in_time(f, done)))
+    return [f("select", _in_time(f, iterations), each, math.nan) for each in found]
 
 
-def _in_time(f: Build, passes: Node) -> Node:
-    return f("lt", passes, MOST_PASSES)
+def _in_time(f: Build, iterations: Node) -> Node:
+    return f("lt", iterations, MOST_PASSES)
 
 
 def _counted(f: Build, carries: Sequence[Carry], goes_on: Callable[[Node], Node]) -> list[Node]:
-    """The number of passes, and the last values. `goes_on` is given the number so far."""
-    passes = f.placeholder(1)
-    carries = [Carry(passes, f.const(0.0), f("add", passes, 1.0)), *carries]
-    condition = goes_on(passes)
+    """The number of iterations, and the last values. `goes_on` is given the number so far."""
+    iterations = f.placeholder(1)
+    carries = [Carry(iterations, f.const(0.0), f("add", iterations, 1.0)), *carries]
+    condition = goes_on(iterations)
     first, later = (
         f.substitute([condition], {carry.placeholder: getattr(carry, when) for carry in carries})[0]
         for when in ("start", "update")
@@ -101,20 +101,21 @@ def _repeated(
 ) -> list[Node]:
     state = [f.placeholder(start.size) for start in starts]
     carries = [*map(Carry, state, starts, step(state))]
-    return _counted(f, carries, lambda passes: f("lt", passes, times))[1:]
+    return _counted(f, carries, lambda iterations: f("lt", iterations, times))[1:]
 
 
 def _pull_back(f: Build, loop: While, node: Node, g: Node) -> list[Node]:
-    """No history can be kept of an unknown number n of passes, so states are computed again.
+    """No history can be kept of an unknown number n of iterations, so states are computed again.
 
-    The passes are cut into r stretches, each of those into r again, and so on down to single
-    passes, with r ** `_LEVELS` >= n. Each stretch is reached from the start of the one around it,
-    which takes about `_LEVELS` n r / 2 passes in all (Griewank and Walther 2008, chapter 12).
+    The iterations are cut into r stretches, each of those into r again, and so on down to single
+    iterations, with r ** `_LEVELS` >= n. Each stretch is reached from the start of the one around
+    it, which takes about `_LEVELS` n r / 2 iterations in all (Griewank and Walther 2008, chapter
+    12).
     """
     starts, shared = node.args[: len(loop.carries)], node.args[len(loop.carries) :]
-    passes = f.slice(node, 1, 1)
-    passes = f("select", _in_time(f, passes), passes, 0.0)
-    radix = f("add", f("floor", f("pow", passes, 1 / _LEVELS)), 1.0)
+    iterations = f.slice(node, 1, 1)
+    iterations = f("select", _in_time(f, iterations), iterations, 0.0)
+    radix = f("add", f("floor", f("pow", iterations, 1 / _LEVELS)), 1.0)
 
     def at(state: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
         return f.substitute(nodes, dict(zip(loop.placeholders, [*state, *shared], strict=True)))
@@ -140,7 +141,7 @@ def _pull_back(f: Build, loop: While, node: Node, g: Node) -> list[Node]:
         return _counted(f, carries, lambda _: f("lt", 0.0, left))[2:]
 
     last = [*_cut(f, g, loop.carries), *(f.zeros(each.size) for each in shared)]
-    return back(starts, passes, last, _LEVELS - 1)
+    return back(starts, iterations, last, _LEVELS - 1)
 
 
 def _until_all_end(f: Build, loop: While, node: Node, members: Batch) -> Node:

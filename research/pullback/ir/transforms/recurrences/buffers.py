@@ -1,8 +1,9 @@
-"""A long carry of which a pass touches few elements: `h.at[t].set(...)`, or a rolling window.
+"""A long carry of which an iteration touches few elements: `h.at[t].set(...)`, or a rolling window.
 
-Where the positions are data, it is known which earlier pass wrote each element that a pass reads.
-The carry then shrinks to a few slots, one for each element touched, and each slot is linked to the
-last one that held its element. Time and memory no longer depend on the carry's length.
+Where the positions are data, it is known which earlier iteration wrote each element that an
+iteration reads. The carry then shrinks to a few slots, one for each element touched, and each slot
+is linked to the last one that held its element. Time and memory no longer depend on the carry's
+length.
 """
 
 import dataclasses
@@ -45,14 +46,14 @@ def in_place(
         if may_unroll and buffer.size >= _WORTH_UNROLLING and isinstance(refusal, OuterPositions):
             raise
         if str(refusal) and buffer.size >= _COSTLY:
-            text = f"a carry of {buffer.size:,} elements is copied in each pass: {refusal}"
+            text = f"a carry of {buffer.size:,} elements is copied in each iteration: {refusal}"
             f.note(text, carry.update.origin, applied=False)
         return None
     touched = np.hstack([*uses.positions.values()])
     cells, slots = _slots(touched, buffer.size)
-    passes = np.arange(recurrence.length)[:: -1 if recurrence.reverse else 1]
-    cells = _permuted(uses.moves, cells, passes[:, None])
-    earlier, latest = _previous_holders(cells, passes, buffer.size + 1)
+    iterations = np.arange(recurrence.length)[:: -1 if recurrence.reverse else 1]
+    cells = _permuted(uses.moves, cells, iterations[:, None])
+    earlier, latest = _previous_holders(cells, iterations, buffer.size + 1)
 
     start = f.concat([carry.start, f.const(0.0)])
     initial = f.gather(start, np.where(earlier < 0, cells, buffer.size).ravel())
@@ -79,8 +80,9 @@ def in_place(
     return final, roots[: len(outputs)]
 
 
-# The slots at the start of a pass, and carries for them that still lack their updates. These are
-# made from each slot's `earlier` holder, or -1, and its `initial` value if it has none, or zero.
+# The slots at the start of an iteration, and carries for them that still lack their updates. These
+# are made from each slot's `earlier` holder, or -1, and its `initial` value if it has none, or
+# zero.
 _Slots = tuple[Node, list[Carry]]
 
 
@@ -94,7 +96,7 @@ def _linked(recurrence: Recurrence, earlier: np.ndarray, initial: Node) -> _Slot
 
 
 def _as_window(recurrence: Recurrence, earlier: np.ndarray, initial: Node) -> _Slots | None:
-    """Ordinary carries, if each slot is always new or always takes over one of the last pass."""
+    """Ordinary carries, if each slot is always new or always takes over one from just before."""
     f, count = recurrence.f, earlier.shape[1]
     places = np.arange(earlier.size).reshape(earlier.shape)
     step = -1 if recurrence.reverse else 1
@@ -114,11 +116,12 @@ def _as_window(recurrence: Recurrence, earlier: np.ndarray, initial: Node) -> _S
 
 
 class _Uses:
-    """How a pass uses a buffer.
+    """How an iteration uses a buffer.
 
-    A version is the buffer after some updates. The pass ends with the elements `moves` of the
+    A version is the buffer after some updates. The iteration ends with the elements `moves` of the
     version `last`, once `fresh` values are written to it. `positions` has the elements that each
-    read or write touches, in a row for each pass. One past the end is an element to be dropped.
+    read or write touches, in a row for each iteration. One past the end is an element to be
+    dropped.
     """
 
     def __init__(self, recurrence: Recurrence, carry: Carry, roots: Sequence[Node]) -> None:
@@ -138,17 +141,17 @@ class _Uses:
             elif node.op == "take" and node.args[1] not in self._versions:
                 self.positions[node] = self._known(node.args[1])
             elif node.op in VIEWS and 2 * node.size <= self._buffer.size:
-                self.positions[node] = self._in_every_pass(as_gather(node)[1])
+                self.positions[node] = self._in_every_iteration(as_gather(node)[1])
             else:
-                raise _Refused("a pass reads all of it")
+                raise _Refused("an iteration reads all of it")
         if not self._versions.isdisjoint(roots):
-            raise _Refused("a pass gives out all of it")
-        self.positions[self._buffer] = self._in_every_pass(self._overwritten)
+            raise _Refused("an iteration gives out all of it")
+        self.positions[self._buffer] = self._in_every_iteration(self._overwritten)
         touched = np.hstack([*self.positions.values()])
         if not touched.size:
             raise _Refused
         if 2 * len({column.tobytes() for column in touched.T}) > self._buffer.size:
-            raise _Refused("a pass touches most of it")
+            raise _Refused("an iteration touches most of it")
 
     def _is_version(self, node: Node) -> bool:
         def kind(arg: Node) -> str:
@@ -175,7 +178,7 @@ class _Uses:
         self.moves[fresh] = self._overwritten = np.flatnonzero(~kept)
         self._fresh = f.concat([f.slice(update, int(i), 1) for i in fresh])
 
-    def _in_every_pass(self, positions: np.ndarray) -> np.ndarray:
+    def _in_every_iteration(self, positions: np.ndarray) -> np.ndarray:
         return np.tile(positions, (self._recurrence.length, 1))
 
     def _known(self, index: Node) -> np.ndarray:
@@ -233,7 +236,7 @@ def _put_under(node: Node, size: int) -> Node | None:
 
 
 def _slots(touched: np.ndarray, nowhere: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each pass's distinct elements, padded with `nowhere`, and the slot of each touched one."""
+    """Each iteration's distinct elements, padded with `nowhere`, and each touched one's slot."""
     seen: dict[bytes, int] = {}
     alike = np.array([seen.setdefault(column.tobytes(), len(seen)) for column in touched.T])
     cells = touched[:, np.unique(alike, return_index=True)[1]]
@@ -252,10 +255,10 @@ def _permuted(moves: np.ndarray, positions: np.ndarray, times: np.ndarray | int)
 
 
 def _previous_holders(
-    cells: np.ndarray, passes: np.ndarray, size: int
+    cells: np.ndarray, iterations: np.ndarray, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each slot the one that held its cell before, and for each cell its last. -1 is none."""
-    slots = np.arange(cells.size).reshape(cells.shape)[passes].ravel()
+    slots = np.arange(cells.size).reshape(cells.shape)[iterations].ravel()
     slots = slots[cells.ravel()[slots] < size - 1]
     slots = slots[np.argsort(cells.ravel()[slots], kind="stable")]
     held = cells.ravel()[slots]

@@ -1,7 +1,8 @@
-"""A log-sum-exp recursion that normalises its carry in each pass, as a filter does.
+"""A log-sum-exp recursion that normalises its carry in each iteration, as a filter does.
 
-Such a pass is F(x) - s(x), where adding a number to all of a chain's states adds it to F and to s.
-So p = F(p) - gain can run without s, for any gains. Then x = p - c, with c = s(last p) - gain.
+Such an iteration is F(x) - s(x), where adding a number to all of a chain's states adds it to F and
+to s. So p = F(p) - gain can run without s, for any gains. Then x = p - c, with c = s(last p) -
+gain.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from pullback.ir.transforms.recurrences.chains import Chains, is_unnormalised
 def normalised(
     recurrence: Recurrence, group: Sequence[Carry], chains: Chains, scaled: Node, gains: Node
 ) -> Node:
-    """The result x of each pass, from its p in `scaled`.
+    """The result x of each iteration, from its p in `scaled`.
 
     F(x) and s(x) become rows of the recurrence, so that what else reads them need not redo them.
     """
@@ -48,7 +49,7 @@ def normalised(
 
 
 def _before_normalising(recurrence: Recurrence, group: Sequence[Carry]) -> Node | None:
-    """F(x), if the pass ends with subtracting s(x) from it."""
+    """F(x), if the iteration ends with subtracting s(x) from it."""
     f = recurrence.f
     node, elements = f.concat([carry.update for carry in group]), Elements(f)
     inside = set(between([carry.placeholder for carry in group], [node]))
@@ -63,7 +64,7 @@ def _before_normalising(recurrence: Recurrence, group: Sequence[Carry]) -> Node 
 
 
 def _hold(recurrence: Recurrence, node: Node, stack: Node) -> None:
-    """Gives the values in all passes of those sources of `node` that it has whole."""
+    """Gives the values in all iterations of those sources of `node` that it has whole."""
     places = np.arange(stack.size).reshape(recurrence.length, -1)
     for which, source, at in sources(node, np.arange(node.size)):
         whole = np.array_equal(np.sort(at), np.arange(source.size))

@@ -1,10 +1,10 @@
 """A log-sum-exp recursion as products of scaled probabilities (Rabiner, 1989, section V.A).
 
-The carry is held as log(share) + after + offset. A pass multiplies the shares by factors of at most
-1, so that nothing overflows, and every exp and log leaves the loop. A share is a sum, and is right
-to rounding if it is above `_SMALLEST`, since what underflowed in it is far smaller. If any falls
-below that, and is not exactly zero for a state that is impossible, the recursion is run again on
-logarithms.
+The carry is held as log(share) + after + offset. An iteration multiplies the shares by factors of
+at most 1, so that nothing overflows, and every exp and log leaves the loop. A share is a sum, and
+is right to rounding if it is above `_SMALLEST`, since what underflowed in it is far smaller. If any
+falls below that, and is not exactly zero for a state that is impossible, the recursion is run again
+on logarithms.
 """
 
 import functools
@@ -30,6 +30,7 @@ Parts = list[Node]
 
 
 def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[History] | None:
+    """The carries' histories, if they are those of a forward algorithm on logarithms."""
     f, origin = recurrence.f, group[0].update.origin
     body = between([carry.placeholder for carry in group], [carry.update for carry in group])
     used = {node.op for node in body}
@@ -39,9 +40,8 @@ def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[Hist
         return None
     try:
         chains = find_chains(recurrence, group)
-    except NoChain:
-        text = "exp and log stay in the loop: it is more than a log-sum-exp of its carry plus terms"
-        f.note(text, origin, applied=False)
+    except NoChain as reason:
+        f.note(f"exp and log stay in the loop: {reason}", origin, applied=False)
         return None
     f.note("the log-sum-exp recursion runs as scaled products", origin)
     forward = _Forward(recurrence, chains, f.concat([carry.start for carry in group]))
@@ -61,10 +61,11 @@ def scaled_products(recurrence: Recurrence, group: Sequence[Carry]) -> list[Hist
 
 
 class _Forward:
-    """An array with the states on its last axis is a list of parts.
+    """Builds the forward algorithm of `chains`, both in scaled products and in logarithms.
 
-    With few states there is one part for each, so that all work is elementwise over the chains.
-    Otherwise the one part is the whole array.
+    An array with the states on its last axis is held as a list of parts. With few states there is
+    one part for each, so that all work is elementwise over the chains. Otherwise the one part is
+    the whole array.
     """
 
     def __init__(self, recurrence: Recurrence, chains: Chains, start: Node) -> None:
@@ -94,9 +95,9 @@ class _Forward:
     def _split(self, node: Node, positions: np.ndarray) -> Parts:
         return [self._f.gather(node, column) for column in self._columns(positions)]
 
-    def places(self, passes: int = 1) -> np.ndarray:
+    def places(self, iterations: int = 1) -> np.ndarray:
         """Where each element of an array is, when its parts are laid end to end."""
-        shape = passes * self._chains, self._states
+        shape = iterations * self._chains, self._states
         return np.arange(math.prod(shape)).reshape(shape, order="F" if self._few else "C")
 
     def _each(self, op: str, *operands: Parts | Node | float) -> Parts:
@@ -134,7 +135,7 @@ class _Forward:
         return self._each("exp", self._each("sub", logs, self._spread(top, width))), top
 
     def run(self, rescaled: bool) -> tuple[Parts, Node]:
-        """What each pass gives, less an offset for each chain, and what it adds to that offset.
+        """Each iteration's result, less an offset for each chain, and its gain to that offset.
 
         If `rescaled`, the offsets take up all of the drift.
         """
@@ -154,17 +155,17 @@ class _Forward:
         return self._each("add", parts, self._spread(offsets.outgoing(f)))
 
     def _in_products(self) -> tuple[Parts, Node, Node]:
-        """As `run`, and whether a share underflowed."""
+        """The results and gains that `run` gives, and whether any share underflowed."""
         f, each = self._f, self._each
         shares, after = ([f.placeholder(part.size) for part in self._start] for _ in range(2))
         weights = each("add", after, self._before)
         factors, top = self._scaled(weights)
         moves, peak = self._scaled(self._moves, self._states**2)
-        # Dividing by the last pass's total, the division need not wait for the products.
+        # Dividing by the last iteration's total, the division need not wait for the products.
         scale = f("detach", f("add", self._over_states("add", shares), _SMALLEST))
         moved = self._moved(each("mul", shares, factors), moves)
         moved = each("mul", moved, self._spread(f("div", 1.0, scale)))
-        # A share of zero passes back no adjoint, which could grow without bound.
+        # A share of zero iterations back no adjoint, which could grow without bound.
         moved = each("select", each("lt", _SMALLEST, moved), moved, 0.0)
         peak = f("select", self._active, peak, 0.0) if self._active else peak
         gain = f("add", f("add", top, peak), f("log", scale))
@@ -195,7 +196,7 @@ class _Forward:
         return logs, gains, lost
 
     def _in_logarithms(self, rescaled: bool) -> Node:
-        """By pass, chain and state, and then the gains. It is written to be short, not fast."""
+        """The results by iteration, chain and state, then the gains. It is rare, so not tuned."""
         f, (count, width) = self._f, self._sources.shape
 
         def whole(parts: Parts) -> Node:
@@ -236,6 +237,6 @@ def _repeated(f: Build, x: Node, times: int) -> Node:
 
 
 def _log(f: Build, x: Node) -> Node:
-    """With a slope of zero at zero."""
+    """log(x), with a slope of zero where x is zero."""
     zero = f("eq", x, 0.0)
     return f("select", zero, -math.inf, f("log", f("select", zero, 1.0, x)))

@@ -1,4 +1,4 @@
-"""From a scan as it was written to its results."""
+"""Lowers a scan, trying each rewrite of this folder on its carries before a plain loop."""
 
 from collections.abc import Sequence
 

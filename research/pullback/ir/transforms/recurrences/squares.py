@@ -1,4 +1,4 @@
-"""s = sqrt(g(s²)) runs as v = g(v), so that no pass waits for a square root."""
+"""s = sqrt(g(s²)) runs as v = g(v), so that no iteration waits for a square root."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,11 @@ from pullback.ir.transforms.when import when
 
 
 def squared_carry(recurrence: Recurrence, group: Sequence[Carry]) -> list[History] | None:
-    """It holds within rounding. As written, all is NaN after the root of a negative number."""
+    """The history of a scale whose update reads only its square, as in GARCH.
+
+    The loop as written forms the same squares, so the range is the same and the values agree within
+    rounding. As there, every value after the root of a negative number is NaN.
+    """
     f, carry = recurrence.f, group[0]
     if len(group) > 1 or carry.update.op != "sqrt" or carry.links is not None:
         return None
