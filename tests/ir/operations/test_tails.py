@@ -261,12 +261,16 @@ def test_the_models_own_clip_stays():
 
 
 @pytest.mark.slow
-def test_the_gradient_check_knows_that_numpyro_stops_at_its_clip():
+def test_the_checks_know_that_numpyro_stops_at_its_clip():
     def model():
-        censored = dist.RightCensoredDistribution(dist.Normal(free("mean")), np.True_)
-        numpyro.sample("y", censored, obs=np.array([1.0, 20.0]))
+        family = dist.Normal(numpyro.sample("mean", dist.Normal(0, 0.3)))
+        censored = dist.RightCensoredDistribution(family, np.arange(4) == 3)
+        numpyro.sample("y", censored, obs=np.array([0.1, -0.3, 0.2, 20.0]))
 
-    assert pb.gradcheck(pb.lower(model), np.zeros(1)).passed
+    density = pb.lower(model)
+    assert pb.gradcheck(density, np.zeros(1)).passed
+    draws = pb.sample(density, chains=2, warmup=200, draws=1000, progress=False).draws["mean"]
+    assert draws.mean() == pytest.approx(1.327, abs=0.05)  # it is 0 under the clip
 
 
 def test_a_censored_tail_that_underflows_stays_finite():

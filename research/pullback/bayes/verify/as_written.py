@@ -112,13 +112,13 @@ class AsWritten:
         return results + self._beyond_clips(value, self._flat(point))
 
     def _beyond_clips(self, value: Node, x: np.ndarray) -> list[Evaluation]:
-        """Where NumPyro's clip of a probability bites, the result that the identities give.
+        """Where a probability is at NumPyro's clip, up to rounding, what the identities give.
 
         Such a clip stands for digits that are lost, but no rounding shows how many.
         """
         clips = [node for node in order([value]) if is_rounding_clip(node)]
         at = evaluate(clips, x)
-        if all((at[clip] == at[clip.args[0]]).all() for clip in clips):
+        if not any(np.isclose(at[clip], at[clip.args[1]], 1e-12, 0).any() for clip in clips):
             return []
         lowered = self._traced.lower(f := Builder(Passes()), self._keys)
         outputs = [t for key, t in lowered.outputs.items() if key[0] in SUMMED]
