@@ -19,10 +19,10 @@ from pullback.ir.graph import Node, order
 from pullback.ir.lowering.source import GUARD, scopes
 from pullback.ir.lowering.values import Bounds
 from pullback.ir.operations.fallback import Fallback
-from pullback.ir.operations.functions import TRUTH_VALUED
 from pullback.ir.operations.leaves import Param, Placeholder
 from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.views import VIEWS, as_gather
+from pullback.ir.traits import Trait
 from pullback.ir.transforms.loops import Loop
 
 _IDENTITY = "pullback identity"
@@ -143,7 +143,7 @@ def _always(bounds: Bounds) -> Callable[..., Bounds]:
 
 _RULES: dict[str, Callable[..., Bounds]] = {
     **dict.fromkeys([*VIEWS, "concat", "detach", "row_max", "max3", "max4", "min3", "min4"], _hull),
-    **dict.fromkeys([*TRUTH_VALUED, "logistic", "ndtr", "gammainc", "betainc"], _always(_UNIT)),
+    **dict.fromkeys(["logistic", "ndtr", "gammainc", "betainc"], _always(_UNIT)),
     **dict.fromkeys(["softplus", "cosh", "erfc"], _always(_NOT_NEGATIVE)),
     **dict.fromkeys(["tanh", "erf", "sin", "cos"], _always((-1.0, 1.0))),
     **dict.fromkeys(["take", "with_gradient"], lambda x, _: x),
@@ -177,6 +177,8 @@ def _measured(array: np.ndarray) -> Bounds:
 def _range_of(node: Node, args: list[Bounds]) -> Bounds:
     if node.value is not None and node.op != "broadcast":
         low, high = _measured(node.value)
+    elif Trait.TRUTH in node.traits:
+        low, high = _UNIT
     elif isinstance(node.operation, Matvec):
         low, high = _sum(_product(_measured(node.operation.matrix), args[0]))
     else:
