@@ -10,7 +10,7 @@ from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 from pullback.ir.transforms.loops import Scan
-from pullback.ir.transforms.while_loop import MOST_PASSES
+from pullback.ir.transforms.while_loop import MOST_ITERATIONS
 
 GUARD_FAILED = "a guard failed: a value is outside the support"
 
@@ -40,7 +40,7 @@ def find_fault(
             if chosen is yes and yes.value is not None and origin.source.failure():
                 return Fault(origin, origin.source.failure())
             if chosen is no and no.value is not None and origin.primitive == "while":
-                return Fault(origin, f"a loop did not end in {MOST_PASSES:,} passes")
+                return Fault(origin, f"a loop did not end in {MOST_ITERATIONS:,} iterations")
             if chosen.number == -np.inf:
                 return _failed_guard(node, values)
         if not (found := _bad_operand(node, element, values)):

@@ -157,7 +157,7 @@ def test_a_loop_that_never_ends_rejects_the_point():
     density = pb.lower(as_model(halvings, ()))
     for run in (density.value_and_grad, density.native().run):
         assert run(np.array([-1.0]))[0] == -np.inf
-    assert "did not end in 1,000,000 passes at test_control_flow.py" in density.explain([-1.0])
+    assert "did not end in 1,000,000 iterations at test_control_flow.py" in density.explain([-1.0])
 
 
 def test_an_index_out_of_range_in_a_loop_is_refused():

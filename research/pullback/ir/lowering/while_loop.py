@@ -10,7 +10,7 @@ from pullback.ir.lowering.rules import Call, any_value, counts
 from pullback.ir.lowering.tensors import elementwise
 from pullback.ir.lowering.values import Tensor, Value, hull, tensors_only
 from pullback.ir.operations.with_gradient import gated
-from pullback.ir.transforms.while_loop import MOST_PASSES, while_loop
+from pullback.ir.transforms.while_loop import MOST_ITERATIONS, while_loop
 
 PARAMETERS = {**counts("cond_nconsts body_nconsts"), **any_value("cond_jaxpr body_jaxpr")}
 
@@ -20,7 +20,7 @@ def lower(f: Builder, call: Call, eqn: Any, args: Sequence[Value], live: Node) -
     tested, fixed = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     starts = tensors_only(args[tested + fixed :])
     pairs = zip(starts, eqn.outvars, strict=True)
-    state = [Carried(f, start, var.aval.dtype, MOST_PASSES) for start, var in pairs]
+    state = [Carried(f, start, var.aval.dtype, MOST_ITERATIONS) for start, var in pairs]
     while True:
         current = tensors_only([each.value for each in state])
         (going,) = tensors_only(call(eqn.params["cond_jaxpr"], [*args[:tested], *current]))

@@ -14,7 +14,7 @@ from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import Carry, Loop, close
 from pullback.ir.transforms.reverse import vjp
 
-MOST_PASSES = 1_000_000  # as many steps as Stan allows its Runge-Kutta solver
+MOST_ITERATIONS = 1_000_000  # as many steps as Stan allows its Runge-Kutta solver
 _LEVELS = 3
 
 
@@ -63,7 +63,7 @@ class While(Loop):
 
 
 def while_loop(f: Build, carries: Sequence[Carry], condition: Node) -> list[Node]:
-    """The carries' last values, or NaN if the loop has not ended after `MOST_PASSES`.
+    """The carries' last values, or NaN if the loop has not ended after `MOST_ITERATIONS`.
 
     `condition` is a truth value, computed from the carries' placeholders.
     """
@@ -72,7 +72,7 @@ def while_loop(f: Build, carries: Sequence[Carry], condition: Node) -> list[Node
 
 
 def _in_time(f: Build, iterations: Node) -> Node:
-    return f("lt", iterations, MOST_PASSES)
+    return f("lt", iterations, MOST_ITERATIONS)
 
 
 def _counted(f: Build, carries: Sequence[Carry], goes_on: Callable[[Node], Node]) -> list[Node]:
