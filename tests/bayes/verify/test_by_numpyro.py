@@ -61,7 +61,7 @@ def test_tracing_in_another_precision_is_caught(model, place, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [threshold])
+@pytest.mark.parametrize("model", [threshold, features])
 def test_the_profile_times_the_callers_model_too(model):
     assert pb.profile(pb.lower(model), seconds=1e-3).passed
 

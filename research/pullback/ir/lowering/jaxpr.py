@@ -286,6 +286,8 @@ class _Walk:
             return self._by_rule(eqn, name, tensors_only(args))
         if not understood(eqn, _HIGHER_ORDER[name]):
             raise Unsupported
+        if name == "jit" and _draws_in_float32(eqn):
+            raise Unsupported  # in float64 the last digits would not be those of the script
         if name == "cond":
             return control.cond(f, self._call_if, eqn, *args)
         if name == "scan":
@@ -321,6 +323,15 @@ class _Walk:
             else Tensor(tensor.node, tensor.shape)
             for tensor, var in zip(results, eqn.outvars, strict=True)
         ]
+
+
+def _type(var: Any) -> Any:
+    return getattr(var.aval, "dtype", np.dtype(bool))  # a token has none
+
+
+def _draws_in_float32(eqn: Any) -> bool:
+    keyed = any(jax.dtypes.issubdtype(_type(var), jax.dtypes.prng_key) for var in eqn.invars)
+    return keyed and any(_type(var) == np.float32 for var in eqn.outvars)
 
 
 def _is_mistake(value: Value) -> bool:
