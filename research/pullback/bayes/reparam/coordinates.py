@@ -76,6 +76,10 @@ class Transformed:
         """The same coordinates, with a gradient that only these passes have rewritten."""
         return Transformed(dataclasses.replace(self._target, f=Builder(passes)), self.effects)
 
+    def log_density(self, position: np.ndarray) -> float:
+        with self._lock:
+            return self._interpreter.run(position)[0]
+
     def agrees_with(self, density: Density, rows: np.ndarray) -> bool:
         """Whether these rows have finite gradients, and the model's density where they lead."""
         with self._lock:

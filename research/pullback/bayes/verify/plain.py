@@ -118,8 +118,7 @@ def _judge_transformed_gradient(
     """The value has been checked, so one difference of it shows whether to look closer."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(position))
     move = _STEP * signs / (1 + np.abs(gradient))
-    run = coordinates.native(gradients=1).run
-    rise = run(position + move)[0] - run(position - move)[0]
+    rise = coordinates.log_density(position + move) - coordinates.log_density(position - move)
     if abs(rise / 2 - gradient @ move) <= _OF_SLOPE * _STEP:
         return
     plain = coordinates.with_passes(PLAIN).native(gradients=1)
