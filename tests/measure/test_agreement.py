@@ -10,7 +10,7 @@ import pytest
 
 import pullback as pb
 from pullback.bayes.model.tracing import terms
-from pullback.ir.lowering.jaxpr import RULES
+from pullback.ir.lowering.rules import RULES
 from pullback.measure.gradcheck.objective import Implementations
 
 PARAMS = {"w": np.linspace(0.5, 1.5, 12).reshape(3, 4), "b": np.array(0.3)}

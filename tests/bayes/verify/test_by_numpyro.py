@@ -13,7 +13,7 @@ import pullback as pb
 from pullback.bayes.model.tracing.precision import Precision
 from pullback.bayes.verify import by_numpyro
 from pullback.bayes.verify.by_numpyro import compare_with_numpyro, objections
-from pullback.ir.lowering.jaxpr import RULES
+from pullback.ir.lowering.rules import RULES
 
 from ...reference import free, points
 from .test_plain import QUICK, robust

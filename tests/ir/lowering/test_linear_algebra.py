@@ -115,7 +115,10 @@ CASES = {
     "lu, large": (lambda a: linalg.lu(regular(a)), (20, 20)),
     "lu_solve": (lambda a, b: linalg.lu_solve(linalg.lu_factor(regular(a)), b), (6, 6), (6, 2)),
     "eigh": (lambda a: jnp.linalg.eigh(spd(a)), (2, 5, 5)),
-    "eigh, upper": (lambda a: jnp.linalg.eigh(spd(a), "U", symmetrize_input=False), (30, 30)),
+    "eigh, upper": (
+        lambda a: [x**2 for x in jnp.linalg.eigh(spd(a), "U", symmetrize_input=False)],
+        (30, 30),
+    ),
     "equal eigenvalues": (lambda s: jnp.linalg.eigvalsh(s * np.eye(3)).sum(1), (2, 1, 1)),
     "qr": (jnp.linalg.qr, (2, 7, 3)),
     "qr, wide": (jnp.linalg.qr, (2, 3, 6)),

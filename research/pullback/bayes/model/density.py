@@ -31,9 +31,9 @@ from pullback.ir.backends.executable import Executable
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.graph import Node, Origin
-from pullback.ir.lowering.jaxpr import SHAPE_ADVICE
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import tensors_only
+from pullback.ir.lowering.walk import SHAPE_ADVICE
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
 from pullback.native.cores import usable_cores

@@ -186,7 +186,7 @@ def carry_bounds(start: Bounds | None, length: int, dtype: np.dtype) -> list[Bou
 
 
 def carry_stays_within(start: Value, guess: Bounds | None, update: Value, length: int) -> bool:
-    """Whether `length` passes stay within `guess`, if each gains what one from its edge does."""
+    """Whether `length` iterations stay within `guess`, if each gains what one at its edge does."""
     first, last = hull(start), hull(update)
     if not guess or not first or not last:  # real, empty or opaque
         return True

@@ -65,7 +65,7 @@ def log_probability(contraction: Contraction, logits: Sequence[Any], states: np.
 
 
 def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """(points, passes, chains, *separator): the state drawn at each state of the separator."""
+    """(points, iterations, chains, *separator): the state drawn at each state of the separator."""
     logits = np.ascontiguousarray(np.moveaxis(logits, 3, 0))
     with np.errstate(invalid="ignore"):
         sums = np.cumsum(np.exp(logits - logits.max(axis=0)), axis=0)

@@ -86,7 +86,7 @@ class Contraction:
 
     def _messages(self, step: Step) -> Factors:
         """Those of each chain's last variable, as an array of (chains, *separator)."""
-        last = step.variables[_passes(step) - 1, np.arange(chains := step.variables.shape[1])]
+        last = step.variables[_iterations(step) - 1, np.arange(chains := step.variables.shape[1])]
         scopes = self.tree.cliques[last, 1 : len(step.shape)]
         strides = [math.prod(step.shape[axis + 1 :]) for axis in range(1, len(step.shape))]
         starts = np.arange(chains) * math.prod(step.shape[1:])
@@ -162,7 +162,7 @@ class Contraction:
         return jnp.where(total <= IMPOSSIBLE / 2, -np.inf, total)
 
     def conditionals(self, tables: Mapping[str, Any]) -> list[Any]:
-        """For each step, (passes, chains, *shape): its variables' logits given their separators."""
+        """For each step, (iterations, chains, *shape): the logits given the separators."""
         self._run(tables, logits := list[Any]())
         return logits
 
@@ -189,7 +189,7 @@ class Contraction:
         return arrays
 
 
-def _passes(step: Step) -> np.ndarray:
+def _iterations(step: Step) -> np.ndarray:
     return np.count_nonzero(step.variables != NONE, axis=0)
 
 
@@ -206,12 +206,12 @@ def _entries(starts: np.ndarray, strides: np.ndarray, shape: Any, axes: Any) -> 
 
 def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] | None) -> Any:
     """The forward algorithm. A step's incoming message plus its emissions is the usual `alpha`."""
-    (passes, chains), ends = block[0].variables.shape, _passes(block[0]) - 1
-    ragged = bool((ends < passes - 1).any())
+    (iterations, chains), ends = block[0].variables.shape, _iterations(block[0]) - 1
+    ragged = bool((ends < iterations - 1).any())
     terms = [[gathered(step, role) for role in (_EMISSION, _TRANSITION)] for step in block]
     rows = jax.tree.map(lambda each: each if len(each) > 1 else None, terms)
 
-    def one_pass(message: Any, row: Any) -> tuple[Any, Any]:
+    def iteration(message: Any, row: Any) -> tuple[Any, Any]:
         tables, now = [], jax.tree.map(lambda a, b: a[0] if b is None else b, terms, row)
         for step, (log_emit, log_trans) in zip(block, now, strict=True):
             others = [1 + axis for axis in range(len(step.shape)) if axis not in step.carried]
@@ -221,7 +221,7 @@ def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] 
         return message, (message if ragged else None, [] if logits is None else tables)
 
     start = jnp.broadcast_to(gathered(block[0], _START)[0], (chains, *block[-1].shape[1:]))
-    last, (history, tables) = jax.lax.scan(one_pass, start, rows, passes)
+    last, (history, tables) = jax.lax.scan(iteration, start, rows, iterations)
     if logits is not None:
         logits += tables
     return history[ends, np.arange(chains)] if ragged else last

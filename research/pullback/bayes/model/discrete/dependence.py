@@ -152,7 +152,7 @@ class Dependence:
     def _through_scan(
         self, loop: Scan, node: Node, args: list[np.ndarray], data: Data
     ) -> np.ndarray:
-        """Pass by pass. Only a carry that feeds itself is in a loop, so a chain is not."""
+        """By iterations. Only a carry that feeds itself is in a loop, so a chain is not."""
         given = dict(zip(loop.placeholders, args, strict=True))
         values = dict(zip(loop.placeholders, map(data, node.args), strict=True))
         known = {shared: values[shared] for shared in loop.shared}

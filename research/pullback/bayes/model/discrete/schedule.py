@@ -10,12 +10,12 @@ from pullback.bayes.model.discrete.elimination import Tree
 from pullback.bayes.model.discrete.variables import NONE, Variables
 
 _MAX_PERIOD = 8
-_MIN_PASSES = 4
+_MIN_ITERATIONS = 4
 
 
 @dataclass(frozen=True)
 class Step:
-    """Sums out `variables`, which are (passes, chains) and `NONE` past the end of a chain.
+    """Sums out `variables`, which are (iterations, chains) and `NONE` past the end of a chain.
 
     Each has a table of `shape` over its clique. In a loop, the message of the step before has the
     axes `carried` of it.
@@ -27,7 +27,7 @@ class Step:
 
 
 _Form = tuple[int, tuple[int, ...], tuple[int, ...]]  # a site's number, `shape` and `carried`
-Block = list[Step]  # the body of a loop, or one step of one pass
+Block = list[Step]  # the body of a loop, or one step of one iteration
 
 
 def schedule(variables: Variables, tree: Tree) -> list[Block]:
@@ -82,17 +82,17 @@ def _repeats(forms: Sequence[_Form]) -> Iterator[tuple[int, int, int]]:
     """The start, stop and period of each stretch that repeats. Other elements have period 0.
 
     A period starts at its earliest site. An observation of several chains then comes between
-    passes, and the transitions within one are the same each time.
+    iterations, and the transitions within one are the same each time.
     """
     start = 0
     while start < len(forms):
-        for period in range(1, min(_MAX_PERIOD, (len(forms) - start) // _MIN_PASSES) + 1):
+        for period in range(1, min(_MAX_PERIOD, (len(forms) - start) // _MIN_ITERATIONS) + 1):
             stop = start + period
             while stop < len(forms) and forms[stop] == forms[stop - period]:
                 stop += 1
             first = forms[start] == min(forms[start : start + period])
-            if first and (passes := (stop - start) // period) >= _MIN_PASSES:
-                yield start, (start := start + passes * period), period
+            if first and (iterations := (stop - start) // period) >= _MIN_ITERATIONS:
+                yield start, (start := start + iterations * period), period
                 break
         else:
             yield start, (start := start + 1), 0

@@ -15,8 +15,9 @@ from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering.hooks import guarding
 from pullback.ir.lowering.index_checks import Wrap
-from pullback.ir.lowering.jaxpr import Alter, lower_jaxpr
+from pullback.ir.lowering.jaxpr import lower_jaxpr
 from pullback.ir.lowering.values import Shape, Tensor, Value
+from pullback.ir.lowering.walk import Alter
 
 # value: a site's constrained value. jacobian, term: its parts of the log density.
 # observed, inside: an observed site's data, and whether each event of them is in the support.
