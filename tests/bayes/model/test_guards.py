@@ -61,6 +61,18 @@ def test_a_support_holds_inside_control_flow(place):
         pb.lower(placed(place, lambda top: dist.Exponential(jnp.exp(top)), Y - 0.15))
 
 
+@pytest.mark.parametrize("transform", [jax.vmap, jax.jit])
+def test_a_distribution_that_is_passed_to_a_transformation_keeps_its_support(transform):
+    def model(**options):
+        uniform = dist.Uniform(np.zeros((3, 3)), free("top", 3, 3), **options)
+        factor("y", transform(lambda each, y: each.log_prob(y))(uniform, Y))
+
+    guarded, plain = pb.lower(model), pb.lower(model, validate_args=False)
+    high, low = np.full(9, 3.0), np.full(9, 2.2)
+    assert guarded.value_and_grad(high)[0] == pytest.approx(plain.value_and_grad(high)[0])
+    assert guarded.value_and_grad(low)[0] == -np.inf < plain.value_and_grad(low)[0]
+
+
 def test_each_step_of_a_scan_keeps_its_own_ends():
     def model():
         top = free("top")

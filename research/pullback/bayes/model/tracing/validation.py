@@ -32,9 +32,23 @@ def revalidated(part: Any) -> Any:
         return part
     restored = copy.copy(part)
     vars(restored).update({name: revalidated(each) for name, each in vars(part).items()})
-    if restored._validate_args is None:
-        del restored._validate_args
+    if vars(restored).get("_validate_args", True) is None:
+        del vars(restored)["_validate_args"]
     return restored
+
+
+class _DefaultForNone:
+    """Stands for `Distribution._validate_args`, so that one passed to `vmap` or `jit` validates."""
+
+    def __init__(self, default: bool) -> None:
+        self._default = default
+
+    def __get__(self, distribution: Distribution | None, owner: type) -> bool:
+        own = None if distribution is None else vars(distribution).get("_validate_args")
+        return self._default if own is None else bool(own)
+
+    def __set__(self, distribution: Distribution, value: bool | None) -> None:
+        vars(distribution)["_validate_args"] = value
 
 
 @contextlib.contextmanager
@@ -54,7 +68,10 @@ def validating() -> Iterator[None]:
         _align_support(self)
 
     with mock.patch.multiple(
-        Distribution, _validate_sample=validate_sample, validate_args=validate_args
+        Distribution,
+        _validate_sample=validate_sample,
+        validate_args=validate_args,
+        _validate_args=_DefaultForNone(Distribution._validate_args),
     ):
         yield
 
