@@ -5,10 +5,10 @@ BIN := $(VENV)/bin
 
 # The tested versions for this Python, if there is such a file.
 PYTHON_VERSION := $(shell $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -c 'import sys; print(*sys.version_info[:2], sep=".")')
-CONSTRAINTS := $(wildcard constraints/python$(PYTHON_VERSION).txt)
+CONSTRAINTS := $(wildcard constraints/python$(PYTHON_VERSION).txt) constraints/peers.txt
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test fuzz lint format notebooks bench constraints
+.PHONY: run test fuzz lint format notebooks peers bench constraints
 
 run: $(VENV)/.base
 	$(BIN)/pullback profile
@@ -33,6 +33,10 @@ format: $(VENV)/.dev
 notebooks: $(VENV)/.dev $(VENV)/.notebooks
 	$(BIN)/pytest -m slow tests/test_notebooks.py
 
+# PyTorch takes some gigabytes. The comparisons with R are skipped without Rscript.
+peers: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/pytest -m peer -rs $(ARGS)
+
 # The comparisons with other libraries are in experiments/ and need the bench extra.
 bench: $(VENV)/.base
 	$(BIN)/pullback bench radon
@@ -50,7 +54,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pullback needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base $(VENV)/.dev $(VENV)/.notebooks: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+$(VENV)/.base $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.peers: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing into $(VENV); the first time takes a minute or two."
 	$(INSTALL) $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.$(if $(filter base,$*),,[$*])'
 	@touch $@ $(VENV)/.base

@@ -1,5 +1,5 @@
 import os
-from collections import Counter
+from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -7,7 +7,10 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
+from . import turn
+
 ROOT = Path(__file__).parents[1]
+TURN = turn.current()
 
 # Trainer tests split batches over two devices on any machine.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -26,14 +29,31 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_report_header():
+    return f"PULLBACK_TURN={TURN.number}"
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:  # a quiet run has no header
+        terminalreporter.write_line(f"PULLBACK_TURN={TURN.number} chooses the same cases again")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = Counter()
+    lists = defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("one_in"):
-            if seen[item.function] % mark.args[0]:
-                item.add_marker("exhaustive" if item.get_closest_marker("slow") else "slow")
-            seen[item.function] += 1
+        peer = item.get_closest_marker("peer")
+        if peer or item.get_closest_marker("exhaustive"):
+            extra = "".join(peer.args) if peer else "exhaustive"
+            if extra not in turn.EXTRAS:
+                raise pytest.UsageError(f"{item.nodeid} must name its peer, one of turn.EXTRAS")
+            if extra == TURN.extra:
+                item.add_marker("in_turn")
+        elif mark := item.get_closest_marker("one_in"):
+            lists[item.function, mark.args[0]].append(item)
+    for (_, one_in), cases in lists.items():
+        for item in set(cases).difference(TURN.share(cases, one_in)):
+            item.add_marker("exhaustive" if item.get_closest_marker("slow") else "slow")
 
 
 @pytest.fixture

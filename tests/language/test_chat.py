@@ -51,13 +51,16 @@ def test_what_needs_data_or_a_template_says_so(tmp_path, cli):
     assert scored["loss"] == pytest.approx(model.token_losses(ids[:, :-1], ids[:, 1:]).mean())
 
 
-@pytest.mark.peer
+@pytest.mark.peer("transformers")
 def test_a_published_model_chats_and_scores_replies_as_in_transformers(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    try:
+        theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be fetched: {error}")
     tokenizer, ours = AutoTokenizer.from_pretrained(SMOL), pb.language_model(SMOL)
-    theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
 
     def ids_of(turns, prompt):
         return tokenizer.apply_chat_template(turns, add_generation_prompt=prompt)["input_ids"]

@@ -203,7 +203,7 @@ def test_weights_that_do_not_fit_their_config_are_refused(exported, keys, messag
         pb.language_model(exported).generate()
 
 
-@pytest.mark.peer
+@pytest.mark.peer("transformers")
 def test_transformers_loads_an_export_and_agrees(model, exported):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

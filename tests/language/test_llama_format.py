@@ -41,7 +41,7 @@ def test_the_stored_tensors_decide_whether_the_head_is_tied(said_to_be_tied, cap
     np.testing.assert_equal(opened.read_weights(), model.read_weights())
 
 
-@pytest.mark.peer
+@pytest.mark.peer("transformers")
 def test_transformers_ties_alike(said_to_be_tied):
     import torch
     from transformers import AutoModelForCausalLM
@@ -92,7 +92,7 @@ def test_llama_3_slows_only_the_slow_rotations():
     np.testing.assert_allclose(scaled / plain, [1, share + (1 - share) / 8, *[1 / 8] * 6])
 
 
-@pytest.mark.peer
+@pytest.mark.peer("transformers")
 @pytest.mark.parametrize(
     ("family", "keys"),
     [

@@ -81,7 +81,7 @@ def test_dropout_keeps_the_mean_and_is_the_same_on_each_path_and_split():
     np.testing.assert_array_equal(dropped(fast.Fast, keys[2:])[1].T, second[2:].reshape(-1, 12))
 
 
-@pytest.mark.peer
+@pytest.mark.peer("transformers")
 @pytest.mark.parametrize("mlp", ["gelu", "relu2"])
 def test_the_variants_equal_pytorch(mlp):
     import torch

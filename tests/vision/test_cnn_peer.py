@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import pullback as pb
 
-pytestmark = pytest.mark.peer
+pytestmark = pytest.mark.peer("timm")
 
 VGG16 = "timm/vgg16.tv_in1k"
 

@@ -1,7 +1,7 @@
 """The primitive cases that JAX ships, in value and gradient, with float64 for their float32.
 
-Every sixteenth runs by default. PULLBACK_TEST_HARNESSES=all runs every one, and any other word
-those with it in their name.
+A turn runs every sixteenth. PULLBACK_TEST_HARNESSES=all runs every one, and any other word those
+with it in their name.
 """
 
 import os
@@ -15,6 +15,7 @@ import pytest
 
 import pullback as pb
 
+from ... import turn
 from ...reference import free
 
 pytestmark = pytest.mark.slow
@@ -107,7 +108,7 @@ def test_values_and_gradients_agree_with_xla():
     cases = (
         [case for case in cases if word in ("all", *case.fullname.split("_"))]
         if word
-        else cases[::16]
+        else turn.current().share(cases, 16)
     )
     with jax.enable_x64(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -12,7 +12,10 @@ from pullback.data.tables.table import read_table
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.parse import parse
 
-pytestmark = [pytest.mark.peer, pytest.mark.skipif(not shutil.which("Rscript"), reason="needs R")]
+pytestmark = [
+    pytest.mark.peer("R"),
+    pytest.mark.skipif(not shutil.which("Rscript"), reason="needs R"),
+]
 
 ROWS = 240
 

@@ -1,0 +1,47 @@
+"""Whose turn it is among the tests that are too many for every run.
+
+The turn is a number that follows from the last commit's files, so a commit that is rebased, merged
+or reworded without a change to them keeps it. PULLBACK_TURN chooses another. As a script, this
+prints the turn for `.ci/run`.
+"""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+SUITES = ("slow", "quick")
+EXTRAS = ("R", "transformers", "timm", "exhaustive")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Its three choices are digits of the number, so that every combination of them comes up."""
+
+    number: int
+
+    @property
+    def on_newest_jax(self):
+        return SUITES[self.number % len(SUITES)]
+
+    @property
+    def extra(self):
+        return EXTRAS[self.number // len(SUITES) % len(EXTRAS)]
+
+    def share(self, cases, one_in):
+        """Every nth case, and at least one."""
+        first = self.number // (len(SUITES) * len(EXTRAS)) % max(1, min(one_in, len(cases)))
+        return cases[first::one_in]
+
+
+def current():
+    """It is left in the environment, so that the processes which this one starts agree."""
+    if not os.environ.get("PULLBACK_TURN"):
+        tree = subprocess.getoutput(f'git -C "{Path(__file__).parent}" rev-parse "HEAD^{{tree}}"')
+        os.environ["PULLBACK_TURN"] = str(int(tree[:4], 16) if tree.isalnum() else 0)
+    return Turn(int(os.environ["PULLBACK_TURN"]))
+
+
+if __name__ == "__main__":
+    turn = current()
+    print(turn.number, turn.on_newest_jax, turn.extra)
