@@ -193,6 +193,18 @@ def test_what_follows_the_fit_has_the_same_meaning_whatever_the_precision_is_by_
     np.testing.assert_allclose(prior["noise"], prior["mean"][:, :2], atol=0.06)
 
 
+def test_a_tolerance_in_the_users_own_distribution_is_the_callers():
+    class Floored(dist.Normal):
+        def log_prob(self, value):
+            return jnp.log(jnp.abs(value - self.loc) + jnp.finfo(self.loc.dtype).eps)
+
+    def model():
+        centre = numpyro.sample("b", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("y", Floored(centre).expand([2]).to_event(1), obs=np.zeros(2))
+
+    assert pb.lower(model).value_and_grad([0.0])[0] == pytest.approx(2 * np.log(2.0**-23))
+
+
 DRIFT = 1.0
 
 

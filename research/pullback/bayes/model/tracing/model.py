@@ -12,7 +12,7 @@ import jax
 from pullback.bayes.model.tracing.finite import own_copy
 from pullback.bayes.model.tracing.handlers import latent_sites
 from pullback.bayes.model.tracing.precision import Precision, attempt
-from pullback.bayes.model.tracing.terms import model_outputs
+from pullback.bayes.model.tracing.terms import model_outputs, own_terms
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.errors import InputError
 from pullback.ir.build import Builder
@@ -45,7 +45,9 @@ def trace_in_suitable_precision(
     differs = False
     if not caller.is_float64:
         with attempt():
-            outputs = functools.partial(model_outputs, bind(own), wide.finite)
+            # Only float32 data can reach a distribution as other numbers than in the wide trace.
+            view = model_outputs if caller.float32_data else own_terms
+            outputs = functools.partial(view, bind(own), wide.finite)
             differs = caller.changes_meaning(wide, own.as_it_is(outputs, wide.shapes))
     return (trace_model(bind(own), own), own) if differs else (caller.widened(wide), caller)
 

@@ -86,6 +86,30 @@ def model_outputs(
     return outputs
 
 
+def own_terms(
+    model: Callable[[], Any], finite: Mapping[str, Finite], params: Mapping[str, Any]
+) -> dict[Key, Any]:
+    """Runs all of the user's code, but no distribution of NumPyro's, which is most of a trace."""
+
+    def value_of(site: Site) -> Any:
+        if site["name"] in finite:
+            return at_step(finite[site["name"]].value(params[site["name"]]), site)
+        return constrained(params, site)[0]
+
+    return {
+        ("term", name): site["fn"].log_prob(site["value"])
+        for name, site in run_model(model, value_of).items()
+        if site["type"] == "sample" and _holds_own_code(site["fn"])
+    }
+
+
+def _holds_own_code(distribution: Any) -> bool:
+    """Whether it, or a distribution, transform or function inside it, is not NumPyro's."""
+    parts: list[Any] = []
+    jax.tree.leaves(distribution, is_leaf=lambda part: bool(parts.append(part)))  # type: ignore[func-returns-value]
+    return any(callable(x) and not type(x).__module__.startswith("numpyro.") for x in parts)
+
+
 def _discrete(site: Site, finite: Finite, own: Any, supports: Mapping[int, Any]) -> dict[Key, Any]:
     name, support, value = site["name"], site["fn"].support, finite.value(own)
     term = _term({**site, "value": value}, unvalidated(site["fn"]))
