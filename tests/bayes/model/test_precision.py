@@ -205,6 +205,26 @@ def test_a_tolerance_in_the_users_own_distribution_is_the_callers():
     assert pb.lower(model).value_and_grad([0.0])[0] == pytest.approx(2 * np.log(2.0**-23))
 
 
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(
+    "basis",
+    [
+        lambda t: jnp.linalg.eigh(jnp.exp(-jnp.abs(t[:, :1] - t[:, 0]) / 0.3))[1][:, -5:],
+        lambda t: jnp.linalg.svd(jnp.sin(t) - jnp.sin(t).mean(0))[2][:5].T,
+    ],
+)
+def test_vectors_of_the_data_have_the_scripts_signs_and_all_their_digits(basis):
+    t = np.random.default_rng(0).uniform(size=(60, 40))
+
+    def model():
+        numpyro.sample("b", dist.Normal())
+        numpyro.deterministic("basis", basis(t))
+
+    found = pb.lower(model).constrain([[0.0]])["basis"][0]
+    np.testing.assert_allclose(found, basis(t), atol=1e-3)
+    np.testing.assert_allclose(found.T @ found, np.eye(5), atol=1e-13)
+
+
 DRIFT = 1.0
 
 

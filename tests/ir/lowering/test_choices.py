@@ -42,12 +42,12 @@ def test_signs_that_depend_on_rounding_are_jaxs(vectors):
 
 
 def test_a_basis_from_the_data_has_jaxs_signs_and_costs_nothing():
-    density = pb.lower(
-        lambda: factor("y", WEIGHTS @ jnp.linalg.eigh(kernel(2.0))[1] @ free("z", 40))
-    )
-    assert density.residual == ()
     with jax.enable_x64():
+        density = pb.lower(
+            lambda: factor("y", WEIGHTS @ jnp.linalg.eigh(kernel(2.0))[1] @ free("z", 40))
+        )
         exact = WEIGHTS @ jnp.linalg.eigh(kernel(2.0))[1]
+    assert density.residual == ()
     assert_close(density.value_and_grad(np.zeros(40))[1], exact)
 
 

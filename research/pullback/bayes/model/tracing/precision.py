@@ -21,6 +21,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from pullback.bayes.model.tracing import constants, trace_cache
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.bayes.model.tracing.vector_signs import with_float32_signs
 from pullback.bayes.model.tracing.widen import ModelWidening
 from pullback.ir.lowering.values import Shape
 from pullback.native.precision import in_precision
@@ -107,7 +108,9 @@ class Precision:
         everywhere = self.float32_data and not self.x64
         widen = ModelWidening(self.traces_x64, self.x64, everywhere, digits)
         with in_precision():
-            return dataclasses.replace(traced, jaxpr=widen(traced.jaxpr))
+            jaxpr = widen(traced.jaxpr)
+            jaxpr = jaxpr if self.x64 else with_float32_signs(jaxpr)
+        return dataclasses.replace(traced, jaxpr=jaxpr)
 
     def matters_to(self, traced: Traced) -> bool:
         """Whether a model that was traced so may mean something else to a 64-bit JAX."""
