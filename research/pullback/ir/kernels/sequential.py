@@ -24,11 +24,9 @@ def cumsum(operands: Operands) -> None:
     reverse = operands.integer(3) > 0
     for backwards, chosen in (False, ~reverse), (True, reverse):
         with when(chosen), loop(0, operands.length, width) as start:
-            first = start + (width - 1) if backwards else start
-            total = Variable(source[first])
-            out[first] = total.get()
-            with loop(1, width, unroll=True) as i:
-                at = first - i if backwards else first + i
+            total = Variable(width.constant(0.0, DOUBLE))
+            with loop(0, width, unroll=True) as i:
+                at = start + (width - 1 - i if backwards else i)
                 total.add(source[at])
                 out[at] = total.get()
 

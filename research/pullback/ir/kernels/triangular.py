@@ -49,7 +49,9 @@ def solve(operands: Operands) -> None:
                 scale = where(unit > 0, 1.0, 1.0 / lower[i * (down + across)])
                 for start, rest in zip(starts, rests, strict=True):
                     solved[i * lanes + start] = rest.get() * scale
-            with loop(0, count) as row, loop(0, n) as i:
+            with when(n >= WIDTH), loop(0, count) as row, loop(0, n) as i:
+                out[(first + row) * n + i * forwards] = solved[i * lanes + row]
+            with when(n < WIDTH), loop(0, n) as i, loop(0, count) as row:  # the longer loop inside
                 out[(first + row) * n + i * forwards] = solved[i * lanes + row]
 
         with when(m.equals(1)), loop(0, n) as i:
