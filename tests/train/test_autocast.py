@@ -51,6 +51,18 @@ def test_a_convolution_is_narrow_and_what_must_be_exact_is_not():
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_positions_and_angles_are_exact():
+    places = np.random.default_rng(0).integers(2048, size=(8, 2)).astype("f")
+
+    def several(w):
+        angles = jax.jit(lambda w: places @ w[:2])(w)
+        turned = jnp.exp(1j * (places @ w[2:4])).imag
+        return places[None, :, :1] @ w[None, :1], jax.jit(lambda x: jnp.cos(2 * x))(angles), turned
+
+    for found, expected in zip(jax.jit(autocast(several))(W), several(W), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
 def test_a_problem_trains_in_bfloat16_with_float32_weights_and_targets(tmp_path):
     y = 1000 + X @ W  # bfloat16 would round these to multiples of four
 

@@ -17,7 +17,7 @@ from pullback.train.settings import TrainSettings
 WIDTH, DEPTH = 64, 13
 
 
-def deep(rule=None, depth=DEPTH, **keys):
+def deep(rule=None, depth=DEPTH, separable=False, **keys):
     rng = np.random.default_rng(0)
     params = {f"w{i}": rng.normal(0, 0.15, (WIDTH, WIDTH)).astype("f") for i in range(depth)}
     params |= {"odd": np.ones((3, 5), "f"), "bias": np.zeros(WIDTH, "f")}
@@ -27,7 +27,9 @@ def deep(rule=None, depth=DEPTH, **keys):
             x = jnp.tanh(x @ params[f"w{index}"].T + params["bias"])
         return (x**2).mean(1) * params["odd"].mean()
 
-    problem = Problem(lambda key: params, loss, rng.normal(size=(8, WIDTH)), optimizer=rule)
+    problem = Problem(
+        lambda key: params, loss, rng.normal(size=(8, WIDTH)), optimizer=rule, separable=separable
+    )
     settings = TrainSettings(**{"batch_size": 3, "devices": 2} | keys)
     return step.Stepper(Model(problem, 0), settings, devices.connect(settings))
 
@@ -41,11 +43,23 @@ def losses(stepper):
     return [stepper.read(stepper.step(batch, 0.01)).sums["loss"] for _ in range(3)]
 
 
-def test_a_device_never_holds_all_the_weights():
-    whole, sharded = (compiled(deep(shard=shard)).memory_analysis() for shard in (False, True))
+@pytest.mark.parametrize("separable", [True, False])
+def test_a_device_never_holds_all_the_weights(separable):
+    whole, sharded = (
+        compiled(deep(shard=shard, separable=separable)).memory_analysis()
+        for shard in (False, True)
+    )
     assert sharded.argument_size_in_bytes < 0.52 * whole.argument_size_in_bytes
     # Half of the gradient, and a few whole layers.
     assert sharded.temp_size_in_bytes < (DEPTH / 2 + 4) * 4 * WIDTH**2
+
+
+def test_bfloat16_factors_are_rounded_before_they_are_gathered():
+    keys = {"depth": 2, "separable": True, "precision": "bfloat16"}
+    sharded = deep(shard=True, **keys)
+    text = sharded.lowered_step(sharded.first_batch()).as_text()
+    assert set(re.findall(r"all_gather.*-> tensor<64x64x(\w+)>", text)) == {"bf16"}
+    np.testing.assert_allclose(losses(sharded), losses(deep(**keys)), rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -70,5 +70,7 @@ class Record:
 def train(record, data=None, resume=False, loss=loss, **keys):
     settings = TrainSettings(**{"batch_size": 8, "lr": 0.03, "log_every": 5, **keys})
     splits = data or Points(43), Points(21, seed=2)
-    model = Model(Problem(lambda key: init(), loss, *splits, key_per_example=True), 0)
+    model = Model(
+        Problem(lambda key: init(), loss, *splits, key_per_example=True, separable=True), 0
+    )
     return loop.train(model, settings, devices.connect(settings), record, resume=resume)

@@ -2,8 +2,10 @@
 
 import math
 import tomllib
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pullback.migrations.format import Document, Format
 
@@ -46,6 +48,18 @@ def transformer_metadata(metadata: Document, checkpoint: Path) -> Document:
         config = checkpoint.absolute().parent.parent / "config.toml"
         fast = tomllib.loads(config.read_text("utf-8"))["model"]["fast"]
     return metadata | {"fast": fast}
+
+
+def optimizer_state(saved: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Muon once took biases of several axes too. AdamW goes on from their momentum."""
+    state = dict(saved)
+    for name in saved.keys() - wanted:
+        start, found, tensor = name.partition("/muon/inner_state/mu/")
+        mean, square = (f"{start}/adamw/inner_state/{moment}/{tensor}" for moment in ("mu", "nu"))
+        if found and mean in wanted:
+            state |= {mean: saved[name], square: saved[name] ** 2}
+            del state[name]
+    return state
 
 
 def density_profile(results: Document) -> Document:

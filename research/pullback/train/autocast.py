@@ -4,6 +4,7 @@ Everything else, such as norms, softmax and the loss, keeps the float32 that it 
 rewrite follows differentiation, so it also reaches the products inside custom gradients.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun, jaxprs_in_params
+
+from pullback.train.matrices import inner_inputs
 
 _NARROW, _WIDE = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 
@@ -19,8 +22,10 @@ _NARROW, _WIDE = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 def autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, of pytrees of arrays, with its float32 products in bfloat16.
 
-    A product with a vector, or one that asks for a precision, is left as it is.
+    A product is left as it is if it has a vector, is an outer product, asks for a precision, or
+    gives the angles of a sine or cosine.
     """
+    angles: set[Any] = set()
 
     def rewritten(value: Any) -> Any:
         if isinstance(value, Jaxpr):
@@ -30,12 +35,13 @@ def autocast(function: Callable[..., Any]) -> Callable[..., Any]:
         return tuple(map(rewritten, value)) if type(value) is tuple else value
 
     def equations(old: Any) -> Iterator[Any]:
-        if _is_product(old):
+        if _is_product(old) and old.outvars[0] not in angles:
             return _narrowed(old)
         return iter([old.replace(params={k: rewritten(v) for k, v in old.params.items()})])
 
     def mixed(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        _find_angles(traced.jaxpr, angles)
         results = jaxpr_as_fun(rewritten(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -49,7 +55,34 @@ def _is_product(equation: Any) -> bool:
         and equation.outvars[0].aval.dtype == _WIDE
         and all(x.aval.dtype in (_WIDE, _NARROW) and x.aval.ndim > 1 for x in equation.invars)
         and any(x.aval.dtype == _WIDE for x in equation.invars)
+        and not _is_outer(equation)
     )
+
+
+def _is_outer(product: Any) -> bool:
+    if product.primitive is not lax.dot_general_p:
+        return False
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(product.invars[0].aval.shape[axis] for axis in summed) == 1
+
+
+def _find_angles(jaxpr: Jaxpr, angles: set[Any]) -> None:
+    """Add what a sine, cosine or complex number is made from, back to the nearest products."""
+    for equation in reversed(jaxpr.eqns):
+        bodies = list(jaxprs_in_params(equation.params))
+        for body in bodies:
+            results = zip(equation.outvars, body.outvars, strict=False)
+            angles.update(y for x, y in results if x in angles and isinstance(y, Var))
+            _find_angles(body, angles)
+            angles.update(x for x, own in inner_inputs(equation, body) if own in angles)
+        turns = equation.primitive in (lax.sin_p, lax.cos_p) or any(
+            jnp.issubdtype(y.aval.dtype, jnp.complexfloating)
+            for y in equation.outvars
+            if hasattr(y.aval, "dtype")
+        )
+        passes = not bodies and not _is_product(equation) and angles.intersection(equation.outvars)
+        if turns or passes:
+            angles.update(x for x in equation.invars if isinstance(x, Var))
 
 
 def _narrowed(product: Any) -> Iterator[Any]:

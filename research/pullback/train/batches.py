@@ -1,4 +1,4 @@
-"""The order of the examples, and one process's padded share of each batch."""
+"""The order of the examples, and the batches that a process loads."""
 
 import itertools
 from collections import deque
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pullback.errors import InputError
 from pullback.train.datasets import Dataset
 
 _SHUFFLED_AT_ONCE = 1 << 14
@@ -17,10 +18,16 @@ _FEISTEL_ROUNDS = 8
 
 
 class Batch(NamedTuple):
-    """This process's rows. Of the whole batch, the first `count` rows are real."""
+    """What this process has loaded for a step of `count` examples.
+
+    Attributes:
+        arrays: Its rows of a batch that is cut among the devices. Rows past `count` are padding.
+        parts: Or else each micro-batch as it was loaded, with its examples' places in the step.
+    """
 
     arrays: Any
     count: int  # type: ignore[assignment]
+    parts: Any = None
 
 
 class Request(NamedTuple):
@@ -42,12 +49,43 @@ class Share:
         size = self.rows // self.processes
         mine = request.indices[self.rank * size : (self.rank + 1) * size]
         arrays = data.load(mine if len(mine) else request.indices[:1], request.seed)
+        if not has_rows(arrays, max(len(mine), 1)):
+            raise InputError(
+                "a problem that is separable or per_device needs one row for each example in "
+                "every array that load returns"
+            )
         if len(mine) < size:
-            # Padding cycles through the real examples, which keeps batch statistics close to
-            # theirs. Zeros could also give a NaN, which masking does not remove.
+            # Real examples, since zeros could give a NaN, which masking does not remove.
             rows = np.arange(size) % max(len(mine), 1)
             arrays = jax.tree.map(lambda array: array[rows], arrays)
         return Batch(arrays, len(request.indices))
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """Batches for a loss that may relate their examples. A short one compiles a step of its own.
+
+    Attributes:
+        share: Cuts a full step among the `devices`, if the loss is written for that.
+    """
+
+    batch_size: int
+    devices: int = 1
+    share: Share | None = None
+
+    def load(self, data: Dataset, request: Request) -> Batch:
+        indices, seed = request
+        count, size = len(indices), self.batch_size
+        if self.share and count == self.share.rows:
+            # A micro-batch has the same examples on any number of devices.
+            by_device = indices.reshape(-1, self.devices, size // self.devices).swapaxes(0, 1)
+            return self.share.load(data, Request(by_device.ravel(), seed))
+        places = np.split(np.arange(count, dtype=np.int32), range(size, count, size))
+        return Batch(None, count, [(data.load(indices[own], seed), own) for own in places])
+
+
+def has_rows(arrays: Any, count: int) -> bool:
+    return all(np.shape(array)[:1] == (count,) for array in jax.tree.leaves(arrays))
 
 
 def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
@@ -92,7 +130,7 @@ def evaluation_order(size: int, batch_size: int) -> Iterator[Request]:
 
 
 def load_ahead(
-    data: Dataset, requests: Iterable[Request], share: Share, prefetch: int
+    data: Dataset, requests: Iterable[Request], share: Share | Unpadded, prefetch: int
 ) -> Generator[Batch, None, None]:
     """Load the batches in order, with at most `prefetch` waiting or under way in threads."""
     if not prefetch:

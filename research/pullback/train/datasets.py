@@ -11,14 +11,14 @@ from pullback.errors import InputError
 
 
 class Dataset(Protocol):
-    """Examples, loaded a batch at a time. The trainer chooses the order, pads and splits."""
+    """Examples, loaded a batch at a time. The trainer chooses the order."""
 
     def __len__(self) -> int: ...
 
     def load(self, indices: np.ndarray, seed: int | None) -> Any:
-        """A pytree of arrays with a row per index. `seed` is the epoch's, and None in evaluation.
+        """These examples as a pytree of arrays. `seed` is the epoch's, and None in evaluation.
 
-        A row must depend only on its index and `seed`: exact resume relies on that.
+        An example must depend only on its index and `seed`: exact resume relies on that.
         """
         ...
 

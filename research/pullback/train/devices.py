@@ -69,9 +69,11 @@ def backend(mesh: Mesh, lean: bool = False) -> Backend:
     cores, avx2 = zip(*processes.gather(mesh, [usable_cores(), avx2_only]), strict=True)
     found = _backend(mesh.devices.flat[0].platform, max(cores) / len(mesh.local_devices), all(avx2))
     if lean and found.cpu_kernels:
-        # XLA would otherwise merge what is computed again with the first time, or compute it early.
+        # XLA would otherwise merge what is computed again with the first time, compute it early,
+        # or hold every gradient whole for one all-reduce.
         options, passes = found.compiler_options, "xla_disable_hlo_passes"
-        options[passes] = ",".join(filter(None, [options.get(passes), "cse_barrier_expander"]))
+        skipped = [options.get(passes), "cse_barrier_expander", "cpu-all-reduce-combiner"]
+        options[passes] = ",".join(filter(None, skipped))
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
     return found
 
@@ -101,7 +103,11 @@ def _backend(platform: str, cores_per_device: float, avx2_only: bool) -> Backend
 
 
 def connect(
-    settings: TrainSettings, split_cpu: bool = True, fewest_rows: int = 2, spare: bool = True
+    settings: TrainSettings,
+    split_cpu: bool = True,
+    fewest_rows: int = 2,
+    spare: bool = True,
+    evenly: bool = False,
 ) -> Mesh:
     """Join the other processes, if any, and choose the devices of all of them.
 
@@ -109,10 +115,13 @@ def connect(
     so with `split_cpu` each core becomes a device, as far as each gets `fewest_rows`. JAX allows
     that only until its first array is made: call this first. `train.devices` overrides the number
     that each process uses. With `spare`, JAX gets a device for each core even so, for later runs.
+    With `evenly`, the cores that are used divide the batch, which cannot be padded.
     """
     on_cpu = settings.devices or (
         _cpu_devices(settings.batch_size, fewest_rows) if split_cpu else 1
     )
+    while evenly and not settings.devices and settings.batch_size % on_cpu:
+        on_cpu -= 1
     if spare or on_cpu > 1:
         _ask_for_cpu_devices(max(on_cpu, min(usable_cores(), _MOST_CPU_DEVICES)))
     with _patient_collectives():

@@ -11,6 +11,7 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, Var, jaxpr_as_fun, no_effects
 
+_GATHERS = ("all_gather", "sharding_constraint")  # on each device, or in a program that XLA splits
 # What is made of gathered weights by these alone is as large as they are, and is made again too.
 _REARRANGEMENTS = ("convert_element_type", "transpose", "reshape", "concatenate", "rev")
 
@@ -37,19 +38,28 @@ def _moved(jaxpr: Jaxpr) -> list[Any]:
     equations: list[Any] = []
     last_activation: list[Any] = []
 
-    def remade(value: Any, use: Any) -> Any:
+    def remade(value: Any, use: Any, narrowing: Any = None) -> Any:
+        """`narrowing` rounds the value. It is moved to the shards, which halves what is sent."""
         if not isinstance(value, Var) or value not in recipes:
             return value
         recipe = recipes[value]
-        if recipe.primitive is lax.all_gather_p:
+        if _narrows(recipe):
+            return remade(recipe.invars[0], use, recipe)
+        dtype = (narrowing.outvars[0] if narrowing else value).aval.dtype  # type: ignore[attr-defined]
+        if recipe.primitive.name in _GATHERS:
             tied = [*recipe.invars, *last_activation]
             inputs = [Var(each.aval) for each in tied]
             barrier = {"primitive": lax.optimization_barrier_p, "effects": no_effects}
             equations.append(use.replace(invars=tied, outvars=inputs[:], params={}, **barrier))
             del inputs[1:]
+            if narrowing:
+                shard, inputs = inputs, [Var(inputs[0].aval.update(dtype=dtype))]
+                equations.append(narrowing.replace(invars=shard, outvars=inputs[:]))
+        elif narrowing and recipe.primitive is lax.convert_element_type_p:
+            recipe, inputs = narrowing, [remade(value, use)]
         else:
-            inputs = [remade(each, use) for each in recipe.invars]
-        fresh = Var(value.aval)
+            inputs = [remade(each, use, narrowing) for each in recipe.invars]
+        fresh = Var(value.aval.update(dtype=dtype))
         equations.append(
             recipe.replace(invars=inputs, outvars=[fresh], source_info=use.source_info)
         )
@@ -58,7 +68,7 @@ def _moved(jaxpr: Jaxpr) -> list[Any]:
     for place, equation in enumerate(jaxpr.eqns):
         variables = [each for each in equation.invars if isinstance(each, Var)]
         gathered = [each in recipes for each in variables]
-        if equation.primitive is lax.all_gather_p:
+        if equation.primitive.name in _GATHERS:
             repeated = not any(each in made_at for each in variables)
         else:
             repeated = equation.primitive.name in _REARRANGEMENTS and all(gathered or [False])
@@ -71,3 +81,8 @@ def _moved(jaxpr: Jaxpr) -> list[Any]:
         equations.append(equation)
         made_at.update(dict.fromkeys(equation.outvars, place))
     return equations
+
+
+def _narrows(equation: Any) -> bool:
+    types = [x.aval.dtype.name for x in (*equation.invars, *equation.outvars)]
+    return types == ["float32", "bfloat16"]

@@ -131,7 +131,7 @@ class _Trainer:
         self.stepper = Stepper(model, settings, mesh, seed)
         if saved:
             self.stepper.restore(saved.optimizer_state())
-        self.stepper.compile(steps=self.at.step < self.total)
+        self.stepper.compile(self.total - self.at.step, self.at.offset)
         self.compiling = time.perf_counter() - start
         self.at.compile_seconds += self.compiling
         if resume:
@@ -145,6 +145,12 @@ class _Trainer:
     def announce(self, seconds: float) -> None:
         if self.settings.shard:
             self._say(self.stepper.layout.describe(self.stepper.weights()))
+        if self.settings.accumulate > 1 and not self.problem.separable:
+            self._say(
+                f"The loss sees {self.settings.batch_size:,} examples at a time. If it relates "
+                "them, as a contrastive loss or batch norm does, train.accumulate is not the same "
+                f"as a batch of {self.settings.examples_per_step:,}."
+            )
         if steps := self.total - self.at.step:
             lr = learning_rate(self.settings, self.at.step, self.total, self.at.plateau)
             rate = f"from a learning rate of {lr:.3g}"
@@ -280,7 +286,8 @@ class _Trainer:
     def _save(self) -> None:
         at = self.at
         # A step's loss predates its update, so test these weights before they replace good ones.
-        tally, stop = measure(self.stepper, self.data, 1, self.stop_requested)
+        size = min(self.settings.batch_size, len(self.data))
+        tally, stop = measure(self.stepper, self.data, size, self.stop_requested)
         self.stopping |= stop
         weights = self.stepper.weights()
         finite = all(weights[name].finite_here() for name in self.stepper.trained)

@@ -11,10 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from pullback.display.progress import notify_once
 from pullback.errors import InputError
+from pullback.train.batches import has_rows
 from pullback.train.devices import AXIS
+from pullback.train.matrices import Matrix, plain_matrices, used_matrices
 from pullback.train.problem import Params, Problem
 from pullback.train.tree import STATE, Structure
 
@@ -66,42 +69,95 @@ class Model:
                 )
 
     def metrics(
-        self, tensors: Params, batch: Any, rows: jax.Array, key: jax.Array | None
+        self,
+        tensors: Params,
+        batch: Any,
+        rows: jax.Array,
+        key: jax.Array | None,
+        shared_state: bool = False,
     ) -> tuple[dict[str, jax.Array], Params]:
-        """Each example's metrics, and the next state. `rows` number the examples in the batch."""
-        if key is not None:
-            fold = jax.vmap(jax.random.fold_in, (None, 0))
-            each = self.problem.key_per_example
-            return self._call(tensors, batch, fold(key, rows) if each else fold(key, rows[:1])[0])
-        try:
-            return self._call(tensors, batch, None)
-        except InputError as error:  # the loss may be random by nature, as a VAE's is
-            found = self.metrics(tensors, batch, rows, jax.random.key(0))
-            notify_once(f"Evaluating with a fixed key, as in training, since with None {error}")
-            return found
+        """Each example's metrics, and the next state.
 
-    def mean_loss(self, batch: Any, fixed: Params) -> Callable[[Params], jax.Array]:
-        """The training loss of one batch as a scalar function of the tensors not in `fixed`."""
-        rows = np.arange(len(jax.tree.leaves(batch)[0]), dtype=np.int32)
+        `rows` number the examples in their step, or in evaluation in their split. With
+        `shared_state` other batches start from this very state, and must not draw the same noise.
+        """
+        found = self._keyed(tensors, batch, rows, key)
+        untyped = (n for n in self.state.names if _is_untyped_key(tensors[n]))
+        if not shared_state or not (keys := {*self.state.keys, *untyped}):
+            return found
+        # Of that first call XLA keeps only how the keys move. One that stays is no noise.
+        after, own = found[1], {}
+        for name in sorted(keys):
+            count = "count".join(name.rsplit("key", 1))  # NNX moves this in place of its key
+            moves = jnp.array([(after[n] != tensors[n]).any() for n in (name, count) if n in after])
+            salt = jax.random.fold_in(jax.random.key(0), rows[0])
+            other = tensors[name] ^ jax.random.bits(salt, tensors[name].shape, np.uint32)
+            own[name] = jnp.where(moves.any() & (rows[0] > 0), other, tensors[name])
+        metrics, state = self._keyed(tensors | own, batch, rows, key)
+        return metrics, state | {name: after[name] for name in keys}
+
+    def mean_loss(self, batch: Any, fixed: Params, count: int) -> Callable[[Params], jax.Array]:
+        """The training loss of `count` examples as a function of the tensors not in `fixed`."""
 
         def loss(tensors: Params) -> jax.Array:
             given, arrays = jax.tree.map(jnp.asarray, (fixed | tensors, batch))
-
-            def on_device(_: object) -> jax.Array:
-                return self.metrics(given, arrays, jnp.asarray(rows), jax.random.key(0))[0]["loss"]
-
-            return jax.vmap(on_device, axis_name=AXIS, axis_size=1)(None).mean()
+            rows = jnp.arange(count, dtype=np.int32)
+            metrics, _ = as_one_device(self.metrics, given, arrays, rows, jax.random.key(0))
+            return metrics["loss"].mean()
 
         return loss
 
-    def _call(self, tensors: Params, batch: Any, key: Any) -> tuple[dict[str, jax.Array], Params]:
+    def matrices(self, batch_size: int) -> dict[str, Matrix]:
+        """The parameters that are matrices or stacks of them."""
+        if self.problem.plain_kernels:
+            return plain_matrices({name: self.tensors[name] for name in self.params.names})
+        return used_matrices(self._traced(*self._first(batch_size)), sorted(self.tensors))
+
+    def is_per_device(self, batch_size: int, devices: int) -> bool:
+        """Whether the loss is written for one device's share of a batch."""
+        if self.problem.per_device is not None or devices == 1:
+            return bool(self.problem.per_device)
+        batch, count = self._first(batch_size)
+        return has_rows(batch, count) and _gathers(self._traced(batch, count))
+
+    def _first(self, batch_size: int) -> tuple[Any, int]:
+        data = self.problem.splits["train"]
+        count = min(batch_size, len(data))
+        return data.load(np.arange(count), None), count
+
+    def _traced(self, batch: Any, count: int) -> Any:
+        """The jaxpr of the loss, whose inputs are the tensors in the order of their names."""
+
+        def loss(tensors: Params) -> Any:
+            arrays, rows = jax.tree.map(jnp.asarray, (batch, np.arange(count)))
+            return self.metrics(tensors, arrays, rows, jax.random.key(0))
+
+        return jax.make_jaxpr(loss, axis_env=[(AXIS, 1)])(self.tensors).jaxpr
+
+    def _keyed(
+        self, tensors: Params, batch: Any, rows: jax.Array, key: jax.Array | None
+    ) -> tuple[dict[str, jax.Array], Params]:
+        if key is not None:
+            fold = jax.vmap(jax.random.fold_in, (None, 0))
+            own = fold(key, rows) if self.problem.key_per_example else fold(key, rows[:1])[0]
+            return self._call(tensors, batch, len(rows), own)
+        try:
+            return self._call(tensors, batch, len(rows), None)
+        except InputError as error:  # the loss may be random by nature, as a VAE's is
+            found = self._keyed(tensors, batch, rows, jax.random.key(0))
+            notify_once(f"Evaluating with a fixed key for each batch, since with None {error}")
+            return found
+
+    def _call(
+        self, tensors: Params, batch: Any, count: int, key: Any
+    ) -> tuple[dict[str, jax.Array], Params]:
         params, state = self.params.tree(tensors), self.state.tree(tensors)
         with users_code("loss"):
             if self.problem.stateful:
                 out, state = _pair(self.problem.loss(params, state, batch, key), "loss", "losses")
             else:
                 out = self.problem.loss(params, batch, key)
-        return _per_example(out, len(jax.tree.leaves(batch)[0])), self._next_state(tensors, state)
+        return _per_example(out, count), self._next_state(tensors, state)
 
     def _next_state(self, tensors: Params, state: Any) -> Params:
         try:
@@ -115,6 +171,24 @@ class Model:
                     f"{jnp.shape(value)}"
                 )
         return {name: jnp.asarray(value, tensors[name].dtype) for name, value in after.items()}
+
+
+def as_one_device(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` with the whole batch as the only share along the axis "batch"."""
+    results = jax.vmap(lambda _: function(*args), axis_name=AXIS, axis_size=1)(None)
+    return jax.tree.map(lambda x: x[0], results)
+
+
+def _gathers(jaxpr: Any) -> bool:
+    return any(
+        (each.primitive is jax.lax.all_gather_p and AXIS in each.params["axis_name"])
+        or any(map(_gathers, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )
+
+
+def _is_untyped_key(tensor: Any) -> bool:
+    return tensor.dtype == np.uint32 and tensor.shape == (2,)
 
 
 def _per_example(out: Any, rows: int) -> dict[str, jax.Array]:

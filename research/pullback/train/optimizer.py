@@ -1,6 +1,6 @@
 """Optax optimisers from settings, and the choice of tensors that they may change."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,6 +11,7 @@ import optax
 from pullback.errors import InputError
 from pullback.train import muon
 from pullback.train.layout import Layout
+from pullback.train.matrices import Matrix
 from pullback.train.model import Model
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
@@ -58,9 +59,13 @@ class Optimizer:
                     f"train.{key} would have no effect, since the problem has its own optimizer"
                     + (advice if key in _RATE_KEYS else "")
                 )
+        needed = settings.weight_decay or settings.optimizer == "muon"
+        self._matrices = model.matrices(settings.batch_size) if needed else {}
 
     def init(self, trainable: Params) -> Any:
-        return self._rule(0.0).init(self._view(trainable))
+        """The problem's own rule may start its state from the rate, as Rprop does."""
+        lr = 0.0 if self._own is None else self._settings.lr
+        return self._rule(lr).init(self._view(trainable))
 
     def step(
         self,
@@ -84,8 +89,10 @@ class Optimizer:
             value, gradient = elsewhere(named(*trees))  # already summed over the devices
             return value, optax.tree.vdot(gradient, named(*tangents)).astype(value.dtype)
 
-        gradient = self._view(here[1])
-        updates, state = optax.with_extra_args_support(self._rule(lr)).update(
+        gradient, rule = self._view(here[1]), self._rule(lr)
+        if self._own is not None and not sets_own_rate(self._own):
+            state = _with_hyperparameters(state, rule.init(self._view(trainable)))
+        updates, state = optax.with_extra_args_support(rule).update(
             gradient, state, self._view(trainable), value=here[0], grad=gradient, value_fn=value_fn
         )
         return optax.apply_updates(trainable, named(updates)), state
@@ -95,7 +102,8 @@ class Optimizer:
 
     def _rule(self, lr: jax.Array | float) -> optax.GradientTransformation:
         if self._own is None:
-            return build(self._settings, lr, self._model.problem.muon_excluded, self._layout)
+            excluded = self._model.problem.muon_excluded
+            return build(self._settings, lr, self._matrices, excluded, self._layout)
         rule = self._own if sets_own_rate(self._own) else self._own(lr)
         # Either way a chain of two, so that a resumed run may turn clipping on.
         clip = self._settings.clip
@@ -105,17 +113,18 @@ class Optimizer:
 def build(
     settings: TrainSettings,
     lr: jax.Array | float,
+    matrices: Mapping[str, Matrix],
     muon_excluded: tuple[str, ...] = (),
     layout: Layout | None = None,
 ) -> optax.GradientTransformation:
     """The optimiser at rate `lr`, which may be traced: its state does not depend on the rate.
 
-    Weight decay leaves out biases and gains. Muon takes the matrices and kernels whose names do
-    not match `muon_excluded`, and gives the rest to AdamW.
+    Weight decay applies to the `matrices`. Muon takes those whose names do not match
+    `muon_excluded`, and gives every other tensor to AdamW.
     """
 
     def decayed(params: Params) -> Params:
-        return jax.tree.map(lambda value: value.ndim > 1, params)
+        return jax.tree.map_with_path(lambda path, _: path[0].key in matrices, params)
 
     parts = [_clip(settings.clip)] if settings.clip else []
     if settings.optimizer == "sgd":
@@ -131,16 +140,31 @@ def build(
 
     def labels(params: Params) -> dict[str, str]:
         return {
-            name: "muon" if value.ndim > 1 and not matches(name, muon_excluded) else "adamw"
-            for name, value in params.items()
+            name: "muon" if name in matrices and not matches(name, muon_excluded) else "adamw"
+            for name in params
         }
 
-    matrices = optax.chain(
-        muon.directions(settings.momentum, layout),
+    orthogonal = optax.chain(
+        muon.directions(settings.momentum, matrices, layout),
         optax.add_decayed_weights(settings.weight_decay),
         optax.scale_by_learning_rate(lr),
     )
-    return optax.chain(*parts, optax.partition({"muon": matrices, "adamw": adamw}, labels))
+    return optax.chain(*parts, optax.partition({"muon": orthogonal, "adamw": adamw}, labels))
+
+
+def _with_hyperparameters(state: Any, fresh: Any) -> Any:
+    """`inject_hyperparams` reads its rate from its state, so that takes the `fresh` state's."""
+
+    def injected(node: Any) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def renewed(old: Any, new: Any) -> Any:
+        if not injected(old):
+            return old
+        values = optax.tree.cast_like(new.hyperparams, old.hyperparams)
+        return old._replace(hyperparams=values)
+
+    return jax.tree.map(renewed, state, fresh, is_leaf=injected)
 
 
 def _clip(most: float) -> optax.GradientTransformation:

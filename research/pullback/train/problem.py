@@ -21,8 +21,8 @@ class Problem:
     Attributes:
         init: `init(key)` gives the parameters, any pytree.
         loss: `loss(params, batch, key)` gives a loss for each example, or a dict of such arrays
-            with "loss" among them. It sees one device's share of a batch. `key` is None in
-            evaluation.
+            with "loss" among them. It sees a whole batch as it was loaded, on any number of
+            devices. `key` is None in evaluation.
         train: A pytree of arrays with a row for each example, or a map-style dataset.
         validation: Likewise. It chooses the best checkpoint. `test` is only reported.
         optimizer: An Optax transformation, or a function from the learning rate to one. By default
@@ -30,6 +30,12 @@ class Problem:
         stateful: There is state that is not trained. `init` then gives `(params, state)`, and
             `loss(params, state, batch, key)` gives `(losses, state)`.
         key_per_example: `key` has a row for each example, the same however a batch is split.
+        separable: No example bears on another's loss or on the state, and each array of a batch
+            has a row for each. Batches are then padded to one shape and cut among the devices.
+        per_device: The loss takes one device's share of a batch, and exchanges the rest over the
+            axis "batch". By default, true of a loss that calls `all_gather`.
+        plain_kernels: Each parameter of several axes is one kernel with its output axis last, so
+            weight decay and Muon need not trace the loss to find the matrices.
         frozen: Name patterns of tensors to leave as they are, beside those in `train.freeze`.
         muon_excluded: Name patterns of matrices that Muon leaves to AdamW, such as embeddings.
         prefetch: Batches to load ahead of the step in background threads.
@@ -51,6 +57,9 @@ class Problem:
     test: Any = None
     stateful: bool = False
     key_per_example: bool = False
+    separable: bool = False
+    per_device: bool | None = None
+    plain_kernels: bool = False
     frozen: tuple[str, ...] = ()
     muon_excluded: tuple[str, ...] = ()
     prefetch: int = 0

@@ -14,9 +14,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from pullback.errors import InputError
+from pullback.migrations.runs import optimizer_state
 from pullback.train import optimizer
 from pullback.train.allocator import keep_freed_memory
-from pullback.train.batches import Batch, Request, Share, evaluation_order, load_ahead
+from pullback.train.batches import Batch, Request, Share, Unpadded, evaluation_order, load_ahead
 from pullback.train.datasets import Dataset
 from pullback.train.devices import backend, rows_per_device
 from pullback.train.layout import SPLIT, WHOLE, Fetched, Layout
@@ -43,7 +44,7 @@ class Stepper:
     Frozen tensors are not differentiated and have no optimiser state.
 
     Attributes:
-        share: How to pad and cut a training batch; `evaluation_share` likewise.
+        share: How to load a training batch; `evaluation_share` likewise.
         steps_ahead: How many steps to start before reading the result of the oldest.
     """
 
@@ -56,8 +57,14 @@ class Stepper:
 
         rows = rows_per_device(mesh, settings) * mesh.size
         place = (jax.process_index(), jax.process_count())
-        self.share = Share(rows * settings.accumulate, *place)
-        self.evaluation_share = Share(rows, *place)
+        self.share: Share | Unpadded = Share(rows * settings.accumulate, *place)
+        self.evaluation_share: Share | Unpadded = Share(rows, *place)
+        if not model.problem.separable:
+            cut = rows == settings.batch_size and model.is_per_device(rows, mesh.size)
+            self.share, self.evaluation_share = (
+                Unpadded(settings.batch_size, mesh.size, share if cut else None)
+                for share in (self.share, self.evaluation_share)
+            )
 
         self.trained = optimizer.trained_names(model, settings.freeze)
         self._update = update = Update(model, settings, self.layout)
@@ -73,7 +80,7 @@ class Stepper:
         self._state = State(trainable, untrained, first, key)
 
         state, frozen = jax.tree.map(lambda x: x.sharding, (self._state, self._frozen))
-        given = (state, Inputs(frozen, self._split, self._split))
+        given = (state, Inputs(frozen, self._split, self._split, self._whole))
         found, stepped = Backward(state.trainable, *[self._whole] * 4), (state, self._whole)  # type: ignore[arg-type]
         jit: Any = functools.partial(
             jax.jit, in_shardings=given, compiler_options=suited.compiler_options
@@ -99,21 +106,34 @@ class Stepper:
     def lowered_evaluation(self) -> jax.stages.Lowered:
         return self._evaluate.lower(self._state, self._feed(self.first_batch(evaluation=True)))
 
-    def compile(self, steps: bool = True) -> None:
-        """Compile evaluation, and with `steps` training, so that no later time includes it."""
-        if steps and self.settings.time_phases:
-            inputs = (self._state, self._feed(self.first_batch()))
-            self._forward.lower(*inputs).compile()
-            self._apply.lower(*inputs, self._backward(*inputs)).compile()
-        elif steps:
-            self.lowered_step(self.first_batch()).compile()
-        self.lowered_evaluation().compile()
+    def compile(self, steps: int, offset: int = 0) -> None:
+        """Compile evaluation, and `steps` from `offset` in an epoch, before anything is timed."""
+        splits, size = self.model.problem.splits, self.settings.examples_per_step
+        data, padded = splits["train"], self.model.problem.separable
+        left = len(data) - offset
+        counts = {min(size, left), min(size, len(data)) if steps * size > left else 0}
+        counts |= {len(data) % size} if steps * size >= left else set()
+        for count in sorted(counts - {0})[-1 if padded else 0 :] if steps else ():
+            batch = self.share.load(data, Request(np.arange(count), None))
+            if self.settings.time_phases:
+                inputs = (self._state, self._feed(batch))
+                self._forward.lower(*inputs).compile()
+                self._apply.lower(*inputs, self._backward(*inputs)).compile()
+            else:
+                self.lowered_step(batch).compile()
+        size = self.settings.batch_size
+        examples = {min(size, len(data)): data}
+        for each in () if padded else (each for name, each in splits.items() if name != "train"):
+            examples |= {min(size, len(each)): each, len(each) % size or size: each}
+        for count, each in examples.items():
+            batch = self.evaluation_share.load(each, Request(np.arange(count), None))
+            self._evaluate.lower(self._state, self._feed(batch)).compile()
 
     def prefetched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches, each copied to a GPU before the step on the previous one starts."""
         if not self._prefetches:
             return iter(batches)
-        placed = (batch._replace(arrays=self._scatter(batch.arrays)) for batch in batches)
+        placed = (self._scatter(batch) for batch in batches)
         return (batch for batch, _ in itertools.pairwise(itertools.chain(placed, [None])))  # type: ignore[misc]
 
     def step(self, batch: Batch, lr: float, stop: bool = False) -> jax.Array:
@@ -143,9 +163,9 @@ class Stepper:
             "update": time.perf_counter() - both,
         }
 
-    def evaluate(self, batch: Batch, stop: bool = False) -> Reading:
-        """The summed metrics of a batch that was cut by `evaluation_share`."""
-        result = self._evaluate(self._state, self._feed(batch, 0.0, stop))
+    def evaluate(self, batch: Batch, start: int = 0, stop: bool = False) -> Reading:
+        """The summed metrics of a batch from `evaluation_share`, at `start` in its split."""
+        result = self._evaluate(self._state, self._feed(batch, start, stop))
         return self.read(result, "evaluation")
 
     def read(self, result: jax.Array, kind: str = "training") -> Reading:
@@ -185,6 +205,7 @@ class Stepper:
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Continue from what `optimizer_state` gave."""
         wanted = {name: value.shape for name, value in self._named_state().items()}
+        saved = optimizer_state(saved, wanted)
         if wanted != {name: value.shape for name, value in saved.items()}:
             raise InputError(
                 "the checkpoint's optimiser state does not fit: a resumed run must keep its "
@@ -206,18 +227,24 @@ class Stepper:
 
     def _feed(self, batch: Batch, lr: float = 0.0, stop: bool = False) -> Inputs:
         controls = np.array([(lr, batch.count, stop)] * self._local_devices, np.float32)
-        split = (batch.arrays, controls)
-        return Inputs(self._frozen, *(self._scatter(split) if self.share.processes > 1 else split))
+        if jax.process_count() > 1:
+            batch, controls = self._scatter(batch), _on_devices(controls, self._split)
+        return Inputs(self._frozen, batch.arrays, controls, batch.parts)
 
-    def _scatter(self, rows: Any) -> Any:
-        """This process's rows, as its part of arrays that are split over all devices."""
+    def _scatter(self, batch: Batch) -> Batch:
+        arrays = _on_devices(batch.arrays, self._split)
+        return Batch(arrays, batch.count, _on_devices(batch.parts, self._whole))
 
-        def scatter(x: Any) -> jax.Array:
-            if isinstance(x, jax.Array) and x.sharding == self._split:
-                return x
-            return jax.make_array_from_process_local_data(self._split, np.asarray(x))
 
-        return jax.tree.map(scatter, rows)
+def _on_devices(tree: Any, sharding: NamedSharding) -> Any:
+    """This process's arrays, as its part of arrays that span all devices."""
+
+    def place(x: Any) -> jax.Array:
+        if isinstance(x, jax.Array) and x.sharding == sharding:
+            return x
+        return jax.make_array_from_process_local_data(sharding, np.asarray(x))
+
+    return jax.tree.map(place, tree)
 
 
 def _fields(path: tuple[Any, ...]) -> str:
@@ -237,7 +264,7 @@ def measure(
     prefetch = stepper.model.problem.prefetch
     with closing(load_ahead(data, order, stepper.evaluation_share, prefetch)) as batches:
         for batch in batches:
-            reading = stepper.evaluate(batch, stop_requested.is_set())
+            reading = stepper.evaluate(batch, tally.count, stop_requested.is_set())
             tally.add(reading.sums, batch.count)
             if reading.stop:
                 return tally, True

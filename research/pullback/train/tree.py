@@ -39,6 +39,11 @@ class Structure:
     def names(self) -> list[str]:
         return list(self._places)
 
+    @property
+    def keys(self) -> list[str]:
+        """The names of the typed random keys."""
+        return list(self._key_kinds)
+
     def tensors(self, tree: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
         """The tensors of a tree of this structure, or those with these `names`."""
         leaves = self._treedef.flatten_up_to(tree)

@@ -1,10 +1,12 @@
 """What a step computes. Everything here is traced.
 
-The loss and its gradient are written for one device. The optimiser sees whole tensors, and XLA
-partitions it, so any Optax transformation works on sharded ones.
+A batch that is cut into shares goes through a loss written for one device. A whole batch goes
+through the loss as it is, and XLA partitions that, which keeps its meaning. The optimiser likewise
+sees whole tensors, so any Optax transformation works on sharded ones.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
+from jax.sharding import NamedSharding, PartitionSpec
 
 from pullback.train.autocast import autocast
 from pullback.train.devices import AXIS
 from pullback.train.gathering import gathering_at_each_use
 from pullback.train.layout import SPLIT, WHOLE, Layout
-from pullback.train.model import Model
+from pullback.train.model import Model, as_one_device
 from pullback.train.optimizer import Optimizer
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
@@ -35,11 +38,16 @@ class State(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What a step only reads. `controls` is one row: learning rate, real rows, stop requested."""
+    """What a step only reads. It has either the `batch` or the `parts` of a `Batch`.
+
+    `controls` has a row for each device: the learning rate, or in evaluation the batch's place in
+    its split; the number of real rows; and whether a stop is requested.
+    """
 
     frozen: Params
     batch: Any
     controls: Any
+    parts: Any = None
 
 
 class Backward(NamedTuple):
@@ -108,6 +116,8 @@ class Update:
     def _on_each_device(
         self, body: Callable[[State, Inputs], Any], state: State, inputs: Inputs, results: Any
     ) -> Any:
+        if inputs.parts:
+            return body(state, inputs)
         trainable, frozen = jax.tree.map(self._layout.spec, (state.trainable, inputs.frozen))
         whole: Any = WHOLE
         specs = State(trainable, whole, None, whole), Inputs(frozen, SPLIT, SPLIT)
@@ -120,16 +130,16 @@ class Update:
         def sums(untrained: Params, batch: Any, rows: Any) -> tuple[_Sums, Params]:
             return self._sums(state.trainable | untrained, inputs, batch, rows, state.key)
 
-        total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs.batch)
-        return jnp.append(self._all_reduce(self._result(total, inputs, "training")), 0)
+        total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs)
+        return jnp.append(self._all_reduce(self._result(total, inputs, "training"), inputs), 0)
 
     def _evaluate(self, state: State, inputs: Inputs) -> jax.Array:
-        def sums(batch: Any) -> _Sums:
-            tensors = state.trainable | state.untrained
-            return self._sums(tensors, inputs, batch, _row_numbers(batch), None)[0]
+        def sums(batch: Any, rows: Any) -> _Sums:
+            return self._sums(state.trainable | state.untrained, inputs, batch, rows, None)[0]
 
-        total = self._rewritten(sums)(inputs.batch)
-        return jnp.append(self._all_reduce(self._result(total, inputs, "evaluation")), 0)
+        [(_, part)] = self._micro_batches(inputs, 1)
+        total = self._rewritten(sums)(*part)
+        return jnp.append(self._all_reduce(self._result(total, inputs, "evaluation"), inputs), 0)
 
     def _backward(self, state: State, inputs: Inputs) -> Backward:
         lr, count = inputs.controls[0, 0], inputs.controls[0, 1]
@@ -143,11 +153,12 @@ class Update:
             found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
             return (found, sums), after
 
-        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs.batch)
+        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs)
         # The transpose of an all-gather has already summed a shard's gradient.
         whole = {name: value for name, value in total.items() if name not in self._sharded}
-        whole, result = self._all_reduce((whole, self._result(sums, inputs, "training")))
-        return Backward(total | whole, jax.tree.map(self._agreed, untrained), result, lr, count)
+        whole, result = self._all_reduce((whole, self._result(sums, inputs, "training")), inputs)
+        untrained = untrained if inputs.parts else jax.tree.map(self._agreed, untrained)
+        return Backward(total | whole, untrained, result, lr, count)
 
     def _rewritten(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pass over one micro-batch, in the run's precision and for its layout."""
@@ -158,39 +169,76 @@ class Update:
     def _sums(
         self, tensors: Params, inputs: Inputs, batch: Any, rows: jax.Array, key: Any
     ) -> tuple[_Sums, Params]:
-        if key is not None:
+        tensors, places = inputs.frozen | tensors, rows
+        if key is None:
+            places += inputs.controls[0, 0].astype(rows.dtype)
+        else:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        tensors = inputs.frozen | tensors
         with jax.named_scope("all-reduce"):
             for name, axis in self._sharded.items():
-                tensors[name] = jax.lax.all_gather(tensors[name], AXIS, axis=axis, tiled=True)
-        metrics, after = self._model.metrics(tensors, batch, rows, key)
+                tensors[name] = (
+                    self._placed(tensors[name], WHOLE)
+                    if inputs.parts
+                    else jax.lax.all_gather(tensors[name], AXIS, axis=axis, tiled=True)
+                )
+        given = (tensors, batch, places, key)
+        if inputs.parts:
+            metrics, after = as_one_device(self._model.metrics, *given, key is None)
+        else:
+            metrics, after = self._model.metrics(*given, key is None or self._devices > 1)
         real = rows < inputs.controls[0, 1]
         sums = {k: jnp.where(real, v, 0).sum(dtype=jnp.float32) for k, v in metrics.items()}
         return sums, after
 
     def _accumulate(
-        self, function: Callable[..., tuple[Any, Params]], untrained: Params, batch: Any
+        self, function: Callable[..., tuple[Any, Params]], untrained: Params, inputs: Inputs
     ) -> tuple[Any, Params]:
         """Sum `function(untrained, batch, rows)` over the micro-batches, passing the state on."""
-        whole = (batch, _row_numbers(batch))
-        if self._parts == 1:
-            return function(untrained, *whole)
-        stacked = jax.tree.map(lambda x: x.reshape(self._parts, -1, *x.shape[1:]), whole)
-        shapes, _ = jax.eval_shape(function, untrained, *jax.tree.map(lambda x: x[0], stacked))
 
         def add(carry: Any, part: Any) -> tuple[Any, None]:
             term, after = function(carry[1], *part)
             return (jax.tree.map(jnp.add, carry[0], term), after), None
 
-        return jax.lax.scan(add, (jax.tree.map(jnp.zeros_like, shapes), untrained), stacked)[0]
+        carry: Any = None
+        for count, parts in self._micro_batches(inputs, self._parts):
+            if count == 1:
+                carry = add(carry, parts)[0] if carry else function(untrained, *parts)
+                continue
+            if carry is None:
+                first = jax.tree.map(lambda x: x[0], parts)
+                shapes, _ = jax.eval_shape(function, untrained, *first)
+                carry = jax.tree.map(jnp.zeros_like, shapes), untrained
+            carry = jax.lax.scan(add, carry, parts)[0]
+        return carry
+
+    def _micro_batches(self, inputs: Inputs, count: int) -> Iterator[tuple[int, Any]]:
+        """Each run of `(batch, rows)` of one shape, stacked if it has several, and its length."""
+        if inputs.parts:
+            parts = jax.tree.map(lambda x: self._placed(x, SPLIT) if x.ndim else x, inputs.parts)
+            for _, run in itertools.groupby(parts, lambda part: jax.tree.map(jnp.shape, part)):
+                first, *rest = run
+                stacked = jax.tree.map(lambda *x: jnp.stack(x), first, *rest) if rest else first
+                yield 1 + len(rest), stacked
+            return
+        size = len(jax.tree.leaves(inputs.batch)[0])
+        device, own = jax.lax.axis_index(AXIS), size // count
+        rows = device * size + jnp.arange(size, dtype=jnp.int32)
+        if count > 1 and not self._model.problem.separable:  # in the order that `Unpadded` gives
+            rows = ((rows % size // own) * self._devices + device) * own + rows % own
+        whole = (inputs.batch, rows)
+        stacked = jax.tree.map(lambda x: x.reshape(count, own, *x.shape[1:]), whole)
+        yield count, stacked if count > 1 else whole
+
+    def _placed(self, tensor: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.lax.with_sharding_constraint(tensor, NamedSharding(self._layout.mesh, spec))
 
     def _result(self, sums: _Sums, inputs: Inputs, kind: str) -> jax.Array:
         self.names[kind] = sorted(sums)
-        return jnp.stack([*(sums[name] for name in sorted(sums)), inputs.controls[0, 2]])
+        stops = inputs.controls[:, 2].sum() if inputs.parts else inputs.controls[0, 2]
+        return jnp.stack([*(sums[name] for name in sorted(sums)), stops])
 
-    def _all_reduce(self, tree: Any) -> Any:
-        if self._devices == 1:
+    def _all_reduce(self, tree: Any, inputs: Inputs) -> Any:
+        if self._devices == 1 or inputs.parts:
             return tree
         with jax.named_scope("all-reduce"):
             if self._layout.mesh.devices.flat[0].platform != "cpu":
@@ -205,9 +253,3 @@ class Update:
         if jnp.issubdtype(tensor.dtype, jnp.inexact):
             return jax.lax.pmean(tensor, AXIS)
         return jax.lax.all_gather(tensor, AXIS)[0]
-
-
-def _row_numbers(batch: Any) -> jax.Array:
-    """Where this device's rows lie in the whole batch."""
-    size = len(jax.tree.leaves(batch)[0])
-    return jax.lax.axis_index(AXIS) * size + jnp.arange(size, dtype=jnp.int32)

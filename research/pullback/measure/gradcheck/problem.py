@@ -18,4 +18,4 @@ def scalar_loss(model: Model, params: Any = None) -> tuple[Callable[[Params], ja
     chosen = np.linspace(0, len(data) - 1, min(_EXAMPLES, len(data))).astype(int)
     tensors = model.tensors | ({} if params is None else model.params.tensors(params))
     checked = {name: tensors.pop(name) for name in model.differentiable()}
-    return model.mean_loss(data.load(chosen, None), tensors), checked
+    return model.mean_loss(data.load(chosen, None), tensors, len(chosen)), checked

@@ -62,7 +62,7 @@ class Trial:
         model.problem = replace(problem, loss=self.plain_loss or problem.loss)
         try:
             trace = jax.make_jaxpr(
-                lambda free, fixed: jax.grad(model.mean_loss(batch, fixed))(free)
+                lambda free, fixed: jax.grad(model.mean_loss(batch, fixed, len(rows)))(free)
             )
             return trace(free, fixed).jaxpr
         finally:

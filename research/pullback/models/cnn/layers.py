@@ -159,13 +159,16 @@ class BatchNorm(Layer):
         from pullback.models.cnn import activations, batch_norm
 
         channel, training = 0 if x.batch_last else x.values.ndim - 1, context.training
-        learning = training and f"{context.name}.weight" not in training.frozen
+        count = math.prod(x.shape[:-1])
+        if training and training.axis:
+            count *= lax.axis_size(training.axis)
+        # One value has no variance. An epoch's last batch may have no more.
+        learning = training and f"{context.name}.weight" not in training.frozen and count > 1
         if native := learning and context.native(x):
             from pullback.models.cnn import wide_channels as kernels  # imports Numba
 
         mean, variance = params["running_mean"], params["running_var"]
         if training and learning:
-            count = math.prod(x.shape[:-1])
             mean, variance = (
                 kernels.moments(x.values, context.threads)
                 if native
@@ -173,11 +176,6 @@ class BatchNorm(Layer):
             )
             if training.axis:
                 mean, variance = batch_norm.pooled(mean, variance, training.axis)
-                count *= lax.axis_size(training.axis)
-            if count == 1:
-                raise InputError(
-                    f"{context.name} sees one value per channel. Raise train.batch_size"
-                )
             found = {"running_mean": mean, "running_var": variance * (count / (count - 1))}
             for name, value in found.items():
                 after = params[name] + self.momentum * (value - params[name])

@@ -1,6 +1,7 @@
 """From a config to a classifier that fits its data, and to the devices that train it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jax.sharding import Mesh
@@ -26,7 +27,14 @@ _FEWEST_ROWS = 8  # on each CPU device: narrow layers put the images of a batch 
 
 def choose_devices(train: TrainSettings, model: CnnSettings) -> Mesh:
     net = architecture.build(model, channels=1, classes=2)
-    return devices.connect(train, net.parameters <= _MOST_SPLIT_PARAMETERS, _FEWEST_ROWS)
+    split = net.parameters <= _MOST_SPLIT_PARAMETERS
+    return devices.connect(train, split, _FEWEST_ROWS, evenly=bool(_batch_norms(net)))
+
+
+def _batch_norms(net: architecture.Architecture, frozen: Collection[str] = ()) -> list[Any]:
+    """The stages that take statistics of a batch in training."""
+    learning = (stage for stage in net.all_stages if f"{stage.name}.weight" not in frozen)
+    return [stage for stage in learning if stage.layer.init_state(stage.input)]
 
 
 def connect(config: Config) -> Mesh:
@@ -75,6 +83,10 @@ def problem(
     config: Config, classifier: Classifier, mesh: Mesh, weights: Callable[[], Params], data: Any
 ) -> Problem:
     """The classifier's problem on `data`'s "image" and "label". Missing state starts afresh."""
+    norms = _batch_norms(classifier.net, frozen_parameters(config, classifier.net))
+    for stage in norms:
+        if config.train.batch_size * math.prod(stage.input[:-1]) == 1:
+            raise InputError(f"{stage.name} sees one value per channel. Raise train.batch_size")
 
     def init(key: Any) -> tuple[Params, Params]:
         tensors, fresh = weights(), network.init_state(classifier.net)
@@ -87,6 +99,9 @@ def problem(
         data,
         stateful=True,
         key_per_example=True,
+        separable=not norms,
+        per_device=True,
+        plain_kernels=True,
         frozen=classifier.net.frozen(config.train.finetune),
         muon_excluded=(architecture.HEAD,),
         unit="images",

@@ -144,7 +144,7 @@ class TrainedProblem(TrainedNetwork):
 
 
 def _connect(settings: TrainSettings) -> Mesh:
-    """One CPU device unless more are asked for: a loss may relate the examples of a batch."""
+    """One CPU device unless more are asked for: splitting does not speed up every loss."""
     return devices.connect(settings, split_cpu=False, spare=False)
 
 

@@ -80,6 +80,8 @@ def problem(
         loss(shape, _in_precision(config, shape, mesh, window)),
         data,
         key_per_example=True,
+        separable=True,
+        plain_kernels=True,
         muon_excluded=("embedding", "output"),
         unit="windows",
         tokens_per_example=window,
