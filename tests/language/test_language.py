@@ -146,6 +146,17 @@ def test_an_export_opens_as_the_same_model_and_is_never_overwritten(model, expor
         model.export(exported)
 
 
+@pytest.mark.parametrize(("tokenizer", "kind"), [(None, "llama"), ("Qwen2Tokenizer", "qwen2")])
+def test_only_a_model_with_qwens_tokenizer_is_exported_as_a_qwen2(tokenizer, kind, tmp_path):
+    shape = SHAPE.model_copy(update={"qkv_bias": True})
+    weights = {name: value + 1 for name, value in init(shape, 0).items()}
+    files = {"tokenizer_config.json": json.dumps({"tokenizer_class": tokenizer}).encode()}
+    model = LanguageModel(shape, byte_tokenizer(), weights.copy, {}, files if tokenizer else {})
+    folder = model.export(tmp_path / "export")
+    assert json.loads((folder / "config.json").read_text())["model_type"] == kind
+    np.testing.assert_equal(pb.language_model(folder).read_weights(), weights)
+
+
 def test_generation_stops_at_a_published_end_token(model, exported):
     free = list(model.generate_ids("a", tokens=6, temperature=0))
     edit_config(exported, eos_token_id=[free[3]])

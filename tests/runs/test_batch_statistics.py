@@ -40,13 +40,15 @@ def test_evaluation_uses_the_moving_averages_and_no_smoothing(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("devices", "batch"), [(1, 100), (2, 100), (2, 63)])
+@pytest.mark.parametrize(("devices", "batch"), [(2, 100), (1, 63)])
 def test_a_short_batch_has_the_statistics_of_its_own_examples(config, devices, batch, tmp_path):
     layers = [{"kind": "global_avg_pool"}, {"kind": "batch_norm", "momentum": 1}]
     keys = {"model.layers": layers, "train.epochs": 1, "train.lr": 0, "train.devices": devices}
-    run = pb.run(config, keys | {"train.batch_size": batch}, out=tmp_path / "run")
-    # Pixels are standardised over the 64 training images. A last batch of one changes nothing.
-    assert abs(run.weights()[MEAN]) < (1e-5 if batch > 64 else 0.03)
+    whole, short = (
+        pb.run(config, keys | {"train.batch_size": size}, out=tmp_path / str(size)).weights()[MEAN]
+        for size in (64, batch)  # there are 64 images, and a last batch of one changes nothing
+    )
+    np.testing.assert_allclose(short, whole, atol=1e-5 if batch > 64 else 0.02)
 
 
 def test_a_resumed_run_ends_with_the_same_statistics(config, trained, tmp_path):

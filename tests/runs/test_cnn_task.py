@@ -13,6 +13,8 @@ from scipy.special import softmax
 
 import pullback as pb
 from pullback.data.images.dataset import read_splits
+from pullback.models.cnn.settings import CnnSettings
+from pullback.vision.weights import open_start
 
 CLASSES = ["$x^$", "<b>red", "blue"]
 LAYERS = [
@@ -145,6 +147,25 @@ def test_zero_epochs_write_the_start_and_a_new_class_count_replaces_the_head(
     assert_equal_weights(weights, trained.weights(), weights)
     with pytest.raises(pb.InputError, match=r"conv1\.weight is \(3, 3, 3, 4\) in"):
         pb.run(config, {**changes, "model.width": 2}, out=tmp_path / "c")
+
+
+def test_timms_flat_config_and_input_size_hold_and_its_model_args_are_refused(tmp_path):
+    tensors = {"features.0.weight": np.eye(3)[..., None, None], "features.0.bias": np.zeros(3)}
+    tensors |= {"head.fc.weight": np.eye(3), "head.fc.bias": np.zeros(3)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    layers = [{"kind": "conv", "channels": 3, "size": 1}, {"kind": "global_avg_pool"}]
+
+    def opened(timm, **keys):
+        (tmp_path / "config.json").write_text(json.dumps(timm))
+        return open_start(str(tmp_path), CnnSettings(layers=layers, **keys)).classifier
+
+    flat = {"mean": [0.5] * 3, "input_size": [3, 9, 9], "labels": list("rgb")}
+    found = opened(flat | {"model_args": {"global_pool": "avg", "num_classes": 3}})
+    assert (found.mean, found.net.input, found.classes) == ((0.5,) * 3, (9, 9, 3), tuple("rgb"))
+    assert opened(flat, input_size=5).framing.side == 5
+    for key, value in {"model_args": {"act_layer": "silu"}, "input_size": [3, 9, 8]}.items():
+        with pytest.raises(pb.InputError, match=key):
+            opened({key: value})
 
 
 def test_pytorch_weights_bring_their_preprocessing_and_classes(tmp_path):

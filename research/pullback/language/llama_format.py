@@ -19,6 +19,7 @@ from pullback.settings import validated
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTPUT_BIAS = "model.layers.{}.self_attn.o_proj.bias"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 _REQUIRED_KEYS = {
@@ -40,7 +41,6 @@ _OPTIONAL_KEYS = {  # with the defaults of transformers' LlamaConfig
 _OTHER_KEYS = ("qkv_bias", "qk_norm", "rope_scaling", "dropout")  # only training uses the last
 _ONLY_VALUES = {  # options that would change the arithmetic; each may also be absent or null
     "hidden_act": "silu",
-    "attention_bias": False,
     "mlp_bias": False,
     "attention_dropout": 0,
     "partial_rotary_factor": 1,
@@ -60,11 +60,11 @@ class _Family(NamedTuple):
 
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
-_NO_WINDOW = {"use_sliding_window": False}
+_QWEN_ONLY = {"use_sliding_window": False, "attention_bias": False}
 _FAMILIES = {
     "llama": _Family("LlamaForCausalLM", False, False, {}, {"sliding_window": None}),
-    "qwen2": _Family("Qwen2ForCausalLM", True, False, _QWEN, _NO_WINDOW),
-    "qwen3": _Family("Qwen3ForCausalLM", False, True, _QWEN | {"head_dim": 128}, _NO_WINDOW),
+    "qwen2": _Family("Qwen2ForCausalLM", True, False, _QWEN, _QWEN_ONLY),
+    "qwen3": _Family("Qwen3ForCausalLM", False, True, _QWEN | {"head_dim": 128}, _QWEN_ONLY),
 }
 _TENSORS = {
     "embedding": "model.embed_tokens",
@@ -106,7 +106,8 @@ def read_shape(config: Mapping[str, Any], path: Path) -> Shape:
     values = {ours: config[theirs] for ours, theirs in _REQUIRED_KEYS.items()}
     given = family.defaults | dict(config)
     values |= {ours: given.get(*theirs) for ours, theirs in _OPTIONAL_KEYS.items()}
-    values |= {"qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
+    values["qkv_bias"] = family.qkv_bias or bool(config.get("attention_bias"))
+    values["qk_norm"] = family.qk_norm
 
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # transformers 4, 5
     rope = config.get(key) or {}
@@ -135,6 +136,19 @@ def as_stored(folder: Path, shape: Shape) -> Shape:
     return shape.model_copy(update={"tie_embeddings": False})
 
 
+def require_no_output_bias(folder: Path, shape: Shape) -> None:
+    """Llama's `attention_bias` is `qkv_bias` and a bias on the output, which the decoder lacks."""
+    names = _output_biases(shape)
+    if sum(not tensor.any() for _, _, tensor in _tensors(folder, names)) < len(names):
+        raise InputError(
+            f"{folder / CONFIG}: attention_bias = true is not supported, unless o_proj's bias is 0"
+        )
+
+
+def _output_biases(shape: Shape) -> list[str]:
+    return [_OUTPUT_BIAS.format(layer) for layer in range(shape.n_layer) if shape.qkv_bias]
+
+
 def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
     """Float32 parameters from one safetensors file or several shards, a tensor at a time."""
     sizes = tensor_shapes(shape)
@@ -145,6 +159,8 @@ def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
     for path, theirs, tensor in _tensors(folder):
         if theirs.endswith("rotary_emb.inv_freq"):
             continue  # some writers store these, which follow from the config
+        if theirs in _output_biases(shape) and not tensor.any():
+            continue
         if theirs not in ours:
             raise InputError(f"{path} holds {theirs}, which {CONFIG}'s model does not have")
         name = ours[theirs]
@@ -156,10 +172,22 @@ def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
     return params
 
 
-def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[str, Any]) -> None:
-    """Write config.json and the weights. `ids` are the special tokens, such as `eos_token_id`."""
+def write(
+    folder: Path,
+    shape: Shape,
+    params: Mapping[str, Any],
+    ids: Mapping[str, Any],
+    tokenizer: str | None,
+) -> None:
+    """Write config.json and the weights. `ids` are the special tokens, such as `eos_token_id`.
+
+    transformers gives every qwen2 Qwen's tokenizer. A model whose `tokenizer` is of another class
+    is therefore written as a Llama with `attention_bias`.
+    """
     _check_expressible(shape, params)
     model_type, scaling = _model_type(shape), shape.rope_scaling
+    if as_llama := model_type == "qwen2" and tokenizer and "Qwen2" not in tokenizer:
+        model_type = "llama"
     config = {
         "architectures": [_FAMILIES[model_type].architecture],
         "model_type": model_type,
@@ -170,10 +198,13 @@ def write(folder: Path, shape: Shape, params: Mapping[str, Any], ids: Mapping[st
         "rope_scaling": scaling and {"rope_type": "llama3", **scaling.model_dump()},
         "hidden_act": "silu",
         "torch_dtype": "float32",
+        **({"attention_bias": True} if as_llama else {}),
         **ids,
     }
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     tensors = {_their_name(name): _turned(name, np.asarray(x)) for name, x in params.items()}
+    if as_llama:
+        tensors |= dict.fromkeys(_output_biases(shape), np.zeros(shape.n_embd, np.float32))
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 

@@ -172,11 +172,14 @@ class LanguageModel:
         plain = {"tokenizer_config.json": json.dumps(_PLAIN_TOKENIZER_CONFIG, indent=2).encode()}
         # Without the explicit nulls, transformers would take bytes 1 and 2 for special tokens.
         ids = {key: self.special_ids.get(key) for key in SPECIAL_IDS}
+        files = plain | self.files()
+        # Without a class of its own, a tokenizer gets that of its model's type.
+        tokenizer = json.loads(files["tokenizer_config.json"]).get("tokenizer_class")
         try:
             with replacing(final) as partial:
                 partial.mkdir(parents=True)
-                llama_format.write(partial, self.shape, self.read_weights(), ids)
-                for name, content in (plain | self.files()).items():
+                llama_format.write(partial, self.shape, self.read_weights(), ids, tokenizer)
+                for name, content in files.items():
                     (partial / name).write_bytes(content)
         except OSError as error:
             raise cannot_write(folder, error) from None

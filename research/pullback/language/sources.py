@@ -6,7 +6,12 @@ from dataclasses import replace
 
 from pullback.data import hub
 from pullback.data.files import read_json
-from pullback.data.text.chat import TEMPLATE_FILE, TOKENIZER_FILES
+from pullback.data.text.chat import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILES,
+    TOOLS_TEMPLATE_FILE,
+    with_tools_template,
+)
 from pullback.data.text.tokenizer import Tokenizer
 from pullback.errors import InputError
 from pullback.language import llama_format
@@ -26,7 +31,7 @@ def language_model(
 
     With `precision="bfloat16"` its matrices take half the memory.
     """
-    wanted = [llama_format.CONFIG, TOKENIZER, *_COMPANIONS]
+    wanted = [llama_format.CONFIG, TOKENIZER, TOOLS_TEMPLATE_FILE, *_COMPANIONS]
     folder = hub.locate(os.fspath(source), wanted)
     if not (folder / llama_format.CONFIG).exists():
         return replace(from_checkpoint(checkpoint.latest(folder, best)), precision=precision)
@@ -44,12 +49,17 @@ def language_model(
     stored = functools.cache(lambda: hub.locate(os.fspath(source), ["model*.safetensors*"]))
     if shape.tie_embeddings:
         shape = llama_format.as_stored(stored(), shape)
+    if config.get("attention_bias"):
+        llama_format.require_no_output_bias(stored(), shape)
+    files = {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()}
+    if (tools := folder / TOOLS_TEMPLATE_FILE).exists():
+        files = with_tools_template(files, tools.read_text("utf-8"))
     return LanguageModel(
         shape,
         Tokenizer((folder / TOKENIZER).read_text("utf-8", "replace"), str(folder / TOKENIZER)),
         lambda: llama_format.read_weights(stored(), shape),
         {key: config[key] for key in SPECIAL_IDS if config.get(key) is not None},
-        {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()},
+        files,
         precision=precision,
     )
 

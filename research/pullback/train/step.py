@@ -113,7 +113,7 @@ class Stepper:
         left = len(data) - offset
         counts = {min(size, left), min(size, len(data)) if steps * size > left else 0}
         counts |= {len(data) % size} if steps * size >= left else set()
-        for count in sorted(counts - {0})[-1 if padded else 0 :] if steps else ():
+        for count in sorted(counts - {0}, reverse=True)[: 1 if padded else None] if steps else ():
             batch = self.share.load(data, Request(np.arange(count), None))
             if self.settings.time_phases:
                 inputs = (self._state, self._feed(batch))

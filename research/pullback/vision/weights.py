@@ -18,6 +18,7 @@ from pullback.errors import InputError
 from pullback.models.cnn import from_torch, network
 from pullback.models.cnn.architecture import HEAD
 from pullback.models.cnn.settings import CnnSettings
+from pullback.settings import validated
 from pullback.train import checkpoint
 from pullback.vision.classifier import Classifier, spelled_out, stored_tensors
 
@@ -29,6 +30,9 @@ _IMAGENET = {
     "crop_mode": "center",
     "interpolation": "bilinear",
 }
+# timm's arguments that the tensors' shapes settle, or that only its own training uses.
+_IDLE_ARGUMENTS = ("num_classes", "in_chans", "drop_rate", "drop_path_rate", "zero_init_last")
+_ONLY_ARGUMENTS = {"global_pool": "avg", "output_stride": 32, "act_layer": "relu"}
 # Other architectures of timm, such as resnetblur50, have these tensors and other arithmetic.
 _ARCHITECTURES = re.compile(r"(tv_|ssl_|swsl_)?resnet\d+|vgg\d+(_bn)?|alexnet")
 
@@ -104,12 +108,20 @@ def _read_tensors(file: Path) -> dict[str, np.ndarray]:
 def _described(config: Path, model: CnnSettings, channels: int, classes: int) -> Classifier:
     """The preprocessing that timm's config.json gives, and ImageNet's where it gives none."""
     document: dict[str, Any] = read_json(config) if config.exists() else {}
-    given = {**_IMAGENET, **document.get("pretrained_cfg", {})}
+    given = {**_IMAGENET, **document.get("pretrained_cfg", document)}  # the older form is flat
+    arguments = {"global_pool": document.get("global_pool"), **(document.get("model_args") or {})}
+    for key, value in arguments.items():
+        if key not in _IDLE_ARGUMENTS and value not in (None, _ONLY_ARGUMENTS.get(key)):
+            raise InputError(f"{config}: model_args with {key} = {value!r} is not supported")
+    if model.input_size is None and (size := given.get("input_size")):
+        if not (isinstance(size, list) and len(size) == 3 and size[1] == size[2]):
+            raise InputError(f"{config}: input_size {size} is not a square. Set model.input_size")
+        model = validated(type(model), dict(model) | {"input_size": size[1]}, str(config))
     if (name := document.get("architecture")) and not _ARCHITECTURES.fullmatch(str(name)):
         raise InputError(f"{config}: {name} is not supported, only a plain ResNet, VGG or AlexNet")
     if given["crop_mode"] != "center":
         raise InputError(f"{config}: crop_mode {given['crop_mode']!r} is not supported")
-    names = document.get("label_names") or ()
+    names = document.get("label_names") or given.get("label_names") or given.get("labels") or ()
     try:
         return Classifier(
             model=spelled_out(model),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pullback import InputError
-from pullback.data.text.chat import CHATML, ChatTemplate, Conversation
+from pullback.data.text.chat import CHATML, ChatTemplate, Conversation, with_tools_template
 from pullback.data.text.conversations import ConversationFile
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer
@@ -105,6 +105,31 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_text_for_each_reply():
 def test_a_bad_record_is_refused_with_its_line(corpus_of, records, message):
     with pytest.raises(InputError, match=message):
         corpus_of(*records)
+
+
+@pytest.mark.parametrize("reply", ["<think>hm</think>4", "hm</think>4"])
+def test_reasoning_that_a_template_drops_is_learned_in_the_reply_and_not_seen_later(reply):
+    source = SHORT.source.replace("m.content", "m.content.split('</think>')[-1]")
+    template = ChatTemplate(source.replace("%}a:", "%}a:<think>"), SHORT.tokens)
+    assert template.examples(Conversation(turns("1", reply, "2", reply))) == [
+        ("u:1;a:4;u:2;a:<think>hm</think>4;", [(21, 33)]),
+        ("u:1;a:<think>hm</think>4;", [(13, 25)]),
+    ]
+
+
+def test_a_header_that_a_template_always_appends_is_no_part_of_a_reply():
+    template = ChatTemplate(SHORT.source.replace("add_generation_prompt", "true"), SHORT.tokens)
+    examples = template.examples(Conversation(turns("1", "2", "3", "4")))
+    assert examples == [("u:1;a:2;u:3;a:4;", [(14, 16), (6, 8)])] and template.end_of_turn() == ";"
+
+
+def test_a_conversation_with_tools_gets_the_template_named_for_them():
+    files = with_tools_template({"chat_template.jinja": b"plain"}, "{{ tools[0] }}")
+    template = ChatTemplate.among(files)
+    assert template.render(Conversation(turns("a")), prompt=True) == "plain"
+    assert template.render(Conversation(turns("a"), ["saw"]), prompt=True) == "saw"
+    with pytest.raises(InputError, match='tool_use, but no "default"'):
+        ChatTemplate.among(with_tools_template({}, "x"))
 
 
 def test_a_template_has_its_special_tokens_and_transformers_filters():

@@ -127,8 +127,11 @@ def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None
     data = config.data
     inherited = before.framing.model_dump() if before else {"channels": splits.channels}
     chosen = data.model_dump(include={"channels", "resize", "crop"}, exclude_none=True)
+    model = config.model
+    if before and before.framing.exact and model.input_size is None:  # published with its size
+        model = model.model_copy(update={"input_size": before.framing.side})
     fixed = {
-        "side": config.model.side(),
+        "side": model.side(),
         "content": None if before and before.framing.exact else splits.content,
         "range_16_bit": splits.range_16_bit,
     }
@@ -146,8 +149,7 @@ def fit_to_data(config: Config, splits: Splits, before: Classifier | None = None
             raise InputError(
                 f"data.{key} has {len(values)} values for {framing.channels} channel(s)"
             )
-    model = spelled_out(config.model)
-    return Classifier(model=model, classes=splits.classes, framing=framing, **scales)
+    return Classifier(model=spelled_out(model), classes=splits.classes, framing=framing, **scales)
 
 
 def idle_keys(data: DataConfig, images: Images) -> list[str]:
