@@ -29,6 +29,14 @@ KEYS = {
     "train.eval_every": 10,
     "sample.tokens": 0,
 }
+CONTRASTIVE = """
+import jax, numpy as np, pullback as pb
+
+def problem():
+    x = np.random.default_rng(0).normal(size=(7, 3))
+    loss = lambda w, x, key: -jax.nn.log_softmax(x @ w @ x.T).diagonal()
+    return pb.Problem(lambda key: np.eye(3), loss, x, x)
+"""
 FOREVER = {"train.steps": 10**6}
 
 
@@ -37,15 +45,15 @@ def start(tmp_path):
     """Start a process for each table of overrides. None outlives the test."""
     started = []
 
-    def launch(*overrides, timeout=120):
+    def launch(*overrides, timeout=120, config="transformer", usual=KEYS):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = "{}:{}".format(*probe.getsockname())
         shared = {"COORDINATOR": address, "PROCESSES": 2, "TIMEOUT": timeout}
         for rank, keys in enumerate(overrides):
             place = {f"PULLBACK_{k}": str(v) for k, v in (shared | {"RANK": rank}).items()}
-            command = [sys.executable, "-m", "pullback", "run", "transformer", "--resume"]
-            command += [*(f"{k}={v}" for k, v in (KEYS | keys).items()), "--out", tmp_path / "two"]
+            command = [sys.executable, "-m", "pullback", "run", config, "--resume"]
+            command += [*(f"{k}={v}" for k, v in (usual | keys).items()), "--out", tmp_path / "two"]
             with open(tmp_path / f"{rank}.log", "w") as log:
                 started.append(
                     subprocess.Popen(command, env=os.environ | place, stdout=log, stderr=log)
@@ -111,6 +119,18 @@ def test_two_processes_resume_what_one_began_in_shards(start, tmp_path):
     assert [process.wait(300) for process in pair] == [0, 0]
     assert "Each of 2 devices holds 5" in (tmp_path / "0.log").read_text()
     assert_like_one_process(tmp_path, 30)
+
+
+@pytest.mark.slow
+def test_a_contrastive_loss_sees_the_rows_of_both_processes(start, tmp_path):
+    (tmp_path / "mine.py").write_text(CONTRASTIVE)
+    (config := tmp_path / "mine.toml").write_text(
+        'task = "train"\nmodel.source = "mine.py"\ntrain = {batch_size = 4, epochs = 2, lr = 0.1}'
+    )
+    pair = start({}, {}, config=config, usual={"train.devices": 1})
+    assert [process.wait(150) for process in pair] == [0, 0]
+    alone = pb.run(config, out=tmp_path / "one")
+    np.testing.assert_allclose(pb.load(tmp_path / "two").params, alone.params, atol=1e-5)
 
 
 @pytest.mark.slow

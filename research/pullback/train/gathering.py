@@ -45,7 +45,7 @@ def _moved(jaxpr: Jaxpr) -> list[Any]:
         recipe = recipes[value]
         if _narrows(recipe):
             return remade(recipe.invars[0], use, recipe)
-        dtype = (narrowing.outvars[0] if narrowing else value).aval.dtype  # type: ignore[attr-defined]
+        dtype = (narrowing.outvars[0] if narrowing else value).aval.dtype  # type: ignore[union-attr]
         if recipe.primitive.name in _GATHERS:
             tied = [*recipe.invars, *last_activation]
             inputs = [Var(each.aval) for each in tied]

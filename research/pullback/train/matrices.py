@@ -61,7 +61,7 @@ def inner_inputs(equation: Any, body: Any) -> Iterator[tuple[Any, Any]]:
     """Each operand of a call, loop or branch, with the variable that stands for it in `body`."""
     for outer, inner in zip(reversed(equation.invars), reversed(body.invars), strict=False):
         stacked = outer.aval.ndim - inner.aval.ndim  # a scan takes off the first axis
-        if isinstance(outer, Var) and outer.aval.shape[stacked:] == inner.aval.shape:
+        if outer.aval.shape[stacked:] == inner.aval.shape and isinstance(outer, Var):
             yield outer, inner
 
 
@@ -76,8 +76,8 @@ def _uses(jaxpr: Any, views: dict[Any, _View]) -> Iterator[tuple[str, Matrix | N
         for side, x in enumerate(equation.invars):
             if not isinstance(x, Var) or x not in views:
                 continue
-            name, axes = views[x]
-            long = [axis for axis, size in zip(axes, x.aval.shape, strict=True) if size > 1]
+            (name, axes), shape = views[x], equation.invars[side].aval.shape
+            long = [axis for axis, size in zip(axes, shape, strict=True) if size > 1]
             if kind in ("dot_general", "conv_general_dilated"):
                 if matrix := _factor(equation, side, axes):
                     yield name, matrix
@@ -90,7 +90,7 @@ def _uses(jaxpr: Any, views: dict[Any, _View]) -> Iterator[tuple[str, Matrix | N
                 views |= {y: (name, axes[len(axes) - y.aval.ndim :]) for y in equation.outvars}
             elif kind in _RESHAPES:
                 sizes = equation.outvars[0].aval.shape
-                if [n for n in sizes if n > 1] == [n for n in x.aval.shape if n > 1]:
+                if [n for n in sizes if n > 1] == [n for n in shape if n > 1]:
                     moved = tuple(long.pop(0) if n > 1 else None for n in sizes)
                     views[equation.outvars[0]] = name, moved
 
