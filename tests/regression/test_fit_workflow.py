@@ -43,14 +43,12 @@ def test_new_outcomes_are_coded_as_the_fitted_ones():
     np.testing.assert_allclose(fit.log_likelihood(TABLE[ill]), fit.log_likelihood()[:, ill])
 
 
-def test_effects_go_by_their_levels_and_still_by_position(fit):
+def test_effects_go_by_their_levels(fit):
     name = "b(herd:Intercept)"
     summary, first = fit.posterior.summary(name), fit.posterior.draws[name][..., 0]
     assert list(summary.index) == [f"{name}[herd={herd}]" for herd in range(1, 7)]
-    assert f"{name}[0]" in summary.index and f"{name}[6]" not in summary.index
-    for key in (f"{name}[herd=1]", f"{name}[0]"):
-        found = summary.loc[key, "mean"], summary["mean"][key], summary.loc[[key], "mean"].iloc[0]
-        np.testing.assert_allclose([*found, summary.head(2).at[key, "mean"]], first.mean())
+    assert summary.loc[f"{name}[herd=1]", "mean"] == pytest.approx(first.mean())
+    assert fit.posterior.to_dict()["summary"].loc[f"{name}[0]", "label"] == summary.index[0]
     ticks = fit.plot_forest(name).axes[0].get_yticklabels()
     assert [tick.get_text() for tick in ticks] == list(summary.index)
     data = fit.to_arviz()

@@ -39,7 +39,7 @@ def sampler(monkeypatch, tmp_path):
 
     def use(interrupted):
         posterior = pb.load(STORED / "posterior_alone")
-        posterior.interrupted = interrupted
+        posterior.method.interrupted = interrupted
         monkeypatch.setattr(sample, "run_sampler", lambda *_: posterior)
 
     return use

@@ -36,7 +36,7 @@ def command(run: str, table: str | None, plot: str | None, as_json: bool, **aske
     fit = getattr(opened, "result", opened)
     if not isinstance(fit, Fit):
         raise InputError(f"{run} is not a fit of a formula, so it has no effects.")
-    if table is None and not fit.posterior.link.exists:
+    if table is None and fit.posterior.model is None:
         raise InputError(f"{run} was saved without its table. Give the rows with --table.")
     frame = question.answer(fit, table)
     if plot:

@@ -24,8 +24,8 @@ def data_hash(paths: Iterable[str | os.PathLike[str]]) -> str:
     return digest.hexdigest()
 
 
-def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
-    """A stored JSON object, whose format must be no newer than `newest_format` if that is given."""
+def read_json(path: Path) -> dict[str, Any]:
+    """A stored JSON object."""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
@@ -34,20 +34,7 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
         raise InputError(f"{path} is truncated or damaged: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} is damaged: it holds no JSON object")
-    if newest_format is not None:
-        check_format(path, document.get("format"), newest_format)
     return document
-
-
-def check_format(path: Path, found: object, newest: int) -> None:
-    """Refuse what `path` holds unless this version reads its format."""
-    if not isinstance(found, int):
-        raise InputError(f"{path} is damaged: it names no format")
-    if found > newest:
-        raise InputError(
-            f"{path} has format {found}, and this version of Pullback reads up to {newest}. "
-            "Upgrade Pullback to open it."
-        )
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The format of a fit's fit.json. `regression/legacy/` knows what the draws of older ones mean."""
 
 from pullback.migrations.format import Document, Format
+from pullback.migrations.posteriors import posterior_1_to_2, posterior_2_to_3
 
 # The first release's families: the link of each, and its parameters beside the mean.
 _FIRST_FAMILIES = {
@@ -18,7 +19,7 @@ def _fit_1_to_2(fit: Document) -> Document:
     link, scalars = _FIRST_FAMILIES[layout["family"]]
     mean = {"link": link} | {key: layout.pop(key) for key in ("coefficients", "groups")}
     layout |= {"link": link, "predictors": {"mu": mean}, "scalars": list(scalars), "format1": True}
-    return fit | {"layout": layout}
+    return posterior_1_to_2(fit) | {"layout": layout}
 
 
 def _fit_2_to_3(fit: Document) -> Document:
@@ -28,7 +29,7 @@ def _fit_2_to_3(fit: Document) -> Document:
     """
     layout = dict(fit["layout"])
     layout["made_in_format"] = 1 if layout.pop("format1") else 2
-    return fit | {"layout": layout}
+    return posterior_2_to_3(fit) | {"layout": layout}
 
 
 FIT = Format(_fit_1_to_2, _fit_2_to_3)

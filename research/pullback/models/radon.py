@@ -38,7 +38,7 @@ def model(
 
     intercepts, slopes = (z @ (tau[:, None] * cholesky).T).T
     mean = design @ beta + intercepts[county] + slopes[county] * floor
-    numpyro.sample("log_radon", dist.Normal(mean, sigma), obs=np.asarray(log_radon))
+    numpyro.sample("log_radon", dist.Normal(mean, sigma), obs=log_radon)
 
 
 def init(key: jax.Array, counties: int) -> dict[str, jax.Array]:

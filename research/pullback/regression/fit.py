@@ -7,7 +7,6 @@ from typing import Any
 import pandas as pd
 
 from pullback.bayes.mcmc.sample import run_sampler
-from pullback.bayes.posterior.advice import announce
 from pullback.bayes.sampler_settings import FitSettings, check_seed
 from pullback.display.progress import notify
 from pullback.regression.build import Specification
@@ -39,7 +38,7 @@ def fit(
     for note in spec.notes if progress else ():
         notify(note)
     result = solve(spec, settings, seed, progress)
-    announce(result.posterior)
+    result.posterior.announce()
     return result
 
 
@@ -50,5 +49,5 @@ def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool 
     posterior = run_sampler(spec.density, settings, seed, progress=progress)
     latent = spec.without_effects(posterior.draws)
     posterior.draws = spec.in_user_units(posterior.draws)
-    posterior.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
-    return Fit(posterior, spec.layout, latent).linked(lambda: (spec, latent))
+    posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
+    return Fit(posterior, spec.layout, latent).with_model(lambda: (spec, latent))

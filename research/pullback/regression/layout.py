@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pullback.bayes.posterior.labels import Labels
+from pullback.bayes.posterior.draws import Labels
 from pullback.data.tables.table import Table
 from pullback.regression.families.family import RANKS
 from pullback.regression.families.table import FAMILIES

@@ -1,6 +1,5 @@
 """Predictions for new rows, from the draws of a fit."""
 
-import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from pullback.data.tables.table import read_table
 from pullback.errors import InputError, nearest
 from pullback.regression.families.family import SUCCESSES, Values
 from pullback.regression.families.links import Linked
-from pullback.regression.families.observation import Observation, likelihood
+from pullback.regression.families.observation import likelihood
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Role
@@ -228,22 +227,24 @@ def predict_draws(prediction: Prediction, source: Any) -> np.ndarray:
 
 def log_likelihood(prediction: Prediction, source: Any) -> np.ndarray:
     """(draws, rows), from the model's own distribution of the response."""
-    from pullback.bayes.predictive.conditioned import log_density
+    from pullback.bayes.model.outputs import Outputs
+    from pullback.bayes.model.tracing.precision import Precision
 
     family, left = prediction.family, prediction.response
     rows = PredictedRows.read(prediction, source, response_columns(left, family))
     response = read_response(rows.design, left, family)
 
-    def distribution(tree: Any, seen: Observation, **leaves: Any) -> Any:
-        values = tree.unflatten(leaves[str(k)] for k in range(len(leaves)))
-        return likelihood(family, values, seen)
-
     def terms(span: slice, values: Values) -> np.ndarray:
         leaves, tree = jax.tree.flatten(arranged(family, values))
-        own = functools.partial(distribution, tree, response.observation[span])
-        fixed = np.zeros(prediction.count)
-        given = {str(k): (fixed + leaf).T for k, leaf in enumerate(leaves)}
-        return log_density(own, given, response.values[span]).T
+        given = {str(k): (np.zeros(prediction.count) + leaf).T for k, leaf in enumerate(leaves)}
+
+        def log_prob(inputs: dict[str, Any]) -> dict[Any, Any]:
+            parameters = jax.tree.unflatten(tree, inputs.values())
+            own = likelihood(family, parameters, response.observation[span])
+            return {("term", "y"): own.log_prob(response.values[span])}
+
+        traced = Precision(x64=True).trace(log_prob, {k: v.shape[1:] for k, v in given.items()})
+        return Outputs(traced, [("term", "y")]).at(given, prediction.count)["term", "y"].T
 
     pieces = ((span, terms(span, values)) for span, values in rows.parameters())
     return rows.gathered(pieces, prediction.count).T

@@ -3,40 +3,46 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
 
 from pullback.bayes.posterior import store
-from pullback.bayes.posterior.draws import Sites, extremes, summary_table
-from pullback.bayes.posterior.fitted import Drawn, Fitted, ModelLink, pooled
+from pullback.bayes.posterior.draws import Draws, extremes, pooled, summary_table
 from pullback.bayes.posterior.result import Posterior
 from pullback.data.tables import table as tables
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
 from pullback.migrations.fits import FIT
 from pullback.regression.effects import Averages, Names, marginal_effects
+from pullback.regression.fitted import FittedFormula
 from pullback.regression.layout import Layout
-from pullback.regression.legacy.layouts import OLD_LAYOUTS
+from pullback.regression.legacy.layouts import OLD_LAYOUTS, OldLayout
 from pullback.regression.predict import Options, Prediction, log_likelihood, predict, predict_draws
 from pullback.regression.prior_choice import compact
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
-    from pullback.bayes.posterior.checks.report import Check
-    from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
     from pullback.regression.build import Specification
 
 Source = pd.DataFrame | str | os.PathLike[str]
 
 MANIFEST = "fit.json"
+_POSTERIORS = (
+    "warnings",
+    "loo",
+    "kfold",
+    "check",
+    "to_arviz",
+    "plot_trace",
+    "plot_pairs",
+    "plot_forest",
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -45,47 +51,54 @@ class Fit(Result):
 
     Beside those, `b(g:x)` is each group's deviation in the effect x, as (chains, draws, levels).
     `latent` are the draws of the NumPyro model's own sites, less those of the groups' effects.
+    `warnings`, `loo`, `kfold`, `check`, `to_arviz` and the plots of draws are the posterior's.
     """
 
     posterior: Posterior
     layout: Layout
-    latent: Drawn = field(default_factory=dict)
+    latent: Draws = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.interrupted = self.posterior.interrupted
-        self.posterior.labels = self.layout.labels
-        self.posterior.link = ModelLink(ask="pb.load(folder, table=table)")
+        posterior = self.posterior
+        self.interrupted, posterior.reopen_with = posterior.interrupted, "table=table"
+        posterior.labels, posterior.parameters = self.layout.labels, self.layout.parameters
 
-    def linked(self, model: Callable[[], tuple[Specification, Drawn]]) -> Fit:
+    def __getattr__(self, name: str) -> Any:
+        if name not in _POSTERIORS:
+            raise AttributeError(f"'Fit' object has no attribute {name!r}")
+        return getattr(self.posterior, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_POSTERIORS]
+
+    def with_model(self, model: Callable[[], tuple[Specification, Draws]]) -> Fit:
         """This fit, given a function that is called on first need for its model and `latent`."""
-        posterior, model = self.posterior, functools.cache(model)
-
-        def fitted() -> Fitted:
-            from pullback.regression import attach
-
-            return attach.fitted(*model(), posterior)
-
-        posterior.link = ModelLink(fitted, "pb.load(folder, table=table)", model)
+        self.posterior.model = FittedFormula(self.posterior, self.layout.formula, model)
         return self
 
     def on_table(self, table: Callable[[], Source]) -> Fit:
-        """A stored fit, linked to the table that it was made from. That is read on first use."""
+        """A stored fit with the table that it was made from, which is examined on first use."""
 
-        def model() -> tuple[Specification, Drawn]:
-            from pullback.regression import attach
+        def model() -> tuple[Specification, Draws]:
+            from pullback.regression.build import Specification
+            from pullback.regression.legacy.draws import reopened
 
-            return attach.reopened(self.layout, own_table(table()), self.posterior, self.latent)
+            layout, rows = self.layout, own_table(table())
+            if isinstance(layout, OldLayout):
+                return reopened(layout, rows, self.posterior, self.latent)
+            return Specification.of_fit(layout, rows, layout.given_priors), self.latent
 
-        return self.linked(model)
+        return self.with_model(model)
 
     @property
-    def _spec(self) -> Specification:
-        return self.posterior.link.parts()[0]
+    def spec(self) -> Specification:
+        """The formula on its table."""
+        return cast(FittedFormula, self.posterior.fitted).spec
 
     @property
     def density(self) -> Density:
         """The lowered NumPyro model, with parameters in standard units and the response `y`."""
-        return self._spec.density
+        return self.spec.density
 
     @property
     def priors(self) -> dict[str, str]:
@@ -96,10 +109,6 @@ class Fit(Result):
     def categories(self) -> list[str]:
         """The labels of a response that has them, in the model's order."""
         return self.layout.categories
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.posterior.warnings
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """A row for each coefficient, standard deviation and correlation."""
@@ -218,44 +227,11 @@ class Fit(Result):
             return pooled(terms)
         return log_likelihood(self._prediction(False, None, True, seed, None), table)
 
-    def loo(self, **options: Any) -> Elpd:
-        """Leave-one-out cross-validation; see `Posterior.loo`."""
-        return self.posterior.loo(**options)
-
-    def kfold(self, folds: int = 10, *, groups: Any = None, **options: Any) -> Elpd:
-        """See `Posterior.kfold`. `groups` may name any column of the table."""
-        if isinstance(groups, str):
-            design = self._spec.design
-            groups = design.table.select((), [groups])[groups].reindex(design.rows)
-        return self.posterior.kfold(folds, groups=groups, **options)
-
-    def check(self, *, parameters: Sites = None, **options: Any) -> Check:
-        """See `Posterior.check`. The `parameters` are by default the rows of the summary."""
-        chosen = self.layout.parameters if parameters is None else parameters
-        return self.posterior.check(parameters=chosen, **options)
-
-    def plot_trace(self, sites: Sites = None) -> Plot:
-        return self.posterior.plot_trace(self.layout.parameters if sites is None else sites)
-
-    def plot_pairs(self, sites: Sites = None) -> Plot:
-        return self.posterior.plot_pairs(self.layout.parameters if sites is None else sites)
-
-    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
-        return self.posterior.plot_forest(self.layout.parameters if sites is None else sites, level)
-
-    def to_arviz(
-        self,
-        coords: Mapping[str, Any] | None = None,
-        dims: Mapping[str, Sequence[str]] | None = None,
-        **options: Any,
-    ) -> Any:
-        """See `Posterior.to_arviz`. The response is `y`."""
-        return self.posterior.to_arviz(coords, dims, **options)
-
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fit, without its data, into `folder` for `pullback.load`."""
-        extra = FIT.stamped({"layout": dataclasses.asdict(self.layout)})
-        store.save(self.posterior, folder, overwrite, MANIFEST, extra, self.latent)
+        document, groups = self.posterior.to_stored()
+        document = FIT.stamped(document | {"layout": dataclasses.asdict(self.layout)})
+        store.save(folder, MANIFEST, document, {**groups, "latent": self.latent}, overwrite)
 
     def blocks(self) -> list[Block]:
         layout = self.layout
@@ -272,7 +248,7 @@ class Fit(Result):
             Heading("Priors (the intercept's applies at the predictors' means)"),
             Fields(compact(self.priors, terms)),
             Heading("Sampler"),
-            *self.posterior.run_blocks(),
+            *self.posterior.method_blocks(),
         ]
 
     def to_frame(self) -> pd.DataFrame:
@@ -302,7 +278,7 @@ class Fit(Result):
     def _averages(
         self, table: Source | None, by: Names, groups: bool, parameter: str | None
     ) -> Averages:
-        rows = self._spec.design.table if table is None else tables.read_table(table)
+        rows = self.spec.design.table if table is None else tables.read_table(table)
         return Averages(
             self._prediction(False, None, groups, 0, parameter), rows, by, table is None
         )
@@ -315,9 +291,7 @@ def own_table(source: Source) -> tables.Table:
 
 def load_fit(folder: str | os.PathLike[str]) -> Fit:
     """The fit that `Fit.save` wrote into `folder`, in this version or an earlier one."""
-    posterior, document = store.load(Posterior, folder, MANIFEST, FIT.version)
-    path = Path(folder) / MANIFEST
-    document = FIT.migrated(document, path)
-    with store.reading(path):
+    with store.opened(folder, MANIFEST, FIT) as (document, groups):
         kind = OLD_LAYOUTS.get(document["layout"].get("made_in_format"), Layout)
-        return Fit(posterior, kind.from_json(document["layout"]), document["latent"])
+        posterior = Posterior.from_stored(document, groups)
+        return Fit(posterior, kind.from_json(document["layout"]), groups["latent"])

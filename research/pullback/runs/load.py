@@ -23,15 +23,14 @@ def load(path: str | os.PathLike[str], *, model: Any = None, table: Any = None) 
 
 
 def _attach(result: Any, model: Any, table: Any) -> None:
-    from pullback.bayes.mcmc import attach
-    from pullback.bayes.posterior.fitted import ModelLink
     from pullback.bayes.posterior.result import Posterior
     from pullback.regression.result import Fit
 
     if isinstance(result, Posterior) and table is None:
-        result.link = ModelLink(attach.fitted(result, model))
+        result.attach(lambda: model)
+        _ = result.fitted.density  # other data are refused now, and not on first use
     elif isinstance(result, Fit) and model is None:
-        result.on_table(lambda: table).posterior.link.parts()
+        _ = result.on_table(lambda: table).spec
     else:
         raise InputError("load takes model= only for a posterior, and table= only for a fit.")
 

@@ -97,3 +97,36 @@ def test_the_higher_of_two_modes_is_chosen_and_the_other_reported():
 def test_a_mode_on_the_boundary():
     mode = pb.optimize(pb.lower(lambda: sample("sd", dist.Exponential())))
     assert mode.converged and mode.values["sd"] < 1e-6
+
+
+@pytest.mark.parametrize("start", [None, 50 - 1e-13])
+def test_a_bound_is_not_taken_for_the_peak(start):
+    length = 160 + 8 * BASE[:, 2]
+
+    def model():
+        sample("y", dist.Normal(flat("mean"), sample("sd", dist.Uniform(0, 50))), obs=length)
+
+    mode = pb.optimize(pb.lower(model), init=start and {"sd": start})
+    assert mode.converged and mode.values["sd"] == pytest.approx(length.std(), rel=1e-4)
+
+
+def test_a_corner_of_a_simplex_is_not_taken_for_the_peak():
+    def model():
+        shares = sample("shares", dist.Dirichlet(np.ones(3)))
+        sample("y", dist.Normal(shares, 0.1), obs=np.array([0.2, 0.3, 0.5]))
+
+    mode = pb.optimize(pb.lower(model), starts=1, init=np.array([[60.0, 60.0]]))
+    np.testing.assert_allclose(mode.values["shares"], [0.2, 0.3, 0.5], atol=1e-4)
+
+
+def test_entries_that_obs_mask_leaves_unused_are_not_searched():
+    seen = np.arange(200) >= 4
+
+    def model():
+        sample("y", dist.Normal(flat("mean")).expand([200]), obs=Y, obs_mask=seen)
+
+    density = pb.lower(model)
+    assert pb.optimize(density).values["mean"] == pytest.approx(Y[seen].mean())
+    draws = pb.laplace(density, 4000).draws
+    assert draws["mean"].std() == pytest.approx(196**-0.5, rel=0.05)
+    assert draws["y"][..., :4].std() == pytest.approx(1, rel=0.05)

@@ -6,8 +6,8 @@ import pytest
 from numpyro import deterministic, sample
 
 import pullback as pb
-from pullback.bayes.posterior import causes
-from pullback.bayes.posterior.scalars import Scalars
+from pullback.bayes.posterior.advice import gatherings
+from pullback.bayes.posterior.draws import Scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -26,7 +26,7 @@ def flat(name):
 def test_few_divergences_are_not_laid_on_one_of_many_bystanders():
     draws = np.random.default_rng(0).normal(size=(2, 1000, 400))
     diverging = draws[..., 7] < -2.5
-    found = causes.gatherings(Scalars({"x": draws}), np.arange(400), diverging)
+    found = gatherings(Scalars({"x": draws}), np.arange(400), diverging)
     assert [(each.number, each.low) for each in found] == [(7, True)]
 
 

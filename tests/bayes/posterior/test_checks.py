@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.bayes.posterior.checks import calibration, computation, priors, statistics, workers
+from pullback.bayes.posterior.checks import calibration, priors, statistics, workers
 from pullback.bayes.posterior.checks.responses import Response
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
@@ -80,17 +80,6 @@ def test_each_type_of_response_has_its_statistics(kind, data, expected):
     assert expected in flagged if expected else not flagged
 
 
-def test_a_density_that_is_not_numpyros_is_found():
-    centre = np.zeros(1)
-
-    def model():
-        numpyro.sample("x", dist.Normal(float(centre[0]), 1))
-
-    posterior = pb.sample(pb.lower(model), **QUICK)
-    centre += 0.01
-    assert computation.density(posterior, posterior.link.get()).status == "problem"
-
-
 def test_the_effects_of_groups_are_no_top_level_priors():
     def model():
         beta = numpyro.sample("beta", dist.Normal().expand([2]))
@@ -98,7 +87,7 @@ def test_the_effects_of_groups_are_no_top_level_priors():
         centred = numpyro.sample("centred", dist.Normal(0, tau))
         numpyro.sample("y", dist.Normal(beta[0] + beta[1] * X + tau * z + centred), obs=NOISE)
 
-    assert priors.top_level(pb.sample(pb.lower(model), **QUICK).link.get()) == ["beta", "tau"]
+    assert priors.top_level(pb.sample(pb.lower(model), **QUICK).fitted) == ["beta", "tau"]
 
 
 @pytest.mark.slow
@@ -154,7 +143,7 @@ class Overconfident(dist.Normal):
 @pytest.mark.parametrize(("noise", "status"), [(dist.Normal, "ok"), (Overconfident, "problem")])
 def test_calibration_finds_a_density_that_disagrees_with_its_sampler(noise, status):
     posterior = pb.sample(pb.lower(line, X + NOISE, noise=noise), **QUICK)
-    found = calibration.calibration(posterior.link.get(), 16, ["sigma"], posterior.labels, 0, False)
+    found = calibration.calibration(posterior.fitted, 16, ["sigma"], posterior.labels, 0, False)
     assert found.status == status and found.plot().axes
 
 
@@ -167,7 +156,7 @@ def test_workers_change_no_rank_and_a_model_that_cannot_travel_stays_here(monkey
 
         monkeypatch.setattr(workers, "usable_cores", lambda: cores)
         fit = pb.sample(pb.lower(model), **QUICK)
-        found = calibration.calibration(fit.link.get(), 10, ["sigma"], fit.labels, 0, False)
+        found = calibration.calibration(fit.fitted, 10, ["sigma"], fit.labels, 0, False)
         return found.plot.args[0], "one core" in capsys.readouterr().err
 
     monkeypatch.setattr(workers, "TASKS_PER_WORKER", 5)

@@ -10,8 +10,8 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import pullback as pb
+from pullback.bayes.model import outputs
 from pullback.bayes.posterior.loo import psis
-from pullback.bayes.predictive import conditioned
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -56,8 +56,8 @@ def test_loo_is_the_exact_predictive_density_and_agrees_with_arviz(posterior):
 
 def test_pieces_give_the_same_as_the_whole(posterior, monkeypatch):
     whole = posterior.loo()
-    posterior.link.get().memo.clear()
-    monkeypatch.setattr(conditioned, "CHUNK_CELLS", 10_000)
+    posterior.fitted.memo.clear()
+    monkeypatch.setattr(outputs, "CHUNK_CELLS", 10_000)
     np.testing.assert_allclose(posterior.loo().pointwise, whole.pointwise)
 
 
@@ -146,8 +146,26 @@ def test_discrete_sites_are_summed_out_of_each_term(stay):
     posterior = pb.sample(pb.lower(model), **QUICK | {"draws": 100})
     terms = stats.norm.logpdf(y[:, None], posterior.draws["mu"][0, 0] * np.array([-1, 1]))
     expected = [log_z(terms) - log_z(terms * (np.arange(7) != i)[:, None]) for i in range(7)]
-    np.testing.assert_allclose(posterior.link.get().pointwise("y", np.arange(7))[0], expected)
+    np.testing.assert_allclose(posterior.log_likelihood()["y"][0, 0], expected)
     assert posterior.loo(refits=0).pointwise[0] < np.log(
         stats.norm.pdf(0) * (0.95 if stay else 0.5)
     )
     assert np.isfinite(posterior.kfold(2).elpd)
+
+
+def test_the_observations_are_those_that_the_model_does_not_mask():
+    def model(x, seen):
+        slope = numpyro.sample("slope", dist.LogNormal(0, 0.1))
+        numpyro.sample("sure", dist.Bernoulli(logits=slope * x), obs=x > 0)
+        numpyro.sample("pairs", dist.Normal(slope).expand([3, 2]).mask(seen).to_event(1), obs=seen)
+
+        def step(_, own):
+            numpyro.sample("steps", dist.Normal(slope).mask(own), obs=1.0)
+            return None, None
+
+        scan(step, None, seen.ravel())
+
+    seen = np.array([[True, False], [False, False], [True, True]])
+    result = pb.laplace(pb.lower(model, np.array([1.0, 1e4]), seen)).loo(refits=0)
+    assert " ".join(result.names) == "sure[0] sure[1] pairs[0] pairs[2] steps[0] steps[4] steps[5]"
+    assert result.pointwise[1] == pytest.approx(0, abs=1e-12)

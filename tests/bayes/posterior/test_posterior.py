@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import pullback as pb
-from pullback.bayes.posterior.nuts_run import STATS
+from pullback.bayes.mcmc.record import STATS, Nuts
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 
@@ -24,7 +24,8 @@ def posterior():
     }
     stats = {name: rng.random((2, 800)) for name in STATS}
     stats |= {name: np.zeros((2, 800), bool) for name in ("diverging", "saturated")}
-    return Posterior(draws, stats, SamplerSettings(chains=2, draws=400, thin=2), 1234)
+    settings = SamplerSettings(chains=2, draws=400, thin=2)
+    return Posterior(draws, Nuts(stats=stats, settings=settings, gradients=1234))
 
 
 def test_summary_has_a_row_for_each_scalar(posterior):

@@ -13,7 +13,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import pullback as pb
-from pullback.bayes.predictive import conditioned
+from pullback.bayes.model import outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -59,7 +59,7 @@ def test_prior_draws_are_ancestral_and_compile_nothing():
 
 
 def test_replicates_and_new_data_follow_each_draw(posterior, monkeypatch):
-    monkeypatch.setattr(conditioned, "CHUNK_CELLS", 5000)
+    monkeypatch.setattr(outputs, "CHUNK_CELLS", 5000)
     replicates = posterior.predict()
     assert replicates["y"].shape == (2, 500, 24)
     assert_standard_normal((replicates["y"] - posterior.draws["mean"]) / 0.5)
@@ -125,13 +125,19 @@ def test_priors_that_cannot_be_drawn_are_named():
         pb.sample_prior(pb.lower(tilted))
 
 
+def test_draws_that_memory_cannot_hold_are_refused_at_once(posterior):
+    for method in (pb.sample_prior, pb.laplace):
+        with pytest.raises(pb.InputError, match="GB of memory"):
+            method(posterior.fitted.density, 10**12)
+
+
 def test_stored_draws_ask_for_their_model_and_know_it(posterior, tmp_path):
     posterior.save(tmp_path)
     for alone in (pb.load(tmp_path), pickle.loads(pickle.dumps(posterior))):
         with pytest.raises(pb.InputError, match=r"pb\.load\(folder, model="):
             alone.predict()
     expected = posterior.predict()["y"]
-    for joined in (pb.load(tmp_path, model=posterior.link.get().density), copy.deepcopy(posterior)):
+    for joined in (pb.load(tmp_path, model=posterior.fitted.density), copy.deepcopy(posterior)):
         np.testing.assert_array_equal(joined.predict()["y"], expected)
     with pytest.raises(pb.InputError, match="other data"):
         pb.load(tmp_path, model=pb.lower(regression, GROUP, X, Y + 1e-3))

@@ -74,7 +74,7 @@ def test_a_run_is_compared_if_it_is_long_enough(monkeypatch):
     density = pb.lower(model)
     assert "NumPyro" not in str(pb.sample(density, **QUICK))
     monkeypatch.setattr(by_numpyro, "_AFFORDABLE", 1e6)
-    assert "site 'y'" in " ".join(pb.sample(density, **QUICK).notes)
+    assert "site 'y'" in " ".join(pb.sample(density, **QUICK).warnings)
 
 
 def large_counts():
@@ -142,5 +142,5 @@ def test_the_suite_raises_no_alarm(name):
     density = pb.lower(model, **kwargs)
     posterior = pb.sample(density, chains=1, warmup=60, draws=4, max_depth=5, progress=False)
     draws = ({site: posterior.draws[site][0, i] for site in density.sites} for i in range(4))
-    assert not any("Pullback's" in text for text in posterior.notes)
+    assert not any("Pullback's" in text for text in posterior.warnings)
     assert not objection(density, [density.unconstrain(d, np.zeros(density.size)) for d in draws])

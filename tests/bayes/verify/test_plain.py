@@ -34,7 +34,7 @@ def hierarchical():
 
 
 def objection(posterior):
-    return next((text for text in posterior.notes if "is wrong" in text), None)
+    return next((text for text in posterior.warnings if "is wrong" in text), None)
 
 
 def assert_draws_are_the_plain_programs(model, posterior):
@@ -65,6 +65,14 @@ def test_a_wrong_rewrite_is_caught(model, wrong_rewrite):
     posterior = pb.sample(pb.lower(model), **QUICK)
     assert objection(posterior)
     assert_draws_are_the_plain_programs(model, posterior)
+
+
+def test_a_wrong_rewrite_does_not_move_the_mode(request):
+    right = pb.optimize(pb.lower(robust))
+    request.getfixturevalue("wrong_rewrite")
+    with pytest.warns(UserWarning, match="is wrong"):
+        mode, approximation = pb.optimize(pb.lower(robust)), pb.laplace(pb.lower(robust), 10)
+    assert objection(approximation) and mode.log_density == pytest.approx(right.log_density, 1e-9)
 
 
 def test_a_wrong_integral_is_caught_at_the_draws(monkeypatch):

@@ -13,7 +13,6 @@ from pullback.bayes.compat.kernel import Target, refused
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.mcmc.tuned import Tuned
-from pullback.bayes.posterior.advice import announce
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.errors import InputError
@@ -73,7 +72,7 @@ class MCMC(mcmc.MCMC):
         flat = jax.tree.map(lambda v: v.reshape(len(v) * v.shape[1], *v.shape[2:]), found)
         self._states, self._states_flat = jax.device_put((found, flat))
         self.posterior = posterior
-        announce(posterior)
+        posterior.announce()
 
     def _sample(
         self, rng_key: Any, args: Any, kwargs: Any, init_params: Any, dropped: list[str] | None

@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pullback.bayes.mcmc.clues import find_clues, probes
+from pullback.bayes.mcmc.diagnose import diagnose, probes
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
+from pullback.bayes.mcmc.record import STATS, Nuts
 from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.density import Density
-from pullback.bayes.posterior.nuts_run import STATS
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import Geometry, geometry_of
 from pullback.bayes.reparam.coordinates import Coordinates
@@ -202,16 +202,19 @@ def run_native(
     chains, count = _largest_block(job.kept)
     transitions = job.transitions[chains, : count * settings.thin]
     warmup, sampling = job.seconds[chains].mean(axis=0).tolist()
-    return Posterior(
-        draws={name: array[chains, :count] for name, array in job.draws.items()},
+    probed = [job.probes[index] for index in sorted(job.probes)]
+    record = Nuts(
         stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
         settings=settings,
         gradients=job.gradients(),
         seconds={"warmup": warmup, "sampling": sampling},
         interrupted=job.interrupted,
-        notes=[*warnings, *job.coordinates.notes],
-        clues=find_clues(job.density, job.coordinates, [job.probes[i] for i in sorted(job.probes)]),
+        notes=list(job.coordinates.notes),
+        warnings=warnings,
+        model_diagnostics=diagnose(job.density, job.coordinates, probed),
     )
+    draws = {name: array[chains, :count] for name, array in job.draws.items()}
+    return Posterior.of(density, draws, record)
 
 
 def _run_chains(

@@ -1,6 +1,5 @@
 """`sample`: NUTS on a lowered model."""
 
-import os
 import time
 from collections.abc import Sequence
 
@@ -13,9 +12,6 @@ from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.model.fallback import fallback_cost
-from pullback.bayes.posterior.advice import announce
-from pullback.bayes.posterior.fitted import Fitted, ModelLink
-from pullback.bayes.posterior.level_axes import level_labels
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import (
     MAX_DENSE_SIZE,
@@ -26,6 +22,7 @@ from pullback.bayes.sampler_settings import (
 )
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
+from pullback.native.memory import require_memory
 from pullback.settings import validated
 
 
@@ -77,8 +74,8 @@ def sample(
     lowered = as_density(density, "sample")
     posterior = run_sampler(lowered, settings, seed, sites, init, progress)
     if isinstance(density, BoundModel):
-        describe_table(posterior, density)
-    announce(posterior)
+        posterior.describe_table(density)
+    posterior.announce()
     return posterior
 
 
@@ -118,17 +115,10 @@ def run_sampler(
             if progress:
                 notify(notes[-1])
         posterior = run_native(density, settings, starts, rngs, kept, progress, tuned)
-    posterior.seed, posterior.notes = int(seed), notes + posterior.notes
-    posterior.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
-    posterior.link = ModelLink(Fitted(density, dict(posterior.draws), settings, run_sampler))
+    record = posterior.method
+    record.seed, record.notes = int(seed), notes + record.notes
+    record.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
     return posterior
-
-
-def describe_table(posterior: Posterior, bound: BoundModel) -> None:
-    """Give a posterior the notes on its table, and the names of the table's levels."""
-    posterior.notes, posterior.levels = bound.notes + posterior.notes, bound.levels
-    if posterior.link.exists:
-        posterior.labels = level_labels(posterior.link.get(), bound.levels)
 
 
 def _check_request(density: Density, settings: SamplerSettings, seed: object) -> None:
@@ -165,14 +155,7 @@ def _kept_sites(
 
 
 def _check_memory(one_draw: dict[str, np.ndarray], settings: SamplerSettings) -> None:
-    if not hasattr(os, "sysconf"):
-        return
     each = sum(value.nbytes for value in one_draw.values()) + settings.thin * TRANSITION.itemsize
-    needed = settings.chains * settings.draws * each
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        largest = max(one_draw, key=lambda name: one_draw[name].size)
-        raise InputError(
-            f"The draws would take {needed / 1e9:,.0f} GB and this machine has "
-            f"{memory / 1e9:,.0f}. Keep fewer draws, or fewer sites (the largest is {largest!r})."
-        )
+    largest = max(one_draw, key=lambda name: one_draw[name].size)
+    advice = f"Keep fewer draws, or fewer sites (the largest is {largest!r})."
+    require_memory(settings.chains * settings.draws * each, "The draws", advice)

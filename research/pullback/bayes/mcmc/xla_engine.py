@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS
 
-from pullback.bayes.mcmc.clues import find_clues, probes
+from pullback.bayes.mcmc.diagnose import diagnose, probes
+from pullback.bayes.mcmc.record import Nuts
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import geometry_of
@@ -80,15 +81,17 @@ def run_xla(
     values = density.constrain(points, sites)
     diverging = stats["diverging"][:, settings.thin - 1 :: settings.thin]
     by_chain = list(map(probes, np.split(points, len(kept)), diverging))
-    return Posterior(
-        draws={name: v.reshape(kept.shape[:2] + v.shape[1:]) for name, v in values.items()},
+    record = Nuts(
         stats=stats,
         settings=settings,
         gradients=None,  # NumPyro does not count those of warm-up
-        clues=find_clues(density, used, by_chain),
-        notes=[*numpyro_warnings(density, points, time.perf_counter() - began), *used.notes],
+        model_diagnostics=diagnose(density, used, by_chain),
+        notes=list(used.notes),
+        warnings=numpyro_warnings(density, points, time.perf_counter() - began),
         seconds={"xla": time.perf_counter() - began},
     )
+    draws = {name: v.reshape(kept.shape[:2] + v.shape[1:]) for name, v in values.items()}
+    return Posterior.of(density, draws, record)
 
 
 def _chain_method(chains: int) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -17,6 +17,21 @@ from pullback.ir.passes import Passes
 from pullback.ir.transforms.rewrites.prune import prune
 from pullback.native.precision import in_precision
 
+Values = Mapping[str, np.ndarray]
+"""By site, (draws, ...)."""
+
+CHUNK_CELLS = 1 << 22
+
+
+def count_of(draws: Values) -> int:
+    return len(next(iter(draws.values())))
+
+
+def chunks(count: int, cells: int) -> Iterator[slice]:
+    """Slices of `count` items, so many at a time that `cells` for each take bounded memory."""
+    size = max(1, CHUNK_CELLS // max(1, cells))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
 
 class Outputs:
     """Call it with flat vectors as rows. With `elements`, each output is flattened and cut to
@@ -26,7 +41,7 @@ class Outputs:
         self, traced: Traced, keys: Sequence[Key], elements: np.ndarray | None = None
     ) -> None:
         self._avals, self._elements = {key: traced.aval(key) for key in keys}, elements
-        f = Builder(Passes())
+        self._traced, f = traced, Builder(Passes())
         outputs = traced.lower(f, keys).outputs
         check_outputs(outputs)
         self._native = {key: v.node for key, v in outputs.items() if isinstance(v, Tensor)}
@@ -56,3 +71,26 @@ class Outputs:
             ).reshape(len(xs), *(aval.shape if self._elements is None else self._elements.shape))
             for key, aval in self._avals.items()
         }
+
+    def at(self, values: Values, count: int) -> dict[Key, np.ndarray]:
+        """For `count` draws of the inputs, a few at a time. An input that `values` lacks is zero.
+
+        The interpreter skips a point that is not finite, so such a draw's real outputs are NaN.
+        """
+        results: dict[Key, np.ndarray] = {}
+        for rows in chunks(count, self.cells):
+            xs = np.zeros((rows.stop - rows.start, self._traced.size))
+            for name, piece in self._traced.split(xs).items():
+                if name in values:
+                    piece[...] = values[name][rows]
+            skipped = ~np.isfinite(xs).all(axis=1)
+            for key, part in self(xs).items():
+                if part.dtype.kind == "f":
+                    part[skipped] = np.nan
+                if len(part) == count:
+                    results[key] = part
+                    continue
+                if key not in results:
+                    results[key] = np.empty((count, *part.shape[1:]), part.dtype)
+                results[key][rows] = part
+        return results

@@ -1,19 +1,23 @@
-"""A model traced on its data: its sites and terms at flat vectors, without XLA where the IR can."""
+"""A model traced once on its data: its sites and terms at any points, without XLA if the IR can."""
 
+import dataclasses
 import functools
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpyro.distributions import biject_to
 
 from pullback.bayes.model.discrete.marginal import Marginal
-from pullback.bayes.model.outputs import Outputs
-from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.outputs import Outputs, Values, chunks, count_of
+from pullback.bayes.model.replay import Inputs, Statement, at_values, inputs_read, replay
 from pullback.bayes.model.tracing.model import trace_in_suitable_precision, trace_model
 from pullback.bayes.model.tracing.precision import Precision, callers_precision, private_copy
-from pullback.bayes.model.tracing.traced import Key
+from pullback.bayes.model.tracing.sites import Role, with_role
+from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.errors import InputError, nearest
 
 Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
@@ -24,12 +28,13 @@ _GIVEN = "given:"  # sets an input that is a constrained value apart from the si
 class TracedModel:
     """`function(*args, **kwargs)`, traced once on copies of the data, which took `seconds`.
 
-    Every density of the model shares one. `traced` splits and joins the flat vector. In it the
-    discrete latent sites, which `summed` names, are summed out. `joint` takes them as inputs and
-    has every site's outputs; without such sites it is `traced`.
+    Every density of the model shares one, and so does whatever concerns these data later: the
+    function is not run again for it. `traced` splits and joins the flat vector. In it the discrete
+    latent sites, which `summed` names, are summed out. `joint` takes them as inputs and has every
+    site's outputs; without such sites it is `traced`. A variant for a refit is given its `joint`.
 
     `given` holds the arguments in the caller's types, and `bound` is the model on `args` and
-    `kwargs`, which have the types of its `precision`. A variant of a model passes that on.
+    `kwargs`, which have the types of its `precision`.
     """
 
     def __init__(
@@ -38,23 +43,27 @@ class TracedModel:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         precision: Precision | None = None,
+        joint: Traced | None = None,
     ) -> None:
         start = time.perf_counter()
         self.function, self.given = function, private_copy((args, kwargs))
         bind = functools.cache(lambda precision: precision.bind(function, *self.given))
         if precision:
-            self.joint = trace_model(bind(precision), precision)
+            self.joint = joint or trace_model(bind(precision), precision)
         else:
             caller = callers_precision(self.given)
             self.joint, precision = trace_in_suitable_precision(bind, caller)
         self.precision, self.bound = precision, bind(precision)
         self.args, self.kwargs = self.bound.args, self.bound.kwargs
-        self.summed = tuple(self.joint.finite)
+        self.sites, self.summed = self.joint.sites, tuple(self.joint.finite)
         self.marginal = Marginal(self.joint) if self.summed else None
         self.traced = self.marginal.traced if self.marginal else self.joint
         self._forward: dict[tuple[Key, ...], Outputs] = {}
         self._inverse: dict[tuple[str, ...], Outputs] = {}
         self.seconds = time.perf_counter() - start
+
+    def names(self, *roles: Role) -> list[str]:
+        return with_role(self.sites, *roles)
 
     def density_keys(self, part: Part) -> list[Key]:
         """The outputs that a density needs. Latent values tell constraining from the rest."""
@@ -63,7 +72,7 @@ class TracedModel:
             (kind, name)
             for kind, name in self.traced.positions
             if name in self.traced.shapes or (kind != "value" and prior_only == (kind == "prior"))
-            if (kind, part) != ("jacobian", "no_jacobian")
+            if (kind, part) != ("jacobian", "no_jacobian") and kind != "mask"
         ]
 
     def evaluate(self, keys: Sequence[Key], xs: np.ndarray) -> dict[Key, np.ndarray]:
@@ -83,15 +92,14 @@ class TracedModel:
         known = self.joint.names("value")
         names = known if sites is None else list(sites)
         _check_names(names, known, "a latent or deterministic site")
-        return {name: v for (_, name), v in self.evaluate(_values_of(names), xs).items()}
+        keys: list[Key] = [("value", name) for name in names]
+        return {name: v for (_, name), v in self.evaluate(keys, xs).items()}
 
     def unconstrain(self, values: Mapping[str, Any], x: np.ndarray) -> np.ndarray:
         _check_names(list(values), list(self.traced.shapes), "a latent site")
         given = {name: self._as_value(name, value) for name, value in values.items()}
-        found = self._inverted({name: value[None] for name, value in given.items()}, x[None])
-        free = {name: rows[0] for name, rows in found.items()}
-        x = self.traced.join(self.traced.split(x) | free)
-        back = self.constrain(x[None], list(given))
+        x = self.points({name: value[None] for name, value in given.items()}, x[None])[0]
+        free, back = self.traced.split(x), self.constrain(x[None], list(given))
         for name, value in given.items():
             if not np.isfinite(free[name]).all() or not np.allclose(
                 back[name][0], value, 1e-5, 1e-6
@@ -99,31 +107,101 @@ class TracedModel:
                 raise InputError(f"the value given for site {name!r} is not inside its support")
         return x
 
-    def marginal_terms(self, site: str, draws: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """A site's pointwise log likelihood with the discrete sites summed out, if it has one.
+    def points(self, draws: Values, xs: np.ndarray | None = None) -> np.ndarray:
+        """The flat vectors at which latent sites have these `draws`. The others are as in `xs`."""
+        xs = np.zeros((count_of(draws), self.traced.size)) if xs is None else xs.copy()
+        if (names := tuple(n for n in draws if n in self.joint.shapes)) not in self._inverse:
+            self._inverse[names] = _inverse(self.joint, names)
+        pieces = self.traced.split(xs)
+        inputs = pieces | {(n if n in self.summed else _GIVEN + n): draws[n] for n in names}
+        for (_, name), free in self._inverse[names].at(inputs, len(xs)).items():
+            # A backward scan stacks its steps in reverse, but reads its input forwards.
+            free = free[:, ::-1] if self.sites[name].in_reverse else free
+            pieces[name][...] = free.reshape(pieces[name].shape)
+        return xs
 
-        `draws` has the latent sites' constrained values as rows; a discrete one matters only if it
-        bounds a continuous one. None if the site depends on no discrete one, or if a term of it
-        is itself a sum over many of their elements.
+    def at(
+        self, kind: str, names: Sequence[str], draws: Values, elements: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """An output of each named site at `draws` of all the latent sites, by default whole."""
+        outputs = Outputs(self._at_values, [(kind, name) for name in names], elements)
+        return {name: values for (_, name), values in outputs.at(draws, count_of(draws)).items()}
+
+    def totals(self, names: Sequence[str], draws: Values) -> dict[str, np.ndarray]:
+        """Each named site's log density, summed over its elements, for each of the `draws`."""
+        outputs = Outputs(self._at_values, [("term", name) for name in names])
+        totals = {name: np.empty(count_of(draws)) for name in names}
+        for rows in chunks(count_of(draws), outputs.cells):
+            part = {name: values[rows] for name, values in draws.items()}
+            for (_, name), terms in outputs.at(part, count_of(part)).items():
+                totals[name][rows] = terms.sum(axis=tuple(range(1, terms.ndim)))
+        return totals
+
+    def is_summed_in(self, name: str) -> bool:
+        """Whether discrete sites are summed out of each of this site's terms, one by one.
+
+        They are not if it depends on none, or if a term is itself a sum over many of their values.
         """
-        if not self.marginal or site not in self.marginal.pointwise:
-            return None
-        latent = {name: draws[name] for name in self.joint.shapes if name in draws}
-        xs = np.zeros((len(next(iter(draws.values()))), self.traced.size))
-        for name, rows in self._inverted(latent, xs).items():
-            self.traced.split(xs)[name][...] = rows
-        key: Key = ("term", site)
-        return Outputs(self.marginal.terms(site), [key])(xs)[key]
+        return bool(self.marginal and name in self.marginal.pointwise)
 
-    def _inverted(self, given: Mapping[str, np.ndarray], xs: np.ndarray) -> dict[str, np.ndarray]:
-        """The continuous sites among `given`, unconstrained. The others are as in `xs`."""
-        if (names := tuple(given)) not in self._inverse:
-            shapes = {_GIVEN + name: rows.shape[1:] for name, rows in given.items()}
-            function = functools.partial(_inverse, self.bound, names)
-            inverse = self.precision.trace(function, {**self.traced.shapes, **shapes})
-            self._inverse[names] = Outputs(inverse, list(inverse.positions))
-        flat = [rows.reshape(len(xs), rows[0].size) for rows in given.values()]
-        return {name: v for (_, name), v in self._inverse[names](np.hstack([xs, *flat])).items()}
+    def log_likelihood(
+        self, names: Sequence[str], draws: Values, elements: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Each named site's terms at `draws`, or those at some flat positions among them.
+
+        With discrete sites summed out, a term is an observation's given all the others.
+        """
+        summed = [name for name in names if self.is_summed_in(name)]
+        others = [name for name in names if name not in summed]
+        terms = self.at("term", others, draws, elements) if others else {}
+        if self.marginal and summed:
+            xs = self.points(draws)
+            terms |= {name: self.marginal.terms(name, xs, elements) for name in summed}
+        return {name: terms[name] for name in names}
+
+    def observations(self, name: str, draws: Values) -> np.ndarray:
+        """The flat positions of those of a site's terms that the model does not mask.
+
+        A mask that is computed from parameters may let any row in, so it leaves none out.
+        """
+        if ("mask", name) in self.joint.positions and self.joint.is_constant(("mask", name)):
+            first = {site: values[:1] for site, values in draws.items()}
+            return np.flatnonzero(self.at("mask", [name], first)[name])
+        return np.arange(math.prod(self.sites[name].batch_shape))
+
+    @functools.cached_property
+    def roots(self) -> list[str]:
+        """The latent sites whose distribution depends on no other."""
+        reads = inputs_read(self._at_values)
+        return [name for name in self.names("latent") if reads["term", name] <= {name}]
+
+    def checksum(self, draws: Values) -> list[float]:
+        """Of all terms and data at some draws, for `same_checksum`."""
+        return _checksum(self._at_values, draws, ("term", "observed"))
+
+    def check_unchanged(self, draws: Values) -> None:
+        """Refuses if the function, run again on its arguments, is another model at these draws."""
+        precision = dataclasses.replace(self.precision)  # so that JAX has cached nothing for it
+        kinds, same = ("term", "observed", "value"), False
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                again = trace_model(precision.bind(self.function, *self.given), precision)
+                same = again.sites == self.sites and same_checksum(
+                    _checksum(at_values(again), draws, kinds),
+                    _checksum(self._at_values, draws, kinds),
+                )
+            except InputError:
+                pass  # it worked when it was lowered
+        if not same:
+            raise InputError(
+                "The model's function no longer means what it did when it was lowered: a variable "
+                "that it reads from outside its arguments has changed. Restore that variable, or "
+                "make it an argument and fit again."
+            )
+
+    @functools.cached_property
+    def _at_values(self) -> Traced:
+        return at_values(self.joint)
 
     def _as_value(self, name: str, value: Any) -> np.ndarray:
         shape = self.joint.aval(("value", name)).shape
@@ -134,8 +212,20 @@ class TracedModel:
             raise InputError(f"site {name!r} takes {count}, not {value!r:.80}") from None
 
 
-def _values_of(names: Sequence[str]) -> list[Key]:
-    return [("value", name) for name in names]
+def same_checksum(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether they differ by no more than rounding on another machine could make them."""
+    return bool(np.allclose(one, other, 0, 1e-8 * math.sqrt(one[0])))
+
+
+def _checksum(model: Traced, draws: Values, kinds: Sequence[str]) -> list[float]:
+    """The number of these outputs' elements, and two sums of them with irregular weights."""
+    keys = sorted((key for key in model.positions if key[0] in kinds), key=str)
+    found = Outputs(model, keys).at(draws, count_of(draws)).values()
+    numbers = np.concatenate([values.ravel() for values in found], dtype=float)
+    # On this scale, large numbers do not drown small ones, and those that are not finite count too.
+    numbers = np.arcsinh(np.nan_to_num(numbers, nan=math.pi))
+    angles = np.arange(len(numbers), dtype=float) ** 2
+    return [len(numbers), *(float(np.sum(numbers * wave(angles))) for wave in (np.cos, np.sin))]
 
 
 def _check_names(names: Sequence[str], known: Sequence[str], kind: str) -> None:
@@ -143,18 +233,15 @@ def _check_names(names: Sequence[str], known: Sequence[str], kind: str) -> None:
         raise InputError(f"{name!r} is not {kind} of the model.{nearest(name, known)}")
 
 
-def _inverse(
-    model: Callable[[], Any], names: Sequence[str], inputs: dict[str, Any]
-) -> dict[Key, Any]:
-    """The model is run because a site's support can depend on the sites before it."""
+def _inverse(joint: Traced, names: Sequence[str]) -> Outputs:
+    """The continuous sites among `names`, unconstrained. A support can depend on earlier sites."""
+    continuous = [name for name in names if name not in joint.finite]
 
-    def value_of(site: handlers.Site) -> Any:
-        name = site["name"]
-        if handlers.is_discrete(site):
-            given = inputs[_GIVEN + name] if name in names else handlers.placeholder(site)
-            return given.astype(int)
-        return inputs[_GIVEN + name] if name in names else handlers.constrained(inputs, site)[0]
+    def visit(statement: Statement, inputs: Inputs) -> None:
+        if statement.site in continuous:
+            statement.value = statement.part(inputs[_GIVEN + statement.site])
+            statement.output("free", biject_to(statement.distribution.support).inv(statement.value))
 
-    sites = handlers.run_model(model, value_of)
-    free = [sites[name] for name in names if not handlers.is_discrete(sites[name])]
-    return {("value", s["name"]): handlers.bijection(s).inv(s["value"]) for s in free}
+    shapes = {_GIVEN + name: joint.sites[name].shape for name in continuous}
+    traced = replay(joint, {**joint.shapes, **shapes}, visit)
+    return Outputs(traced, [("free", name) for name in continuous])

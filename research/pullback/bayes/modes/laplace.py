@@ -1,48 +1,34 @@
-"""`laplace`: a normal distribution at the mode, and how far it is from the posterior."""
+"""`laplace`: a normal distribution at the mode."""
 
-import math
-import warnings
+import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
-from pullback.bayes.modes.search import FLAT, MAX_HESSIAN_SIZE, continuous_density, search
-from pullback.bayes.posterior.advice import SamplingWarning
-from pullback.bayes.posterior.draws import Draws
-from pullback.bayes.posterior.loo import psis
+from pullback.bayes.modes.approximation import JUDGED_DRAWS, Approximation
+from pullback.bayes.modes.search import MAX_HESSIAN_SIZE, continuous_density, search, searched
+from pullback.bayes.posterior.method import Refit, generator
+from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import check_count
-from pullback.display.blocks import Block, Fields, Heading, Note
-from pullback.display.result import Result
 from pullback.errors import InputError
-
-JUDGED_DRAWS = 4000
-MIN_EFFICIENCY = 0.5  # as when a mean is off by 0.8 standard deviations
+from pullback.native.memory import require_memory
 
 
-@dataclass(repr=False, eq=False)
-class Laplace(Draws, Result):
-    """Independent `draws` by site, each (1, draws, ...), and the diagnostics of their weights."""
+@dataclass(kw_only=True, eq=False)
+class Laplace(Approximation):
+    """The record of `laplace`. Its peak was the highest from so many `starts`."""
 
-    pareto_k: float
-    efficiency: float
-    warnings: list[str]
+    name = "laplace"
+    title = "Laplace approximation"
 
-    def blocks(self) -> list[Block]:
-        facts = {"Pareto k": f"{self.pareto_k:.2f}", "Efficiency": f"{self.efficiency:.0%}"}
-        title = Heading("Laplace approximation")
-        return [title, *self.summary_blocks(), Fields(facts), *map(Note, self.warnings)]
+    starts: int
 
-    def to_frame(self) -> pd.DataFrame:
-        return self.summary()
-
-    def to_dict(self) -> dict[str, Any]:
-        keys = ("pareto_k", "efficiency", "warnings")
-        return {"summary": self.summary(), **{key: getattr(self, key) for key in keys}}
+    def refit(self, request: Refit) -> Posterior:
+        init = request.init(self.starts)
+        return laplace(request.density, self.shape[1], request.seed, starts=self.starts, init=init)
 
 
 def laplace(
@@ -52,44 +38,33 @@ def laplace(
     *,
     starts: int = 4,
     init: Init = None,
-) -> Laplace:
+) -> Posterior:
     """Draws from the normal with the mode and curvature of the density on unconstrained space.
 
-    It is judged as a proposal for importance sampling (Yao et al., arXiv 1802.02538), by the
-    weights' Pareto k and their effective sample size per draw. A poor one is a `SamplingWarning`.
+    The mode is the highest peak from so many `starts`, and `init` is as for `sample`. The result's
+    `pareto_k` and `efficiency` say how close it is, and a poor one is a `SamplingWarning`.
     """
+    began = time.perf_counter()
     check_count("draws", draws)
     lowered = continuous_density(density, "laplace")
-    if lowered.size > MAX_HESSIAN_SIZE:
+    positions = searched(lowered).positions
+    if len(positions) > MAX_HESSIAN_SIZE:
         raise InputError(
             f"laplace is limited to {MAX_HESSIAN_SIZE:,} parameters and the model has "
-            f"{lowered.size:,}. Use pb.sample."
+            f"{len(positions):,}. Use pb.sample."
         )
+    require_memory(32.0 * draws * lowered.size, "The draws", "Ask for fewer.")
     peak, doubts = search(lowered, starts, init, seed)
-    if not (peak.converged and peak.curvature and peak.curvature.values[0] >= FLAT):
-        raise InputError(f"There is no Laplace approximation. {doubts[0]}")
-    normals = np.random.default_rng(seed).normal(size=(max(draws, JUDGED_DRAWS), lowered.size))
-    points = peak.x + normals @ peak.curvature.root.T
-    native = lowered.native(gradients=JUDGED_DRAWS)
-    heights = np.array([native.run(x)[0] for x in points[:JUDGED_DRAWS]])
-    k, efficiency = _judge(heights + np.sum(normals[:JUDGED_DRAWS] ** 2, axis=1) / 2)
-    if efficiency < MIN_EFFICIENCY or k > psis.k_limit(JUDGED_DRAWS):
-        doubts.append(
-            f"The posterior is not close to this normal distribution (Pareto k {k:.2f}, efficiency "
-            f"{efficiency:.0%}), so do not trust these draws. Use pb.sample."
-        )
-    for doubt in doubts:
-        warnings.warn(doubt, SamplingWarning, stacklevel=2)
-    by_site = {name: rows[None] for name, rows in lowered.constrain(points[:draws]).items()}
-    return Laplace(by_site, k, efficiency, doubts)
-
-
-def _judge(log_ratios: np.ndarray) -> tuple[float, float]:
-    """The Pareto k of importance ratios, and their effective sample size per draw."""
-    if not np.isfinite(top := log_ratios.max()):
-        return math.inf, 0.0
-    weights = np.exp(log_ratios - top)
-    efficiency = float(weights.mean() ** 2 / np.mean(weights**2))
-    # Ratios that are level but for rounding have a tail of noise, whose shape says nothing.
-    level = weights.min() > 0.99
-    return 0.0 if level else float(psis.smoothed(log_ratios[None] - top)[1][0]), efficiency
+    if not peak.converged or not peak.curvature or peak.is_flat:
+        raise InputError(f"There is no Laplace approximation. {' '.join(doubts)}")
+    normals = generator(seed).normal(size=(max(draws, JUDGED_DRAWS), len(positions)))
+    points, log_q = np.tile(peak.x, (len(normals), 1)), -np.sum(normals**2, axis=1) / 2
+    points[:, positions] += normals @ peak.curvature.root.T
+    posterior = Laplace.posterior(
+        peak.density, points, log_q, draws, seed=int(seed), starts=int(starts), warnings=doubts
+    )
+    posterior.method.seconds["total"] = time.perf_counter() - began
+    if isinstance(density, BoundModel):
+        posterior.describe_table(density)
+    posterior.announce()
+    return posterior

@@ -11,8 +11,7 @@ from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
 from pullback.bayes.modes.search import continuous_density, search
-from pullback.bayes.posterior.draws import SHOWN_ROWS, Draws
-from pullback.bayes.posterior.scalars import Scalars
+from pullback.bayes.posterior.draws import SHOWN_ROWS, Draws, Scalars, smallest_sites
 from pullback.display.blocks import Block, Fields, Heading, Note, Table
 from pullback.display.result import Result
 
@@ -28,7 +27,7 @@ class Mode(Result):
     warnings: list[str]
 
     def blocks(self) -> list[Block]:
-        leading = self._frame(self._one_draw().leading_sites()).head(SHOWN_ROWS)
+        leading = self._frame(smallest_sites(self._one_draw())).head(SHOWN_ROWS)
         blocks: list[Block] = [Heading("Mode"), Table(leading, index=True)]
         if hidden := sum(value.size for value in self.values.values()) - len(leading):
             blocks.append(f"{hidden:,} more rows are in to_frame().")
@@ -42,10 +41,10 @@ class Mode(Result):
         return {key: getattr(self, key) for key in keys}
 
     def _one_draw(self) -> Draws:
-        return Draws({name: value[None, None] for name, value in self.values.items()})
+        return {name: value[None, None] for name, value in self.values.items()}
 
     def _frame(self, sites: list[str]) -> pd.DataFrame:
-        draws = self._one_draw().draws
+        draws = self._one_draw()
         column = np.concatenate([draws[name].ravel() for name in sites])
         return pd.DataFrame({"mode": column}, Scalars({n: draws[n] for n in sites}).labels())
 
@@ -68,4 +67,4 @@ def optimize(
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     values = {name: rows[0, ...] for name, rows in lowered.constrain(peak.x[None]).items()}
-    return Mode(values, peak.x, peak.log_density, peak.converged, doubts)
+    return Mode(values, peak.x, peak.log_density, peak.converged and peak.is_highest, doubts)

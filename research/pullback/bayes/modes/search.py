@@ -2,17 +2,25 @@
 
 L-BFGS runs in rounds. Each after the first works in coordinates that the Hessian has whitened, so
 that neither the parameters' units nor their correlations decide how close it gets.
+
+Next to a bound of its support, a parameter's transform is so flat that any point passes for a peak.
+So a peak counts only once no step back from the bounds leads higher.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.density import Density, as_density
+from pullback.bayes.reparam.choice import geometry_of
+from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.bayes.verify.plain import Evaluated, PlainCheck, checked
 from pullback.errors import InputError
 from pullback.ir.backends.executable import Executable
 
@@ -21,6 +29,12 @@ ROUNDS, ITERATIONS = 8, 1000
 TOLERANCE = 1e-8  # what may be left to gain, in log density: a 7,000th of a standard deviation
 FLAT = 1e-8  # the least eigenvalue, with a unit diagonal, that differences of gradients resolve
 SAME_HEIGHT = 1e-3
+# Unconstrained distances to which the farthest coordinates are drawn back. A sigmoid is 1 from 37.
+RETREATS, MOST_RETREATING = np.arange(0.0, 40, 2), 200
+_UNBOUNDED = (
+    "The density may grow without bound, as that of a centred hierarchical model does when its "
+    "scale goes to zero. Use pb.sample."
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +53,23 @@ class Curvature:
 
 @dataclass(frozen=True)
 class Peak:
+    """The end of a climb on `density`. `curvature` is of a model that is small enough."""
+
+    density: Density
     x: np.ndarray
     log_density: float
     converged: bool
-    curvature: Curvature | None  # of a model that is small enough
+    curvature: Curvature | None
+    is_highest: bool = True  # of all the points at which the search ended
+
+    @property
+    def is_flat(self) -> bool:
+        return bool(self.curvature and self.curvature.values[0] < FLAT)
+
+
+def searched(density: Density) -> Coordinates:
+    """As when sampling, the entries that `obs_mask` leaves unused stay at zero."""
+    return geometry_of(density, False, []).coordinates
 
 
 def continuous_density(model: object, caller: str) -> Density:
@@ -56,47 +83,91 @@ def search(density: Density, starts: int, init: Init, seed: int) -> tuple[Peak, 
     """The highest peak from so many starts, and the reasons to doubt that it is the mode."""
     check_count("starts", starts)
     check_seed(seed)
-    native = density.native(gradients=starts * (ITERATIONS + 4 * density.size))
     points = find_starts(density, init, np.random.default_rng(seed).spawn(starts))
-    peaks = [_climb(native, x) for x in points]
+    peaks, doubts = checked(density, lambda density, check: _climb_all(density, points, check))
     best = max(peaks, key=lambda peak: (peak.converged, peak.log_density))
-    doubts = []
+    gaps = np.array([peak.log_density - best.log_density for peak in peaks])
     if not best.converged:
-        doubts.append(
-            "The search did not settle on a peak. The density may grow without bound, as that of "
-            "a centred hierarchical model does when its scale goes to zero. Use pb.sample."
-        )
-    elif best.curvature and best.curvature.values[0] < FLAT:
-        flat = density.source.traced.split(abs(best.curvature.vectors[:, 0]))
-        sites = [name for name, shares in flat.items() if np.sum(shares**2) > 0.01]
+        doubts.append(f"The search did not settle on a peak. {_UNBOUNDED}")
+    elif best.curvature and best.is_flat:
+        direction = np.zeros(density.size)
+        direction[searched(density).positions] = best.curvature.vectors[:, 0]
+        shares = density.source.traced.split(direction**2)
+        sites = [name for name, share in shares.items() if share.sum() > 0.01]
         doubts.append(
             f"The peak is flat in a direction of {', '.join(map(str, sites))}, so other values fit "
             "as well. Give them priors, or centre their predictors."
         )
-    gaps = [abs(best.log_density - peak.log_density) for peak in peaks]
-    if best.converged and (others := [gap for gap in gaps if gap > SAME_HEIGHT]):
+    if best.converged and gaps.max() > SAME_HEIGHT:
         doubts.append(
-            f"{len(others)} of {starts} starts ended elsewhere, the nearest {min(others):.3g} away "
-            "in log density, so there may be several modes. Try more starts, or pb.sample."
+            f"This is a local peak: a start rose {gaps.max():.3g} above it in log density, and did "
+            f"not settle. {_UNBOUNDED}"
+        )
+        return dataclasses.replace(best, is_highest=False), doubts
+    if best.converged and len(others := gaps[gaps < -SAME_HEIGHT]):
+        doubts.append(
+            f"{len(others)} of {starts} starts ended elsewhere, the nearest {-others.max():.3g} "
+            "away in log density, so there may be several modes. Try more starts, or pb.sample."
         )
     return best, doubts
 
 
-def _climb(native: Executable, x: np.ndarray) -> Peak:
-    value, gradient = native.run(x)
-    curvature, scale = None, np.ones(len(x))
+def _climb_all(density: Density, points: list[np.ndarray], check: PlainCheck | None) -> list[Peak]:
+    coordinates = searched(density)
+    gradients = len(points) * (ITERATIONS + 4 * len(coordinates.positions))
+    native, starts = (
+        coordinates.native(gradients=gradients),
+        np.array(points)[:, coordinates.positions],
+    )
+    if check:
+        check.at_start(Evaluated(coordinates, starts[0], *native.run(starts[0])))
+    ends = [_climb(native, start) for start in starts]
+    found = [Evaluated(coordinates, x, *native.run(x)) for x, _, _ in ends]
+    if check:
+        check.at_draws([max(found, key=lambda each: each.log_density)], gradients)
+    xs = coordinates.restore(np.array([x for x, _, _ in ends]), np.random.default_rng(0))[0]
+    return [
+        Peak(density, x, each.log_density, *end[1:])
+        for x, each, end in zip(xs, found, ends, strict=True)
+    ]
+
+
+def _climb(native: Executable, x: np.ndarray) -> tuple[np.ndarray, bool, Curvature | None]:
+    """Where it ends, whether that is a peak, and the curvature there."""
+    curvature = None
     for _ in range(ROUNDS):
-        before, x = value, _lbfgs(native, x, curvature.root if curvature else None)
+        before, x = native.run(x)[0], _lbfgs(native, x, curvature.root if curvature else None)
         value, gradient = native.run(x)
-        left = value - before
+        tolerance, left = TOLERANCE + 1e-14 * abs(value), value - before
+        if (higher := _retreat(native, x, value + tolerance)) is not None:
+            x, curvature = higher, None
+            continue
         if len(x) <= MAX_HESSIAN_SIZE:
+            scale = curvature.scale if curvature else np.ones(len(x))
             curvature = _curvature(native, x, _curvature(native, x, scale).scale)
-            scale, left = curvature.scale, np.sum((gradient @ curvature.root) ** 2) / 2
+            left = np.sum((gradient @ curvature.root) ** 2) / 2
             if curvature.values[0] < -1e3 * FLAT:
                 continue
-        if left < TOLERANCE + 1e-14 * abs(value):
-            return Peak(x, value, True, curvature)
-    return Peak(x, value, False, curvature)
+        if left < tolerance:
+            return x, True, curvature
+    return x, False, curvature
+
+
+def _retreat(native: Executable, x: np.ndarray, height: float) -> np.ndarray | None:
+    """A point above `height`, if there is one with far coordinates nearer to zero.
+
+    They are drawn back all together, as the shares of a simplex may need, and then one by one.
+    """
+    far = np.argsort(-abs(x))[: np.sum(abs(x) > 2 * RETREATS[1])]
+    best = x
+    for moved in [far, *far[:MOST_RETREATING, None]] if len(far) else ():
+        start = best
+        for distance in RETREATS[abs(start[moved]).max() > RETREATS]:
+            trial = start.copy()
+            trial[moved] = np.clip(start[moved], -distance, distance)
+            if (value := native.run(trial)[0]) > height:
+                best, height = trial, value
+    return None if best is x else best
 
 
 def _lbfgs(native: Executable, x: np.ndarray, root: np.ndarray | None) -> np.ndarray:
@@ -112,7 +183,8 @@ def _lbfgs(native: Executable, x: np.ndarray, root: np.ndarray | None) -> np.nda
         return start - value, -(gradient if root is None else gradient @ root)
 
     options = {"maxiter": ITERATIONS, "ftol": 1e-15, "gtol": 1e-9, "maxls": 50}
-    with np.errstate(all="ignore"):
+    # Its products are so small that BLAS's threads would only wait for each other.
+    with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
         found = minimize(loss, np.zeros(len(x)), jac=True, method="L-BFGS-B", options=options)
     return moved(found.x) if loss(found.x)[0] <= 0 else x  # type: ignore[no-any-return]
 

@@ -1,1 +1,1 @@
-"""Posterior draws: their diagnostics, plots and files."""
+"""A posterior's draws, whatever method made them: diagnostics, plots, files, LOO and checks."""

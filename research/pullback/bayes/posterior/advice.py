@@ -1,142 +1,80 @@
-"""Diagnostics in plain words: what is wrong with a run, and what to try."""
+"""What the draws of Markov chains show, in plain words: whether they mix, and if not, why."""
 
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
-from pullback.bayes.posterior import causes, diagnostics
-from pullback.bayes.posterior.nuts_run import NutsRun
-from pullback.bayes.posterior.scalars import Scalars
-from pullback.bayes.sampler_settings import MAX_DENSE_SIZE, MAX_DEPTH
+from pullback.bayes.posterior import diagnostics
+from pullback.bayes.posterior.draws import Draws, Labels, Scalars
+from pullback.bayes.posterior.method import Method
 
 MAX_R_HAT, FEW_SCALARS = 1.01, 100
 MIN_ESS_PER_CHAIN = 100
-MIN_E_BFMI = 0.3
-MAX_SATURATED = 0.01
-
 # Ranking every scalar's draws can take longer than drawing them, so only this many are examined.
-REVIEWED, ANNOUNCED = 500, 8
+REVIEWED, REVIEWED_QUICKLY = 500, 8
 CELLS = 1 << 21  # draws times scalars, among which a cause is looked for
+
+FALSE_BLAME = 0.01  # the chance to name any scalar that has nothing to do with the divergences
+EPISODE = 5  # draws, within which divergences count as one
+TAIL = 0.25  # of the draws, beyond the median divergence
+MIN_CORRELATION = 0.98
+SETTLED, APART = 1.2, 3.0  # a chain's own split R-hat; standard deviations between chains
 
 
 class SamplingWarning(UserWarning):
     """The draws may not represent the posterior."""
 
 
-def announce(run: NutsRun) -> None:
-    """Issue the warnings of a quick review, as coming from the caller of `sample` or `fit`."""
-    for text in review(run, ANNOUNCED):
-        warnings.warn(text, SamplingWarning, stacklevel=3)
-
-
-def review(run: NutsRun, examined: int = REVIEWED) -> list[str]:
-    """Every warning, from the transitions and from the `examined` scalars that mix worst.
-
-    Where a cause is found, it takes the place of the advice that would only treat its symptoms.
-    """
-    symptoms, cause = _on_mixing(run, examined)
-    if run.clues.flat and (symptoms or _is_saturated(run)):
-        cause = _flat(run)
-    return [*_on_transitions(run, cause is None), *([cause] if cause else symptoms)]
-
-
-def suspects(run: NutsRun) -> tuple[Scalars, np.ndarray]:
+def suspects(draws: Draws, labels: Labels, method: Method) -> tuple[Scalars, np.ndarray]:
     """The scalars that are not computed from others, and the numbers of some, small sites first."""
-    own = {name: draws for name, draws in run.draws.items() if name not in run.clues.derived}
-    own = dict(sorted((own or run.draws).items(), key=lambda item: item[1].size))
-    scalars = Scalars(own, run.labels)
-    return scalars, np.arange(min(len(scalars), REVIEWED, max(2, CELLS // math.prod(run.shape))))
+    own = {name: values for name, values in draws.items() if name not in method.derived}
+    scalars = Scalars(dict(sorted((own or draws).items(), key=lambda item: item[1].size)), labels)
+    most = min(REVIEWED, max(2, CELLS // math.prod(method.shape)))
+    return scalars, np.arange(min(len(scalars), most))
 
 
-def _is_saturated(run: NutsRun) -> bool:
-    return bool(run.stats["saturated"].mean() > MAX_SATURATED)
+class Gathering(NamedTuple):
+    """Half of the divergences lie beyond `value`, where only a `share` of the draws do."""
+
+    number: int
+    low: bool
+    value: float
+    share: float
 
 
-def _on_transitions(run: NutsRun, unexplained: bool) -> Iterator[str]:
-    settings, total = run.settings, run.stats["steps"].size
-    if run.interrupted:
-        chains, draws = run.shape
-        yield (
-            f"Sampling was interrupted: {chains} of {settings.chains} chains have {draws:,} of "
-            f"{settings.draws:,} draws each."
-        )
-    if run.divergences:
-        yield f"{run.divergences:,} of {total:,} transitions diverged" + _on_divergences(run)
-    if unexplained and _is_saturated(run):
-        deeper = min(settings.max_depth + 2, MAX_DEPTH)
-        remedies = [f"max_depth={deeper}"] if deeper > settings.max_depth else []
-        remedies.append("a longer warm-up")
-        if settings.metric != "dense" and 1 < run.clues.size <= MAX_DENSE_SIZE:
-            remedies.append('metric="dense" for correlated parameters')
-        yield (
-            f"{int(run.stats['saturated'].sum()):,} of {total:,} trajectories were cut short at "
-            f"the depth limit, which wastes time. Try {_either(remedies)}."
-        )
-    if unexplained and (run.e_bfmi < MIN_E_BFMI).any():
-        yield (
-            f"E-BFMI is {np.nanmin(run.e_bfmi):.2f}, under {MIN_E_BFMI}: the chains move slowly "
-            "between the centre and the tails. Try "
-            f"{_either([*_for_funnels(run), 'priors with lighter tails'])}."
-        )
-
-
-def _on_divergences(run: NutsRun) -> str:
-    if run.clues.wall:
-        return (
-            f", by stepping to where the density is zero. {run.clues.wall} Smaller steps do not "
-            "help: give the parameters a support that keeps them inside that bound."
-        )
-    scalars, numbers = suspects(run)
-    found = causes.gatherings(scalars, numbers, run.per_draw("diverging"))[:2]
-    labels = scalars.labels(each.number for each in found)
-    places = [
-        f"{label} is {'under' if each.low else 'over'} {each.value:.3g} "
-        f"({max(each.share, 0.01):.0%} of the draws)"
-        for label, each in zip(labels, found, strict=True)
-    ]
-    where = f" Half are where {', and half where '.join(places)}; plot_pairs() shows them."
-    remedies = _for_funnels(run)
-    remedies += [f"target_accept={t}" for t in (0.95, 0.99) if t > run.settings.target_accept][:1]
-    remedies.append(
-        f"a prior that keeps {labels[0]} away from there" if found else "tighter priors"
-    )
-    return (
-        ", so the sampler may have missed part of the posterior."
-        f"{where if found else ''} Try {_either(remedies)}."
-    )
-
-
-def _for_funnels(run: NutsRun) -> list[str]:
-    """Only where some site has an unknown scale, and the sampler was kept from mending that."""
-    settings, sites = run.settings, ", ".join(map(str, run.clues.effects[:3]))
-    needed = [] if settings.reparameterize else ["reparameterize=True"]
-    if settings.engine != "native":
-        needed.append('engine="native"')
-    if not needed or not sites:
+def gatherings(scalars: Scalars, numbers: np.ndarray, diverging: np.ndarray) -> list[Gathering]:
+    """The scalars in whose tails divergences gather, most clearly first."""
+    if not len(numbers) or not diverging.any():
         return []
-    return [f"{' with '.join(needed)}, which adapts {sites} to the unknown scale"]
+    draws = scalars.take(numbers)
+    middle = np.median(draws[:, diverging], axis=1)[:, None, None]
+    below, above = (side.mean(axis=(1, 2)) for side in (draws <= middle, draws >= middle))
+    share = np.minimum(below, above)
+    # A stuck chain diverges many times at one draw, which is one piece of evidence.
+    times = np.flatnonzero(diverging)
+    onsets = times[np.diff(times, prepend=-EPISODE) >= EPISODE]
+    rows = draws.reshape(len(draws), -1)
+    onsets = onsets[np.unique(rows[:, onsets], axis=1, return_index=True)[1]]
+    ranks = np.array([np.sort(row).searchsorted(row[onsets]).mean() for row in rows])
+    lead = np.where(below < above, 1, -1) * (0.5 - ranks / rows.shape[1])
+    clear = lead * np.sqrt(12 * len(onsets)) > -ndtri(FALSE_BLAME / (2 * len(rows)))
+    return [
+        Gathering(numbers[i], below[i] < above[i], middle[i].item(), share[i])
+        for i in np.argsort(share)
+        if share[i] < TAIL and clear[i]
+    ]
 
 
-def _either(remedies: Sequence[str]) -> str:
-    return ", ".join(remedies[:-1]) + ", or " + remedies[-1] if remedies[1:] else remedies[0]
-
-
-def _flat(run: NutsRun) -> str:
-    return (
-        f"The density is flat in {', '.join(map(str, run.clues.flat[:5]))}: at the draws, neither "
-        "a prior nor the data depend on some entries, so the chains wander and the posterior is "
-        "improper. Give them a proper prior, or take them out of the model."
-    )
-
-
-def _on_mixing(run: NutsRun, examined: int) -> tuple[list[str], str | None]:
-    """The symptoms, and their cause if the draws show it."""
-    chains, draws = run.shape
-    if draws < diagnostics.MIN_DRAWS:
+def on_mixing(
+    draws: Draws, labels: Labels, method: Method, examined: int
+) -> tuple[list[str], str | None]:
+    """The symptoms among the `examined` scalars that mix worst, and their cause if it shows."""
+    chains, length = method.shape
+    if length < diagnostics.MIN_DRAWS:
         return ["There are too few draws to tell whether the chains agree. Take more draws."], None
-    scalars = Scalars(run.draws, run.labels)
+    scalars = Scalars(draws, labels)
     numbers = scalars.least_mixed(examined)
     if not len(numbers):
         return [], None
@@ -169,30 +107,40 @@ def _on_mixing(run: NutsRun, examined: int) -> tuple[list[str], str | None]:
             "Take more draws."
         )
     # A short run has few effective draws for no deeper reason.
-    stuck = unmixed and draws >= MIN_ESS_PER_CHAIN and np.fmin.reduce(ess) < chains * draws / 10
-    if stuck and not run.clues.flat and (cause := _modes(run) or _trade_off(run)):
-        return symptoms, f"{unmixed}. {cause}"
-    return symptoms, None
+    stuck = unmixed and length >= MIN_ESS_PER_CHAIN and np.fmin.reduce(ess) < chains * length / 10
+    cause = _cause(draws, labels, method) if stuck else None
+    return symptoms, cause and f"{unmixed}. {cause}"
 
 
-def _slowest(run: NutsRun) -> tuple[Scalars, np.ndarray, np.ndarray]:
-    """The suspects and their draws, from the worst mixed on."""
-    scalars, numbers = suspects(run)
-    draws = scalars.take(numbers)
-    order = np.argsort(-np.nan_to_num(diagnostics.plain_r_hat(draws)))
-    return scalars, numbers[order], draws[order]
-
-
-def _modes(run: NutsRun) -> str | None:
-    scalars, numbers, draws = _slowest(run)
-    if not (groups := causes.modes(draws[0])):
+def _cause(draws: Draws, labels: Labels, method: Method) -> str | None:
+    """Why the slowest of the suspects mixes badly."""
+    scalars, numbers = suspects(draws, labels, method)
+    values = scalars.take(numbers)
+    order = np.argsort(-np.nan_to_num(diagnostics.plain_r_hat(values)))
+    names, values = scalars.labels(numbers[order]), values[order]
+    if groups := _modes(values[0]):
+        return _on_modes(names[0], values[0], groups, method.per_draw("log_density"))
+    others = [values]
+    for name, array in draws.items():
+        own = names[0].startswith(f"{name}[")
+        if array[0, 0].size > 2 and name not in method.derived and not own:
+            names.append(f"the mean of {name}")
+            others.append(array.reshape(1, *method.shape, -1).mean(axis=3))
+    if not (found := _partner(values[0], np.concatenate(others))):
         return None
+    return (
+        f"{names[0]} and {names[found[0]]} only trade off against each other (correlation "
+        f"{found[1]:.4g}), so the data fix a combination of them and not each. Remove or fix one, "
+        "or give one a tighter prior."
+    )
+
+
+def _on_modes(name: str, chains: np.ndarray, groups: list[np.ndarray], heights: np.ndarray) -> str:
     places = "; ".join(
         f"chain{'s' if len(group) > 1 else ''} {', '.join(map(str, group))} near "
-        f"{draws[0, group].mean():.3g}"
+        f"{chains[group].mean():.3g}"
         for group in groups[:4]
     )
-    heights = run.stats["log_density"]
     gap = np.ptp([heights[group].mean() for group in groups])
     advice = (
         "The modes are equally high, as when labels or signs can be swapped: order those "
@@ -203,23 +151,38 @@ def _modes(run: NutsRun) -> str | None:
         "with a prior."
     )
     return (
-        f"They are in different modes of {scalars.labels(numbers[:1])[0]} ({places}), which more "
-        f"draws will not weigh rightly. {advice}"
+        f"They are in different modes of {name} ({places}), which more draws will not weigh "
+        f"rightly. {advice}"
     )
 
 
-def _trade_off(run: NutsRun) -> str | None:
-    scalars, numbers, draws = _slowest(run)
-    labels, others = scalars.labels(numbers), [draws]
-    for name, array in run.draws.items():
-        own = labels[0].startswith(f"{name}[")
-        if array[0, 0].size > 2 and name not in run.clues.derived and not own:
-            labels.append(f"the mean of {name}")
-            others.append(array.reshape(1, *run.shape, -1).mean(axis=3))
-    if not (found := causes.partner(draws[0], np.concatenate(others))):
-        return None
-    return (
-        f"{labels[0]} and {labels[found[0]]} only trade off against each other (correlation "
-        f"{found[1]:.4g}), so the data fix a combination of them and not each. Remove or fix one, "
-        "or give one a tighter prior."
-    )
+def _modes(chains: np.ndarray) -> list[np.ndarray]:
+    """The chains that keep to each mode of one scalar. Empty unless they have settled apart."""
+    own = diagnostics.plain_r_hat(chains[:, None])
+    means, order = chains.mean(axis=1), np.argsort(chains.mean(axis=1))
+    spread = chains.std(axis=1)[order]
+    gaps = np.diff(means[order]) > APART * np.maximum(spread[1:], spread[:-1])
+    if not gaps.any() or not (own < SETTLED).all():
+        return []
+    return [np.sort(group) for group in np.split(order, np.flatnonzero(gaps) + 1)]
+
+
+def _partner(draws: np.ndarray, others: np.ndarray) -> tuple[int, float] | None:
+    """Which of `others` moves in lockstep with one scalar's `draws`, and their correlation.
+
+    Products show in the logarithms. Chains are centred, so that modes do not count, and pairs that
+    a constraint ties exactly, as in a simplex or a correlation's factor, are left out.
+    """
+    best = None
+    with np.errstate(all="ignore"):
+        tied = np.ptp(draws + others, axis=(1, 2)) < 1e-12
+        tied |= np.ptp(draws**2 + others**2, axis=(1, 2)) < 1e-12
+        tied |= np.ptp(draws - others, axis=(1, 2)) == 0
+        for scale in (np.positive, lambda x: np.log(np.abs(x))):
+            a, b = (x - x.mean(axis=-1, keepdims=True) for x in (scale(draws), scale(others)))
+            r = np.sum(a * b, axis=(1, 2)) / np.sqrt(np.sum(a**2) * np.sum(b**2, axis=(1, 2)))
+            r = np.where(tied | ~np.isfinite(r), 0, r)
+            i = int(np.abs(r).argmax())
+            if abs(r[i]) > (abs(best[1]) if best else MIN_CORRELATION):
+                best = i, float(r[i])
+    return best

@@ -7,18 +7,32 @@ from typing import Any
 
 import numpy as np
 
+from pullback.bayes.posterior.draws import Labels
 from pullback.bayes.posterior.fitted import Fitted
-from pullback.bayes.posterior.labels import Labels
+from pullback.bayes.posterior.method import Method
 from pullback.errors import InputError, nearest
 
-Group = Mapping[str, np.ndarray]
+Group = dict[str, np.ndarray]
 
 MOST_CELLS = 1 << 26  # of a group with a value for each draw and observation
 PRIOR_DRAWS = 1000
+_STATS = {
+    "log_density": "lp",
+    "accept": "acceptance_rate",
+    "steps": "n_steps",
+    "depth": "tree_depth",
+    "saturated": "reached_max_treedepth",
+}
+
+
+def sample_stats(method: Method) -> Group:
+    """Each draw's statistics, under ArviZ's names."""
+    return {_STATS.get(name, name): method.per_draw(name) for name in method.stats}
 
 
 def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
     """The data, the log likelihood and the predictive draws, or those of them that can be had."""
+    from pullback.bayes.predictive.prior import prior_simulator
     from pullback.bayes.predictive.simulate import Simulator
 
     model, groups = fitted.model, dict[str, Group]()
@@ -33,17 +47,13 @@ def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
                 f"Each would hold over {MOST_CELLS:,} numbers. Use loo() and check(), which work "
                 "in pieces."
             )
-        shapes = {name: model.sites[name].batch_shape for name in observed}
-        groups["log_likelihood"] = {
-            name: fitted.pointwise(name, np.arange(math.prod(own))).reshape(fitted.shape + own)
-            for name, own in shapes.items()
-        }
-        replicates = Simulator(model, observed)(fitted.latent, count, rngs[0])
+        groups["log_likelihood"] = fitted.by_chain(model.log_likelihood(observed, fitted.latent))
+        replicates = Simulator(model.joint, observed)(fitted.latent, count, rngs[0])
         groups["posterior_predictive"] = fitted.by_chain(replicates)
-        simulate = Simulator(model, model.names("latent", "observed"), model.names("deterministic"))
+        simulate = prior_simulator(model, deterministic=True)
         prior = {n: v[None] for n, v in simulate({}, min(count, PRIOR_DRAWS), rngs[1]).items()}
         groups["prior_predictive"] = {name: prior.pop(name) for name in observed}
-        groups["prior"] = fitted.reported(prior) if fitted.reported else prior
+        groups["prior"] = fitted.reported(prior)
     except InputError as error:
         wanted = ("observed_data", "log_likelihood", "posterior_predictive", "prior")
         absent = ", ".join(name for name in wanted if name not in groups)
@@ -56,6 +66,7 @@ def to_arviz(
     labels: Labels,
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
+    method: str,
 ) -> Any:
     """A site that has to be renamed keeps its own name in `attrs["site"]`."""
     try:
@@ -88,7 +99,8 @@ def to_arviz(
                         f"{len(levels.get(dim, range(sizes[dim]))):,}."
                     )
         along = {dim: np.asarray(levels.get(dim, range(size))) for dim, size in sizes.items()}
-        datasets[title] = xarray.Dataset(variables, along, {"inference_library": "pullback"})
+        attributes = {"inference_library": "pullback", "inference_method": method}
+        datasets[title] = xarray.Dataset(variables, along, attributes)
 
     if renamed := {site: name for site, name in names.items() if name != site}:
         changes = ", ".join(f"{site!r} is {name!r}" for site, name in list(renamed.items())[:8])

@@ -1,102 +1,145 @@
-"""Draws by site and their summary, whatever method made them."""
+"""Draws by site, seen as one list of labelled scalars, and their summary."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pullback.bayes.posterior import diagnostics
-from pullback.bayes.posterior.labels import Labels
-from pullback.bayes.posterior.scalars import Scalars
-from pullback.display.blocks import Block, Table
-from pullback.errors import InputError, nearest
+from pullback.display.blocks import Table
+from pullback.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from pullback.display.figures import Plot
-
+Draws = dict[str, np.ndarray]
+"""By site, (chains, draws, ...). Pooled draws have the chains end to end on one axis."""
 Sites = str | Sequence[str] | None
 
 SHOWN_ROWS = 40
+BATCH_CELLS = 1 << 20
 _FORMATS = {"mcse_mean": ".2g", "ess_bulk": ",.0f", "ess_tail": ",.0f", "r_hat": ".3f"}
 
 
-@dataclass(repr=False, eq=False)
-class Draws:
-    """Constrained `draws` by site, each (chains, draws, ...)."""
+def pooled(draws: np.ndarray) -> np.ndarray:
+    """(chains, draws, ...) as (chains × draws, ...)."""
+    return draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
 
-    draws: dict[str, np.ndarray]
-    labels: Labels = field(default_factory=Labels, kw_only=True)
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """(chains, draws); less than was asked for if the run was interrupted."""
-        chains, draws = next(iter(self.draws.values())).shape[:2]
-        return chains, draws
+def evenly(draws: Draws, most: int) -> Draws:
+    """Up to `most` of the pooled draws, evenly spaced."""
+    count = len(next(iter(draws.values())))
+    if count <= most:
+        return draws
+    return {name: v[np.linspace(0, count - 1, most, dtype=int)] for name, v in draws.items()}
 
-    def summary(self, sites: Sites = None, level: float = 0.9) -> pd.DataFrame:
-        """A row per scalar, with the quantiles that bound the central interval of this `level`.
 
-        Constants, such as a Cholesky factor's zeros, get NaN diagnostics.
+def smallest_sites(draws: Draws) -> list[str]:
+    """The smallest sites that fit in a printed table, in the model's order."""
+    sizes = {name: array[0, 0].size for name, array in draws.items() if array.size}
+    ranked = sorted(sizes, key=sizes.__getitem__)
+    fitting = int(np.sum(np.cumsum([sizes[name] for name in ranked]) <= SHOWN_ROWS))
+    chosen = set(ranked[: max(1, fitting)])
+    return [name for name in sizes if name in chosen]
+
+
+@dataclass
+class Labels:
+    """`dims` gives a site a dimension or None for each axis, and `coords` a dimension's levels."""
+
+    dims: dict[str, list[str | None]] = field(default_factory=dict)
+    coords: dict[str, list[str]] = field(default_factory=dict)
+
+    def axes(self, site: str) -> list[Sequence[str] | None]:
+        """What stands for each position in a row's name, by axis.
+
+        Levels that could be mistaken for positions are written with their dimension: `herd=1`.
         """
+        return [self._written(dim) for dim in self.dims.get(site, ())]
+
+    def add(self, site: str, dims: Sequence[str | None]) -> None:
+        """Name those of a site's axes that have no name yet."""
+        own = self.dims.get(site, [None] * len(dims))
+        merged = [old or (None if new in own else new) for old, new in zip(own, dims, strict=True)]
+        if any(merged):
+            self.dims[site] = merged
+
+    def _written(self, dim: str | None) -> Sequence[str] | None:
+        levels = self.coords.get(dim) if dim else None
+        if levels and any(re.fullmatch(r"\d+", level) for level in levels):
+            return [f"{dim}={level}" for level in levels]
+        return levels
+
+
+class Scalars:
+    """Scalars in site order, then in C order. No draws are copied until they are asked for."""
+
+    def __init__(self, draws: Mapping[str, np.ndarray], labels: Labels | None = None) -> None:
+        self._axes = [labels.axes(name) if labels else [] for name in draws]
+        self._names = list(draws)
+        self._shapes = [array.shape[2:] for array in draws.values()]
+        self._arrays = [a.reshape(*a.shape[:2], a[0, 0].size) for a in draws.values()]
+        self._offsets = np.cumsum([0] + [array.shape[2] for array in self._arrays])
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def labels(self, numbers: Iterable[int] | None = None) -> list[str]:
+        """Names such as `sigma` and `z[3,1]`, or `z[AITKIN,1]` where the levels are known."""
+        labels = []
+        for site, element in map(self._locate, range(len(self)) if numbers is None else numbers):
+            shape, name = self._shapes[site], self._names[site]
+            index = map(int, np.unravel_index(element, shape) if shape else ())
+            axes = self._axes[site] or [None] * len(shape)
+            parts = (axis[i] if axis else str(i) for axis, i in zip(axes, index, strict=True))
+            labels.append(f"{name}[{','.join(parts)}]" if shape else name)
+        return labels
+
+    def index(self) -> pd.Index:
         import pandas as pd
 
-        from pullback.bayes.posterior.row_index import row_index
+        return pd.Index(self.labels(), name="parameter")
 
-        shares, scalars = interval(level), self._scalars(sites)
-        index = row_index(scalars.labels())
-        table = pd.DataFrame(scalars.describe(), index, list(diagnostics.COLUMNS))
+    def take(self, numbers: Iterable[int]) -> np.ndarray:
+        """(len(numbers), chains, draws), in float64."""
+        located = map(self._locate, numbers)
+        return np.array([self._arrays[site][:, :, element] for site, element in located], float)
+
+    def summary(self, level: float) -> pd.DataFrame:
+        """A row of `diagnostics.COLUMNS` for each, with the quantiles of this `level`."""
+        import pandas as pd
+
+        shares = interval(level)
+        rows = self._map(diagnostics.describe, np.empty((0, len(diagnostics.COLUMNS))))
+        table = pd.DataFrame(rows, self.index(), list(diagnostics.COLUMNS))
         if level == 0.9:
             return table
-        table[["q5", "q95"]] = scalars.quantiles(shares)
+        table[["q5", "q95"]] = self._map(
+            lambda draws: np.quantile(1.0 * draws, shares, axis=(1, 2)).T, np.empty((0, 2))
+        )
         return table.rename(columns={"q5": f"q{100 * shares[0]:g}", "q95": f"q{100 * shares[1]:g}"})
 
-    def probabilities(self, site: str) -> pd.DataFrame:
-        """A row per element of a discrete site, with the share of its draws at each value."""
-        import pandas as pd
+    def least_mixed(self, count: int) -> np.ndarray:
+        """The numbers of up to `count` scalars, chosen by a cheap R-hat if there are more."""
+        if len(self) <= count:
+            return np.arange(len(self))
+        return np.sort(np.argsort(-self._map(diagnostics.plain_r_hat, np.empty(0)))[:count])
 
-        from pullback.bayes.posterior.row_index import row_index
+    def _locate(self, number: int) -> tuple[int, int]:
+        site = int(self._offsets.searchsorted(number, side="right")) - 1
+        return site, number - int(self._offsets[site])
 
-        index, draws = row_index(self._scalars(site).labels()), self.draws[site]
-        if draws.dtype.kind not in "biu":
-            raise InputError(f"{site!r} is not discrete. `summary` describes it.")
-        rows = draws.reshape(math.prod(self.shape), len(index))
-        return pd.DataFrame({v: (rows == v).mean(axis=0) for v in np.unique(rows).tolist()}, index)
-
-    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
-        """Each scalar's median with its 50% interval, and that of this `level`."""
-        from pullback.bayes.posterior import plots
-
-        scalars = self._scalars(self.leading_sites() if sites is None else sites)
-        return plots.forest(scalars, interval(level))
-
-    def leading_sites(self) -> list[str]:
-        """The sites that are printed and plotted by default: the smallest, in model order."""
-        sizes = {name: array[0, 0].size for name, array in self.draws.items() if array.size}
-        ranked = sorted(sizes, key=sizes.__getitem__)
-        fitting = int(np.sum(np.cumsum([sizes[name] for name in ranked]) <= SHOWN_ROWS))
-        chosen = set(ranked[: max(1, fitting)])
-        return [name for name in sizes if name in chosen]
-
-    def summary_blocks(self) -> list[Block]:
-        """The summary of the leading sites, and a count of the rows left out."""
-        table = self.summary(self.leading_sites()).head(SHOWN_ROWS)
-        blocks: list[Block] = [summary_table(table)]
-        if hidden := len(Scalars(self.draws)) - len(table):
-            blocks.append(f"{hidden:,} more rows are in the full summary.")
-        return blocks
-
-    def _scalars(self, sites: Sites) -> Scalars:
-        names = self.draws if sites is None else [sites] if isinstance(sites, str) else sites
-        for name in names:
-            if name not in self.draws:
-                raise InputError(f"There are no draws of {name!r}.{nearest(str(name), self.draws)}")
-        return Scalars({name: self.draws[name] for name in names}, self.labels)
+    def _map(self, function: Callable[[np.ndarray], np.ndarray], empty: np.ndarray) -> np.ndarray:
+        results = [empty]
+        for array in self._arrays:
+            batch = max(1, BATCH_CELLS // (array.shape[0] * array.shape[1]))
+            for first in range(0, array.shape[2], batch):
+                results.append(function(np.moveaxis(array[:, :, first : first + batch], 2, 0)))
+        return np.concatenate(results)
 
 
 def interval(level: object) -> tuple[float, float]:

@@ -1,70 +1,90 @@
-"""A model with draws of its latent sites, which is what predictions and checks work from."""
+"""A posterior's model with the draws of its own sites, which predictions and checks work from."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback.bayes.posterior.nuts_run import NutsRun
-from pullback.bayes.sampler_settings import SamplerSettings, check_seed
+from pullback.bayes.posterior.draws import Draws, evenly, pooled
+from pullback.bayes.posterior.method import Method
+from pullback.bayes.sampler_settings import check_seed
 from pullback.errors import InputError, nearest
+from pullback.native.memory import require_memory
 
 if TYPE_CHECKING:
+    from pullback.bayes.model.bound import BoundModel
     from pullback.bayes.model.density import Density
-    from pullback.bayes.predictive.conditioned import Conditioned
+    from pullback.bayes.model.traced_model import TracedModel
 
-Drawn = dict[str, np.ndarray]
-
-
-class Sampler(Protocol):
-    def __call__(
-        self,
-        density: Density,
-        settings: SamplerSettings,
-        seed: int,
-        sites: Sequence[str] | None,
-        init: Any,
-        *,
-        progress: bool,
-    ) -> NutsRun: ...
+Fingerprint = dict[str, list[float]]
 
 
-@dataclass(eq=False)
 class Fitted:
-    """`draws` are the model's own, each (chains, draws, ...), and `sampler` makes refits.
+    """`draws` are those of the model's own sites, and `method` made them and makes refits.
 
-    A formula's fit supplies `row_name`, which says where the user finds an observation;
-    `reported`, which turns the model's draws into those of the summary; and the user's name for the
-    `response`. `memo` keeps slow results.
+    The `model` is made when it is first needed, and must then have the `stored` fingerprint, if the
+    draws were stored. A model may be any function, so a pickle leaves all this out. A formula's fit
+    has a subclass that speaks in its table's rows, columns and units. `memo` keeps slow results.
     """
 
-    density: Density
-    draws: Drawn
-    settings: SamplerSettings
-    sampler: Sampler
-    row_name: Callable[[int], str] | None = None
-    reported: Callable[[Drawn], Drawn] | None = None
-    response: str | None = None
-    memo: dict[Any, Any] = field(default_factory=dict, init=False)
+    response: str | None = None  # what the user calls the data, if not by their site
+
+    def __init__(
+        self,
+        method: Method,
+        model: Callable[[], Density | BoundModel],
+        draws: Draws,
+        stored: Fingerprint | None = None,
+    ) -> None:
+        self.method, self._model, self._draws, self._stored = method, model, draws, stored
+        self.memo: dict[Any, Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fitted:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the model can be had without reading and lowering it."""
+        return self._stored is None or "density" in vars(self)
 
     @functools.cached_property
-    def model(self) -> Conditioned:
-        from pullback.bayes.predictive.prior import conditioned
+    def density(self) -> Density:
+        from pullback.bayes.model.density import as_density
+        from pullback.bayes.posterior.fingerprint import was_fitted
 
-        return conditioned(self.density)
+        density, stored = as_density(self._model(), "load"), self._stored
+        if stored is not None and not was_fitted(density, self.draws, self.method, stored):
+            raise InputError(
+                "The draws were made with another model than this, or with other data."
+            )
+        return density
+
+    @property
+    def draws(self) -> Draws:
+        return self._draws
+
+    def fingerprint(self) -> Fingerprint:
+        from pullback.bayes.posterior.fingerprint import fingerprint
+
+        return fingerprint(self.density, self.draws)
+
+    @property
+    def model(self) -> TracedModel:
+        return self.density.source
 
     @property
     def shape(self) -> tuple[int, int]:
-        chains, draws = next(iter(self.draws.values())).shape[:2]
-        return chains, draws
+        return self.method.shape
 
     @functools.cached_property
-    def latent(self) -> Drawn:
+    def latent(self) -> Draws:
         """Every latent site's draws, with the chains end to end."""
         names = self.model.names("latent")
         if missing := [name for name in names if name not in self.draws]:
@@ -75,85 +95,60 @@ class Fitted:
         return {name: pooled(self.draws[name]) for name in names}
 
     @functools.cached_property
-    def observed(self) -> Drawn:
+    def observed(self) -> Draws:
         """The data of each observed site."""
-        first = {name: draws[:1] for name, draws in self.latent.items()}
-        found = self.model.at([("observed", n) for n in self.model.names("observed")], first)
-        return {name: values[0] for (_, name), values in found.items()}
+        model = self.model
+        found = model.at("observed", model.names("observed"), evenly(self.latent, 1))
+        return {name: np.broadcast_to(v[0], model.sites[name].shape) for name, v in found.items()}
 
-    def predict(self, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Drawn:
-        from pullback.bayes.predictive.simulate import Simulator
+    def predict(self, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Draws:
+        from pullback.bayes.model.tracing.sites import with_role
+        from pullback.bayes.predictive.new_data import NewData
+        from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
 
         check_seed(seed)
-        model = self._on(args, kwargs)
-        given = self._suiting(model)
-        drawn = [name for name in model.names("latent") if name not in given]
-        if not set(drawn) & set(self.model.names("observed")):
-            drawn = [n for n in model.sites if n in drawn or n in model.names("observed")]
-        simulate = Simulator(model, drawn, model.names("deterministic"))
-        count = math.prod(self.shape)
-        return self.by_chain(simulate(given, count, np.random.default_rng(seed)))
+        model, given, drawn, begun = self.model.joint, self.latent, set[str](), dict[str, int]()
+        if args or kwargs:
+            new = NewData(self.model, self.latent, (args, kwargs))
+            model, given, drawn, begun = new.model, new.known, set(new.drawn), new.begun
+        if drawn.isdisjoint(self.model.names("observed")):
+            drawn.update(with_role(model.sites, "observed"))
+        in_order = [name for name in model.sites if name in drawn]
+        simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), begun)
+        found = simulate(given, math.prod(self.shape), np.random.default_rng(seed))
+        warn_of_nan(found)
+        return self.by_chain(found)
 
-    def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Drawn:
+    def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draws:
         """Discrete latent sites are summed out: a term is then given the other observations."""
-        from pullback.bayes.model.traced_model import TracedModel
+        from pullback.bayes.predictive.new_data import NewData
 
-        model = self._on(args, kwargs)
-        for name in model.names("latent"):
-            if name not in self.latent:
-                raise InputError(
-                    f"With these arguments site {name!r} is not observed and has no draws, so "
-                    "there is no likelihood. Pass its data."
-                )
-        source, given = self.density.source, self._suiting(model)
-        if source.summed and model is not self.model:
-            source = TracedModel(self.density.model, args, kwargs, model.precision)
+        model, latent = self.model, self.latent
+        if args or kwargs:
+            model, latent = NewData(model, latent, (args, kwargs)).for_likelihood()
         names = model.names("observed", "factor")
-        terms = {n: t for n in names if (t := source.marginal_terms(n, given)) is not None}
-        others = [name for name in names if name not in terms]
-        for name in others:
-            if (
-                len(given) < len(model.names("latent"))
-                and ("term", name) not in source.traced.positions
-            ):
-                raise InputError(
-                    f"A term of site {name!r} adds up over many discrete values, which have no "
-                    "draws with these arguments. Observe it in a plate, without `to_event`."
-                )
-        if others:
-            terms |= {n: t for (_, n), t in model.at([("term", n) for n in others], given).items()}
-        return self.by_chain({name: terms[name] for name in names})
+        cells = sum(math.prod(self.shape + model.sites[name].batch_shape) for name in names)
+        require_memory(8 * cells, "The log likelihood", "loo() and kfold() work in pieces.")
+        return self.by_chain(model.log_likelihood(names, latent))
 
-    def pointwise(self, name: str, elements: np.ndarray) -> np.ndarray:
-        """(draws, elements) of a site's log likelihood, with discrete latent sites summed out."""
-        from pullback.bayes.predictive.conditioned import chunks
+    def reported(self, draws: Draws) -> Draws:
+        """Draws of all the model's sites, under the names and in the units of the summary."""
+        return draws
 
-        source = self.density.source
-        if not source.marginal or name not in source.marginal.pointwise:
-            return self.model.at([("term", name)], self.latent, elements)["term", name]
-        parts = []
-        for rows in chunks(math.prod(self.shape), math.prod(self.model.sites[name].shape)):
-            terms: Any = source.marginal_terms(name, {n: v[rows] for n, v in self.latent.items()})
-            parts.append(terms.reshape(len(terms), -1)[:, elements])
-        return np.concatenate(parts)
+    def parameters(self, latent: Draws) -> Draws:
+        """What `check` may examine, as one chain, from pooled draws of the latent sites."""
+        return {name: values[None] for name, values in latent.items()}
 
-    def points(self, draws: Drawn) -> np.ndarray:
-        """The unconstrained point of each of the pooled `draws`."""
-        names, zeros = list(self.density.sites), np.zeros(self.density.size)
-        each = zip(*(draws[name] for name in names), strict=True)
-        return np.array(
-            [self.density.unconstrain(dict(zip(names, one, strict=True)), zeros) for one in each]
-        )
+    def column(self, name: str) -> Any:
+        """The data that the user knows by this name, with an entry for each observation."""
+        if name not in (known := self.density.kwargs):
+            raise InputError(
+                f"groups: the model was given no keyword {name!r}.{nearest(name, known)} "
+                "Pass an array with a label for each observation."
+            )
+        return known[name]
 
-    def as_reported(self, latent: Drawn) -> Drawn:
-        """Pooled draws of the latent sites as one chain, by the names and units of the summary."""
-        if not self.reported:
-            return {name: values[None] for name, values in latent.items()}
-        keys: list[Any] = [("value", name) for name in self.model.names("deterministic")]
-        computed = {n: v for (_, n), v in self.model.at(keys, latent).items()} if keys else {}
-        return self.reported({name: v[None].copy() for name, v in (latent | computed).items()})
-
-    def by_chain(self, values: Drawn) -> Drawn:
+    def by_chain(self, values: Draws) -> Draws:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
 
     def likelihood_sites(self, sites: str | Sequence[str] | None) -> list[str]:
@@ -175,101 +170,5 @@ class Fitted:
 
     def name_of(self, site: str, element: int) -> str:
         """An observation, by its place among the site's terms."""
-        if self.row_name:
-            return self.row_name(element)
         shape = self.model.sites[site].batch_shape
         return f"{site}[{','.join(map(str, np.unravel_index(element, shape)))}]" if shape else site
-
-    def _suiting(self, model: Conditioned) -> Drawn:
-        """The draws, without those of discrete sites that have another shape in `model`."""
-        return {
-            name: draws
-            for name, draws in self.latent.items()
-            if name not in model.sites or model.sites[name].shape == draws.shape[1:]
-        }
-
-    def _on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditioned:
-        """The model on new arguments, or on the fitted ones if there are none."""
-        from pullback.bayes.model.tracing.precision import private_copy
-        from pullback.bayes.predictive.conditioned import Conditioned
-
-        if not args and not kwargs:
-            return self.model
-        precision = self.density.source.precision
-        model = Conditioned(
-            precision.bind(self.density.model, *private_copy((args, kwargs))), precision
-        )
-        for name in model.names("latent"):
-            new, draws = model.sites[name].shape, self.latent.get(name)
-            if draws is not None and new != draws.shape[1:] and not model.sites[name].discrete:
-                raise InputError(
-                    f"With these arguments site {name!r} has shape {new}, and its draws have "
-                    f"{draws.shape[1:]}. Keep its size as it was fitted, and give new groups a "
-                    "site of their own, which is drawn from its prior."
-                )
-        return model
-
-
-def pooled(draws: np.ndarray) -> np.ndarray:
-    """(chains, draws, ...) as (chains × draws, ...)."""
-    return draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
-
-
-def evenly(draws: Drawn, most: int) -> Drawn:
-    """Up to `most` of the pooled draws, evenly spaced."""
-    count = len(next(iter(draws.values())))
-    if count <= most:
-        return draws
-    return {name: v[np.linspace(0, count - 1, most, dtype=int)] for name, v in draws.items()}
-
-
-def fingerprint(density: Density) -> list[float | None]:
-    """The log density at fixed points, by which stored draws know their model and data again."""
-    points = np.sin(np.arange(1, density.size + 1)) * np.array([[0.1], [1.0]])
-    values = (density.value_and_grad(x)[0] for x in points)
-    return [float(value) if math.isfinite(value) else None for value in values]
-
-
-def same_fingerprint(one: Sequence[float | None], other: Sequence[float | None]) -> bool:
-    return np.allclose(np.array(one, float), np.array(other, float), 1e-9, 1e-9, equal_nan=True)
-
-
-class ModelLink:
-    """A posterior's way to its model. A model may be any function, so a pickle leaves it out."""
-
-    def __init__(
-        self,
-        source: Fitted | Callable[[], Fitted] | None = None,
-        ask: str = "pb.load(folder, model=pb.lower(model, *args))",
-        parts: Callable[[], Any] | None = None,
-    ) -> None:
-        """A function is called on first use, and `ask` says how to supply a missing `source`.
-
-        `parts` gives whatever else the maker of the link has that cannot be pickled.
-        """
-        self._source, self._ask = source, ask
-        self.parts: Callable[[], Any] = parts or self.get
-
-    @property
-    def is_open(self) -> bool:
-        return isinstance(self._source, Fitted)
-
-    @property
-    def exists(self) -> bool:
-        return self._source is not None
-
-    def get(self) -> Fitted:
-        if self._source is None:
-            raise InputError(
-                "This needs the model and its data, which are not saved or pickled with the "
-                f"draws. Open the saved folder with {self._ask}."
-            )
-        if not isinstance(self._source, Fitted):
-            self._source = self._source()
-        return self._source
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> ModelLink:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ModelLink, (None, self._ask)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.bayes.posterior.scalars import Scalars
+from pullback.bayes.posterior.draws import Scalars
 from pullback.display.figures import Plot, figure, literal
 from pullback.errors import InputError
 

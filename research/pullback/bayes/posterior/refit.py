@@ -1,82 +1,88 @@
-"""A fitted model sampled again with a change: rows left out, other data or weaker priors."""
+"""A fitted model fitted again with a change: rows left out, other data or weaker priors.
 
-import functools
+Each change is made to the model's trace, so a refit owes nothing to the function's present state.
+"""
+
+import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from numpyro.handlers import substitute
-from numpyro.primitives import Messenger
 
 from pullback.bayes.model.density import Density
+from pullback.bayes.model.replay import Found, Inputs, Statement, replay
 from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.handlers import Site
-from pullback.bayes.posterior.fitted import Drawn, Fitted, evenly
-from pullback.bayes.posterior.nuts_run import NutsRun
+from pullback.bayes.posterior.advice import SamplingWarning
+from pullback.bayes.posterior.draws import Draws
+from pullback.bayes.posterior.fitted import Fitted
+from pullback.bayes.posterior.method import Method, Purpose, Refit
+from pullback.errors import InputError
 from pullback.ir.passes import Passes
-
-Model = Callable[[], Any]
 
 MOST_REFITS, REFIT_SECONDS = 10, 30.0
 
 
-class _Changed(Messenger):
-    """Applies each named sample site's change to its message."""
+def without(model: TracedModel, left_out: Mapping[str, np.ndarray]) -> Density:
+    """With these elements of its sites masked. A group that has no rows left stays in the model."""
 
-    def __init__(self, model: Model, changes: Mapping[str, Callable[[Site], None]]) -> None:
-        super().__init__(model)
-        self._changes = changes
+    def masked(name: str, term: Any) -> Any:
+        shape = model.sites[name].batch_shape
+        out = np.isin(np.arange(math.prod(shape)), left_out[name]).reshape(shape)
+        return jnp.where(out, 0.0, term)
 
-    def process_message(self, message: Site) -> None:
-        if message["type"] == "sample" and message["name"] in self._changes:
-            self._changes[message["name"]](message)
-
-
-def without(fitted: Fitted, left_out: Mapping[str, np.ndarray]) -> Model:
-    """The model with these elements of its sites masked. A group with no rows left stays in it."""
-
-    def mask(elements: np.ndarray, message: Site) -> None:
-        shape = fitted.model.sites[message["name"]].batch_shape
-        kept = ~np.isin(np.arange(math.prod(shape)), elements).reshape(shape)
-        message["fn"] = message["fn"].mask(kept)
-
-    changes = {name: functools.partial(mask, elements) for name, elements in left_out.items()}
-    return _Changed(fitted.model.model, changes)
+    return _variant(model, terms=dict.fromkeys(left_out, masked))
 
 
-def with_data(fitted: Fitted, data: Drawn) -> Model:
-    return substitute(fitted.model.model, data)
+def with_power(model: TracedModel, sites: list[str], power: float) -> Density:
+    """With these sites' densities raised to a power."""
+    return _variant(model, terms=dict.fromkeys(sites, lambda _, term: power * term))
 
 
-def with_power(fitted: Fitted, sites: list[str], power: float) -> Model:
-    """The model with these sites' densities raised to a power."""
-
-    def scale(message: Site) -> None:
-        message["scale"] = power * (1.0 if message["scale"] is None else message["scale"])
-
-    return _Changed(fitted.model.model, dict.fromkeys(sites, scale))
+def with_data(model: TracedModel, data: Draws) -> Density:
+    return _variant(model, data=data)
 
 
-def refit(fitted: Fitted, model: Model, seed: int, nearby: bool = True, **changes: Any) -> NutsRun:
-    """Draws of `model`'s latent sites, by the fit's sampler with some `changes` of settings.
-
-    Chains of a `nearby` model start at the fit's draws, so that they find the same mode.
-    """
-    density = Density(TracedModel(model, (), {}, fitted.density.source.precision), Passes())
-    settings, init = fitted.settings.model_copy(update=changes), None
-    if nearby:
-        starts = evenly(fitted.latent, settings.chains)
-        init = [
-            {name: starts[name][chain % len(starts[name])] for name in density.sites}
-            for chain in range(settings.chains)
-        ]
-    run = fitted.sampler(density, settings, seed, list(fitted.latent), init, progress=False)
-    if run.interrupted:
+def refit(fitted: Fitted, density: Density, seed: int, purpose: Purpose) -> Fitted:
+    """A variant with draws by the fit's own method, which starts at the fit's if the data stay."""
+    near = None if purpose == "calibration" else fitted.latent
+    with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+        posterior = fitted.method.refit(Refit(density, seed, purpose, near))
+    if posterior.interrupted:
         raise KeyboardInterrupt
-    return run
+    return posterior.fitted  # type: ignore[no-any-return]
 
 
-def affordable(run: NutsRun) -> int:
-    """The refits that are made unasked, judged by the time that the run itself took."""
-    return min(MOST_REFITS, int(REFIT_SECONDS / (run.seconds.get("total") or REFIT_SECONDS)))
+def affordable(method: Method) -> int:
+    """The refits that are made unasked, judged by the time that the first run took."""
+    return min(MOST_REFITS, int(REFIT_SECONDS / (method.seconds.get("total") or REFIT_SECONDS)))
+
+
+def _variant(
+    model: TracedModel,
+    terms: Mapping[str, Callable[[str, Any], Any]] = {},
+    data: Mapping[str, np.ndarray] = {},
+) -> Density:
+    """With some sites' `terms` changed, or their `data`, and without the deterministic sites."""
+    sites = {name: site for name, site in model.sites.items() if site.role != "deterministic"}
+
+    def visit(statement: Statement, _: Inputs) -> None:
+        if (name := statement.site) in data:
+            if statement.value.size < math.prod(statement.shape):
+                raise InputError(f"site {name!r} has one datum for several terms.")
+            statement.value = jnp.asarray(statement.part(data[name]))
+
+    def finish(found: Found) -> Found:
+        kept = {(k, name): v for (k, name), v in found.items() if k != "value" or name in sites}
+        kept |= {
+            ("term", name): change(name, found["term", name]) for name, change in terms.items()
+        }
+        # It is no longer the density of the model's function, which NumPyro would compute.
+        return kept | {("departs", name): True for name in (*terms, *data)}
+
+    joint = replay(model.joint, model.joint.shapes, visit, finish)
+    joint = dataclasses.replace(joint, finite=model.joint.finite, sites=sites)
+    args, kwargs = model.given
+    return Density(TracedModel(model.function, args, kwargs, model.precision, joint), Passes())

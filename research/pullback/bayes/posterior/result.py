@@ -1,53 +1,182 @@
-"""The result of sampling: a run with its warnings, printed, plotted, exported and saved."""
+"""`Posterior`: draws with their labels, their model and a record of the method that made them."""
 
 from __future__ import annotations
 
-import copy
+import dataclasses
+import math
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback.bayes.posterior import advice, causes, store
-from pullback.bayes.posterior.arviz_export import model_groups, to_arviz
-from pullback.bayes.posterior.draws import Sites, extremes
-from pullback.bayes.posterior.fitted import Drawn, ModelLink, fingerprint
-from pullback.bayes.posterior.nuts_run import STATS, NutsRun
+from pullback.bayes.posterior import advice, store
+from pullback.bayes.posterior.arviz_export import model_groups, sample_stats, to_arviz
+from pullback.bayes.posterior.draws import (
+    SHOWN_ROWS,
+    Draws,
+    Labels,
+    Scalars,
+    Sites,
+    extremes,
+    interval,
+    smallest_sites,
+    summary_table,
+)
+from pullback.bayes.posterior.fitted import Fingerprint, Fitted
+from pullback.bayes.posterior.level_axes import level_labels, with_plates
+from pullback.bayes.posterior.method import Method, method_from_json
 from pullback.display.blocks import Block, Fields, Heading, Note
 from pullback.display.records import write_csv
 from pullback.display.result import Result
+from pullback.errors import InputError, nearest
+from pullback.migrations.format import Document
+from pullback.migrations.posteriors import POSTERIOR
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pullback.bayes.model.bound import BoundModel
+    from pullback.bayes.model.density import Density
     from pullback.bayes.posterior.checks.report import Check
     from pullback.bayes.posterior.loo.elpd import Elpd
     from pullback.display.figures import Plot
 
 
 @dataclass(repr=False, eq=False)
-class Posterior(NutsRun, Result):
-    """Constrained `draws` by site, each (chains, draws, ...), and the `stats` of NUTS."""
+class Posterior(Result):
+    """Constrained `draws` by site, each (chains, draws, ...), and the `method` that made them.
 
-    link: ModelLink = field(default_factory=ModelLink, kw_only=True)
+    The method's attributes, such as `stats`, `divergences` and `pareto_k`, are the posterior's too.
+    `levels` has the names behind the codes of each label column, if the data came from a table.
+    `model` is not saved or pickled: `reopen_with` says how to supply it, and `fingerprint` is what
+    stored draws know it by. `parameters` are the sites that are plotted and checked by default.
+    """
 
-    def predict(self, *args: Any, seed: int = 0, **kwargs: Any) -> Drawn:
+    draws: Draws
+    method: Method
+    labels: Labels = field(default_factory=Labels)
+    levels: dict[str, list[str]] = field(default_factory=dict)
+    fingerprint: Fingerprint = field(default_factory=dict)
+    model: Fitted | None = None
+    reopen_with: str = "model=pb.lower(model, *args)"
+    parameters: list[str] | None = None
+
+    @classmethod
+    def of(cls, density: Density, draws: Draws, method: Method) -> Posterior:
+        """What a method returns: its `draws` of the sites of `density`, and its record."""
+        method.derived = [n for n in density.source.joint.names("value") if n not in density.sites]
+        return cls(draws, method, model=Fitted(method, lambda: density, dict(draws)))
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Posterior:
+        """What `save` wrote into `folder`, in this version or an earlier one."""
+        with store.opened(folder, store.MANIFEST, POSTERIOR) as stored:
+            return cls.from_stored(*stored)
+
+    @classmethod
+    def from_stored(cls, document: Document, groups: store.Groups) -> Posterior:
+        """The inverse of `to_stored`."""
+        method = method_from_json(document["method"], document["record"], groups["stats"])
+        method.facts()  # which fails if a statistic is missing
+        draws = {name: groups["draws"][name] for name in document["sites"]}
+        labels = Labels(**document["labels"])
+        return cls(draws, method, labels, document["levels"], document["fingerprint"])
+
+    def to_stored(self) -> tuple[Document, store.Groups]:
+        """Everything but the model, as the entries of a manifest and as arrays."""
+        document = {
+            "sites": list(self.draws),
+            "interrupted": self.interrupted,
+            "method": self.method.name,
+            "record": self.method.to_json(),
+            "labels": dataclasses.asdict(self.labels),
+            "levels": self.levels,
+            "fingerprint": self.fingerprint,
+        }
+        return document, {"draws": self.draws, "stats": self.method.stats}
+
+    def attach(self, model: Callable[[], Density | BoundModel]) -> None:
+        """Give stored draws their `model`, which is made and examined when it is first needed."""
+        self.model = Fitted(self.method, model, dict(self.draws), self.fingerprint)
+
+    def describe_table(self, bound: BoundModel) -> None:
+        """Add the notes on the model's table, and label axes with the table's levels."""
+        self.method.notes[:0], self.levels = bound.notes, bound.levels
+        if self.model:
+            self.labels = level_labels(self.model, bound.levels)
+
+    def announce(self) -> None:
+        """Issue the warnings of a quick review, as coming from the caller of the method."""
+        for text in self.method.review(self.draws, self.labels, quick=True):
+            warnings.warn(text, advice.SamplingWarning, stacklevel=3)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "method" or not hasattr(self.method, name):
+            raise AttributeError(f"'Posterior' object has no attribute {name!r}")
+        return getattr(self.method, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for name in dir(self.method) if name[0] != "_")]
+
+    @property
+    def fitted(self) -> Fitted:
+        """`model`, for whatever cannot do without."""
+        if self.model is None:
+            raise InputError(
+                "This needs the model and its data, which are not saved or pickled with the "
+                f"draws. Open the saved folder with pb.load(folder, {self.reopen_with})."
+            )
+        return self.model
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(chains, draws); less than was asked for if the run was interrupted."""
+        return self.method.shape
+
+    @property
+    def interrupted(self) -> bool:  # type: ignore[override]
+        return self.method.interrupted
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Reasons to distrust the draws, each with what to try. Empty if none was found."""
+        return self.method.review(self.draws, self.labels, quick=False)
+
+    def summary(self, sites: Sites = None, level: float = 0.9) -> pd.DataFrame:
+        """A row per scalar, with the quantiles that bound the central interval of this `level`.
+
+        Constants, such as a Cholesky factor's zeros, get NaN diagnostics.
+        """
+        return self._scalars(list(self.draws) if sites is None else sites).summary(level)
+
+    def probabilities(self, site: str) -> pd.DataFrame:
+        """A row per element of a discrete site, with the share of its draws at each value."""
+        import pandas as pd
+
+        index, draws = self._scalars(site).index(), self.draws[site]
+        if draws.dtype.kind not in "biu":
+            raise InputError(f"{site!r} is not discrete. `summary` describes it.")
+        rows = draws.reshape(math.prod(self.shape), len(index))
+        return pd.DataFrame({v: (rows == v).mean(axis=0) for v in np.unique(rows).tolist()}, index)
+
+    def predict(self, *args: Any, seed: int = 0, **kwargs: Any) -> Draws:
         """Posterior predictive draws for the model's arguments, as {site: (chains, draws, ...)}.
 
         With no arguments, they are replicates of the fitted data. Deterministic sites are included.
         If the arguments leave some data out, the rest are held fixed; if not, all are drawn anew.
         """
-        return self.link.get().predict(args, kwargs, seed)
+        return self.fitted.predict(args, kwargs, seed)
 
-    def log_likelihood(self, *args: Any, **kwargs: Any) -> Drawn:
+    def log_likelihood(self, *args: Any, **kwargs: Any) -> Draws:
         """Each observation's term of the log density, as {site: (chains, draws, ...)}.
 
         It is that of the fitted data, unless the model's arguments are given.
         """
-        return self.link.get().log_likelihood(args, kwargs)
+        return self.fitted.log_likelihood(args, kwargs)
 
     def loo(
         self,
@@ -63,10 +192,8 @@ class Posterior(NutsRun, Result):
         `refits` times: by default 10, or fewer if they would take over 30 s.
         """
         from pullback.bayes.posterior.loo.estimate import loo
-        from pullback.bayes.posterior.refit import affordable
 
-        budget = affordable(self) if refits is None else refits
-        return loo(self.link.get(), sites, budget, seed, progress)
+        return loo(self.fitted, sites, refits, seed, progress)
 
     def kfold(
         self,
@@ -79,12 +206,12 @@ class Posterior(NutsRun, Result):
     ) -> Elpd:
         """K-fold cross-validation, with a refit for each fold.
 
-        `groups` labels each observation, or names a keyword argument of the model that does. Groups
-        are then held out whole, which measures how well a new group is predicted.
+        `groups` labels each observation, or names a keyword argument of the model or a column of a
+        fit's table that does. Groups are then held out whole, to see how a new one is predicted.
         """
         from pullback.bayes.posterior.loo.estimate import kfold
 
-        return kfold(self.link.get(), folds, groups, sites, seed, progress)
+        return kfold(self.fitted, folds, groups, sites, seed, progress)
 
     def check(
         self,
@@ -95,39 +222,39 @@ class Posterior(NutsRun, Result):
         seed: int = 0,
         progress: bool = True,
     ) -> Check:
-        """Check the sampler, the model's fit to the data, and the influence of rows and priors.
+        """Check the draws, the model's fit to the data, and the influence of rows and priors.
 
         `calibrate` asks for simulation-based calibration with so many refits, or 200 if True. It
-        and the priors' influence are shown for `parameters`: by default the top-level sites.
-        `sites` are the observed ones to check.
+        and the priors' influence are shown for `parameters`: by default the top-level sites, or the
+        rows of a fit's summary. `sites` are the observed ones to check.
         """
-        from pullback.bayes.posterior.checks.check import check
+        from pullback.bayes.posterior.checks.check import Checks
 
-        fitted = self.link.get()
-        return check(self, fitted, self.warnings, calibrate, parameters, sites, seed, progress)
+        checks = Checks(self.fitted, self.labels, sites, seed, progress)
+        return checks.run(self.warnings, calibrate, parameters or self.parameters)
 
-    @cached_property
-    def warnings(self) -> list[str]:
-        """Reasons to distrust the draws, each with what to try. Empty if none was found."""
-        return advice.review(self)
+    def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
+        """Each scalar's median with its 50% interval, and that of this `level`."""
+        from pullback.bayes.posterior import plots
+
+        return plots.forest(self._scalars(sites), interval(level))
 
     def plot_trace(self, sites: Sites = None) -> Plot:
         """Each scalar's histogram and trace by chain, with divergences marked."""
         from pullback.bayes.posterior import plots
 
-        chosen = self.leading_sites() if sites is None else sites
-        return plots.trace(self._scalars(chosen), self.per_draw("diverging"))
+        return plots.trace(self._scalars(sites), self.method.diverging)
 
     def plot_pairs(self, sites: Sites = None) -> Plot:
         """Up to five scalars against each other: first those in whose tails divergences gather."""
         from pullback.bayes.posterior import plots
 
-        scalars, numbers = advice.suspects(self)
-        if sites is not None:
+        scalars, numbers = advice.suspects(self.draws, self.labels, self.method)
+        if sites is not None or self.parameters:
             scalars = self._scalars(sites)
             numbers = np.arange(min(len(scalars), advice.REVIEWED))
-        diverging = self.per_draw("diverging")
-        first = [each.number for each in causes.gatherings(scalars, numbers, diverging)]
+        diverging = self.method.diverging
+        first = [each.number for each in advice.gatherings(scalars, numbers, diverging)]
         return plots.pairs(scalars, list(dict.fromkeys([*first, *numbers])), diverging)
 
     def to_arviz(
@@ -143,68 +270,62 @@ class Posterior(NutsRun, Result):
         If the model is at hand, `predictive` adds the data, the log likelihood, the prior and the
         predictive draws. `coords` and `dims` are ArviZ's, and replace those found here.
         """
-        stats = {theirs: self.per_draw(ours) for ours, theirs in STATS.items()}
-        groups: dict[str, Any] = {"posterior": self.draws, "sample_stats": stats}
-        if predictive and self.link.exists:
-            groups |= model_groups(self.link.get(), seed)
-        return to_arviz(groups, self.with_model_facts().labels, coords, dims)
-
-    def with_model_facts(self) -> Posterior:
-        """A shallow copy that has what outlives the model: its plates and its fingerprint."""
-        if not self.link.is_open:
-            return self
-        fitted, own = self.link.get(), copy.copy(self)
-        own.fingerprint, own.labels = fingerprint(fitted.density), copy.deepcopy(self.labels)
-        sites = fitted.model.sites
-        # A plate whose levels are known already goes by their column's name.
-        known = {
-            plate: dim
-            for name, dims in self.labels.dims.items()
-            if name in sites
-            for plate, dim in zip(sites[name].plates, dims, strict=True)
-            if plate and dim
-        }
-        for name in fitted.model.names("observed") if fitted.reported else sites:
-            own.labels.add({name: [known.get(plate or "", plate) for plate in sites[name].plates]})
-        return own
+        groups = {"posterior": self.draws, "sample_stats": sample_stats(self.method)}
+        if predictive and self.model:
+            groups |= model_groups(self.model, seed)
+        is_open = self.model and self.model.is_open
+        labels = with_plates(self.labels, self.fitted) if is_open else self.labels
+        return to_arviz(groups, labels, coords, dims, self.method.name)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the posterior into `folder`, for `pullback.load`."""
-        store.save(self.with_model_facts(), folder, overwrite)
+        document, groups = self.to_stored()
+        if self.model and self.model.is_open:
+            document["labels"] = dataclasses.asdict(with_plates(self.labels, self.model))
+            document["fingerprint"] = self.model.fingerprint()
+        store.save(folder, store.MANIFEST, POSTERIOR.stamped(document), groups, overwrite)
 
-    def run_blocks(self) -> list[Block]:
+    def method_blocks(self) -> list[Block]:
         """How the run went, and its notes and warnings."""
-        facts = self.facts()
-        fields = {
-            "Draws": "{chains} × {draws:,} after {warmup:,} of warm-up, {engine} engine",
-            "Steps per draw": "{mean_steps:.1f} (deepest tree {max_depth})",
-            "Divergences": "{divergences:,}",
-            "Least E-BFMI": "{min_e_bfmi:.2f}",
-            **({"Seconds": "{seconds:.3g}"} if facts["seconds"] else {}),
-        }
-        shown = Fields({label: text.format(**facts) for label, text in fields.items()})
-        return [shown, *self.notes, *map(Note, self.warnings)]
+        return [Fields(self.method.fields()), *self.method.notes, *map(Note, self.warnings)]
 
     def blocks(self) -> list[Block]:
-        return [Heading("Posterior"), *self.summary_blocks(), *self.run_blocks()]
+        table = self._scalars(None).summary(0.9).head(SHOWN_ROWS)
+        blocks: list[Block] = [Heading(self.method.title), summary_table(table)]
+        if hidden := len(Scalars(self.draws)) - len(table):
+            blocks.append(f"{hidden:,} more rows are in the full summary.")
+        return blocks + self.method_blocks()
 
     def to_frame(self) -> pd.DataFrame:
         return self.summary()
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        from pullback.bayes.posterior.row_index import by_position
-
-        write_csv(by_position(self.summary()), path, index=True)
+        write_csv(self._summary_by_position(), path, index=True)
 
     def to_dict(self) -> dict[str, Any]:
-        from pullback.bayes.posterior.row_index import by_position
-
-        table = by_position(self.summary())
+        table = self._summary_by_position()
         return {
-            **self.facts(),
+            **self.method.facts(),
             **extremes(table),
             "summary": table,
             "levels": self.levels,
-            "notes": self.notes,
+            "notes": self.method.notes,
             "warnings": self.warnings,
         }
+
+    def _summary_by_position(self) -> pd.DataFrame:
+        """For programs to read: rows are named by position, with any levels under `label`."""
+        table, index = self.summary(), Scalars(self.draws).index()
+        if table.index.equals(index):
+            return table
+        return table.assign(label=table.index).set_axis(index)
+
+    def _scalars(self, sites: Sites) -> Scalars:
+        """Those of `sites`, or else of the ones that are shown by default."""
+        if sites is None:
+            sites = self.parameters or smallest_sites(self.draws)
+        names = [sites] if isinstance(sites, str) else sites
+        for name in names:
+            if name not in self.draws:
+                raise InputError(f"There are no draws of {name!r}.{nearest(str(name), self.draws)}")
+        return Scalars({name: self.draws[name] for name in names}, self.labels)

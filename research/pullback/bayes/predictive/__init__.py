@@ -1,1 +1,1 @@
-"""A model run again at constrained values: its terms row by row, and draws from it."""
+"""Draws from a model at given values of its parameters, on the fitted data or on new."""

@@ -6,13 +6,15 @@ import numpy as np
 
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, as_density
-from pullback.bayes.predictive.conditioned import Conditioned
-from pullback.bayes.predictive.simulate import Simulator
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
 from pullback.bayes.sampler_settings import check_count, check_seed
 
 
-def conditioned(density: Density) -> Conditioned:
-    return Conditioned(density.source.bound, density.source.precision)
+def prior_simulator(model: TracedModel, deterministic: bool = False) -> Simulator:
+    """It draws every sample site, and if asked computes the deterministic ones."""
+    computed = model.names("deterministic") if deterministic else []
+    return Simulator(model.joint, model.names("latent", "observed"), computed)
 
 
 def sample_prior(
@@ -24,10 +26,10 @@ def sample_prior(
     """
     check_count("draws", draws)
     check_seed(seed)
-    lowered = as_density(density, "sample_prior")
-    model = conditioned(lowered)
+    model = as_density(density, "sample_prior").source
     if factors := model.names("factor"):
         listed = ", ".join(map(repr, factors))
         warnings.warn(f"Prior draws ignore the model's factors: {listed}.", stacklevel=2)
-    simulate = Simulator(model, model.names("latent", "observed"), model.names("deterministic"))
-    return simulate({}, int(draws), np.random.default_rng(seed))
+    drawn = prior_simulator(model, deterministic=True)({}, int(draws), np.random.default_rng(seed))
+    warn_of_nan(drawn)
+    return drawn

@@ -13,8 +13,8 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import AffineTransform
 from scipy.special import expit, softmax
 
+from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.predictive.host_drawn import HostDrawn
-from pullback.bayes.predictive.sites import unwrapped
 
 Sampler = Callable[..., np.ndarray]
 Rng = np.random.Generator

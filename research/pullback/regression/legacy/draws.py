@@ -7,7 +7,7 @@ from a table, gives the same only if that table is the one that was fitted.
 import numpy as np
 
 from pullback.bayes.mcmc.sample import run_sampler
-from pullback.bayes.posterior.fitted import evenly, pooled
+from pullback.bayes.posterior.draws import evenly, pooled
 from pullback.bayes.posterior.result import Posterior
 from pullback.data.tables.table import Table
 from pullback.display.progress import notify
@@ -35,8 +35,7 @@ def reopened(
     if not latent.keys() >= spec.density.sites.keys():
         return spec, _sampled_again(spec, posterior)
 
-    thin = posterior.settings.thin
-    stored = {"log density": posterior.stats["log_density"][:, thin - 1 :: thin]}
+    stored = {"log density": posterior.method.per_draw("log_density")}
     some = evenly({name: pooled(v) for name, v in (latent | stored).items()}, COMPARED_DRAWS)
     found, expected = _log_density(spec, some, layout.made_in_format), some["log density"]
     if not np.median(np.abs(found - expected) - 1e-9 * np.abs(expected)) <= tolerance:
@@ -47,9 +46,7 @@ def reopened(
 def _log_density(spec: Specification, draws: Draws, made_in_format: int) -> np.ndarray:
     """As that format had it, at each of the pooled draws."""
     density, model = spec.density, spec.model
-    each = zip(*(draws[name] for name in density.sites), strict=True)
-    values = (dict(zip(density.sites, one, strict=True)) for one in each)
-    points = (density.unconstrain(one, np.zeros(density.size)) for one in values)
+    points = density.source.points({name: draws[name] for name in density.sites})
     total = np.array([density.value_and_grad(x)[0] for x in points])
     # An effect with sd s and information h was a site with sd sqrt(1 + s² h / 2), in place of 1.
     informed = information(model, made_in_format)

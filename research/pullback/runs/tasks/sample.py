@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import Field
 
 from pullback.atomic import replacing
+from pullback.bayes.mcmc.record import Nuts
 from pullback.bayes.posterior import store
-from pullback.bayes.posterior.fitted import Fitted, ModelLink
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.errors import InputError
 from pullback.runs.config import load_config
@@ -18,6 +18,7 @@ from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 from pullback.runs.task import RunConfig, Task
 
 if TYPE_CHECKING:
+    from pullback.bayes.model.bound import BoundModel
     from pullback.bayes.posterior.result import Posterior
     from pullback.regression.result import Fit
 
@@ -37,7 +38,7 @@ class Config(RunConfig):
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     """Sample. Resuming starts again, and the seed then repeats the draws that were kept."""
-    from pullback.bayes.mcmc.sample import describe_table, run_sampler
+    from pullback.bayes.mcmc.sample import run_sampler
     from pullback.bayes.model.density import lower
 
     bound = bind_model(config.model, config.data, config.seed)
@@ -46,7 +47,7 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     settings = SamplerSettings(**chosen.model_dump(exclude={"sites", "init"}))
     density = lower(bound.function, **bound.kwargs)
     posterior = run_sampler(density, settings, config.seed, chosen.sites, chosen.init)
-    describe_table(posterior, bound)
+    posterior.describe_table(bound)
     write_outputs(posterior, posterior, folder)
     return posterior
 
@@ -54,16 +55,13 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
 def load(folder: RunFolder) -> Posterior:
     from pullback.bayes.posterior.result import Posterior
 
-    posterior = store.load(Posterior, folder.path)[0]
-
-    def fitted() -> Fitted:
-        from pullback.bayes.mcmc import attach
-
+    def model() -> BoundModel:
         config: Any = load_config(folder.path)
-        return attach.fitted(posterior, bind_model(config.model, config.data, config.seed))
+        return bind_model(config.model, config.data, config.seed)
 
+    posterior = Posterior.load(folder.path)
     if (folder / MANIFEST).exists():
-        posterior.link = ModelLink(fitted)
+        posterior.attach(model)
     return posterior
 
 
@@ -80,17 +78,17 @@ def write_outputs(result: Posterior | Fit, posterior: Posterior, folder: RunFold
         raise KeyboardInterrupt  # part of the draws never replaces all of them
     result.save(folder.path, overwrite=True)
     folder.rewind("chain", -1)
-    stats = posterior.stats
-    for chain, e_bfmi in enumerate(posterior.e_bfmi):
-        means = {name: stats[name][chain].mean() for name in ("step_size", "accept", "steps")}
-        divergences = stats["diverging"][chain].sum()
+    nuts = cast(Nuts, posterior.method)
+    for chain, e_bfmi in enumerate(nuts.e_bfmi):
+        means = {name: nuts.stats[name][chain].mean() for name in ("step_size", "accept", "steps")}
+        divergences = nuts.stats["diverging"][chain].sum()
         folder.log({"chain": chain, **means, "divergences": divergences, "e_bfmi": e_bfmi})
     if not posterior.interrupted:
         with replacing(folder / "summary.csv") as partial:
             result.to_csv(partial)
         result.plot_trace().write(folder / "trace.png")
         result.plot_forest().write(folder / "forest.png")
-        if posterior.divergences:
+        if nuts.divergences:
             with suppress(InputError):  # there may be only one scalar
                 result.plot_pairs().write(folder / "pairs.png")
 

@@ -126,7 +126,7 @@ def test_pointwise_terms_leave_each_observation_out():
     density = pb.lower(hidden_markov, y, np.array([8]), 2)
     (x,) = xs = points(density, 1)
     without = [forward(x, np.where(np.arange(8) == t, np.nan, y[:, 0]), 2) for t in range(8)]
-    terms = density.source.marginal_terms("y", density.constrain(xs))
+    terms = density.source.log_likelihood(["y"], density.constrain(xs))["y"]
     assert_close(terms[0, :, 0], forward(x, y[:, 0], 2) - np.array(without))
 
 
@@ -140,7 +140,7 @@ def test_pointwise_terms_of_repeated_rows_with_impossible_states(large, monkeypa
         present = sample("present", dist.DiscreteUniform(0, 5).expand([30, 1]))
         sample("y", dist.Binomial(present, seen), obs=y)
 
-    terms = pb.lower(model).source.marginal_terms("y", {"seen": np.array([0.4])})
+    terms = pb.lower(model).source.log_likelihood(["y"], {"seen": np.array([0.4])})["y"]
     each = binom.pmf(y, np.arange(6)[:, None, None], 0.4)
     assert_close(terms[0], np.log(each.prod(2).sum(0)[:, None] / each.sum(0)[:, ::-1]))
 
@@ -169,7 +169,7 @@ def likelihoods(present, seen):
 
 def test_pointwise_terms_of_independent_rows_are_their_marginals(ponds):
     xs = points(ponds)
-    terms = ponds.source.marginal_terms("y", ponds.constrain(xs))
+    terms = ponds.source.log_likelihood(["y"], ponds.constrain(xs))["y"]
     assert_close(terms, [logsumexp(likelihoods(*expit(x)), axis=0) for x in xs])
     assert ponds.facts()["observations"] == len(SIGHTINGS)
 
@@ -345,3 +345,15 @@ def all_pairs():
 def test_what_cannot_be_summed_is_refused_by_name(model, message):
     with pytest.raises(pb.InputError, match=message):
         pb.lower(model)
+
+
+@pytest.mark.parametrize("y", [[0.0, 0.0, 80.0], [50.0, 60.0, 0.0, 1.0], [-90.0, 95.0, 15.0]])
+def test_the_term_of_a_gross_outlier_is_exact(y):
+    def model():
+        sample("y", dist.Normal(30.0 * _coin() + 0 * real("unused")), obs=np.array(y))
+
+    each = -((np.array(y) - [[0.0], [30.0]]) ** 2 + np.log(2 * np.pi)) / 2
+    density = pb.lower(model)
+    terms = density.source.log_likelihood(["y"], density.constrain(np.zeros((1, 1))))["y"]
+    whole = each.sum(axis=1, keepdims=True)
+    assert_close(terms[0], logsumexp(whole) - logsumexp(whole - each, axis=0))

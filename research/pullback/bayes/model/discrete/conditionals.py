@@ -76,15 +76,33 @@ def _choices(step: Step, logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray
 def left_out(contraction: Contraction, tables: Mapping[str, Any], site: str, size: int) -> Any:
     """The log probability of each of a site's `size` observations, given all the others.
 
-    For a factor f with the posterior q over its table, that is -log sum(q / f). Where observations
-    share no variable it is their marginal likelihood. Leave-one-out estimates need no more. The
-    site's table has the shape (combinations, `size`).
+    For a factor f with the posterior q over its table, that is -log sum(q / f), so one gradient
+    gives them all. Where observations share no variable it is their marginal likelihood. It is NaN
+    where the raising of unlikely entries may have changed it: see `left_out_exactly`. The site's
+    table has the shape (combinations, `size`).
     """
 
-    @jax.grad
+    @jax.value_and_grad
     def posterior(table: Any) -> Any:
         return contraction({**tables, site: table.ravel()})
 
-    table = tables[site].reshape(-1, size)
-    raised = jnp.maximum(table, jnp.sum(posterior(table) * table, 0) - _DEPTH)
-    return -logsumexp(jnp.log(posterior(raised)) - raised, 0)
+    def raised_to(floor: Any) -> tuple[Any, Any]:
+        total, q = posterior(raised := jnp.maximum(table, floor))
+        return total, -logsumexp(jnp.log(q) - raised, 0)
+
+    whole, q = posterior(table := tables[site].reshape(-1, size))
+    likely = jnp.sum(q * table, 0)
+    (total, terms), (_, rougher) = raised_to(likely - _DEPTH), raised_to(likely - _DEPTH / 2)
+    same = [
+        jnp.abs(a - b) <= 1e-9 + 1e-13 * jnp.abs(a) for a, b in ((total, whole), (terms, rougher))
+    ]
+    return jnp.where(same[0] & same[1], terms, np.nan)
+
+
+def left_out_exactly(
+    contraction: Contraction, tables: Mapping[str, Any], site: str, is_left_out: Any
+) -> Any:
+    """The same for the one observation that `is_left_out`, from the sums with it and without it."""
+    table = tables[site].reshape(-1, len(is_left_out))
+    rest = {**tables, site: jnp.where(is_left_out, 0.0, table).ravel()}
+    return contraction(tables) - contraction(rest)

@@ -14,20 +14,21 @@ from pullback.bayes.model.discrete.conditionals import (
     draw_states,
     generators,
     left_out,
+    left_out_exactly,
     log_probability,
 )
 from pullback.bayes.model.discrete.contraction import Contraction
 from pullback.bayes.model.discrete.duplicates import originals
 from pullback.bayes.model.discrete.tables import Tables
 from pullback.bayes.model.discrete.variables import Variables
-from pullback.bayes.model.outputs import Outputs
+from pullback.bayes.model.outputs import Outputs, chunks
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.ir.build import Builder
 from pullback.ir.lowering.values import Opaque, Tensor
 from pullback.ir.passes import Passes
 from pullback.native.precision import in_precision
 
-_CHUNK_CELLS = 1 << 22  # of the conditionals that are held at a time
+_LEFT_OUT = "left out:"  # an input that is no site: the number of an observation
 
 
 class Marginal:
@@ -43,7 +44,7 @@ class Marginal:
             tables = Tables(joint, self._variables)
             self._shapes, self._spread = tables.continuous, tables.spread
             self._factors, self._tables = tables.factors, trace(tables, self._shapes)
-        self._joint = joint
+        self._joint, self._programs = joint, dict[tuple[str, bool], Outputs]()
         self.pointwise = [n for n in self._factors if n not in (*joint.shapes, *tables.taken_apart)]
         self._originals = self._find_originals()
         self._whole = self._contraction(self._factors)
@@ -81,14 +82,18 @@ class Marginal:
         }
         return dict(zip(native, originals(list(native.values())), strict=True))
 
-    def _trace(self, of_tables: Callable[[dict[str, Any]], dict[Key, Any]]) -> Traced:
+    def _trace(self, of_tables: Callable[..., dict[Key, Any]], *more: str) -> Traced:
+        """`of_tables` is given the tables, and any `more` inputs, which are scalars."""
+
         def outputs(params: dict[str, Any]) -> dict[Key, Any]:
-            results = jaxpr_as_fun(self._tables.jaxpr)(*params.values())
+            results = jaxpr_as_fun(self._tables.jaxpr)(*(params[name] for name in self._shapes))
             found = dict(zip(self._tables.positions, results, strict=True))
-            return found | of_tables({name: found["table", name] for name in self._factors})
+            tables = {name: found["table", name] for name in self._factors}
+            return found | of_tables(tables, *(params[name] for name in more))
 
         with in_precision():
-            return dataclasses.replace(trace(outputs, self._shapes), clamps=self._tables.clamps)
+            traced = trace(outputs, {**self._shapes, **dict.fromkeys(more, ())})
+        return dataclasses.replace(traced, clamps=self._tables.clamps)
 
     @functools.cached_property
     def _conditionals(self) -> tuple[Outputs, list[Key]]:
@@ -106,27 +111,50 @@ class Marginal:
         )
         return {name: values[name] for name in variables.sites}, traced.sum_by_jax([key])
 
-    def terms(self, site: str) -> Traced:
-        """Its output `("term", site)` is each observation's log probability given all others."""
-        shape = self._joint.aval(("term", site)).shape
+    def terms(self, site: str, xs: np.ndarray, elements: np.ndarray | None = None) -> np.ndarray:
+        """At each row of `xs`, each observation's log probability given all the others.
+
+        With `elements`, only those at these flat positions.
+        """
+        shape, key = self._joint.aval(("term", site)).shape, ("term", site)
+        chosen = np.arange(math.prod(shape)) if elements is None else elements
+        quick, terms = self._left_out(site, exactly=False), np.empty((len(xs), len(chosen)))
+        for rows in chunks(len(xs), quick.cells):
+            terms[rows] = quick(xs[rows])[key][:, chosen]
+        doubtful = np.argwhere(np.isnan(terms))
+        for span in chunks(len(doubtful), quick.cells):
+            rows, columns = doubtful[span].T
+            points = np.column_stack([xs[rows], chosen[columns]])
+            terms[rows, columns] = self._left_out(site, exactly=True)(points)[key]
+        terms[~np.isfinite(xs).all(axis=1)] = np.nan  # the interpreter skips such a point
+        return terms.reshape(len(xs), *shape) if elements is None else terms
+
+    def _left_out(self, site: str, exactly: bool) -> Outputs:
+        """The program for all of a site's observations or, `exactly`, for the one it is given."""
+        if (site, exactly) in self._programs:
+            return self._programs[site, exactly]
+        key, size = ("term", site), math.prod(self._joint.aval(("term", site)).shape)
         # Each entry of the site's table needs a derivative of its own, so none is read for another.
         others = {name: each for name, each in self._originals.items() if name != site}
         factors, spread = self._spread(site)
         whole = Contraction(self._variables, self._factors | {site: factors}, others)
 
-        def each(tables: dict[str, Any]) -> dict[Key, Any]:
+        def terms(tables: dict[str, Any], number: Any = None) -> dict[Key, Any]:
             tables = tables | {site: spread(tables[site])}
-            return {("term", site): left_out(whole, tables, site, math.prod(shape)).reshape(shape)}
+            if number is None:
+                return {key: left_out(whole, tables, site, size)}
+            return {key: left_out_exactly(whole, tables, site, np.arange(float(size)) == number)}
 
-        return self._trace(each)
+        traced = self._trace(terms, _LEFT_OUT) if exactly else self._trace(terms)
+        return self._programs.setdefault((site, exactly), Outputs(traced, [key]))
 
     def complete(self, xs: np.ndarray) -> np.ndarray:
         """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it."""
         (conditionals, keys), variables = self._conditionals, self._variables
         uniforms = np.array([rng.random(len(variables)) for rng in generators(xs)])
         cells = sum(math.prod(step.shape) * step.variables.size for step in self._whole.steps)
-        states, chunk = np.zeros((len(xs), len(variables))), max(1, _CHUNK_CELLS // max(1, cells))
-        for start in range(0, len(xs), chunk):
-            logits = conditionals(xs[(rows := slice(start, start + chunk))])
+        states = np.zeros((len(xs), len(variables)))
+        for rows in chunks(len(xs), cells):
+            logits = conditionals(xs[rows])
             states[rows] = draw_states(self._whole, [logits[key] for key in keys], uniforms[rows])
         return np.hstack([xs, *[variables.lows + states] * 2])

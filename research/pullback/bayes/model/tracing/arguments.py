@@ -1,7 +1,7 @@
 """Guards on the arguments of distributions, which NumPyro checks only where they are concrete."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.util import lazy_property
 
 from pullback.ir.lowering.guards import guard, identity
+from pullback.jaxprs.interpreter import is_real
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
@@ -29,6 +30,13 @@ class Requirement(NamedTuple):
     value: Any
     holds: Any
     event_dim: int
+
+
+def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
+    """The distribution under any expansion, mask or change of event shape."""
+    while isinstance(distribution, WRAPPERS):
+        distribution = distribution.base_dist
+    return distribution
 
 
 def validates(distribution: dist.Distribution) -> bool:
@@ -66,6 +74,30 @@ def requirements(
                 masked = masked.reshape(masked.shape + (1,) * (each.event_dim - extra))
                 each = each._replace(holds=each.holds | masked)
             yield each
+
+
+def nan_arguments(whole: dist.Distribution, traced: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    """For each element of a value of this shape, whether its distribution has a NaN argument.
+
+    A NaN among the `traced` parts that is in no declared argument counts for all the elements.
+    """
+    own = unwrapped(whole)
+    batch = shape[: len(shape) - own.event_dim]
+    missing = jnp.zeros(batch, bool)
+    for each in _not_nan(own, 0):
+        missing |= ~satisfied(each, batch)
+    anywhere = jnp.array([jnp.isnan(each).any() for each in traced if is_real(each)], bool).any()
+    missing |= anywhere & ~missing.any()
+    return jnp.broadcast_to(missing.reshape(batch + (1,) * own.event_dim), shape)
+
+
+def _not_nan(distribution: dist.Distribution, extra: int) -> Iterator[Requirement]:
+    for name, constraint in distribution.arg_constraints.items():
+        if is_real(value := vars(distribution).get(name)):
+            event_dim = 0 if constraints.is_dependent(constraint) else constraint.event_dim
+            yield Requirement(name, value, ~jnp.isnan(value), event_dim + extra)
+    for part, axes in _parts(distribution):
+        yield from _not_nan(part, extra + axes)
 
 
 def _parts(whole: dist.Distribution) -> Iterator[tuple[dist.Distribution, int]]:

@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,20 @@ from numpyro.distributions import Distribution, SineBivariateVonMises, Unit, bij
 from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import _PYRO_STACK, Messenger
 
+from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.bivariate_von_mises import log_normaliser
-from pullback.bayes.model.tracing.finite import Finite, finite_of
+from pullback.bayes.model.tracing.marks import marked
 from pullback.errors import InputError
 from pullback.ir.lowering.hooks import guarding
 
 Site = dict[str, Any]
+Marks = Literal["none", "latent", "all"]  # the sample statements that leave a mark in the jaxpr
 
 # NumPyro's handler stack is global, so one model runs at a time.
 _LOCK = threading.RLock()
 _JACOBIAN_OF = "pullback_jacobian_of"
-_STEP = "_scan_current_index"  # NumPyro's, in `infer`
-IN_REVERSE = "pullback_in_reverse"  # the site is in a scan that runs backwards
+STEP = "_scan_current_index"  # NumPyro's, in `infer`
+IN_REVERSE = "pullback_in_reverse"  # in `infer`: the site is in a scan that runs backwards
 RENAMED_OUTSIDE = "pullback_renamed_outside"  # in `infer`: NumPyro cannot set this site
 
 
@@ -102,9 +104,11 @@ class Fixed(Messenger):
 class _SetLatent(Messenger):
     """Gives each latent site the value `value_of(site)`, under the name that it ends up with."""
 
-    def __init__(self, model: Callable[[], Any], value_of: Callable[[Site], Any]) -> None:
+    def __init__(
+        self, model: Callable[[], Any], value_of: Callable[[Site], Any], marks: Marks
+    ) -> None:
         super().__init__(model)
-        self._value_of = value_of
+        self._value_of, self._marks = value_of, marks
 
     def process_message(self, message: Site) -> None:
         if message["type"] == "control_flow":
@@ -113,20 +117,26 @@ class _SetLatent(Messenger):
             reverse = message["fn"] is scan_wrapper and bool(message["args"][4])
             substitute = functools.partial(self._in_body, scopes, reverse)
             message["kwargs"]["substitute_stack"].append(("substitute", substitute))
-        elif is_latent(message) and not message.get("_control_flow_done"):
+        elif message["type"] == "sample" and not message.get("_control_flow_done"):
             # A scan leaves its step in the user's own `infer` dict, which this site may share.
-            message["infer"] = {k: v for k, v in message["infer"].items() if k != _STEP}
-            message["value"] = self._value_of(message)
+            message["infer"] = {k: v for k, v in message["infer"].items() if k != STEP}
+            message["value"] = self._value(message)
 
-    def _in_body(self, scopes: list[Messenger], reverse: bool, site: Site) -> Any:
-        if not is_latent(site):
-            return None
-        renamed = {**site, IN_REVERSE: reverse}
+    def _in_body(self, scopes: list[Messenger], reverse: bool, site: Site) -> None:
+        if site["type"] != "sample":
+            return
+        renamed = {**site, "infer": {**site["infer"], IN_REVERSE: reverse}}
         for scope in scopes:
             scope.process_message(renamed)
-        if renamed["name"] != site["name"]:
-            site["infer"] = {**site["infer"], RENAMED_OUTSIDE: True}
-        return self._value_of(renamed)
+        outside = {RENAMED_OUTSIDE: True} if renamed["name"] != site["name"] else {}
+        site["infer"], site["value"] = renamed["infer"] | outside, self._value(renamed)
+
+    def _value(self, site: Site) -> Any:
+        value = self._value_of(site) if is_latent(site) else site["value"]
+        wanted = self._marks == "all" or (self._marks == "latent" and is_latent(site))
+        if wanted and not isinstance(unwrapped(site["fn"]), Unit):
+            return marked(site["name"], site["fn"], value)
+        return value
 
 
 def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -145,9 +155,11 @@ def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     return step
 
 
-def run_model(model: Callable[[], Any], value_of: Callable[[Site], Any]) -> dict[str, Site]:
+def run_model(
+    model: Callable[[], Any], value_of: Callable[[Site], Any], marks: Marks = "none"
+) -> dict[str, Site]:
     """The model's sites, with each latent one set to `value_of(site)`."""
-    return dict(handlers.trace(Fixed(_SetLatent(model, value_of))).get_trace())
+    return dict(handlers.trace(Fixed(_SetLatent(model, value_of, marks))).get_trace())
 
 
 def is_latent(site: Site) -> bool:
@@ -179,30 +191,9 @@ def placeholder(site: Site) -> Any:
     return jnp.zeros(shape)
 
 
-def latent_sites(model: Callable[[], Any]) -> tuple[dict[str, tuple[int, ...]], dict[str, Finite]]:
-    """The unconstrained shapes of the continuous ones, and the discrete ones."""
-    shapes, finite, backwards = {}, {}, set()
-
-    def value_of(site: Site) -> Any:
-        if site.get(IN_REVERSE):
-            backwards.add(site["name"])
-        return placeholder(site)
-
-    def record() -> None:
-        for name, site in run_model(model, value_of).items():
-            if is_latent(site) and is_discrete(site):
-                shape = jnp.shape(site["value"])
-                finite[name] = finite_of(name, site["fn"].support, shape, name in backwards)
-            elif is_latent(site):
-                shapes[name] = tuple(bijection(site).inverse_shape(jnp.shape(site["value"])))
-
-    jax.make_jaxpr(record)()
-    return shapes, finite
-
-
 def at_step(array: Any, site: Site) -> Any:
     """In a scan, the part of a site's stacked array that belongs to the current step."""
-    step = site["infer"].get(_STEP)
+    step = site["infer"].get(STEP)
     return array if step is None else array[step]
 
 

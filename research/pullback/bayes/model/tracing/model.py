@@ -1,23 +1,30 @@
 """Trace a model on its arguments, with the meaning that it has in the caller's script."""
 
+import contextlib
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from pullback.bayes.model.tracing.finite import own_copy
-from pullback.bayes.model.tracing.handlers import latent_sites
+from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.finite import Finite, finite_of, own_copy
 from pullback.bayes.model.tracing.precision import Precision, attempt
+from pullback.bayes.model.tracing.sites import (
+    SiteInfo,
+    describe,
+    marking_data_if_possible,
+    with_role,
+)
 from pullback.bayes.model.tracing.terms import model_outputs, own_terms
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.errors import InputError
 from pullback.ir.build import Builder
 from pullback.ir.lowering.source import is_users
-from pullback.ir.lowering.values import Tensor, measured
+from pullback.ir.lowering.values import Shape, Tensor, measured
 from pullback.ir.passes import Passes
 
 Model = Callable[[], Any]
@@ -47,7 +54,7 @@ def trace_in_suitable_precision(
         with attempt():
             # Only float32 data can reach a distribution as other numbers than in the wide trace.
             view = model_outputs if caller.float32_data else own_terms
-            outputs = functools.partial(view, bind(own), wide.finite)
+            outputs = functools.partial(view, bind(own), wide.finite, wide.marks)
             differs = caller.changes_meaning(wide, own.as_it_is(outputs, wide.shapes))
     return (trace_model(bind(own), own), own) if differs else (caller.widened(wide), caller)
 
@@ -59,17 +66,56 @@ def trace_model(model: Model, precision: Precision) -> Traced:
 
 def _trace_joint(model: Model, precision: Precision, trace: Callable[..., Traced]) -> Traced:
     """Traced again while a support is computed, as it may depend on an earlier discrete site."""
-    try:
+    with failures_explained():
         with precision.tracing():
-            shapes, finite = latent_sites(model)
+            survey = functools.partial(_survey, model)
+            (sites, shapes, finite), marks = marking_data_if_possible(survey)
         shapes |= {name: each.shape for name, each in finite.items()}
         shapes |= {own_copy(name): each.shape for name, each in finite.items()}
-        while (traced := trace(functools.partial(model_outputs, model, finite), shapes)).names(
-            "low"
-        ):
+        outputs = functools.partial(model_outputs, model, finite, marks)
+        while (traced := trace(outputs, shapes)).names("low"):
             for name, bounds in _computed_bounds(traced).items():
                 finite[name] = dataclasses.replace(finite[name], bounds=bounds)
-        return dataclasses.replace(traced, finite=finite)
+    return dataclasses.replace(traced, finite=finite, sites=_with_terms(sites, traced), marks=marks)
+
+
+def _survey(
+    model: Model, marks: handlers.Marks
+) -> tuple[dict[str, SiteInfo], dict[str, Shape], dict[str, Finite]]:
+    """The sites, the unconstrained shapes of the continuous latent ones, and the discrete ones."""
+    sites, shapes, finite = dict[str, SiteInfo](), {}, {}
+
+    def record() -> None:
+        messages = handlers.run_model(model, handlers.placeholder, marks)
+        sites.update(describe(messages))
+        for name in with_role(sites, "latent"):
+            site, shape = messages[name], messages[name]["value"].shape
+            if sites[name].discrete:
+                finite[name] = finite_of(name, site["fn"].support, shape, sites[name].in_reverse)
+            else:
+                shapes[name] = tuple(handlers.bijection(site).inverse_shape(shape))
+
+    jax.make_jaxpr(record)()
+    return sites, shapes, finite
+
+
+def _with_terms(sites: dict[str, SiteInfo], traced: Traced) -> dict[str, SiteInfo]:
+    """Less a factor that is part of a prior. Axes that a `log_prob` adds up are one event."""
+    found = {}
+    for name, site in sites.items():
+        if site.role == "deterministic":
+            found[name] = site
+        elif ("term", name) in traced.positions:
+            summed = len(site.shape) - traced.aval(("term", name)).ndim
+            found[name] = dataclasses.replace(site, event_dim=max(site.event_dim, summed))
+    return found
+
+
+@contextlib.contextmanager
+def failures_explained() -> Iterator[None]:
+    """Around a trace of a model: an exception in its code becomes an `InputError` with the line."""
+    try:
+        yield
     except (InputError, Warning, MemoryError):
         raise
     except Exception as error:

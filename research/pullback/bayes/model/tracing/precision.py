@@ -9,6 +9,7 @@ the caller's JAX would trace them, and their arithmetic is widened afterwards.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.bayes.model.tracing import constants, trace_cache
+from pullback.bayes.model.tracing.containers import is_pandas, replacing_parts
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.bayes.model.tracing.vector_signs import with_float32_signs
@@ -145,10 +147,14 @@ def attempt() -> Iterator[None]:
 
 
 def private_copy(arguments: Any) -> Any:
-    """NumPy arrays are copied, and a pandas column becomes one."""
-    return _map_arrays(
-        lambda array: array.copy() if type(array) is np.ndarray else array, arguments
-    )
+    """Arrays and tables are copied, in any container. A numeric pandas column becomes an array."""
+
+    def copied(_: Any, part: Any) -> Any:
+        if isinstance(part, np.ndarray) or (is_pandas(part) and hasattr(part, "copy")):
+            return part.copy()
+        return part if inspect.isroutine(part) else None
+
+    return replacing_parts(_map_arrays(lambda array: array, arguments), copied)
 
 
 def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:

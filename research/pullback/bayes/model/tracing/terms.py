@@ -1,6 +1,7 @@
 """What one run of a model gives: each site's value and its terms of the log density."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from pullback.bayes.model.tracing.finite import Finite, ends, is_uniform, own_co
 from pullback.bayes.model.tracing.handlers import (
     IN_REVERSE,
     RENAMED_OUTSIDE,
+    Marks,
     Site,
     at_step,
     constrained,
@@ -23,15 +25,14 @@ from pullback.bayes.model.tracing.handlers import (
     send_jacobian,
 )
 from pullback.bayes.model.tracing.shapes import NoteLines, check_shapes
+from pullback.bayes.model.tracing.sites import NUMBERS
 from pullback.bayes.model.tracing.traced import Key
 from pullback.bayes.model.tracing.validation import revalidated, validating
 from pullback.errors import InputError
 
-_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
-
 
 def model_outputs(
-    model: Callable[[], Any], finite: Mapping[str, Finite], params: Mapping[str, Any]
+    model: Callable[[], Any], finite: Mapping[str, Finite], marks: Marks, params: Mapping[str, Any]
 ) -> dict[Key, Any]:
     log_jacobians = {}
     discrete = {name: each.value(params[name]) for name, each in finite.items()}
@@ -40,7 +41,7 @@ def model_outputs(
         if site["name"] in discrete:
             # Steps count up in either direction, and the input must lie as the stacked site does.
             value = discrete[site["name"]]
-            return at_step(value[::-1] if site.get(IN_REVERSE) else value, site)
+            return at_step(value[::-1] if site["infer"].get(IN_REVERSE) else value, site)
         value, log_jacobian = constrained(params, site)
         if log_jacobian is not None:
             log_jacobians[site["name"]] = log_jacobian
@@ -48,7 +49,7 @@ def model_outputs(
         return value
 
     with validating():
-        sites = run_model(NoteLines(model), value_of)
+        sites = run_model(NoteLines(model), value_of, marks)
     if not any(site["type"] == "sample" for site in sites.values()):
         raise InputError(
             "the function has no sample site, so it has no density. pb.lower takes a NumPyro "
@@ -58,7 +59,7 @@ def model_outputs(
     latent = filter(is_latent, sites.values())
     supports = {id(site["value"]): site["fn"].support for site in latent}
     for name, site in sites.items():
-        if site["type"] == "deterministic" and isinstance(site["value"], _NUMBERS):
+        if site["type"] == "deterministic" and isinstance(site["value"], NUMBERS):
             outputs["value", name] = site["value"]
         elif (owner := jacobian_owner(site)) is not None:
             outputs["jacobian", owner] = _term(site, site["fn"])
@@ -87,7 +88,7 @@ def model_outputs(
 
 
 def own_terms(
-    model: Callable[[], Any], finite: Mapping[str, Finite], params: Mapping[str, Any]
+    model: Callable[[], Any], finite: Mapping[str, Finite], marks: Marks, params: Mapping[str, Any]
 ) -> dict[Key, Any]:
     """Runs all of the user's code, but no distribution of NumPyro's, which is most of a trace."""
 
@@ -98,7 +99,7 @@ def own_terms(
 
     return {
         ("term", name): site["fn"].log_prob(site["value"])
-        for name, site in run_model(model, value_of).items()
+        for name, site in run_model(model, value_of, marks).items()
         if site["type"] == "sample" and _holds_own_code(site["fn"])
     }
 
@@ -158,18 +159,26 @@ def unvalidated(distribution: dist.Distribution) -> dist.Distribution:
 
 
 def _support(site: Site) -> dict[Key, Any]:
-    base, masks = site["fn"], []
+    """An observed site's or a factor's mask, its data, and whether those are in its support."""
+    name, base, masks = site["name"], site["fn"], []
     while isinstance(base, WRAPPERS):
-        if isinstance(base, dist.MaskedDistribution):
+        if isinstance(base, dist.MaskedDistribution) and base._mask is not True:
             masks.append((base._mask, base.event_dim))
         base = base.base_dist
-    if isinstance(base, dist.Unit):
-        return {}
-    observed: dict[Key, Any] = {("observed", site["name"]): site["value"]}
-    if not getattr(base, "_validate_args", False):
-        return observed
-    inside = base.support(site["value"])
-    for mask, event_dim in masks:
-        aligned = jnp.reshape(mask, jnp.shape(mask) + (1,) * (event_dim - base.support.event_dim))
-        inside = inside | jnp.logical_not(aligned)
-    return observed | {("inside", site["name"]): inside}
+
+    def unmasked(event_dim: int) -> Any:
+        aligned = (jnp.reshape(m, jnp.shape(m) + (1,) * (own - event_dim)) for m, own in masks)
+        return functools.reduce(jnp.logical_and, aligned)
+
+    found: dict[Key, Any] = {}
+    if masks:
+        shape = np.broadcast_shapes(site["value"].shape, tuple(site["fn"].shape()))
+        event = tuple(range(len(shape) - site["fn"].event_dim, len(shape) - base.event_dim))
+        batch = shape[: len(shape) - base.event_dim]
+        found["mask", name] = jnp.broadcast_to(unmasked(base.event_dim), batch).any(event)
+    if not isinstance(base, dist.Unit):
+        found["observed", name] = site["value"]
+        if getattr(base, "_validate_args", False):
+            inside = base.support(site["value"])
+            found["inside", name] = inside | ~unmasked(base.support.event_dim) if masks else inside
+    return found

@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from pullback.bayes.model.tracing.finite import Finite
+from pullback.bayes.model.tracing.handlers import Marks
+from pullback.bayes.model.tracing.sites import SiteInfo
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering.hooks import guarding
@@ -18,19 +20,21 @@ from pullback.ir.lowering.index_checks import Wrap
 from pullback.ir.lowering.jaxpr import lower_jaxpr
 from pullback.ir.lowering.values import Shape, Tensor, Value
 from pullback.ir.lowering.walk import Alter
+from pullback.ir.passes import Passes
 
 # value: a site's constrained value. jacobian, term: its parts of the log density.
 # observed, inside: an observed site's data, and whether each event of them is in the support.
+# mask: which terms of an observed site or a factor count, if it has a mask.
 # invalid: named by a message. The arguments of a distribution that it is about, and NaN for others.
 # departs: marks a latent site that NumPyro's own potential energy gets wrong.
 # low, high: the ends of a discrete site's support, where the model computes them.
 # table: a site's terms at each combination of the discrete values that they depend on.
 # prior: the sum over the discrete sites of the latent sites' terms alone.
 Kind = Literal[
-    "value", "jacobian", "term", "observed", "inside", "invalid", "departs", "low", "high", "table",
-    "prior",
+    "value", "jacobian", "term", "observed", "inside", "mask", "invalid", "departs", "low", "high",
+    "table", "prior",
 ]  # fmt: skip
-Key = tuple[Kind, str]
+Key = tuple[str, str]  # a `Kind`, or one that a replay has added, and a site
 SUMMED = ("jacobian", "term", "prior")
 
 
@@ -48,6 +52,7 @@ class Traced:
 
     With `finite` sites it is a joint density. The continuous inputs are then followed by those
     sites' values, and then by their own copies. If it `clamps`, no index is out of range.
+    That of a model describes its `sites`, and `marks` says which a replay can give other values.
     """
 
     jaxpr: Any
@@ -55,6 +60,8 @@ class Traced:
     positions: Mapping[Key, int]
     finite: Mapping[str, Finite] = field(default_factory=dict)
     clamps: bool = False
+    sites: Mapping[str, SiteInfo] = field(default_factory=dict)
+    marks: Marks = "none"
 
     @property
     def size(self) -> int:
@@ -105,6 +112,11 @@ class Traced:
         outputs = {key: found.outputs[self.positions[key]] for key in keys}
         params = [tensor.node for tensor in inputs if tensor.node.size]
         return Lowered(params, outputs, found.dead_code, found.wraps)
+
+    def is_constant(self, key: Key) -> bool:
+        """Whether an output depends on the data alone."""
+        (output,) = self.lower(Builder(Passes()), [key]).outputs.values()
+        return isinstance(output, Tensor) and output.data is not None
 
     def by_jax(self, keys: Sequence[Key]) -> Callable[[Any], list[Any]]:
         """These outputs as a JAX function of the flat vector. Call it under `in_precision`."""

@@ -10,46 +10,45 @@ from contextlib import closing
 import numpy as np
 import pandas as pd
 
+from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.checks import plots, workers
 from pullback.bayes.posterior.checks.priors import scalars_of
 from pullback.bayes.posterior.checks.report import Finding, Section
-from pullback.bayes.posterior.fitted import Drawn, Fitted, pooled
-from pullback.bayes.posterior.labels import Labels
+from pullback.bayes.posterior.draws import Draws, Labels, evenly
+from pullback.bayes.posterior.fitted import Fitted
+from pullback.bayes.posterior.method import CALIBRATION_DRAWS, Method
 from pullback.bayes.posterior.refit import refit, with_data
-from pullback.bayes.predictive.simulate import Simulator
+from pullback.bayes.predictive.prior import prior_simulator
 from pullback.display.blocks import Table
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
 
-DRAWS, THIN, MOST_WARMUP = 99, 5, 500
 FALSE_ALARMS = 0.005  # over all the parameters
 MOST_FAILED, SHOWN = 0.05, 8
 
 
 class _Refits:
-    def __init__(self, fitted: Fitted, seed: int) -> None:
-        self._fitted, self._seed = fitted, seed
-        self.prior = Simulator(fitted.model, fitted.model.names("latent", "observed"))
+    """What a worker needs of the fit. Its draws stay behind."""
 
-    def __call__(self, task: tuple[int, np.random.Generator]) -> tuple[Drawn, bool] | str:
+    def __init__(self, method: Method, density: Density, seed: int) -> None:
+        self._fitted, self._seed = Fitted(method, lambda: density, {}), seed
+        self.prior = prior_simulator(density.source)
+
+    def __call__(self, task: tuple[int, np.random.Generator]) -> tuple[Draws, bool] | str:
         """The true values followed by the draws, and whether the chain diverged; or an error."""
         fitted, (number, stream) = self._fitted, task
-        warmup = min(fitted.settings.warmup, MOST_WARMUP)
-        settings = {"chains": 1, "warmup": warmup, "draws": DRAWS, "thin": THIN, "threads": 1}
         try:
             truth = self.prior({}, 1, stream)
-            model = with_data(fitted, {n: truth[n][0] for n in fitted.model.names("observed")})
-            run = refit(fitted, model, self._seed + number, nearby=False, **settings)
+            data = {name: truth[name][0] for name in fitted.model.names("observed")}
+            again = refit(fitted, with_data(fitted.model, data), self._seed + number, "calibration")
         except InputError as error:
             return str(error)
-        joined = {n: np.concatenate([truth[n], pooled(v)]) for n, v in run.draws.items()}
-        return joined, run.divergences > 0
+        draws = evenly(again.latent, CALIBRATION_DRAWS)
+        joined = {name: np.concatenate([truth[name], draws[name]]) for name in draws}
+        return joined, bool(again.method.diverging.any())
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A worker needs the draws only for their names."""
-        whole = self._fitted
-        first = {name: draws[:1, :1] for name, draws in whole.draws.items()}
-        return _Refits, (Fitted(whole.density, first, whole.settings, whole.sampler), self._seed)
+        return _Refits, (self._fitted.method, self._fitted.density, self._seed)
 
 
 def calibration(
@@ -60,10 +59,10 @@ def calibration(
         raise InputError("Calibration needs a model with observed sites and no factor.")
     if not all(site.replicable for site in model.sites.values()):
         raise InputError("The data are censored or weighted, and the model's draws are not.")
-    refits = _Refits(fitted, seed)
+    refits = _Refits(fitted.method, fitted.density, seed)
     refits.prior({}, 1, rng)  # a prior that cannot be drawn from is no failed refit
     results = workers.in_order(refits, list(enumerate(rng.spawn(count))))
-    runs, failures, diverged = list[Drawn](), [], 0
+    runs, failures, diverged = list[Draws](), [], 0
     with progress_bar("calibrating", count, progress) as bar, closing(results):
         for done, result in enumerate(results, 1):
             if isinstance(result, str):
@@ -77,9 +76,9 @@ def calibration(
     joined = {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
     values = scalars_of(fitted, joined, names, labels)
     values = values.loc[:, values.std() > 0]
-    stacked = values.to_numpy().reshape(len(runs), 1 + DRAWS, -1)
+    stacked = values.to_numpy().reshape(len(runs), -1, values.shape[1])
     below, level = (side(stacked, stacked[:, :1]).sum(axis=1) for side in (np.less, np.equal))
-    places = pd.DataFrame((below + rng.random(level.shape) * level) / (1 + DRAWS))
+    places = pd.DataFrame((below + rng.random(level.shape) * level) / stacked.shape[1])
     section = judged(places.set_axis(values.columns, axis=1))
     section.summary += f" {diverged:,} had a divergence."
     if failures:

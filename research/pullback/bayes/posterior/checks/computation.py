@@ -1,25 +1,23 @@
 """Whether the draws are those of the model: the sampler's diagnostics, and NumPyro's density."""
 
 from pullback.bayes.posterior.checks.report import Finding, Section
-from pullback.bayes.posterior.fitted import Fitted, evenly
-from pullback.bayes.posterior.nuts_run import NutsRun
+from pullback.bayes.posterior.draws import evenly
+from pullback.bayes.posterior.fitted import Fitted
+from pullback.bayes.posterior.method import Method
 from pullback.bayes.verify.by_numpyro import POINTS, compare_with_numpyro, objections
 from pullback.native.cores import usable_cores
 
 
-def sampler(run: NutsRun, warnings: list[str]) -> Section:
-    chains, draws = run.shape
-    summary = (
-        f"R-hat, effective sample sizes, tree depth and E-BFMI of {chains} × {draws:,} draws, "
-        f"with {run.divergences:,} divergences."
-    )
+def sampler(method: Method, warnings: list[str]) -> Section:
+    summary = " ".join([method.description(), *method.notes])
     return Section(summary, [Finding(text) for text in warnings])
 
 
-def density(run: NutsRun, fitted: Fitted) -> Section:
+def density(fitted: Fitted) -> Section:
     """The model's fastest program, beside NumPyro's own density as the caller would run it."""
-    points = fitted.points(evenly(fitted.latent, POINTS))
-    program = fitted.density.native(gradients=run.gradients or 1, threads=usable_cores())
+    points = fitted.model.points(evenly(fitted.latent, POINTS))
+    gradients = fitted.method.facts().get("gradients") or 1
+    program = fitted.density.native(gradients=gradients, threads=usable_cores())
     comparisons = compare_with_numpyro(fitted.density, points, program)
     gap = max(each.difference or 0.0 for each in comparisons)
     summary = (

@@ -10,7 +10,7 @@ from pullback.bayes.posterior.checks import plots, statistics
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.checks.responses import Response, responses
 from pullback.bayes.posterior.checks.statistics import MAX_P, Statistic
-from pullback.bayes.posterior.fitted import Drawn
+from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.posterior.loo.elpd import Elpd
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.display.blocks import Table
@@ -22,7 +22,7 @@ MIN_PIT_GAP = 0.05  # a smaller one is seen on long data, and matters little
 MOST_HIGH_K = 0.05  # the share of rows beyond which LOO-PIT is not to be trusted
 
 
-def prior_predictive(observations: Observations, prior: Drawn) -> Section:
+def prior_predictive(observations: Observations, prior: Draws) -> Section:
     if observations.fitted.model.names("factor"):
         raise InputError("Draws from the prior would ignore the model's factors.")
     found, findings, shown = responses(observations, prior, {}), [], {}
@@ -68,7 +68,7 @@ def posterior_predictive(found: list[Response], pits: dict[str, np.ndarray]) -> 
 def loo_pit(
     observations: Observations,
     found: list[Response],
-    given: Drawn,
+    given: Draws,
     elpd: Elpd,
     rng: np.random.Generator,
 ) -> dict[str, np.ndarray]:

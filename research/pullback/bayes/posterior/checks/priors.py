@@ -6,7 +6,6 @@ the prior has moved the estimate, times the share of the precision that the data
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,23 +13,15 @@ from scipy.special import ndtri
 
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.checks.statistics import MAX_P
-from pullback.bayes.posterior.fitted import Drawn, Fitted, evenly, pooled
-from pullback.bayes.posterior.labels import Labels
-from pullback.bayes.posterior.refit import refit, with_power
-from pullback.bayes.posterior.scalars import Scalars
+from pullback.bayes.posterior.draws import Draws, Labels, Scalars, evenly
+from pullback.bayes.posterior.fitted import Fitted
+from pullback.bayes.posterior.refit import affordable, refit, with_power
 from pullback.display.blocks import Table
 from pullback.errors import InputError
 
 DRAWS, MOST_SCALARS, SHOWN = 4000, 500, 8
 MAX_PULL, MAX_SHARE = 0.75, 0.8
 WEAK = 1e-5  # the power at which a prior lets the data speak
-WEAK_SETTINGS: dict[str, Any] = {
-    "chains": 2,
-    "warmup": 300,
-    "draws": 300,
-    "thin": 1,
-    "max_depth": 7,
-}
 
 
 def top_level(fitted: Fitted) -> list[str]:
@@ -43,7 +34,7 @@ def top_level(fitted: Fitted) -> list[str]:
     roots = [name for name in model.roots if not model.sites[name].discrete]
     vectors = [name for name in roots if math.prod(model.sites[name].shape) > 1]
     data, first = model.names("observed", "factor"), {n: v[0] for n, v in pair.items()}
-    offs: list[Drawn] = [{}]
+    offs: list[Draws] = [{}]
     for name in fitted.density.sites:
         positive = np.all(fitted.latent[name][:100] > 0)
         offs += [{name: first[name] * 1e-14}] if positive else []
@@ -64,9 +55,9 @@ def top_level(fitted: Fitted) -> list[str]:
     ]
 
 
-def scalars_of(fitted: Fitted, latent: Drawn, names: list[str], labels: Labels) -> pd.DataFrame:
+def scalars_of(fitted: Fitted, latent: Draws, names: list[str], labels: Labels) -> pd.DataFrame:
     """A column for each of the first scalars of these parameters, and a row for each draw."""
-    reported = fitted.as_reported(latent)
+    reported = fitted.parameters(latent)
     scalars = Scalars({name: reported[name] for name in names}, labels)
     numbers = range(min(len(scalars), MOST_SCALARS))
     if not numbers:
@@ -79,8 +70,7 @@ def sensitivity(
     top: list[str],
     names: list[str],
     labels: Labels,
-    prior: Drawn | None,
-    may_refit: bool,
+    prior: Draws | None,
     seed: int,
 ) -> Section:
     """`prior` is None if it cannot be drawn from. A suspect prior costs one short refit."""
@@ -99,9 +89,8 @@ def sensitivity(
         table["prior_share"] = _share(draws.to_numpy(), before.to_numpy())
         alone = draws
         suspects = [n for n in top if _is_suspect(latent[n], prior[n], terms[n])]
-        if suspects and may_refit:
-            run = refit(fitted, with_power(fitted, suspects, WEAK), seed, **WEAK_SETTINGS)
-            weak = {name: pooled(values) for name, values in run.draws.items()}
+        if suspects and affordable(fitted.method):
+            weak = refit(fitted, with_power(fitted.model, suspects, WEAK), seed, "prior").latent
             with np.errstate(all="ignore"):
                 alone = scalars_of(fitted, weak, names, labels)[draws.columns]
         conflicts = alone.median()[_apart(alone.to_numpy(), before.to_numpy())]

@@ -11,12 +11,12 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import AffineTransform
 
 from pullback.bayes.model.outputs import Outputs
-from pullback.bayes.model.tracing.traced import Key
-from pullback.bayes.posterior.fitted import Drawn, evenly
+from pullback.bayes.model.replay import Statement, at_values
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing.arguments import unwrapped
+from pullback.bayes.posterior.draws import Draws, evenly
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.predictive.conditioned import Conditioned, evaluate
 from pullback.bayes.predictive.simulate import Simulator
-from pullback.bayes.predictive.sites import unwrapped
 from pullback.errors import InputError
 
 Kind = Literal["binary", "categorical", "count", "continuous"]
@@ -59,13 +59,13 @@ class Response:
         return (values - self.centres) / self.scales
 
 
-def draw_count(model: Conditioned) -> int:
+def draw_count(model: TracedModel) -> int:
     """As many data sets as fit in bounded memory."""
     cells = sum(math.prod(model.sites[name].shape) for name in model.names("latent", "observed"))
     return int(np.clip(MOST_CELLS // cells, FEWEST_DRAWS, MOST_DRAWS))
 
 
-def responses(observations: Observations, drawn: Drawn, means: Drawn) -> list[Response]:
+def responses(observations: Observations, drawn: Draws, means: Draws) -> list[Response]:
     """Scalar sites of one distribution, as a loop over rows makes, count as one response.
 
     Censored and weighted data are left out: they cannot be set beside draws that are not.
@@ -80,11 +80,11 @@ def responses(observations: Observations, drawn: Drawn, means: Drawn) -> list[Re
     return [_response(observations, names, drawn, means) for names in groups.values()]
 
 
-def _response(observations: Observations, names: list[str], drawn: Drawn, means: Drawn) -> Response:
+def _response(observations: Observations, names: list[str], drawn: Draws, means: Draws) -> Response:
     site = observations.fitted.model.sites[names[0]]
     width = math.prod(site.shape[len(site.batch_shape) :])
 
-    def joined(draws: Drawn) -> np.ndarray:
+    def joined(draws: Draws) -> np.ndarray:
         count = len(draws[names[0]])
         parts = [draws[n].reshape(count, -1, width)[:, observations.elements[n]] for n in names]
         return np.concatenate(parts, axis=1, dtype=float).reshape(count, -1)
@@ -116,26 +116,22 @@ def _is_mean_of(means: np.ndarray, drawn: np.ndarray) -> bool:
 
 def replicated(
     observations: Observations, rng: np.random.Generator
-) -> tuple[list[Response], Drawn]:
+) -> tuple[list[Response], Draws]:
     """From the posterior, with the draws that were used."""
     model = observations.fitted.model
     given = evenly(observations.fitted.latent, draw_count(model))
     count = len(next(iter(given.values())))
     if not (names := [name for name in model.names("observed") if name in observations.sites]):
         raise InputError("A factor has no data to replicate.")
-    drawn = Simulator(model, names)(given, count, rng)
+    drawn = Simulator(model.joint, names)(given, count, rng)
 
-    def means(messages: dict[str, Any]) -> dict[Key, Any]:
-        own = {name: _mean(messages[name]["fn"]) for name in names}
-        return {
-            ("value", name): jnp.broadcast_to(mean, model.sites[name].shape)
-            for name, mean in own.items()
-            if mean is not None
-        }
+    def output_mean(statement: Statement) -> None:
+        if statement.site in names and (mean := _mean(statement.distribution)) is not None:
+            statement.output("mean", jnp.broadcast_to(mean, statement.shape).astype(float))
 
-    traced = model.trace(model.names("latent"), means)
-    keys = list(traced.positions)
-    found = evaluate(Outputs(traced, keys), traced, given, count) if keys else {}
+    traced = at_values(model.joint, output_mean)
+    keys = [key for key in traced.positions if key[0] == "mean"]
+    found = Outputs(traced, keys).at(given, count) if keys else {}
     return responses(observations, drawn, {name: v for (_, name), v in found.items()}), given
 
 

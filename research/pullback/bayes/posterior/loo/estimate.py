@@ -1,8 +1,11 @@
-"""Leave-one-out and K-fold cross-validation (Vehtari, Gelman and Gabry, arXiv 1507.04544)."""
+"""Leave-one-out and K-fold cross-validation (Vehtari, Gelman and Gabry, arXiv 1507.04544).
+
+Draws from an approximation are weighted towards the posterior (Magnusson et al., arXiv 1904.10679).
+"""
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +13,22 @@ import pandas as pd
 
 from pullback.bayes.posterior.diagnostics import plain_r_hat
 from pullback.bayes.posterior.draws import Sites
-from pullback.bayes.posterior.fitted import Fitted, pooled
+from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo import psis
 from pullback.bayes.posterior.loo.elpd import Elpd
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.posterior.refit import refit, without
+from pullback.bayes.posterior.method import Purpose
+from pullback.bayes.posterior.refit import affordable, refit, without
 from pullback.bayes.sampler_settings import check_count, check_seed
 from pullback.display.progress import progress as progress_bar
-from pullback.errors import InputError, nearest
+from pullback.errors import InputError
 
 MAX_R_HAT = 1.1  # of a held-out log likelihood
 
 
-def loo(fitted: Fitted, sites: Sites, refits: int, seed: int, progress: bool) -> Elpd:
+def loo(fitted: Fitted, sites: Sites, refits: int | None, seed: int, progress: bool) -> Elpd:
     """By importance sampling, but exactly for up to `refits` rows whose k is the most too high."""
+    refits = affordable(fitted.method) if refits is None else refits
     check_count("refits", refits, 0)
     check_seed(seed)
     observations = Observations(fitted, sites)
@@ -32,10 +37,7 @@ def loo(fitted: Fitted, sites: Sites, refits: int, seed: int, progress: bool) ->
     result: Elpd = copy.deepcopy(fitted.memo[key])
     rows = result.unreliable
     rows = rows[np.argsort(-result.pareto_k[rows], kind="stable")[:refits]]
-    # One row's predictive density needs less than a whole fit, and the chains start warm.
-    own = fitted.settings
-    short = {"chains": min(own.chains, 2), "warmup": max(own.warmup // 2, min(own.warmup, 500))}
-    _hold_out(observations, list(rows[:, None]), result, seed, progress, **short)
+    _hold_out(observations, list(rows[:, None]), "row", result, seed, progress)
     return result
 
 
@@ -49,11 +51,11 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     if (count := units.max() + 1) < 2:
         raise InputError("Cross-validation needs at least two observations, or two groups.")
     result = _blank(observations)
-    result.in_sample = np.concatenate(list(map(psis.log_mean_exp, observations.pieces(rows))))
+    result.in_sample = _log_predictive(fitted, observations.pieces(rows))
     result.folds = np.random.default_rng(seed).permutation(count)[units] % folds
     result.groups = None if groups is None else units
     held = [rows[result.folds == fold] for fold in range(min(folds, count))]
-    _hold_out(observations, held, result, seed, progress)
+    _hold_out(observations, held, "fold", result, seed, progress)
     return result
 
 
@@ -70,20 +72,28 @@ def _blank(observations: Observations) -> Elpd:
         k_limit=psis.k_limit(draws),
         data=observations.digest(),
         discrete=all(fitted.model.sites[name].discrete for name in observations.sites),
+        notes=list(fitted.method.warnings),
     )
 
 
+def _log_predictive(fitted: Fitted, pieces: Iterable[np.ndarray]) -> np.ndarray:
+    """The log of each row's mean likelihood, from pieces of (rows, draws) of its logarithm."""
+    weights = fitted.method.log_weights
+    weights = weights - psis.log_mean_exp(weights)
+    return np.concatenate([psis.log_mean_exp(terms + weights) for terms in pieces])
+
+
 def _by_importance(observations: Observations, progress: bool) -> Elpd:
-    result, done = _blank(observations), 0
+    fitted, result, done = observations.fitted, _blank(observations), 0
     with progress_bar("LOO", len(observations), progress) as bar:
         for terms in observations.pieces(np.arange(len(observations))):
             if not (finite := np.isfinite(terms).all(axis=1)).all():
                 name = result.names[done + int(finite.argmin())]
                 raise InputError(f"The log likelihood of {name} is not finite at every draw.")
             rows = slice(done, done := done + len(terms))
-            weights, result.pareto_k[rows] = psis.smoothed(-terms)
+            weights, result.pareto_k[rows] = psis.smoothed(fitted.method.log_weights - terms)
             result.pointwise[rows] = psis.log_mean_exp(weights + terms) + math.log(terms.shape[1])
-            result.in_sample[rows] = psis.log_mean_exp(terms)
+            result.in_sample[rows] = _log_predictive(fitted, [terms])
             bar.update(done)
     return result
 
@@ -91,21 +101,21 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
 def _hold_out(
     observations: Observations,
     held: Sequence[np.ndarray],
+    purpose: Purpose,
     result: Elpd,
     seed: int,
     progress: bool,
-    **changes: Any,
 ) -> None:
     """Set the elpd of each set of rows from a refit without them."""
-    fitted, unmixed = observations.fitted, 0
+    fitted, unmixed, doubted = observations.fitted, 0, list[str]()
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
-            model = without(fitted, observations.by_site(rows))
-            run = refit(fitted, model, seed + done, **changes)
-            draws, parts, worst = {name: pooled(v) for name, v in run.draws.items()}, [], 0.0
-            for terms in observations.pieces(rows, draws):
-                parts.append(psis.log_mean_exp(terms))
-                r_hat = plain_r_hat(terms.reshape(len(terms), *run.shape))
+            model = without(fitted.model, observations.by_site(rows))
+            again, parts, worst = refit(fitted, model, seed + done, purpose), [], 0.0
+            doubted += again.method.warnings[:1]
+            for terms in observations.pieces(rows, again.latent, summed=len(rows) == 1):
+                parts.append(_log_predictive(again, [terms]))
+                r_hat = plain_r_hat(terms.reshape(len(terms), *again.shape))
                 worst = np.fmax.reduce(r_hat, initial=worst)
             result.pointwise[rows], result.refitted[rows] = np.concatenate(parts), True
             unmixed += int(worst > MAX_R_HAT)
@@ -115,19 +125,14 @@ def _hold_out(
             f"In {unmixed} of {len(held)} refits the chains disagree about a held-out observation "
             f"(R-hat over {MAX_R_HAT}), so elpd is rough. Fit with more warm-up and draws."
         )
+    if doubted:
+        result.notes.append(f"In {len(doubted)} of {len(held)} refits: {doubted[0]}")
 
 
 def _group_codes(observations: Observations, groups: Any) -> np.ndarray:
-    """`groups` has a label for each term of the likelihood, or names a model's keyword that has."""
+    """`groups` has a label for each term of the likelihood, or names data that have."""
     fitted = observations.fitted
-    if isinstance(groups, str):
-        if groups not in (known := fitted.density.kwargs):
-            raise InputError(
-                f"groups: the model was given no keyword {groups!r}.{nearest(groups, known)} "
-                "Pass an array with a label for each observation."
-            )
-        groups = known[groups]
-    labels, parts = np.asarray(groups), []
+    labels, parts = np.asarray(fitted.column(groups) if isinstance(groups, str) else groups), []
     for name, elements in observations.elements.items():
         shape = fitted.model.sites[name].batch_shape
         if labels.shape != shape[: max(1, labels.ndim)]:

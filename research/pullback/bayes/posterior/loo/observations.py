@@ -1,25 +1,24 @@
 """The terms of a model's likelihood as one numbered list of observations."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pullback.bayes.posterior.fitted import Drawn, Fitted, evenly
-from pullback.bayes.predictive.conditioned import chunks
+from pullback.bayes.model.outputs import chunks, count_of
+from pullback.bayes.posterior.draws import Draws
+from pullback.bayes.posterior.fitted import Fitted
 from pullback.errors import InputError
 
 
 class Observations:
-    """Site by site, in C order. `elements` leaves out masked terms, which are always zero."""
+    """Site by site, in C order. `elements` leaves out the terms that the model masks."""
 
     def __init__(self, fitted: Fitted, sites: str | Sequence[str] | None = None) -> None:
         self.fitted, self.sites = fitted, fitted.likelihood_sites(sites)
-        terms = fitted.model.at([("term", name) for name in self.sites], evenly(fitted.latent, 8))
-        self.elements = {
-            name: np.flatnonzero(terms["term", name].any(axis=0)) for name in self.sites
-        }
+        self.elements = {n: fitted.model.observations(n, fitted.latent) for n in self.sites}
         sizes = [len(own) for own in self.elements.values()]
         self.site_of = np.repeat(np.arange(len(sizes)), sizes)
         self.element_of = np.concatenate(list(self.elements.values()))
@@ -37,29 +36,26 @@ class Observations:
         own = {n: self.element_of[rows[self.site_of[rows] == k]] for k, n in enumerate(self.sites)}
         return {name: elements for name, elements in own.items() if len(elements)}
 
-    def pieces(self, rows: np.ndarray, draws: Drawn | None = None) -> Iterator[np.ndarray]:
+    def pieces(
+        self, rows: np.ndarray, draws: Draws | None = None, summed: bool = True
+    ) -> Iterator[np.ndarray]:
         """The log likelihood of ascending `rows` as (some rows, draws), in bounded memory.
 
-        It is taken at the fitted draws with discrete sites summed out, or else at other `draws`.
+        It is taken at other `draws`, or at the fitted ones. Discrete sites are `summed` out, which
+        gives a row's given all the others, or else are held at their draws.
         """
-        fitted, wanted = self.fitted, self.by_site(rows)
-        model, given = fitted.model, draws or fitted.latent
-        count = len(next(iter(given.values())))
-        summed = fitted.density.source.summed and not draws
-        largest = max(math.prod(model.sites[name].batch_shape) for name in wanted)
-        if not summed and len(list(chunks(largest, count))) == 1:
+        model, wanted, given = self.fitted.model, self.by_site(rows), draws or self.fitted.latent
+        terms = model.log_likelihood if summed else functools.partial(model.at, "term")
+        count, largest = count_of(given), max(math.prod(model.sites[n].batch_shape) for n in wanted)
+        if len(list(chunks(largest, count))) == 1:
             # A model with a site for each row would otherwise be lowered once for each.
             for span in chunks(len(wanted), count * largest):
-                found = model.at([("term", name) for name in list(wanted)[span]], given)
-                yield np.vstack([v.reshape(count, -1).T[wanted[n]] for (_, n), v in found.items()])
+                found = terms(list(wanted)[span], given)
+                yield np.vstack([v.reshape(count, -1).T[wanted[n]] for n, v in found.items()])
             return
         for name, elements in wanted.items():
             for span in chunks(len(elements), count):
-                if summed:
-                    terms = fitted.pointwise(name, elements[span])
-                else:
-                    terms = model.at([("term", name)], given, elements[span])["term", name]
-                yield np.ascontiguousarray(terms.T)
+                yield np.ascontiguousarray(terms([name], given, elements[span])[name].T)
 
     def data(self, name: str) -> np.ndarray:
         """An observed site's data as (observations, ...)."""

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 MIN_DRAWS = 100
+_NO_WEIGHT = -1e300  # stands for the log ratio of a draw that the target rules out
 
 
 def smoothed(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -15,8 +16,10 @@ def smoothed(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     from arviz_stats.base import array_stats
 
+    top = log_ratios.max(axis=1, keepdims=True)
+    log_ratios = np.maximum(log_ratios - top, _NO_WEIGHT)
     count = log_ratios.shape[1]
-    at_top = np.sum(log_ratios >= log_ratios.max(axis=1, keepdims=True) - 1e-12, axis=1)
+    at_top = np.sum(log_ratios >= -1e-12, axis=1)
     level = at_top >= int(min(count / 5, 3 * math.sqrt(count)))
     weights, k = np.empty(log_ratios.shape), np.zeros(len(log_ratios))
     if level.any():

@@ -1,16 +1,35 @@
-"""Probing a model at a run's draws, for what the advice needs to know of it."""
+"""Probing a model at a run's draws, for what the warnings need to know of it."""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pullback.bayes.model.density import Density
-from pullback.bayes.posterior.causes import Clues
-from pullback.bayes.reparam.coordinates import Coordinates
+if TYPE_CHECKING:
+    from pullback.bayes.model.density import Density
+    from pullback.bayes.reparam.coordinates import Coordinates
 
 PROBED = 4  # draws of each kind from a chain
 STEPS, MIN_BLOCKED = 48, 0.1
+
+
+@dataclass(frozen=True)
+class ModelDiagnostics:
+    """What the model showed while it was at hand, and the draws cannot.
+
+    `size` counts what the sampler moved. `flat` names the sites with entries on which the density
+    did not depend at the draws, and `effects` those of unknown scale that were sampled as written.
+    `boundary` says why the density is zero next to the divergences, if it is.
+    """
+
+    size: int = 0
+    flat: list[str] = field(default_factory=list)
+    effects: list[str] = field(default_factory=list)
+    boundary: str | None = None
 
 
 def probes(positions: np.ndarray, diverging: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,9 +38,9 @@ def probes(positions: np.ndarray, diverging: np.ndarray) -> tuple[np.ndarray, np
     return typical.copy(), positions[np.flatnonzero(diverging)[:PROBED]]
 
 
-def find_clues(
+def diagnose(
     density: Density, coordinates: Coordinates, by_chain: Sequence[tuple[np.ndarray, np.ndarray]]
-) -> Clues:
+) -> ModelDiagnostics:
     typical, divergent = (
         np.concatenate(each)[: 4 * PROBED] for each in zip(*by_chain, strict=True)
     )
@@ -30,16 +49,15 @@ def find_clues(
     for x in typical:
         if flat.any():
             flat &= density.value_and_grad(x)[1] == 0
-    return Clues(
+    return ModelDiagnostics(
         size=len(coordinates.positions),
         flat=[name for name, own in density.source.traced.split(flat).items() if own.any()],
         effects=list(coordinates.effects),
-        derived=[name for name in density.source.joint.names("value") if name not in density.sites],
-        wall=_wall(density, typical, divergent),
+        boundary=_boundary(density, typical, divergent),
     )
 
 
-def _wall(density: Density, typical: np.ndarray, divergent: np.ndarray) -> str | None:
+def _boundary(density: Density, typical: np.ndarray, divergent: np.ndarray) -> str | None:
     """Steps as long as the posterior is wide, from where transitions diverged."""
     moves = (a - b for a, b in itertools.permutations(typical, 2))
     steps = zip(itertools.cycle(divergent), itertools.islice(moves, STEPS))

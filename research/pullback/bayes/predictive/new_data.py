@@ -1,0 +1,138 @@
+"""A fitted model traced again on new arguments, with the draws that its latent sites then have."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.primitives import Messenger
+
+from pullback.bayes.model.outputs import Outputs, Values, count_of
+from pullback.bayes.model.replay import Statement, at_values
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.checks import check_new_data
+from pullback.bayes.model.tracing.marks import has_discrete_support
+from pullback.bayes.model.tracing.model import failures_explained
+from pullback.bayes.model.tracing.precision import private_copy
+from pullback.bayes.model.tracing.sites import (
+    describe,
+    marking_data_if_possible,
+    with_role,
+)
+from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.local import Arguments, Locality, fits
+from pullback.bayes.predictive.simulate import Simulator
+from pullback.errors import InputError
+
+
+class NewData:
+    """The function of `fitted` on new `arguments`, traced as `model`, at the pooled `latent` draws.
+
+    `known` has the draws that apply to its latent sites. The other sites are to be `drawn`, and so
+    are the later steps of those in a scan that have `begun` with so many known ones.
+    """
+
+    def __init__(self, fitted: TracedModel, latent: Values, arguments: Arguments) -> None:
+        self._fitted, self._count = fitted, count_of(latent)
+        self._pair = {name: draws[[0, -1]] for name, draws in latent.items()}
+        fitted.check_unchanged(self._pair)
+        self.precision = dataclasses.replace(fitted.precision)
+        self.arguments = private_copy(arguments)
+        self.model = self._trace(self.arguments)
+        locality = Locality(fitted, self._pair, self.model, self.arguments, self._trace)
+        sites, names = self.model.sites, with_role(self.model.sites, "latent")
+        kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
+        self.known = {name: draws for name, draws in kept.items() if draws is not None}
+        view = at_values(self.model, _output_arguments)
+        check_new_data(view, fitted.joint)
+        if keys := [key for key in view.positions if key[0] == "observed"]:
+            whole = {n: draws for n, draws in self.known.items() if fits(draws, sites[n])}
+            found = Outputs(view, keys).at(whole, self._count)
+            self.known |= {name: data for (_, name), data in found.items()}
+        self.begun = {n: v.shape[1] for n, v in self.known.items() if not fits(v, sites[n])}
+        self.drawn = [name for name in names if name not in self.known or name in self.begun]
+
+    def for_likelihood(self) -> tuple[TracedModel, dict[str, np.ndarray]]:
+        """The model with its terms, and draws of its latent sites: for new rows, seeded ones."""
+        for name in self.drawn:
+            if name not in self._pair:
+                raise InputError(
+                    f"With these arguments site {name!r} is not observed and has no draws, so "
+                    "there is no likelihood. Pass its data."
+                )
+        args, kwargs = self.arguments
+        model = TracedModel(self._fitted.function, args, kwargs, self.precision)
+        check_new_data(model.joint, self._fitted.joint)
+        for name in model.names("observed", "factor"):
+            has_discrete = ("term", name) not in model.traced.positions
+            if has_discrete and not model.is_summed_in(name) and set(self.drawn) & {*model.summed}:
+                raise InputError(
+                    f"A term of site {name!r} adds up over many discrete values, which have no "
+                    "draws with these arguments. Observe it in a plate, without `to_event`."
+                )
+        if set(self.drawn) <= set(model.summed):
+            return model, {n: v for n, v in self.known.items() if n not in self.drawn}
+        simulate = Simulator(self.model, self.drawn, begun=self.begun)
+        return model, self.known | simulate(self.known, self._count, np.random.default_rng(0))
+
+    def _trace(self, arguments: Arguments) -> Traced:
+        """With zeros for the latent sites, which a replay replaces."""
+        model, sites = self.precision.bind(self._fitted.function, *arguments), {}
+
+        def outputs(marks: handlers.Marks, _: Any) -> dict[Key, Any]:
+            forecast = _Forecast(model)
+            messages = handlers.run_model(forecast, _zeros, marks)
+            sites.update(describe(messages))
+            computed = with_role(sites, "deterministic")
+            found: dict[Key, Any] = {("value", n): messages[n]["value"] for n in computed}
+            return found | {("observed", n): v for n, v in forecast.data.items() if n in sites}
+
+        with failures_explained():
+            traced, marks = marking_data_if_possible(
+                lambda marks: self.precision.trace(functools.partial(outputs, marks), {})
+            )
+        return dataclasses.replace(traced, sites=sites, marks=marks)
+
+
+class _Forecast(Messenger):
+    """Makes a site latent if it is conditioned on fewer steps than its scan has, and keeps those.
+
+    NumPyro draws the remaining steps itself, where a replay could not see it.
+    """
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        super().__init__(model)
+        self.data: dict[str, Any] = {}
+
+    def process_message(self, message: handlers.Site) -> None:
+        if message["type"] != "control_flow" or message["fn"] is not scan_wrapper:
+            return
+        _, _, xs, length, reverse = message["args"]
+        length = len(jax.tree.leaves(xs)[0]) if length is None else length
+        stack = message["kwargs"]["substitute_stack"]
+        for position, (kind, data) in enumerate(stack):
+            if kind == "condition" and isinstance(data, dict) and not reverse:
+                stack[position] = kind, functools.partial(self._if_whole, data, length)
+
+    def _if_whole(self, data: dict[str, Any], length: int, site: handlers.Site) -> Any:
+        value = data.get(site["name"])
+        if value is None or jnp.ndim(value) != len(site["fn"].shape()) + 1 or len(value) >= length:
+            return value
+        self.data[site["name"]] = value
+        return None
+
+
+def _zeros(site: handlers.Site) -> Any:
+    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+    return jnp.zeros(shape, int if has_discrete_support(site["fn"]) else float)
+
+
+def _output_arguments(statement: Statement) -> None:
+    """So that lowering meets every index on which a distribution depends."""
+    numbers = (x for x in statement.arguments if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+    statement.output("arguments", sum((jnp.sum(x).real for x in numbers), jnp.zeros(())))

@@ -1,0 +1,203 @@
+"""Predictions for new arguments: local latent variables, forecasts, and the guards on the data."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro.contrib.control_flow import scan
+from scipy import stats
+from scipy.special import expit
+
+import pullback as pb
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::pullback.SamplingWarning")
+slow = pytest.mark.slow
+
+RNG = np.random.default_rng(0)
+X = np.linspace(-3, 3, 12)
+Y = X + 3 * RNG.normal(size=12)
+
+
+def assert_standard_normal(values):
+    assert stats.kstest(np.ravel(values), "norm").pvalue > 1e-3
+
+
+def with_row_effects(data, y=None):
+    x = np.asarray(data["x"])
+    slope = numpyro.sample("slope", dist.Normal())
+    effect = numpyro.sample("effect", dist.Normal(0, 3).expand([len(x)]).to_event(1))
+    numpyro.sample("y", dist.Normal(slope * x + effect, 0.01).to_event(1), obs=y)
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return pb.laplace(pb.lower(with_row_effects, {"x": X}, Y), 400)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"x": X + 1},
+        {"x": X[:5]},
+        pytest.param({"x": np.r_[X, 0]}, marks=slow),
+        pytest.param({"x": (X + 1).tolist()}, marks=slow),
+        pytest.param(pd.DataFrame({"x": X + 1}), marks=slow),
+    ],
+)
+def test_new_rows_get_new_effects_however_many_they_are(rows, data):
+    mean = rows.draws["slope"][..., None] * np.asarray(data["x"])
+    new = rows.predict(data)
+    assert_standard_normal(new["effect"] / 3)
+    assert abs(new["y"] - mean - new["effect"]).max() < 0.1 and new["y"].std(axis=1).min() > 2
+
+
+def test_the_fitted_rows_keep_their_effects(rows):
+    assert abs(rows.predict({"x": X.copy()})["y"] - Y).max() < 0.1
+
+
+def test_new_rows_get_new_classes():
+    def model(x, y=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 3))
+        with numpyro.plate("row", len(x)):
+            z = numpyro.sample("z", dist.Bernoulli(logits=slope * x))
+            numpyro.sample("y", dist.Normal(10.0 * z, 1), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, X, 10.0 * (X > 0)))
+    expected = expit(posterior.draws["slope"]).mean()
+    np.testing.assert_allclose(posterior.predict(np.ones(12))["z"].mean((0, 1)), expected, 0, 0.06)
+
+
+def test_the_likelihood_of_new_rows_averages_over_their_effects():
+    def model(y):
+        effect = numpyro.sample("effect", dist.Normal().expand([len(y)]))
+        numpyro.sample("y", dist.Normal(effect, 1), obs=y)
+
+    terms = pb.laplace(pb.lower(model, X), 4000).log_likelihood(-X)["y"]
+    np.testing.assert_allclose(np.exp(terms).mean((0, 1)), stats.norm.pdf(X, 0, 2**0.5), 0.15)
+
+
+def test_effects_that_are_indexed_stay_with_their_groups_even_if_each_has_one_row():
+    def model(person, dose, y=None):
+        level = numpyro.sample("level", dist.Normal(0, 5).expand([person.max() + 1]))
+        numpyro.sample("y", dist.Normal(level[person] + dose, 0.01), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.arange(12), 0 * X, Y), 50)
+    assert abs(posterior.predict(np.arange(12), X)["y"] - Y - X).max() < 0.1
+
+
+@slow
+def test_a_process_over_the_rows_is_never_taken_for_one_at_other_rows():
+    def process(x, y=None):
+        kernel = np.exp(-np.abs(x[:, None] - x))
+        f = numpyro.sample("f", dist.MultivariateNormal(0 * x, kernel))
+        numpyro.sample("y", dist.Normal(f), obs=y)
+
+    def walk(x, y=None):
+        steps = numpyro.sample("steps", dist.Normal().expand([len(x)]))
+        numpyro.sample("y", dist.Normal(jnp.cumsum(steps) + x, 0.01), obs=y)
+
+    at_places, in_time = (pb.laplace(pb.lower(model, X, Y), 50) for model in (process, walk))
+    with pytest.raises(pb.InputError, match="'f' has another distribution"):
+        at_places.predict(2 * X)
+    with pytest.raises(pb.InputError, match="write it with scan"):
+        in_time.predict(np.zeros(15))
+    with pytest.warns(UserWarning, match="'steps' keeps its draws"):
+        assert abs(in_time.predict(X + 1)["y"] - Y - 1).max() < 0.1
+
+
+def random_walk(drift, y=None):
+    def step(level, own):
+        level = numpyro.sample("level", dist.Normal(level + own, 2))
+        return level, level
+
+    numpyro.sample("y", dist.Normal(scan(step, 0.0, drift)[1], 0.5), obs=y)
+
+
+@pytest.fixture(scope="module")
+def walk():
+    return pb.laplace(pb.lower(random_walk, X, Y), 400)
+
+
+def test_a_latent_scan_goes_on_from_its_fitted_steps(walk):
+    new = walk.predict(drift := np.r_[X, 5.0, -1.0, 0.0])
+    np.testing.assert_array_equal(new["level"][..., :12], walk.draws["level"])
+    assert_standard_normal((np.diff(new["level"])[..., 11:] - drift[12:]) / 2)
+    assert_standard_normal((new["y"] - new["level"]) / 0.5)
+
+
+@slow
+def test_a_scan_over_other_data_is_a_new_series_and_a_shorter_one_its_beginning(walk):
+    assert_standard_normal((walk.predict(X[:5])["y"] - walk.draws["level"][..., :5]) / 0.5)
+    with pytest.warns(UserWarning, match="new series.*argument drift"):
+        new = walk.predict(-X)
+    assert_standard_normal((np.diff(new["level"], prepend=0) + X) / 2)
+
+
+@slow
+def test_a_scan_that_is_conditioned_on_its_past_is_forecast():
+    def model(y, future=0):
+        phi = numpyro.sample("phi", dist.Normal())
+
+        def step(last, _):
+            return numpyro.sample("y", dist.Normal(phi * last, 1)), None
+
+        with numpyro.handlers.condition(data={"y": jnp.asarray(y)}):
+            scan(step, jnp.zeros(()), None, length=len(y) + future)
+
+    posterior = pb.laplace(pb.lower(model, Y), 400)
+    y, phi = posterior.predict(Y, future=3)["y"], posterior.draws["phi"][..., None]
+    assert (y[..., :12] == Y).all()
+    assert_standard_normal(y[..., 12:] - phi * y[..., 11:-1])
+
+
+NOISES = {
+    "bernoulli": lambda eta: dist.Bernoulli(logits=eta),
+    "poisson": lambda eta: dist.Poisson(jnp.exp(eta)),
+    "categorical": lambda eta: dist.Categorical(logits=jnp.stack([0 * eta, eta], -1)),
+    "by xla": lambda eta: dist.ZeroInflatedPoisson(0.2, jnp.exp(eta)),
+    "scaled": lambda eta: dist.Normal(0, eta + 20),
+    "scaled by xla": lambda eta: dist.Gumbel(0, eta + 20),
+}
+
+
+def grouped(kind, group, x, y=None):
+    effect = numpyro.sample("effect", dist.Normal().expand([3]))
+    numpyro.sample("y", NOISES[kind](effect[group] + x), obs=y)
+
+
+def fitted(kind):
+    return pb.laplace(pb.lower(grouped, kind, np.arange(12) % 3, X, 1 * (X > 0)), 20)
+
+
+@pytest.mark.parametrize(
+    "kind", ["poisson", *(pytest.param(k, marks=slow) for k in NOISES if k != "poisson")]
+)
+def test_a_missing_predictor_gives_nan_in_its_row_alone(kind):
+    with pytest.warns(UserWarning, match=r"y\[1\] has draws that are NaN"):
+        y = fitted(kind).predict(kind, np.arange(3), np.array([0, np.nan, 1]))["y"]
+    assert np.isnan(y[..., 1]).all() and np.isfinite(y[..., ::2]).all()
+
+
+@pytest.mark.parametrize("kind", [pytest.param("scaled", marks=slow), "scaled by xla"])
+def test_indices_and_parameters_are_guarded_whoever_draws(kind):
+    posterior = fitted(kind)
+    for group, x, cause in ((7, 0, "index 7 is out"), (-1, 0, "missing cat"), (0, -50, "below 0")):
+        with pytest.raises(pb.InputError, match=cause):
+            posterior.predict(kind, np.array([0, group]), np.array([0.0, x]))
+
+
+@slow
+def test_a_missing_class_is_not_passed_on_and_new_data_must_be_in_the_support():
+    def model(x, y=None):
+        slope = numpyro.sample("slope", dist.Normal())
+        with numpyro.plate("row", len(x)):
+            z = numpyro.sample("z", dist.Bernoulli(logits=slope * x))
+            numpyro.sample("y", dist.Poisson(1.0 + z), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, X, np.arange(12) % 3), 20)
+    with pytest.raises(pb.InputError, match=r"z\[1\] cannot be drawn.*NaN"):
+        posterior.predict(np.array([0, np.nan]))
+    with pytest.raises(pb.InputError, match="outside the support"):
+        posterior.log_likelihood(np.zeros(2), np.array([1, -1]))
