@@ -118,15 +118,20 @@ def _cause(draws: Draws, labels: Labels, method: Method) -> str | None:
     values = scalars.take(numbers)
     order = np.argsort(-np.nan_to_num(diagnostics.plain_r_hat(values)))
     names, values = scalars.labels(numbers[order]), values[order]
-    if groups := _modes(values[0]):
-        return _on_modes(names[0], values[0], groups, method.per_draw("log_density"))
     others = [values]
     for name, array in draws.items():
         own = names[0].startswith(f"{name}[")
         if array[0, 0].size > 2 and name not in method.derived and not own:
             names.append(f"the mean of {name}")
             others.append(array.reshape(1, *method.shape, -1).mean(axis=3))
-    if not (found := _partner(values[0], np.concatenate(others))):
+    candidates = np.concatenate(others)
+    found = _partner(values[0], candidates)
+    # Chains that are slow to move along one ridge look as if they had settled apart.
+    pooled = np.corrcoef(values[0].ravel(), candidates[found[0]].ravel())[0, 1] if found else 0
+    on_one_ridge = found and pooled * np.sign(found[1]) > MIN_CORRELATION
+    if not on_one_ridge and (groups := _modes(values[0])):
+        return _on_modes(names[0], values[0], groups, method.per_draw("log_density"))
+    if not found:
         return None
     return (
         f"{names[0]} and {names[found[0]]} only trade off against each other (correlation "
