@@ -1,6 +1,7 @@
 """A jaxpr made over in float64, whatever types it was traced with."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from pullback.jaxprs.interpreter import CALLS, CONTROL, RULES, Retracer, bind, b
 from pullback.native.precision import in_precision
 
 _ON_BITS = ("bitcast_convert_type", "nextafter", "call_hi_primitive", "ffi_call")
+_NARROW = {np.dtype(np.float64): np.dtype(np.float32), np.dtype(complex): np.dtype(np.complex64)}
 _TRANSPARENT = (*CALLS, *CONTROL, *RULES, "custom_linear_solve", "reduce", "select_and_scatter")
 
 
@@ -56,6 +58,22 @@ class Widening(Retracer):
         if eqn.primitive.name in CALLS + RULES:
             return self.run(body_of(eqn), *args)
         return self.rebound(eqn, args)
+
+
+class _Narrowing(Widening):
+    def dtype(self, dtype: Any) -> Any:
+        return _NARROW.get(dtype, dtype)
+
+
+def in_float32(eqn: Any, args: Sequence[Any]) -> list[Any]:
+    """An equation on concrete arrays, as a float32 script computes it outside `jit`.
+
+    Call it in float64. A jitted function stays whole, since what XLA fuses changes the rounding.
+    """
+    narrowing = _Narrowing(traced_x64=True)
+    run = narrowing.rebound if eqn.primitive.name == "jit" else narrowing.equation
+    with jax.core.eval_context():
+        return run(eqn, [*map(narrowing.constant, args, (var.aval for var in eqn.invars))])
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from numpyro.infer.util import potential_energy
 from scipy import stats
 
 import pullback as pb
+from pullback.bayes.verify.by_numpyro import compare_with_numpyro
 
 from ...reference import free
 
@@ -223,6 +224,65 @@ def test_vectors_of_the_data_have_the_scripts_signs_and_all_their_digits(basis):
     found = pb.lower(model).constrain([[0.0]])["basis"][0]
     np.testing.assert_allclose(found, basis(t), atol=1e-3)
     np.testing.assert_allclose(found.T @ found, np.eye(5), atol=1e-13)
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda t: jnp.digitize(t, jnp.linspace(0, 3, 31)),
+        lambda t: jnp.floor(jnp.asarray(t) / 0.1),
+        lambda t: lax.scan(lambda _, u: (None, jnp.floor(u / 0.1)), None, t)[1],
+        lambda t: jnp.histogram(t, 30, (-0.3, 2.7))[0],
+        lambda t: jnp.log(jnp.nan_to_num(1 / jnp.asarray(t))),
+        lambda t: (jnp.arange(30) * 1640531527) >> 28,
+    ],
+)
+def test_what_xla_and_the_types_limits_decide_is_as_in_the_script(feature):
+    t = np.round(np.arange(30) * 0.1, 1)
+
+    def model():
+        slope = numpyro.sample("b", dist.Normal())
+        mean = numpyro.deterministic("mean", slope * feature(t))
+        numpyro.sample("y", dist.Normal(mean), obs=t)
+
+    density = pb.lower(model)
+    np.testing.assert_allclose(density.constrain([[1.0]])["mean"][0], feature(t), rtol=1e-6)
+    assert all(each.agrees for each in compare_with_numpyro(density, np.ones((1, 1))))
+
+
+def test_a_division_in_a_loop_with_parameters_rounds_as_xlas_does():
+    def model():
+        def step(level, u):
+            return level + jnp.floor(u / 0.1), None
+
+        start = numpyro.sample("b", dist.Normal())
+        numpyro.deterministic("end", lax.scan(step, start, np.array([1.3, 2.1, 2.6]))[0])
+
+    assert pb.lower(model).constrain([[0.0]])["end"] == 13 + 21 + 26
+
+
+def test_a_solver_on_the_data_ends_though_float32_cannot_meet_its_tolerance():
+    def model():
+        squares = np.arange(2.0, 12.0)
+        roots = lax.while_loop(
+            lambda x: jnp.abs(x * x - squares).max() > 1e-12,
+            lambda x: (x + squares / x) / 2,
+            squares,
+        )
+        numpyro.deterministic("roots", roots + numpyro.sample("b", dist.Normal()))
+
+    found = pb.lower(model).constrain([[0.0]])["roots"][0]
+    np.testing.assert_allclose(found, np.sqrt(np.arange(2.0, 12.0)), rtol=1e-13)
+
+
+def test_counts_that_are_whole_in_float32_are_counts():
+    def model(y):
+        numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("b", dist.Normal()))), obs=y)
+
+    computed = pb.lower(lambda: model(jnp.asarray(np.array([0.07, 0.28])) * 100))
+    exact = pb.lower(model, np.array([7, 28]))
+    assert computed.value_and_grad([1.0])[0] == pytest.approx(exact.value_and_grad([1.0])[0])
 
 
 DRIFT = 1.0

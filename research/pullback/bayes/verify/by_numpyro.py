@@ -83,7 +83,17 @@ def compare_with_numpyro(
     if not density.is_numpyros_potential:
         raise InputError("NumPyro's potential energy is another function for this model.")
     points = points[np.linspace(0, len(points) - 1, min(POINTS, len(points))).astype(int)]
-    terms, worst = _Terms(density.source, points[0]), dict[str | None, Comparison]()
+    found = _compared(density, _Terms(density.source, points[0], False), points, program)
+    if all(each.agrees for each in found):
+        return found
+    # At a tie, such as `floor(2.1 / 0.1)`, JAX itself can decide otherwise outside `jit`.
+    return _compared(density, _Terms(density.source, points[0], True), points, program)
+
+
+def _compared(
+    density: Density, terms: "_Terms", points: np.ndarray, program: Executable | None
+) -> list[TermComparison]:
+    worst: dict[str | None, Comparison] = {}
     for x in points.astype(terms.dtype).astype(np.float64):
         found = terms.compared(x)
         if program and all(each.agrees for each in found):
@@ -108,7 +118,7 @@ class _Terms:
     Discrete sites are held at a draw z given `x`, since p(x) = p(x, z) / p(z | x) (Chib 1995).
     """
 
-    def __init__(self, source: TracedModel, x: np.ndarray) -> None:
+    def __init__(self, source: TracedModel, x: np.ndarray, data_first: bool) -> None:
         self._source, self._held, draw = source, np.zeros(0), dict[str, np.ndarray]()
         self._log_conditional: Callable[[np.ndarray], Any] = lambda x: 0.0
         if source.marginal:
@@ -117,7 +127,7 @@ class _Terms:
             self._log_conditional = compiled(log_conditional, True, x)
         self._keys = [key for key in source.joint.positions if key[0] in ("term", "jacobian")]
         self._outputs = Outputs(source.joint, self._keys)
-        self._numpyros = _numpyro_terms(source, draw, x)
+        self._numpyros = _numpyro_terms(source, draw, x, data_first)
         self.dtype, self._epsilon = self._numpyros.dtype, self._numpyros.epsilon
 
     def log_density(self, x: np.ndarray) -> float:
@@ -174,17 +184,17 @@ class _Terms:
 
 
 def _numpyro_terms(
-    source: TracedModel, discrete: Mapping[str, np.ndarray], x: np.ndarray
+    source: TracedModel, discrete: Mapping[str, np.ndarray], x: np.ndarray, data_first: bool
 ) -> NumPyroTerms:
     """In the caller's precision or, where the model gives no number in that, in float64."""
     precision = source.precision
     if not precision.as_caller and not precision.is_float64:
         with contextlib.suppress(InputError):
-            own = NumPyroTerms(source, precision.callers, discrete)
+            own = NumPyroTerms(source, precision.callers, discrete, data_first)
             terms = own(source.traced.split(x.astype(own.dtype))).values()
             if not any(term.size and np.isnan(term).all() for term in terms):
                 return own
-    return NumPyroTerms(source, precision, discrete)
+    return NumPyroTerms(source, precision, discrete, data_first)
 
 
 def _sum_faults(

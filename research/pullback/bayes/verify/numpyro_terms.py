@@ -17,7 +17,15 @@ from pullback.bayes.model.tracing.handlers import Fixed
 from pullback.bayes.model.tracing.precision import Precision
 from pullback.bayes.model.tracing.traced import Key
 from pullback.errors import InputError
-from pullback.jaxprs.interpreter import RULES, Retracer, body_of, is_real, loop_operands, nested
+from pullback.jaxprs.interpreter import (
+    RULES,
+    Retracer,
+    bind,
+    body_of,
+    is_real,
+    loop_operands,
+    nested,
+)
 from pullback.native.precision import in_precision
 
 _MOST_ITERATIONS = 100_000
@@ -28,11 +36,16 @@ class NumPyroTerms:
     """Call it with each continuous site's unconstrained value, as arrays of `dtype`.
 
     The `discrete` sites are held at the values given. `epsilon` is that of the coarsest type in
-    the program. If the model does not run in this `precision`, InputError says why.
+    the program. If the model does not run in this `precision`, InputError says why. With
+    `data_first`, what depends on the data alone is computed step by step, as outside `jit`.
     """
 
     def __init__(
-        self, source: TracedModel, precision: Precision, discrete: Mapping[str, np.ndarray]
+        self,
+        source: TracedModel,
+        precision: Precision,
+        discrete: Mapping[str, np.ndarray],
+        data_first: bool = False,
     ) -> None:
         self.dtype = np.float64 if precision.traces_x64 else np.float32
         model, shapes = precision.bind(source.function, *source.given), source.traced.shapes
@@ -41,9 +54,13 @@ class NumPyroTerms:
         try:
             with jax.default_matmul_precision("highest"):
                 traced = precision.as_it_is(functools.partial(_terms, model, held), shapes)
-            # As arguments the data are not folded, which XLA does slowly.
-            jaxpr, self._data = traced.jaxpr.jaxpr, traced.jaxpr.consts
+            closed = traced.jaxpr
+            if data_first:
+                with in_precision(precision.traces_x64):
+                    closed = _DataFirst().retraced(closed)
+            jaxpr, self._data = closed.jaxpr, closed.consts
             point: list[Any] = [np.zeros(shape, self.dtype) for shape in shapes.values()]
+            # As arguments the data are not folded, which XLA does slowly.
             run = functools.partial(_BoundedLoops().run_on, jaxpr)
             self._run = compiled(run, precision.traces_x64, self._data, *point)
         except Exception as error:  # the model's own code runs, under other handlers
@@ -92,6 +109,17 @@ def _key(name: str, latent: Collection[str]) -> Key:
     if (angle := str(name).removesuffix("_factor") + "_unwrapped") in latent:
         return "prior", angle
     return "term", name
+
+
+class _DataFirst(Retracer):
+    def constant(self, value: Any, aval: Any) -> Any:
+        return np.asarray(value, aval.dtype) if isinstance(aval.dtype, np.dtype) else value
+
+    def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+        if any(isinstance(arg, jax.core.Tracer) for arg in args):
+            return bind(eqn, args)
+        with jax.core.eval_context():
+            return bind(eqn, args)
 
 
 class _BoundedLoops(Retracer):

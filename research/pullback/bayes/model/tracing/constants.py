@@ -65,6 +65,8 @@ def _is_the_models(array: np.ndarray, path: Sequence[Any]) -> bool:
     author = Author.USER
     for eqn in path:
         author = author_of(eqn, author)
+    if author is Author.ARRAYS:  # what `nan_to_num` puts for an infinity
+        return array.dtype.kind == "f" and bool(np.any(abs(array) == np.finfo(np.float32).max))
     return author is Author.USER or (author is Author.RANK and array.dtype.kind == "f")
 
 

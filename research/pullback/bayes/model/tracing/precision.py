@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.bayes.model.tracing import constants, trace_cache
+from pullback.bayes.model.tracing.authors import Author, author_of
 from pullback.bayes.model.tracing.containers import is_pandas, replacing_parts
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
@@ -29,6 +30,8 @@ from pullback.ir.lowering.values import Shape
 from pullback.native.precision import in_precision
 
 Function = Callable[[dict[str, Any]], dict[Key, Any]]
+
+_ON_BITS = ("shift_left", "shift_right_logical", "shift_right_arithmetic", "xor", "not", "clz")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +128,7 @@ class Precision:
             inputs = [False] * len(own.shapes)
             if ModelWidening(True, True).decides(own.jaxpr.jaxpr, inputs):
                 return True
-        elif _draws(wide.jaxpr.jaxpr):
+        elif _draws(wide.jaxpr.jaxpr) or _works_on_bits(own.jaxpr.jaxpr):
             return True
         return constants.differ(own.jaxpr, wide.jaxpr, self.float32_data)
 
@@ -189,6 +192,19 @@ def _with_type(array: Any, dtype: Any) -> Any:
         return array if array.dtype == dtype else array.astype(dtype)
     with in_precision():
         return jax.device_put(np.asarray(array, dtype))
+
+
+def _works_on_bits(jaxpr: Any, outer: Author = Author.USER) -> bool:
+    """Whether the user's code does what depends on the width of an integer, as a hash does."""
+    for eqn in jaxpr.eqns:
+        name, inner = eqn.primitive.name, [*jaxprs_in_params(eqn.params)]
+        if name in _ON_BITS or name == "mul":
+            kind = eqn.outvars[0].aval.dtype.kind
+            if kind in ("u" if name == "mul" else "iu") and author_of(eqn, outer) is Author.USER:
+                return True
+        elif inner and any(_works_on_bits(each, author_of(eqn, outer)) for each in inner):
+            return True
+    return False
 
 
 def _draws(jaxpr: Any) -> bool:

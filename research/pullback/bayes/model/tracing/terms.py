@@ -30,6 +30,8 @@ from pullback.bayes.model.tracing.traced import Key
 from pullback.bayes.model.tracing.validation import revalidated, validating
 from pullback.errors import InputError
 
+_FLOAT32_EPSILON = 2.0**-23
+
 
 def model_outputs(
     model: Callable[[], Any], finite: Mapping[str, Finite], marks: Marks, params: Mapping[str, Any]
@@ -75,7 +77,7 @@ def model_outputs(
                 outputs["departs", name] = True
         elif site["type"] == "sample":
             # NumPyro tests NumPy data with NumPy, which fails on a bound that is a parameter.
-            site["value"] = jnp.asarray(site["value"])
+            site["value"] = _observed(site)
             if site.get("_control_flow_done"):
                 site["fn"] = revalidated(site["fn"])
             check_shapes(site)
@@ -132,6 +134,15 @@ def _blocked_jacobian(site: Site, log_jacobian: Any) -> dict[Key, Any]:
         )
     scaled = log_jacobian if site["scale"] is None else site["scale"] * log_jacobian
     return {("jacobian", name): scaled, ("departs", name): True}
+
+
+def _observed(site: Site) -> Any:
+    """A count that is whole in float32, such as `0.07 * 100`, is whole."""
+    value, support = jnp.asarray(site["value"]), site["fn"].support
+    if value.dtype.kind != "f" or dist.constraints.is_dependent(support) or not support.is_discrete:
+        return value
+    whole = jax.lax.round(value)
+    return jax.lax.select(abs(value - whole) <= _FLOAT32_EPSILON * abs(whole), whole, value)
 
 
 def _term(site: Site, distribution: dist.Distribution) -> Any:

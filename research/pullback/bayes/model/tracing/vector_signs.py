@@ -8,14 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pullback.jaxprs.interpreter import CALLS, Retracer, bind, body_of, nested
-from pullback.jaxprs.widen import Widening
-
-_NARROW = {np.dtype(np.float64): np.dtype(np.float32), np.dtype(complex): np.dtype(np.complex64)}
+from pullback.jaxprs.widen import in_float32
 
 
 def with_float32_signs(closed: Any) -> Any:
@@ -27,16 +24,11 @@ def with_float32_signs(closed: Any) -> Any:
     return turned if turning.found else closed
 
 
-class _Narrowing(Widening):
-    def dtype(self, dtype: Any) -> Any:
-        return _NARROW.get(dtype, dtype)
-
-
 class _Turning(Retracer):
     """Keeps, for each value that depends on the data alone, a way to compute it in float32."""
 
     def __init__(self) -> None:
-        self.found, self._narrowing = False, _Narrowing(traced_x64=True)
+        self.found = False
         self._narrow: dict[int, tuple[Any, Callable[[], Any]]] = {}  # by the value's identity
 
     def changes(self, eqn: Any) -> bool:
@@ -45,7 +37,7 @@ class _Turning(Retracer):
 
     def constant(self, value: Any, aval: Any) -> Any:
         value = np.asarray(value, aval.dtype) if isinstance(aval.dtype, np.dtype) else value
-        self._narrow[id(value)] = value, lambda: self._narrowing.constant(value, aval)
+        self._narrow[id(value)] = value, lambda: value
         return value
 
     def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
@@ -56,14 +48,7 @@ class _Turning(Retracer):
             return results
         operands = [self._narrow[id(arg)][1] for arg in args]
 
-        @functools.cache
-        def narrow() -> list[Any]:
-            # A jitted function stays whole, since what XLA fuses changes the rounding.
-            whole = eqn.primitive.name == "jit"
-            run = self._narrowing.rebound if whole else self._narrowing.equation
-            with jax.core.eval_context():
-                return run(eqn, [operand() for operand in operands])
-
+        narrow = functools.cache(lambda: in_float32(eqn, [operand() for operand in operands]))
         if self.changes(eqn) and not jnp.iscomplexobj(args[0]):
             results, self.found = _turned(eqn.primitive.name, results, narrow()), True
         for position, result in enumerate(results):

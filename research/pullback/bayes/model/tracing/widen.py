@@ -1,9 +1,9 @@
 """A jaxpr made over in float64, with the decisions on data that the caller's precision gives.
 
 A decision turns real numbers into truth values or whole numbers: `y >= 0.7`, `floor(t / 0.1)`. At
-a tie it depends on rounding, so each value that one reads is computed a second time, rounded after
-every operation as in the caller's script. Only decisions see that twin, so the arithmetic keeps
-its digits.
+a tie it depends on rounding, so each value that one reads is computed a second time, as in the
+caller's script: by XLA in float32 or, inside a loop, rounded after every operation. Only decisions
+see that twin, so the arithmetic keeps its digits.
 """
 
 import functools
@@ -24,10 +24,11 @@ from pullback.jaxprs.interpreter import (
     RULES,
     bind,
     loop_operands,
+    nested,
     opened,
     with_some,
 )
-from pullback.jaxprs.widen import Widening, wide
+from pullback.jaxprs.widen import Widening, in_float32, wide
 from pullback.native.precision import in_precision
 
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
@@ -154,25 +155,45 @@ class ModelWidening(Widening):
         name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
         decides, draws = self._decides(eqn, is_data, outer), all(is_data) and _reads_key(eqn)
         opens = name in CALLS + CONTROL and not draws and (decides or twins or self.opens(eqn))
+        known = self._by_xla(eqn, args) if twins or (decides and opens) else None
         if opens and (rebuilt := self._rebuilt(eqn, args, author_of(eqn, outer), twins)):
-            return rebuilt  # type: ignore[no-any-return]
+            return [*map(_with_known_twin, rebuilt, known)] if known else rebuilt
         apply = functools.partial(self._apply, eqn, outer)
         if not all(is_data):
             return [*map(_Value, apply([arg.wide for arg in args]))]
         if not decides and not twins:
             return [_Value(x, _SAME) for x in self._cast(eqn, apply([arg.wide for arg in args]))]
         exacts = self._cast(eqn, apply([arg.wide for arg in args]))
-        narrow = apply([arg.rounded for arg in args])
+        narrow = known or self._emulated(eqn, outer, [arg.rounded for arg in args])
         results = []
         for var, exact, twin in zip(eqn.outvars, exacts, narrow, strict=True):
             if _kind(var) != "f":
-                results.append(_Value(twin if decides else exact, _SAME))
+                results.append(_Value(twin if decides or known else exact, _SAME))
             elif decides and name == "rem":
                 results.append(_Value(_on_the_side_of(twin, exact, args), twin))
             else:
                 twin = _rounded(twin, self._type(var))
                 results.append(_Value(twin if decides and name in _ROUNDINGS else exact, twin))
         return results
+
+    def _by_xla(self, eqn: Any, args: list[_Value]) -> list[np.ndarray] | None:
+        """The results in a float32 script, if the operands are known before the model runs."""
+        operands = [arg.rounded for arg in args]
+        if self.x64 or any(x is None or isinstance(x, jax.core.Tracer) for x in operands):
+            return None
+        if any(_kind(var) not in "fiub" for var in (*eqn.invars, *eqn.outvars)):
+            return None
+        if any(each.primitive.name in ("while", "call_hi_primitive") for each in nested([eqn])):
+            return None  # it might never end in float32
+        results = zip(in_float32(eqn, operands), eqn.outvars, strict=True)
+        return [np.asarray(x).astype(wide(var.aval.dtype)) for x, var in results]
+
+    def _emulated(self, eqn: Any, outer: Author, args: list[Any]) -> list[Any]:
+        """In a compiled body, XLA multiplies by the reciprocal of a constant divisor."""
+        divisor = eqn.invars[-1] if eqn.primitive.name == "div" else None
+        if isinstance(divisor, Literal) and _kind(divisor) == "f":
+            return [args[0] * _rounded(1 / args[1], self._type(divisor))]
+        return self._apply(eqn, outer, args)
 
     def _cast(self, eqn: Any, results: list[Any]) -> list[Any]:
         """Data that the model itself casts to a shorter type are rounded."""
@@ -265,6 +286,10 @@ class ModelWidening(Widening):
         return reverse
 
 
+def _with_known_twin(value: _Value, twin: np.ndarray) -> _Value:
+    return _Value(value.wide, twin) if twin.dtype.kind == "f" else _Value(twin, _SAME)
+
+
 def _cond(branches: Sequence[Callable[..., Any]], which: _Value, args: Sequence[_Value]) -> Any:
     """A result keeps its twin if the data choose the branch, and each branch gives one."""
     shapes = [jax.eval_shape(branch, *args) for branch in branches]
@@ -289,17 +314,24 @@ def _scan(eqn: Any, body: Callable[..., list[_Value]], args: list[_Value]) -> li
 
 
 def _while(
-    eqn: Any, test: Callable[..., Any], body: Callable[..., Any], args: list[_Value]
+    eqn: Any, test_of: Callable[..., Any], body: Callable[..., Any], args: list[_Value]
 ) -> list[_Value]:
-    first, last = (
-        eqn.params["cond_nconsts"],
-        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
-    )
-    test, body = functools.partial(test, *args[:first]), functools.partial(body, *args[first:last])
+    first = eqn.params["cond_nconsts"]
+    last = first + eqn.params["body_nconsts"]
+    test = functools.partial(test_of, *args[:first])
+    body = functools.partial(body, *args[first:last])
     kept = _staying_data(lambda state: body(*state), args[last:])
     starts = _with_twins(args[last:], kept)
-    finals = jax.lax.while_loop(
-        lambda state: test(*state)[0].wide, lambda state: _with_twins(body(*state), kept), starts
+
+    def exactly(state: list[_Value]) -> Any:
+        return test_of(*(_Value(x.wide) for x in (*args[:first], *state)))[0].wide
+
+    # A tie moves the end by one iteration. Beyond that, the loop waits for a tolerance that float32
+    # cannot meet, so it ends as in float64.
+    finals, _ = jax.lax.while_loop(
+        lambda carry: test(*carry[0])[0].wide & carry[1],
+        lambda carry: (_with_twins(body(*carry[0]), kept), exactly(carry[0])),
+        (starts, np.True_),
     )
     ends_on_data = jax.eval_shape(test, *starts)[0].twin is not None
     return _with_twins(finals, [ends_on_data and each for each in kept])
@@ -344,6 +376,9 @@ def _resolves(rounded: np.ndarray, exact: np.ndarray) -> bool:
 
 
 def _rounded(x: Any, dtype: Any) -> Any:
+    if isinstance(x, np.ndarray | np.generic):
+        with np.errstate(over="ignore"):
+            return np.asarray(x).astype(dtype).astype(np.float64)
     kind = jnp.finfo(dtype)
     return x if dtype == np.float64 else jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
