@@ -241,7 +241,7 @@ def test_gradcheck_compares_a_chain_with_numpyros_joint_density():
         scan(step, jnp.int32(0), 3 * noise(6), reverse=True)
 
     check = pb.gradcheck(pb.lower(model))
-    assert check.passed and "NumPyro" in check.probes
+    assert check.passed and check.comparisons["traced model", "NumPyro"][0].difference < 1e-5
 
 
 @pytest.mark.slow
