@@ -7,8 +7,9 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from jax import lax
+from jax._src.numpy import indexing
 from jax.ops import segment_sum
-from numpyro import factor, handlers, sample
+from numpyro import deterministic, factor, handlers, sample
 from tests.reference import agreeing, as_model, free
 
 import pullback as pb
@@ -130,6 +131,7 @@ def test_what_is_no_mistake_is_kept():
 def test_the_hooks_are_gone_afterwards():
     pb.lower(as_model(lambda x: x[FROM_ONE - 1], (3,)))
     assert "bind" not in vars(lax.gather_p)
+    assert indexing._parse_indices.__module__ == indexing.__name__
 
 
 CODES = pd.Categorical(["a", "b", None, "c"] * 3).codes
@@ -150,6 +152,10 @@ def grouped(read, codes, mask=True):
         lambda x, i: each(SLICES["subscript"], x, i),
         lambda x, i: scanned(SLICES["subscript"], x, i),
         lambda x, i: jnp.zeros(3).at[i].add(Y) @ x,
+        lambda x, i: lax.fori_loop(0, 12, lambda k, m: m.at[k].set(x[jnp.asarray(i)[k]]), Y),
+        lambda x, i: jnp.stack([x[jnp.asarray(i)[k]] for k in range(12)]),
+        lambda x, i: jnp.stack([x[code] for code in i]),
+        lambda x, i: sum(jnp.zeros(3).at[code].add(1.0) for code in i) @ x,
     ],
 )
 def test_pandas_code_for_a_missing_category_is_refused(read):
@@ -166,8 +172,49 @@ def test_other_uses_of_minus_one_are_kept():
         factor("own element", x[:4][CODES] * Y)
         factor("wrapped", jnp.take(x[:3], CODES, mode="wrap") * Y + x[:3][CODES % 3])
         factor("lag", x * x[np.arange(12) - 1] + x[np.array([0, -1])].prod())
+        factor("literal", x[-1] * x[11])
+        factor("steps", sum(x[t] * x[t - 1] for t in np.arange(12)))
+        factor("counted", lax.fori_loop(0, 12, lambda t, total: total + x[t] * x[t - 1], 0.0))
+        factor("one by one", sum(x[:3][code] * (code >= 0) for code in CODES))
 
     agreeing(model)
+
+
+KNOWN = FROM_ONE < 3
+
+
+def test_a_read_out_of_range_whose_result_is_discarded_is_kept():
+    def model():
+        x = free("x", 3)
+        unless_past = lambda x, i: lax.cond(i < 3, lambda: x[i], lambda: 0.0)  # noqa: E731
+        factor("chosen", jnp.where(KNOWN, x[FROM_ONE], 0.0) * Y)
+        factor("multiplied", x[FROM_ONE] * KNOWN)
+        factor("branch", each(unless_past, x, FROM_ONE) * Y)
+        factor("loop", scanned(lambda x, i: jnp.where(i < 3, x[i], 0.0), x, FROM_ONE))
+        factor("nested", jnp.where(KNOWN, x[jnp.array([2, 0, 1])[FROM_ONE]], 0.0))
+        with handlers.mask(mask=KNOWN):
+            sample("y", dist.Normal(x[FROM_ONE], jnp.exp(x)[FROM_ONE]), obs=Y)
+
+    agreeing(model)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: factor("y", jnp.where(FROM_ONE > 1, x[FROM_ONE], 0.0)),
+        lambda x: factor("y", x[0] * (jnp.array([50, 60, 30])[FROM_ONE] > 40)),
+        lambda x: factor("y", x[0] * jnp.zeros(3, bool)[FROM_ONE]),
+        lambda x: factor("y", x[:1][FROM_ONE * 3]),
+        lambda x: deterministic("y", x[FROM_ONE]),
+    ],
+)
+def test_a_read_out_of_range_that_reaches_a_site_is_refused(use):
+    def model():
+        factor("harmless", jnp.where(KNOWN, (x := free("x", 3))[FROM_ONE + ~KNOWN], 0.0))
+        use(x)
+
+    with pytest.raises(pb.InputError, match="'y': index 3 is out of range"):
+        pb.lower(model).constrain(np.zeros((1, 3)))
 
 
 def test_new_data_are_checked_where_xla_draws():
@@ -185,3 +232,16 @@ def test_new_data_are_checked_where_xla_draws():
         check_new_data(traced(np.array([0, -1])), fitted)
     check_new_data(traced(np.array([0, -1]), lambda x, i: jnp.where(i < 0, 0, x[i])), fitted)
     check_new_data(traced(np.array([0, -1])), traced(np.array([0, 1, -1])))
+
+
+def test_a_read_is_followed_into_a_draw_that_only_jax_holds():
+    def traced(kept):
+        def draws(given):
+            rate = jnp.exp(jnp.where(kept, given["x"][FROM_ONE], 0.0))
+            return {("value", "y"): dist.Poisson(rate).sample(jax.random.key(0))}
+
+        return Precision(x64=True).trace(draws, {"x": (3,)})
+
+    check_new_data(traced(KNOWN), traced(KNOWN))
+    with pytest.raises(pb.InputError, match="index 3 is out of range"):
+        check_new_data(traced(~KNOWN), traced(KNOWN))

@@ -2,7 +2,7 @@
 
 JAX gives a write with no `mode` the same equation as one with `mode="drop"`, and a solver's loop
 says nothing of whether it reached its goal. So, under `guarding`, these primitives are bound
-through a hook.
+through a hook. Another keeps `x[codes[k]]` from looking like `x[-1]`.
 """
 
 import contextlib
@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax._src.numpy import indexing
 
 from pullback.ir.lowering.index_checks import INDEXING, mode_scope
 from pullback.ir.lowering.solvers import unless_unfinished
@@ -36,6 +38,16 @@ def _while(bind: Callable[..., Any], *args: Any, **params: Any) -> Any:
     return unless_unfinished(sys._getframe(1), args, params, finals) if _GUARDING.value else finals
 
 
+def _parse_as_data(indices: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
+    """A NumPy integer that names the last element becomes an array, which the jaxpr keeps."""
+    parsed = _PARSE(indices, shape)
+    for at, (index, _, axes) in enumerate(parsed if _GUARDING.value else ()):
+        if isinstance(index, np.signedinteger) and index in (-1, shape[axes[0]] - 1):
+            parsed[at] = indexing.ParsedIndex(np.array(int(index)), indexing.IndexType.ARRAY, axes)
+    return parsed
+
+
+_PARSE = indexing._parse_indices
 _HOOKS = {**dict.fromkeys(INDEXING, _indexing), lax.while_p: _while}
 
 
@@ -45,6 +57,7 @@ def guarding() -> Iterator[None]:
     with _LOCK:
         for primitive, hook in {} if _open else _HOOKS.items():
             vars(primitive)["bind"] = functools.partial(hook, primitive.bind)
+        vars(indexing)["_parse_indices"] = _parse_as_data
         _open.add(entry := object())
     try:
         with _GUARDING(True):
@@ -52,5 +65,7 @@ def guarding() -> Iterator[None]:
     finally:
         with _LOCK:
             _open.remove(entry)
-            for primitive in () if _open else _HOOKS:
-                del vars(primitive)["bind"]
+            if not _open:
+                vars(indexing)["_parse_indices"] = _PARSE
+                for primitive in _HOOKS:
+                    del vars(primitive)["bind"]

@@ -3,7 +3,7 @@
 XLA moves a read that is out of range to the nearest element, and drops such a write. Where the
 index is data and the user chose no `mode`, that is a mistake. An index that depends on a parameter
 keeps JAX's meaning. In a scan an index is a placeholder, so it is judged when the loop is closed
-and its value in every iteration is known.
+and its value in every iteration is known. A read is only noted: the model may discard its result.
 """
 
 import dataclasses
@@ -22,13 +22,13 @@ from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, between, order
 from pullback.ir.lowering.indexing import windows_of
 from pullback.ir.lowering.source import Traceback, at_line, in_jax, jax_frames, scopes
-from pullback.ir.lowering.values import Opaque, Tensor, Value
+from pullback.ir.lowering.values import Opaque, Tensor, Value, measured
 from pullback.ir.transforms.loops import Recurrence
 
+_READS = (lax.gather_p, lax.dynamic_slice_p)
 INDEXING = (
-    *(lax.gather_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.scatter_p),
-    *(lax.scatter_add_p, lax.scatter_sub_p, lax.scatter_mul_p, lax.scatter_max_p),
-    lax.scatter_min_p,
+    *(*_READS, lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p, lax.scatter_sub_p),
+    *(lax.scatter_mul_p, lax.scatter_max_p, lax.scatter_min_p),
 )
 _CHOSEN, _DEFAULT = "pullback mode chosen", "pullback mode not chosen"
 
@@ -44,14 +44,14 @@ _LIBRARIES = (
 
 
 class IndexOutOfRange(Exception):
-    """Its message names the index, the size and the line."""
+    """The last of the `mistakes` is refused whatever becomes of its result."""
 
 
 @dataclass(frozen=True)
 class Wrap:
     """A line at which the data's -1 stands for the last of `size` elements.
 
-    If it is `ambiguous`, the same array of indices also names that element by its own number.
+    If it is `ambiguous`, the same expression also names that element by its own number.
     """
 
     line: str
@@ -68,10 +68,33 @@ class Wrap:
 
 
 @dataclass(frozen=True)
+class Plant:
+    """For a trial: the reads at this line give `number` wherever they are out of range."""
+
+    line: str
+    number: float
+
+    def into(self, f: Builder, eqn: Any, args: Sequence[Value], values: list[Value]) -> list[Value]:
+        if eqn.primitive not in _READS or at_line(f.origin) != self.line:
+            return values
+        windows, (read,) = windows_of(f, eqn, args), values
+        if not windows or _mode_was_chosen(eqn) or _is_jaxs_own(f.origin):
+            return values
+        inside, dtype = windows.inside(f), eqn.outvars[0].aval.dtype
+        if inside.value is not None and inside.value.all():
+            return values
+        if not isinstance(read, Tensor) or dtype.kind == "c":
+            return [Opaque(eqn.primitive.name, "cannot be followed")]
+        number = np.array(self.number).astype(np.int64).astype(dtype).astype(float)
+        bounds = read.bounds and measured(np.array([*read.bounds, number]))
+        return [Tensor(f("select", inside, read.node, float(number)), read.shape, bounds)]
+
+
+@dataclass(frozen=True)
 class _Use:
     """Each `index` starts a window of `width` on an axis of `size`, wherever `live` is true."""
 
-    kind: Literal["refused", "filled", "wrapped"]
+    kind: Literal["refused", "read", "filled", "wrapped"]
     index: Node
     live: Node
     size: int
@@ -86,13 +109,25 @@ class IndexChecks:
         self._f, self._lenient = f, lenient
         self._in_loop: dict[_Use, None] = {}
         self.filled: Opaque | None = None  # the first gather that put NaN for an index in the data
-        self.wraps: list[Wrap] = []
+        self.mistakes: list[Opaque] = []  # every index that was out of range
+        self.reads: dict[str, Opaque] = {}  # the first such read at each line
+        self._minus_one: dict[Any, Wrap] = {}  # by call site and size
+        self._last: set[Any] = set()  # those where the last element is named by its own number
 
-    def equation(self, eqn: Any, args: Sequence[Value], live: Node, in_loop: bool) -> None:
-        """`live` is false in a branch that is not taken."""
+    @property
+    def wraps(self) -> list[Wrap]:
+        found = self._minus_one.items()
+        return [dataclasses.replace(wrap, ambiguous=key in self._last) for key, wrap in found]
+
+    def equation(
+        self, eqn: Any, args: Sequence[Value], live: Node, in_loop: bool, in_rule: bool
+    ) -> None:
+        """`live` is false in a branch that is not taken. No trial sees a derivative rule's read."""
         if not in_loop:
             self._in_loop.clear()
         for use in self._uses(eqn, args, live):
+            if use.kind == "refused" and eqn.primitive in _READS and not in_rule:
+                use = dataclasses.replace(use, kind="read")
             self._judge(use)
 
     def close_loop(self, recurrence: Recurrence) -> None:
@@ -129,17 +164,26 @@ class IndexChecks:
         if (live := use.live.value) is not None and not live.all():
             index = index[np.repeat(live != 0, len(index) // len(live))]
         if use.kind == "wrapped":
-            source = use.origin.source
-            is_the_engines = isinstance(source, Traceback) and source.is_the_engines()
-            if index.min(initial=0) == -1 and not is_the_engines and not _is_jaxs_own(use.origin):
-                ambiguous = bool(index.max() == use.size - 1)
-                self.wraps.append(Wrap(at_line(use.origin), use.size, ambiguous))
+            self._note_wrap(use, index)
+        elif len(outside := index[(index < 0) | (index > use.size - use.width)]):
+            mistake = Opaque(use.origin.primitive, _out_of_range(use, outside[0]))
+            if use.kind == "filled":
+                self.filled = self.filled or mistake
+            elif not _is_jaxs_own(use.origin):
+                self.mistakes.append(mistake)
+                if use.kind == "refused":
+                    raise IndexOutOfRange
+                self.reads.setdefault(at_line(use.origin), mistake)
+
+    def _note_wrap(self, use: _Use, index: np.ndarray) -> None:
+        source = use.origin.source
+        if not isinstance(source, Traceback) or source.is_the_engines() or _is_jaxs_own(use.origin):
             return
-        outside = index[(index < 0) | (index > use.size - use.width)]
-        if len(outside) and use.kind == "filled":
-            self.filled = self.filled or Opaque("gather", _out_of_range(use, outside[0]))
-        elif len(outside) and not _is_jaxs_own(use.origin):
-            raise IndexOutOfRange(_out_of_range(use, outside[0]))
+        key = source.call_site(), use.size
+        if index.min(initial=0) == -1:
+            self._minus_one[key] = Wrap(at_line(use.origin), use.size)
+        if index.max(initial=-1) == use.size - 1:
+            self._last.add(key)
 
 
 def mode_scope(caller: FrameType) -> AbstractContextManager[Any]:
@@ -168,16 +212,18 @@ def _fills_with_nan(eqn: Any) -> bool:
 
 
 def _wrapping(eqn: Any, args: Sequence[Value], origin: Origin) -> tuple[Tensor, int] | None:
-    """If it is JAX's `where(i < 0, i + size, i)` and the least `i` may be -1: `i` and the size."""
+    """If it is JAX's `where(i < 0, i + size, i)` and `i` may name the last element: `i`, `size`."""
     if eqn.primitive is not lax.select_n_p or len(args) != 3:
         return None
     _, index, shifted = args
-    if not (isinstance(index, Tensor) and index.bounds and index.bounds[0] == -1):
+    if not (isinstance(index, Tensor) and index.bounds):
         return None
-    if not (isinstance(shifted, Tensor) and shifted.bounds and math.isfinite(shifted.bounds[0])):
+    if not (isinstance(shifted, Tensor) and shifted.bounds):
         return None
-    on_behalf = any(file in _ON_BEHALF for file, _ in _calls(origin))
-    return (index, int(shifted.bounds[0]) + 1) if on_behalf else None
+    (low, high), size = index.bounds, shifted.bounds[0] - index.bounds[0]
+    if not math.isfinite(size) or not (low == -1 or low == high == size - 1):
+        return None
+    return (index, int(size)) if any(file in _ON_BEHALF for file, _ in _calls(origin)) else None
 
 
 def _calls(origin: Origin) -> Iterable[tuple[str, str]]:

@@ -119,8 +119,8 @@ def _gathered(eqn: Any, a: Bounds, _: Bounds) -> Bounds:
 
 _MOVES = """copy stage device_put name optimization_barrier sharding_constraint stop_gradient
 reshape squeeze transpose broadcast_in_dim slice split unstack concatenate stack tile rev pad sort
-dynamic_slice dynamic_update_slice scatter scatter-max scatter-min select_n reduce_max reduce_min
-cummax cummin"""
+dynamic_update_slice scatter scatter-max scatter-min select_n reduce_max reduce_min cummax
+cummin"""
 
 # Bounds on results that take no arithmetic, and so are exact however large they are.
 _CHOICES: dict[str, Callable[..., Bounds]] = {
@@ -134,6 +134,7 @@ _CHOICES: dict[str, Callable[..., Bounds]] = {
     ),
     "sign": lambda eqn, a: (-1.0 if a[0] < 0 else 0.0, 1.0),
     "gather": _gathered,
+    "dynamic_slice": lambda eqn, a, *starts: a,
     "lu_pivots_to_permutation": lambda eqn, _: (0.0, eqn.params["permutation_size"] - 1.0),
     "lu": lambda eqn, _: (0.0, eqn.invars[0].aval.shape[-2] - 1.0),
     "convert_element_type": _converted,

@@ -9,10 +9,13 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from pullback.ir.build import Builder
 from pullback.ir.graph import Node, Origin, Stage
 from pullback.ir.lowering import fallback, signs, trials
-from pullback.ir.lowering.index_checks import Wrap
+from pullback.ir.lowering.index_checks import Plant, Wrap
 from pullback.ir.lowering.values import Tensor, Value
 from pullback.ir.lowering.walk import Alter, Scope, Walk, is_mistake, mutates
 from pullback.native.precision import in_precision
+
+# In place of a read: both truth values, and numbers on either side of a model's thresholds.
+_PLANTED = (0, 1, -(10**6), 10**6)
 
 
 class Lowering(NamedTuple):
@@ -45,6 +48,14 @@ def lower_jaxpr(
         if trials.differing(found.outputs, others, size, signs.SHOWS):
             del f.remarks[remarks:]
             found = _lower(Walk(f, clamps), closed, inputs, wanted, jaxs_signs=True)
+    for line, mistake in {} if alter else walk.indices.reads.items():
+        # A read out of range is harmless if no output changes with the number that it gives.
+        for number in _PLANTED:
+            trial = Walk(Builder(f.passes), True, plant=Plant(line, number))
+            others = _lower(trial, closed, inputs, wanted).outputs
+            if reached := trials.differing(found.outputs, others, size, 1e-9, strict=True):
+                found.outputs.update(dict.fromkeys(reached, mistake))
+                return found
     if filled := walk.indices.filled:
         # A NaN that the model left in a term shows that the index was a mistake after all.
         for position, origin in wanted.items():
@@ -94,7 +105,7 @@ def _lower(
             earlier = len(walk.decompositions)
             with f.at(origin):
                 values = walk.equation(eqn, scope)
-            if walk.decompositions[earlier:] and not any(map(is_mistake, values)):
+            if walk.decompositions[earlier:] and not (walk.plant or any(map(is_mistake, values))):
                 args = [scope.read(var) for var in eqn.invars]
                 if jaxs_signs or fallback.as_arrays(eqn, args) is not None:
                     read, inner = Scope(f, closed, inputs).read, walk.decompositions[earlier]

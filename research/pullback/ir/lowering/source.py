@@ -76,6 +76,16 @@ class Traceback(Source):
             return calls
         return calls + self._outer.jax_calls()
 
+    def call_site(self) -> tuple[Any, ...]:
+        """Equal in all passes of a Python loop, and not for two expressions on one line."""
+        frames = zip(*self._traceback.raw_frames(), strict=True) if self._traceback else ()
+        own = tuple(
+            (code.co_filename, *self._traceback.code_addr2location(code, instruction))
+            for code, instruction in frames
+            if not in_jax(code.co_filename)
+        )
+        return own + (self._outer.call_site() if isinstance(self._outer, Traceback) else ())
+
     def is_the_engines(self) -> bool:
         """Whether this package's own code called JAX for it, and not a model's."""
         if not self._frames:

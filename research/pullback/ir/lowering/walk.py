@@ -32,7 +32,7 @@ from pullback.ir.lowering import (  # noqa: F401 (importing a module registers i
     sorting,
     while_loop,
 )
-from pullback.ir.lowering.index_checks import IndexChecks, IndexOutOfRange
+from pullback.ir.lowering.index_checks import IndexChecks, IndexOutOfRange, Plant
 from pullback.ir.lowering.rules import RULES, any_value, result_shape, understood
 from pullback.ir.lowering.source import Traceback, at_line
 from pullback.ir.lowering.values import (
@@ -108,13 +108,14 @@ class Scope:
 
 
 class Walk:
-    """One lowering. If it `clamps`, no index is refused, and with `alter` it is a trial."""
+    """One lowering. If it `clamps`, no index is refused. With `alter` or `plant` it is a trial."""
 
-    def __init__(self, f: Builder, clamps: bool, alter: Alter | None = None) -> None:
-        self.f, self._alter = f, alter
+    def __init__(
+        self, f: Builder, clamps: bool, alter: Alter | None = None, plant: Plant | None = None
+    ) -> None:
+        self.f, self._alter, self.plant = f, alter, plant
         self.indices = IndexChecks(f, clamps)
         self.decompositions: list[Origin] = []  # those whose signs may not be JAX's
-        self._mistakes: list[Opaque] = []
         self._loop_length = 0.0  # of the innermost native loop
         self._in_rule = False  # a derivative rule is not differentiated again
         self._live = f.const(1.0)  # false in a branch that is not taken
@@ -158,16 +159,16 @@ class Walk:
             args = [scope.read(var) for var in eqn.invars]
             args = self._alter(self.f, eqn, args) if self._alter else args
             try:
-                self.indices.equation(eqn, args, self._live, in_loop=bool(self._loop_length))
+                self.indices.equation(eqn, args, self._live, bool(self._loop_length), self._in_rule)
                 values = self._apply(eqn, name, args)
-            except IndexOutOfRange as error:
-                self._mistakes.append(Opaque(name, str(error)))
-                values = [self._mistakes[-1]] * len(eqn.outvars)
+            except IndexOutOfRange:
+                values = [self.indices.mistakes[-1]] * len(eqn.outvars)
+            values = self.plant.into(self.f, eqn, args, values) if self.plant else values
         scope.values.update(zip(eqn.outvars, values, strict=True))
         return values
 
     def _apply(self, eqn: Any, name: str, args: list[Value]) -> list[Value]:
-        earlier = len(self._mistakes)
+        earlier = len(self.indices.mistakes)
         try:
             values = self._natively(eqn, name, args)
         except Unsupported as reason:
@@ -175,7 +176,7 @@ class Walk:
         missing = {i: x for i, x in enumerate(values) if isinstance(x, Opaque) and not x.error}
         if not missing:
             return values
-        for mistake in self._mistakes[earlier:]:  # JAX would run the body that holds it
+        for mistake in self.indices.mistakes[earlier:]:  # JAX would run the body that holds it
             return [mistake if i in missing else value for i, value in enumerate(values)]
         inner = next((x.primitive for x in missing.values() if x.primitive != name), "")
         found = fallback.by_jax(self.f, eqn, args, self._live, inner)
