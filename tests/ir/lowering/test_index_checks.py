@@ -233,6 +233,11 @@ def test_new_data_are_checked_where_xla_draws():
     check_new_data(traced(np.array([0, -1]), lambda x, i: jnp.where(i < 0, 0, x[i])), fitted)
     check_new_data(traced(np.array([0, -1])), traced(np.array([0, 1, -1])))
 
+    def lagged(x, steps):
+        return jnp.stack([(x[0] * steps)[t - 1] for t in steps])
+
+    check_new_data(traced(np.arange(6), lagged), traced(np.arange(4), lagged))
+
 
 def test_a_read_is_followed_into_a_draw_that_only_jax_holds():
     def traced(kept):

@@ -19,7 +19,9 @@ def check_new_data(traced: Traced, fitted: Traced) -> None:
     check_outputs(lowered.outputs)
     if lowered.wraps:
         known = fitted.lower(Builder(Passes()), list(fitted.positions)).wraps
-        _check_wraps(traced, lowered, keys, [each for each in lowered.wraps if each not in known])
+        resized = {each.line for each in known if each not in lowered.wraps}  # a lag, say
+        new = [each for each in lowered.wraps if each not in known and each.line not in resized]
+        _check_wraps(traced, lowered, keys, new)
 
 
 def check_density(traced: Traced, lowered: Lowered) -> None:
