@@ -14,6 +14,7 @@ _PUBLIC = {
     "RunFailed": "errors",
     "SamplingWarning": "bayes.posterior.advice",
     "compare": "bayes.posterior.loo.compare",
+    "find_nan": "jaxprs.nan",
     "fit": "regression.fit",
     "gradcheck": "measure.gradcheck.check",
     "language_model": "language.sources",
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from pullback.bayes.predictive.prior import sample_prior as sample_prior
     from pullback.errors import InputError as InputError
     from pullback.errors import RunFailed as RunFailed
+    from pullback.jaxprs.nan import find_nan as find_nan
     from pullback.language.sources import language_model as language_model
     from pullback.measure.gradcheck.check import gradcheck as gradcheck
     from pullback.measure.timer import repeated as repeated

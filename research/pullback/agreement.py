@@ -99,8 +99,15 @@ def value_noise(value: Callable[[Tensors], float], point: Tensors, epsilon: floa
     return _noise(lambda moved: (value(moved), {}), point, centre, epsilon, epsilon**0.75)[None]
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Of all entries, without BLAS, whose threads would spin and take XLA's cores."""
+    return float(np.einsum("i,i", np.ravel(a), np.ravel(b), dtype=np.float64))
+
+
 def rms(values: np.ndarray) -> float:
     """Of the finite entries, without overflow."""
+    if 1e-200 < (squares := dot(values, values)) < math.inf:
+        return math.sqrt(squares / values.size)
     values = values[np.isfinite(values)]
     largest = float(np.abs(values).max(initial=0.0))
     return largest * math.sqrt(np.mean(np.square(values / largest))) if largest else 0.0

@@ -119,9 +119,10 @@ def test_a_hopeless_scale_is_neither_wrong_nor_passed():
     assert (check.verdict, check.passed, check.counts["wrong"]) == ("inconclusive", False, 0)
 
 
-def test_float32_inside_is_noticed_and_not_blamed():
-    check = pb.gradcheck(lambda x: jnp.sin(x.astype("float32")).sum() + x @ x, X[0])
-    assert not check.counts["wrong"] and "partly in float32" in check.notes[0]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cast_inside_is_raised_to_float64(dtype):
+    check = pb.gradcheck(lambda x: jnp.sin(x.astype(dtype)).sum() + x @ x, X[0])
+    assert check.passed and not check.notes and check.worst.error < 1e-7
 
 
 def test_a_nan_gradient_under_a_finite_value_is_located():

@@ -48,6 +48,59 @@ def test_time_and_arithmetic_go_to_the_scope_and_line_that_cause_them(tmp_path):
     assert change["scope"][0] == "light" and change["change_ms"].sum() == pytest.approx(5)
 
 
+def nnx_network():
+    from flax import nnx
+
+    class Network(nnx.Module):
+        def __init__(self, rngs):
+            self.encoder = nnx.Linear(128, 128, rngs=rngs)
+            self.blocks = nnx.List([nnx.Sequential(nnx.Linear(128, 128, rngs=rngs), nnx.relu)])
+
+        def encode(self, x):
+            return self.blocks[0](self.encoder(x))
+
+    graph, params = nnx.split(Network(nnx.Rngs(0)))
+    return jax.jit(lambda params: nnx.merge(graph, params).encode(X).std()), params
+
+
+def equinox_network():
+    import equinox as eqx
+
+    key = jax.random.key(0)
+    layers = {"body": eqx.nn.MLP(128, 8, 128, 1, key=key), "head": eqx.nn.Linear(8, 2, key=key)}
+    return lambda model: jax.vmap(lambda x: model["head"](model["body"](x)))(X).std(), layers
+
+
+@pytest.mark.parametrize(
+    ("network", "layers"),
+    [
+        (nnx_network, {"encoder", "blocks.0/layers.0"}),
+        (equinox_network, {"body/layers.0", "body/layers.1", "head"}),
+    ],
+)
+@pytest.mark.slow
+def test_each_layer_of_a_module_has_a_row_without_a_scope_of_its_own(network, layers):
+    loss, params = network()
+    loss(params)  # a trace without scopes is now in JAX's cache
+    frame = pb.profile(loss, params, seconds=0.05).to_frame()
+    assert set(frame["scope"][frame["flops"] > 0]) == layers
+
+
+def test_no_rate_is_above_the_peak_and_unused_products_do_not_count(monkeypatch):
+    def loss(w):
+        with jax.named_scope("unused"):
+            X @ w
+        with jax.named_scope("used"):
+            return jnp.tanh(X @ w).sum()
+
+    monkeypatch.setattr(profile, "peak_rate", lambda *_: 1.0)
+    found = pb.profile(loss, np.ones((128, 128), "f"), seconds=0.02)
+    figures = found.to_dict()
+    assert figures["flops"] == 2 * 2 * 256 * 128 * 128
+    assert figures["flops_per_second"] <= figures["peak_flops_per_second"]
+    assert not (found.to_frame()["flops_per_second"] > figures["peak_flops_per_second"]).any()
+
+
 def test_the_command_profiles_the_transformers_own_step(cli, tmp_path):
     keys = [f"model.{key}" for key in ("n_layer=1", "n_embd=16", "ffn_dim=16", "block_size=16")]
     found = json.loads(
@@ -69,7 +122,7 @@ def test_each_gradient_of_a_convolution_costs_what_it_does(stride, groups):
         ).sum()
 
     x, w = np.ones((5, 6, 9, 9), "f"), np.ones((12, 6 // groups, 3, 3), "f")
-    jaxpr = jax.make_jaxpr(jax.grad(total, (0, 1)))(x, w).jaxpr
+    jaxpr = jax.make_jaxpr(jax.value_and_grad(total, (0, 1)))(x, w).jaxpr
     assert sum(flops_by_scope(jaxpr).values()) == 3 * 2 * 5 * (6 // stride + 1) ** 2 * w.size
 
 

@@ -33,6 +33,7 @@ def test_a_wrong_gradient_exits_with_1_and_is_located(cli, tmp_path):
     outcome = cli("gradcheck", tmp_path / "wrong.py:model", "--verbose")
     assert outcome.exit_code == 1 and "every probe" in outcome.stdout
     assert re.search(r"Worst +w \[2\].*\nVerdict +FAILED", outcome.stdout)
+    assert "wrong.py:5" in outcome.stdout
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,7 @@ def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
         assert sound.passed
         # Locating a wrong entry is most of the cost of a failing check, and is tested elsewhere.
         patch.setattr(check, "probe_objective", lambda *args: sound.probes[args[-1]])
+        patch.setattr(check, "_diagnose", lambda *args: None)
         for name in FAULTS[network]:
             faulty.add(name)
             # Both paths of a CNN share their activations, so only finite differences can tell.
@@ -212,7 +213,23 @@ def test_an_edit_to_one_path_fails_the_check(path, differing, monkeypatch, cli):
     done = cli("gradcheck", "transformer", *arguments, "--probes", 1, "--json")
     report = json.loads(done.stdout)
     assert done.exit_code == 1 and not report["counts"]["wrong"]
-    assert {row["target"] for row in report["comparisons"] if not row["agrees"]} == differing
+    paths = {row["target"].split()[0] for row in report["comparisons"] if not row["agrees"]}
+    assert paths == differing
+
+
+@pytest.mark.slow
+def test_an_edit_that_shows_only_at_late_positions_fails_the_check(monkeypatch):
+    def windowed(length, dtype, real=jax.numpy.tri):
+        return real(length, dtype=dtype) & ~real(length, k=-40, dtype=dtype)
+
+    config = load_config("transformer", TINY | {"model.block_size": 48, "train.devices": 1})
+    [(paths, params)] = task_named("transformer").gradcheck_targets(config).values()
+    monkeypatch.setattr(jax.numpy, "tri", windowed)
+    found = pb.gradcheck(paths.also, params)
+    assert [name for name, _ in found.disagreements] == [
+        "fast on 48 tokens",
+        "decoding on 48 tokens",
+    ]
 
 
 def test_a_batch_shrinks_only_as_far_as_its_kernels_stay():

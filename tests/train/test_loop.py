@@ -109,7 +109,7 @@ def test_weights_ruined_by_the_last_update_are_not_saved(record):
         }
 
     run = record()
-    with pytest.raises(RunFailed, match="after step 1"):
+    with pytest.raises(RunFailed, match="gradient is not finite at step 1"):
         toy.train(run, loss=finite_with_nan_gradient, steps=3, checkpoint_every=1)
     assert checkpoint.saved_steps(run.path) == []
 

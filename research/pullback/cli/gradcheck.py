@@ -6,11 +6,16 @@ import click
 
 from pullback.cli.output import emit, json_option
 
+args_option = click.option(
+    "--args", metavar="NAME,...", help="The variables of FILE.py to call a JAX function with."
+)
+
 
 @click.command("gradcheck")
 @click.argument("model")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--data", metavar="CSV", help="The table whose columns the model takes by name.")
+@args_option
 @click.option(
     "--precision",
     type=click.Choice(["float64", "float32"]),
@@ -25,10 +30,10 @@ from pullback.cli.output import emit, json_option
 def command(
     model: str, overrides: tuple[str, ...], data: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Check a model's gradient against central differences.
+    """Check a gradient against central differences, and say where it is wrong.
 
     MODEL is transformer or cnn (small models with every kind of layer), radon, any config, or
-    FILE.py:FUNCTION for a NumPyro model.
+    FILE.py:FUNCTION for a NumPyro model or a JAX function.
     """
     from pullback.runs.instruments import check_config
 

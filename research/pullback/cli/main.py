@@ -21,6 +21,7 @@ COMMANDS = (
     "run",
     "profile",
     "gradcheck",
+    "find-nan",
     "bench",
     "fit",
     "check",
@@ -41,7 +42,8 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return importlib.import_module(f"pullback.cli.{name}").command if name in COMMANDS else None
+        module = f"pullback.cli.{name.replace('-', '_')}"
+        return importlib.import_module(module).command if name in COMMANDS else None
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in COMMANDS and (hint := nearest(args[0], COMMANDS)):

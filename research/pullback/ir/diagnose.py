@@ -11,6 +11,7 @@ from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.views import VIEWS, as_gather, parts_of
 from pullback.ir.transforms.loops import Scan
 from pullback.ir.transforms.while_loop import MOST_ITERATIONS
+from pullback.jaxprs.causes import Cause, cause_of
 
 GUARD_FAILED = "a guard failed: a value is outside the support"
 
@@ -19,6 +20,7 @@ GUARD_FAILED = "a guard failed: a value is outside the support"
 class Fault:
     origin: Origin
     cause: str
+    usual: Cause | None = None
 
 
 # Given a scan and the values of its operands and itself: the fault in its body, if there is one.
@@ -45,7 +47,7 @@ def find_fault(
                 return _failed_guard(node, values)
         if not (found := _bad_operand(node, element, values)):
             within = inside(node, values) if isinstance(node.operation, Scan) else None
-            return within or Fault(origin, _describe(node, element, values))
+            return within or _described(node, element, values)
         node, element = found
     bad = _element(values, node, element)
     return Fault(origin, f"the data, or what is computed from them alone, hold {bad}")
@@ -107,13 +109,15 @@ def _bad_operand(
     return None
 
 
-def _describe(node: Node, element: int, values: Mapping[Node, np.ndarray]) -> str:
-    result = _element(values, node, element)
+def _described(node: Node, element: int, values: Mapping[Node, np.ndarray]) -> Fault:
+    origin, result = node.origin, _element(values, node, element)
     if isinstance(node.operation, Matvec) and not np.isfinite(node.operation.matrix[element]).all():
-        return "a matrix of data holds NaN or an infinity"
-    if node.origin.stage in (Stage.BACKWARD, Stage.CHAIN):
-        return f"the derivative of {node.origin.primitive or node.op} is {result}"
-    if node.op not in OPERATIONS:
-        return f"{node.op} gives {result}"
-    operands = ", ".join(f"{_element(values, arg, element):.6g}" for arg in node.args)
-    return f"{node.op}({operands}) is {result}"
+        return Fault(origin, "a matrix of data holds NaN or an infinity")
+    inputs = [_element(values, arg, element) for arg in node.args if node.op in OPERATIONS]
+    if origin.stage in (Stage.BACKWARD, Stage.CHAIN):
+        name = origin.primitive or node.op
+        return Fault(origin, f"the derivative of {name} is {result}", cause_of(name, inputs, True))
+    call = (
+        f"{node.op}({', '.join(f'{x:.6g}' for x in inputs)}) is" if inputs else f"{node.op} gives"
+    )
+    return Fault(origin, f"{call} {result}", cause_of(node.op, inputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,12 +61,22 @@ def _profile_network(
     return found.compare(before) if before else found
 
 
-def check_config(source: str, overrides: Sequence[str], **options: Any) -> Result:
+def check_config(
+    source: str, overrides: Sequence[str], args: str | None = None, **options: Any
+) -> Result:
     """Check a config's model; the bare names "transformer" and "cnn" mean small built-in ones."""
     from pullback.measure.gradcheck.check import Options, check_targets
     from pullback.settings import validated
 
     checked = validated(Options, options, "gradcheck")
+    if is_model_file(source) and not overrides:
+        from pullback.train.model import users_code
+
+        targets = _targets_in_file(source, args)
+        with users_code(source):
+            return check_targets(targets, checked)
+    if args:
+        raise InputError("--args is for a JAX function in FILE.py:FUNCTION, with no overrides")
     if source in TASKS and task_named(source).builtin_gradcheck:
         if not overrides:
             return check_targets(_targets(source, None, source), checked)
@@ -83,6 +94,37 @@ def check_config(source: str, overrides: Sequence[str], **options: Any) -> Resul
 
     with placed(train):
         return check_targets(targets, checked)
+
+
+def _targets_in_file(source: str, variables: str | None) -> dict[str, Any]:
+    """A JAX function of its first argument, or a NumPyro model that needs no table."""
+    import jax
+
+    from pullback.runs.python_source import load_call
+
+    table = "Give a table with --data, if it is a NumPyro model. "
+    function, args = load_call(Path(source), variables, table)
+    try:
+        is_model = not args or jax.eval_shape(lambda: function(*args)) is None
+    except Exception as error:  # a model fails at its first site, which has no random key
+        files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        is_model = any(Path(file).match("numpyro/primitives.py") for file in files)
+    if is_model:
+        from pullback.bayes.model.density import lower
+
+        return {"density": (lower(function, *args), None)}
+    name = getattr(function, "__name__", "function")
+    return {name: (lambda params: function(params, *args[1:]), args[0])}
+
+
+def find_nan_in_file(source: str, variables: str | None) -> Result:
+    from pullback.jaxprs.nan import find_nan
+    from pullback.runs.python_source import load_call
+    from pullback.train.model import users_code
+
+    function, args = load_call(Path(source), variables)
+    with users_code(source):
+        return find_nan(function, *args)
 
 
 def bench(source: str, overrides: Overrides = None, iterations: int | None = None) -> Result:

@@ -1,6 +1,7 @@
 """A user's function from `FILE.py:FUNCTION`."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -21,7 +22,7 @@ def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[
             f"a {default} is given as FILE.py:FUNCTION, and {file} is not a Python file"
         )
     notify(f"Executing {file}")
-    spec = importlib.util.spec_from_file_location(f"pullback_model_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(_module_name(file), file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     cloudpickle.register_pickle_by_value(module)  # another process cannot import it by that name
@@ -43,3 +44,32 @@ def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[
         hint = nearest(name, own) or f" It defines: {', '.join(own) or 'none'}."
         raise InputError(f"{file} has no function {name!r}.{hint}")
     return file, functions[name]
+
+
+def load_call(
+    source: Path, variables: str | None, otherwise: str = ""
+) -> tuple[Callable[..., Any], list[Any]]:
+    """A function, and the `variables` of its file as its arguments.
+
+    Without those, each parameter takes its default or else the variable of its own name.
+    `otherwise` is further advice for a parameter that has neither.
+    """
+    file, function = load_function(source, "function" if variables else "model")
+    known = vars(sys.modules[_module_name(file)])
+    if variables:
+        names = [name.strip() for name in variables.split(",")]
+        for name in (name for name in names if name not in known):
+            raise InputError(f"{file} has no variable {name!r}.{nearest(name, known)}")
+        return function, [known[name] for name in names]
+    every = inspect.signature(function).parameters.values()
+    positional = [each for each in every if each.kind < each.VAR_POSITIONAL]
+    for each in (p for p in positional if p.default is p.empty and p.name not in known):
+        raise InputError(
+            f"{source.name} needs {each.name!r}. {otherwise}For a JAX function, define it in "
+            f"{file.name}, or name the variables to pass with --args."
+        )
+    return function, [known[p.name] if p.default is p.empty else p.default for p in positional]
+
+
+def _module_name(file: Path) -> str:
+    return f"pullback_model_{file.stem}"

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
@@ -18,12 +18,13 @@ from pullback.display.progress import notify, progress
 from pullback.errors import InputError, RunFailed
 from pullback.train import checkpoint, devices, processes
 from pullback.train.allocator import keep_freed_memory
-from pullback.train.batches import Batch, load_ahead, training_order
+from pullback.train.batches import Batch, Request, evaluation_order, load_ahead, training_order
 from pullback.train.curves import plot_loss
 from pullback.train.layout import Fetched
 from pullback.train.model import Model
 from pullback.train.optimizer import sets_own_rate
 from pullback.train.position import Position, Tally, score
+from pullback.train.replay import explain
 from pullback.train.schedule import learning_rate
 from pullback.train.settings import TrainSettings
 from pullback.train.signals import stop_requests
@@ -70,7 +71,7 @@ def train(
 
     Raises:
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving.
-        RunFailed: If the loss stops being finite. For a lost process, see `processes.watching`.
+        RunFailed: If a step is not finite. For a lost process, see `processes.watching`.
     """
     opened = opened or time.perf_counter()
     if settings.schedule == "plateau" and "validation" not in model.problem.splits:
@@ -141,6 +142,7 @@ class _Trainer:
         self.plotted: int | None = None
         self.speed = Tally()  # the examples and seconds of the steps since the last log
         self.lap = 0.0
+        self.losses: list[float] = []  # of the first step here, and of the last
 
     def announce(self, seconds: float) -> None:
         if self.settings.shard:
@@ -223,10 +225,19 @@ class _Trainer:
         self, result: jax.Array, count: int, lr: float, show: Callable[[int, str], None]
     ) -> None:
         at = self.at
-        sums, stop, norm = self.stepper.read(result)
+        sums, stop, norm, halted = self.stepper.read(result)
         self.stopping |= stop
-        if not math.isfinite(sums["loss"]):
-            self._diverged(f"the loss is {sums['loss']} at step {at.step + 1}")
+        if halted:
+            order = training_order(
+                len(self.data), self.settings.examples_per_step, self.seed, at.epoch, at.offset
+            )
+            what = (
+                "gradient is not finite"
+                if math.isfinite(sums["loss"])
+                else f"loss is {sums['loss']}"
+            )
+            self._fail(f"the {what} at step {at.step + 1}", "train", [next(order)], training=True)
+        self.losses = [*self.losses[:1], sums["loss"] / count]
         at.advance(sums, norm, count, len(self.data))
         now = time.perf_counter()
         self.speed.add({"seconds": now - self.lap}, count)
@@ -258,7 +269,8 @@ class _Trainer:
             if self.stopping:
                 return  # a resume starts this evaluation again
             if not math.isfinite(loss := metrics.get(f"{name}_loss", 0.0)):
-                self._diverged(f"the {name} loss is {loss} after step {at.step}")
+                order = evaluation_order(len(data), self.settings.batch_size)
+                self._fail(f"the {name} loss is {loss} after step {at.step}", name, order)
         at.evaluated, at.metrics, at.seconds = at.step, metrics, time.perf_counter() - self.began
         seconds = at.seconds - at.seconds_evaluated
         phases = {f"{name}_seconds": value for name, value in at.phases.items()}
@@ -293,7 +305,8 @@ class _Trainer:
         finite = all(weights[name].finite_here() for name in self.stepper.trained)
         everywhere = all(own for [own] in processes.gather(self.mesh, [finite]))
         if not (math.isfinite(tally.sums["loss"]) and everywhere):
-            self._diverged(f"the weights or their loss are not finite after step {at.step}")
+            what = f"the weights or their loss are not finite after step {at.step}"
+            self._fail(what, "train", evaluation_order(size, size))
         at.seconds = time.perf_counter() - self.began
         self._write(weights, self.stepper.optimizer_state(), self.settings.keep_checkpoints)
         if self.writes:
@@ -312,11 +325,18 @@ class _Trainer:
         about = (self.at.to_json(), self.problem.metadata, self.problem.files)
         checkpoint.save(self.folder.path, weights, optimizer, *about, keep, best)
 
-    def _diverged(self, cause: str) -> NoReturn:
+    def _fail(
+        self, what: str, split: str, batches: Iterable[Request], training: bool = False
+    ) -> NoReturn:
+        why, diverged = explain(self.stepper, self.seed, split, batches, training, self.losses)
         kept = "No checkpoint had been written yet"
         if self.saved_step is not None:
             kept = f"The checkpoint of step {self.saved_step} is kept"
-        raise RunFailed(f"training diverged: {cause}. {kept}. Try a lower train.lr or train.clip")
+        if diverged:
+            raise RunFailed(
+                f"training diverged: {what}. {why} {kept}. Try a lower train.lr or train.clip"
+            )
+        raise RunFailed(f"training stopped: {what}. {why} {kept}.")
 
     def _epoch(self) -> int:
         """The epoch that the last step belonged to, counted from 1."""

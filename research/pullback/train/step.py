@@ -35,6 +35,7 @@ class Reading(NamedTuple):
     sums: dict[str, float]
     stop: bool
     grad_norm: float
+    halted: bool  # whether this step or an earlier one was not finite
 
 
 class Stepper:
@@ -77,7 +78,7 @@ class Stepper:
         )
         first = jax.jit(update.optimizer.init, out_shardings=moments)(trainable)
         key = whole.place(np.random.SeedSequence(seed).generate_state(2))
-        self._state = State(trainable, untrained, first, key)
+        self._state = State(trainable, untrained, first, key, whole.place(np.array(False)))
 
         state, frozen = jax.tree.map(lambda x: x.sharding, (self._state, self._frozen))
         given = (state, Inputs(frozen, self._split, self._split, self._whole))
@@ -169,8 +170,9 @@ class Stepper:
         return self.read(result, "evaluation")
 
     def read(self, result: jax.Array, kind: str = "training") -> Reading:
-        *sums, stop, norm = _host(result).tolist()
-        return Reading(dict(zip(self._update.names[kind], sums, strict=True)), stop > 0, norm)
+        *sums, stop, norm, halted = _host(result).tolist()
+        named = dict(zip(self._update.names[kind], sums, strict=True))
+        return Reading(named, stop > 0, norm, halted > 0)
 
     def contenders(self, batch: Batch) -> dict[str, Callable[[int], None]]:
         """Functions for the timer, each of which repeats a part of the step as the loop would."""

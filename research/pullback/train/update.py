@@ -29,12 +29,17 @@ _Sums = dict[str, jax.Array]
 
 
 class State(NamedTuple):
-    """What a step changes. `untrained` is the model's own state, such as batch statistics."""
+    """What a step changes. `untrained` is the model's own state, such as batch statistics.
+
+    From the first step that is not finite, `halted` is set and the tensors and the key stay as
+    that step found them, so that it can be replayed though later ones have already started.
+    """
 
     trainable: Params
     untrained: Params
     optimizer: Any
     key: jax.Array
+    halted: jax.Array
 
 
 class Inputs(NamedTuple):
@@ -64,7 +69,7 @@ class Backward(NamedTuple):
 
 
 class Update:
-    """The parts of a step. Each result ends with the gradient's norm, or zero without one.
+    """The parts of a step. Each result ends with the gradient's norm and `halted`, or with zeros.
 
     Attributes:
         names: Of the metrics in a result by kind, "training" or "evaluation", once it is traced.
@@ -110,8 +115,18 @@ class Update:
             )
         # The next key only has to differ: each example's key is a hash of it.
         key = state.key + np.array([0, 1], np.uint32)
-        after = State(trainable, found.untrained, optimizer_state, key)
-        return after, jnp.append(found.result, norm)
+        with jax.named_scope("optimizer"):
+            finite = jnp.isfinite(norm)
+            if self._model.problem.optimizer is not None:  # which may skip or mend such a gradient
+                finite |= jnp.stack([jnp.isfinite(x).all() for x in trainable.values()]).all()
+            halted = state.halted | ~(finite & jnp.isfinite(loss(found)))
+            trainable, untrained, key = jax.tree.map(
+                lambda old, new: jnp.where(halted, old, new),
+                (state.trainable, state.untrained, state.key),
+                (trainable, found.untrained, key),
+            )
+        after = State(trainable, untrained, optimizer_state, key, halted)
+        return after, jnp.append(found.result, jnp.stack([norm, halted]))
 
     def _on_each_device(
         self, body: Callable[[State, Inputs], Any], state: State, inputs: Inputs, results: Any
@@ -120,7 +135,7 @@ class Update:
             return body(state, inputs)
         trainable, frozen = jax.tree.map(self._layout.spec, (state.trainable, inputs.frozen))
         whole: Any = WHOLE
-        specs = State(trainable, whole, None, whole), Inputs(frozen, SPLIT, SPLIT)
+        specs = State(trainable, whole, None, whole, whole), Inputs(frozen, SPLIT, SPLIT)
         mapped = jax.shard_map(
             body, mesh=self._layout.mesh, in_specs=specs, out_specs=results, check_vma=False
         )
@@ -131,7 +146,7 @@ class Update:
             return self._sums(state.trainable | untrained, inputs, batch, rows, state.key)
 
         total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs)
-        return jnp.append(self._all_reduce(self._result(total, inputs, "training"), inputs), 0)
+        return jnp.pad(self._all_reduce(self._result(total, inputs, "training"), inputs), (0, 2))
 
     def _evaluate(self, state: State, inputs: Inputs) -> jax.Array:
         def sums(batch: Any, rows: Any) -> _Sums:
@@ -139,7 +154,7 @@ class Update:
 
         [(_, part)] = self._micro_batches(inputs, 1)
         total = self._rewritten(sums)(*part)
-        return jnp.append(self._all_reduce(self._result(total, inputs, "evaluation"), inputs), 0)
+        return jnp.pad(self._all_reduce(self._result(total, inputs, "evaluation"), inputs), (0, 2))
 
     def _backward(self, state: State, inputs: Inputs) -> Backward:
         lr, count = inputs.controls[0, 0], inputs.controls[0, 1]

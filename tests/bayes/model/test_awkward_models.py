@@ -119,7 +119,7 @@ def test_a_value_that_is_not_finite_names_site_operation_and_line():
     line = model.__code__.co_firstlineno + 2
     assert pb.lower(model).explain([1.0]) == (
         "The log density of site 'y' is not finite: "
-        f"log(-9) is nan at test_awkward_models.py:{line}."
+        f"log(-9) is nan at test_awkward_models.py:{line}. " + pb.find_nan(jnp.log, -9.0).advice
     )
 
 

@@ -10,13 +10,14 @@ from pullback.ir.build import Builder
 from pullback.ir.codegen.program import build_program
 from pullback.ir.diagnose import Fault, find_fault, first_bad_iteration
 from pullback.ir.evaluate import evaluate
-from pullback.ir.graph import Node, order
+from pullback.ir.graph import Node, Stage, order
 from pullback.ir.lowering.source import at_line
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.loops import Loop, Scan
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
+from pullback.jaxprs.causes import UNUSED_BRANCH
 
 
 class Explainer:
@@ -66,4 +67,10 @@ class Explainer:
 
 
 def _sentence(what: str, site: str, fault: Fault) -> str:
-    return f"The {what} of site {site!r} is not finite: {fault.cause}{at_line(fault.origin)}."
+    usual = fault.usual if fault.origin.source.line() else None
+    if usual and what == "gradient" and fault.origin.stage is Stage.FORWARD:  # the value hid it
+        usual = usual if usual.kind == "overflow" else UNUSED_BRANCH
+    # In a distribution's own formula, advice on what to write instead would not apply.
+    advice = f" {usual.advice}" if usual and not fault.origin.source.in_log_prob() else ""
+    place = at_line(fault.origin)
+    return f"The {what} of site {site!r} is not finite: {fault.cause}{place}.{advice}"

@@ -3,44 +3,28 @@
 import functools
 import itertools
 import os
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import jax
-
 from pullback.ir.graph import Origin, Source
+from pullback.jaxprs.source import JAX, PACKAGE, TRACES, is_users
 
-_PACKAGE = Path(__file__).parents[2]
-_JAX = f"{Path(jax.__file__).parent}{os.sep}"
 LOWERING = f"{Path(__file__).parent}{os.sep}"
 _DISTRIBUTIONS = os.path.join("", "numpyro", "distributions", "")
-_TRACES = "trace_to_jaxpr"  # is in the name of the functions of JAX that start a trace
 GUARD = "pullback guard: "  # begins the name of a guard's scope
-
-
-@functools.cache
-def is_users(file_name: str) -> bool:
-    """Whether a file is neither an installed library's nor the engine's. Models are the user's."""
-    path = Path(file_name)
-    if path.is_relative_to(_PACKAGE):
-        return path.is_relative_to(_PACKAGE / "models")
-    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    libraries.append(str(Path(jax.__file__).parents[1]))
-    return not any(path.is_relative_to(folder) for folder in libraries)
 
 
 @functools.cache
 def in_jax(file_name: str) -> str:
     """The file's path inside JAX, or nothing if it is not JAX's."""
-    return Path(file_name[len(_JAX) :]).as_posix() if file_name.startswith(_JAX) else ""
+    return Path(file_name[len(JAX) :]).as_posix() if file_name.startswith(JAX) else ""
 
 
 def jax_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The running functions of JAX from this one outwards, up to their caller or their trace."""
-    while frame and in_jax(frame.f_code.co_filename) and _TRACES not in frame.f_code.co_name:
+    while frame and in_jax(frame.f_code.co_filename) and TRACES not in frame.f_code.co_name:
         yield frame
         frame = frame.f_back
 
@@ -61,12 +45,12 @@ class Traceback(Source):
     def _all_frames(self) -> list[Any]:
         """Innermost first. Beyond the trace they are stale, since JAX caches it."""
         frames = self._traceback.frames if self._traceback else ()
-        own = itertools.takewhile(lambda frame: _TRACES not in frame.function_name, frames)
+        own = itertools.takewhile(lambda frame: TRACES not in frame.function_name, frames)
         return [frame for frame in own if not frame.file_name.startswith(LOWERING)]
 
     @functools.cached_property
     def _frames(self) -> list[Any]:
-        return [frame for frame in self._all_frames if not frame.file_name.startswith(_JAX)]
+        return [frame for frame in self._all_frames if not frame.file_name.startswith(JAX)]
 
     def jax_calls(self) -> list[tuple[str, str]]:
         """The files and functions of JAX between the equation and JAX's caller, innermost first."""
@@ -91,7 +75,7 @@ class Traceback(Source):
         if not self._frames:
             return isinstance(self._outer, Traceback) and self._outer.is_the_engines()
         file_name = self._frames[0].file_name
-        return Path(file_name).is_relative_to(_PACKAGE) and not is_users(file_name)
+        return Path(file_name).is_relative_to(PACKAGE) and not is_users(file_name)
 
     def line(self) -> tuple[str, int] | None:
         lines = (

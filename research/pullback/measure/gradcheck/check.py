@@ -9,12 +9,13 @@ from pydantic import Field
 
 from pullback.agreement import Tensors, compare
 from pullback.errors import InputError
+from pullback.measure.gradcheck.culprits import Diagnosis, find_nan_in
 from pullback.measure.gradcheck.objective import (
     Implementations,
     Objective,
     of_function,
 )
-from pullback.measure.gradcheck.probes import Method, probe_objective
+from pullback.measure.gradcheck.probes import ALL, Method, Probe, probe_objective
 from pullback.measure.gradcheck.problem import scalar_loss
 from pullback.measure.gradcheck.result import GradCheck
 from pullback.settings import Section, validated
@@ -25,6 +26,10 @@ _METHODS = {"float64": Method(4, 1e-5, None), "float32": Method(3, 0.05, 1e-2)}
 _LOSES_DIGITS = (
     "As the model is written, and as XLA and NumPyro compute it, the density {} at this point. "
     "The engine rewrites it, and the verdict rests on central differences of the engine's value."
+)
+_JOINTLY = (
+    "With over a million parameters, all tensors were probed along one direction. "
+    "Give `probes` to probe each by itself."
 )
 
 
@@ -46,10 +51,13 @@ def gradcheck(
     seed: int = 0,
     verbose: bool = False,
 ) -> GradCheck:
-    """Compare the gradient of `fn` at `params` with central differences.
+    """Compare the gradient of `fn` at `params` with central differences, and say where it is wrong.
 
     `fn` is a scalar JAX function of the pytree `params`, or a Density, for which `params` is an
     optional unconstrained point and the interpreter and XLA are also compared with each other.
+
+    Each `custom_vjp`, `custom_jvp` and foreign primitive is also checked by itself. The result's
+    `culprits` names the wrong ones, and any `stop_gradient` that explains a difference.
 
     A Problem is checked on a few training examples, at `params` or its first parameters.
 
@@ -71,15 +79,17 @@ def check_targets(targets: Mapping[str, tuple[Any, Any]], options: Options) -> G
     differences, and each implementation of a target with its reference, in value and gradient.
     """
     usual = _METHODS[options.precision]
-    method = Method(
-        options.probes or usual.entries, options.tolerance or usual.tolerance, usual.step
-    )
+    entries, tolerance = options.probes or usual.entries, options.tolerance or usual.tolerance
+    method = Method(entries, tolerance, usual.step, jointly=not options.probes)
     check = GradCheck(options.precision, method, options.verbose)
     for label, (target, params) in targets.items():
-        if isinstance(target, Implementations):
-            check.coverage |= target.coverage
         objectives = _objectives(label, target, params, options, check.notes)
         _check_implementations(objectives, options.seed, check)
+        if isinstance(target, Implementations):
+            check.coverage |= target.coverage
+            if target.also:
+                objectives = _objectives(label, target.also, params, options, check.notes)
+                _check_implementations(objectives, options.seed, check)
         if _is_density(target):
             from pullback.measure.gradcheck.density import add_numpyros_terms
 
@@ -104,7 +114,9 @@ def _check_implementations(
         others = {name: each for name, each in objectives.items() if not each.as_written}
         return _check_implementations(others, seed, check)
     if not math.isfinite(expected[0]):
-        raise InputError(f"{first} is {expected[0]} at this point, so it has no gradient")
+        why = find_nan_in(reference.program, point).sentence() if reference.program else ""
+        raise InputError(f"{first} is {expected[0]} at this point, so it has no gradient. {why}")
+    gradients = {}
     for name, objective in objectives.items():
         value, gradient = found = expected if name == first else objective.evaluate(point)
         if name != first:
@@ -118,16 +130,39 @@ def _check_implementations(
                 written.trials if written else None,
             )
         if gradient and math.isfinite(value):
+            gradients[name] = gradient
             check.probes[name] = probe_objective(objective, gradient, check.method, seed, name)
         if zero := [tensor for tensor, g in gradient.items() if tensor in point and not g.any()]:
             check.zero_gradients[name] = zero
         if objective.arithmetic.itemsize < np.dtype(check.precision).itemsize:
             check.notes.append(
                 f"{name} computes partly in {objective.arithmetic}, which blunts the check. "
-                "For a strict one, compute in the type of the parameters."
+                "A callback, a kernel or an untraceable function keeps the types that it has."
             )
     if written:
         _excuse([name for name, each in objectives.items() if each.as_written], expected[1], check)
+    for name in (name for name in gradients if name in check.probes):
+        _diagnose(name, objectives[name], gradients[name], seed, check)
+
+
+def _diagnose(
+    name: str, objective: Objective, gradient: Tensors, seed: int, check: GradCheck
+) -> None:
+    def probe(held: Objective) -> list[Probe]:
+        return probe_objective(held, gradient, check.method, seed, name)
+
+    if check.probes[name][0].tensor == ALL and _JOINTLY not in check.notes:
+        check.notes.append(_JOINTLY)
+    if not objective.program:
+        return
+    diagnosis = Diagnosis(objective, gradient, check.method.tolerance, seed)
+    diagnosis.check_rules(objective.recording)
+    check.probes[name] = diagnosis.explain(check.probes[name], probe)
+    known = {each.text for each in check.culprits}
+    check.culprits += [each for each in diagnosis.culprits if each.text not in known]
+    check.notes += [note for note in diagnosis.notes if note not in check.notes]
+    if zero := [t for t in check.zero_gradients.get(name, ()) if t not in check.why_zero]:
+        check.why_zero |= diagnosis.zeros(zero)
 
 
 def _excuse(written: Sequence[str], gradient: Tensors, check: GradCheck) -> None:

@@ -1,40 +1,51 @@
 """What is checked: a scalar function of named NumPy tensors, and the gradient that it claims."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 
 from pullback.agreement import Tensors
 from pullback.errors import InputError
+from pullback.jaxprs.interpreter import nested
+from pullback.measure.gradcheck.program import Program, aligned, coarsest
+from pullback.measure.gradcheck.recording import Recording, Suspect
 from pullback.native.precision import in_precision
 
 if TYPE_CHECKING:
     from pullback.bayes.verify.as_written import AsWritten
+
+_MOST_FORWARD = 2000  # parameters, for a `while_loop`, which has only forward mode
+_UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError)
 
 
 @dataclass(frozen=True)
 class Implementations:
     """Scalar JAX functions of the same parameters that claim to be one function, by name.
 
-    The first of `functions` is the reference. Those in `value_only` have no gradient, and need not
-    be traceable. `coverage` has fields for the result, such as which kernels ran.
+    The first of them is the reference. Those in `value_only` have no gradient, and need not be
+    traceable. `coverage` has fields for the result, such as which kernels ran. `also` has the same
+    functions on other inputs.
     """
 
     functions: Mapping[str, Callable[[Any], Any]]
     value_only: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     coverage: Mapping[str, str] = field(default_factory=dict)
+    also: "Implementations | None" = None
 
 
 @dataclass(frozen=True)
 class Objective:
     """`arithmetic` is the coarsest floating-point type that the value passes through.
 
-    An objective that has only a value gives a gradient with no tensor.
+    An objective that has only a value gives a gradient with no tensor. A JAX function that can be
+    traced has its `program`, and a `recording` of the user's derivative rules in that.
     """
 
     point: Tensors
@@ -42,6 +53,8 @@ class Objective:
     gradient: Callable[[Tensors], Tensors]
     arithmetic: np.dtype
     as_written: "AsWritten | None" = None  # for a density under XLA, which may lose digits
+    program: Program | None = None
+    recording: Recording | None = None
 
     @property
     def epsilon(self) -> float:
@@ -54,7 +67,11 @@ class Objective:
 def of_function(
     function: Callable[[Any], Any], params: Any, precision: str, value_only: bool = False
 ) -> Objective:
-    """A JAX function of a pytree. Leaves that are not floating-point are held constant."""
+    """A JAX function of a pytree. Leaves that are not floating-point are held constant.
+
+    In float64 it is traced on float64 parameters or, if it cannot be, just as the caller's JAX
+    would trace it. Either way, whatever it then computes in a shorter type is raised to float64.
+    """
     if not callable(function):
         raise InputError(f"gradcheck takes a function or a Density, not {type(function).__name__}")
     paths, structure = jax.tree_util.tree_flatten_with_path(params)
@@ -69,10 +86,12 @@ def of_function(
             positions[f"{name} ({position})" if name in positions else name] = position
     if not positions:
         raise InputError("there is nothing to check: params holds no floating-point number")
-    point = {name: np.array(leaves[at], dtype=precision) for name, at in positions.items()}
+    point = {name: aligned(np.shape(leaves[at]), precision) for name, at in positions.items()}
+    for name, at in positions.items():
+        point[name][...] = leaves[at]
 
-    def loss(tensors: Mapping[str, Any]) -> Any:
-        given = {positions[name]: jnp.asarray(tensor) for name, tensor in tensors.items()}
+    def loss(*tensors: Any) -> Any:
+        given = dict(zip(positions.values(), map(jnp.asarray, tensors), strict=True))
         out = function(
             jax.tree.unflatten(structure, [given.get(at, old) for at, old in enumerate(leaves)])
         )
@@ -83,51 +102,84 @@ def of_function(
         return jnp.reshape(out, ())
 
     x64 = precision == "float64"
-    types = [np.dtype(precision)]
-    value, gradient = loss, jax.grad(loss)
-    with in_precision(x64):
-        try:
-            jaxpr = jax.make_jaxpr(loss)(point).jaxpr
-            types += _types_downstream(jaxpr)
-            value, gradient = jax.jit(value), jax.jit(gradient)
-        except (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError):
-            pass  # The function branches on values in Python, which works without jit.
-        except TypeError as error:
-            if value_only and isinstance(error, jax.errors.JAXTypeError):
-                types.append(jnp.result_type(loss(point)))  # all that shows of its arithmetic
-            else:
-                mixed = x64 and "float32" in str(error)
-                advice = " If it works only in float32, pass precision='float32'." if mixed else ""
-                raise InputError(f"the function fails in {precision}: {error}{advice}") from error
 
-    def value_at(tensors: Tensors) -> float:
+    def traced(traced_x64: bool, types: Sequence[Any]) -> Objective:
+        shapes = map(jax.ShapeDtypeStruct, map(np.shape, point.values()), types)
+        program = Program(None, traced_x64, x64).traced(loss, [*shapes])
+        return _compiled(program, point, value_only)
+
+    try:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of types that the user never chose
+                return traced(x64, [precision] * len(point))
+        except Exception as error:  # such as a loop that starts from float32 state
+            if not x64 or isinstance(error, _UNTRACEABLE):
+                raise
+        own = [jnp.result_type(leaves[at]) for at in positions.values()]
+        return traced(jnp.result_type(float) == np.float64, own)
+    except _UNTRACEABLE:
+        return _eager(loss, point, x64, value_only)
+    except TypeError as error:
+        raise InputError(f"the function fails: {error}") from error
+
+
+def _compiled(program: Program, point: Tensors, value_only: bool) -> Objective:
+    compiled, recording, pull_back = program.compiled(), None, None
+    if not value_only:
+        with _differentiating(passing=_UNTRACEABLE):
+            recording, pull_back = _differentiated(program)
+
+    def value(tensors: Tensors) -> float:
+        return float(compiled(*map(tensors.get, point))[0])
+
+    def gradient(tensors: Tensors) -> Tensors:
+        found = pull_back(*map(tensors.get, point)) if pull_back else []
+        return {name: np.asarray(g, np.float64) for name, g in zip(point, found, strict=False)}
+
+    objective = Objective(point, value, gradient, compiled.arithmetic, None, program, recording)
+    if any(e.primitive.name in ("ffi_call", "pure_callback") for e in nested(program.closed.eqns)):
+        objective.evaluate(point)  # foreign code shows only now whether it takes these types
+    return objective
+
+
+def _differentiated(program: Program) -> tuple[Recording, Callable[..., list[np.ndarray]]]:
+    """A recording of the user's rules, and the gradient. In reverse mode they are one program."""
+    avals = program.closed.in_avals
+    try:
+        return (Recording(program, Suspect.USER),) * 2
+    except ValueError as error:
+        if "while_loop" not in str(error) or sum(each.size for each in avals) > _MOST_FORWARD:
+            raise
+    gradient = jax.jacfwd(lambda args: jaxpr_as_fun(program.closed)(*args)[0])
+    compiled = program.traced(lambda *args: gradient(args), avals).compiled()
+    return Recording(program, Suspect.USER, forward=True), compiled
+
+
+def _eager(loss: Callable[..., Any], point: Tensors, x64: bool, value_only: bool) -> Objective:
+    """For a function that branches on values in Python, or passes them to NumPy."""
+
+    def of_tensors(tensors: Tensors) -> Any:
+        return loss(*map(tensors.get, point))
+
+    def value(tensors: Tensors) -> float:
         with in_precision(x64):
-            return float(value(tensors))
+            return float(of_tensors(tensors))
 
-    def gradient_at(tensors: Tensors) -> Tensors:
-        if value_only:
-            return {}
-        try:
-            with in_precision(x64):
-                return {name: np.asarray(g, np.float64) for name, g in gradient(tensors).items()}
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise InputError(f"JAX cannot differentiate the function: {error}") from error
+    def gradient(tensors: Tensors) -> Tensors:
+        with in_precision(x64), _differentiating():
+            found = {} if value_only else jax.grad(of_tensors)(tensors)
+        return {name: np.asarray(g, np.float64) for name, g in found.items()}
 
-    return Objective(
-        point, value_at, gradient_at, max(types, key=lambda t: float(jnp.finfo(t).eps))
-    )
+    with in_precision(x64):  # the result's type is all that shows of its arithmetic
+        types = [jnp.result_type(of_tensors(point)), *(x.dtype for x in point.values())]
+    return Objective(point, value, gradient, coarsest(types))
 
 
-def _types_downstream(jaxpr: Any) -> Iterator[np.dtype]:
-    """The type of each floating-point value that is computed from the floating-point inputs."""
-
-    def floating(variables: Any) -> list[Var]:
-        return [v for v in variables if jnp.issubdtype(getattr(v.aval, "dtype", int), jnp.floating)]
-
-    reached = set(floating(jaxpr.invars))
-    for equation in jaxpr.eqns:
-        if any(isinstance(v, Var) and v in reached for v in equation.invars):
-            reached.update(outputs := floating(equation.outvars))
-            yield from (v.aval.dtype for v in outputs)  # type: ignore[attr-defined]
-            for inner in jaxprs_in_params(equation.params):
-                yield from _types_downstream(inner)
+@contextlib.contextmanager
+def _differentiating(passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except passing:
+        raise
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputError(f"JAX cannot differentiate the function: {error}") from error

@@ -7,22 +7,29 @@ from functools import cached_property
 
 import numpy as np
 
-from pullback.agreement import Tensors, rms, value_noise
+from pullback.agreement import Tensors, dot, rms, value_noise
 from pullback.display.progress import progress
 from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
+from pullback.measure.gradcheck.program import aligned
 
 RMS_FLOOR = 1e-4
+ALL = "(all)"  # in place of a tensor's name, for a direction through all of them
 _NUDGE = 1e-3
+_LARGE = 1_000_000
 
 
 @dataclass(frozen=True)
 class Method:
-    """`step` is None for a ladder of steps with a random direction per tensor."""
+    """`step` is None for a ladder of steps with a random direction per tensor.
+
+    With `jointly`, a large network gets one direction through all its tensors instead.
+    """
 
     entries: int
     tolerance: float
     step: float | None
+    jointly: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,9 @@ def probe_objective(
     One that sits on a kink is probed again just off it.
     """
     rng = np.random.default_rng(seed)
-    probes = _Prober(objective, gradient, method, rng).tensors(list(objective.point), label)
+    jointly = method.jointly and is_large(objective.point) and objective.arithmetic == np.float64
+    names = [ALL] if jointly else list(objective.point)
+    probes = _Prober(objective, gradient, method, rng).tensors(names, label)
     kinked = list(dict.fromkeys(probe.tensor for probe in probes if probe.reason == KINK))
     if kinked:
         size = 10 * method.step if method.step else _NUDGE
@@ -64,6 +73,16 @@ def probe_objective(
             again = nearby.tensors(kinked, label)
             probes += [replace(probe, nearby=True) for probe in again]
     return probes
+
+
+def is_large(point: Tensors) -> bool:
+    return sum(x.size for x in point.values()) > _LARGE
+
+
+def random_weights(rng: np.random.Generator, shape: int | tuple[int, ...]) -> np.ndarray:
+    """No weight is near zero, so that every entry counts; each is exact in binary."""
+    draws = rng.integers(-64, 64, shape, np.int8)
+    return (draws + np.sign(2 * draws + 1) * np.int8(32)) * np.float32(1 / 64)
 
 
 class _Prober:
@@ -83,13 +102,44 @@ class _Prober:
     def _noise(self) -> float:
         return value_noise(self.objective.value, self.objective.point, self.epsilon)
 
+    @cached_property
+    def _is_only_rounding(self) -> bool:
+        """Whether the value and the gradient are tiny because they are zero, but for rounding."""
+        size = self.floor / RMS_FLOOR
+        return size < 100 * self.epsilon and size < 20 * self._noise
+
     def tensors(self, names: list[str], label: str) -> list[Probe]:
         probes: list[Probe] = []
         with progress(f"checking {label}", len(names)) as bar:
             for done, name in enumerate(names, 1):
-                probes += self._tensor(name)
+                probes += [self._all_tensors()] if name == ALL else self._tensor(name)
                 bar.update(done)
         return probes
+
+    def _all_tensors(self) -> Probe:
+        """Along one direction, to whose slope each tensor adds about as much as any other."""
+        point, gradient = self.objective.point, self.gradient
+        norms = {name: self.rms[name] * math.sqrt(x.size) for name, x in point.items()}
+        unit = max(min(norms.values()), max(norms.values()) / 64) or self.floor
+        shrunk = {name: 2.0 ** -round(math.log2(max(norms[name] / unit, 1))) for name in point}
+        weights = {name: random_weights(self.rng, x.shape) for name, x in point.items()}
+        moved = {name: aligned(x.shape, x.dtype) for name, x in point.items()}
+
+        def at(distance: float) -> float:
+            for name, x in point.items():
+                np.multiply(weights[name], np.float64(distance * shrunk[name]), out=moved[name])
+                moved[name] += x
+            return self.objective.value(moved)
+
+        claimed = sum(shrunk[name] * dot(gradient[name], weights[name]) for name in point)
+        noise = self.epsilon * math.hypot(*(norms[name] * rms(x) for name, x in point.items()))
+        # The steps are short, since any longer one takes some unit of a ReLU across its kink.
+        steps = [2.0**-power for power in (27, 30, 24, 21)]
+        line = Line(at, self.centre, self.epsilon, noise)
+        found = judge(line, claimed, unit, self.method.tolerance, steps)
+        error, size = abs(claimed - found.numeric) / unit, sum(x.size for x in point.values())
+        figures = (claimed, found.numeric, error, found.step, found.status, found.reason)
+        return Probe(ALL, (size,), None, *figures)
 
     def _tensor(self, name: str) -> Iterator[Probe]:
         gradient = self.gradient[name].ravel()
@@ -100,8 +150,7 @@ class _Prober:
         yield from (self._probe(name, np.array([entry]), np.ones(1)) for entry in probed)
         if self.method.step or len(probed) == size or len(broken):
             return
-        # No weight is near zero, so that every entry counts; each is exact in binary.
-        weights = self.rng.choice([-1, 1], size) * self.rng.integers(32, 97, size) / 64
+        weights = random_weights(self.rng, size).astype(np.float64)
         yield (direction := self._probe(name, np.arange(size), weights))
         if direction.status == "wrong":
             culprit = self._locate(name, weights, direction.step)
@@ -144,6 +193,8 @@ class _Prober:
             # An ill-conditioned function rounds by far more than its size suggests.
             line = replace(line, input_noise=self._noise)
             found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
+        if found.status == "inconclusive" and self._is_only_rounding:
+            found = judge(line, claimed, RMS_FLOOR, self.method.tolerance, self._steps(magnitude))
         index = tuple(map(int, np.unravel_index(entries[0], tensor.shape)))
         return Probe(
             tensor=name,

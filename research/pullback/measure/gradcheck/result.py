@@ -9,9 +9,11 @@ from typing import Any
 import pandas as pd
 
 from pullback.agreement import Comparison
-from pullback.display.blocks import Block, Fields, Heading, Note, Table
+from pullback.display.blocks import Block, Code, Fields, Heading, Note, Table
 from pullback.display.result import Result
+from pullback.jaxprs.source import Line
 from pullback.measure.gradcheck.probes import Method, Probe
+from pullback.measure.gradcheck.rules import Culprit
 
 _SEVERITY = {"agrees": 0, "inconclusive": 1, "wrong": 2}
 _FORMATS = {"analytic": ".8g", "numeric": ".8g", "error": ".1e", "step": ".1e"}
@@ -22,9 +24,10 @@ _COMPARISON_FORMATS = {"found": ".12g", "expected": ".12g", "difference": ".1e",
 class GradCheck(Result):
     """The probes of each implementation, and how it compares with its reference.
 
-    `comparisons` is keyed by the names of the two. `zero_gradients` lists, by implementation, the
-    tensors whose gradient is all zero, and `coverage` says what inputs and kernels a network was
-    checked on. Printing shows the worst cases, or everything if `verbose`.
+    `culprits` are the rules and operations that make a gradient wrong. `comparisons` is keyed by
+    the names of the two. `zero_gradients` lists, by implementation, the tensors whose gradient is
+    all zero, and `why_zero` gives the reason for each. `coverage` says what inputs and kernels a
+    network was checked on. Printing shows the worst cases, or everything if `verbose`.
     """
 
     precision: str
@@ -33,13 +36,15 @@ class GradCheck(Result):
     probes: dict[str, list[Probe]] = field(default_factory=dict)
     comparisons: dict[tuple[str, str], list[Comparison]] = field(default_factory=dict)
     zero_gradients: dict[str, list[str]] = field(default_factory=dict)
+    why_zero: dict[str, str] = field(default_factory=dict)
+    culprits: list[Culprit] = field(default_factory=list)
     coverage: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
         """One of "failed", "inconclusive" (some tensor is unconfirmed) and "passed"."""
-        if self.counts["wrong"] or self.disagreements:
+        if self.counts["wrong"] or self.disagreements or self.culprits:
             return "failed"
         return "inconclusive" if self.unconfirmed else "passed"
 
@@ -90,6 +95,8 @@ class GradCheck(Result):
                 for each in own
             ],
             "zero_gradients": self.zero_gradients,
+            "why_zero": self.why_zero,
+            "culprits": [*map(asdict, self.culprits)],
             "coverage": dict(self.coverage),
             "notes": list(self.notes),
             "probes": self.to_frame().to_dict("records"),
@@ -111,6 +118,10 @@ class GradCheck(Result):
         reasons = Counter(p.reason for _, p in self._all() if p.status == "inconclusive")
         blocks += [Note(f"{count} inconclusive ({reason}).") for reason, count in reasons.items()]
         blocks += map(Note, self.notes)
+        blocks += [Heading("Where it goes wrong")] if self.culprits else []
+        for each in self.culprits:
+            code = Line(each.file, each.line).code
+            blocks += [each.text, Code(f"{each.file}:{each.line}\n    {code}".rstrip())]
         worst_case = f"{self.worst.tensor} {_place(self.worst)}, error {self.worst.error:.1e}"
         summary = {
             **{key.replace("_", " ").capitalize(): text for key, text in self.coverage.items()},
@@ -123,20 +134,19 @@ class GradCheck(Result):
         return [*blocks, Fields(summary)]
 
     def _zero_notes(self) -> list[Block]:
-        names: dict[tuple[str, ...], list[str]] = {}
-        for name, tensors in self.zero_gradients.items():
-            names.setdefault(tuple(tensors), []).append(name)
+        groups: dict[str, list[str]] = {}
+        for tensor in dict.fromkeys(t for own in self.zero_gradients.values() for t in own):
+            reason = self.why_zero.get(tensor, "it may lie behind weights that are zero")
+            groups.setdefault(reason, []).append(tensor)
         return [
-            Note(
-                f"The gradient of {_some(tensors)} is all zero in {' and '.join(own)}, so the "
-                "check says little about that part. Is it unused, or behind weights that are zero?"
-            )
-            for tensors, own in names.items()
+            Note(f"The gradient of {_some(tensors)} is all zero: {reason}.")
+            for reason, tensors in groups.items()
         ]
 
     def _qualification(self) -> str:
-        if self.disagreements:
-            return ": " + "; ".join(f"{a} differs from {b}" for a, b in self.disagreements)
+        faults = [f"{each.name} at {Line(each.file, each.line)}" for each in self.culprits]
+        if faults := faults + [f"{a} differs from {b}" for a, b in self.disagreements]:
+            return ": " + "; ".join(faults)
         if self.verdict == "inconclusive":
             return f": nothing is wrong, but nothing confirms {_some(self.unconfirmed)}"
         if self.passed and any(probe.nearby for _, probe in self._all()):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pullback.measure.network.origins import scope_of
 from pullback.measure.timer import timed
@@ -23,7 +24,8 @@ def flops_by_scope(jaxpr: Any) -> dict[str, float]:
     A `while` loop counts as one turn, and a `cond` as the mean of its branches.
     """
     total: dict[str, float] = defaultdict(float)
-    for stack, flops in _walk(jaxpr, "", 1.0):
+    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # as XLA keeps it
+    for stack, flops in _walk(used, "", 1.0):
         total[scope_of(stack)] += flops
     return total
 

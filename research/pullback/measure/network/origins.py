@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pullback.jaxprs.source import named_scopes
 from pullback.train.model import LIBRARIES
 
 NO_SCOPE = "(no scope)"
@@ -14,11 +15,6 @@ _MODELS = Path(__file__).parents[2] / "models"
 _TRANSFORMER = _MODELS / "transformer" / "model.py"
 _TRAINERS_SCOPES = ("optimizer", "all-reduce")
 _CONTROL_FLOW = ("while", "conditional", "call")
-# The parts of a name stack that JAX adds itself. One with an arrow is an einsum's subscripts.
-_STRUCTURAL = re.compile(
-    r"while|body|cond|body_pred|scan|closed_call|shard_map|checkpoint|rematted_computation|remat2?"
-    r"|branch_\d+_fun|custom_(jvp|vjp)_call\w*|.*->.*|"
-)
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = .*? ([\w-]+)\((.*)")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) \(.*\{$")
 
@@ -42,15 +38,7 @@ class _Instruction:
 
 
 def scope_of(name_stack: str) -> str:
-    """The user's named scopes in a stack such as `jit(f)/transpose(jvp(a))/while/body/b`."""
-    bare = re.sub(r"\w+\(|\)", "/", re.sub(r"\bp?jit\([^()]*\)", "", name_stack))
-    parts = [part for part in bare.split("/") if not _STRUCTURAL.fullmatch(part)]
-    # A custom or checkpointed backward pass repeats the scopes of its forward pass.
-    for size in range(len(parts) // 2, 0, -1):
-        if "transpose(" in name_stack and parts[:size] == parts[size : 2 * size]:
-            parts = parts[size:]
-            break
-    return "/".join(parts) or NO_SCOPE
+    return named_scopes(name_stack) or NO_SCOPE
 
 
 def origins(module: str) -> dict[str, Origin]:

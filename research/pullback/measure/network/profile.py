@@ -13,6 +13,7 @@ import numpy as np
 
 from pullback.errors import InputError
 from pullback.measure.network.flops import flops_by_scope, peak_rate
+from pullback.measure.network.layers import layer_scopes
 from pullback.measure.network.origins import NO_SCOPE, origins
 from pullback.measure.network.result import IDLE, PHASES, NetworkProfile
 from pullback.measure.network.trace import traced
@@ -42,7 +43,8 @@ def profile_function(fn: Callable[[Any], Any], params: Any, seconds: float) -> N
         return out
 
     with _full_origins():
-        step = jax.jit(jax.value_and_grad(scalar)).trace(free)
+        with layer_scopes():
+            step = jax.jit(jax.value_and_grad(scalar)).trace(free)
         compiled, compiling = timed(step.lower().compile)
 
         def repeat(count: int) -> None:
@@ -64,7 +66,7 @@ def profile_function(fn: Callable[[Any], Any], params: Any, seconds: float) -> N
 def profile_trial(trial: Trial, name: str, seconds: float) -> NetworkProfile:
     """Of a whole training step, with the optimiser's update."""
     stepper, batch = trial.stepper, trial.stepper.first_batch()
-    with _full_origins():
+    with _full_origins(), layer_scopes():
         compiled, compiling = timed(stepper.lowered_step(batch).compile)
         facts = {"model": name, "step": "training", **trial.facts, "compile_seconds": compiling}
         devices = list(stepper.mesh.devices.flat)
@@ -98,7 +100,8 @@ def _measure(
     scopes[IDLE] = dict.fromkeys(PHASES, 0.0) | {"other_ms": ms * max(1 - busy / whole, 0.0)}
 
     on_cpu, memory = devices[0].platform == "cpu", compiled.memory_analysis()
-    peak = peak_rate(devices, facts.get("precision", "float32"))
+    rate = sum(flops.values()) / timing.median
+    peak = max(peak_rate(devices, facts.get("precision", "float32")), rate)
     return NetworkProfile(
         {
             **facts,
@@ -108,7 +111,7 @@ def _measure(
             "traced_step_ms": 1e3 * whole / count,
             "traced_operations_ms": 1e3 * busy / count,
             "flops": sum(flops.values()),
-            "flops_per_second": sum(flops.values()) / timing.median,
+            "flops_per_second": rate,
             "peak_flops_per_second": peak,
             "peak_memory_bytes": _peak_bytes(memory) * (len(devices) if on_cpu else 1),
             "scopes": [

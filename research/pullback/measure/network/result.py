@@ -54,7 +54,9 @@ class NetworkProfile(Result):
         """A row for each scope, in the order of the model."""
         frame = self._timed("scopes")
         rate = 1e3 * frame["flops"] / frame["ms"]
-        frame["flops_per_second"] = rate.where((frame["flops"] > 0) & (frame["ms"] > 0))
+        # Beyond the peak, XLA has merged the scope's work with another's, which got the time.
+        possible = (rate > 0) & (rate <= self.figures["peak_flops_per_second"])
+        frame["flops_per_second"] = rate.where(possible)
         return frame
 
     def lines(self) -> pd.DataFrame:

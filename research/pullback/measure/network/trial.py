@@ -61,10 +61,10 @@ class Trial:
         batch = problem.splits["train"].load(rows, None)
         model.problem = replace(problem, loss=self.plain_loss or problem.loss)
         try:
-            trace = jax.make_jaxpr(
-                lambda free, fixed: jax.grad(model.mean_loss(batch, fixed, len(rows)))(free)
+            both = jax.value_and_grad(
+                lambda free, rest: model.mean_loss(batch, rest, len(rows))(free)
             )
-            return trace(free, fixed).jaxpr
+            return jax.make_jaxpr(both)(free, fixed).jaxpr
         finally:
             model.problem = problem
 

@@ -63,24 +63,29 @@ def _paths(
     (rows, length), kernels = first_alike(
         functools.partial(_kernels, trained, shape), smaller, batch
     )
-    tokens: Any = np.random.default_rng(seed).integers(
-        shape.vocab_size, size=(rows, length + 1), dtype=np.int32
-    )
+    rng = np.random.default_rng(seed)
 
-    def mean(loss: Loss) -> Callable[[Params], jax.Array]:
-        return lambda params: _mean(loss, params, tokens)
+    def on(rows: int, length: int) -> dict[str, Callable[[Params], jax.Array]]:
+        tokens: Any = rng.integers(shape.vocab_size, size=(rows, length + 1), dtype=np.int32)
 
-    def decoded(params: Params) -> jax.Array:
-        return decoding.token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean()
+        def decoded(params: Params) -> jax.Array:
+            return decoding.token_losses(params, tokens[:, :-1], tokens[:, 1:], shape).mean()
+
+        reference = functools.partial(_mean, setup.loss(shape, Reference), tokens=tokens)
+        fast = functools.partial(_mean, trained, tokens=tokens)
+        return {"reference": reference} | ({"fast": fast, "decoding": decoded} if make else {})
 
     coverage = {"checked_on": f"{rows} x {length} random tokens"}
     if make is None:
         coverage["kernels_of"] = "the reference path alone, since model.fast is false"
-        return Implementations({"reference": mean(trained)}, coverage=coverage)
-    reference = mean(setup.loss(shape, Reference))
+        return Implementations(on(rows, length), coverage=coverage)
+    paths, whole = on(rows, length), None
+    if length < batch[1]:  # an edit such as a sliding window shows only at late positions
+        named = {f"{name} on {batch[1]} tokens": path for name, path in on(1, batch[1]).items()}
+        whole = Implementations({}, value_only=named)
+        coverage["checked_on"] += f", and in value on the whole context of {batch[1]}"
     coverage["kernels_of"] = f"the fast path, for {batch[0]} x {batch[1]} tokens per device"
-    paths = {"reference": reference, "fast": mean(trained), "decoding": decoded}
-    return Implementations(paths, coverage=coverage | describe(kernels))
+    return Implementations(paths, coverage=coverage | describe(kernels), also=whole)
 
 
 def _mean(loss: Loss, params: Params, tokens: Any) -> jax.Array:

@@ -1,0 +1,164 @@
+"""Why a gradient is wrong or zero: the rules, cuts and NaNs that explain what the probes show."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from pullback.agreement import Tensors, dot, rms
+from pullback.jaxprs import source
+from pullback.jaxprs.interpreter import nested
+from pullback.jaxprs.nan import search
+from pullback.jaxprs.nan_report import NanReport
+from pullback.jaxprs.tape import Value
+from pullback.measure.gradcheck.cuts import Holding, cut_name, why_zero
+from pullback.measure.gradcheck.objective import Objective
+from pullback.measure.gradcheck.probes import Probe, is_large, random_weights
+from pullback.measure.gradcheck.program import Program, aligned
+from pullback.measure.gradcheck.recording import Recording, Suspect, suspect
+from pullback.measure.gradcheck.rules import Culprit, RuleCheck
+from pullback.native.host import cpu_device
+from pullback.native.precision import in_precision
+
+_NEGLIGIBLE = 1e-6  # of the whole slope
+
+
+class Diagnosis:
+    """Of an objective that has a program, at its point.
+
+    Attributes:
+        culprits: What has been found so far.
+        notes: On what differs without being a fault of the user's.
+    """
+
+    def __init__(self, objective: Objective, gradient: Tensors, tolerance: float, seed: int):
+        assert objective.program and objective.recording
+        self._forward = objective.recording.forward
+        self._objective, self._program, self._point = objective, objective.program, objective.point
+        self._gradient, self._tolerance = gradient, tolerance
+        self._rng = np.random.default_rng(seed)
+        self.culprits: list[Culprit] = []
+        self.notes: list[str] = []
+
+    def check_rules(self, recording: Recording | None) -> None:
+        if not recording or not recording.sites:
+            return
+        # Uphill in every entry, so that no rule's part of the slope is zero by chance.
+        uphill = self._direction(self._point)
+        for name, g in self._gradient.items():
+            np.copysign(uphill[name], g, out=uphill[name], where=g != 0)
+        step, slope = self._objective.epsilon**0.5, self._slope(uphill)
+        check = RuleCheck(self._program, step, _NEGLIGIBLE * slope, self._tolerance, self._rng)
+        for found in check.culprits(recording, [*self._point.values()], self._moved(uphill, step)):
+            self._add(found)
+
+    def explain(
+        self, probes: list[Probe], probe: Callable[[Objective], list[Probe]]
+    ) -> list[Probe]:
+        """Look for what the `probes` show. They are taken again if a library's cut upsets them."""
+        if not all(math.isfinite(each.analytic) for each in probes):
+            report = find_nan_in(self._program, self._point)
+            text = f"The gradient is not finite. {report.sentence()}"
+            self._add(Culprit(report.operation, report.file, report.line, math.nan, "", text))
+            return probes
+        present = set(map(suspect, nested(self._program.closed.eqns)))
+        if _wrong(probes) and Suspect.LIBRARY in present:
+            self.check_rules(Recording(self._program, Suspect.LIBRARY, forward=self._forward))
+        if held := self._check_cuts(probes):
+            probes = probe(held)
+        if _wrong(probes) and Suspect.LAST in present and not self.culprits:
+            self.check_rules(Recording(self._program, Suspect.LAST, forward=self._forward))
+        return probes
+
+    def zeros(self, names: Collection[str]) -> dict[str, str]:
+        return why_zero(
+            self._program, self._point, names, run=not (self._forward or is_large(self._point))
+        )
+
+    def _check_cuts(self, probes: list[Probe]) -> Objective | None:
+        """Gives the objective with libraries' cuts held, if those make a difference."""
+        wrong = _wrong(probes)
+        unclear = wrong or {each.tensor for each in probes if each.status == "inconclusive"}
+
+        def chosen(eqn: object) -> bool:
+            return cut_name(eqn) not in ("", "" if wrong else "stop_gradient")
+
+        if (
+            not unclear
+            or not cpu_device()
+            or not any(map(chosen, nested(self._program.closed.eqns)))
+        ):
+            return None
+        holding = Holding(self._program, [*self._point.values()], chosen)
+        direction = self._direction(unclear & self._point.keys() or self._point)
+        step = self._objective.epsilon**0.4
+        sides = self._moved(direction, step), self._moved(direction, -step)
+
+        def slope(held: list[int]) -> float:
+            return (holding(held, *sides[0]) - holding(held, *sides[1])) / (2 * step)
+
+        size = math.hypot(*(np.linalg.norm(self._gradient[n] * d) for n, d in direction.items()))
+        rounding = 10 * self._objective.epsilon * abs(self._objective.value(self._point)) / step
+        allowed = self._tolerance * size + rounding
+        found = holding.explaining(slope, self._slope(direction), allowed, alone=not self.culprits)
+        theirs = []
+        for k, error in found.items():
+            path = holding.cuts[k]
+            name, line, inner = (
+                cut_name(path[-1]),
+                source.line_of(path),
+                source.innermost_line(path),
+            )
+            if not wrong:
+                self._note(f"The {name} at {line} makes the function jump at this point.")
+            elif source.is_users(inner.file):
+                text = f"The {name} at {line} hides part of the slope from the gradient."
+                self._add(Culprit(name, *line, error, "", text))
+            else:
+                theirs.append(k)
+                self._note(
+                    f"A library leaves part of the slope out on purpose, with the {name} at "
+                    f"{inner} under {line}. The gradient was checked with that value held fixed."
+                )
+        held = replace(self._objective, value=lambda t: holding(theirs, *map(t.get, self._point)))
+        return held if theirs else None
+
+    def _direction(self, names: Collection[str]) -> Tensors:
+        chosen = ((name, x) for name, x in self._point.items() if name in names)
+        return {
+            name: np.asarray(random_weights(self._rng, x.shape) * np.float64(rms(x) or 1))
+            for name, x in chosen
+        }
+
+    def _slope(self, direction: Tensors) -> float:
+        slopes = (dot(self._gradient[name], d) for name, d in direction.items())
+        return sum(filter(math.isfinite, slopes))
+
+    def _moved(self, direction: Tensors, step: float) -> list[np.ndarray]:
+        moved = {name: aligned(x.shape, x.dtype) for name, x in self._point.items()}
+        for name, x in self._point.items():
+            np.multiply(direction.get(name, 0), step, out=moved[name])
+            moved[name] += x
+        return [*moved.values()]
+
+    def _add(self, culprit: Culprit) -> None:
+        """A rule that is used in many places is listed once."""
+        if (culprit.name, culprit.file, culprit.line) not in (
+            (each.name, each.file, each.line) for each in self.culprits
+        ):
+            self.culprits.append(culprit)
+
+    def _note(self, text: str) -> None:
+        self.notes += [] if text in self.notes else [text]
+
+
+def _wrong(probes: list[Probe]) -> set[str]:
+    return {each.tensor for each in probes if each.status == "wrong"}
+
+
+def find_nan_in(program: Program, point: Tensors) -> NanReport:
+    pairs = zip(point.items(), program.closed.in_avals, strict=True)
+    inputs = [Value(x.astype(aval.dtype), name=name) for (name, x), aval in pairs]
+    with in_precision(program.traced_x64):
+        return search(program.closed, inputs, range(len(inputs)))

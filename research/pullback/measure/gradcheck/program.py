@@ -1,0 +1,144 @@
+"""A traced function, compiled with its arithmetic raised to float64."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
+
+from pullback.jaxprs.interpreter import is_real, nested, opened
+from pullback.jaxprs.widen import Widening, as_type, wide
+from pullback.native.precision import in_precision
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Compiling(Widening):
+    """Widens if `raised`, and lets callbacks have their float64 arrays."""
+
+    raised: bool
+
+    def dtype(self, dtype: Any) -> Any:
+        return wide(dtype) if self.raised else dtype
+
+    def changes(self, eqn: Any) -> bool:
+        special = ("pure_callback", "debug_callback", "reduce_precision")
+        return (self.raised and eqn.primitive.name in special) or super().changes(eqn)
+
+    def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+        name = eqn.primitive.name if self.raised else ""
+        if name == "reduce_precision":
+            return args
+        if name == "debug_callback":
+            return on_host(eqn.params["callback"], args, [])
+        if name == "pure_callback":
+            given = [as_type(x, var.aval.dtype) for x, var in zip(args, eqn.invars, strict=True)]
+            results = on_host(eqn.params["callback"], given, [var.aval for var in eqn.outvars])
+            return [as_type(x, wide(x.dtype)) for x in results]
+        return super().equation(eqn, args)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A jaxpr, traced with JAX's x64 setting at `traced_x64`, that runs in float64 if `x64`."""
+
+    closed: Any
+    traced_x64: bool
+    x64: bool
+
+    def traced(self, function: Callable[..., Any], avals: Sequence[Any]) -> "Program":
+        """Another function, in the same precision."""
+        with in_precision(self.traced_x64):
+            return replace(self, closed=jax.make_jaxpr(function)(*avals))
+
+    def text(self) -> str | None:
+        """The jaxpr as JAX prints it, unless that leaves out arrays or callbacks."""
+        eqns = [*nested(self.closed.eqns)]
+        inner = [self.closed, *(each for eqn in eqns for each in jaxprs_in_params(eqn.params))]
+        arrays = (
+            x for eqn in eqns for x in eqn.invars if isinstance(x, Literal) and np.ndim(x.val)
+        )
+        hides = any(each.constvars for each in map(opened, inner)) or any(arrays)
+        return None if hides or any("callback" in e.params for e in eqns) else str(self.closed)
+
+    def compiled(self, compiling: Compiling | None = None) -> "Compiled":
+        with in_precision(self.x64):
+            closed = (compiling or Compiling(self.traced_x64, self.x64)).retraced(self.closed)
+            return Compiled(closed, jax.jit(jaxpr_as_fun(closed)), self.x64)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Takes and gives NumPy arrays."""
+
+    closed: Any
+    function: Callable[..., Any]
+    x64: bool
+
+    def __call__(self, *arrays: Any) -> list[np.ndarray]:
+        with in_precision(self.x64):
+            results = [np.asarray(each) for each in self.function(*arrays)]
+            jax.effects_barrier()
+        return results
+
+    @property
+    def arithmetic(self) -> np.dtype:
+        """The coarsest type that the inputs pass through."""
+        inputs = [aval.dtype for aval in self.closed.in_avals if is_real(aval)]
+        return coarsest([*inputs, *_types_downstream(self.closed.jaxpr)])
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that XLA reads in place. It would copy NumPy's own, at each call."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def coarsest(types: Sequence[Any]) -> np.dtype:
+    return np.dtype(max(types, key=lambda each: float(jnp.finfo(each).eps)))
+
+
+def on_host(function: Callable[..., Any], args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """Call `function` from the traced program, for results of these shapes and types.
+
+    The x64 setting is that of one thread, and a callback may run in another. So arrays of 64-bit
+    numbers travel as pairs of 32-bit words.
+    """
+
+    def is_long(x: Any) -> bool:
+        return x.dtype in (np.float64, np.int64, np.uint64)
+
+    def call(*words: Any) -> list[np.ndarray]:
+        arrays = (
+            np.array(x).view(aval.dtype)[..., 0] if is_long(aval) else x
+            for x, aval in zip(words, avals, strict=True)
+        )
+        with jax.enable_x64():
+            found = [*map(np.array, function(*map(jax.device_put, arrays)) or ())]
+        if [x.dtype for x in found] != [x.dtype for x in results]:
+            raise TypeError("a callback does not return the types that it declares")
+        return [x[..., None].view(np.uint32) if is_long(x) else x for x in found]
+
+    avals, cast = [*map(jax.typeof, args)], jax.lax.bitcast_convert_type
+    shapes = [jax.ShapeDtypeStruct((*x.shape, 2), np.uint32) if is_long(x) else x for x in results]
+    found = io_callback(call, shapes, *(cast(x, np.uint32) if is_long(x) else x for x in args))
+    return [cast(x, y.dtype) if is_long(y) else x for x, y in zip(found, results, strict=True)]
+
+
+def _types_downstream(jaxpr: Any) -> Iterator[np.dtype]:
+    """The type of each floating-point value that is computed from the floating-point inputs."""
+    reached = {var for var in jaxpr.invars if is_real(var.aval)}
+    for eqn in jaxpr.eqns:
+        if any(isinstance(var, Var) and var in reached for var in eqn.invars):
+            foreign = eqn.primitive.name in ("bitcast_convert_type", "io_callback")
+            reached.update(var for var in eqn.outvars if foreign or is_real(var.aval))
+            yield from (var.aval.dtype for var in eqn.outvars if is_real(var.aval))
+            for inner in jaxprs_in_params(eqn.params):
+                yield from _types_downstream(inner)

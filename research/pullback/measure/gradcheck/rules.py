@@ -1,0 +1,262 @@
+"""Each derivative rule by itself, against central differences of the function that it belongs to.
+
+A rule gets the operands and the cotangents that it has in the real gradient, and the operands move
+as they do when the parameters move. So a rule is not blamed for a result that nothing uses, for an
+argument that is data, or for assuming what is always so, such as that a matrix is symmetric.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from pullback.agreement import dot, rms
+from pullback.jaxprs import source
+from pullback.jaxprs.interpreter import RULES, Path, bind, body_of, is_real, nested, with_some
+from pullback.measure.gradcheck.differences import Line, judge
+from pullback.measure.gradcheck.program import Compiled, Program
+from pullback.measure.gradcheck.recording import (
+    Call,
+    Recording,
+    Suspect,
+    definitions,
+    is_key,
+    suspect,
+)
+
+_DIRECTIONS = 6  # over which the size of an error is measured
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """Something that makes the gradient wrong.
+
+    Attributes:
+        name: Of the function that has the wrong rule, or of an operation such as `stop_gradient`.
+        file: With `line`, where the rule is defined or the operation is written.
+        error: Of the derivative, relative to the true one.
+        argument: Those of the function whose derivative is wrong.
+        text: All that was found, as sentences.
+    """
+
+    name: str
+    file: str
+    line: int
+    error: float
+    argument: str
+    text: str
+
+
+@dataclass(frozen=True)
+class RuleCheck:
+    """`step` leads from the point to a second one, and a slope below `floor` does not count."""
+
+    program: Program
+    step: float
+    floor: float
+    tolerance: float
+    rng: np.random.Generator
+    _compiled: dict[Any, Compiled] = field(default_factory=dict)
+
+    def compiled(self, program: Program) -> Compiled:
+        """A network's layers use one rule many times, and it is compiled once."""
+        key = program.text() or object()
+        if key not in self._compiled:
+            self._compiled[key] = program.compiled()
+        return self._compiled[key]
+
+    def culprits(
+        self, recording: Recording, here: Sequence[Any], there: Sequence[Any], outer: Path = ()
+    ) -> Iterator[Culprit]:
+        """Among the sites of `recording`, whose inputs at the two points are `here` and `there`."""
+        if not recording.sites:
+            return
+        both = recording.calls_at(*here), recording.calls_at(*there)
+        blamed = set()
+        for site, calls, moved in zip(recording.sites, *both, strict=True):
+            pairs = [*zip(calls, moved, strict=False)]
+            varying = {i for call, after in pairs for i in _moving(call, after)}
+            places = tuple(each.func_src_info for each in definitions(site.path[-1]))
+            if varying and places not in blamed:
+                rule = _Rule(self, (*outer, *site.path), sorted(varying))
+                found = next(filter(None, (rule.culprits(*pair) for pair in pairs)), [])
+                if found and suspect(site.path[-1]) is Suspect.USER and places:
+                    blamed.add(places)
+                yield from found
+
+
+def _moving(call: Call, after: Call) -> Iterator[int]:
+    for i, (x, y) in enumerate(zip(call.args, after.args, strict=True)):
+        if call.varies[i] and is_real(x) and not np.array_equal(x, y, equal_nan=True):
+            yield i
+
+
+class _Rule:
+    """The equation at `path`, compiled alone, with its derivative by the operands at `varying`."""
+
+    def __init__(self, check: RuleCheck, path: Path, varying: list[int]) -> None:
+        self._check, self._path, self._varying, self._eqn = check, path, varying, path[-1]
+        self._value = check.compiled(self._traced(self._bound))
+        self._derivative = self._traced(self._pulled_back, seeded=True)
+        self._pull_back = check.compiled(self._derivative)
+        self._epsilon = float(jnp.finfo(self._value.arithmetic).eps)
+
+    def _bound(self, *args: Any) -> list[Any]:
+        return bind(source.with_own_lines(self._eqn), args)
+
+    def _pulled_back(self, *given: Any) -> list[Any]:
+        args, seeds = given[: len(self._eqn.invars)], given[len(self._eqn.invars) :]
+        real = with_some(lambda *a: [*filter(is_real, self._bound(*a))], args, self._varying)
+        results, pull_back = jax.vjp(real, *(args[i] for i in self._varying))
+        return [*results, *pull_back(list(seeds))]
+
+    def _traced(self, function: Callable[..., Any], seeded: bool = False) -> Program:
+        """Of the operands, with keys as their bits, and if `seeded` of the cotangents too."""
+        avals = [var.aval for var in self._eqn.invars]
+        avals += [var.aval for var in self._eqn.outvars if seeded and is_real(var.aval)]
+
+        def on_numbers(*args: Any) -> list[Any]:
+            keyed = (
+                jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), aval.dtype)))
+                if is_key(aval)
+                else x
+                for x, aval in zip(args, avals, strict=True)
+            )
+            return [*filter(is_real, function(*keyed))]
+
+        bits = [jax.eval_shape(jax.random.key_data, a) if is_key(a) else a for a in avals]
+        return self._check.program.traced(on_numbers, bits)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def culprits(self, call: Call, after: Call) -> list[Culprit]:
+        """No one if this call is right. Else the rule, or the rules inside it that it relies on."""
+        check, centre = self._check, self._value(*call.args)
+        seeds = call.seeds or [check.rng.normal(size=y.shape).astype(y.dtype) for y in centre]
+        moves = {i: (after.args[i] - call.args[i]) / check.step for i in self._varying}
+        moves = {i: np.where(np.isfinite(move), move, 0) for i, move in moves.items()}
+        if not any(seed.any() for seed in seeds) or not all(np.isfinite(x).all() for x in seeds):
+            return []
+        found = self._pull_back(*call.args, *seeds)
+        results, adjoints = found[: len(seeds)], dict(zip(moves, found[len(seeds) :], strict=True))
+        size = math.hypot(*map(_norm, seeds, centre))
+        noise = size + math.hypot(*(_norm(adjoints[i], call.args[i]) for i in moves))
+
+        def along(moves: dict[int, np.ndarray]) -> tuple[Line, float]:
+            """The function, weighted by the cotangents, and the slope that the rule claims."""
+
+            def at(t: float) -> float:
+                moved = (x + t * moves[i] if i in moves else x for i, x in enumerate(call.args))
+                return sum(map(_dot, seeds, map(np.subtract, self._value(*moved), centre)))
+
+            claimed = sum(_dot(move, adjoints[i]) for i, move in moves.items())
+            return Line(at, 0.0, self._epsilon, self._epsilon * noise), claimed
+
+        def telling_step(chosen: Sequence[int]) -> float | None:
+            """The step that shows the derivative by these operands to be wrong, if one does."""
+            line, claimed = along({i: moves[i] for i in chosen})
+            scale = math.hypot(*(_norm(moves[i], adjoints[i]) for i in chosen))
+            stretch = max(rms(moves[i]) / (rms(call.args[i]) or 1) for i in chosen)
+            if not stretch or not math.isfinite(claimed):  # a NaN is `find_nan`'s to place
+                return None
+            powers = range(2, round(-0.6 * math.log2(self._epsilon)), 2)
+            steps = [2.0**-n / stretch for n in sorted(powers, key=lambda n: abs(n - 18))]
+            found = judge(line, claimed, max(scale, check.floor), check.tolerance, steps)
+            return found.step if found.status == "wrong" else None
+
+        gap = math.hypot(*map(_norm, seeds, map(np.subtract, results, centre)))
+        if gap > max(check.tolerance, 100 * self._epsilon) * size + check.tolerance * check.floor:
+            return [self._culprit("", gap / size if size else 1.0, "")]
+        if not (step := telling_step([*moves])):
+            return []
+        if inner := self._inner_culprits(call, after):
+            return inner
+        wrong = [i for i in moves if len(moves) > 1 and telling_step([i])] or [*moves]
+        directions = [{i: moves[i] for i in wrong}]
+        directions += [{i: self._flipped(moves[i]) for i in wrong} for _ in range(_DIRECTIONS)]
+        slopes = [(c, (f.at(step) - f.at(-step)) / (2 * step)) for f, c in map(along, directions)]
+        error, how = _described(*np.array([x for x in slopes if math.isfinite(x[1])]).T)
+        return [self._culprit(", ".join(map(self._argument, wrong)), error, how)]
+
+    def _flipped(self, move: np.ndarray) -> np.ndarray:
+        return np.where(self._check.rng.integers(2, size=move.shape, dtype=bool), move, -move)
+
+    def _inner_culprits(self, call: Call, after: Call) -> list[Culprit]:
+        """A solver's rule differentiates the function that it is given, with the rules in that."""
+        if self._eqn.primitive.name not in RULES:
+            return []
+        body = self._traced(jaxpr_as_fun(body_of(self._eqn)))
+        inside = Recording(body, Suspect.USER, Suspect.LIBRARY, forward=True)
+        # It relies on an inner rule only if its own backward pass runs the line that calls that.
+        frames = (each for eqn in self._backward() for each in source.frames((eqn,)))
+        lines = {source.Line(each.file_name, each.line_num) for each in frames}
+        inside.sites = [site for site in inside.sites if source.line_of(site.path) in lines]
+        return [*self._check.culprits(inside, call.args, after.args, self._path)]
+
+    def _backward(self) -> list[Any]:
+        """The equations of the rule's backward pass."""
+        return [*nested([e for e in self._derivative.closed.eqns if source.is_backward((e,))])]
+
+    def _argument(self, position: int) -> str:
+        params = self._eqn.params
+        position -= params.get("num_consts", 0)
+        if position < 0:
+            return "a value that it closes over"
+        known = [params["fwd_jaxpr_thunk"].debug_info] if "bwd" in params else []
+        count = len(self._eqn.invars) - params.get("num_consts", 0)
+        for info in (*definitions(self._eqn)[1:], *known):
+            names = [*filter(None, info.arg_names or ())]
+            if len(names) == count and source.is_users(info.func_filename or source.JAX):
+                return str(names[position])
+        return f"argument {position}"
+
+    def _culprit(self, argument: str, error: float, how: str) -> Culprit:
+        """Without an `argument`, it is the value that is wrong."""
+        eqn, called = self._eqn, source.line_of(self._path)
+        rule, function = definitions(eqn) or (None, None)
+        forward = [*nested([eqn])][1:]
+        name, defined = _users_function(function, forward) or (source.name_of(eqn), None)
+        rule_name, line = _users_function(rule, self._backward()) or ("", defined or called)
+        what = f"a derivative by {argument} that is off by {100 * error:.4g}%{how}"
+        if not argument:
+            what = f"another value than the function itself, by {100 * error:.4g}%"
+            rule_name, line = "", defined or called
+        names = [each for each in dict.fromkeys((name, rule_name)) if each.isidentifier()] or [name]
+        place = ", ".join([*names[1:], f"at {line}"])
+        text = f"The rule for {names[0]} ({place}) gives {what}. It is called at {called}."
+        return Culprit(names[0], *line, error, argument, text)
+
+
+def _users_function(info: Any, eqns: Sequence[Any]) -> tuple[str, source.Line] | None:
+    """The one that JAX names or, if that is a library's wrapper, the one that made `eqns`."""
+    if info is not None and source.is_users(info.func_filename or source.JAX):
+        return info.func_name, source.Line(info.func_filename, info.func_lineno)
+    for eqn in eqns:
+        for frame in reversed(source.frames((eqn,))):
+            if source.is_users(frame.file_name):
+                name = frame.function_name.rpartition(".")[2]
+                return name, source.Line(frame.file_name, frame.function_start_line)
+    return None
+
+
+def _described(claimed: np.ndarray, true: np.ndarray) -> tuple[float, str]:
+    """The relative error of these slopes, and a clause if it is only a constant factor."""
+    miss = np.linalg.norm(claimed - true)
+    factor = claimed @ true / (true @ true) if true.any() else math.nan
+    uniform = np.linalg.norm(claimed - factor * true) < miss / 100
+    how = f": it is {factor:.5g} times the true one" if uniform else ""
+    return float(miss / (np.linalg.norm(true) or miss)), how
+
+
+def _dot(weights: np.ndarray, values: np.ndarray) -> float:
+    """In which a weight of zero hides a value that is not finite."""
+    plain = dot(weights, values)
+    return plain if math.isfinite(plain) else dot(weights, np.where(weights == 0, 0, values))
+
+
+def _norm(weights: np.ndarray, values: np.ndarray) -> float:
+    return rms(weights * values) * math.sqrt(np.size(values))

@@ -1,0 +1,94 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gradient_faults import NANS, W, X, marked_line
+from jax import lax
+
+import pullback as pb
+
+
+@pytest.mark.parametrize("name", NANS)
+@pytest.mark.one_in(6)
+def test_each_nan_of_the_catalogue_is_put_at_its_line_with_a_cause(name):
+    report = pb.find_nan(*NANS[name]())
+    assert report.found and report.line == marked_line(NANS[name]) and report.advice
+
+
+def test_the_report_has_scope_pass_iteration_element_and_inputs():
+    def loss(w, xs):
+        def step(h, x):
+            with jax.named_scope("cell"):
+                return h + jnp.where(x > 0, jnp.sqrt(w * x), 0), None
+
+        with jax.named_scope("encoder"):
+            return lax.scan(step, w, xs)[0].sum()
+
+    xs = np.ones((9, 3), np.float32)
+    xs[5, 2] = -4
+    report = pb.find_nan(jax.jit(loss), jnp.ones(3), xs)
+    assert (report.operation, report.inputs, report.index) == ("sqrt", (-4,), (2,))
+    assert (report.file, report.line) == (__file__, loss.__code__.co_firstlineno + 3)
+    assert (report.scope, report.phase, report.iteration) == ("encoder/cell", "backward", 5)
+    assert report.cause == "unused branch" and "jnp.where(ok, x, 1.0)" in report._repr_html_()
+    assert json.loads(report.to_json())["iterations"] == [5] and len(report.to_frame()) == 1
+    assert not pb.find_nan(loss, jnp.ones(3), xs, argnums=()).found
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.one_in(4)
+def test_of_many_bad_entries_the_one_that_is_not_masked_is_named(seed):
+    rng = np.random.default_rng(seed)
+    data, order = np.ones((8, 5), np.float32), rng.permutation(8)
+    data[order[:4], rng.integers(5, size=4)] = np.nan
+
+    def loss(w, batch):
+        rows = jnp.cumsum(batch["x"].T[::-1] * w, axis=0).max(axis=0)
+        return jnp.sum(rows[order[3:]]), {"rows": 8}
+
+    report = pb.find_nan(loss, 1.0, {"x": data})
+    assert (report.cause, report.input, report.index[0]) == ("data", "batch['x']", order[3])
+    assert np.isnan(data[report.index])
+
+
+def test_nested_loops_and_a_batched_while_give_each_iteration():
+    def grow(x):
+        return lax.while_loop(lambda s: s[0] < x, lambda s: (s[0] + 1, s[1] * 1e10), (0, 1.0))[1]
+
+    def loss(limits):
+        return lax.scan(lambda _, row: (None, jax.vmap(grow)(row)), None, limits, reverse=True)[1]
+
+    report = pb.find_nan(loss, np.array([[1, 2], [3, 6], [0, 3]], np.float32))
+    assert (report.iterations, report.index, report.cause) == ((1, 3), (1,), "overflow")
+
+
+def test_a_power_is_told_from_its_derivative_which_is_a_power_too():
+    assert pb.find_nan(lambda x: x**0.5, 0.0).cause == "root at zero"
+    masked = pb.find_nan(lambda x: jnp.where(x > 0, 2.0 ** (-200 * x), 0), -1.0)
+    assert masked.summary.startswith("pow(2, 200) is inf")
+
+
+def test_a_function_without_a_gradient_says_that_only_its_value_was_searched():
+    report = pb.find_nan(lambda x: lax.while_loop(lambda x: x < 9, jnp.exp, x), 1.0)
+    assert report.passed and "only the value" in str(report)
+
+
+def test_gradcheck_names_the_origin_of_a_nan_too():
+    [culprit] = pb.gradcheck(*NANS["norm_of_a_zero_bias"]()).culprits
+    assert (culprit.name, culprit.line) == ("sqrt", marked_line(NANS["norm_of_a_zero_bias"]))
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        (("sin", W), {}, "takes a function"),
+        ((jnp.sin, W), {"argnums": 1}, "argnums is 1"),
+        ((jnp.argmax, X), {}, "no floating-point"),
+        ((lambda w: np.sin(w), W), {}, "that jax.jit can trace"),
+    ],
+)
+def test_bad_input_is_named(args, options, message):
+    with pytest.raises(pb.InputError, match=message):
+        pb.find_nan(*args, **options)

@@ -1,0 +1,203 @@
+"""`pb.gradcheck` says where a gradient goes wrong, and blames nothing that is right."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from correct_gradients import CORRECT, NETWORKS
+from gradient_faults import WRONG_GRADIENTS, W, X, marked_line, with_backward
+from jax import lax
+
+import pullback as pb
+from pullback.measure.gradcheck import probes, recording
+
+
+def off_by(factor):
+    @jax.custom_vjp
+    def squash(x):
+        return jnp.tanh(x)
+
+    def squash_backward(y, g):
+        return (g * (1 - y**2) * factor,)
+
+    squash.defvjp(lambda x: (jnp.tanh(x), jnp.tanh(x)), squash_backward)
+    return squash
+
+
+@pytest.mark.parametrize("name", WRONG_GRADIENTS)
+@pytest.mark.slow
+@pytest.mark.one_in(2)
+def test_each_fault_of_the_catalogue_is_put_at_its_line(name):
+    check = pb.gradcheck(*WRONG_GRADIENTS[name]())
+    assert [each.line for each in check.culprits] == [marked_line(WRONG_GRADIENTS[name])]
+    assert not check.passed
+
+
+@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.slow
+@pytest.mark.one_in(2)
+def test_no_correct_function_of_the_catalogue_raises_an_alarm(name):
+    case = CORRECT[name]()
+    assert pb.gradcheck(*case).passed and not pb.find_nan(*case).found
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
+@pytest.mark.one_in(2)
+def test_a_thousandth_is_found_in_ordinary_networks(name):
+    [culprit] = pb.gradcheck(*NETWORKS[name](off_by(np.float32(1.001)))).culprits
+    assert (culprit.name, culprit.error) == ("squash", pytest.approx(1e-3, rel=0.01))
+
+
+def test_a_culprit_has_its_name_place_argument_and_error():
+    wrong, right = off_by(1.001), with_backward(jnp.sin, lambda x, g: (g * jnp.cos(x[0]),))
+
+    def loss(w):
+        step = jax.checkpoint(lambda h, x: (right(jax.vmap(wrong)(w * h + x)), None))
+        return lax.scan(step, np.ones(4, np.float32), X)[0].sum()
+
+    check = pb.gradcheck(jax.jit(loss), W)
+    [culprit] = check.culprits
+    assert (culprit.name, culprit.file, culprit.argument) == ("squash", __file__, "x")
+    assert culprit.line == wrong.bwd.__code__.co_firstlineno
+    assert culprit.error == pytest.approx(1e-3, rel=1e-3)
+    assert "1.001 times the true" in culprit.text and "def squash_backward" in check._repr_html_()
+    assert json.loads(check.to_json())["culprits"][0]["line"] == culprit.line
+
+
+def test_rules_whose_errors_cancel_are_both_named():
+    def twice(_, g):
+        return (2 * g,)
+
+    def half(_, g):
+        return (g / 2,)
+
+    first, second = (with_backward(lambda x: x, each) for each in (twice, half))
+    check = pb.gradcheck(lambda w: jnp.sum(second(first(w)) ** 2), W)
+    assert not check.counts["wrong"] and not check.passed
+    assert {each.name: round(each.error, 4) for each in check.culprits} == {"twice": 1, "half": 0.5}
+
+
+@pytest.mark.slow
+def test_a_stop_gradient_and_a_rule_are_told_apart_from_those_that_do_no_harm():
+    def loss(w):
+        shifted = w - lax.stop_gradient(w.max())
+        scale = lax.stop_gradient(jnp.sum(w**2))
+        solved = jnp.linalg.solve(
+            X[:4] * w + 5 * np.eye(4), jnp.exp(shifted) / jnp.exp(shifted).sum()
+        )
+        return jnp.sum(off_by(1.5)(solved)) * scale
+
+    squash, cut = pb.gradcheck(loss, W).culprits
+    assert squash.name == "squash"
+    assert (cut.name, cut.line) == ("stop_gradient", loss.__code__.co_firstlineno + 2)
+
+
+def fixed_point(step):
+    """Solves x = a + step(x), with an implicit rule that differentiates `step`."""
+
+    def solve(a):
+        return lax.while_loop(lambda s: s[0] < 60, lambda s: (s[0] + 1, a + step(s[1])), (0, a))[1]
+
+    def implicit(args, g):
+        return (g / (1 - jax.grad(lambda x: step(x).sum())(solve(*args))),)
+
+    return solve, with_backward(solve, implicit)
+
+
+@pytest.mark.parametrize("mode", ["forward", "implicit"])
+@pytest.mark.one_in(2)
+def test_a_rule_in_a_while_loop_is_named_and_the_solver_around_it_is_not(mode):
+    sine = jax.custom_jvp(lambda x: jnp.sin(x))
+
+    @sine.defjvp
+    def sine_rule(primals, tangents):
+        return sine(*primals), 1.001 * jnp.cos(*primals) * tangents[0]
+
+    solve = fixed_point(lambda x: 0.3 * sine(x))[mode == "implicit"]
+    assert [each.name for each in pb.gradcheck(lambda w: solve(w).sum(), W).culprits] == [
+        "sine_rule"
+    ]
+
+
+@pytest.mark.slow
+def test_a_wrong_rule_that_the_gradient_never_uses_is_not_named():
+    def outer(args, g):
+        return (g,)
+
+    inner = off_by(3.0)
+    around = with_backward(lambda x: inner(x), outer)
+    assert [each.name for each in pb.gradcheck(lambda w: around(w).sum(), W).culprits] == ["outer"]
+
+
+def test_a_rounding_that_jumps_at_the_point_is_named():
+    check = pb.gradcheck(lambda w: jnp.sum(w * jnp.floor(w)), np.array([1.0, 2.0]))
+    assert check.passed and "The floor at test_culprits.py" in check.notes[0]
+
+
+def test_tensors_without_a_gradient_are_listed_with_the_line_that_cuts_them_off():
+    def loss(p):
+        levels = (10 * p["cast"]).astype(jnp.int32)
+        dead = jax.nn.relu(p["dead"] - 9)
+        carried = lax.scan(lambda h, _: (h * jnp.round(p["rounded"]), None), p["w"], length=2)[0]
+        return jnp.sum(carried * levels + dead)
+
+    first = loss.__code__.co_firstlineno
+    reasons = pb.gradcheck(loss, dict.fromkeys(["w", "cast", "dead", "rounded", "unused"], 0.77))
+    assert reasons.why_zero == {
+        "cast": f"the integer cast to int32 at test_culprits.py:{first + 1} cuts it off",
+        "dead": f"the derivative of line test_culprits.py:{first + 2} is zero at this point",
+        "rounded": f"the round at test_culprits.py:{first + 3} cuts it off",
+        "unused": "the value does not depend on it",
+    }
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "passed"), (1.001, "failed")])
+def test_a_large_network_is_probed_along_one_direction(monkeypatch, factor, verdict):
+    def loss(p):  # the fault is in no rule of the user's, and in the smaller gradient
+        b = factor * p["b"] + (1 - factor) * lax.stop_gradient(p["b"])
+        return jnp.mean(jax.nn.relu(X @ p["w"] + b / 30) ** 2)
+
+    monkeypatch.setattr(probes, "_LARGE", 10)
+    check = pb.gradcheck(loss, {"w": X.T, "b": X[:, 0]})
+    assert (check.verdict, len(check.to_frame())) == (verdict, 1)
+
+
+def test_the_calls_that_are_kept_of_a_long_loop_are_evenly_spaced(monkeypatch):
+    monkeypatch.setattr(recording, "_MOST_CALLS", 8)
+    site = recording.Site(())
+    for count in range(30):
+        site.record([np.array(count)], np.ones(1, bool), None)
+    assert [call.args[0] for call in site.calls] == [*range(0, 30, 4)]
+
+
+SCRIPT = """
+import jax, jax.numpy as jnp
+weights, x = jnp.zeros(3), jnp.arange(3.0)
+
+@jax.custom_jvp
+def double(x):
+    return 2 * x
+double.defjvps(lambda t, y, x: 3 * t)
+
+def loss(params, x):
+    return jnp.sum(double(params * x))
+
+def length(weights):
+    return jnp.linalg.norm(weights)
+"""
+
+
+def test_the_commands_take_a_function_and_the_variables_of_its_file(cli, tmp_path):
+    (file := tmp_path / "net.py").write_text(SCRIPT)
+    done = cli("gradcheck", f"{file}:loss", "--args", "weights,x", "--json")
+    [culprit] = json.loads(done.stdout)["culprits"]
+    assert (done.exit_code, culprit["name"], culprit["line"]) == (1, "double", 8)
+    done = cli("find-nan", f"{file}:length")
+    assert done.exit_code == 1 and "net.py:14" in done.stdout and "backward" in done.stdout
+    assert cli("find-nan", f"{file}:loss", "--args", "weights,x").exit_code == 0
+    for words, message in [([], "needs 'params'"), (["--args", "weight"], "mean 'weights'")]:
+        done = cli("gradcheck", f"{file}:loss", *words)
+        assert done.exit_code == 2 and message in done.stderr
