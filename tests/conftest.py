@@ -76,7 +76,8 @@ def reference_data():
 def verified_graphs():
     """Every graph that any test lowers is verified after each pass."""
     from pullback.ir.build import Builder
-    from pullback.ir.verify import verify
+
+    from .graphs import verify
 
     with mock.patch.object(Builder, "after_pass", lambda self, name, roots: verify(roots)):
         yield

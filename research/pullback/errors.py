@@ -25,6 +25,11 @@ def cannot_write(path: str | os.PathLike[str], error: OSError, advice: str = "")
     return (DiskFailed if disk else InputError)(message.rstrip(". "))
 
 
+def first_line(error: BaseException) -> str:
+    """The start of a library's long message, without its full stop, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message about the unknown `name`, or "" if nothing is close."""
     folded = {str(option).casefold(): str(option) for option in valid}

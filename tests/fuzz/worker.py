@@ -13,8 +13,8 @@ import sys
 import jax
 
 from pullback.ir.build import Builder
-from pullback.ir.verify import verify
 
+from ..graphs import verify
 from .compare import check
 
 PATIENCE = 120  # seconds for one program, after which the process ends with a traceback

@@ -10,7 +10,6 @@ import numpy as np
 from pullback.errors import InputError
 from pullback.ir.evaluate import compute
 from pullback.ir.graph import Node, Operation, Origin, Remark, between
-from pullback.ir.operations import facts
 from pullback.ir.operations.elementwise import Elementwise
 from pullback.ir.operations.indexed import Put, Take
 from pullback.ir.operations.leaves import Const, Param, Placeholder
@@ -18,6 +17,7 @@ from pullback.ir.operations.products import Matvec
 from pullback.ir.operations.sums import Scatter, Sum
 from pullback.ir.operations.views import VIEWS, Broadcast, Gather, Slice, concatenate, is_uniform
 from pullback.ir.passes import Passes
+from pullback.ir.traits import Trait
 
 MAX_NODES = 5_000_000
 
@@ -139,7 +139,30 @@ class Builder:
             )
         size = operation.result_size(*args)
         node = Node(operation, operation.name, args, size, self.origin, value)
-        facts.annotate(node)
+        _annotate(node)
         if shared:
             self._known[key] = node
         return node
+
+
+def _annotate(node: Node) -> None:
+    """Fills in a new node's traits, and what they and its operands say of its range."""
+    traits, args = node.operation.traits, node.args
+    node.traits = traits
+    if node.value is not None and node.op != "broadcast":
+        node.finite = bool(np.isfinite(node.value).all())
+        node.positive = bool((node.value > 0).all())
+        node.never_overflows = node.finite
+        return
+    node.positive = (
+        Trait.POSITIVE in traits
+        or (Trait.KEEPS_POSITIVE in traits and all(arg.positive for arg in args))
+        or (Trait.MAXIMUM in traits and any(arg.positive for arg in args))
+    )
+    in_domain = Trait.KEEPS_FINITE in traits or (
+        Trait.FINITE_ON_POSITIVE in traits and args[-1].positive
+    )
+    node.finite = Trait.TRUTH in traits or (in_domain and all(arg.finite for arg in args))
+    node.never_overflows = Trait.TRUTH in traits or (
+        Trait.NO_OVERFLOW in traits and all(arg.never_overflows for arg in args)
+    )

@@ -123,7 +123,7 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def accepts(self, *args: Node) -> bool:
-        """Whether these operands fit the attributes. Only the verifier asks."""
+        """Whether these operands fit the attributes. Only the tests' verifier asks."""
 
     @abc.abstractmethod
     def compute(self, *values: np.ndarray) -> Any:
@@ -257,3 +257,13 @@ def between(leaves: Iterable[Node], roots: Iterable[Node]) -> list[Node]:
             reached.add(node)
             found.append(node)
     return found
+
+
+def batch(f: Build, roots: Sequence[Node], rows: Mapping[Node, Node], count: int) -> list[Node]:
+    """As `jax.vmap`: each root's `count` values end to end, given those of the nodes `rows`."""
+    members = Batch(f, count, dict(rows))
+    for node in between(rows, roots):
+        if node not in rows:
+            with f.at(node.origin):
+                members.stacked[node] = node.operation.batch(f, node, members)
+    return [members.stack(root) for root in roots]

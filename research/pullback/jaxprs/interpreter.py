@@ -60,6 +60,17 @@ def nested(eqns: Sequence[Any]) -> Iterator[Any]:
             yield from nested(inner.eqns)
 
 
+def leading_to(jaxpr: Any, outputs: Sequence[Any]) -> Any:
+    """The jaxpr with these outputs, the same inputs, and no equation that they do not need."""
+    needed, kept = {var for var in outputs if not isinstance(var, Literal)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            needed.update(var for var in eqn.invars if not isinstance(var, Literal))
+            kept.append(eqn)
+    names = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(eqns=kept[::-1], outvars=list(outputs), debug_info=names)
+
+
 def is_real(array: Any) -> bool:
     """Whether an array, or an abstract value, holds floating-point numbers."""
     return bool(jnp.issubdtype(getattr(array, "dtype", int), jnp.floating))

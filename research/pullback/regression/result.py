@@ -17,7 +17,7 @@ from pullback.bayes.posterior.result import Posterior
 from pullback.data.tables import table as tables
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
-from pullback.migrations.fits import FIT
+from pullback.migrations.posteriors import FIT
 from pullback.regression.effects import Averages, Names, marginal_effects
 from pullback.regression.fitted import FittedFormula
 from pullback.regression.layout import Layout

@@ -12,8 +12,7 @@ from pydantic import Field
 
 from pullback.bayes.model.bound import BoundModel
 from pullback.data.tables.labels import label_notes, quantity_notes
-from pullback.data.tables.summary import describe_columns
-from pullback.data.tables.table import Table, read_table
+from pullback.data.tables.table import Table, describe_columns, read_table
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 from pullback.runs.python_source import load_function

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pullback
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 from pullback.runs.task import RunConfig
 
 _PACKAGE = Path(__file__).parents[1]

@@ -14,8 +14,8 @@ from llvmlite import binding as llvm
 
 from pullback.display.progress import notify
 from pullback.errors import InputError, RunFailed
-from pullback.native.cores import usable_cores
 from pullback.native.host import cpu_device, require_cpu
+from pullback.native.resources import usable_cores
 from pullback.train import processes
 from pullback.train.settings import TrainSettings
 

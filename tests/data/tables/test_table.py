@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from pullback import InputError
 from pullback.data.tables import table as table_module
 from pullback.data.tables.labels import label_notes
-from pullback.data.tables.summary import describe_columns
-from pullback.data.tables.table import read_table
+from pullback.data.tables.table import describe_columns, read_table
 from pullback.runs.model_source import DataConfig, ModelConfig, bind_model
 
 CLEAN = 'group,x,y\n"Köln, Süd",1.5,-2\nNA,0.25,1000\n007,3,4e-1\n'

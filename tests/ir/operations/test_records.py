@@ -15,7 +15,7 @@ from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import regions
 from pullback.ir.codegen.program import build_program
 from pullback.ir.evaluate import evaluate
-from pullback.ir.graph import Operation, order
+from pullback.ir.graph import Operation, batch, order
 from pullback.ir.operations.decompositions import Eigh, Lu, Qr
 from pullback.ir.operations.fallback import JaxFunction, call_jax
 from pullback.ir.operations.leaves import Leaf
@@ -26,15 +26,14 @@ from pullback.ir.operations.triangular import Cholesky, Precision, Solve
 from pullback.ir.operations.views import Gather
 from pullback.ir.operations.with_gradient import WithGradient
 from pullback.ir.passes import Passes
-from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import Carry, scan
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
 from pullback.ir.transforms.transposed import transposed
 from pullback.ir.transforms.when import when
 from pullback.ir.transforms.while_loop import while_loop
-from pullback.ir.verify import MalformedGraph, verify
 
+from ...graphs import MalformedGraph, verify
 from ...reference import assert_close
 
 RNG = np.random.default_rng(0)

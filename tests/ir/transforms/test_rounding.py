@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import pytest
 
 import pullback as pb
-from pullback.ir.transforms.rewrites.compensated import CompensatedSum
+from pullback.ir.transforms.rewrites.quadratic_form import CompensatedSum
 
 from ...reference import assert_agrees, cells, free
 

@@ -10,9 +10,9 @@ from numpyro.infer import mcmc
 
 from pullback.bayes.compat import kernel, states
 from pullback.bayes.compat.kernel import Target, refused
+from pullback.bayes.mcmc.native_engine import Tuned
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.mcmc.starts import Init
-from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.errors import InputError

@@ -10,7 +10,7 @@ from numpyro.infer.hmc import HMCState
 from numpyro.infer.hmc_util import HMCAdaptState
 
 from pullback.bayes.compat.kernel import Target
-from pullback.bayes.mcmc.tuned import Tuned
+from pullback.bayes.mcmc.native_engine import Tuned
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.coordinates import Untransformed
 

@@ -7,16 +7,17 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.diagnose import diagnose, probes
 from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
+from pullback.bayes.mcmc.nuts.metric import Metric
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
 from pullback.bayes.mcmc.record import STATS, Nuts
-from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import Geometry, geometry_of
@@ -27,7 +28,7 @@ from pullback.bayes.verify.plain import Evaluated, PlainCheck, checked
 from pullback.display.progress import progress as progress_bar
 from pullback.ir.backends.executable import Executable
 from pullback.ir.callbacks import raising
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 
 MAX_THREADS = 32
 CHUNK_CELLS = 1 << 20  # unconstrained numbers that a chain holds before it constrains them
@@ -37,6 +38,20 @@ CHECKED_DRAWS = 4  # of each chain, beside its first and last state
 # A chain's back end is chosen for as many draws as warm-up had, and anew each time that it has made
 # them, for four times as many. So the first draws do not depend on how many are to follow.
 LEAST_HORIZON, HORIZON_GROWTH = 100, 4
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """Where a chain stopped, for a later run of the same density to go on from.
+
+    `position` and `metric` are in the `coordinates`, and `point` is the model's own vector.
+    """
+
+    coordinates: Coordinates
+    position: np.ndarray
+    metric: Metric
+    step_size: float
+    point: np.ndarray
 
 
 class _Job:

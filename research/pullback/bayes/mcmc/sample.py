@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.bayes.mcmc.native_engine import run_native
+from pullback.bayes.mcmc.native_engine import Tuned, run_native
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
-from pullback.bayes.mcmc.tuned import Tuned
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.model.fallback import fallback_cost
@@ -22,7 +21,7 @@ from pullback.bayes.sampler_settings import (
 )
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
-from pullback.native.memory import require_memory
+from pullback.native.resources import require_memory
 from pullback.settings import validated
 
 

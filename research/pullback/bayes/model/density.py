@@ -36,9 +36,8 @@ from pullback.ir.lowering.values import tensors_only
 from pullback.ir.lowering.walk import SHAPE_ADVICE
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.differentiate import differentiate
-from pullback.native.cores import usable_cores
-from pullback.native.memory import within_memory
 from pullback.native.precision import in_precision
+from pullback.native.resources import usable_cores, within_memory
 
 _FLOAT = np.dtype(np.float64)
 _KEPT_ROWS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted

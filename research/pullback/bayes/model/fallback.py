@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from pullback.errors import InputError
+from pullback.errors import InputError, first_line
 from pullback.ir.codegen.instructions import walk
 from pullback.ir.codegen.program import Program
 from pullback.ir.graph import Node, Origin, order
@@ -93,7 +93,7 @@ def differentiated_by_jax() -> Iterator[None]:
     try:
         yield
     except (ValueError, NotImplementedError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        cause = first_line(error).partition(". ")[0].rstrip(".")
         raise InputError(
             f"JAX cannot differentiate this model, so XLA cannot run it: {cause}. "
             "pb.gradcheck and the default engine of pb.sample do without."

@@ -14,7 +14,7 @@ from pullback.bayes.posterior.method import Refit, generator
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import check_count
 from pullback.errors import InputError
-from pullback.native.memory import require_memory
+from pullback.native.resources import require_memory
 
 
 @dataclass(kw_only=True, eq=False)

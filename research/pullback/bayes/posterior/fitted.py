@@ -13,7 +13,7 @@ from pullback.bayes.posterior.draws import Draws, evenly, pooled
 from pullback.bayes.posterior.method import Method
 from pullback.bayes.sampler_settings import check_seed
 from pullback.errors import InputError, nearest
-from pullback.native.memory import require_memory
+from pullback.native.resources import require_memory
 
 if TYPE_CHECKING:
     from pullback.bayes.model.bound import BoundModel

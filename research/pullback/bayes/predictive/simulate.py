@@ -29,8 +29,8 @@ from pullback.bayes.model.tracing.sites import with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.predictive.samplers import Sampler, sampler_of
 from pullback.errors import InputError
-from pullback.native.memory import require_memory
 from pullback.native.precision import in_precision
+from pullback.native.resources import require_memory
 
 Drawn = dict[str, np.ndarray]
 _SEED = "random:seed"  # an input that is no site

@@ -22,7 +22,7 @@ from pullback.bayes.verify.numpyro_terms import NumPyroTerms, compiled
 from pullback.errors import InputError
 from pullback.ir.backends.choice import Backends
 from pullback.ir.backends.executable import Executable
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 
 POINTS = 8
 _SLACK = 10.0  # times the usual tolerance, for what the data lose in sums before a term sees them

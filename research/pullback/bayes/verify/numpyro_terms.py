@@ -16,7 +16,7 @@ from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.handlers import Fixed
 from pullback.bayes.model.tracing.precision import Precision
 from pullback.bayes.model.tracing.traced import Key
-from pullback.errors import InputError
+from pullback.errors import InputError, first_line
 from pullback.jaxprs.interpreter import (
     RULES,
     Retracer,
@@ -64,7 +64,7 @@ class NumPyroTerms:
             run = functools.partial(_BoundedLoops().run_on, jaxpr)
             self._run = compiled(run, precision.traces_x64, self._data, *point)
         except Exception as error:  # the model's own code runs, under other handlers
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = first_line(error)
             raise InputError(f"NumPyro fails with {type(error).__name__}: {cause}.") from None
         self._keys = list(traced.positions)
         types = {v.aval.dtype for e in nested(jaxpr.eqns) for v in e.outvars if is_real(v.aval)}

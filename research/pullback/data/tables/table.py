@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -32,6 +32,7 @@ MOST_BYTES = 1 << 30
 
 _SAMPLE_CELLS = 2000
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
+_LEVELS_SHOWN = 4
 
 
 def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Table":
@@ -237,6 +238,26 @@ class Table:
             return "."
         texts = (column[:200] for column in self._cells if isinstance(column, np.ndarray))
         return decimal_mark(cell for column in texts for cell in column)
+
+
+def describe_columns(columns: Iterable[tuple[Hashable, pd.Series]]) -> list[dict[str, str]]:
+    """A row for each name and values from `Table.select`: column, type, and range or levels.
+
+    The rows are plain text, to be shown or stored as they are.
+    """
+    return [{"column": str(name), **_described(values)} for name, values in columns]
+
+
+def _described(values: pd.Series) -> dict[str, str]:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        levels = [level[:30] for level in values.cat.remove_unused_categories().cat.categories]
+        count = f"{len(levels):,} level{'s' * (len(levels) != 1)}"
+        if len(levels) > _LEVELS_SHOWN + 1:
+            levels[_LEVELS_SHOWN - 1 : -1] = ["..."]
+        return {"type": "labels", "values": f"{count}: {', '.join(levels)}"}
+    if (values == values.round()).all() and values.abs().max() < 1e15:
+        return {"type": "integer", "values": f"{values.min():.0f} to {values.max():.0f}"}
+    return {"type": "number", "values": f"{values.min():.6g} to {values.max():.6g}"}
 
 
 def _plain(column: np.ndarray) -> np.ndarray | None:

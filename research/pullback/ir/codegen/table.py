@@ -1,16 +1,7 @@
 """Every kernel by name, and its opcode."""
 
 from pullback.ir.codegen.patterns import FUSED, PLAIN, sum_softplus
-from pullback.ir.kernels import (
-    computed_index,
-    indexing,
-    ordering,
-    products,
-    routines,
-    sequential,
-    triangular,
-)
-from pullback.ir.kernels.callback import callback
+from pullback.ir.kernels import indexing, ordering, products, routines, sequential, triangular
 from pullback.ir.kernels.encoding import Control
 from pullback.ir.kernels.operands import Kernel
 
@@ -23,7 +14,7 @@ SUMS = frozenset(pattern.name for pattern in PLAIN + FUSED if pattern.sums)
 KERNELS: dict[str, Kernel] = {
     **{pattern.name: pattern.vector_kernel for pattern in PLAIN + FUSED},
     **{p.name + SCALAR: p.scalar_kernel for p in PLAIN + FUSED if p.has_scalar_form},
-    "jax": callback,
+    "jax": routines.callback,
     "sum_softplus": sum_softplus,
     "copy": indexing.copy,
     "copy" + SCALAR: indexing.copy_scalar,
@@ -40,10 +31,10 @@ KERNELS: dict[str, Kernel] = {
     "vecmat": products.vecmat,
     "matmul": products.matmul,
     "recurrence": sequential.recurrence,
-    "take": computed_index.take,
-    "put": computed_index.put,
-    "put_extreme": computed_index.put_extreme,
-    "put_product": computed_index.put_product,
+    "take": indexing.take,
+    "put": indexing.put,
+    "put_extreme": indexing.put_extreme,
+    "put_product": indexing.put_product,
     "argsort": ordering.argsort,
     "cumsum": sequential.cumsum,
     "row_max": sequential.row_max,

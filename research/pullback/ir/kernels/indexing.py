@@ -1,10 +1,12 @@
 """Kernels that move numbers: copies, gathers, and the sums that are their transposes.
 
-The sums add into their destination. `codegen.index_plans` picks among them by the index's shape.
-A table of runs is: their count, then a (position, length) pair for each.
+The sums add into their destination. `operations/index_plans.py` picks among them by the shape of
+an index that is data. A table of runs is: their count, then a (position, length) pair for each.
+`take` and the `put`s have an index that the program computes, and so holds as doubles.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pullback.ir.kernels.encoding import WIDTH
@@ -147,3 +149,49 @@ def sum_tiles(operands: Operands) -> None:
             out[offset] = sums
         with when(left < WIDTH):
             out.store_first(offset, sums, left)
+
+
+def take(operands: Operands) -> None:
+    """out[i] = source[index[i]]. An index that is out of range gives NaN."""
+    out, source, index = (operands.doubles(position) for position in range(3))
+    size = operands.integer(3).to_double()
+    with loop(0, operands.length, unroll=True) as i:
+        at, found = index[i], Variable(size.constant(math.nan))
+        with when((at >= 0.0) & (at < size), likely=True):
+            found.set(source[at.to_integer()])
+        out[i] = found.get()
+
+
+def put(operands: Operands) -> None:
+    """out[index[i]] += source[i]"""
+    _combine(operands, lambda old, x: old + x)
+
+
+def put_extreme(operands: Operands) -> None:
+    """The largest of each target's elements, the least if `sign` is -1, or NaN if it has one."""
+    sign = operands.integer(4).to_double()
+    _start_at(operands, sign * -math.inf)
+    _combine(operands, lambda old, x: where((x * sign > old * sign) | ~x.equals(x), x, old))
+
+
+def put_product(operands: Operands) -> None:
+    """The product of each target's elements."""
+    _start_at(operands, operands.length.constant(1.0, DOUBLE))
+    _combine(operands, lambda old, x: old * x)
+
+
+def _start_at(operands: Operands, value: Value) -> None:
+    out = operands.doubles(0)
+    with loop(0, operands.integer(3), unroll=True) as i:
+        out[i] = value
+
+
+def _combine(operands: Operands, function: Callable[[Value, Value], Value]) -> None:
+    """out[index[i]] = function(out[index[i]], source[i]). An index out of range is skipped."""
+    out, source, index = (operands.doubles(position) for position in range(3))
+    size = operands.integer(3).to_double()
+    with loop(0, operands.length, unroll=True) as i:
+        at = index[i]
+        with when((at >= 0.0) & (at < size), likely=True):
+            target = at.to_integer()
+            out[target] = function(out[target], source[i])

@@ -1,8 +1,9 @@
-"""The kernel that calls BLAS and LAPACK. One serves all routines, as Fortran takes only addresses.
+"""The kernels that call out: to BLAS and LAPACK, and back to JAX.
 
-Its operands are the result, a script, scratch space and the inputs: the `Base`s. A script is 64-bit
-words: a `Script`, then for each call the routine's address and `MOST_ARGUMENTS` pairs of a base and
-an offset in cells, then the scalars that those point to. It runs once for each of `length` members.
+One kernel serves all of BLAS and LAPACK, as Fortran takes only addresses. Its operands are the
+result, a script, scratch space and the inputs: the `Base`s. A script is 64-bit words: a `Script`,
+then for each call the routine's address and `MOST_ARGUMENTS` pairs of a base and an offset in
+cells, then the scalars that those point to. It runs once for each of `length` members.
 """
 
 from collections.abc import Iterator
@@ -115,3 +116,9 @@ def _locked(shared: Pointer) -> Iterator[None]:
         pass
     yield
     exchange(0, "release")
+
+
+def callback(operands: Operands) -> None:
+    """Calls the `callbacks.Callback` that is operand 2 on the result and operand 1."""
+    result, operand, address = map(operands.integer, range(3))
+    call(address, ir.VoidType(), result, operand)

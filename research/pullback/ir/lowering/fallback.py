@@ -15,7 +15,7 @@ from pullback.ir.lowering.hooks import guarding
 from pullback.ir.lowering.integers import type_bounds
 from pullback.ir.lowering.values import Deferred, Opaque, Tensor, Value, fits, from_array, to_array
 from pullback.ir.operations.fallback import JaxFunction, call_jax
-from pullback.jaxprs.interpreter import bind
+from pullback.jaxprs.interpreter import bind, body_of, opened
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,5 +113,4 @@ def _cause(eqn: Any, args: Sequence[Value]) -> str:
     name = str(eqn.primitive.name)
     if name not in ("custom_jvp_call", "custom_vjp_call"):
         return name
-    body = eqn.params["call_jaxpr"]
-    return f"{name.removesuffix('_call')} {getattr(body, 'jaxpr', body).debug_info.func_name}"
+    return f"{name.removesuffix('_call')} {opened(body_of(eqn)).debug_info.func_name}"

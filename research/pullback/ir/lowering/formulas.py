@@ -16,6 +16,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.ir.lowering.arithmetic import ELEMENTWISE_PRIMITIVES
 from pullback.ir.lowering.rules import PLACEMENT
+from pullback.jaxprs.interpreter import body_of
 
 _ON_BITS = "bitcast_convert_type shift_left shift_right_logical shift_right_arithmetic"
 _ELEMENTWISE = ELEMENTWISE_PRIMITIVES | set(_ON_BITS.split())
@@ -63,7 +64,7 @@ def formulas(
     for eqn in jaxpr.eqns:
         name, args = eqn.primitive.name, [read(atom) for atom in eqn.invars]
         if name == "jit" or (name == "custom_jvp_call" and values_only):
-            body = eqn.params["jaxpr" if name == "jit" else "call_jaxpr"]
+            body = body_of(eqn)
             results = formulas(body.jaxpr, body.consts, args, values_only)
         else:
             results = [_applied(eqn, name, args)]
@@ -79,9 +80,7 @@ def dataflow(closed: Any, operands: Sequence[object] | None = None) -> list[obje
     jaxpr, unique = closed.jaxpr, functools.partial(next, _SERIAL)
 
     def constant(value: Any) -> object:
-        if not isinstance(value, int | float | np.ndarray | np.generic) and not hasattr(
-            value, "val"
-        ):
+        if not _is_numeric(value):
             return unique()
         array = np.asarray(value)
         return _digest(array.dtype, array.shape, array.tobytes())
@@ -107,8 +106,12 @@ def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float | np.ndarray | np.generic) or hasattr(value, "val")
+
+
 def _constant(value: Any) -> Formula:
-    if not isinstance(value, int | float | np.ndarray | np.generic) and not hasattr(value, "val"):
+    if not _is_numeric(value):
         raise NotElementwise
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "fiub":

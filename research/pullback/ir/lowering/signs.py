@@ -13,8 +13,8 @@ import numpy as np
 
 from pullback.ir.build import Builder
 from pullback.ir.lowering import fallback
-from pullback.ir.lowering.history import leading_to
 from pullback.ir.lowering.values import Tensor, Value
+from pullback.jaxprs.interpreter import leading_to
 
 DECOMPOSITIONS = ("eigh", "svd", "eig")
 SHOWS = 1e-4  # a relative change in a result that is more than rounding, however ill-conditioned

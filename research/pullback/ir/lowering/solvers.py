@@ -12,8 +12,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from pullback.ir.lowering.guards import guard
-from pullback.ir.lowering.history import leading_to
 from pullback.ir.lowering.source import in_jax, jax_frames
+from pullback.jaxprs.interpreter import leading_to
 
 # By the file and the function that hold the loop.
 _SOLVERS = {

@@ -44,7 +44,8 @@ from pullback.ir.lowering.values import (
     from_array,
     tensors_only,
 )
-from pullback.native.memory import require_memory
+from pullback.jaxprs.interpreter import opened
+from pullback.native.resources import require_memory
 
 MAX_ELEMENTS = 2**27
 _BYTES_PER_ELEMENT = 48  # of an array while it is lowered, with its index maps and temporaries
@@ -89,7 +90,7 @@ class Scope:
     """The values of one jaxpr's variables. A constant is converted when it is first read."""
 
     def __init__(self, f: Builder, closed: Any, args: Sequence[Value]) -> None:
-        self._f, self.jaxpr = f, getattr(closed, "jaxpr", closed)
+        self._f, self.jaxpr = f, opened(closed)
         self._constants = dict(
             zip(self.jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
         )

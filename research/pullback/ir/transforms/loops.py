@@ -10,12 +10,11 @@ import numpy as np
 
 from pullback.ir.calls import Call, Rows, Whole
 from pullback.ir.evaluate import evaluate_in_order
-from pullback.ir.graph import Batch, Build, Node, Operation, between, order
+from pullback.ir.graph import Batch, Build, Node, Operation, batch, between, order
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.products import transposed
 from pullback.ir.operations.sums import Cumsum
 from pullback.ir.traits import Trait
-from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.reverse import total, vjp
 
 

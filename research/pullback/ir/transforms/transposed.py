@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.calls import Call, Rows
-from pullback.ir.graph import Batch, Build, Node, Operation
+from pullback.ir.graph import Batch, Build, Node, Operation, batch
 from pullback.ir.traits import Trait
-from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import close
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.ir.graph import Batch, Build, Node, order
-from pullback.ir.transforms.batch import batch
+from pullback.ir.graph import Batch, Build, Node, batch, order
 from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.while_loop import While
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from pullback.ir.evaluate import evaluate_in_order
-from pullback.ir.graph import Batch, Build, Node, order
+from pullback.ir.graph import Batch, Build, Node, batch, order
 from pullback.ir.operations.with_gradient import gated
-from pullback.ir.transforms.batch import batch
 from pullback.ir.transforms.loops import Carry, Loop, close
 from pullback.ir.transforms.reverse import vjp
 

@@ -12,6 +12,7 @@ from numpyro.infer.util import initialize_model
 from pullback.agreement import Evaluation, Tensors
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.fallback import differentiated_by_jax
+from pullback.errors import first_line
 from pullback.measure.timer import timed
 
 
@@ -55,8 +56,7 @@ class XlaGradient:
                 )
                 return info.potential_fn  # type: ignore[no-any-return]
             except Exception as error:  # the model's own code runs, on other kinds of array
-                first_line = str(error).strip().partition("\n")[0].rstrip(".")
-                cause = f"it fails with {type(error).__name__}: {first_line}"
+                cause = f"it fails with {type(error).__name__}: {first_line(error)}"
         self.notes.append(f"XLA runs the model as Pullback traced it, and not NumPyro's: {cause}.")
         by_jax = density.by_jax(x)
         return lambda point: -by_jax(jnp.concatenate([jnp.ravel(point[n]) for n in self._sites]))

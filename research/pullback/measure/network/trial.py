@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.measure.network.flops import flops_by_scope, peak_rate
 from pullback.measure.throughput import Workload, Workloads
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 from pullback.train.problem import Loss
 from pullback.train.step import Stepper
 

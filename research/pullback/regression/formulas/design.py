@@ -12,8 +12,7 @@ from formulaic.transforms.contrasts import TreatmentContrasts
 
 from pullback.data.tables.labels import as_text, label_notes
 from pullback.data.tables.numbers import MISSING
-from pullback.data.tables.summary import describe_columns
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import Table, describe_columns
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.coding import Columns, Variable, design_matrix
 from pullback.regression.formulas.expression import Expression, Role

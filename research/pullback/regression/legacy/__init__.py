@@ -1,1 +1,1 @@
-"""What the draws of fits from earlier versions mean. `migrations/fits.py` updates their files."""
+"""What the draws of older fits mean. `migrations/posteriors.py` updates their files."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pullback.data.files import write_text
 from pullback.display.progress import notify
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 from pullback.runs.sweep.result import CHECK_FAILED, failure_file, status_of
 
 _GRACE_SECONDS, _POLL_SECONDS = 3, 0.02

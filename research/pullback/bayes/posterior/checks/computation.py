@@ -5,7 +5,7 @@ from pullback.bayes.posterior.draws import evenly
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.method import Method
 from pullback.bayes.verify.by_numpyro import POINTS, compare_with_numpyro, objections
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 
 
 def sampler(method: Method, warnings: list[str]) -> Section:

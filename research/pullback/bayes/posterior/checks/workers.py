@@ -9,7 +9,7 @@ import cloudpickle
 import loky
 
 from pullback.display.progress import notify
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 
 Task = TypeVar("Task")
 Done = TypeVar("Done")

@@ -10,7 +10,7 @@ from pullback.data.images.dataset import Images, Splits
 from pullback.errors import InputError
 from pullback.measure.network.trial import Trial
 from pullback.models.cnn import network
-from pullback.native.cores import usable_cores
+from pullback.native.resources import usable_cores
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
 from pullback.runs.tasks.cnn.config import Config

@@ -1,6 +1,7 @@
-"""Refuse a request that memory cannot hold, before the system ends the process for it."""
+"""The cores and the memory that this process may use."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from pullback.errors import InputError
 
 _SMALL = 2**24  # bytes that are granted without asking the system
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_bytes() -> int:
@@ -26,9 +31,9 @@ def available_bytes() -> int:
 
 
 def require_memory(needed: float, what: str, advice: str) -> None:
-    """Raise an `InputError` unless `needed` more bytes are available.
+    """Refuse `needed` more bytes that are not there, before the system ends the process for them.
 
-    `what` is the subject of its message, such as "the draws", and `advice` is a whole sentence.
+    `what` is the subject of the `InputError`, such as "the draws". `advice` is a whole sentence.
     """
     if needed > _SMALL and needed > (available := available_bytes()):
         raise InputError(
