@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from numpyro.infer.util import potential_energy
 
 import pullback as pb
-from pullback.ir.codegen.instructions import regions
+from pullback.ir.codegen.instructions import regions, walk
 
 TOLERANCE = 1e-9
 
@@ -102,4 +102,4 @@ def loops(density):
 def cells(density):
     """The elements that one evaluation computes: a measure of work that needs no clock."""
     program = density.program
-    return sum(i.length * n for i, n in zip(program.instructions, program.passes(), strict=True))
+    return sum(each.length * iterations for each, iterations in walk(program.body))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pullback.ir.backends.compiled import shards
-from pullback.ir.calls import Table
+from pullback.ir.calls import Encoded
 from pullback.ir.codegen import blocks
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.operations import views
@@ -75,7 +75,7 @@ def test_a_gather_that_spills_into_the_next_shard_is_found(monkeypatch):
             runs[-1] += -runs[-1] % WIDTH * (len(rows) == blocks.BLOCK)
             return runs
 
-        return dataclasses.replace(call, operands=[whole, Table(table.source, encode)])
+        return dataclasses.replace(call, operands=[whole, Encoded(table.source, encode)])
 
     monkeypatch.setattr(views, "plan_gather", spilling)
     # Only these can have the fault, and the others would take most of the time.

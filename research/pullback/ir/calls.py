@@ -25,7 +25,7 @@ class Whole(Generic[N]):
 
 
 @dataclass(frozen=True)
-class Table:
+class Encoded:
     """Constant data. `encode` gives the kernel's form of any run of the rows of `source`."""
 
     source: np.ndarray
@@ -48,6 +48,6 @@ class Call(Generic[N]):
 
     kernel: str
     length: int
-    operands: Sequence[Rows[N] | Whole[N] | Table | Scratch | int]
+    operands: Sequence[Rows[N] | Whole[N] | Encoded | Scratch | int]
     accumulates: bool = False
     divisible: bool = False

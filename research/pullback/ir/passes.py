@@ -17,7 +17,7 @@ class Passes:
     sort_rows: bool = True  # order rows by group, so that gathers and scatters become runs
     dense_covariance: bool = True  # differentiate a Gaussian by its covariance, not its factor
     vectorise: bool = True  # many short terms of one form as one vector
-    in_place: bool = True  # a scan's pass touches only those elements of a long carry that it uses
+    in_place: bool = True  # an iteration touches only those elements of a long carry that it uses
     scaled_products: bool = True  # a log-sum-exp recursion without exp and log in the loop
     squared_carries: bool = True  # a recursion on a scale runs on its square
     blocks: bool = True  # run long chains in cache-sized blocks

@@ -35,7 +35,7 @@ def body_of(eqn: Any) -> Any:
 
 
 def scan_operands(eqn: Any) -> tuple[int, int]:
-    """How many operands of a scan are the same in every pass, and how many are carried."""
+    """How many operands of a scan are the same in every iteration, and how many are carried."""
     if "ft_in" not in eqn.params:  # before JAX 0.12
         return eqn.params["num_consts"], eqn.params["num_carry"]
     fixed, carried = eqn.params["ft_in"].unpack()[:2]

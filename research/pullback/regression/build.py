@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from pullback.bayes.model.density import Density, lower
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.errors import InputError, nearest
 from pullback.native.precision import in_precision
 from pullback.regression.families.family import (
@@ -46,7 +46,7 @@ class Specification:
     def __init__(
         self,
         text: str,
-        table: Table,
+        table: DataTable,
         family: str,
         priors: Mapping[str, str] | None,
         link: str | None = None,
@@ -110,7 +110,7 @@ class Specification:
         self._note_doubts(formula)
 
     @classmethod
-    def of_fit(cls, layout: Layout, table: Table, priors: Mapping[str, str] | None) -> Self:
+    def of_fit(cls, layout: Layout, table: DataTable, priors: Mapping[str, str] | None) -> Self:
         """The specification of a stored fit. A table other than the fitted one is refused."""
         try:
             spec = cls(layout.formula, table, layout.family, priors, layout.link, layout)
@@ -183,7 +183,7 @@ class Specification:
             ]
 
 
-def other_data(table: Table, cause: str) -> InputError:
+def other_data(table: DataTable, cause: str) -> InputError:
     """The error for a table that is not the one that a stored fit was made on."""
     return InputError(f"The fit was made on other data than {table.name}. {cause}")
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.data.tables.labels import as_text
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.expression import Expression, Role
 from pullback.regression.linear import NOT_ESTIMABLE
@@ -33,7 +33,7 @@ class Averages:
     Rows count by the formula's `weights()`. With `observed`, they must have a response too.
     """
 
-    def __init__(self, prediction: Prediction, table: Table, by: Names, observed: bool) -> None:
+    def __init__(self, prediction: Prediction, table: DataTable, by: Names, observed: bool) -> None:
         self.prediction, self.by = prediction, _listed(by)
         left = prediction.response
         weighted = left.weights and all(name in table for name, _ in left.weights.columns)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from pullback.bayes.posterior.draws import Labels
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.regression.families.family import RANKS
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.design import Design, restored
@@ -110,7 +110,7 @@ class Layout:
         """The formula, with the meaning that it had when it was fitted."""
         return parse(self.formula, self.dot)
 
-    def design(self, table: Table, columns: Iterable[tuple[str, Role]]) -> Design:
+    def design(self, table: DataTable, columns: Iterable[tuple[str, Role]]) -> Design:
         """A table's rows, read with the types, levels and centres of the fitted ones."""
         return Design(table, columns, copy.deepcopy(self.state))
 

@@ -14,7 +14,7 @@ import pandas as pd
 from pullback.bayes.posterior import store
 from pullback.bayes.posterior.draws import Draws, extremes, pooled, summary_table
 from pullback.bayes.posterior.result import Posterior
-from pullback.data.tables import table as tables
+from pullback.data.tables.table import DataTable, read_table
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
 from pullback.migrations.posteriors import FIT
@@ -278,15 +278,15 @@ class Fit(Result):
     def _averages(
         self, table: Source | None, by: Names, groups: bool, parameter: str | None
     ) -> Averages:
-        rows = self.spec.design.table if table is None else tables.read_table(table)
+        rows = self.spec.design.table if table is None else read_table(table)
         return Averages(
             self._prediction(False, None, groups, 0, parameter), rows, by, table is None
         )
 
 
-def own_table(source: Source) -> tables.Table:
+def own_table(source: Source) -> DataTable:
     """The table as it is now, whatever the caller does to a DataFrame later."""
-    return tables.read_table(source.copy() if isinstance(source, pd.DataFrame) else source)
+    return read_table(source.copy() if isinstance(source, pd.DataFrame) else source)
 
 
 def load_fit(folder: str | os.PathLike[str]) -> Fit:

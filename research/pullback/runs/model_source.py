@@ -12,7 +12,7 @@ from pydantic import Field
 
 from pullback.bayes.model.bound import BoundModel
 from pullback.data.tables.labels import label_notes, quantity_notes
-from pullback.data.tables.table import Table, describe_columns, read_table
+from pullback.data.tables.table import DataTable, describe_columns, read_table
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 from pullback.runs.python_source import load_function
@@ -99,7 +99,7 @@ def bind_model(model: ModelConfig, data: DataConfig, seed: int = 0) -> BoundMode
 
 
 def _plan(
-    function: Callable[..., Any], name: str, args: Mapping[str, Any], table: Table | None
+    function: Callable[..., Any], name: str, args: Mapping[str, Any], table: DataTable | None
 ) -> tuple[list[str], dict[str, str]]:
     """The parameters that take a column, and those that take a column's number of levels."""
     every = inspect.signature(function).parameters.values()

@@ -225,7 +225,7 @@ def test_loops_nest(reuse_slots):
     (outer,) = (
         r for r in regions(build_program(root, root, len(x), f.passes).body) if any(regions(r.body))
     )
-    assert [outer.passes, *(inner.passes for inner in regions(outer.body))] == [3, 3, 3]
+    assert [outer.iterations, *(inner.iterations for inner in regions(outer.body))] == [3, 3, 3]
     assert_runs_as_meant(f, root, x)
 
 

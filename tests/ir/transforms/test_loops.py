@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import pullback as pb
+from pullback.ir.codegen.instructions import walk
 
 from ...reference import (
     agreeing,
@@ -176,11 +177,11 @@ def test_agrees_with_xla(name):
 
 def test_work_that_needs_no_carry_leaves_the_loop():
     program = pb.lower(as_model(autoregression, (3,))).program
-    passes = dict(zip(program.instructions, program.passes(), strict=True))
-    inside = {each.kernel for each, count in passes.items() if count > 1}
+    counts = dict(walk(program.body))
+    inside = {each.kernel for each, count in counts.items() if count > 1}
     assert "tanh.scalar" in inside
     assert not [kernel for kernel in inside if kernel.startswith("exp")]
-    assert [each.length for each in passes if each.kernel == "exp"] == [12]
+    assert [each.length for each in counts if each.kernel == "exp"] == [12]
 
 
 def test_a_map_needs_no_loop():

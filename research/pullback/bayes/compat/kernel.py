@@ -59,7 +59,7 @@ def metric(kernel: Any, size: int) -> str:
     return "dense" if size <= MAX_DENSE_SIZE else "low_rank"
 
 
-class Target:
+class LoweredKernel:
     """A kernel's density. `tree` turns values by site into what NumPyro's `z` would hold."""
 
     def __init__(self, kernel: Any, args: Any, kwargs: Any, like: Any, chains: int) -> None:

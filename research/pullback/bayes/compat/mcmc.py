@@ -9,7 +9,7 @@ import numpy as np
 from numpyro.infer import mcmc
 
 from pullback.bayes.compat import kernel, states
-from pullback.bayes.compat.kernel import Target, refused
+from pullback.bayes.compat.kernel import LoweredKernel, refused
 from pullback.bayes.mcmc.native_engine import Tuned
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.mcmc.starts import Init
@@ -76,14 +76,14 @@ class MCMC(mcmc.MCMC):
 
     def _sample(
         self, rng_key: Any, args: Any, kwargs: Any, init_params: Any, dropped: list[str] | None
-    ) -> tuple[Target, Posterior]:
+    ) -> tuple[LoweredKernel, Posterior]:
         """Sets the last state. With `dropped` None, it only warms up."""
         given = jax.tree.leaves((rng_key, args, kwargs, init_params))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in given):
             raise refused("a run under jit, vmap or pmap", "the sampler is no JAX function")
         state = self._warmup_state
         z = init_params if state is None else state.z
-        target = Target(self.sampler, args, kwargs, z, self.num_chains)
+        target = LoweredKernel(self.sampler, args, kwargs, z, self.num_chains)
         seeds = np.random.SeedSequence(_words(rng_key)).generate_state(3).tolist()
         init = target.starts(seeds[0]) if z is None else target.points(z)
         resumed = state and states.resumable(state, target, np.asarray(init))
@@ -104,7 +104,7 @@ class MCMC(mcmc.MCMC):
 
     def _advance(
         self,
-        target: Target,
+        target: LoweredKernel,
         seed: int,
         init: Init,
         tuned: list[Tuned | None],

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro.infer.hmc import HMCState
 from numpyro.infer.hmc_util import HMCAdaptState
 
-from pullback.bayes.compat.kernel import Target
+from pullback.bayes.compat.kernel import LoweredKernel
 from pullback.bayes.mcmc.native_engine import Tuned
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.coordinates import Untransformed
@@ -44,7 +44,7 @@ class _Chains:
 
 
 def last_state(
-    target: Target, posterior: Posterior, tuned: Sequence[Tuned], dense: bool, rng_key: Any
+    target: LoweredKernel, posterior: Posterior, tuned: Sequence[Tuned], dense: bool, rng_key: Any
 ) -> Any:
     density, settings = target.density, posterior.settings
     values = [density.value_and_grad(each.point) for each in tuned]
@@ -86,7 +86,7 @@ def _inverse_mass(tuned: Tuned, order: np.ndarray, dense: bool) -> Any:
     return np.outer(scale, scale) * (np.eye(len(scale)) + basis.T * (variances - 1) @ basis)
 
 
-def resumable(state: Any, target: Target, points: np.ndarray) -> Sequence[Tuned] | None:
+def resumable(state: Any, target: LoweredKernel, points: np.ndarray) -> Sequence[Tuned] | None:
     """A state's chains, unless it was made elsewhere, or its `z` or the density has changed."""
     chains = state.adapt_state.mm_state
     if not isinstance(chains, _Chains) or len(chains.tuned) != len(points):

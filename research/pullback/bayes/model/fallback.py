@@ -78,8 +78,8 @@ def fallback_warnings(program: Program, causes: Mapping[str, Origin]) -> Iterato
 
 def fallback_cost(program: Program) -> str:
     """In a sentence or two. It is estimated from the program, so no clock has a say."""
-    calls = sum(passes for _, _, passes in program.callbacks)
-    elements = sum(each.length * passes for each, passes in walk(program.body))
+    calls = sum(iterations for _, _, iterations in program.callbacks)
+    elements = sum(each.length * iterations for each, iterations in walk(program.body))
     times = "once" if calls == 1 else f"{calls:,} times"
     cost = f"Each gradient calls back into Python at least {times}, and chains take turns at that."
     if calls * _CALL < _STEP + elements * _PER_ELEMENT:

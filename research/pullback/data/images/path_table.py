@@ -9,7 +9,7 @@ from pullback.data.images.splits import plain_splits
 from pullback.data.images.table_keys import TableKeys
 from pullback.data.tables.formats import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from pullback.data.tables.labels import label_notes
-from pullback.data.tables.table import Table, read_table
+from pullback.data.tables.table import DataTable, read_table
 from pullback.display.progress import notify
 from pullback.errors import InputError
 
@@ -72,7 +72,7 @@ def list_table(file: Path, keys: TableKeys) -> Listing:
     return listing
 
 
-def _column(table: Table, role: str, chosen: str | None) -> str:
+def _column(table: DataTable, role: str, chosen: str | None) -> str:
     if chosen is not None:
         return table.find(chosen)
     found = list(dict.fromkeys(table.find(name) for name in _USUAL_NAMES[role] if name in table))

@@ -35,9 +35,9 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _LEVELS_SHOWN = 4
 
 
-def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Table":
+def read_table(source: "str | os.PathLike[str] | pd.DataFrame | DataTable") -> "DataTable":
     """Open delimited text, a workbook, Parquet or a DataFrame, all under the same rules."""
-    if isinstance(source, Table):
+    if isinstance(source, DataTable):
         return source
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, "the table")
@@ -52,17 +52,19 @@ def read_table(source: "str | os.PathLike[str] | pd.DataFrame | Table") -> "Tabl
         text, notes = read_text(path, MOST_BYTES)
         cells, unit = split_cells(text, str(path)), "line"
     notes += cells.notes
-    return Table(str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes)
+    return DataTable(
+        str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes
+    )
 
 
-def _from_frame(frame: pd.DataFrame, name: str) -> "Table":
+def _from_frame(frame: pd.DataFrame, name: str) -> "DataTable":
     if not len(frame):
         raise InputError(f"{name} has no rows")
     names, columns = [str(column) for column in frame], [column for _, column in frame.items()]
-    return Table(name, names, columns, "row", frame.index, ",")
+    return DataTable(name, names, columns, "row", frame.index, ",")
 
 
-class Table:
+class DataTable:
     """Named columns, and for each row the place where the user will find it.
 
     Attributes:
@@ -241,7 +243,7 @@ class Table:
 
 
 def describe_columns(columns: Iterable[tuple[Hashable, pd.Series]]) -> list[dict[str, str]]:
-    """A row for each name and values from `Table.select`: column, type, and range or levels.
+    """A row for each name and values from `DataTable.select`: column, type, and range or levels.
 
     The rows are plain text, to be shown or stored as they are.
     """

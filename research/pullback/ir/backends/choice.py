@@ -38,12 +38,12 @@ class Backends:
     @functools.cached_property
     def _may_compile(self) -> bool:
         program = self.program
-        return program.passes_on.compile and 0 < len(program.instructions) <= MOST_INSTRUCTIONS
+        return program.passes.compile and 0 < len(program.instructions) <= MOST_INSTRUCTIONS
 
     @functools.cached_property
     def _break_even(self) -> float:
         saved = sum(
-            passes * (_PER_INSTRUCTION + _PER_ELEMENT * each.length)
-            for each, passes in walk(self.program.body)
+            iterations * (_PER_INSTRUCTION + _PER_ELEMENT * each.length)
+            for each, iterations in walk(self.program.body)
         )
         return (_START + _PER_LINE * code_size(self.program)) / saved

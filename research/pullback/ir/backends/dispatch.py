@@ -18,12 +18,13 @@ from pullback.native.machine_code import CachedCode, object_file
 _BYTES = 8 * WORDS
 
 
-# Every handler takes the instruction, the loop's pass, and the loop's first instruction.
+# Every handler takes the instruction, the loop's iteration, and the loop's first instruction.
 _HANDLER = ir.FunctionType(ir.VoidType(), [WORD] * 3)
-_Handler = Callable[[Value, Value, Value], tuple[Value, Value, Value] | None]
+_State = tuple[Value, Value, Value]
+_Handler = Callable[[Value, Value, Value], _State | None]
 
 
-def _jump(table: Any, state: tuple[Value, Value, Value], tail: str | bool) -> None:
+def _jump(table: Any, state: _State, tail: str | bool) -> None:
     builder = state[0].builder
     opcode = Pointer(state[0], WORD)[0] & (1 << FLAG_SHIFT) - 1
     handler = builder.load(builder.gep(table, [WORD(0), opcode.raw]))
@@ -44,35 +45,35 @@ def _handlers(module: Any) -> Any:
         row.builder.ret_void()
         return row.builder.function
 
-    def opening(row: Value, outer_pass: Value, outer_first: Value) -> tuple[Value, Value, Value]:
+    def opening(row: Value, outer_iteration: Value, outer_first: Value) -> _State:
         words = Pointer(row, WORD)
-        words[LoopWord.OUTER_PASS], words[LoopWord.OUTER_FIRST] = outer_pass, outer_first
+        words[LoopWord.OUTER_ITERATION], words[LoopWord.OUTER_FIRST] = outer_iteration, outer_first
         return row + _BYTES, row.constant(0), row + _BYTES
 
-    def opening_to_test(row: Value, *outer: Value) -> tuple[Value, Value, Value]:
+    def opening_to_test(row: Value, *outer: Value) -> _State:
         return row + Pointer(row, WORD)[LoopWord.ROWS] * _BYTES, *opening(row, *outer)[1:]
 
     def closing(goes_on: Callable[[Value, Value], Value]) -> _Handler:
-        def handler(row: Value, loop_pass: Value, first: Value) -> tuple[Value, Value, Value]:
-            with when(goes_on(loop_pass, Pointer(row, WORD)[LoopWord.LIMIT]), likely=True):
-                _jump(table, (first, loop_pass + 1, first), "musttail")
+        def handler(row: Value, iteration: Value, first: Value) -> _State:
+            with when(goes_on(iteration, Pointer(row, WORD)[LoopWord.LIMIT]), likely=True):
+                _jump(table, (first, iteration + 1, first), "musttail")
                 row.builder.ret_void()
             words = Pointer(first - _BYTES, WORD)
-            return row + _BYTES, words[LoopWord.OUTER_PASS], words[LoopWord.OUTER_FIRST]
+            return row + _BYTES, words[LoopWord.OUTER_ITERATION], words[LoopWord.OUTER_FIRST]
 
         return handler
 
     def running(kernel: Kernel) -> _Handler:
-        def handler(instruction: Value, loop_pass: Value, first: Value) -> Any:
-            kernel(Operands(Pointer(instruction, WORD), loop_pass))
-            return instruction + _BYTES, loop_pass, first
+        def handler(instruction: Value, iteration: Value, first: Value) -> Any:
+            kernel(Operands(Pointer(instruction, WORD), iteration))
+            return instruction + _BYTES, iteration, first
 
         return handler
 
     handlers: dict[str, _Handler] = {
         "stop": lambda *_: None,
         "loop": opening,
-        "end": closing(lambda loop_pass, passes: loop_pass + 1 < passes),
+        "end": closing(lambda iteration, iterations: iteration + 1 < iterations),
         "while": opening_to_test,
         "end_while": closing(lambda _, condition: ~Pointer(condition)[0].equals(0.0)),
         **{name: running(kernel) for name, kernel in KERNELS.items()},
@@ -84,8 +85,8 @@ def _handlers(module: Any) -> Any:
 def write_interpreter() -> Any:
     """The module that has every kernel, and the functions `interpret` and `evaluate`."""
     module = ir.Module()
-    row, loop_pass = define(module, "interpret", ir.VoidType(), 2)
-    _jump(_handlers(module), (row, loop_pass, row), False)
+    row, iteration = define(module, "interpret", ir.VoidType(), 2)
+    _jump(_handlers(module), (row, iteration, row), False)
     row.builder.ret_void()
 
     context, x, out = define(module, "evaluate", DOUBLE, 3)
@@ -117,7 +118,7 @@ _CODE = CachedCode("interpreter", SOURCES, _build)
 
 
 def interpret_address() -> int:
-    """The address of `void f(row, pass)`, which runs instructions from a row until a STOP."""
+    """The address of `void f(row, iteration)`, which runs instructions from a row until a STOP."""
     return _CODE.address("interpret")
 
 

@@ -54,7 +54,7 @@ def _only(body: Body, kept: Container[Instruction]) -> Body:
         if isinstance(item, Instruction):
             items += [item] if item in kept else []
         elif (inner := _only(item.body, kept)) and not item.condition:
-            items.append(Region(inner, item.origin, item.passes))
+            items.append(Region(inner, item.origin, item.iterations))
         elif inner and item.condition:  # only with its start and all of its body does it end alike
             before = (each for each in body[:position] if isinstance(each, Instruction))
             starts = [each for each in before if each.result.slot is item.condition.slot]
@@ -75,7 +75,7 @@ def _rows(body: Body, address: Callable[[Place], int]) -> Iterator[list[int]]:
     for item in body:
         if isinstance(item, Region):
             inner = list(_rows(item.body, address))
-            limit = address(item.condition) if item.condition else item.passes
+            limit = address(item.condition) if item.condition else item.iterations
             yield [Control.WHILE if item.condition else Control.LOOP, limit, len(inner) + 1]
             yield from inner
             yield [Control.END_WHILE if item.condition else Control.END, limit]

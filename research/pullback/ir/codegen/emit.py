@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.calls import Rows, Scratch, Table, Whole
+from pullback.ir.calls import Encoded, Rows, Scratch, Whole
 from pullback.ir.codegen import blocks
 from pullback.ir.codegen.instructions import Instruction, Place, Region, Slot
 from pullback.ir.codegen.selection import ZERO, Operand, Step, as_recurrence, holder, select
@@ -67,10 +67,10 @@ class Emitter:
         self.body.append(Instruction(kernel, length, operands, origin))
 
     @contextmanager
-    def _region(self, origin: Origin, passes: int, **kind: Any) -> Iterator[None]:
+    def _region(self, origin: Origin, iterations: int, **kind: Any) -> Iterator[None]:
         outer, self.body = self.body, []
         yield
-        outer.append(Region(self.body, origin, passes, **kind))
+        outer.append(Region(self.body, origin, iterations, **kind))
         self.body = outer
 
     def _copy(self, target: Place, node: Node, origin: Origin) -> None:
@@ -99,7 +99,7 @@ class Emitter:
                 operands.append(self._rows(step.initial or ZERO))
             else:
                 self._initialise(step)
-            tables = (each.source for each in step.operands if isinstance(each, Table))
+            tables = (each.source for each in step.operands if isinstance(each, Encoded))
             index = next((source for source in tables if source.dtype.kind == "i"), None)
             self.body.append(
                 Instruction(step.kernel, step.length, (out, *operands), node.origin, index)
@@ -120,13 +120,13 @@ class Emitter:
                 return self._rows(node)
             case Whole(node, start):
                 return self.place(node).moved(start)
-            case Table():
+            case Encoded():
                 return self._table(operand, block or len(operand.source))
             case Scratch(cells):
                 return Place(Slot.for_vector(cells))
         return operand if isinstance(operand, int) else int(operand)  # a Callback must stay alive
 
-    def _table(self, table: Table, block: int) -> Place:
+    def _table(self, table: Encoded, block: int) -> Place:
         key = (ArrayKey(table.source), table.encode, block)
         if key not in self._tables:
             data = _in_rows(table, block)
@@ -135,7 +135,7 @@ class Emitter:
         return place if block < len(table.source) else Place(place.slot)
 
     def _in_blocks(self, group: Sequence[Step], reads: Counter[Node]) -> None:
-        passes, rest = divmod(group[0].length, blocks.BLOCK)
+        iterations, rest = divmod(group[0].length, blocks.BLOCK)
         inner = Counter(
             read.node for step in group for read in step.reads if isinstance(read, Rows)
         )
@@ -143,15 +143,15 @@ class Emitter:
         for step in group:
             self._initialise(step)
         sums = [(self.place(step.node), step.node.size) for step in group if step.initial]
-        with self._region(group[0].node.origin, passes, sums=sums):
+        with self._region(group[0].node.origin, iterations, sums=sums):
             self._one_block(group, local, blocks.BLOCK, None)
         if rest:
-            self._one_block(group, local, rest, passes)
+            self._one_block(group, local, rest, iterations)
 
     def _one_block(
         self, group: Sequence[Step], local: list[Node], rows: int, at: int | None
     ) -> None:
-        """The loop's body, or its pass number `at` alone. Local nodes never exist in full."""
+        """The loop's body, or its iteration `at` alone. Local nodes never exist in full."""
         buffers = {node: Place(Slot.for_vector(rows, room=blocks.BLOCK)) for node in local}
 
         def resolve(operand: Operand) -> Place | int:
@@ -259,7 +259,7 @@ def _copy_kernel(node: Node) -> str:
     return "copy" + SCALAR * (node.size == 1)
 
 
-def _in_rows(table: Table, block: int) -> np.ndarray:
+def _in_rows(table: Encoded, block: int) -> np.ndarray:
     """One row for each block, padded with zeros to whole vectors and to one length."""
     starts = range(0, len(table.source), block)
     pieces = [table.encode(table.source[start : start + block]) for start in starts]

@@ -30,7 +30,7 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A cell of a slot, which moves by `step` cells in each pass of the innermost loop."""
+    """A cell of a slot, which moves by `step` cells in each iteration of the innermost loop."""
 
     slot: Slot
     cell: int = 0
@@ -62,16 +62,16 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A loop. It runs `body` `passes` times or, with a `condition`, while that cell is not zero.
+    """A loop. `body` runs `iterations` times or, with a `condition`, while that is not zero.
 
-    `carries` are what each pass of a scan reads from the one before. A loop over blocks of rows has
-    `sums` instead: its passes add to these places, and are otherwise independent. A `rare`
-    region seldom runs, and is not worth compiling.
+    `carries` are what each iteration of a scan reads from the one before. A loop over blocks of
+    rows has `sums` instead: its iterations add to these places, and are otherwise independent. A
+    `rare` region seldom runs, and is not worth compiling.
     """
 
     body: Sequence["Instruction | Region"]
     origin: Origin
-    passes: int = 1
+    iterations: int = 1
     condition: Place | None = None
     carries: Sequence[tuple[Place, int]] = ()  # each with its size
     sums: Sequence[tuple[Place, int]] | None = None
@@ -81,13 +81,13 @@ class Region:
 Body = Sequence[Instruction | Region]
 
 
-def walk(body: Body, passes: int = 1) -> Iterator[tuple[Instruction, int]]:
-    """Each instruction, and how often it runs. A loop on a condition counts as one pass."""
+def walk(body: Body, iterations: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction, and how often it runs. A loop on a condition counts as one iteration."""
     for item in body:
         if isinstance(item, Region):
-            yield from walk(item.body, passes * item.passes)
+            yield from walk(item.body, iterations * item.iterations)
         else:
-            yield item, passes
+            yield item, iterations
 
 
 def regions(body: Body) -> Iterator[Region]:

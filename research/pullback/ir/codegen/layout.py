@@ -65,7 +65,7 @@ def arena(body: Body, kept: Sequence[Slot], reuse: bool) -> tuple[dict[Slot, int
 
 
 def _lifetimes(body: Body) -> dict[Slot, tuple[int, int]]:
-    """A slot that carries anything from one pass of a loop to another lives through the loop."""
+    """A slot that carries anything between the iterations of a loop lives through the loop."""
     spans: dict[Slot, tuple[int, int]] = {}
     clock = itertools.count()
 

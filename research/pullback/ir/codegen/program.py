@@ -27,7 +27,7 @@ class Program:
     starts: dict[Slot, int]
     constants: np.ndarray
     arena_cells: int
-    passes_on: Passes
+    passes: Passes
     guards: Sequence[str] = ()
     remarks: Sequence[Remark] = ()
 
@@ -43,22 +43,18 @@ class Program:
     def callbacks(self) -> list[tuple[Callback, Instruction, int]]:
         """What is left to JAX, each with its instruction and how often that runs."""
         return [
-            (operand, instruction, passes)
-            for instruction, passes in walk(self.body)
+            (operand, instruction, iterations)
+            for instruction, iterations in walk(self.body)
             for operand in instruction.operands
             if isinstance(operand, Callback)
         ]
-
-    def passes(self) -> list[int]:
-        """How often each instruction runs in one evaluation."""
-        return [passes for _, passes in walk(self.body)]
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.instructions)} instructions, {self.arena_cells} arena cells>"
 
     def __str__(self) -> str:
         lines = [
-            "a: arena cell; c: constant cell; +n: moves by n cells in each pass; [n]: length",
+            "a: arena cell; c: constant cell; +n: moves by n cells in each iteration; [n]: length",
             f"input      {self._name(self.input)}[{self.input_size}]",
         ]
         lines += self._listing(self.body, itertools.count(), "")
@@ -77,7 +73,7 @@ class Program:
                 text = (
                     f"while {self._name(item.condition)}"
                     if item.condition
-                    else f"loop {item.passes}"
+                    else f"loop {item.iterations}"
                 )
             about = filter(None, (item.origin.stage.value, item.origin.site, item.origin.locate()))
             yield f"{number:>5}  {indent + text:<66} ; {', '.join(about)}"

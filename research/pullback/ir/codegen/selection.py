@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pullback.ir.calls import Rows, Scratch, Table, Whole
+from pullback.ir.calls import Encoded, Rows, Scratch, Whole
 from pullback.ir.codegen.patterns import FUSED, PLAIN, Expression, Pattern
 from pullback.ir.codegen.table import SCALAR
 from pullback.ir.graph import Node, Origin, order
@@ -17,7 +17,7 @@ from pullback.ir.traits import Trait
 from pullback.ir.transforms.loops import Scan
 
 Read = Rows[Node] | Whole[Node]
-Operand = Read | Table | Scratch | int
+Operand = Read | Encoded | Scratch | int
 
 
 @dataclasses.dataclass(eq=False)

@@ -4,7 +4,7 @@ An instruction is `WORDS` 64-bit words:
 
     opcode + (scalar flags << 16), length, OPERANDS values, OPERANDS steps
 
-An operand is an address or a plain integer; the destination comes first. In pass t of the
+An operand is an address or a plain integer; the destination comes first. In iteration t of the
 innermost loop it means `value + t * step`. Flag i says that operand i is one number, to be used in
 every lane.
 
@@ -47,7 +47,7 @@ class Control(IntEnum):
 
 
 class LoopWord(IntEnum):
-    LIMIT = 1  # the number of passes, or the address of the condition
+    LIMIT = 1  # the number of iterations, or the address of the condition
     ROWS = 2  # from the opening row to the closing one
-    OUTER_PASS = 3  # where the opening row keeps the state of the loop around it
+    OUTER_ITERATION = 3  # where the opening row keeps the state of the loop around it
     OUTER_FIRST = 4

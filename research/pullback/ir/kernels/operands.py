@@ -7,22 +7,22 @@ from pullback.ir.kernels.values import INDEX, Pointer, Value, pack, where
 
 
 class Operands:
-    """The decoded words of one instruction in one pass of its loop."""
+    """The decoded words of one instruction in one iteration of its loop."""
 
-    def __init__(self, words: Pointer, loop_pass: Value) -> None:
+    def __init__(self, words: Pointer, iteration: Value) -> None:
         self._words = words
-        self._pass = loop_pass
+        self._iteration = iteration
 
     @property
     def length(self) -> Value:
         return self._words[1]
 
-    def in_pass(self, loop_pass: Value) -> "Operands":
+    def in_iteration(self, iteration: Value) -> "Operands":
         """For a kernel that is a loop of its own."""
-        return Operands(self._words, loop_pass)
+        return Operands(self._words, iteration)
 
     def integer(self, position: int) -> Value:
-        return self._words[2 + position] + self._pass * self._words[2 + OPERANDS + position]
+        return self._words[2 + position] + self._iteration * self._words[2 + OPERANDS + position]
 
     def doubles(self, position: int) -> Pointer:
         return Pointer(self.integer(position))

@@ -7,13 +7,13 @@ from pullback.ir.kernels.values import DOUBLE, Variable, loop, when, where
 
 
 def recurrence(operands: Operands) -> None:
-    """x = x * a + b for `length` passes, from a start, with x in a register and each one stored.
+    """x = x * a + b for `length` steps, from a start, with x in a register and each one stored.
 
     The reverse pass of any loop over one number has this form.
     """
     x = Variable(operands.doubles(1)[0])
     with loop(0, operands.length) as t:
-        now = operands.in_pass(t)
+        now = operands.in_iteration(t)
         x.set(x.get() * now.doubles(2)[0] + now.doubles(3)[0])
         now.doubles(0)[0] = x.get()
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pullback.ir.calls import Call, Rows, Table, Whole
+from pullback.ir.calls import Call, Encoded, Rows, Whole
 from pullback.ir.graph import Node
 from pullback.ir.kernels.encoding import WIDTH
 
@@ -13,23 +13,25 @@ _REPEAT_RUNS, _SUM_RUNS, _SUM_GROUPS = 6, 4, 24
 def plan_gather(source: Node, index: np.ndarray) -> Call[Node]:
     rows = len(index)
     if _run_count(index) * _REPEAT_RUNS <= rows:
-        return Call("repeat_runs", rows, [Whole(source), Table(index, _runs)], divisible=True)
+        return Call("repeat_runs", rows, [Whole(source), Encoded(index, _runs)], divisible=True)
     if period := _period(index):
         return Call("tile", rows, [Whole(source, int(index[0])), period])
-    return Call("gather", rows, [Whole(source), Table(index, _indices)], divisible=True)
+    return Call("gather", rows, [Whole(source), Encoded(index, _indices)], divisible=True)
 
 
 def plan_scatter(source: Node, index: np.ndarray) -> Call[Node]:
     if _run_count(index) * _SUM_RUNS <= len(index):
-        return streamed("sum_runs", source, Table(index, _runs))
+        return streamed("sum_runs", source, Encoded(index, _runs))
     if index[0] == 0 and (period := _period(index)):
         return Call("sum_tiles", source.size, [Whole(source), period], accumulates=True)
     if np.count_nonzero(np.bincount(index)) * _SUM_GROUPS <= min(len(index), 512):
-        return streamed("sum_groups", source, Table(index, _group_sizes), Table(index, _group_rows))
-    return streamed("scatter", source, Table(index, _indices))
+        return streamed(
+            "sum_groups", source, Encoded(index, _group_sizes), Encoded(index, _group_rows)
+        )
+    return streamed("scatter", source, Encoded(index, _indices))
 
 
-def streamed(kernel: str, source: Node, *others: Table | int) -> Call[Node]:
+def streamed(kernel: str, source: Node, *others: Encoded | int) -> Call[Node]:
     """A kernel that adds up the rows of `source`, and cannot take one number for all of them."""
     rows = source.op != "broadcast"
     operands = [Rows(source) if rows else Whole(source), *others]

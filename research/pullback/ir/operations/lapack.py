@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pullback.ir.calls import Call, Scratch, Table, Whole
+from pullback.ir.calls import Call, Encoded, Scratch, Whole
 from pullback.ir.graph import Node
 from pullback.ir.kernels.from_scipy import capsule_address
 from pullback.ir.kernels.routines import CALL_WORDS, FROM_PIVOTS, Base, Script, Shared
@@ -63,7 +63,7 @@ def call_routines(
         cells = [arg if isinstance(arg, Cell) else stored(arg) for arg in args]
         call[0] = FROM_PIVOTS if name == "from_pivots" else _address(name)
         call[1:][: 2 * len(cells)] = [word for cell in cells for word in (cell.base, cell.offset)]
-    script = Table(np.append(words, [*scalars]), np.asarray)
+    script = Encoded(np.append(words, [*scalars]), np.asarray)
     reads = [Whole(each.source, each.start) for each in inputs]
     return Call("routines", count, [script, Scratch(WORK.offset + work), *reads])
 

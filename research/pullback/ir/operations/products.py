@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.calls import Call, Table, Whole
+from pullback.ir.calls import Call, Encoded, Whole
 from pullback.ir.graph import Batch, Build, Node
 from pullback.ir.operations.index_plans import panels, streamed
 from pullback.ir.operations.lapack import FIRST, RESULT, SECOND, Cell, Routine, call_routines
@@ -59,7 +59,7 @@ class Matvec(_ByMatrix):
         return _rows_times(f, batch, node.args[0], self.matrix.T)
 
     def instruction(self, node: Node) -> Call[Node]:
-        x, table = node.args[0], Table(self.matrix, panels)
+        x, table = node.args[0], Encoded(self.matrix, panels)
         return Call("matvec", node.size, [Whole(x), table, x.size], divisible=True)
 
     def granule(self, node: Node) -> int:
@@ -94,7 +94,7 @@ class Vecmat(_ByMatrix):
         return _rows_times(f, batch, node.args[0], self.matrix)
 
     def instruction(self, node: Node) -> Call[Node]:
-        return streamed("vecmat", node.args[0], Table(self.matrix, panels), node.size)
+        return streamed("vecmat", node.args[0], Encoded(self.matrix, panels), node.size)
 
 
 def _rows_times(f: Build, batch: Batch, x: Node, matrix: np.ndarray) -> Node:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.ir.calls import Call, Scratch, Table, Whole
+from pullback.ir.calls import Call, Encoded, Scratch, Whole
 from pullback.ir.graph import Batch, Build, Node
 from pullback.ir.kernels.triangular import AT_ONCE
 from pullback.ir.operations.lapack import FIRST, RESULT, SECOND, STATUS, Routine, call_routines
@@ -203,7 +203,7 @@ class Solve(RowWise):
             Whole(matrix.source, matrix.start + far * (matrix.row + matrix.column)),
             Whole(right.source, right.start + far * right.column),
         ]
-        return Call("solve", count, [*reads, Table(table, np.asarray), Scratch(n * AT_ONCE)])
+        return Call("solve", count, [*reads, Encoded(table, np.asarray), Scratch(n * AT_ONCE)])
 
     def _routines(self, matrix: Strided, start: int, size: int) -> Iterator[Routine]:
         """Solves for `size` of the unknowns."""

@@ -86,16 +86,16 @@ def _zeros(site: dict[str, Any]) -> Any:
 def main_work(instructions: Iterable[tuple[Instruction, int]]) -> str:
     """What most of the work is, by rough cost. Each instruction comes with how often it runs."""
     costs: Counter[str] = Counter()
-    for each, passes in instructions:
+    for each, iterations in instructions:
         kernel, pattern = each.kernel.removesuffix(SCALAR), PATTERNS.get(each.kernel)
-        if passes > 1 and each.length < 16:
-            costs[_STEPS] += 10 * passes
+        if iterations > 1 and each.length < 16:
+            costs[_STEPS] += 10 * iterations
             continue
         sizes = [size for size in each.operands if isinstance(size, int) and size < 2**20]
         for op in pattern.operations if pattern else [kernel]:
             cost = OPERATIONS[op].cost if op in OPERATIONS else 3 * max([1, *sizes])
             cheap = op == "sum" or (op in OPERATIONS and cost <= 3 * CHEAP)
             name = _PLAIN.get(op, "arithmetic" if cheap else op.replace("_", " "))
-            costs[name] += cost * each.length * passes
+            costs[name] += cost * each.length * iterations
     total = sum(costs.values())
     return ", ".join(name for name, cost in costs.most_common(2) if cost >= total / 5)

@@ -41,7 +41,7 @@ def time_parts(
     machine = Interpreter(program)
     machine.run_rows(points)
     runs = list(walk(program.body))
-    cells = [each.length * passes for each, passes in runs]
+    cells = [each.length * iterations for each, iterations in runs]
     groups = {
         "stage": _grouped(program, _stage),
         "line": _largest(_grouped(program, lambda each: lines.label(each.origin)), cells),

@@ -12,7 +12,7 @@ from formulaic.transforms.contrasts import TreatmentContrasts
 
 from pullback.data.tables.labels import as_text, label_notes
 from pullback.data.tables.numbers import MISSING
-from pullback.data.tables.table import Table, describe_columns
+from pullback.data.tables.table import DataTable, describe_columns
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.coding import Columns, Variable, design_matrix
 from pullback.regression.formulas.expression import Expression, Role
@@ -34,7 +34,7 @@ class Design:
     """
 
     def __init__(
-        self, table: Table, columns: Iterable[tuple[str, Role]], state: dict[str, Any]
+        self, table: DataTable, columns: Iterable[tuple[str, Role]], state: dict[str, Any]
     ) -> None:
         self.table = table
         self.undefined: dict[str, np.ndarray] = {}

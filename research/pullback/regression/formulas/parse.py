@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.errors import InputError
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import name_of, names_in, read_formulas, text_of
@@ -33,7 +33,7 @@ class Formula:
         return self.others.get(parameter, self.mean)
 
 
-def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
+def parse(text: str, scope: DataTable | Sequence[str] = ()) -> Formula:
     """Read a formula's text, or raise an `InputError` that names what is wrong with it.
 
     `scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading.
@@ -47,7 +47,11 @@ def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
     try:
         lefts, rights = zip(*read_formulas(text), strict=True)
         response = ResponseTerms.of(lefts[0])
-        dot = _other_columns(scope, response, rights) if isinstance(scope, Table) else tuple(scope)
+        dot = (
+            _other_columns(scope, response, rights)
+            if isinstance(scope, DataTable)
+            else tuple(scope)
+        )
         mean, *rest = (expand(right, dot) for right in rights)
         names = [name_of(left) or text_of(left) for left in lefts[1:]]
     except RecursionError:
@@ -56,7 +60,7 @@ def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
         raise InputError(f"formula: {repeated[0]} has two formulas.")
 
     notes = [f"The dot stands for {', '.join(dot)}."] if dot else []
-    if dot and isinstance(scope, Table):
+    if dot and isinstance(scope, DataTable):
         for name in (name for predictor in (mean, *rest) for name in predictor.removed):
             scope.find(name)  # A misspelling would leave the column in the model.
     fixed_columns = {name for name, _ in mean.columns(groups=False)}.intersection(dot)
@@ -74,7 +78,7 @@ def parse(text: str, scope: Table | Sequence[str] = ()) -> Formula:
 
 
 def _other_columns(
-    table: Table, response: ResponseTerms, rights: Sequence[ast.expr]
+    table: DataTable, response: ResponseTerms, rights: Sequence[ast.expr]
 ) -> tuple[str, ...]:
     """The named columns that the response does not use, spelt as the formula spells them."""
     names = [name for right in rights for name in names_in(right)]

@@ -9,7 +9,7 @@ import numpy as np
 from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.posterior.draws import evenly, pooled
 from pullback.bayes.posterior.result import Posterior
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.display.progress import notify
 from pullback.regression.build import Specification, other_data
 from pullback.regression.legacy.information import information
@@ -23,7 +23,7 @@ MOST_ERRORS = 6.0  # Monte Carlo standard errors between two runs of one model
 
 
 def reopened(
-    layout: OldLayout, table: Table, posterior: Posterior, kept: Draws
+    layout: OldLayout, table: DataTable, posterior: Posterior, kept: Draws
 ) -> tuple[Specification, Draws]:
     """The fit's model and the draws of its sites. `kept` has those that its file held, if any."""
     spec, tolerance = Specification.of_fit(layout, table, layout.given_priors), ROUNDING

@@ -15,7 +15,7 @@ import formulaic
 import numpy as np
 import pandas as pd
 
-from pullback.data.tables.table import Table
+from pullback.data.tables.table import DataTable
 from pullback.regression.formulas.coding import Variable
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Expression, Role, _label, _Node
@@ -39,7 +39,7 @@ class Format1Layout(OldLayout):
     def parsed(self) -> Formula:
         return Formula(self.formula, _response(self.formula), _predictor(self.formula), {})
 
-    def design(self, table: Table, columns: Iterable[tuple[str, Role]]) -> Design:
+    def design(self, table: DataTable, columns: Iterable[tuple[str, Role]]) -> Design:
         return _Design(table, columns, copy.deepcopy(self.state))
 
 

@@ -23,7 +23,7 @@ class _Held(NamedTuple):
 class Cells:
     """Reads and writes places. A write reaches memory only if its slot is `in_memory`.
 
-    `address` gives a place's address in the current pass. The slot `bounded` has no padding.
+    `address` gives a place's address in the current iteration. The slot `bounded` has no padding.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class CompiledProgram:
         ends = [program.input.slot, program.output.slot, program.value.slot]
         kept = [slot for slot in ends if slot in plan.in_memory]
         uses = memory_uses(plan.body, plan.in_memory)
-        starts, self.arena_cells = layout.arena(uses, kept, program.passes_on.reuse_slots)
+        starts, self.arena_cells = layout.arena(uses, kept, program.passes.reuse_slots)
         self.starts = {slot: at for slot, at in program.starts.items() if slot.data is not None}
         self.starts |= starts
         module = write_module(program, plan, self.starts)

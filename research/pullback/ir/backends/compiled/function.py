@@ -87,7 +87,7 @@ class _Writer:
         self._module, self._context, self._borrowed, self._shard = module, context, borrowed, shard
         self._words = [Pointer(context, WORD)[word] for word in Context]
         self._homes = [Pointer(self._words[at]) + 0 for at in (Context.ARENA, Context.CONSTANTS)]
-        self._pass = context.constant(0)
+        self._iteration = context.constant(0)
         bounded = borrowed and (borrowed[0], borrowed[2])
         self.cells = Cells(context, self.address, module.plan.in_memory, bounded)
 
@@ -99,7 +99,7 @@ class _Writer:
             start = self._homes[slot.data is not None] + (self._module.starts[slot] + place.cell)
         if self._shard and (stride := self._shard[0].private.get(slot)):
             start += self._shard[1] * stride
-        return start + self._pass * place.step if place.step else start
+        return start + self._iteration * place.step if place.step else start
 
     def write(self, body: Sequence[Item]) -> None:
         for item in body:
@@ -122,24 +122,24 @@ class _Writer:
             number += shard
             calls += [
                 (instruction, {slot: i * stride for slot, stride in region.private.items()})
-                for i in range(region.passes)
+                for i in range(region.iterations)
             ]
         else:
             calls.append((instruction, {}))
         row = Pointer(self._words[Context.CALLS], WORD)[number]
-        call(self._words[Context.INTERPRET], ir.VoidType(), row, self._pass)
+        call(self._words[Context.INTERPRET], ir.VoidType(), row, self._iteration)
         self.cells.forget_memory()
 
     def _share_out(self, region: Sharded, body: Sequence[Item]) -> None:
         context, shard = define(self._module.code, "shard", ir.VoidType(), 2)
         _Writer(self._module, context, shard=(region, shard)).write(body)
         context.builder.ret_void()
-        team.share_out(self._context, context.builder.function, region.passes)
+        team.share_out(self._context, context.builder.function, region.iterations)
         self.cells.forget_memory()
 
     def _loop(self, item: Loop) -> None:
-        """A short carry goes from pass to pass in registers, besides being stored."""
-        cells, outer_pass = self.cells, self._pass
+        """A short carry crosses iterations in registers, besides being stored."""
+        cells, outer_iteration = self.cells, self._iteration
         carries = [
             (place, start, count, Variable(cells.read(place.moved(0, -place.step), start, count)))
             for place, size in item.region.carries
@@ -147,20 +147,20 @@ class _Writer:
             for start, count in chunks(size)
         ]
         cells.forget_memory()
-        with self._passes(item.region) as self._pass:
+        with self._iterations(item.region) as self._iteration:
             for place, start, count, variable in carries:
                 cells.hold(place, start, variable.get(), count)
             self.write(item.body)
             for place, start, count, variable in carries:
                 variable.set(cells.read(place.moved(place.step), start, count))
-        self._pass = outer_pass
+        self._iteration = outer_iteration
         cells.forget_memory()
 
-    def _passes(self, region: Region) -> AbstractContextManager[Value]:
-        passes = self._context.constant(region.passes)
+    def _iterations(self, region: Region) -> AbstractContextManager[Value]:
+        iterations = self._context.constant(region.iterations)
         if condition := region.condition:
-            return repeat(lambda: ~self.address(condition)[0].equals(0.0), passes)
+            return repeat(lambda: ~self.address(condition)[0].equals(0.0), iterations)
         if not self._shard:
-            return loop(0, passes)
-        halvings, shard = self._shard[0].passes.bit_length() - 1, self._shard[1]
-        return loop(shard * passes >> halvings, (shard + 1) * passes >> halvings)
+            return loop(0, iterations)
+        halvings, shard = self._shard[0].iterations.bit_length() - 1, self._shard[1]
+        return loop(shard * iterations >> halvings, (shard + 1) * iterations >> halvings)

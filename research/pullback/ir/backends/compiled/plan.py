@@ -138,7 +138,7 @@ def memory_uses(body: Sequence[Item], in_memory: frozenset[Slot]) -> Body:
         if isinstance(item, Loop):
             region = item.region
             inner = memory_uses(item.body, in_memory)
-            return Region(inner, region.origin, region.passes, region.condition)
+            return Region(inner, region.origin, region.iterations, region.condition)
         if isinstance(item, Fused):
             return use(item.body)
         return item.instruction if isinstance(item, Called) else use([item])

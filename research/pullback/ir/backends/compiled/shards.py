@@ -21,7 +21,7 @@ _ZERO = Place(Slot(1, np.zeros(1)), scalar=True)  # in no pool: it is written in
 
 @dataclass(frozen=True, eq=False)
 class Sharded(Region):
-    """Each pass is a shard, and runs its share of the passes of the loop that ends the body.
+    """Each iteration is a shard, and runs its share of the loop that ends the body.
 
     A `private` slot has a copy for each shard, so many cells after the one before, and each
     copy has the padding.
@@ -44,9 +44,9 @@ def with_shards(body: Body) -> Body:
 def _shard_count(region: Region) -> int:
     if region.sums is None:
         return 1
-    rows = region.passes * max(each.length for each, _ in walk(region.body))
+    rows = region.iterations * max(each.length for each, _ in walk(region.body))
     share = max(_LEAST_ROWS, _ROWS_PER_SUM * sum(size for _, size in region.sums))
-    return 2 ** int(np.log2(np.clip(min(rows // share, region.passes), 1, _MOST_SHARDS)))
+    return 2 ** int(np.log2(np.clip(min(rows // share, region.iterations), 1, _MOST_SHARDS)))
 
 
 def _sharded(region: Region, count: int, users: Counter[Slot]) -> Iterator[Region]:
@@ -76,6 +76,6 @@ def _sharded(region: Region, count: int, users: Counter[Slot]) -> Iterator[Regio
         each = own.moved(0, private[own.slot])
         collect.append(Instruction("add" + form, size, (place, place, each), origin))
     body = [replace(each, operands=tuple(map(moved, each.operands))) for each in instructions]
-    yield Sharded([*clear, Region(body, origin, region.passes)], origin, count, private=private)
+    yield Sharded([*clear, Region(body, origin, region.iterations)], origin, count, private=private)
     if collect:
         yield Region(collect, origin, count)

@@ -34,7 +34,7 @@ def can_unroll(instruction: Instruction) -> bool:
     if length > MOST_CELLS or (kernel not in PATTERNS and kernel not in _WRITERS):
         return False
     if moves_elements(instruction) and _index(instruction) is None:
-        return False  # a block's index changes from pass to pass
+        return False  # a block's index changes in each iteration
     if kernel in _SCATTERS:
         return _shuffles(instruction) <= max(_MOST_STEPS, length // 2)
     if kernel in ("matvec", "vecmat", "matmul", "row_max"):
