@@ -10,7 +10,7 @@ import pullback as pb
 from pullback.data.text.tokenizer import byte_tokenizer
 from pullback.language import generation
 from pullback.language.choice import choose, rule_of
-from pullback.language.model import LanguageModel
+from pullback.language.model import LanguageModel, on_device
 from pullback.language.sampling import Sampling, until
 from pullback.models.transformer import decoding
 from pullback.models.transformer.shape import Shape, init
@@ -68,6 +68,32 @@ def test_a_long_context_slides_in_hops_for_each_row_apart(model, monkeypatch):
     for prompt, made, own in zip(prompts, greedy(model, prompts, 8), windows, strict=True):
         texts = [(prompt + made[:n])[-seen:] for n, seen in enumerate(own)]
         assert made == [uncached(model, text).argmax() for text in texts]
+
+
+@pytest.mark.slow
+def test_one_compilation_serves_every_prompt_length_and_token_count():
+    shape = SHAPE.model_copy(update={"block_size": 700, "n_layer": 1})
+    model = LanguageModel(shape, byte_tokenizer(), lambda: init(shape, 0))
+    text, programs = (
+        np.random.default_rng(0).integers(256, size=700).tolist(),
+        generation._compiled(),
+    )
+    before = [each._cache_size() for each in programs]
+    for lengths, tokens in [((1, 64), 3), ((65, 250), 12), ((600, 256), 70)]:
+        prompts, sampling = [text[:n] for n in lengths], Sampling(tokens=tokens, temperature=0)
+        made = np.transpose(list(generation.generate(model.params, shape, prompts, sampling)))
+        for prompt, own in zip(prompts, made.tolist(), strict=True):
+            logits = model.logits((prompt + own + text)[:700], fast=False)
+            assert own == logits[len(prompt) - 1 :][:tokens].argmax(1).tolist()
+    assert [each._cache_size() - 1 for each in programs] == before
+
+
+def test_a_bfloat16_prefill_multiplies_the_weights_in_bfloat16():
+    params = on_device(init(SHAPE, 0), "bfloat16")
+    prefill = jax.jit(lambda w: decoding.prefill(w, np.ones((1, 5), int), np.array([5]), SHAPE, 8))
+    text = prefill.trace(params).lower(lowering_platforms=("cuda",)).as_text()
+    products = [x for x in text.splitlines() if "dot_general" in x and "batching_dims" not in x]
+    assert products and all(line.count("xbf16>") == 2 for line in products)
 
 
 @pytest.mark.slow

@@ -204,7 +204,7 @@ def test_the_check_of_a_run_calls_the_kernels_that_trained_it(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("path", "differing"), [(fast.Fast, {"fast", "decoding"}), (decoding._Step, {"decoding"})]
+    ("path", "differing"), [(fast.Fast, {"fast"}), (decoding._Cached, {"decoding"})]
 )
 @pytest.mark.one_in(2)
 def test_an_edit_to_one_path_fails_the_check(path, differing, monkeypatch, cli):

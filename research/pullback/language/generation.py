@@ -19,7 +19,9 @@ from pullback.train.problem import Params
 
 MEMORY_ADVICE = 'Give fewer prompts or tokens, or open the model with precision "bfloat16"'
 
-_SMALLEST_PROMPT, _SMALLEST_CACHE = 16, 64
+_SMALLEST_PROMPT, _CHUNK = 16, 64
+# A cache that nothing asks for may still take these bytes, or this part of the weights'.
+_SPARE_BYTES, _SPARE_SHARE = 2**26, 0.25
 _LONGEST_EXACT_WINDOW = 256
 # The host hears from the device about this often, to stream the text and look for its end.
 _STRETCH_SECONDS, _FIRST_STRETCH, _LONGEST_STRETCH = 0.05, 4, 128
@@ -41,7 +43,8 @@ def generate(
     Without `fast` there is no cache, and each token recomputes the window.
     """
     rows, block, left = [list(prompt) for prompt in prompts], shape.block_size, sampling.tokens
-    capacity = _bucket(max(map(len, rows)) + left - 1, _SMALLEST_CACHE, block)
+    capacity = _bucket(max(map(len, rows)) + left - 1, _usual_capacity(params, shape, rows), block)
+    room = capacity if capacity <= decoding.TILE else -(-capacity // decoding.TILE) * decoding.TILE
     rule, numbers = rule_of(sampling, vocabulary or shape.vocab_size)
     rngs = [np.random.default_rng([sampling.seed, row]) for row in range(len(rows))]
     hop = block if block <= _LONGEST_EXACT_WINDOW or not fast else block - block // 8
@@ -60,8 +63,9 @@ def generate(
                 made, cache = resume(params, cache, *inputs, shape=shape, rule=rule)
             else:
                 seen, cache = np.where(seen > block, hop, seen).astype(np.int32), []
-                inputs = (_windows(rows, seen, capacity), seen, uniform[0], numbers)  # type: ignore[assignment]
-                size = capacity if fast else None
+                width = room if fast else _bucket(int(seen.max()), _SMALLEST_PROMPT, block)
+                inputs = (_windows(rows, seen, width), seen, uniform[0], numbers)  # type: ignore[assignment]
+                size = room if fast else None
                 made, cache = start(params, *inputs, shape=shape, rule=rule, capacity=size)
             new = np.asarray(made)[: count or 1]
         if count:
@@ -91,7 +95,8 @@ def _start(
         every_BTV, cache = reference.logits(params, tokens_BT, shape), []  # type: ignore[var-annotated]
         logits_BV = every_BTV[jnp.arange(len(lengths_B)), lengths_B - 1]
     else:
-        logits_BV, cache = decoding.prefill(params, tokens_BT, lengths_B, shape, capacity)
+        chunk = None if capacity % _CHUNK else _CHUNK
+        logits_BV, cache = decoding.prefill(params, tokens_BT, lengths_B, shape, capacity, chunk)
     return choose(logits_BV, uniform_B, rule, numbers)[None], cache
 
 
@@ -127,9 +132,16 @@ def _compiled() -> tuple[Callable[..., Any], Callable[..., Any]]:
     )
 
 
-def _windows(rows: list[list[int]], lengths: np.ndarray, most: int) -> np.ndarray:
+def _usual_capacity(params: Params, shape: Shape, rows: list[list[int]]) -> int:
+    """The longest cache that costs little memory. All texts that fit it share one compilation."""
+    token = 2 * shape.n_layer * shape.kv_heads * shape.head_size * params["embedding"].itemsize
+    spare = max(_SPARE_BYTES, _SPARE_SHARE * sum(tensor.nbytes for tensor in params.values()))
+    return 1 << max(int(spare / token / len(rows)), _CHUNK).bit_length() - 1
+
+
+def _windows(rows: list[list[int]], lengths: np.ndarray, width: int) -> np.ndarray:
     """Each row's last tokens, with padding after them."""
-    padded = np.zeros((len(rows), _bucket(int(lengths.max()), _SMALLEST_PROMPT, most)), np.int32)
+    padded = np.zeros((len(rows), width), np.int32)
     for own, row, length in zip(padded, rows, lengths, strict=True):
         own[:length] = row[-length:]
     return padded

@@ -217,6 +217,8 @@ def _model_type(shape: Shape) -> str:
 
 def _check_expressible(shape: Shape, params: Mapping[str, Any]) -> None:
     """Refuse a variant of the decoder that would load elsewhere as a plain Llama."""
+    if shape.variant:
+        raise InputError("cannot export: Llama's format has no place for the code of model.source")
     for key, field in type(shape).model_fields.items():
         if key not in {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, *_OTHER_KEYS}:
             setting = f"model.{key} = {getattr(shape, key)!r}"

@@ -24,6 +24,8 @@ from pullback.display.result import Summary
 from pullback.errors import InputError, cannot_write
 from pullback.language import evaluation, generation, llama_format
 from pullback.language.sampling import Sampling, until
+from pullback.language.variant import VARIANT_FILE
+from pullback.models.code import family_hash
 from pullback.models.transformer import fast, reference
 from pullback.models.transformer.shape import Shape
 from pullback.settings import validated
@@ -187,12 +189,15 @@ class LanguageModel:
 
     def files(self) -> dict[str, bytes]:
         """The small files that travel with the weights."""
-        return {**self.companions, TOKENIZER: self.tokenizer.definition.encode()}
+        code = {VARIANT_FILE: self.shape.variant_source} if self.shape.variant else {}
+        return {**self.companions, **code, TOKENIZER: self.tokenizer.definition.encode()}
 
     def metadata(self) -> dict[str, Any]:
         """What a checkpoint must record beside `files` for the model to be opened again."""
         return {
-            "transformer": self.shape.model_dump(),
+            "transformer": self.shape.model_dump(mode="json"),
+            "parameters": self.shape.parameter_count,
+            "code": family_hash("transformer"),
             "special_ids": dict(self.special_ids),
             "fast": self.fast,
         }

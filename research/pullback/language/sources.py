@@ -4,6 +4,8 @@ import functools
 import os
 from dataclasses import replace
 
+import numpy as np
+
 from pullback.data import hub
 from pullback.data.files import read_json
 from pullback.data.text.chat import (
@@ -16,8 +18,11 @@ from pullback.data.text.tokenizer import Tokenizer
 from pullback.errors import InputError
 from pullback.language import llama_format
 from pullback.language.model import SPECIAL_IDS, TOKENIZER, LanguageModel
+from pullback.language.variant import VARIANT_FILE, variant_shape
 from pullback.migrations.runs import transformer_metadata
+from pullback.models.code import family_hash, warn_if_changed
 from pullback.models.transformer.shape import Shape
+from pullback.settings import validated
 from pullback.train import checkpoint
 
 _GENERATION = "generation_config.json"
@@ -65,13 +70,27 @@ def language_model(
 
 
 def from_checkpoint(saved: checkpoint.Checkpoint) -> LanguageModel:
+    """The checkpoint's model. This executes the copy of `model.source` that it may hold."""
     if "transformer" not in saved.metadata:
         raise InputError(f"{saved.path} is not a transformer's checkpoint")
     metadata = transformer_metadata(saved.metadata, saved.path)
+    kind = Shape
+    if VARIANT_FILE in saved.checksums:
+        kind = variant_shape(saved.file(VARIANT_FILE), saved.path / VARIANT_FILE)
+    if unknown := metadata["transformer"].keys() - kind.model_fields.keys():
+        raise InputError(
+            f"{saved.path} was trained by a model with the key model.{min(unknown)}, which this "
+            "one lacks. Open it with the code that trained it"
+        )
+
+    def weights() -> dict[str, np.ndarray]:
+        warn_if_changed(metadata.get("code"), family_hash("transformer"), saved.path)
+        return saved.mapped_weights()
+
     return LanguageModel(
-        Shape.model_validate(metadata["transformer"]),
+        validated(kind, metadata["transformer"], str(saved.path)),
         Tokenizer(saved.file(TOKENIZER).decode()),
-        saved.mapped_weights,
+        weights,
         metadata["special_ids"],
         {name: saved.file(name) for name in _COMPANIONS if name in saved.checksums},
         fast=metadata["fast"],

@@ -30,6 +30,11 @@ def _checkpoint_1_to_2(checkpoint: Document) -> Document:
     return checkpoint | {"position": position}
 
 
+def _checkpoint_2_to_3(checkpoint: Document) -> Document:
+    """Version 3 may hold a variant's code, which an earlier release would ignore."""
+    return checkpoint
+
+
 def _classifier_1_to_2(metadata: Document) -> Document:
     """Version 2 adds kinds of layer, and keys of the framing whose defaults suit version 1."""
     return metadata
@@ -68,7 +73,7 @@ def density_profile(results: Document) -> Document:
 
 
 RUN = Format(_run_1_to_2)
-CHECKPOINT = Format(_checkpoint_1_to_2)
+CHECKPOINT = Format(_checkpoint_1_to_2, _checkpoint_2_to_3)
 CLASSIFIER = Format(_classifier_1_to_2)
 SWEEP = Format(_sweep_1_to_2)
 NETWORK_PROFILE = Format()

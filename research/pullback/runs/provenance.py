@@ -34,13 +34,14 @@ def source_file(config: RunConfig) -> Path | None:
 def sources_hash(file: Path | None) -> str:
     """The SHA-256 of Pullback's sources, of `file`, and of what that imports from its folder."""
     total = hashlib.sha256()
-    for path in [*sorted(_PACKAGE.rglob("*.py")), *(_with_imports(file) if file else ())]:
+    for path in [*sorted(_PACKAGE.rglob("*.py")), *(with_imports(file) if file else ())]:
         with suppress(OSError):  # the task says what is wrong with a missing file
             total.update(hashlib.sha256(path.read_bytes()).digest())
     return total.hexdigest()
 
 
-def _with_imports(file: Path) -> Iterable[Path]:
+def with_imports(file: Path) -> Iterable[Path]:
+    """`file`, and the files that it imports from its folder."""
     finder = modulefinder.ModuleFinder([str(file.parent)])
     with suppress(OSError, SyntaxError, ValueError, AttributeError):  # the last, of a namespace
         finder.run_script(str(file))

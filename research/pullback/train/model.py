@@ -1,10 +1,12 @@
 """A problem's functions over tensors by name, with what they take and give checked."""
 
+import copy
 import site
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from pullback.errors import InputError
 from pullback.train.batches import has_rows
 from pullback.train.devices import AXIS
 from pullback.train.matrices import Matrix, plain_matrices, used_matrices
-from pullback.train.problem import Params, Problem
+from pullback.train.problem import Loss, Params, Problem
 from pullback.train.tree import STATE, Structure
 
 LIBRARIES = (
@@ -106,6 +108,20 @@ class Model:
             return metrics["loss"].mean()
 
         return loss
+
+    def traced_gradient(
+        self, tensors: Params, trained: list[str], rows: np.ndarray, loss: Loss | None = None
+    ) -> Any:
+        """The jaxpr of the loss and gradient on these training examples, by `loss` if given."""
+        other, batch = copy.copy(self), self.problem.splits["train"].load(rows, None)
+        other.problem = replace(self.problem, loss=loss or self.problem.loss)
+        fixed = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in tensors.items()}
+        free = {name: fixed.pop(name) for name in trained}
+
+        def gradient(free: Params, fixed: Params) -> Any:
+            return jax.value_and_grad(other.mean_loss(batch, fixed, len(rows)))(free)
+
+        return jax.make_jaxpr(gradient)(free, fixed).jaxpr
 
     def matrices(self, batch_size: int) -> dict[str, Matrix]:
         """The parameters that are matrices or stacks of them."""

@@ -15,6 +15,7 @@ from pullback.migrations.runs import CLASSIFIER
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.layer import Training
 from pullback.models.cnn.settings import CnnSettings
+from pullback.models.code import family_hash, warn_if_changed
 from pullback.settings import Section
 from pullback.train.checkpoint import Checkpoint
 from pullback.train.problem import Loss, Params
@@ -44,7 +45,8 @@ class Classifier(Section):
             raise InputError(f"{saved.path} is damaged: {error.errors()[0]['msg']}") from None
 
     def metadata(self) -> dict[str, Any]:
-        return CLASSIFIER.stamped({"classifier": self.model_dump(mode="json")})
+        own = {"classifier": self.model_dump(mode="json"), "code": family_hash("cnn")}
+        return CLASSIFIER.stamped(own)
 
     @cached_property
     def net(self) -> architecture.Architecture:
@@ -90,6 +92,7 @@ class Classifier(Section):
 
 def stored_tensors(saved: Checkpoint) -> Params:
     """A checkpoint's parameters and state, under the network's names for them."""
+    warn_if_changed(saved.metadata.get("code"), family_hash("cnn"), saved.path)
     return {name.removeprefix(STATE): value for name, value in saved.weights().items()}
 
 

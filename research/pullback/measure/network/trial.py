@@ -1,10 +1,9 @@
 """The trainer's own compiled step, set up to be timed or profiled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from pullback.measure.network.flops import flops_by_scope, peak_rate
@@ -52,21 +51,11 @@ class Trial:
 
     def plain_gradient(self) -> Any:
         """The jaxpr of a batch's gradient, without kernels that hide their arithmetic."""
-        model, problem = self.stepper.model, self.stepper.model.problem
-        fixed = {
-            n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in self.stepper.weights().items()
-        }
-        free = {name: fixed.pop(name) for name in self.stepper.trained}
-        rows = np.arange(self.stepper.settings.examples_per_step) % len(problem.splits["train"])
-        batch = problem.splits["train"].load(rows, None)
-        model.problem = replace(problem, loss=self.plain_loss or problem.loss)
-        try:
-            both = jax.value_and_grad(
-                lambda free, rest: model.mean_loss(batch, rest, len(rows))(free)
-            )
-            return jax.make_jaxpr(both)(free, fixed).jaxpr
-        finally:
-            model.problem = problem
+        stepper, size = self.stepper, len(self.stepper.model.problem.splits["train"])
+        rows = np.arange(stepper.settings.examples_per_step) % size
+        return stepper.model.traced_gradient(
+            stepper.weights(), stepper.trained, rows, self.plain_loss
+        )
 
     def _work(self) -> tuple[float, float]:
         devices, precision = list(self.stepper.mesh.devices.flat), self.stepper.settings.precision

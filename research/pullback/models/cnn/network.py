@@ -1,5 +1,6 @@
 """The parameters, logits and loss of an `Architecture`."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +14,15 @@ from pullback.models.cnn.layer import Context, Features, Training
 
 
 def init(net: Architecture, seed: int, head_only: bool = False) -> dict[str, np.ndarray]:
-    """Each layer's initial weights, drawn in NumPy because each JAX draw would compile."""
+    """Each layer's initial weights, drawn in NumPy because each JAX draw would compile.
+
+    A layer's draws depend on the seed and its name alone, so networks share the common ones.
+    """
     params: dict[str, np.ndarray] = {}
-    for index, stage in enumerate(net.stages):
+    for stage in net.stages:
         if stage.name == HEAD or not head_only:
-            rng = np.random.default_rng([seed, index])
             for inner in stage.walk():
+                rng = np.random.default_rng([seed, zlib.crc32(inner.name.encode())])
                 own = inner.layer.init(inner.input, rng, net.init)
                 params |= {f"{inner.name}.{name}": value for name, value in own.items()}
     return params

@@ -1,19 +1,22 @@
-"""A batch of sequences a token at a time, over a cache of the keys and values before it.
+"""A batch of sequences some tokens at a time, over a cache of the keys and values before them.
 
-Weights may be bfloat16. So then are the cache and the factors of a step's products.
+Weights may be bfloat16. So then are the cache and the factors of the products.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pullback.models.transformer import model
-from pullback.models.transformer.fast import Fast
 from pullback.models.transformer.model import Params
 from pullback.models.transformer.operations import rotary_tables
 from pullback.models.transformer.reference import Reference, rotate
 from pullback.models.transformer.shape import Shape
+
+TILE = 256
+"""A cache of several such tiles is read only as far as it is filled."""
 
 _STEPS = 4
 
@@ -22,51 +25,71 @@ Cache = list[tuple[jax.Array, jax.Array]]
 
 
 def prefill(
-    params: Params, tokens_BT: jax.Array, lengths_B: jax.Array, shape: Shape, capacity: int
+    params: Params,
+    tokens_BT: jax.Array,
+    lengths_B: jax.Array,
+    shape: Shape,
+    capacity: int,
+    chunk: int | None = None,
 ) -> tuple[jax.Array, Cache]:
-    """The logits (B, V) after each row's first tokens, whose rest is padding, and a cache."""
-    ops = _Prefill(shape, tokens_BT, lengths_B, capacity)
-    logits_VB = model.logits(ops, params, tokens_BT, shape)
-    return logits_VB.T, jax.tree.map(lambda x: x.astype(params["embedding"].dtype), ops.cache)
+    """The logits (B, V) after each row's first tokens, whose rest is padding, and a cache.
+
+    With `chunk`, which divides T, that many tokens are taken at a time until the longest row ends.
+    """
+    batch, size = len(tokens_BT), chunk or tokens_BT.shape[1]
+
+    def read(start: Any, cache: Cache) -> tuple[jax.Array, Cache]:
+        own_BT = jax.lax.dynamic_slice_in_dim(tokens_BT, start, size, axis=1)
+        ops = _Cached(params, shape, own_BT, jnp.full(batch, start), cache, capacity)
+        ops.last_B = jnp.clip(lengths_B - 1 - start, 0, size - 1)
+        return (shape.variant or model).logits(ops, params, own_BT, shape)[:, 0], ops.cache
+
+    def advance(index: jax.Array, carry: Any) -> Any:
+        logits_BV, cache = read(index * size, carry[1])
+        return jnp.where((lengths_B > index * size)[:, None], logits_BV, carry[0]), cache
+
+    if size == tokens_BT.shape[1]:
+        return read(0, [])
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: read(0, [])))
+    return jax.lax.fori_loop(0, -(-lengths_B.max() // size), advance, empty)
 
 
 def step(
     params: Params, cache: Cache, tokens_B: jax.Array, positions_B: jax.Array, shape: Shape
 ) -> tuple[jax.Array, Cache]:
     """The logits (B, V) after each row's token at its position, and the cache with them added."""
-    ops = _Step(shape, tokens_B[:, None], positions_B, cache)
-    return model.logits(ops, params, tokens_B[:, None], shape)[:, 0], ops.cache
+    ops = _Cached(params, shape, tokens_B[:, None], positions_B, cache, cache[0][0].shape[2])
+    return (shape.variant or model).logits(ops, params, tokens_B[:, None], shape)[:, 0], ops.cache
 
 
-class _Prefill(Fast):
-    """The fast operations, keeping what each attention saw."""
+class _Cached(Reference):
+    """The plain operations on tokens from `starts_B` on, which attend to the `earlier` ones too.
 
-    def __init__(self, shape: Shape, tokens: jax.Array, lengths: jax.Array, capacity: int) -> None:
-        super().__init__(shape, tokens)
-        self._lengths, self._capacity = lengths, capacity
-        self.cache: Cache = []
+    Rows of several tokens all start at one position.
 
-    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        keys_BKSH, values_BKSH = (self._by_sequence(x).transpose(2, 0, 3, 1) for x in (key, value))
-        size = keys_BKSH.shape[2]
-        keys_BKSH = rotate(keys_BKSH, *rotary_tables(size, self.shape, key.dtype))
-        room = ((0, 0), (0, 0), (0, self._capacity - size), (0, 0))
-        self.cache.append((jnp.pad(keys_BKSH, room), jnp.pad(values_BKSH, room)))
-        return super().attend(query, key, value)
-
-    def wanted(self, x: jax.Array) -> jax.Array:
-        return self._by_sequence(x)[:, jnp.arange(len(self._lengths)), self._lengths - 1]
-
-
-class _Step(Reference):
-    """The plain operations on one token of each sequence, which attends to the `earlier` ones."""
+    Attributes:
+        last_B: Which token of each row needs logits, if there are several.
+    """
 
     def __init__(
-        self, shape: Shape, tokens: jax.Array, positions: jax.Array, earlier: Cache
+        self,
+        params: Params,
+        shape: Shape,
+        tokens: jax.Array,
+        starts_B: jax.Array,
+        earlier: Cache,
+        capacity: int,
     ) -> None:
         super().__init__(shape, tokens)
-        self.positions, self._earlier = positions[:, None], earlier
+        self.positions = starts_B[:, None] + jnp.arange(tokens.shape[1], dtype=starts_B.dtype)
+        self._earlier, self._capacity, self._dtype = earlier, capacity, params["embedding"].dtype
+        tables = rotary_tables(capacity, shape, jnp.promote_types(self._dtype, jnp.float32))
+        self._turns = [jnp.asarray(table)[self.positions, None] for table in tables]
         self.cache: Cache = []
+        self.last_B: jax.Array | None = None
+
+    def wanted(self, x: jax.Array) -> jax.Array:
+        return x if self.last_B is None else x[jnp.arange(len(x)), self.last_B][:, None]
 
     def project(self, x: jax.Array, *matrices: jax.Array) -> tuple[jax.Array, ...]:
         rows = x.reshape(-1, x.shape[-1])
@@ -76,17 +99,47 @@ class _Step(Reference):
         return _product(x[:, 0], table, transposed=True)[:, None]
 
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        (keys_BKSH, values_BKSH), at_B = self._earlier[len(self.cache)], self.positions[:, 0]
-        batch, heads, capacity, size = keys_BKSH.shape
-        tables = rotary_tables(capacity, self.shape, key.dtype)
-        cos, sin = (jnp.asarray(table)[at_B, None, None] for table in tables)
-        query, key, value = (x.reshape(batch, heads, -1, size) for x in (query, key, value))
-        keys_BKSH = _store(keys_BKSH, rotate(key, cos, sin), at_B)
-        values_BKSH = _store(values_BKSH, value, at_B)
-        self.cache.append((keys_BKSH, values_BKSH))
-        scores = jnp.einsum("bkgh,bksh->bkgs", rotate(query, cos, sin), keys_BKSH) / size**0.5
-        scores = jnp.where(jnp.arange(capacity) <= at_B[:, None, None, None], scores, -jnp.inf)
-        return (jax.nn.softmax(scores) @ values_BKSH).reshape(batch, 1, -1)
+        batch, length, heads, size = key.shape
+        new = [x.swapaxes(1, 2) for x in (rotate(key, *self._turns), value)]
+        if self._earlier:
+            old = self._earlier[len(self.cache)]
+        else:
+            old = (jnp.zeros((batch, heads, self._capacity, size), self._dtype),) * 2
+        keys, values = (_store(*pair, self.positions[:, 0]) for pair in zip(old, new, strict=True))
+        self.cache.append((keys, values))
+        query_BKTGH = (
+            rotate(query, *self._turns).reshape(batch, length, heads, -1, size).swapaxes(1, 2)
+        )
+        places_BQ = self.positions.repeat(query_BKTGH.shape[3], axis=1)
+        query_BKQH = query_BKTGH.reshape(batch, heads, -1, size) / size**0.5
+        mixed = _attention(query_BKQH, places_BQ, keys, values).reshape(query_BKTGH.shape)
+        return mixed.swapaxes(1, 2).reshape(batch, length, -1)
+
+
+def _attention(
+    query_BKQH: jax.Array, places_BQ: jax.Array, keys_BKSH: jax.Array, values_BKSH: jax.Array
+) -> jax.Array:
+    """Each query over the keys up to its place, with a running softmax over the filled tiles."""
+
+    def scores(keys: jax.Array, start: Any) -> jax.Array:
+        seen = start + jnp.arange(keys.shape[2]) <= places_BQ[:, None, :, None]
+        return jnp.where(seen, jnp.einsum("bkqh,bksh->bkqs", query_BKQH, keys), -jnp.inf)
+
+    def add_tile(index: jax.Array, carry: Any) -> Any:
+        keys, values = (
+            jax.lax.dynamic_slice_in_dim(x, index * TILE, TILE, 2) for x in (keys_BKSH, values_BKSH)
+        )
+        own, (before, total, mixed) = scores(keys, index * TILE), carry
+        peak = jnp.maximum(before, own.max(-1, keepdims=True))
+        weights, kept = jnp.exp(own - peak), jnp.exp(before - peak)
+        return peak, kept * total + weights.sum(-1, keepdims=True), kept * mixed + weights @ values
+
+    if keys_BKSH.shape[2] == TILE or keys_BKSH.shape[2] % TILE:
+        return jax.nn.softmax(scores(keys_BKSH, 0)) @ values_BKSH
+    zeros = jnp.zeros_like(query_BKQH)
+    first = (zeros[..., :1] - jnp.inf, zeros[..., :1], zeros)
+    _, total, mixed = jax.lax.fori_loop(0, places_BQ.max() // TILE + 1, add_tile, first)
+    return mixed / total
 
 
 def token_losses(
@@ -103,8 +156,9 @@ def token_losses(
 
     # What follows the prompt stands for padding, which the steps must not see in the cache.
     padded_BT = tokens_BT.at[:, prompt:].set(0)
+    capacity = length | 1  # never whole tiles, whose loop has no gradient
     first_TBV, cache = jax.vmap(
-        lambda seen: prefill(params, padded_BT, jnp.full(batch, seen), shape, length + 1),
+        lambda seen: prefill(params, padded_BT, jnp.full(batch, seen), shape, capacity),
         out_axes=(0, None),
     )(jnp.arange(prompt) + 1)
     _, rest_TBV = jax.lax.scan(advance, cache, jnp.arange(prompt, length))
@@ -133,9 +187,10 @@ def _product(x_NI: jax.Array, matrix: jax.Array, transposed: bool = False) -> ja
     return jax.lax.platform_dependent(x_NI.astype(matrix.dtype), cpu=on_cpu, default=plain)
 
 
-def _store(cache_BKSH: jax.Array, new_BK1H: jax.Array, positions_B: jax.Array) -> jax.Array:
-    new_BK1H = new_BK1H.astype(cache_BKSH.dtype)
-    if len(positions_B) == 1:  # unlike a scatter, this fuses with what makes the entry
-        return jax.lax.dynamic_update_slice_in_dim(cache_BKSH, new_BK1H, positions_B[0], axis=2)
+def _store(cache_BKSH: jax.Array, new_BKTH: jax.Array, positions_B: jax.Array) -> jax.Array:
+    new_BKTH = new_BKTH.astype(cache_BKSH.dtype)
+    # Unlike a scatter, this fuses with what makes the entries.
+    if len(positions_B) == 1 or new_BKTH.shape[2] > 1:
+        return jax.lax.dynamic_update_slice_in_dim(cache_BKSH, new_BKTH, positions_B[0], axis=2)
     rows = jnp.arange(len(positions_B))
-    return cache_BKSH.at[rows, :, positions_B].set(new_BK1H[:, :, 0], unique_indices=True)
+    return cache_BKSH.at[rows, :, positions_B].set(new_BKTH[:, :, 0], unique_indices=True)

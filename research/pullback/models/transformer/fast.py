@@ -33,7 +33,11 @@ _XLA = Native()
 def logits(params: Params, tokens_BT: jax.Array, shape: Shape, native: Native = _XLA) -> jax.Array:
     """Scores (B, T, V) for the token after each position, in the precision of `params`."""
     ops = Fast(shape, tokens_BT, native=native)
-    return model.logits(ops, params, tokens_BT, shape).T.reshape(*tokens_BT.shape, -1)
+    return (
+        (shape.variant or model)
+        .logits(ops, params, tokens_BT, shape)
+        .T.reshape(*tokens_BT.shape, -1)
+    )
 
 
 def token_losses(
@@ -41,7 +45,7 @@ def token_losses(
 ) -> jax.Array:
     """The cross-entropy (B, T) of each target, in nats."""
     ops = Fast(shape, tokens_BT, native=native)
-    return model.token_losses(ops, params, tokens_BT, targets_BT, shape)
+    return (shape.variant or model).token_losses(ops, params, tokens_BT, targets_BT, shape)
 
 
 class Fast(Operations):

@@ -1,8 +1,10 @@
 """The decoder. An edit here changes training, evaluation and generation together.
 
 `ops` decides how activations are laid out, so use on them only `ops` and elementwise functions.
-`ops.apply` gives any other function an array with its features last. The settings, and the sizes
-of the tensors, are in `shape.py`.
+`ops.apply` gives any other function an array with its features last.
+
+For a variant, copy this file and name the copy as `model.source`. A subclass of `Shape` in it,
+under that same name, adds settings and tensors. See docs/changing-the-transformer.md.
 """
 
 from collections.abc import Mapping

@@ -19,6 +19,7 @@ class Operations(ABC):
         positions: Each token's place in its sequence, shaped as the tokens.
         keys: A random key for each sequence, which turns dropout on.
         remat: Whether to recompute each block on the way back, and not keep its activations.
+        recorded: For each metric's name, every call's values and their part of the loss.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Operations(ABC):
     ) -> None:
         self.shape, self.keys, self.remat, self._dropouts = shape, keys, remat, 0
         self.positions: Any = np.broadcast_to(np.arange(tokens.shape[-1]), tokens.shape)
+        self.recorded: dict[str, list[tuple[Array, Array]]] = {}
 
     @abstractmethod
     def embed(self, table: Array, ids: Array) -> Array:
@@ -78,10 +80,29 @@ class Operations(ABC):
     def layer(self, block: Callable[..., Array], params: Any, x: Array) -> Array:
         """`block(self, params, x, shape)`."""
 
-        def forward(params: Any, x: Array) -> Array:
-            return block(self, params, x, self.shape)
+        def forward(params: Any, x: Array) -> tuple[Array, Any]:
+            self.recorded = {}
+            return block(self, params, x, self.shape), self.recorded
 
-        return (jax.checkpoint(forward) if self.remat else forward)(params, x)
+        recorded = self.recorded
+        x, own = (jax.checkpoint(forward) if self.remat else forward)(params, x)
+        self.recorded = recorded | {k: [*recorded.get(k, ()), *v] for k, v in own.items()}
+        return x
+
+    def record(
+        self, name: str, function: Callable[..., Array], *xs: Array, weight: float = 0.0
+    ) -> None:
+        """Log the scalar `function` of each sequence's activations (T, features) as a metric.
+
+        Calls with one name are averaged. Training adds `weight` times that to its loss.
+        """
+
+        def noted(*xs: Array) -> Array:
+            values = jax.vmap(lambda *own: widened(jnp.mean(function(*own))))(*xs)
+            self.recorded.setdefault(name, []).append((values, weight * values))
+            return xs[0]
+
+        self.apply(noted, *xs)
 
     def in_chunks(self, losses: Callable[[Array, Array], Array], x: Array, targets: Array) -> Array:
         """`losses(x, targets)`, which may be given some of the tokens at a time."""

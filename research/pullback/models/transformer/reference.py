@@ -15,13 +15,13 @@ from pullback.models.transformer.shape import Shape
 
 def logits(params: Params, tokens_BT: Array, shape: Shape) -> Array:
     """Scores (B, T, V) for the token after each position, in the precision of `params`."""
-    return model.logits(Reference(shape, tokens_BT), params, tokens_BT, shape)
+    return (shape.variant or model).logits(Reference(shape, tokens_BT), params, tokens_BT, shape)
 
 
 def token_losses(params: Params, tokens_BT: Array, targets_BT: Array, shape: Shape) -> Array:
     """The cross-entropy (B, T) of each target, in nats."""
     ops = Reference(shape, tokens_BT)
-    return model.token_losses(ops, params, tokens_BT, targets_BT, shape)
+    return (shape.variant or model).token_losses(ops, params, tokens_BT, targets_BT, shape)
 
 
 class Reference(Operations):

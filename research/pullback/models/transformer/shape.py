@@ -1,7 +1,8 @@
 """The decoder's settings and the tensors that follow from them, without importing JAX."""
 
 import math
-from typing import Literal, Self
+import zlib
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -36,8 +37,14 @@ class Shape(Section):
     """The decoder's architecture.
 
     Without `n_kv_head`, every query head has its own keys and values. Without `head_dim`, the
-    heads share out `n_embd`.
+    heads share out `n_embd`. A variant's subclass adds its own keys and tensors.
+
+    Attributes:
+        variant: The module that stands for `model.py`, if any, and `variant_source` its text.
     """
+
+    variant: ClassVar[Any] = None
+    variant_source: ClassVar[bytes] = b""
 
     vocab_size: int = Field(256, ge=1, le=2**24)
     n_layer: int = Field(4, ge=1, le=1024)
@@ -86,6 +93,19 @@ class Shape(Section):
     def parameter_count(self) -> int:
         return sum(math.prod(size) for size in tensor_shapes(self).values())
 
+    def own_tensors(self) -> dict[str, tuple[int, ...] | None]:
+        """Sizes that add to or replace the usual ones, or None to drop one. "*" is each layer."""
+        return {}
+
+    def first_values(self, name: str, size: tuple[int, ...], rng: np.random.Generator) -> Any:
+        """Biases of zero, gains of one, and normal matrices, smaller where they end a sublayer."""
+        if name.endswith("bias"):
+            return np.zeros(size, np.float32)
+        if len(size) == 1:
+            return np.ones(size, np.float32)
+        depth = 2 * self.n_layer if name.endswith((".out", ".down")) else 1
+        return rng.standard_normal(size, np.float32) * (self.init_std / depth**0.5)
+
 
 def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """Every parameter by name. A matrix is (inputs, outputs); a vector is a gain or a bias."""
@@ -108,24 +128,21 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
             layer[f"{name}_bias"] = layer[name][1:]
     if shape.mlp != "swiglu":
         del layer["ffn.gate"]
-    return {
+    sizes: dict[str, Any] = {
         "embedding": (shape.vocab_size, width),
         **{f"layers.{i}.{k}": v for i in range(shape.n_layer) for k, v in layer.items()},
         "norm": (width,),
         **({} if shape.tie_embeddings else {"output": (width, shape.vocab_size)}),
     }
+    for name, size in shape.own_tensors().items():
+        sizes |= {name.replace("*", str(index)): size for index in range(shape.n_layer)}
+    return {name: size for name, size in sizes.items() if size is not None}
 
 
 def init(shape: Shape, seed: int) -> dict[str, np.ndarray]:
-    """Biases of zero, gains of one, and normal matrices, smaller where they end a sublayer."""
-    rng = np.random.default_rng(seed)
+    """A tensor's draws depend on the seed and its name alone, so variants share the common ones."""
     params = {}
     for name, size in tensor_shapes(shape).items():
-        if name.endswith("bias"):
-            params[name] = np.zeros(size, np.float32)
-        elif len(size) == 1:
-            params[name] = np.ones(size, np.float32)
-        else:
-            depth = 2 * shape.n_layer if name.endswith((".out", ".down")) else 1
-            params[name] = rng.standard_normal(size, np.float32) * (shape.init_std / depth**0.5)
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        params[name] = np.asarray(shape.first_values(name, size, rng), np.float32)
     return params

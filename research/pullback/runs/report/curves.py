@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from pullback.display.figures import Plot, figure, literal
+from pullback.runs.report.costs import FLOPS, SECONDS
 
 _AXES = ("step", "epoch")
 _COLUMNS = 3
@@ -15,16 +16,24 @@ _MOST_POINTS = 400
 def plot_curves(metrics: Mapping[str, Sequence[pd.DataFrame]]) -> Plot | None:
     """A panel for each metric logged more than once, if there is any, and a colour for each name.
 
-    Several runs under one name are drawn as their mean and range.
+    A network's loss is also drawn against time and arithmetic. Several runs
+    under one name are drawn as their mean and range.
     """
     curves: dict[tuple[str, str], dict[str, pd.DataFrame]] = {}
     for run, frames in metrics.items():
         numeric = pd.concat(frames).select_dtypes("number")
         repeated = ["examples_per_second"] if "tokens_per_second" in numeric else []
         if axis := next((name for name in _AXES if name in numeric), None):
-            for name in numeric.columns.drop([*_AXES, *repeated], errors="ignore"):
-                curve = numeric.groupby(axis)[name].agg(["mean", "min", "max"])
-                curves.setdefault((axis, name), {})[run] = curve.dropna().reset_index()
+            losses = [name for name in ("validation_loss", "train_loss") if name in numeric][:1]
+            names = numeric.columns.drop([*_AXES, *repeated, SECONDS, FLOPS], errors="ignore")
+            costs = [
+                (cost, name) for name in losses for cost in (SECONDS, FLOPS) if cost in numeric
+            ]
+            panels = [(axis, name) for name in losses] + costs
+            for x, name in panels + [(axis, name) for name in names.drop(losses)]:
+                steps = numeric.groupby(numeric[axis].to_numpy())
+                curve = steps[name].agg(["mean", "min", "max"]).assign(**{x: steps[x].mean()})
+                curves.setdefault((x, name), {})[run] = curve.dropna().reset_index(drop=True)
     curves = {key: runs for key, runs in curves.items() if max(map(len, runs.values())) > 1}
     if not curves:
         return None

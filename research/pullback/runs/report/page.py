@@ -10,9 +10,10 @@ import pullback
 from pullback.data.files import write_text
 from pullback.display.markup import escape, to_html
 from pullback.errors import InputError, cannot_write
+from pullback.measure.network.result import STORED
 from pullback.runs.folder import RunFolder
 from pullback.runs.report.bayes import bayesian_results, check_blocks, model_comparison
-from pullback.runs.report.sections import Part, comparison, run_part, sweep_part
+from pullback.runs.report.sections import Part, comparison, profile_parts, run_part, sweep_part
 from pullback.runs.sweep.plan import MANIFEST
 from pullback.runs.sweep.result import Sweep
 
@@ -21,7 +22,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.html") -> Path:
-    """Write a page about run and sweep folders. `out` may replace only an earlier report."""
+    """Write a page about runs, sweeps and saved profiles. `out` may replace only a report."""
     target = Path(out).expanduser()
     if not runs:
         raise InputError("a report needs at least one run folder")
@@ -29,7 +30,9 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.
         raise InputError(f"{target} exists and is not a report: choose another file with --out")
     paths = list(dict.fromkeys(Path(run).expanduser().resolve() for run in runs))
     sweeps = [Sweep(path) for path in paths if (path / MANIFEST).exists()]
-    folders = _named([path for path in paths if not (path / MANIFEST).exists()])
+    others = _named([path for path in paths if not (path / MANIFEST).exists()])
+    profiles = {name: path for name, path in others.items() if (path / STORED).exists()}
+    folders = {name: RunFolder.open(path) for name, path in others.items() if name not in profiles}
 
     parts = list(map(sweep_part, sweeps))
     parts += comparison(folders) if folders else []
@@ -39,10 +42,11 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.
         parts.append(run_part(name, folder))
         if name in results:
             parts[-1].blocks.extend(check_blocks(results[name]))
+    parts += profile_parts(profiles)
     title = (
         paths[0].name
         if len(paths) == 1
-        else f"{len(folders) + sum(len(s.to_frame()) for s in sweeps)} runs"
+        else f"{len(others) + sum(len(s.to_frame()) for s in sweeps)} runs"
     )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -59,13 +63,10 @@ def _is_report(path: Path) -> bool:
         return file.read(len(_OPENING)) in (_OPENING.encode(), b"")
 
 
-def _named(paths: Sequence[Path]) -> dict[str, RunFolder]:
+def _named(paths: Sequence[Path]) -> dict[str, Path]:
     """Folders by their own name, or by their path where two share a name."""
     counts = Counter(path.name for path in set(paths))
-    return {
-        path.name if counts[path.name] == 1 else os.path.relpath(path): RunFolder.open(path)
-        for path in paths
-    }
+    return {path.name if counts[path.name] == 1 else os.path.relpath(path): path for path in paths}
 
 
 def _page(title: str, parts: Sequence[Part]) -> str:

@@ -4,14 +4,17 @@ import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from pullback.display.blocks import Block, Code, Fields, Heading, Note, Picture, Table
 from pullback.errors import InputError
+from pullback.measure.network.result import NetworkProfile
 from pullback.runs.config_sources import flattened
 from pullback.runs.folder import RunFolder
+from pullback.runs.report.costs import cost_table, metrics_with_costs
 from pullback.runs.report.curves import plot_curves
 from pullback.runs.sweep.result import Sweep
 from pullback.runs.task import task_named
@@ -73,8 +76,19 @@ def _differing(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _curves(task: str, runs: Mapping[str, RunFolder]) -> list[Block]:
-    plot = plot_curves({name: [run.metrics()] for name, run in runs.items()})
-    return [Picture(plot.png(), f"Logged metrics of the {task} runs")] if plot else []
+    plot = plot_curves({name: [metrics_with_costs(run)] for name, run in runs.items()})
+    pictures = [Picture(plot.png(), f"Logged metrics of the {task} runs")] if plot else []
+    return [*cost_table({name: [run] for name, run in runs.items()}), *pictures]
+
+
+def profile_parts(folders: Mapping[str, Path]) -> list[Part]:
+    """Each saved profile of a network, and for all but the first its change from the first."""
+    profiles = {name: NetworkProfile.stored_in(path) for name, path in folders.items()}
+    parts = [Part(name, profile.illustrated()) for name, profile in profiles.items()]
+    for name in list(profiles)[1:]:
+        change = profiles[name].compare(profiles[parts[0].title])
+        parts.append(Part(f"{name} against {parts[0].title}", change.blocks()))
+    return parts
 
 
 def run_part(name: str, run: RunFolder) -> Part:
@@ -125,7 +139,8 @@ def _text(value: Any) -> str:
 def sweep_part(sweep: Sweep) -> Part:
     """A sweep's table, picture and curves for each setting. The single runs are folded away."""
     blocks, settings = sweep.illustrated(), sweep.settings()
-    metrics = {name: [run.metrics() for run in runs] for name, runs in settings.items()}
+    blocks += cost_table(settings)
+    metrics = {name: list(map(metrics_with_costs, runs)) for name, runs in settings.items()}
     if plot := plot_curves(metrics):
         blocks.append(Picture(plot.png(), "Logged metrics: mean and range over seeds"))
     folded: list[Block] = [sweep.each_run()] if sweep.is_summarized else []

@@ -60,7 +60,8 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
         digest=splits.digest,
     )
     model = Model(problem, config.seed)
-    return Training(model, mesh, settings, read, notes, partial(TrainedClassifier, folder))
+    plain = setup.loss(config, classifier, mesh, fast=False)
+    return Training(model, mesh, settings, read, notes, partial(TrainedClassifier, folder), plain)
 
 
 def trial(config: Config, saved: Checkpoint | None) -> Trial:

@@ -6,15 +6,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from pullback.display.progress import notify
 from pullback.display.result import Result, Summary
 from pullback.errors import InputError
+from pullback.measure.network.flops import flops_by_scope
 from pullback.runs.folder import Callback, RunFolder
 from pullback.runs.python_source import load_function
 from pullback.train import checkpoint, loop
 from pullback.train.model import Model
+from pullback.train.optimizer import trained_names
+from pullback.train.problem import Loss
 from pullback.train.settings import TrainSettings
 
 
@@ -28,6 +32,7 @@ class Training:
         data: What was read, such as "50,000 train, 10,000 test images", to tell the user.
         notes: Guesses and keys without effect, likewise.
         result: Makes the run's result once the last checkpoint is written.
+        plain_loss: The loss without kernels that hide their arithmetic, if the problem's has any.
     """
 
     model: Model
@@ -36,6 +41,7 @@ class Training:
     data: str
     notes: Sequence[str]
     result: Callable[[], Result]
+    plain_loss: Loss | None = None
 
 
 def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Result:
@@ -46,6 +52,8 @@ def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Res
             size = f"{model.parameter_count:,} parameters on {mesh.size} device(s)"
             for line in (*training.notes, f"{training.data}. {size}."):
                 notify(line)
+            if "step" not in folder.manifest() and settings.total_steps(1):
+                folder.update(step=_mean_step(training))
             if settings.callback:
                 callbacks.append(load_function(settings.callback, "callback")[1])
             if settings.tensorboard:
@@ -55,6 +63,17 @@ def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Res
     if folder.writable:
         return training.result()
     return Summary("Finished; process 0 wrote the run", {"steps": end.step, **end.metrics})
+
+
+def _mean_step(training: Training) -> dict[str, float]:
+    """The parameters, examples and FLOPs of an epoch's average step, for reports."""
+    model, settings = training.model, training.settings
+    size, trained = len(model.problem.splits["train"]), trained_names(model, settings.freeze)
+    rows = np.arange(min(settings.batch_size, size))
+    gradient = model.traced_gradient(model.tensors, trained, rows, training.plain_loss)
+    examples = size / -(-size // settings.examples_per_step)
+    flops = sum(flops_by_scope(gradient).values()) * examples / len(rows)
+    return {"parameters": model.parameter_count, "examples": examples, "flops": flops}
 
 
 @contextmanager

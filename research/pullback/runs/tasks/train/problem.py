@@ -18,9 +18,11 @@ from pullback.display.result import Summary
 from pullback.errors import InputError, nearest
 from pullback.measure.gradcheck.problem import scalar_loss
 from pullback.measure.network.trial import Trial
+from pullback.models.code import code_hash, warn_if_changed
 from pullback.native.host import cpu_device
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
+from pullback.runs.provenance import source_file, with_imports
 from pullback.runs.python_source import load_function
 from pullback.runs.tasks.network.trained import TrainedNetwork
 from pullback.runs.tasks.network.training import Training
@@ -41,6 +43,7 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
     model = _make_model(problem, config)
     about = {
         "parameters": model.parameter_count,
+        "code": _source_hash(config),
         "params": model.params.outline(),
         "state": model.state.outline(),
     }
@@ -106,6 +109,7 @@ class TrainedProblem(TrainedNetwork):
         """
         if isinstance(data, str | os.PathLike):
             problem = _make_problem(load_config(self._folder.path, {"data.path": Path(data)}))
+            self._compare_code()
             return self.with_problem(problem).evaluate(split=split)
         settings = devices.runnable_here(self._config.train)
         mesh = _connect(settings)
@@ -129,7 +133,14 @@ class TrainedProblem(TrainedNetwork):
                 f"{self._folder.path} was run from Python, and this needs its code: "
                 "pb.load(path).with_problem(problem). run.weights() has the tensors by name"
             )
-        return self._given or _make_problem(self._config)
+        if self._given:
+            return self._given
+        problem = _make_problem(self._config)
+        self._compare_code()
+        return problem
+
+    def _compare_code(self) -> None:
+        warn_if_changed(self._about.get("code"), _source_hash(self._config), self._saved.path)
 
     def _model(self) -> Model:
         model = _make_model(self._problem, self._config)
@@ -177,6 +188,11 @@ def _make_model(problem: Problem, config: Config) -> Model:
     """Run `init`, on the CPU if the model is to be sharded, since it may not fit on one GPU."""
     with jax.default_device(cpu_device()) if config.train.shard else nullcontext():
         return Model(problem, config.seed)
+
+
+def _source_hash(config: Config) -> str:
+    file = source_file(config)
+    return code_hash(with_imports(file) if file and file.is_file() else ())
 
 
 def _with_digest(problem: Problem) -> Problem:

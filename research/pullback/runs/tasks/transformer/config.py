@@ -1,27 +1,55 @@
 """The keys of a `transformer` config. docs/transformer.md explains them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from pullback.language.sampling import Sampling
 from pullback.models.transformer.shape import Shape
 from pullback.runs.task import RunConfig
-from pullback.settings import PathOrName, Section
+from pullback.settings import PathOrName, Section, validated
 from pullback.train.settings import TrainSettings
 
 _FREE_KEYS = ("block_size", "dropout")  # of training, and not of saved weights
 
 
 class ModelConfig(Shape):
-    """The architecture. Saved `weights` bring their own; `block_size` is then only the window."""
+    """The architecture. Saved `weights` bring their own; `block_size` is then only the window.
 
+    `source` is a variant's file. Its keys are checked only by `shape`, which executes it.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    source: Path | None = None
     weights: PathOrName = None
     fast: bool = True
 
-    def shape(self) -> Shape:
-        return Shape.model_validate({key: getattr(self, key) for key in Shape.model_fields})
+    @model_validator(mode="before")
+    @classmethod
+    def _other_keys_need_a_source(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and not values.get("source"):
+            Section.model_validate({k: v for k, v in values.items() if k not in cls.model_fields})
+        return values
+
+    def shape(self, inherited: Mapping[str, Any] | None = None) -> Shape:
+        """From the `inherited` keys, then those that are set, then the model's own defaults."""
+        kind = Shape
+        if self.source:
+            from pullback.language.variant import read_source, variant_shape
+
+            kind = variant_shape(read_source(self.source), self.source)
+        own = {*self.model_fields_set, *_FREE_KEYS} - {"source", "weights", "fast"}
+        values = {key: value for key, value in self if key in own and key not in (inherited or ())}
+        return validated(kind, {**(inherited or {}), **values}, str(self.source or "model"))
 
     def chosen_keys(self) -> set[str]:
         """The architecture's keys that the user set, and that saved weights must agree with."""
@@ -30,7 +58,9 @@ class ModelConfig(Shape):
     @model_serializer(mode="wrap")
     def _without_unused_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         used = {"weights", "fast", *_FREE_KEYS, *self.chosen_keys()}
-        return {k: v for k, v in dump(self).items() if self.weights is None or k in used}
+        used |= self.model_fields_set if self.source else set()
+        plain = self.weights is None and self.source is None
+        return {k: v for k, v in dump(self).items() if plain or k in used}
 
 
 class DataConfig(Section):

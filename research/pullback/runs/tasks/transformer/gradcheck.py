@@ -44,7 +44,7 @@ def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
         make = functools.partial(Fast, native=Native(True, True)) if cpu else Gpu
         paths = _paths(_SMALL, make, (_ROWS, _SMALL.block_size), seed=0)
         return {"transformer": (paths, _random_weights(_SMALL, seed=0))}
-    saved = setup.saved_model(config.model)
+    saved = setup.saved_model(config.model, config.seed)
     shape = saved.shape if saved else config.model.shape()
     train = devices.runnable_here(config.train)
     mesh = setup.choose_devices(train, shape)

@@ -14,10 +14,10 @@ from pullback.errors import InputError
 from pullback.language.model import LanguageModel
 from pullback.language.sources import language_model
 from pullback.models.transformer import fast, gpu
-from pullback.models.transformer.model import token_losses
+from pullback.models.transformer import model as decoder
 from pullback.models.transformer.operations import Operations
 from pullback.models.transformer.reference import Reference
-from pullback.models.transformer.shape import Shape
+from pullback.models.transformer.shape import Shape, init, tensor_shapes
 from pullback.runs.tasks.transformer.config import Config, ModelConfig
 from pullback.train import devices
 from pullback.train.problem import Loss, Params, Problem
@@ -30,8 +30,8 @@ MakeOperations = Callable[[Shape, Any, Any], Operations]
 """From a shape, the tokens and their random keys."""
 
 
-def saved_model(model: ModelConfig) -> LanguageModel | None:
-    """What `model.weights` names, if anything."""
+def saved_model(model: ModelConfig, seed: int) -> LanguageModel | None:
+    """What `model.weights` names, if anything. Tensors that `model.source` adds start afresh."""
     if model.weights is None:
         return None
     saved = language_model(model.weights)
@@ -44,7 +44,18 @@ def saved_model(model: ModelConfig) -> LanguageModel | None:
                 "Leave the key out: model.weights brings its own architecture"
             )
     shape = saved.shape.model_copy(update={"dropout": model.dropout})
-    return dataclasses.replace(saved, shape=shape)
+    if model.source is None:
+        return dataclasses.replace(saved, shape=shape)
+    shape = model.shape({key: getattr(shape, key) for key in Shape.model_fields})
+
+    def weights() -> Params:
+        stored, sizes = saved.read_weights(), tensor_shapes(shape)
+        for name in stored.keys() & sizes.keys():
+            if stored[name].shape != sizes[name]:
+                raise InputError(f"{name} has another size in model.source than in model.weights")
+        return {name: stored.get(name, first) for name, first in init(shape, seed).items()}
+
+    return dataclasses.replace(saved, shape=shape, read_weights=weights)
 
 
 def choose_devices(train: TrainSettings, shape: Shape) -> Mesh:
@@ -81,7 +92,7 @@ def problem(
         data,
         key_per_example=True,
         separable=True,
-        plain_kernels=True,
+        plain_kernels=not shape.variant,
         muon_excluded=("embedding", "output"),
         unit="windows",
         tokens_per_example=window,
@@ -118,11 +129,21 @@ def _in_precision(config: Config, shape: Shape, mesh: Mesh, window: int) -> Make
 
 
 def loss(shape: Shape, make: MakeOperations) -> Loss:
-    """Each window's mean cross-entropy in nats per token, with the batch's "weights" if any."""
+    """Each window's mean cross-entropy in nats per token, with the batch's "weights" if any.
+
+    A variant's auxiliary losses count in training alone, so validation losses stay comparable.
+    """
 
     def window_losses(params: Params, batch: Any, keys: Any) -> Mapping[str, jax.Array]:
         tokens, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-        losses = token_losses(make(shape, tokens, keys), params, tokens, targets, shape)
-        return {"loss": (losses * batch.get("weights", 1)).mean(1)}
+        ops = make(shape, tokens, keys)
+        losses = (shape.variant or decoder).token_losses(ops, params, tokens, targets, shape)
+        metrics = {"loss": (losses * batch.get("weights", 1)).mean(1)}
+        for name, calls in ops.recorded.items():
+            if name == "loss":
+                raise InputError('ops.record needs another name than "loss"')
+            metrics[name], weighted = jnp.array(calls).mean(0)
+            metrics["loss"] += 0 if keys is None else weighted
+        return metrics
 
     return window_losses

@@ -87,7 +87,8 @@ class TrainedTransformer(TrainedNetwork):
         return blocks
 
     def _facts(self) -> dict[str, Any]:
-        return {"parameters": self.model.shape.parameter_count}
+        stored = self._saved.metadata.get("parameters")  # opening a variant would execute it
+        return {"parameters": stored or self.model.shape.parameter_count}
 
     def _sample(self) -> str | None:
         path = self._folder / SAMPLE

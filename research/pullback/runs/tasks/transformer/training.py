@@ -17,7 +17,7 @@ from pullback.measure.network.trial import Trial
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
 from pullback.models.transformer.reference import Reference
-from pullback.models.transformer.shape import init
+from pullback.models.transformer.shape import Shape, init
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.network.training import Training
 from pullback.runs.tasks.transformer import setup
@@ -31,7 +31,7 @@ from pullback.train.step import Stepper
 
 def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
     """The decoder on windows of its corpus. A new one first gets its tokenizer."""
-    model = from_checkpoint(saved) if saved else setup.saved_model(config.model)
+    model = from_checkpoint(saved) if saved else setup.saved_model(config.model, config.seed)
     shape, window = model.shape if model else config.model.shape(), config.model.block_size
     if window > shape.block_size:
         raise InputError(
@@ -39,13 +39,13 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
             f"{shape.block_size:,}"
         )
     if model is None:
-        _check_vocabulary(config)
+        _check_vocabulary(config, shape)
     mesh = setup.connect(config, shape, window)
 
     as_text = saved is not None and folder.manifest().get("json_lines_as_text", False)
     corpus = read_corpus(config.data.path, as_text)
     folder.record_data(digest=corpus.digest)
-    model = dataclasses.replace(model or _new_model(config, corpus), fast=config.model.fast)
+    model = dataclasses.replace(model or _new_model(config, shape, corpus), fast=config.model.fast)
     if chat := corpus.kind == "conversations":
         model = model.with_chat_template()
     training, validation, read, notes = _windows(model, corpus, config)
@@ -64,12 +64,16 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
         return trained
 
     data, notes = f"{corpus.name}: {read}", [*corpus.notes, *notes]
-    return Training(Model(problem, config.seed), mesh, config.train, data, notes, result)
+    source = config.model.source
+    if saved and source and source.is_file() and source.read_bytes() != shape.variant_source:
+        notes.append(f"{source} has changed. The run goes on with the copy that it keeps.")
+    plain = setup.loss(shape, Reference)
+    return Training(Model(problem, config.seed), mesh, config.train, data, notes, result, plain)
 
 
 def trial(config: Config, saved: Checkpoint | None) -> Trial:
     """The trainer's compiled steps on random tokens, and greedy generation after one token."""
-    model = from_checkpoint(saved) if saved else setup.saved_model(config.model)
+    model = from_checkpoint(saved) if saved else setup.saved_model(config.model, config.seed)
     shape = model.shape if model else config.model.shape()
     weights = model.read_weights if model else functools.partial(init, shape, config.seed)
     asked = config.bench.window or config.model.block_size
@@ -118,17 +122,16 @@ def _windows(
     return training, validation, read, training.notes()
 
 
-def _check_vocabulary(config: Config) -> None:
+def _check_vocabulary(config: Config, shape: Shape) -> None:
     least = 257 if config.data.tokenizer == "bpe" else 256
-    if config.model.vocab_size < least:
+    if shape.vocab_size < least:
         raise InputError(
-            f'model.vocab_size is {config.model.vocab_size}, but data.tokenizer "'
+            f'model.vocab_size is {shape.vocab_size}, but data.tokenizer "'
             f'{config.data.tokenizer}" needs at least {least}: every byte has a token'
         )
 
 
-def _new_model(config: Config, corpus: Corpus) -> LanguageModel:
-    shape = config.model.shape()
+def _new_model(config: Config, shape: Shape, corpus: Corpus) -> LanguageModel:
     bpe = config.data.tokenizer == "bpe"
     tokenizer = train_bpe(corpus, shape.vocab_size) if bpe else byte_tokenizer()
     return LanguageModel(shape, tokenizer, functools.partial(init, shape, config.seed))

@@ -1,0 +1,108 @@
+"""A transformer whose model is the user's own file, and the report of an ablation."""
+
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.language import sources
+from pullback.language.variant import variant_shape
+from pullback.models.cnn import architecture, network
+from pullback.models.cnn.settings import CnnSettings
+from pullback.models.transformer import model
+from pullback.models.transformer.shape import Shape, init
+from pullback.runs.config import load_config
+from pullback.runs.report.costs import FLOPS, SECONDS, metrics_with_costs
+
+SETTINGS = """
+class Shape(Shape):
+    penalty: float = 0.0
+    mlp: str = "gelu"
+
+    def own_tensors(self):
+        return {"layers.*.attention.gate": (self.n_embd, self.n_embd)}
+
+open("executed", "w").close()
+"""
+GATE = """gate = jax.nn.sigmoid(ops.linear(x, w["gate"]))
+    ops.record("open", lambda gate: gate.mean(), gate, weight=shape.penalty)
+    return ops.linear(gate * ops.attend(q, k, v), w["out"])"""
+SIZES = {"n_layer": 2, "n_head": 1, "n_embd": 8, "ffn_dim": 8, "block_size": 8}
+KEYS = {f"model.{key}": value for key, value in SIZES.items()}
+KEYS |= {"data.path": "text.txt", "sample.tokens": 0, "train.devices": 1, "train.batch_size": 4}
+KEYS |= {"train.lr": 0.03, "train.warmup_steps": 0, "train.eval_every": 10}
+
+
+@pytest.fixture(autouse=True)
+def variant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("some made-up text. " * 100)
+    usual = 'return ops.linear(ops.attend(q, k, v), w["out"])'
+    Path("variant.py").write_text(inspect.getsource(model).replace(usual, GATE) + SETTINGS)
+    return KEYS | {"model.source": "variant.py"}
+
+
+def test_a_variant_has_its_own_keys_defaults_and_tensors(variant):
+    config = load_config("transformer", variant | {"model.penalty": 2})
+    assert not Path("executed").exists()
+    shape = config.model.shape()
+    ours, usual = init(shape, 3), init(Shape(**SIZES), 3)
+    assert shape.penalty == 2 and "layers.1.attention.gate" in ours
+    assert usual.keys() - ours.keys() == {"layers.0.ffn.gate", "layers.1.ffn.gate"}
+    for name in ours.keys() & usual.keys():
+        np.testing.assert_array_equal(ours[name], usual[name])
+    with pytest.raises(pb.InputError, match="Did you mean 'penalty'"):
+        load_config("transformer", variant | {"model.penalti": 2}).model.shape()
+    with pytest.raises(pb.InputError, match=r"unknown key 'model\.penalty'"):
+        load_config("transformer", {"model.penalty": 2})
+
+
+def test_classifiers_with_one_seed_share_their_common_layers():
+    convs = [{"kind": "conv", "channels": 2}] * 2
+    first, second = (
+        network.init(architecture.build(CnnSettings(layers=layers), 1, 2), 3)
+        for layers in (convs, [{"kind": "dropout"}, *convs])
+    )
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkeypatch, capsys):
+    keys = variant | {"model.penalty": 5, "train.remat": True, "train.steps": 20}
+    results = pb.run("transformer", keys, out="run").results
+    assert results["validation_open"] < 0.1  # it starts at a half
+    Path("variant.py").write_text("raise SystemExit('the edited file ran')")
+    Path("executed").unlink()
+    variant_shape.cache_clear()
+
+    run = pb.load("run")
+    page = pb.report("run").read_text()
+    assert "validation open" in str(run) and "GFLOP per step" in page
+    assert run.config.model.penalty == 5 and not Path("executed").exists()
+    metrics = metrics_with_costs(run.folder)
+    products = 2 * (5 * 8 * 8 + 2 * 8 * 8 + 2 * 8 * 8) + 8 * 256  # multiply-adds of each token
+    tokens = 20 * run.folder.manifest()["step"]["examples"] * 8
+    assert metrics[FLOPS].iloc[-1] == pytest.approx(6 * products * tokens)
+    assert 0 < metrics[SECONDS].iloc[-1] <= results["seconds"]
+
+    assert run.evaluate().values["loss"] == pytest.approx(results["validation_loss"], rel=0.05)
+    made = list(run.model.generate_ids("some", tokens=3, temperature=0))
+    assert made == run.model.logits([*b"some", *made], fast=False)[3:-1].argmax(1).tolist()
+    with pytest.raises(pb.InputError, match=r"model\.source"):
+        run.export("exported")
+    assert "model's code" not in capsys.readouterr().err
+
+    monkeypatch.setattr(sources, "family_hash", lambda family: "edited")
+    resumed = pb.run("run", {"train.steps": 30}, resume=True).results
+    assert resumed["validation_loss"] < results["validation_loss"]
+    said = " ".join(capsys.readouterr().err.split())
+    assert "the copy that it keeps" in said and "the model's code has changed" in said
+
+
+def test_a_report_shows_saved_profiles_and_their_difference():
+    saved = Path(__file__).parents[1] / "fixtures/format_2/network_profile"
+    pb.load(saved).save("after")
+    page = pb.report(saved, "after").read_text()
+    assert "By layer" in page and "after against network_profile" in page
