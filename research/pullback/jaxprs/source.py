@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,15 +49,15 @@ def is_users(file_name: str) -> bool:
     return not any(path.is_relative_to(folder) for folder in libraries)
 
 
+def traced_frames(traceback: Any) -> Iterator[Any]:
+    """Innermost first, up to the trace. Beyond it they are of whoever first had JAX cache it."""
+    every = traceback.frames if traceback else ()
+    return itertools.takewhile(lambda each: TRACES not in each.function_name, every)
+
+
 def frames(path: interpreter.Path) -> list[Any]:
     """The callers of an equation, innermost first, without JAX's and the engine's."""
-
-    def callers(eqn: Any) -> Any:
-        every = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-        # Beyond the trace they are those of whoever first had JAX cache it.
-        return itertools.takewhile(lambda each: TRACES not in each.function_name, every)
-
-    found = (frame for eqn in reversed(path) for frame in callers(eqn))
+    found = (frame for eqn in reversed(path) for frame in traced_frames(eqn.source_info.traceback))
     ours = (JAX, f"{PACKAGE}{os.sep}")
     return [f for f in found if is_users(f.file_name) or not f.file_name.startswith(ours)]
 

@@ -119,7 +119,7 @@ def _without_unused(target: Target, name: str) -> Target:
 
 def gradient_cost(program: Program) -> float:
     """Rough nanoseconds."""
-    work = sum(passes * (5 + 0.25 * each.length) for each, passes in walk(program.body))
+    work = sum(iterations * (5 + 0.25 * each.length) for each, iterations in walk(program.body))
     return work + 0.15 * len(program.constants)
 
 

@@ -15,7 +15,8 @@ from pullback.ir.lowering.hooks import guarding
 from pullback.ir.lowering.integers import type_bounds
 from pullback.ir.lowering.values import Deferred, Opaque, Tensor, Value, fits, from_array, to_array
 from pullback.ir.operations.fallback import JaxFunction, call_jax
-from pullback.jaxprs.interpreter import bind, body_of, opened
+from pullback.jaxprs.interpreter import RULES, bind
+from pullback.jaxprs.source import name_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +112,4 @@ def _cause(eqn: Any, args: Sequence[Value]) -> str:
     for earlier in (arg for arg in args if isinstance(arg, Deferred) and arg.primitive):
         return earlier.primitive
     name = str(eqn.primitive.name)
-    if name not in ("custom_jvp_call", "custom_vjp_call"):
-        return name
-    return f"{name.removesuffix('_call')} {opened(body_of(eqn)).debug_info.func_name}"
+    return f"{name.removesuffix('_call')} {name_of(eqn)}" if name in RULES else name

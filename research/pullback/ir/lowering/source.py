@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pullback.ir.graph import Origin, Source
-from pullback.jaxprs.source import JAX, PACKAGE, TRACES, is_users
+from pullback.jaxprs.source import JAX, PACKAGE, TRACES, is_users, traced_frames
 
 LOWERING = f"{Path(__file__).parent}{os.sep}"
 _DISTRIBUTIONS = os.path.join("", "numpyro", "distributions", "")
@@ -43,9 +43,7 @@ class Traceback(Source):
 
     @functools.cached_property
     def _all_frames(self) -> list[Any]:
-        """Innermost first. Beyond the trace they are stale, since JAX caches it."""
-        frames = self._traceback.frames if self._traceback else ()
-        own = itertools.takewhile(lambda frame: TRACES not in frame.function_name, frames)
+        own = traced_frames(self._traceback)
         return [frame for frame in own if not frame.file_name.startswith(LOWERING)]
 
     @functools.cached_property

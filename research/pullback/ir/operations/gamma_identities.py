@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from pullback.ir.graph import Build, Node
 from pullback.ir.operations.identities import rule
-from pullback.ir.operations.peel import peel, source
+from pullback.ir.operations.peel import peel
+from pullback.ir.operations.views import source
 
 _DEPTH = 4  # of the additions that are searched for a term
 _EXPANSIONS = 16

@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from pullback.ir.graph import Build, Node
-from pullback.ir.operations.peel import source
 from pullback.ir.operations.ranges import is_moderate, may_regroup
+from pullback.ir.operations.views import source
 
 Rule = Callable[..., Node | None]
 RULES: dict[str, list[Rule]] = defaultdict(list)

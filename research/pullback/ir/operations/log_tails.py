@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pullback.ir.graph import Build, Node
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.identities import rule
-from pullback.ir.operations.peel import by_parts, peel, source, unscaled
+from pullback.ir.operations.peel import by_parts, peel, unscaled
 from pullback.ir.operations.tail_identities import complement, mirrored, survival
+from pullback.ir.operations.views import source
 
 _TINY, _NEARLY_ONE = 1e-30, 1 - 1e-6  # beyond these, a bound is about rounding, even in float32
 _FLOOR = 1e-300  # takes the place of the clip, so that a tail that underflows is not -inf

@@ -3,14 +3,7 @@
 from collections.abc import Callable
 
 from pullback.ir.graph import Build, Node
-from pullback.ir.operations.views import VIEWS, as_gather
-
-
-def source(node: Node) -> Node:
-    """The node that computes the elements which `node` only rearranges."""
-    while node.op in VIEWS:
-        node = node.args[0]
-    return node
+from pullback.ir.operations.views import as_gather, source
 
 
 def peel(f: Build, node: Node, op: str) -> tuple[Node, ...]:

@@ -8,7 +8,7 @@ comes that close to it. Nothing is assumed of parameters: any may be 1e200, or 1
 import numpy as np
 
 from pullback.ir.graph import Node
-from pullback.ir.operations.peel import source
+from pullback.ir.operations.views import source
 from pullback.ir.traits import Trait
 
 MODERATE = 1e20

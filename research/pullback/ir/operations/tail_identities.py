@@ -11,7 +11,8 @@ import numpy as np
 from pullback.ir.graph import Build, Node, Stage
 from pullback.ir.operations.functions import OPERATIONS
 from pullback.ir.operations.identities import rule
-from pullback.ir.operations.peel import by_parts, peel, source, unscaled
+from pullback.ir.operations.peel import by_parts, peel, unscaled
+from pullback.ir.operations.views import source
 from pullback.ir.traits import Trait
 
 

@@ -178,11 +178,11 @@ def _less_nested(
 
     for i, part in enumerate(parts):
         if is_shuffle(part) and any(map(is_shuffle, part.args[0].args)):
-            (source, inner), start, end = as_gather(part), bounds[i], bounds[i + 1]
-            if source.size <= 2 * part.size:
-                after = np.arange(end, bounds[-1]) + (source.size - part.size)
+            (whole, inner), start, end = as_gather(part), bounds[i], bounds[i + 1]
+            if whole.size <= 2 * part.size:
+                after = np.arange(end, bounds[-1]) + (whole.size - part.size)
                 places = np.concatenate([np.arange(start), start + inner, after])
-                return f.gather(f.concat([*parts[:i], source, *parts[i + 1 :]]), places[index])
+                return f.gather(f.concat([*parts[:i], whole, *parts[i + 1 :]]), places[index])
     return None
 
 
@@ -240,9 +240,9 @@ def concatenate(f: Build, pieces: Sequence[Node]) -> Node:
     parts = [p for x in pieces for p in (x.args if x.op == "concat" else [x]) if p.size]
     if len(parts) <= 1:
         return parts[0] if parts else f.const([])
-    source = _source(parts[0])
-    if source.op != "concat" and all(_source(part) is source for part in parts):
-        return f.gather(source, np.concatenate([as_gather(part)[1] for part in parts]))
+    shared = source(parts[0])
+    if shared.op != "concat" and all(source(part) is shared for part in parts):
+        return f.gather(shared, np.concatenate([as_gather(part)[1] for part in parts]))
     return f.node(Concat(np.cumsum([0, *(part.size for part in parts)])), *parts)
 
 
@@ -257,12 +257,13 @@ def as_gather(node: Node) -> tuple[Node, np.ndarray]:
     if isinstance(node.operation, _IndexMap):
         return node.args[0], node.operation.index
     if node.op == "broadcast":
-        source, index = as_gather(node.args[0])
-        return source, np.broadcast_to(index, node.size)
+        inner, index = as_gather(node.args[0])
+        return inner, np.broadcast_to(index, node.size)
     return node, np.arange(node.size)
 
 
-def _source(node: Node) -> Node:
+def source(node: Node) -> Node:
+    """The node that computes the elements which `node` only rearranges."""
     while node.op in VIEWS:
         node = node.args[0]
     return node

@@ -5,30 +5,28 @@ special function only keeps that function accurate, and is better in float64.
 """
 
 import enum
-import itertools
 import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpyro
 
 from pullback.ir.lowering.source import LOWERING
+from pullback.jaxprs.source import JAX, traced_frames
 
-_JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _NUMERICS = (
     f"{Path(numpyro.__file__).parent}{os.sep}",
     f"{Path(__file__).parent}{os.sep}",
-    os.path.join(_JAX, "_src", "scipy", ""),
+    os.path.join(JAX, "_src", "scipy", ""),
 )
-_RANK_TOLERANCES = tuple(os.path.join(_JAX, "_src", "numpy", n) for n in ("linalg", "polynomial"))
+_RANK_TOLERANCES = tuple(os.path.join(JAX, "_src", "numpy", n) for n in ("linalg", "polynomial"))
 _BETWEEN = ("contextlib.py", "functools.py", "precision.py")  # between two frames of JAX's
 _PACKAGE = f"{Path(__file__).parents[3]}{os.sep}"
 
 
 def is_library(file: str) -> bool:
     """Whether a file is JAX's, NumPyro's or Pullback's."""
-    return file.startswith((_JAX, _PACKAGE, *_NUMERICS))
+    return file.startswith((JAX, _PACKAGE, *_NUMERICS))
 
 
 class Author(enum.Enum):
@@ -40,15 +38,12 @@ class Author(enum.Enum):
 
 def author_of(eqn: Any, outer: Author) -> Author:
     """`outer` is the author of the equation that holds this one's jaxpr."""
-    traceback = eqn.source_info.traceback
-    frames = traceback.frames if traceback else ()
-    # The frames beyond the trace are those of whoever first had JAX cache it.
-    own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
+    own = traced_frames(eqn.source_info.traceback)
     files = [frame.file_name for frame in own if not frame.file_name.startswith(LOWERING)]
     for file in files:
         if file.startswith(_NUMERICS):
             return Author.NUMERICS
-        if not file.startswith(_JAX) and os.path.basename(file) not in _BETWEEN:
+        if not file.startswith(JAX) and os.path.basename(file) not in _BETWEEN:
             return Author.USER
     if outer is Author.NUMERICS:
         return outer
