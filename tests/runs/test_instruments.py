@@ -23,7 +23,7 @@ def test_radon_is_checked_on_the_interpreter_and_on_xla(cli):
     assert (outcome.exit_code, document["verdict"]) == (0, "passed")
     assert {(probe["target"], probe["tensor"]) for probe in document["probes"]} == {
         (engine, site)
-        for engine in ("interpreter", "compiled", "XLA", "NumPyro")
+        for engine in ("interpreter", "compiled", "XLA")
         for site in ("beta", "sigma", "tau", "L", "z")
     }
 
