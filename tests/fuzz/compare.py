@@ -78,7 +78,7 @@ class Xla:
     in a branch that is not taken does no harm.
     """
 
-    def __init__(self, text, sites):
+    def __init__(self, text, sites, options):
         model, data = models.load(text)
         ends = np.cumsum([math.prod(shape) for shape in sites.values()])
 
@@ -92,7 +92,7 @@ class Xla:
         self._split, zeros = split, split(np.zeros(ends[-1]))
         with jax.enable_x64(), numpyro.validation_enabled(False):
             along = jax.jit(lambda x, v: jax.jvp(log_density, (x,), (v,)))
-            self._along = along.lower(zeros, zeros).compile(QUICKLY)
+            self._along = along.lower(zeros, zeros).compile(options)
 
     def __call__(self, x, directions):
         with jax.enable_x64():
@@ -103,13 +103,19 @@ class Xla:
 
 def check(seed, text=None):
     """The outcome for the program of a seed, or for other source code of that form."""
+    outcome = _check(seed, text, QUICKLY)
+    # Unoptimised, XLA has been seen to lose the place of a minimum, so its defaults decide.
+    return _check(seed, text, {}) if outcome.faults else outcome
+
+
+def _check(seed, text, options):
     outcome, start = Outcome(seed), time.process_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             # Not always, since poison changes how memory is laid out.
             with poisoned() if seed % 4 == 3 else contextlib.nullcontext():
-                Comparison(outcome, text or models.source(seed)).run()
+                Comparison(outcome, text or models.source(seed), options).run()
         except Exception:
             outcome.faults.append(traceback.format_exc(limit=-6))
     outcome.met, outcome.seconds = sorted(set(outcome.met)), time.process_time() - start
@@ -119,7 +125,7 @@ def check(seed, text=None):
 class Comparison:
     """Writes what it finds into `outcome`."""
 
-    def __init__(self, outcome, text):
+    def __init__(self, outcome, text, options):
         self.outcome, self.rng = outcome, np.random.default_rng([outcome.seed, 1])
         self.text = text
         model, data = models.load(text)
@@ -132,7 +138,7 @@ class Comparison:
         self.points = self.rng.uniform(-1, 1, (2, size))
         # Few parameters are taken one by one. A wrong one among many shows in any random direction.
         self.directions = np.eye(size) if size <= 12 else self.rng.normal(size=(4, size))
-        self.xla = Xla(text, self.density.sites)
+        self.xla = Xla(text, self.density.sites, options)
         self.expected = [self.xla(x, self.directions) for x in self.points]
         self.interpreted = [self.density.value_and_grad(x)[1] for x in self.points]
 
