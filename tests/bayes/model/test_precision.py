@@ -276,6 +276,31 @@ def test_a_solver_on_the_data_ends_though_float32_cannot_meet_its_tolerance():
     np.testing.assert_allclose(found, np.sqrt(np.arange(2.0, 12.0)), rtol=1e-13)
 
 
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("start", [lambda z: z * 0.1, lambda z: jnp.arange(0, 3, 0.1)[z]])
+def test_data_are_compared_with_a_discrete_site_in_float32(start):
+    t = np.round(np.arange(30) * 0.1, 1)
+
+    def model():
+        step = numpyro.sample("b", dist.Normal())
+        after = t >= start(numpyro.sample("z", dist.DiscreteUniform(0, 29)))
+        numpyro.sample("y", dist.Normal(step * after), obs=3.0 * (t >= 0.7))
+
+    after = np.array([t >= start(jnp.array(z)) for z in range(30)])
+    terms = -0.5 * (3.0 * (t >= 0.7) - 2.0 * after) ** 2 - 0.5 * np.log(2 * np.pi)
+    exact = np.log(np.exp(terms.sum(1)).mean()) - 2.0 - 0.5 * np.log(2 * np.pi)
+    assert pb.lower(model).value_and_grad([2.0])[0] == pytest.approx(exact, rel=1e-12)
+
+
+def test_the_epsilon_of_a_float32_column_is_float32s():
+    def model(t):
+        logs = jnp.log(t + jnp.finfo(t.dtype).eps)
+        numpyro.deterministic("logs", numpyro.sample("b", dist.Normal()) * logs)
+
+    found = pb.lower(model, np.arange(3, dtype=np.float32)).constrain([[1.0]])["logs"]
+    assert found[0, 0] == pytest.approx(np.log(2.0**-23))
+
+
 def test_counts_that_are_whole_in_float32_are_counts():
     def model(y):
         numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("b", dist.Normal()))), obs=y)

@@ -11,6 +11,7 @@ from pullback.bayes.model.tracing.authors import Author, author_of
 from pullback.errors import InputError
 
 _NEAR = 1e-4  # of an array's largest element: what NumPy's float32 arithmetic may move it by
+_ALIKE = 0.1  # of each element
 _APART = 1e-3  # numbers this far apart that round to one have a large offset, such as a date's
 _Key = tuple[tuple[int, ...], bytes]
 _Use = tuple[Any, Sequence[Any]]  # a constant, and the nested equations that hold it
@@ -72,7 +73,9 @@ def _is_the_models(array: np.ndarray, path: Sequence[Any]) -> bool:
 
 def _near(array: np.ndarray, other: np.ndarray) -> bool:
     size = np.abs(array[np.isfinite(array)]).max(initial=0.0)
-    return np.allclose(array, other, 0.0, _NEAR * size, equal_nan=True)
+    # Next to zero, a dtype's epsilon is small beside the array, but decides a logarithm.
+    alike = np.allclose(array, other, _ALIKE, 0.0, equal_nan=True)
+    return alike and np.allclose(array, other, 0.0, _NEAR * size, equal_nan=True)
 
 
 class Digits:

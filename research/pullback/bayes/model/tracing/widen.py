@@ -7,7 +7,7 @@ see that twin, so the arithmetic keeps its digits.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -36,7 +36,10 @@ _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
 
 class _Value(NamedTuple):
-    """`twin` is None if the value depends on a parameter, or on data that float32 cannot hold."""
+    """`twin` is None for a real that depends on a real parameter, or on data too fine for float32.
+
+    A whole number, such as a discrete site's value, is exact in any precision, and so like data.
+    """
 
     wide: Any
     twin: Any = None
@@ -71,11 +74,12 @@ class ModelWidening(Widening):
         """Whether it may hold a decision on data, given which of its inputs are data."""
         flags = is_data if len(is_data) == len(jaxpr.invars) else [any(is_data)] * len(jaxpr.invars)
         varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if not flag}
+        varying = set(_inexact(varying))
         for eqn in jaxpr.eqns:
             reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
             if self._decides(eqn, reads, outer):
                 return True
-            varying.update(() if all(reads) else eqn.outvars)
+            varying.update(() if all(reads) else _inexact(eqn.outvars))
         return False
 
     def _decides(self, eqn: Any, is_data: Sequence[bool], outer: Author) -> bool:
@@ -105,6 +109,7 @@ class ModelWidening(Widening):
     def _run(self, closed: Any, args: Sequence[_Value], outer: Author, twins: bool) -> list[_Value]:
         """With `twins`, the results have theirs."""
         jaxpr = opened(closed)
+        args = [*map(_whole_as_data, args, jaxpr.invars)]
         values = dict(zip(jaxpr.invars, args, strict=True))
         constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
         wanted = self._wanted(jaxpr, args, outer, twins)
@@ -121,7 +126,7 @@ class ModelWidening(Widening):
             operands = [read(atom, reads) for atom in eqn.invars]
             with user_context(eqn.source_info.traceback, name_stack=eqn.source_info.name_stack):
                 results = self._equation(eqn, operands, outer, gives)
-            values.update(zip(eqn.outvars, results, strict=True))
+            values.update(zip(eqn.outvars, map(_whole_as_data, results, eqn.outvars), strict=True))
         return [read(atom, twins) for atom in jaxpr.outvars]
 
     def _wanted(self, jaxpr: Any, args: Sequence[_Value], outer: Author, twins: bool) -> set[Any]:
@@ -131,7 +136,7 @@ class ModelWidening(Widening):
         for eqn in jaxpr.eqns:
             reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
             varying.update(
-                () if all(reads) or eqn.primitive.name in CALLS + CONTROL else eqn.outvars
+                () if all(reads) or eqn.primitive.name in CALLS + CONTROL else _inexact(eqn.outvars)
             )
             wanted.update([eqn] if self._decides(eqn, reads, outer) else ())
         for eqn in reversed(jaxpr.eqns):
@@ -284,6 +289,14 @@ class ModelWidening(Widening):
         reverse = jax.custom_vjp(function)
         reverse.defvjp(lambda *args: halves()[0](*args), backward)
         return reverse
+
+
+def _inexact(variables: Iterable[Any]) -> list[Any]:
+    return [var for var in variables if _kind(var) not in "biu"]
+
+
+def _whole_as_data(value: _Value, var: Any) -> _Value:
+    return _Value(value.wide, _SAME) if _kind(var) in "biu" else value
 
 
 def _with_known_twin(value: _Value, twin: np.ndarray) -> _Value:
