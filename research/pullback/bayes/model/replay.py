@@ -129,12 +129,12 @@ class _Replay(Interpreter):
         self.outputs: Found = {}
 
     def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
-        if eqn.primitive.name in ("scan", "cond") and any(map(_mark_of, nested([eqn]))):
+        if eqn.primitive.name in ("scan", "cond") and any(map(mark_of, nested([eqn]))):
             inside = self._scan if eqn.primitive.name == "scan" else self._cond
             results, outputs = inside(eqn, args)
             self.outputs |= outputs
             return list(results)
-        if mark := _mark_of(eqn):
+        if mark := mark_of(eqn):
             args = [self._value(mark, jnp.asarray(args[0]))]
         elif eqn.primitive.name == "name" and eqn.params["name"] == ARGUMENT:
             self._arguments.append(jnp.asarray(args[0]))
@@ -177,6 +177,6 @@ class _Replay(Interpreter):
         return finals + stacked, outputs
 
 
-def _mark_of(eqn: Any) -> Mark | None:
+def mark_of(eqn: Any) -> Mark | None:
     name = eqn.params["name"] if eqn.primitive.name == "name" else None
     return name if isinstance(name, Mark) else None

@@ -18,6 +18,7 @@ from pullback.bayes.model.tracing.model import trace_in_suitable_precision, trac
 from pullback.bayes.model.tracing.precision import Precision, callers_precision, private_copy
 from pullback.bayes.model.tracing.sites import Role, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.model.unchanged import require_same, snapshot
 from pullback.errors import InputError, nearest
 
 Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
@@ -34,7 +35,7 @@ class TracedModel:
     site's outputs; without such sites it is `traced`. A variant for a refit is given its `joint`.
 
     `given` holds the arguments in the caller's types, and `bound` is the model on `args` and
-    `kwargs`, which have the types of its `precision`.
+    `kwargs`, which have the types of its `precision`. `as_lowered` is a snapshot of the function.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class TracedModel:
     ) -> None:
         start = time.perf_counter()
         self.function, self.given = function, private_copy((args, kwargs))
+        self.as_lowered = function if precision else snapshot(function)
         bind = functools.cache(lambda precision: precision.bind(function, *self.given))
         if precision:
             self.joint = joint or trace_model(bind(precision), precision)
@@ -177,27 +179,14 @@ class TracedModel:
 
     def checksum(self, draws: Values) -> list[float]:
         """Of all terms and data at some draws, for `same_checksum`."""
-        return _checksum(self._at_values, draws, ("term", "observed"))
+        return _checksum(self._at_values, draws)
 
-    def check_unchanged(self, draws: Values) -> None:
-        """Refuses if the function, run again on its arguments, is another model at these draws."""
+    def check_unchanged(self) -> None:
+        """Refuses if the function, run again on its arguments, is another model."""
         precision = dataclasses.replace(self.precision)  # so that JAX has cached nothing for it
-        kinds, same = ("term", "observed", "value"), False
+        model = precision.bind(self.function, *self.given)
         with warnings.catch_warnings(action="ignore"):
-            try:
-                again = trace_model(precision.bind(self.function, *self.given), precision)
-                same = again.sites == self.sites and same_checksum(
-                    _checksum(at_values(again), draws, kinds),
-                    _checksum(self._at_values, draws, kinds),
-                )
-            except InputError:
-                pass  # it worked when it was lowered
-        if not same:
-            raise InputError(
-                "The model's function no longer means what it did when it was lowered: a variable "
-                "that it reads from outside its arguments has changed. Restore that variable, or "
-                "make it an argument and fit again."
-            )
+            require_same(lambda: trace_model(model, precision), self.joint)
 
     @functools.cached_property
     def _at_values(self) -> Traced:
@@ -217,9 +206,9 @@ def same_checksum(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return bool(np.allclose(one, other, 0, 1e-8 * math.sqrt(one[0])))
 
 
-def _checksum(model: Traced, draws: Values, kinds: Sequence[str]) -> list[float]:
-    """The number of these outputs' elements, and two sums of them with irregular weights."""
-    keys = sorted((key for key in model.positions if key[0] in kinds), key=str)
+def _checksum(model: Traced, draws: Values) -> list[float]:
+    """The number of terms and data, and two sums of them with irregular weights."""
+    keys = sorted((key for key in model.positions if key[0] in ("term", "observed")), key=str)
     found = Outputs(model, keys).at(draws, count_of(draws)).values()
     numbers = np.concatenate([values.ravel() for values in found], dtype=float)
     # On this scale, large numbers do not drown small ones, and those that are not finite count too.

@@ -4,7 +4,8 @@ L-BFGS runs in rounds. Each after the first works in coordinates that the Hessia
 that neither the parameters' units nor their correlations decide how close it gets.
 
 Next to a bound of its support, a parameter's transform is so flat that any point passes for a peak.
-So a peak counts only once no step back from the bounds leads higher.
+So a peak counts only once no step back from the bounds leads higher. Any point on a plateau
+passes too, so the density must also fall on both sides.
 """
 
 import dataclasses
@@ -31,9 +32,13 @@ FLAT = 1e-8  # the least eigenvalue, with a unit diagonal, that differences of g
 SAME_HEIGHT = 1e-3
 # Unconstrained distances to which the farthest coordinates are drawn back. A sigmoid is 1 from 37.
 RETREATS, MOST_RETREATING = np.arange(0.0, 40, 2), 200
+# A plateau falls by under LEVEL on one side and over WALL on the other, at one of these numbers of
+# standard deviations. The short step sees one that a principal direction mixes with a true peak.
+LEVEL, WALL, STEPS = 1e-3, 2.0, (1.0, 0.01)
 _UNBOUNDED = (
     "The density may grow without bound, as that of a centred hierarchical model does when its "
-    "scale goes to zero. Use pb.sample."
+    "scale goes to zero: use pb.sample. Or it may level off as a parameter goes to infinity, as "
+    "with separated data under a flat prior: give that parameter a proper prior."
 )
 
 
@@ -126,10 +131,34 @@ def _climb_all(density: Density, points: list[np.ndarray], check: PlainCheck | N
     if check:
         check.at_draws([max(found, key=lambda each: each.log_density)], gradients)
     xs = coordinates.restore(np.array([x for x, _, _ in ends]), np.random.default_rng(0))[0]
-    return [
-        Peak(density, x, each.log_density, *end[1:])
-        for x, each, end in zip(xs, found, ends, strict=True)
-    ]
+    peaks = []
+    for x, each, (end, settled, curvature) in zip(xs, found, ends, strict=True):
+        if settled and curvature:
+            level = _level_steps(native, end, curvature)
+            steps = np.zeros((len(level), density.size))
+            steps[:, coordinates.positions] = level
+            settled = _lead_to_bounds(density, x, steps)
+        peaks.append(Peak(density, x, each.log_density, settled, curvature))
+    return peaks
+
+
+def _level_steps(native: Executable, x: np.ndarray, curvature: Curvature) -> np.ndarray:
+    """The steps along principal directions that lead out on a plateau."""
+    steps = np.vstack([size * curvature.root.T for size in STEPS])
+    steps = np.vstack([steps, -steps])
+    falls = native.run(x)[0] - np.array([native.run(x + step)[0] for step in steps])
+    return steps[(falls < LEVEL) & ~(np.roll(falls, len(steps) // 2) < WALL)]
+
+
+def _lead_to_bounds(density: Density, x: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether each only nears a bound, where a mode may lie. The Jacobian vanishes there."""
+    model = density.source
+    keys = [key for key in model.traced.positions if key[0] == "jacobian"]
+    if not len(steps) or not keys or keys[0] in density.keys:
+        return not len(steps)
+    parts = model.evaluate(keys, np.vstack([x, x + steps])).values()
+    here, *there = sum(part.reshape(len(part), -1).sum(axis=1) for part in parts)  # type: ignore[misc]
+    return not np.any(np.array(there) > here - 1)
 
 
 def _climb(native: Executable, x: np.ndarray) -> tuple[np.ndarray, bool, Curvature | None]:

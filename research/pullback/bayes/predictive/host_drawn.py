@@ -8,6 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+MOST_EVENTS = 1e18  # NumPy's limit on a Poisson rate
+LARGEST_COUNT = 9.2e18  # just under the largest int64
+
+
+def poisson(rng: np.random.Generator, size: Any, rate: Any) -> np.ndarray:
+    """Beyond NumPy's limit the counts are floats, and normal to nine digits."""
+    counts, huge = rng.poisson(np.fmin(rate, MOST_EVENTS), size), np.logical_not(rate < MOST_EVENTS)
+    if not huge.any():
+        return np.asarray(counts)
+    spread = rng.standard_normal(size) / np.sqrt(np.maximum(rate, MOST_EVENTS))
+    return np.where(huge, rate * (1 + spread), counts)
+
 
 class HostDrawn(dist.Distribution):
     """Pullback calls `host_sampler` directly, and JAX reaches it by a callback."""
@@ -22,7 +34,8 @@ class HostDrawn(dist.Distribution):
 
         def draw(seed: Any, *values: Any) -> np.ndarray:
             rng = np.random.default_rng(np.asarray(seed))
-            return np.asarray(sampler(rng, size, *map(np.asarray, values)), dtype)
+            draws = sampler(rng, size, *map(np.asarray, values))
+            return np.asarray(np.fmin(draws, LARGEST_COUNT) if self.is_discrete else draws, dtype)
 
         result, seed = jax.ShapeDtypeStruct(size, dtype), jax.random.bits(key, (4,), np.uint32)
         return jax.pure_callback(draw, result, seed, *parameters, vmap_method="sequential")

@@ -5,47 +5,33 @@ fitted rows, so new rows get new ones, however many they are.
 """
 
 import functools
-import inspect
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pullback.bayes.model.outputs import Outputs, Values
-from pullback.bayes.model.replay import Statement, at_values
+from pullback.bayes.model.replay import Statement, at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.arguments import unwrapped
-from pullback.bayes.model.tracing.containers import Place, is_pandas, replacing_parts
-from pullback.bayes.model.tracing.sites import (
-    SiteInfo,
-)
+from pullback.bayes.model.tracing.sites import SiteInfo
 from pullback.bayes.model.tracing.terms import unvalidated
-from pullback.bayes.model.tracing.traced import Traced
+from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.rows import Rows
 from pullback.errors import InputError
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_ELEMENTS_TRIED = 16
 
 
 class Locality:
-    """Sets the `fitted` model beside `model`, which is what `trace` gave for the new `arguments`.
+    """Sets the `fitted` model beside `model`, which is its trace on the new `rows`.
 
     `pair` has two draws of each fitted latent site.
     """
 
-    def __init__(
-        self,
-        fitted: TracedModel,
-        pair: Values,
-        model: Traced,
-        arguments: Arguments,
-        trace: Callable[[Arguments], Traced],
-    ) -> None:
-        self._fitted, self._pair, self._model = fitted, pair, model
-        self._arguments, self._trace = arguments, trace
-        self._longer: dict[int, dict[str, SiteInfo] | None] = {}
+    def __init__(self, fitted: TracedModel, pair: Values, model: Traced, rows: Rows) -> None:
+        self._fitted, self._pair, self._model, self._rows = fitted, pair, model, rows
 
     def kept(self, name: str, draws: np.ndarray) -> np.ndarray | None:
         """What applies of a site's draws: all, the first steps of a scan, or nothing."""
@@ -55,11 +41,13 @@ class Locality:
                 return None
             raise _other_size(name, old, new)
         resized = [axis for axis, size in enumerate(old.shape) if size != new.shape[axis]]
-        axes = resized or [axis for axis in range(len(old.shape)) if self._has_new_rows(name, axis)]
+        axes: list[int] | None = resized or self._axes_of_new_rows(name)
+        if axes is None:
+            return None
         if not axes:
             return draws
         if old.in_scan and axes == [0]:
-            changed = self._changed_steps(old.shape[0], new.shape[0])
+            changed = self._rows.changed_steps(old.shape[0], new.shape[0])
             if resized and not changed and not old.in_reverse:
                 return draws[:, : new.shape[0]]
             if self._is_tied(name, 0):
@@ -70,7 +58,11 @@ class Locality:
                     stacklevel=5,
                 )
             return None
-        if old.discrete or not any(self._is_tied(name, axis) for axis in axes):
+        if old.discrete or 0 in new.shape:
+            return None
+        if resized and self._is_shared(name):
+            raise _other_size(name, old, new)
+        if not any(self._is_tied(name, axis) for axis in axes):
             return None
         if resized:
             raise _other_size(name, old, new)
@@ -82,81 +74,109 @@ class Locality:
         )
         return draws
 
-    def _has_new_rows(self, name: str, axis: int) -> bool:
-        """Whether an axis that has kept its size runs over rows, and those have other data now."""
-        size, sites = self._fitted.sites[name].shape[axis], self._fitted.sites
-        if not any(
-            size in sites[other].shape for other in self._fitted.names("observed", "factor")
-        ):
-            return False
-        pairs = self._pairs.values()
-        if not any(len(old) == len(new) == size and _differ(old, new) for old, new in pairs):
-            return False
-        if size not in self._longer:
-            self._longer[size] = self._with_one_more_row(size)
-        longer = self._longer[size]
-        return longer is None or (name in longer and longer[name].shape[axis] != size)
-
-    def _with_one_more_row(self, size: int) -> dict[str, SiteInfo] | None:
-        """The sites if the first row were repeated, or None if the model will not have that."""
-
-        def repeated(_: Place, part: Any) -> Any:
-            if not _is_table(part) or len(part) != size:
+    def _axes_of_new_rows(self, name: str) -> list[int] | None:
+        """Those that run over rows whose data have changed. None if all of it is such a row's."""
+        if not (lengths := self._rows.changed):
+            return []
+        axes, observed = set[int](), self._observed_after(name)
+        for growth in self._rows.growths(lengths, observed):
+            if growth is None:  # only its size can tell
+                sizes = lengths & {n for each in observed for n in self._fitted.sites[each].shape}
+                axes |= {k for k, n in enumerate(self._fitted.sites[name].shape) if n in sizes}
+            elif (loop := growth.loop(name)) and self._has_changed(loop):
                 return None
-            rows = [*range(size), 0]
-            if isinstance(part, list | tuple):
-                return [part[row] for row in rows]
-            return part.iloc[rows] if is_pandas(part) else part[np.array(rows)]
+            else:
+                axes.update(growth.axes(name))
+        return sorted(axes) if axes and self._has_changed([name]) else []
 
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return dict(self._trace(replacing_parts(self._arguments, repeated)).sites)
-        except InputError:
-            return None
+    def _is_shared(self, name: str) -> bool:
+        """Whether more rows are known to leave its size as it is."""
+        lengths = self._rows.changed | self._rows.resized
+        growths = list(self._rows.growths(lengths, self._observed_after(name)))
+        return bool(growths) and all(each and not each.grows(name) for each in growths)
 
-    def _changed_steps(self, before: int, after: int) -> str | None:
-        """An argument that grew as a scan did, and is not the fitted one where they overlap."""
-        for place, (old, new) in self._pairs.items():
-            sizes = zip(old.shape, new.shape, strict=False)
-            grew = any(b - a == after - before and (a != b or a == before) for a, b in sizes)
-            if grew and _differ(old, new):
-                return f"the argument {place[0]}"
-        return None
+    def _after(self, names: Collection[str]) -> set[str]:
+        """These sites, and those whose distribution depends on them, directly or through others."""
+        found = set(names)
+        for (_, site), reads in self._reads.items():
+            if reads & found:
+                found.add(site)
+        return found
 
-    @functools.cached_property
-    def _pairs(self) -> dict[Place, tuple[np.ndarray, np.ndarray]]:
-        """Each array that is among both the fitted arguments and the new."""
-        old, new = (
-            _arrays(self._fitted.function, a) for a in (self._fitted.given, self._arguments)
+    def _observed_after(self, name: str) -> Collection[str]:
+        observed = self._fitted.names("observed", "factor")
+        return self._after([name]).intersection(observed) or observed
+
+    def _has_changed(self, names: Collection[str]) -> bool:
+        """Whether the new arguments alter a term that these sites bear on."""
+        sites, after = self._model.sites, self._after(names)
+        keys = [key for key in self._reads if key[1] in after and key[1] in sites]
+        if any(
+            k != "elementwise" or sites[n].shape != self._fitted.sites[n].shape for k, n in keys
+        ):
+            return True
+        now, before = self._new_terms, self._terms_at_pair
+        return not all(
+            key in now and np.allclose(now[key], before[key], 1e-6, 0, equal_nan=True)
+            for key in keys
         )
-        return {place: (old[place], new[place]) for place in old if place in new}
 
     def _is_tied(self, name: str, axis: int) -> bool:
-        """Whether an element along this axis bears on other rows than its own, as it was fitted.
+        """Whether an element along this axis bears on several rows, as it was fitted.
 
-        Every other element gets the value of another draw, and then no other row's term may move.
+        Some elements get the value of another draw, one at a time. Each may move the terms of one
+        row only, and a term of the whole site may not move with two.
         """
-        draws = {site: pair[[0, 0]] for site, pair in self._pair.items()}
-        odd = (slice(None),) * axis + (slice(1, None, 2),)
-        draws[name][1][odd] = self._pair[name][1][odd]
-        rows = np.arange(self._fitted.sites[name].shape[axis]) % 2 == 1
-        for before, after in self._fitted_terms.at(draws, 2).values():
-            moved = np.asarray(~np.isclose(before, after, 0, 0, equal_nan=True))
-            if moved.any() and not axes_where_only(moved, rows):
-                return True
+        size = self._fitted.sites[name].shape[axis]
+        tried = np.unique(np.linspace(0, size - 1, min(size, _ELEMENTS_TRIED)).astype(int))
+        draws = {site: pair[[0] * (1 + len(tried))] for site, pair in self._pair.items()}
+        for row, position in enumerate(tried, 1):
+            element = (slice(None),) * axis + (position,)
+            draws[name][row][element] = self._pair[name][1][element]
+        for terms in self._fitted_terms.at(draws, 1 + len(tried)).values():
+            moved = ~np.isclose(terms[1:], terms[0], 0, 0, equal_nan=True)
+            if terms[0].size == 1:
+                if moved.sum() > 1:
+                    return True
+                continue
+            for cells in (np.argwhere(each.squeeze()) for each in moved):
+                if len(cells) and np.ptp(cells, axis=0).all():
+                    return True
         return False
 
     @functools.cached_property
+    def _view(self) -> Traced:
+        return at_values(self._fitted.joint, _output_elementwise)
+
+    @functools.cached_property
+    def _reads(self) -> dict[Key, set[str]]:
+        """The latent sites that each sample site's terms read, in the model's order."""
+        reads, sites = inputs_read(self._view), self._fitted.names("latent", "observed", "factor")
+        keys = [("elementwise" if ("elementwise", n) in reads else "term", n) for n in sites]
+        return {key: reads[key] for key in keys}
+
+    @functools.cached_property
     def _fitted_terms(self) -> Outputs:
-        view = at_values(self._fitted.joint, _output_elementwise)
-        factors = [("term", name) for name in self._fitted.names("factor")]
-        return Outputs(view, [*(k for k in view.positions if k[0] == "elementwise"), *factors])
+        return Outputs(self._view, list(self._reads))
+
+    @functools.cached_property
+    def _terms_at_pair(self) -> dict[Key, np.ndarray]:
+        return self._fitted_terms.at(self._pair, 2)
+
+    @functools.cached_property
+    def _new_terms(self) -> dict[Key, np.ndarray]:
+        """Of the sites that have kept their shape, with the fitted data where none are given."""
+        fitted, sites = self._fitted, self._model.sites
+        same = {n for _, n in self._reads if n in sites and sites[n].shape == fitted.sites[n].shape}
+        data = fitted.at("observed", fitted.names("observed"), self._pair)
+        draws = {n: v for n, v in {**self._pair, **data}.items() if n in same and fits(v, sites[n])}
+        view = at_values(self._model, lambda s: _output_elementwise(s) if s.site in same else None)
+        keys = [key for key in view.positions if key[0] == "elementwise"]
+        return Outputs(view, keys).at({n: np.nan_to_num(v) for n, v in draws.items()}, 2)
 
     def _check_distribution(self, name: str) -> None:
-        sites, key = self._model.sites, ("elementwise", name)
-        draws = {n: v for n, v in self._pair.items() if n in sites and fits(v, sites[n])}
-        now = Outputs(at_values(self._model, _output_elementwise), [key]).at(draws, 2)[key]
-        if not np.allclose(now, self._fitted_terms.at(self._pair, 2)[key], 1e-9):
+        key = "elementwise", name
+        if not np.allclose(self._new_terms[key], self._terms_at_pair[key], 1e-9):
             raise InputError(
                 f"With these arguments site {name!r} has another distribution, so its draws do not "
                 "apply, and its elements depend on each other, so they cannot be drawn row by row. "
@@ -191,43 +211,3 @@ def _other_size(name: str, old: SiteInfo, new: SiteInfo) -> InputError:
         "give new groups a site of their own, which is drawn from its prior. To forecast it, write "
         "it with scan."
     )
-
-
-def _is_table(part: Any) -> bool:
-    """Whether it is an array, a column, a table or a list of numbers."""
-    if isinstance(part, list | tuple):
-        return bool(part) and all(isinstance(each, int | float | np.number) for each in part)
-    return (isinstance(part, np.ndarray | jax.Array) or is_pandas(part)) and np.ndim(part) > 0
-
-
-def _arrays(function: Callable[..., Any], arguments: Arguments) -> dict[Place, np.ndarray]:
-    """By their places, each of which starts with a parameter's name."""
-    found: dict[Place, np.ndarray] = {}
-
-    def note(place: Place, part: Any) -> None:
-        if is_pandas(part) and np.ndim(part) == 2:
-            found.update({(*place, column): np.asarray(v) for column, v in part.items()})
-        elif _is_table(part) and not jnp.issubdtype(_type_of(part), jax.dtypes.prng_key):
-            found[place] = np.asarray(part)
-
-    bound = inspect.signature(function).bind(*arguments[0], **arguments[1])
-    bound.apply_defaults()
-    for name, value in bound.arguments.items():
-        replacing_parts({name: value}, note)
-    return found
-
-
-def _type_of(part: Any) -> Any:
-    return part.dtype if isinstance(part, jax.Array) else float
-
-
-def _differ(old: np.ndarray, new: np.ndarray) -> bool:
-    """Where they overlap. A trip through float32 changes nothing."""
-    if old.ndim != new.ndim:
-        return True
-    overlap = tuple(map(slice, np.minimum(old.shape, new.shape)))
-    old, new = old[overlap], new[overlap]
-    if old.dtype.kind in "fiub" and new.dtype.kind in "fiub":
-        narrow = np.float32 in (old.dtype, new.dtype)
-        return not np.allclose(old, new, 1e-6 if narrow else 1e-12, 0, equal_nan=True)
-    return not np.array_equal(old.astype(str), new.astype(str))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,9 @@ from pullback.bayes.model.tracing.sites import (
     with_role,
 )
 from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.bayes.predictive.local import Arguments, Locality, fits
+from pullback.bayes.model.unchanged import require_same
+from pullback.bayes.predictive.local import Locality, fits
+from pullback.bayes.predictive.rows import Arguments, Rows
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.errors import InputError
 
@@ -40,16 +43,19 @@ class NewData:
     def __init__(self, fitted: TracedModel, latent: Values, arguments: Arguments) -> None:
         self._fitted, self._count = fitted, count_of(latent)
         self._pair = {name: draws[[0, -1]] for name, draws in latent.items()}
-        fitted.check_unchanged(self._pair)
+        fitted.check_unchanged()
         self.precision = dataclasses.replace(fitted.precision)
         self.arguments = private_copy(arguments)
         self.model = self._trace(self.arguments)
-        locality = Locality(fitted, self._pair, self.model, self.arguments, self._trace)
+        with warnings.catch_warnings(action="ignore"):
+            require_same(lambda: self._trace(self.arguments, fitted.as_lowered), self.model)
+        view = at_values(self.model, _output_arguments)
+        check_new_data(view, fitted.joint)
+        rows = Rows(fitted, self.model, self.arguments, self._trace)
+        locality = Locality(fitted, self._pair, self.model, rows)
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
         kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
         self.known = {name: draws for name, draws in kept.items() if draws is not None}
-        view = at_values(self.model, _output_arguments)
-        check_new_data(view, fitted.joint)
         if keys := [key for key in view.positions if key[0] == "observed"]:
             whole = {n: draws for n, draws in self.known.items() if fits(draws, sites[n])}
             found = Outputs(view, keys).at(whole, self._count)
@@ -80,9 +86,9 @@ class NewData:
         simulate = Simulator(self.model, self.drawn, begun=self.begun)
         return model, self.known | simulate(self.known, self._count, np.random.default_rng(0))
 
-    def _trace(self, arguments: Arguments) -> Traced:
+    def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:
         """With zeros for the latent sites, which a replay replaces."""
-        model, sites = self.precision.bind(self._fitted.function, *arguments), {}
+        model, sites = self.precision.bind(function or self._fitted.function, *arguments), {}
 
         def outputs(marks: handlers.Marks, _: Any) -> dict[Key, Any]:
             forecast = _Forecast(model)

@@ -14,17 +14,11 @@ from numpyro.distributions.transforms import AffineTransform
 from scipy.special import expit, softmax
 
 from pullback.bayes.model.tracing.arguments import unwrapped
-from pullback.bayes.predictive.host_drawn import HostDrawn
+from pullback.bayes.predictive.host_drawn import HostDrawn, poisson
 
 Sampler = Callable[..., np.ndarray]
 Rng = np.random.Generator
 Shape = tuple[int, ...]
-
-MOST_EVENTS = 1e18  # NumPy's limit on a Poisson rate
-
-
-def _poisson(rng: Rng, size: Shape, rate: np.ndarray) -> np.ndarray:
-    return rng.poisson(np.fmin(rate, MOST_EVENTS), size)
 
 
 def _gamma(rng: Rng, size: Shape, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
@@ -33,7 +27,7 @@ def _gamma(rng: Rng, size: Shape, shape: np.ndarray, rate: np.ndarray) -> np.nda
 
 
 def _gamma_poisson(rng: Rng, size: Shape, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
-    return _poisson(rng, size, _gamma(rng, size, shape, rate))
+    return poisson(rng, size, _gamma(rng, size, shape, rate))
 
 
 def _binomial(rng: Rng, size: Shape, count: np.ndarray, share: np.ndarray) -> np.ndarray:
@@ -87,7 +81,7 @@ _SAMPLERS: dict[Any, tuple[str, Sampler]] = {
         "total_count concentration1 concentration0",
         lambda r, n, k, a, b: _binomial(r, n, k, r.beta(a, b, n)),
     ),
-    dist.Poisson: ("rate", _poisson),
+    dist.Poisson: ("rate", poisson),
     dist.GammaPoisson: _GAMMA_POISSON,
     dist.NegativeBinomial2: _GAMMA_POISSON,
     dist.NegativeBinomialLogits: _GAMMA_POISSON,

@@ -27,6 +27,7 @@ from pullback.bayes.model.replay import (
 from pullback.bayes.model.tracing.arguments import nan_arguments, requirements, unwrapped
 from pullback.bayes.model.tracing.sites import with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.host_drawn import LARGEST_COUNT
 from pullback.bayes.predictive.samplers import Sampler, sampler_of
 from pullback.errors import InputError
 from pullback.native.precision import in_precision
@@ -126,8 +127,11 @@ class Simulator:
             )
 
     def _with_nan(self, name: str, draws: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
-        """Whole numbers stay so unless some are missing."""
-        draws = draws.astype(self._sites[name].dtype, copy=False)
+        """Whole numbers stay so unless some are missing, or too large for an integer."""
+        if not self._sites[name].discrete or (draws < LARGEST_COUNT).all():
+            draws = draws.astype(self._sites[name].dtype, copy=False)
+        elif self.uses_xla:  # its integers have saturated
+            draws = np.where(draws < LARGEST_COUNT, draws, np.nan)
         if missing is not None and (missing != 0).any():
             draws = np.where(missing.reshape(draws.shape) != 0, np.nan, draws)
         passes_nan_on = self.uses_xla and not self._sites[name].discrete

@@ -102,7 +102,7 @@ def _compared(
             worst[each.tensor] = max(each, worst.get(each.tensor, each), key=_excess)
         if not all(each.agrees for each in found):
             # NumPyro has run the function as it is now, which may not be the one that was lowered.
-            density.source.check_unchanged(density.constrain(x[None]))
+            density.source.check_unchanged()
             break
     ranked = sorted(worst.values(), key=_excess, reverse=True)
     return [TermComparison(**vars(each), precision=terms.dtype.__name__) for each in ranked]

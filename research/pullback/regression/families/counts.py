@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 
+from pullback.bayes.predictive.host_drawn import poisson
 from pullback.regression.families.continuous import PHI, SHAPE, concentrations, draw_share
 from pullback.regression.families.family import (
     COUNTS,
@@ -20,8 +21,6 @@ from pullback.regression.families.family import (
 )
 from pullback.regression.families.links import Linked
 from pullback.regression.families.tails import beta_tails, gamma_tails, mass_between
-
-MOST_EVENTS = 1e18  # NumPy's limit on a Poisson rate
 
 
 def _in_order(successes: Any, trials: Any, mu: Linked) -> Any:
@@ -86,7 +85,7 @@ POISSON = Family(
     COUNTS,
     (),
     lambda y, p: y * p["mu"].log - p["mu"].value - gammaln(y + 1.0),
-    lambda rng, size, p: rng.poisson(np.minimum(p["mu"].value, MOST_EVENTS), size),
+    lambda rng, size, p: poisson(rng, size, p["mu"].value),
     cdf=Cdf(
         lambda y, p: gamma_tails(y + 1.0, p["mu"].value)[::-1],
         lambda stats, p: stats.poisson(p["mu"].value),
@@ -111,7 +110,7 @@ def _negative_binomial_tails(y: Any, p: Values) -> Tails:
 
 def _draw_negative_binomial(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> Any:
     shape = p["shape"].value
-    return rng.poisson(np.minimum(rng.gamma(shape, p["mu"].value / shape, size), MOST_EVENTS))
+    return poisson(rng, size, rng.gamma(shape, p["mu"].value / shape, size))
 
 
 def _nbinom(stats: Any, p: Values, more: int = 0) -> Any:

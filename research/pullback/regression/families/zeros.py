@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pullback.bayes.predictive.host_drawn import poisson
 from pullback.regression.families.continuous import LOGNORMAL
-from pullback.regression.families.counts import MOST_EVENTS, NEGATIVE_BINOMIAL, POISSON, log_odds
+from pullback.regression.families.counts import NEGATIVE_BINOMIAL, POISSON, log_odds
 from pullback.regression.families.family import AMOUNTS, Family, Parameter, Values
 from pullback.regression.families.links import log1mexp, numpy_for
 from pullback.regression.priors import Prior
@@ -30,7 +31,7 @@ class _Positive:
 
 
 def _after_first(rng: np.random.Generator, rate: np.ndarray) -> np.ndarray:
-    return 1 + rng.poisson(np.clip(rate, 0, MOST_EVENTS))
+    return 1 + poisson(rng, rate.shape, np.maximum(rate, 0))
 
 
 def _positive_poisson(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> np.ndarray:

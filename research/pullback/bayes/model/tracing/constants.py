@@ -29,7 +29,7 @@ def _uses(closed: Any, around: Sequence[Any] = ()) -> Iterator[_Use]:
             yield from _uses(next(given, inner), path)
 
 
-def _numbers(closed: Any) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
+def numbers(closed: Any) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
     for constant, path in _uses(closed):
         dtype = getattr(constant, "dtype", np.dtype(float))
         if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
@@ -49,9 +49,9 @@ def differ(own: Any, wide: Any, by_float32_data: bool) -> bool:
     Such a one follows a dtype, as `finfo(x.dtype).eps` does, or was decided by NumPy from float32
     data. With those data, real numbers may differ by what NumPy's arithmetic on them rounds away.
     """
-    theirs = [array for array, _ in _numbers(wide)]
+    theirs = [array for array, _ in numbers(wide)]
     known = set(map(_key, theirs))
-    for array, path in _numbers(own):
+    for array, path in numbers(own):
         if _key(array) in known or not _is_the_models(array, path):
             continue
         alike = (each for each in theirs if each.shape == array.shape)
@@ -97,7 +97,7 @@ class Digits:
 
     def learn(self, wide: Any) -> None:
         """Note the constants of the same function, traced in float64."""
-        for array, _ in _numbers(wide):
+        for array, _ in numbers(wide):
             if array.dtype == np.float64:
                 self._add(array)
 

@@ -37,14 +37,14 @@ def replacing_parts(whole: Any, replace: Callable[[Place, Any], Any]) -> Any:
         return done[id(part)][1]
 
     def opened(place: Place, part: Any) -> Any:
-        old = _parts(part)
+        old = parts_of(part)
         new = {key: visit((*place, key), value) for key, value in old.items()}
-        return part if all(new[key] is old[key] for key in old) else _rebuilt(part, new)
+        return part if all(new[key] is old[key] for key in old) else rebuilt(part, new)
 
     return visit((), whole)
 
 
-def _parts(whole: Any) -> dict[Any, Any]:
+def parts_of(whole: Any) -> dict[Any, Any]:
     if isinstance(whole, dict):
         return whole
     if isinstance(whole, list | tuple):
@@ -64,7 +64,7 @@ def _parts(whole: Any) -> dict[Any, Any]:
     return {**getattr(whole, "__dict__", {}), **held}
 
 
-def _rebuilt(whole: Any, parts: dict[Any, Any]) -> Any:
+def rebuilt(whole: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(whole, list | tuple):
         return getattr(whole, "_make", type(whole))(parts.values())
     if isinstance(whole, functools.partial):

@@ -72,6 +72,8 @@ class Elpd(Result):
 
     def se_of(self, values: np.ndarray) -> float:
         """The standard error of a sum over the observations. Groups are its independent units."""
+        if not np.isfinite(values).all():
+            return math.nan
         deviations = values - values.mean()
         if self.groups is not None:
             deviations = np.bincount(self.groups, deviations)

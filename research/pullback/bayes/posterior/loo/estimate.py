@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.bayes.posterior.diagnostics import plain_r_hat
-from pullback.bayes.posterior.draws import Sites
+from pullback.bayes.posterior.draws import Sites, evenly
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo import psis
 from pullback.bayes.posterior.loo.elpd import Elpd
@@ -24,6 +24,7 @@ from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
 
 MAX_R_HAT = 1.1  # of a held-out log likelihood
+SPREAD_DRAWS = 500
 
 
 def loo(fitted: Fitted, sites: Sites, refits: int | None, seed: int, progress: bool) -> Elpd:
@@ -95,7 +96,33 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
             result.pointwise[rows] = psis.log_mean_exp(weights + terms) + math.log(terms.shape[1])
             result.in_sample[rows] = _log_predictive(fitted, [terms])
             bar.update(done)
+    result.pareto_k[_bounding(observations)] = np.inf
     return result
+
+
+def _bounding(observations: Observations) -> np.ndarray:
+    """The rows that alone rule out some values of the parameters, as the largest of a uniform does.
+
+    Without such a row the posterior has mass where there are no draws to weight. They show when the
+    draws are spread to twice their distance from their mean.
+    """
+    model, rows = observations.fitted.model, np.arange(len(observations))
+    if not model.traced.size:
+        return rows[:0]
+    draws = evenly(observations.fitted.latent, SPREAD_DRAWS)
+    xs = model.points(draws)
+    xs = xs[np.isfinite(xs).all(axis=1)]
+    if not len(xs):
+        return rows[:0]
+    draws = {name: values[: len(xs)] for name, values in draws.items()}
+    draws |= model.constrain(2 * xs - xs.mean(axis=0), list(model.traced.shapes))
+    count, which, done = np.zeros(len(xs), int), np.zeros(len(xs), int), 0
+    with np.errstate(all="ignore"):
+        for terms in observations.pieces(rows, draws):
+            ruled_out = ~np.isfinite(terms)
+            count += ruled_out.sum(axis=0)
+            which += rows[done : (done := done + len(terms))] @ ruled_out
+    return np.unique(which[count == 1])
 
 
 def _hold_out(
@@ -115,11 +142,19 @@ def _hold_out(
             doubted += again.method.warnings[:1]
             for terms in observations.pieces(rows, again.latent, summed=len(rows) == 1):
                 parts.append(_log_predictive(again, [terms]))
-                r_hat = plain_r_hat(terms.reshape(len(terms), *again.shape))
+                terms = terms[np.isfinite(terms).all(axis=1)]
+                r_hat = plain_r_hat(terms.reshape(len(terms), *again.shape)) if len(terms) else []
                 worst = np.fmax.reduce(r_hat, initial=worst)
             result.pointwise[rows], result.refitted[rows] = np.concatenate(parts), True
             unmixed += int(worst > MAX_R_HAT)
             bar.update(done)
+    if len(lost := np.flatnonzero(np.isneginf(result.pointwise))):
+        more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
+        result.notes.append(
+            f"elpd is -inf, since no draw of a refit allows the held-out {result.names[lost[0]]}"
+            f"{more}. The true value may be finite, but is too low for these draws to measure. "
+            "Use more draws, or a distribution whose support does not depend on parameters."
+        )
     if unmixed:
         result.notes.append(
             f"In {unmixed} of {len(held)} refits the chains disagree about a held-out observation "

@@ -1,0 +1,163 @@
+"""How new arguments differ from the fitted ones, and which sites grow with their rows.
+
+The model is traced with the rows of its tables given twice. That doubles whatever is made for each
+row, however its size is worked out, and leaves the groups and the columns as they were.
+"""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pullback.bayes.model.replay import mark_of
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing.containers import Place, is_pandas, replacing_parts
+from pullback.bayes.model.tracing.traced import Traced
+from pullback.errors import InputError
+from pullback.ir.lowering.source import is_users
+from pullback.jaxprs.interpreter import nested
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Growth:
+    """What becomes of the sites of `model` in `doubled`, which has twice the rows."""
+
+    def __init__(self, model: Traced, doubled: Traced) -> None:
+        self._before, self._after = model.sites, doubled.sites
+        (_, shapes), (self._places, after) = _statements(model), _statements(doubled)
+        # Data of another length than the doubled tables hide that their distribution has grown.
+        self._wider = {name for name in shapes if after.get(name, shapes[name]) != shapes[name]}
+
+    def axes(self, name: str) -> list[int]:
+        shapes = self._before[name].shape, self._after.get(name, self._before[name]).shape
+        return [axis for axis, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b]
+
+    def loop(self, name: str) -> set[str]:
+        """The sites of its sample statement, if a Python loop now makes more of them."""
+        own = {other for other, place in self._places.items() if place == self._places.get(name)}
+        return own if own - self._before.keys() else set()
+
+    def grows(self, name: str) -> bool:
+        return name in self._before and bool(
+            name in self._wider or self.axes(name) or self.loop(name)
+        )
+
+
+class Rows:
+    """Sets the `fitted` arguments beside the new `arguments`, for which `trace` gave `model`.
+
+    `changed` has the lengths of the tables with other values, and `resized` of those with another
+    length.
+    """
+
+    def __init__(
+        self,
+        fitted: TracedModel,
+        model: Traced,
+        arguments: Arguments,
+        trace: Callable[[Arguments], Traced],
+    ) -> None:
+        self._model, self._arguments, self._trace = model, arguments, trace
+        old, new = (_arrays(fitted.function, each) for each in (fitted.given, arguments))
+        self._pairs = {place: (old[place], new[place]) for place in old if place in new}
+        self.changed = {len(b) for a, b in self._pairs.values() if _differ(a, b)}
+        self.resized = {len(b) for a, b in self._pairs.values() if len(a) != len(b)}
+        self._growth = functools.cache(self._doubled)
+
+    def growths(self, lengths: Collection[int], sites: Collection[str]) -> Iterator[Growth | None]:
+        """For each length that gives some of `sites` their rows. None if the model won't double."""
+        for growth in map(self._growth, sorted(lengths)):
+            if growth is None or any(map(growth.grows, sites)):
+                yield growth
+
+    def changed_steps(self, before: int, after: int) -> str | None:
+        """An argument that grew as a scan did, and is not the fitted one where they overlap."""
+        for place, (old, new) in self._pairs.items():
+            sizes = zip(old.shape, new.shape, strict=False)
+            grew = any(b - a == after - before and (a != b or a == before) for a, b in sizes)
+            if grew and _differ(old, new):
+                return f"the argument {place[0]}"
+        return None
+
+    def _doubled(self, length: int) -> Growth | None:
+        """If tables alone cannot be doubled, an argument may state their length."""
+
+        def twice(_: Place, part: Any) -> Any:
+            if not _is_table(part) or len(part) != length:
+                return None
+            if isinstance(part, list | tuple):
+                return 2 * part
+            rows = np.tile(np.arange(length), 2)
+            return part.iloc[rows] if is_pandas(part) else part[rows]
+
+        def stated(part: Any) -> Any:
+            return 2 * part if isinstance(part, int | np.integer) and part == length else part
+
+        args, kwargs = tables = replacing_parts(self._arguments, twice)
+        counts = tuple(map(stated, args)), {key: stated(value) for key, value in kwargs.items()}
+        for arguments in (tables, counts):
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
+                return Growth(self._model, self._trace(arguments))
+        return None
+
+
+def _statements(model: Traced) -> tuple[dict[str, Hashable], dict[str, tuple[int, ...]]]:
+    """Each site's place in the user's code, with the calls that led there, and its batch shape."""
+    places: dict[str, Hashable] = {}
+    shapes = {}
+    for eqn in nested(model.jaxpr.jaxpr.eqns):
+        if mark := mark_of(eqn):
+            stack, shapes[mark.site] = eqn.source_info.traceback, tuple(mark.template.batch_shape)
+            places[mark.site] = tuple(
+                (code, stack.code_addr2location(code, offset))
+                for code, offset in zip(*stack.raw_frames(), strict=True)
+                if is_users(code.co_filename)
+            )
+    return places, shapes
+
+
+def _is_table(part: Any) -> bool:
+    """Whether it is an array, a column, a table or a list of numbers."""
+    if isinstance(part, list | tuple):
+        return bool(part) and all(isinstance(each, int | float | np.number) for each in part)
+    return (isinstance(part, np.ndarray | jax.Array) or is_pandas(part)) and np.ndim(part) > 0
+
+
+def _arrays(function: Callable[..., Any], arguments: Arguments) -> dict[Place, np.ndarray]:
+    """By their places, each of which starts with a parameter's name."""
+    found: dict[Place, np.ndarray] = {}
+
+    def note(place: Place, part: Any) -> None:
+        if is_pandas(part) and np.ndim(part) == 2:
+            found.update({(*place, column): np.asarray(v) for column, v in part.items()})
+        elif _is_table(part) and not jnp.issubdtype(_type_of(part), jax.dtypes.prng_key):
+            found[place] = np.asarray(part)
+
+    bound = inspect.signature(function).bind(*arguments[0], **arguments[1])
+    bound.apply_defaults()
+    for name, value in bound.arguments.items():
+        replacing_parts({name: value}, note)
+    return found
+
+
+def _type_of(part: Any) -> Any:
+    return part.dtype if isinstance(part, jax.Array) else float
+
+
+def _differ(old: np.ndarray, new: np.ndarray) -> bool:
+    """Where they overlap. A trip through float32 changes nothing."""
+    if old.ndim != new.ndim:
+        return True
+    overlap = tuple(map(slice, np.minimum(old.shape, new.shape)))
+    old, new = old[overlap], new[overlap]
+    if old.dtype.kind in "fiub" and new.dtype.kind in "fiub":
+        narrow = np.float32 in (old.dtype, new.dtype)
+        return not np.allclose(old, new, 1e-6 if narrow else 1e-12, 0, equal_nan=True)
+    return not np.array_equal(old.astype(str), new.astype(str))
