@@ -186,3 +186,26 @@ def test_a_distribution_of_the_users_own_keeps_what_its_functions_read():
 
     prior = pb.sample_prior(pb.lower(model), 50)
     assert abs(prior["y"] - prior["mean"]).max() < 0.05
+
+
+TABLE = np.array([1.0, 2.0, 3.0])
+
+
+def looked_up(group):
+    return TABLE[group]
+
+
+def test_a_change_that_only_new_rows_meet_is_refused_and_an_idle_one_is_not(monkeypatch):
+    settings = {"cap": 5.0, "title": "one"}
+
+    def model(group, y=None):
+        mean = np.minimum(looked_up(group) ** 2, settings["cap"])
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.Uniform(0, 0.01))), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.arange(2), np.array([1.001, 4.001])), 10)
+    settings["title"] = "other"
+    assert abs(posterior.predict(np.array([2]))["y"] - 5).max() < 0.1
+    for holder, key, value in ((settings, "cap", 7.0), (globals(), "TABLE", np.r_[1.0, 2, 0])):
+        with monkeypatch.context() as patch, pytest.raises(pb.InputError, match="no longer means"):
+            patch.setitem(holder, key, value)
+            posterior.predict(np.array([2]))

@@ -130,3 +130,34 @@ def test_entries_that_obs_mask_leaves_unused_are_not_searched():
     draws = pb.laplace(density, 4000).draws
     assert draws["mean"].std() == pytest.approx(196**-0.5, rel=0.05)
     assert draws["y"][..., :4].std() == pytest.approx(1, rel=0.05)
+
+
+def separated():
+    sample("y", dist.Bernoulli(logits=flat("b") * BASE[:, 0]), obs=BASE[:, 0] > 0)
+
+
+def one_group_without_events():
+    group = np.arange(200) % 3
+    logits = (group[:, None] >= np.arange(3)) @ flat("b", 3)
+    sample("y", dist.Bernoulli(logits=logits), obs=(BASE[:, 0] > 0) & (group > 0))
+
+
+def levels_off_beside_a_peak():
+    factor("rise", -1 / sample("size", dist.ImproperUniform(dist.constraints.positive, (), ())))
+    sample("y", dist.Normal(flat("mean")), obs=Y)
+
+
+@pytest.mark.parametrize("model", [separated, one_group_without_events, levels_off_beside_a_peak])
+def test_a_plateau_is_no_peak(model):
+    with pytest.warns(UserWarning, match="level off"):
+        assert not pb.optimize(pb.lower(model)).converged
+
+
+def test_separated_data_have_a_peak_under_a_vague_prior():
+    def model():
+        slope = sample("b", dist.Normal(0, 1000))
+        sample("y", dist.Bernoulli(logits=slope * np.array([-1, 1])), obs=np.array([0, 1]))
+
+    mode = pb.optimize(pb.lower(model))
+    assert mode.converged
+    assert 2 * special.expit(-mode.values["b"]) == pytest.approx(mode.values["b"] / 1e6, rel=0.05)

@@ -169,3 +169,54 @@ def test_the_observations_are_those_that_the_model_does_not_mask():
     result = pb.laplace(pb.lower(model, np.array([1.0, 1e4]), seen)).loo(refits=0)
     assert " ".join(result.names) == "sure[0] sure[1] pairs[0] pairs[2] steps[0] steps[4] steps[5]"
     assert result.pointwise[1] == pytest.approx(0, abs=1e-12)
+
+
+@pytest.mark.parametrize("largest", [1.1, pytest.param(9.0, marks=pytest.mark.slow)])
+def test_a_row_that_bounds_a_parameter_is_refitted(largest):
+    def model(y):
+        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.Pareto(0.1, 1))), obs=y)
+
+    result = pb.sample(pb.lower(model, np.r_[np.linspace(0.1, 1, 9), largest]), **QUICK).loo(
+        refits=1
+    )
+    assert list(np.flatnonzero(result.refitted)) == [9]
+    if largest < 2:
+        assert result.pointwise[9] == pytest.approx(np.log(10 / 11 / largest**11), abs=0.3)
+    else:
+        assert result.elpd == -np.inf and "allows the held-out y[9]" in repr(result)
+
+
+def test_censored_rows_in_a_factor_are_observations():
+    def model(time, ended, site):
+        rate = numpyro.sample("rate", dist.Exponential())
+        numpyro.sample("time", dist.Exponential(rate).mask(ended), obs=time)
+        numpyro.factor("censored", -rate * time * ~ended)
+        numpyro.factor("penalty", -rate)
+
+    time = np.minimum(np.random.default_rng(1).exponential(size=30), 1)
+    ended = time < 1
+    posterior = pb.sample(pb.lower(model, time, ended, np.arange(30)), **QUICK)
+    shape, rest = 1 + ended.sum() - ended, 2 + time.sum() - time
+    expected = shape * np.log(rest / (rest + time)) + ended * np.log(shape / (rest + time))
+    result = posterior.loo()
+    np.testing.assert_allclose(result.pointwise, expected, atol=0.06)
+    assert "leaves out the factors 'penalty'," in result.warnings[0]
+    assert len(posterior.kfold(2, groups="site").names) == 30
+    assert not posterior.check().sections["rows"].skipped
+    az = pytest.importorskip("arviz")
+    assert az.loo(posterior.to_arviz(), pointwise=True).pareto_k.size == 30
+
+
+def test_a_prior_in_a_factor_is_no_part_of_the_rows_and_masked_rows_are_not_exported():
+    def model(seen):
+        b = numpyro.sample("b", dist.Normal().expand([24]))
+        numpyro.sample("y", dist.Normal(b, 3), obs=Y)
+        numpyro.sample("first", dist.Normal(b[:3], 3).mask(seen), obs=Y[:3])
+        numpyro.factor("prior", -(b**2))
+
+    posterior = pb.laplace(pb.lower(model, np.array([True, False, True])), 200)
+    assert "'prior'" in posterior.loo(refits=0).warnings[0]
+    pytest.importorskip("arviz")
+    exported = posterior.to_arviz().log_likelihood
+    np.testing.assert_allclose(exported["y"], posterior.log_likelihood()["y"])
+    assert exported["first_unmasked"].shape == (1, 200, 2)

@@ -201,3 +201,80 @@ def test_a_missing_class_is_not_passed_on_and_new_data_must_be_in_the_support():
         posterior.predict(np.array([0, np.nan]))
     with pytest.raises(pb.InputError, match="outside the support"):
         posterior.log_likelihood(np.zeros(2), np.array([1, -1]))
+
+
+def effects_of(x, y):
+    effect = numpyro.sample("effect", dist.Normal(0, 3).expand([len(x)]))
+    numpyro.sample("y", dist.Normal(x + effect, 0.01), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("rows_of", "count"),
+    [
+        (np.diff, 11),
+        pytest.param(lambda x: x.reshape(-1, 2).mean(1), 6, marks=slow),
+        pytest.param(lambda x: x[x > 0], 6, marks=slow),
+    ],
+)
+def test_rows_that_are_derived_from_an_argument_get_new_effects(rows_of, count):
+    posterior = pb.laplace(pb.lower(lambda x, y=None: effects_of(rows_of(x), y), X, Y[:count]), 400)
+    assert_standard_normal((posterior.predict(2 * X)["y"] - rows_of(2 * X)) / 3)
+    terms = posterior.log_likelihood(2 * X, Y[:count])["y"]
+    assert terms.std(axis=1).min() > 1e4  # the fitted effects hardly vary
+
+
+@slow
+def test_a_stated_number_of_rows_is_doubled_with_them():
+    def model(count, x, y=None):
+        effects_of(np.diff(x).reshape(count - 1), y)
+
+    posterior = pb.laplace(pb.lower(model, 12, X, Y[1:]), 400)
+    assert_standard_normal(posterior.predict(12, 2 * X)["effect"] / 3)
+
+
+@pytest.mark.parametrize("count", [2, *(pytest.param(n, marks=slow) for n in (0, 1, 3))])
+def test_missing_predictors_of_new_rows_are_imputed_anew(count):
+    def model(x, y=None):
+        missing = np.flatnonzero(np.isnan(x))
+        filled = numpyro.sample("filled", dist.Normal().expand([len(missing)]))
+        numpyro.sample("y", dist.Normal(jnp.asarray(x).at[missing].set(filled), 0.01), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.r_[np.nan, X[1:-1], np.nan], X), 400)
+    y = posterior.predict(np.r_[5.0, [np.nan] * count])["y"]
+    assert_standard_normal(np.dstack([(y[..., :1] - 5) / 0.01, y[..., 1:]]))
+
+
+def test_sites_that_a_loop_makes_for_each_row_are_drawn_anew():
+    def model(x, y=(None,) * 9):
+        level = numpyro.sample("level", dist.Normal(5, 0.01))
+        for row in range(len(x)):
+            effect = numpyro.sample(f"effect{row}", dist.Normal())
+            numpyro.sample(f"y{row}", dist.Normal(level + x[row] + effect, 0.01), obs=y[row])
+
+    new = pb.laplace(pb.lower(model, np.arange(2.0), np.full(2, 9.0)), 400).predict(np.zeros(3))
+    assert "level" not in new
+    assert_standard_normal([new[f"y{row}"] - 5 for row in range(3)])
+
+
+def test_rows_keep_their_effects_when_other_data_change():
+    def model(x, w, y=None, v=None):
+        effects_of(x, y)
+        numpyro.sample("v", dist.Normal(w), obs=v)
+
+    posterior = pb.laplace(pb.lower(model, X, X, Y, Y), 50)
+    assert abs(posterior.predict(X, X + 1)["y"] - Y).max() < 0.1
+
+
+@slow
+def test_coefficients_stay_even_if_each_bears_on_one_row():
+    def model(design, y=None):
+        b = numpyro.sample("b", dist.Normal(0, 9).expand([design.shape[1]]))
+        numpyro.sample("y", dist.Normal(design @ b, 0.01), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.eye(12), Y), 50)
+    assert abs(posterior.predict(2 * np.eye(12))["y"] - 2 * Y).max() < 0.2
+
+
+def test_counts_do_not_saturate():
+    y = fitted("poisson").predict("poisson", np.zeros(2, int), np.array([50.0, 60.0]))["y"]
+    np.testing.assert_allclose(y[..., 1] / y[..., 0], np.exp(10))

@@ -177,6 +177,11 @@ class TracedModel:
         reads = inputs_read(self._at_values)
         return [name for name in self.names("latent") if reads["term", name] <= {name}]
 
+    def may_be_prior(self, factor: str) -> bool:
+        """Whether a factor has a term for each element of a latent site that it reads."""
+        shape, reads = self.sites[factor].batch_shape, inputs_read(self._at_values)["term", factor]
+        return any(self.sites[name].shape[: len(shape)] == shape for name in reads)
+
     def checksum(self, draws: Values) -> list[float]:
         """Of all terms and data at some draws, for `same_checksum`."""
         return _checksum(self._at_values, draws)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback.bayes.posterior.draws import Labels
 from pullback.bayes.posterior.fitted import Fitted
+from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.posterior.method import Method
 from pullback.errors import InputError, nearest
 
@@ -47,7 +48,7 @@ def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
                 f"Each would hold over {MOST_CELLS:,} numbers. Use loo() and check(), which work "
                 "in pieces."
             )
-        groups["log_likelihood"] = fitted.by_chain(model.log_likelihood(observed, fitted.latent))
+        groups["log_likelihood"] = fitted.by_chain(_log_likelihood(Observations(fitted)))
         replicates = Simulator(model.joint, observed)(fitted.latent, count, rngs[0])
         groups["posterior_predictive"] = fitted.by_chain(replicates)
         simulate = prior_simulator(model, deterministic=True)
@@ -59,6 +60,17 @@ def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
         absent = ", ".join(name for name in wanted if name not in groups)
         warnings.warn(f"These groups are left out: {absent}. {error}", stacklevel=3)
     return groups
+
+
+def _log_likelihood(observations: Observations) -> Group:
+    """The terms that `loo` counts. Those of a site with masked rows have a shape of their own."""
+    found = {}
+    for name, terms in observations.terms(observations.sites, observations.fitted.latent).items():
+        if len(elements := observations.elements[name]) == terms[0].size:
+            found[name] = terms
+        elif len(elements):
+            found[f"{name}_unmasked"] = terms.reshape(len(terms), -1)[:, elements]
+    return found
 
 
 def to_arviz(

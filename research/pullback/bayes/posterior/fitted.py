@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -141,9 +142,11 @@ class Fitted:
 
     def column(self, name: str) -> Any:
         """The data that the user knows by this name, with an entry for each observation."""
-        if name not in (known := self.density.kwargs):
+        model = self.model
+        known = inspect.signature(model.function).bind_partial(*model.args).arguments | model.kwargs
+        if name not in known:
             raise InputError(
-                f"groups: the model was given no keyword {name!r}.{nearest(name, known)} "
+                f"groups: the model was given no argument {name!r}.{nearest(name, known)} "
                 "Pass an array with a label for each observation."
             )
         return known[name]

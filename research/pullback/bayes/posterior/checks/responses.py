@@ -71,9 +71,9 @@ def responses(observations: Observations, drawn: Draws, means: Draws) -> list[Re
     Censored and weighted data are left out: they cannot be set beside draws that are not.
     """
     sites, groups = observations.fitted.model.sites, dict[Any, list[str]]()
-    for name, elements in observations.elements.items():
+    for name in observations.sites:
         site = sites[name]
-        if name in drawn and site.replicable and len(elements):
+        if name in drawn and site.replicable and len(observations.unmasked[name]):
             groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
     if not groups:
         raise InputError("The data are censored or weighted, and the model's draws are not.")
@@ -86,7 +86,7 @@ def _response(observations: Observations, names: list[str], drawn: Draws, means:
 
     def joined(draws: Draws) -> np.ndarray:
         count = len(draws[names[0]])
-        parts = [draws[n].reshape(count, -1, width)[:, observations.elements[n]] for n in names]
+        parts = [draws[n].reshape(count, -1, width)[:, observations.unmasked[n]] for n in names]
         return np.concatenate(parts, axis=1, dtype=float).reshape(count, -1)
 
     data, values = (
@@ -101,8 +101,7 @@ def _response(observations: Observations, names: list[str], drawn: Draws, means:
         kind, expected = "categorical", None
     if expected is not None and not _is_mean_of(expected, values):
         expected = None
-    numbers = list(map(observations.sites.index, names))
-    rows = np.repeat(np.flatnonzero(np.isin(observations.site_of, numbers)), width)
+    rows = np.repeat(np.concatenate([observations.rows_with_data(n) for n in names]), width)
     name = observations.fitted.response or " to ".join(dict.fromkeys([names[0], names[-1]]))
     return Response(name, kind, rows, data, values, expected)
 

@@ -33,7 +33,9 @@ def loo(fitted: Fitted, sites: Sites, refits: int | None, seed: int, progress: b
     check_count("refits", refits, 0)
     check_seed(seed)
     observations = Observations(fitted, sites)
-    if (key := ("psis", *observations.sites)) not in fitted.memo:
+    if (
+        key := ("psis", *map(tuple, observations.parts.values()), *observations.left_out)
+    ) not in fitted.memo:
         fitted.memo[key] = _by_importance(observations, progress)
     result: Elpd = copy.deepcopy(fitted.memo[key])
     rows = result.unreliable
@@ -64,6 +66,14 @@ def _blank(observations: Observations) -> Elpd:
     fitted, count = observations.fitted, len(observations)
     if (draws := math.prod(fitted.shape)) < psis.MIN_DRAWS:
         raise InputError(f"Cross-validation needs {psis.MIN_DRAWS} draws, and there are {draws}.")
+    notes = list(fitted.method.warnings)
+    if factors := observations.left_out:
+        notes.insert(
+            0,
+            f"elpd leaves out the factors {', '.join(map(repr, factors[:8]))}, as if they were "
+            "priors. If one holds data, such as censored rows, elpd and any ranking are wrong: "
+            "name it in `sites`, beside the observed sites.",
+        )
     return Elpd(
         names=list(map(observations.name, range(count))),
         pointwise=np.full(count, np.nan),
@@ -73,7 +83,7 @@ def _blank(observations: Observations) -> Elpd:
         k_limit=psis.k_limit(draws),
         data=observations.digest(),
         discrete=all(fitted.model.sites[name].discrete for name in observations.sites),
-        notes=list(fitted.method.warnings),
+        notes=notes,
     )
 
 
@@ -137,7 +147,8 @@ def _hold_out(
     fitted, unmixed, doubted = observations.fitted, 0, list[str]()
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
-            model = without(fitted.model, observations.by_site(rows))
+            own = observations.by_site(rows)
+            model = without(fitted.model, {p: own[n] for n in own for p in observations.parts[n]})
             again, parts, worst = refit(fitted, model, seed + done, purpose), [], 0.0
             doubted += again.method.warnings[:1]
             for terms in observations.pieces(rows, again.latent, summed=len(rows) == 1):
