@@ -153,9 +153,9 @@ def _hold_out(
             doubted += again.method.warnings[:1]
             for terms in observations.pieces(rows, again.latent, summed=len(rows) == 1):
                 parts.append(_log_predictive(again, [terms]))
-                terms = terms[np.isfinite(terms).all(axis=1)]
-                r_hat = plain_r_hat(terms.reshape(len(terms), *again.shape)) if len(terms) else []
-                worst = np.fmax.reduce(r_hat, initial=worst)
+                if len(finite := terms[np.isfinite(terms).all(axis=1)]):
+                    r_hat = plain_r_hat(finite.reshape(len(finite), *again.shape))
+                    worst = np.fmax.reduce(r_hat, initial=worst)
             result.pointwise[rows], result.refitted[rows] = np.concatenate(parts), True
             unmixed += int(worst > MAX_R_HAT)
             bar.update(done)
