@@ -16,10 +16,12 @@ import pytest
 
 import pullback as pb
 
-from ...reference import assert_agrees, assert_close, points
+from ...reference import TOLERANCE, assert_agrees, assert_close, points
 from .distribution_cases import CLASSES, ROWS, fixed_data, instance
 
 PAGE = Path(__file__).parents[3] / "docs/distributions.md"
+# NumPyro subtracts two probabilities near 1. test_tails.py holds the engine to mpmath there.
+LOSES_DIGITS = {"IntervalCensoredDistribution": 1e-7}
 
 
 def status(density, site):
@@ -69,7 +71,7 @@ def walk(name):
         shared = density.size - int(np.prod(density.sites["v"]))
         xs[:, :shared] = centre[:shared] + 0.02 * xs[:, :shared]
     if density.size:
-        assert_agrees(density, xs)
+        assert_agrees(density, xs, LOSES_DIGITS.get(name, TOLERANCE))
     return status(density, "y"), status(density, "v") if latent else as_prior
 
 

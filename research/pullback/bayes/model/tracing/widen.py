@@ -32,6 +32,8 @@ from pullback.jaxprs.widen import Widening, in_float32, wide
 from pullback.native.precision import in_precision
 
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
+# A loop might never end in float32, and a replay puts other values where a site's are named.
+_NOT_BEFOREHAND = ("while", "call_hi_primitive", "name")
 _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
 
@@ -188,8 +190,8 @@ class ModelWidening(Widening):
             return None
         if any(_kind(var) not in "fiub" for var in (*eqn.invars, *eqn.outvars)):
             return None
-        if any(each.primitive.name in ("while", "call_hi_primitive") for each in nested([eqn])):
-            return None  # it might never end in float32
+        if any(each.primitive.name in _NOT_BEFOREHAND for each in nested([eqn])):
+            return None
         results = zip(in_float32(eqn, operands), eqn.outvars, strict=True)
         return [np.asarray(x).astype(wide(var.aval.dtype)) for x, var in results]
 
