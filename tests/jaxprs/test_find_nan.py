@@ -71,8 +71,57 @@ def test_a_power_is_told_from_its_derivative_which_is_a_power_too():
 
 
 def test_a_function_without_a_gradient_says_that_only_its_value_was_searched():
-    report = pb.find_nan(lambda x: lax.while_loop(lambda x: x < 9, jnp.exp, x), 1.0)
+    report = pb.find_nan(lambda x: jax.pure_callback(np.sin, x, x), W)
     assert report.passed and "only the value" in str(report)
+
+
+def test_a_while_loop_is_searched_in_forward_mode():
+    def total(x, first):
+        def step(state):
+            return state[0] + 1, state[1] + jnp.sqrt(x * state[0]).sum()
+
+        return lax.while_loop(lambda state: state[0] < 3, step, (first, 0.0))[1]
+
+    report = pb.find_nan(total, jnp.ones(2), 0)
+    assert (report.cause, report.phase, report.iteration) == ("root at zero", "backward", 0)
+    assert report.line == total.__code__.co_firstlineno + 2
+    assert "gradient are finite" in str(pb.find_nan(total, jnp.ones(2), 1))
+
+
+@pytest.mark.parametrize(
+    ("operation", "cause"),
+    [
+        (jnp.linalg.cholesky, "singular matrix"),
+        (jnp.linalg.inv, "singular matrix"),
+        (lambda a: a @ jnp.full((2, 2), 3e38), "overflow"),
+    ],
+)
+@pytest.mark.one_in(3)
+def test_a_nan_in_another_matrix_of_the_batch_is_not_blamed(operation, cause):
+    def second(x):
+        return operation(jnp.sqrt(x))[1].sum()
+
+    x = np.ones((2, 2, 2), np.float32)
+    x[0, 0, 0] = -1
+    assert pb.find_nan(second, x, argnums=()).cause == cause
+    x[1, 1, 1] = -1
+    report = pb.find_nan(second, x, argnums=())
+    assert (report.operation, report.index) == ("sqrt", (1, 1, 1))
+
+
+@pytest.mark.parametrize(("last", "phase"), [(0, "backward"), (-1, "forward")])
+@pytest.mark.one_in(2)
+def test_a_nan_inside_a_shard_map_is_put_at_its_line(last, phase):
+    def total(x):
+        roots = jnp.sqrt(x)
+        return lax.psum(2 * roots.sum(), "rows")
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+    mapped = jax.shard_map(total, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P())
+    report = pb.find_nan(mapped, np.array([1, 2, 3, last], np.float32))
+    assert (report.operation, report.phase) == ("sqrt", phase)
+    assert report.line == total.__code__.co_firstlineno + 1
+    assert report.index == (mesh.size - 1, 4 // mesh.size - 1)
 
 
 def test_gradcheck_names_the_origin_of_a_nan_too():

@@ -1,5 +1,6 @@
 """`pb.gradcheck` says where a gradient goes wrong, and blames nothing that is right."""
 
+import functools
 import json
 
 import jax
@@ -93,6 +94,72 @@ def test_a_stop_gradient_and_a_rule_are_told_apart_from_those_that_do_no_harm():
     squash, cut = pb.gradcheck(loss, W).culprits
     assert squash.name == "squash"
     assert (cut.name, cut.line) == ("stop_gradient", loss.__code__.co_firstlineno + 2)
+
+
+def test_the_kernel_that_the_scripts_types_choose_is_checked():
+    wrong = off_by(2.0)
+    check = pb.gradcheck(lambda w: (wrong if w.dtype == np.float32 else jnp.tanh)(w).sum(), W)
+    assert [each.name for each in check.culprits] == ["squash"]
+
+
+def test_a_function_that_cannot_be_traced_has_the_scripts_types_too():
+    def loss(w):
+        return (off_by(2.0) if w[0] < 9 and w.dtype == np.float32 else jnp.tanh)(w).sum()
+
+    assert pb.gradcheck(loss, W).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jax.random.bernoulli(key, 0.7, (4,)),
+        lambda key: jax.random.normal(key, (4,), jnp.bfloat16),
+        lambda key: jax.random.uniform(key, (4,), minval=-jnp.arange(4.0)),
+    ],
+)
+@pytest.mark.one_in(3)
+def test_random_draws_are_the_scripts(draw):
+    key = jax.random.key(0)
+    drawn = np.asarray(draw(key), np.float32)
+    noisy = with_backward(lambda x: x * draw(key), lambda _, g: (g * drawn,))
+    check = pb.gradcheck(lambda w: noisy(w).sum(), W)
+    assert check.passed and not check.notes
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_rounding_of_constants_is_no_fault_even_where_the_slope_is_zero(dtype):
+    tenth = with_backward(lambda x: x * 0.1, lambda _, g: (g / 10,))
+
+    def loss(w):
+        return jnp.sum(tenth(w) - w / 10 + lax.erf(w) - w * float(2 / np.sqrt(np.pi))) + 1
+
+    assert pb.gradcheck(loss, jnp.zeros(3, dtype)).passed
+
+
+def test_data_that_equal_a_threshold_in_the_script_still_do():
+    data = jnp.full(4, 0.7)
+    check = pb.gradcheck(lambda w: jnp.where(data >= 0.7, off_by(2.0)(w), w).sum(), W)
+    assert check.verdict == "failed"
+
+
+@pytest.mark.parametrize("caller", ["jit", "jit of vmap", "Sequential", "filter_jit"])
+@pytest.mark.one_in(2)
+def test_a_stop_gradient_that_is_handed_to_a_library_is_the_users(caller):
+    import equinox as eqx
+    import flax.linen as nn
+
+    stop = {
+        "jit": jax.jit(lax.stop_gradient),
+        "jit of vmap": jax.jit(jax.vmap(lax.stop_gradient)),
+        "Sequential": functools.partial(nn.Sequential([jnp.sin, lax.stop_gradient]).apply, {}),
+        "filter_jit": eqx.filter_jit(lax.stop_gradient),
+    }[caller]
+
+    def loss(w):
+        return jnp.sum(w * stop(w))
+
+    [cut] = pb.gradcheck(loss, W).culprits
+    assert (cut.name, cut.line) == ("stop_gradient", loss.__code__.co_firstlineno + 1)
 
 
 def fixed_point(step):

@@ -30,6 +30,7 @@ from pullback.jaxprs.tape import (
 _MOVES = (
     *("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"),
     *("slice", "dynamic_slice", "gather", "concatenate", "split", "pad", "device_put"),
+    *("shard_map", "pvary"),
 )
 _ONLY_COMPILED = (
     "It appears only in the compiled program, whose fused operations round differently, so some "
@@ -95,7 +96,8 @@ def search(closed: Any, inputs: Sequence[Value], varying: Sequence[int]) -> NanR
         except (TypeError, ValueError, NotImplementedError) as error:
             gradient, note = None, f"JAX cannot differentiate the function: {error}"
         if gradient:
-            titles += [f"the gradient of {inputs[i].name}" for i in varying]
+            slopes = [f"the gradient of {inputs[i].name}" for i in varying]
+            titles += ["the forward-mode derivative"] if derivative.forward else slopes
             closed, summary = gradient, "the value and the gradient are finite"
             if report := _searched(closed, titles, inputs, derivative):
                 return report

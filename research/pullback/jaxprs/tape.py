@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.source_info_util import extend_name_stack
+from jax.sharding import Mesh
 
 from pullback.jaxprs.interpreter import (
     CALLS,
@@ -22,8 +23,10 @@ from pullback.jaxprs.interpreter import (
     Retracer,
     bind,
     body_of,
+    is_real,
     loop_operands,
     nested,
+    opened,
     with_some,
 )
 from pullback.jaxprs.source import is_backward, name_stack, with_own_lines
@@ -42,6 +45,11 @@ class Step:
     path: Path
     iterations: tuple[int, ...]
     operands: Sequence["Value"]
+    run: Callable[[Sequence[Any]], Sequence[Any]]
+
+    def results(self) -> list["Value"]:
+        arrays = self.run([each.array for each in self.operands])
+        return [Value(x, self, k) for k, x in enumerate(arrays)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,36 +104,109 @@ class Tape(Interpreter):
             return []
         if name in CALLS + RULES:
             return self.run(body_of(eqn), *args)
-        if name == "cond":
+        return self.operation(eqn, args)
+
+    def operation(self, eqn: Any, args: list[Value]) -> list[Value]:
+        if eqn.primitive.name == "cond":
             return self.run(eqn.params["branches"][int(args[0].array)], *args[1:])
-        step = Step(self.path, self._iterations, args)
-        results = enumerate(bind(eqn, [each.array for each in args]))
-        if name in CONTROL:
-            loop = _Loop(step)
-            return [Value(x, original=functools.partial(loop.result, k)) for k, x in results]
-        return [Value(x, step, k) for k, x in results]
+        if mesh := _mesh_of(eqn):
+            return _Shards(self.path, self._iterations, mesh).mapped(args)
+        step = Step(self.path, self._iterations, args, functools.partial(bind, eqn))
+        if eqn.primitive.name not in CONTROL:
+            return step.results()
+        loop, results = _Loop(step), enumerate(step.results())
+        return [Value(x.array, original=functools.partial(loop.result, k)) for k, x in results]
+
+
+class _Shards(Tape):
+    """Runs the body of a `shard_map`. Each array has one more axis, the first, for the devices."""
+
+    def __init__(self, path: Path, iterations: tuple[int, ...], mesh: Mesh) -> None:
+        super().__init__(path, iterations)
+        self._mesh, self._map = mesh, path[-1]
+        self._stacked = jax.P(mesh.axis_names)
+
+    def mapped(self, args: list[Value]) -> list[Value]:
+        body, params = body_of(self._map), self._map.params
+        shards = self._step(lambda *xs: [x[None] for x in xs], args, params["in_specs"])
+        results = self.run(body, *shards)
+        gathered = functools.partial(self._own, opened(body).outvars)
+        return self._step(gathered, results, outs=list(params["out_specs"]))
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        return Value(np.stack([super().constant(value, aval).array] * self._mesh.size))
+
+    def operation(self, eqn: Any, args: list[Value]) -> list[Value]:
+        return self._step(
+            lambda *xs: [y[None] for y in bind(eqn, self._own(eqn.invars, *xs))], args
+        )
+
+    def _own(self, variables: Sequence[Any], *stacks: Any) -> list[Any]:
+        """This device's rows, whose types vary over the same axes of the mesh as `variables`."""
+
+        def row(aval: Any) -> Any:
+            found = 0
+            for axis, size in self._mesh.shape.items():
+                varies = not self._map.params["check_vma"] or axis in aval.mat.varying
+                found = found * size + (jax.lax.axis_index(axis) if varies else 0)
+            return found
+
+        return [x[row(var.aval)] for var, x in zip(variables, stacks, strict=True)]
+
+    def _step(self, function: Any, args: list[Value], ins: Any = (), outs: Any = ()) -> list[Value]:
+        """Unless there are specs, each device reads whole stacks and writes its row of others."""
+        mesh, check = self._mesh, self._map.params["check_vma"]
+        ins, outs = ins or (jax.P(),) * len(args), outs or self._stacked
+        run = jax.jit(
+            jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=check)
+        )
+        places = [jax.NamedSharding(mesh, spec) for spec in ins]
+        step = Step(self.path, self._iterations, args, lambda x: run(*jax.device_put(x, places)))
+        return step.results()
+
+
+def _mesh_of(eqn: Any) -> Mesh | None:
+    """That of a `shard_map` over all the axes of known devices. Any other is run whole."""
+    if eqn.primitive.name != "shard_map":
+        return None
+    mesh = eqn.params["mesh"] if isinstance(eqn.params["mesh"], Mesh) else jax.sharding.get_mesh()
+    axes = eqn.params.get("newly_manual_axes") or eqn.params.get("manual_axes")
+    return mesh if axes == set(mesh.axis_names) else None
 
 
 class Derivative(Retracer):
     """The gradient of a jaxpr, in which each equation knows the one that it is derived from."""
 
     def __init__(self) -> None:
+        self.forward = False
         self._written: list[Path] = []
         self._first: dict[Any, Any] = {}
 
     def of(self, closed: Any, loss: Callable[[list[Any]], Any], at: Sequence[int]) -> Any:
-        """A jaxpr for the same results, and the gradient of their `loss` by the inputs `at`."""
+        """A jaxpr for the same results, and the gradient of their `loss` by the inputs `at`.
+
+        A `while_loop` has only forward mode, which gives the sum of the gradient's entries.
+        """
 
         def function(*args: Any) -> tuple[Any, list[Any]]:
             results = self.run(closed, *args)
             return loss(results), results
 
         def gradient(*args: Any) -> list[Any]:
-            both = jax.grad(with_some(function, args, at), range(len(at)), has_aux=True)
-            slopes, results = both(*(args[i] for i in at))
+            varied, point = with_some(function, args, at), [args[i] for i in at]
+            if self.forward:
+                _, slope, results = jax.jvp(varied, point, [*map(jnp.ones_like, point)], True)
+                return [*results, slope]
+            slopes, results = jax.grad(varied, range(len(at)), has_aux=True)(*point)
             return [*results, *slopes]
 
-        traced = jax.make_jaxpr(gradient)(*closed.in_avals)
+        try:
+            traced = jax.make_jaxpr(gradient)(*closed.in_avals)
+        except ValueError as error:
+            if self.forward or "while_loop" not in str(error):
+                raise
+            self.forward, self.path = True, ()
+            return self.of(closed, loss, at)
         for eqn in nested(traced.eqns):
             self._first.setdefault((id(self.written((eqn,))), eqn.primitive), eqn)
         return traced
@@ -144,6 +225,9 @@ class Derivative(Retracer):
     def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
         if eqn.primitive.name in CALLS + CONTROL:
             return super().equation(eqn, args)
+        if _mesh_of(eqn):
+            options = {k: eqn.params[k] for k in ("mesh", "in_specs", "out_specs", "check_vma")}
+            return [*jax.shard_map(lambda *a: tuple(self.run(body_of(eqn), *a)), **options)(*args)]
         self._written.append(self.path)
         with extend_name_stack(f"<{len(self._written) - 1}>"):  # which differentiation keeps
             return bind(with_own_lines(eqn), args)
@@ -190,14 +274,15 @@ def _cause(result: Element, marks: Marks) -> Element | None:
         suspects = [each for each in operands if marked(each.number, marks).size]
         return min(suspects, key=lambda x: (x.number == x.number, x.number != number), default=None)
     cause = _by_elimination(result, np.isnan) if np.isnan(number) else None
-    return cause or _by_elimination(result, marks, marks is not_finite and name != "gather")
+    cause = cause or _by_elimination(result, marks)
+    return cause or (_by_elimination(result, marks, alone=True) if marks is not_finite else None)
 
 
-def _by_elimination(result: Element, marks: Marks, or_first: bool = False) -> Element | None:
+def _by_elimination(result: Element, marks: Marks, alone: bool = False) -> Element | None:
     """Run the operation again with fewer marked entries, to find one that marks the result.
 
-    If none is needed, the operation is the origin. But harmless numbers can also make a NaN, as
-    in a singular matrix, so with `or_first` it is blamed only if it had no marked entry at all.
+    The other entries may do so too, as in a singular matrix. With `alone` they are made harmless,
+    which shows whether a marked one reaches the result at all.
     """
     step = result.value.step
     assert step is not None
@@ -206,20 +291,29 @@ def _by_elimination(result: Element, marks: Marks, or_first: bool = False) -> El
 
     def survives(kept: int) -> bool:
         arrays = [each.array for each in step.operands]
-        for k, own in enumerate(entries):
-            if len(removed := own[max(kept - starts[k], 0) :]):
-                arrays[k] = np.array(arrays[k], order="C")
-                arrays[k].reshape(-1)[removed] = _HARMLESS
-        return bool(
-            marks(np.asarray(bind(step.path[-1], arrays)[result.value.position])[result.at])
-        )
+        for k, (array, own) in enumerate(zip(arrays, entries, strict=True)):
+            stay, removed = np.split(own, [max(kept - starts[k], 0)])
+            if alone and is_real(array):
+                arrays[k] = _harmless_like(array)
+                arrays[k].flat[stay] = np.asarray(array).flat[stay]
+            elif len(removed):
+                arrays[k] = np.array(array)
+                arrays[k].flat[removed] = _HARMLESS
+        return bool(marks(np.asarray(step.run(arrays)[result.value.position])[result.at]))
 
-    if not starts[-1] or (not or_first and survives(0)):
+    if not starts[-1] or survives(0) or (alone and not survives(starts[-1])):
         return None
     # Where NaNs have spread, the first result nearly always has its own from the first entry.
     needed = 1 if survives(1) else bisect.bisect_left(range(starts[-1]), True, key=survives)
     k = bisect.bisect_left(starts, needed) - 1
     return element(step.operands[k], entries[k][needed - 1 - starts[k]])
+
+
+def _harmless_like(array: Any) -> np.ndarray:
+    """Positive numbers which, as matrices, are positive definite."""
+    rows, columns = array.shape[-2:] if array.ndim > 1 else (1, 1)
+    matrix = _HARMLESS * (np.eye(rows, columns) + 1 / max(rows, columns, 1)) / 2
+    return np.full(array.shape, matrix if array.ndim > 1 else _HARMLESS, array.dtype)
 
 
 def _is_elementwise(eqn: Any) -> bool:

@@ -192,7 +192,7 @@ def _objectives(
         return density_objectives(function, params, options.seed, notes)
     if isinstance(function, Implementations):
         return {
-            name: of_function(each, params, options.precision, name in function.value_only)
+            name: of_function(each, params, options.precision, name in function.value_only, True)
             for name, each in {**function.functions, **function.value_only}.items()
         }
     return {label: of_function(function, params, options.precision)}

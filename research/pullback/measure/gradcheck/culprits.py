@@ -12,7 +12,7 @@ from pullback.jaxprs.interpreter import nested
 from pullback.jaxprs.nan import search
 from pullback.jaxprs.nan_report import NanReport
 from pullback.jaxprs.tape import Value
-from pullback.measure.gradcheck.cuts import Holding, cut_name, why_zero
+from pullback.measure.gradcheck.cuts import Holding, cut_name, is_users_cut, why_zero
 from pullback.measure.gradcheck.objective import Objective
 from pullback.measure.gradcheck.probes import Probe, is_large, random_weights
 from pullback.measure.gradcheck.program import Program, aligned
@@ -105,21 +105,18 @@ class Diagnosis:
         theirs = []
         for k, error in found.items():
             path = holding.cuts[k]
-            name, line, inner = (
-                cut_name(path[-1]),
-                source.line_of(path),
-                source.innermost_line(path),
-            )
+            name, line = cut_name(path[-1]), source.line_of(path)
             if not wrong:
                 self._note(f"The {name} at {line} makes the function jump at this point.")
-            elif source.is_users(inner.file):
+            elif is_users_cut(path):
                 text = f"The {name} at {line} hides part of the slope from the gradient."
                 self._add(Culprit(name, *line, error, "", text))
             else:
                 theirs.append(k)
                 self._note(
                     f"A library leaves part of the slope out on purpose, with the {name} at "
-                    f"{inner} under {line}. The gradient was checked with that value held fixed."
+                    f"{source.innermost_line(path)} under {line}. "
+                    "The gradient was checked with that value held fixed."
                 )
         held = replace(self._objective, value=lambda t: holding(theirs, *map(t.get, self._point)))
         return held if theirs else None

@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +24,7 @@ from pullback.jaxprs.tape import Derivative, Tape, Value, element, is_zero, trai
 from pullback.measure.gradcheck.program import Compiling, Program, on_host
 from pullback.native.precision import in_precision
 
+_LAX = inspect.getfile(jax.lax.stop_gradient)
 _ROUNDINGS = ("floor", "ceil", "round", "sign")
 
 
@@ -33,8 +36,17 @@ def cut_name(eqn: Any) -> str:
     if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.integer):
         return f"integer cast to {eqn.params['new_dtype']}"
     if name == "stop_gradient":  # JAX's own, as in softmax and solve, never change a derivative
-        return name if source.frames((eqn,)) else ""
+        callers = source.traced_frames(eqn.source_info.traceback)
+        lines = (source.Line(f.file_name, f.line_num) for f in callers if f.file_name != _LAX)
+        return name if source.frames((eqn,)) or not any(name in x.code for x in lines) else ""
     return name if name in _ROUNDINGS else ""
+
+
+def is_users_cut(path: Path) -> bool:
+    """A library's `stop_gradient` is one that its own line names, not one that it is handed."""
+    line = source.innermost_line(path)
+    handed = cut_name(path[-1]) == "stop_gradient" and "stop_gradient" not in line.code
+    return handed or source.is_users(line.file or source.JAX)
 
 
 class Holding(Compiling):
@@ -44,7 +56,7 @@ class Holding(Compiling):
     """
 
     def __init__(self, program: Program, point: Sequence[Any], chosen: Callable[[Any], bool]):
-        super().__init__(program.traced_x64, program.x64)
+        super().__init__(program.traced_x64, program.x64, program.numbers)
         self.cuts: list[Path] = []
         self._chosen, self._kept = chosen, collections.defaultdict(list)  # type: ignore[var-annotated]
         self._replays: dict[int, Any] | None = None
@@ -96,7 +108,7 @@ class Holding(Compiling):
 
 def _is_plainly_users(path: Path) -> bool:
     in_rule = any(eqn.primitive.name not in CALLS + CONTROL for eqn in path[:-1])
-    return not in_rule and source.is_users(source.innermost_line(path).file or source.JAX)
+    return not in_rule and is_users_cut(path)
 
 
 def why_zero(

@@ -60,7 +60,7 @@ def density_objectives(
     def log_density(tensors: Tensors) -> Any:
         return by_jax(jnp.concatenate([jnp.ravel(tensors[name]) for name in start]))
 
-    xla = of_function(log_density, OrderedDict(start), "float64", value_only=not written)
+    xla = of_function(log_density, OrderedDict(start), "float64", not written, any_type=True)
     objectives = {
         "XLA": dataclasses.replace(xla, as_written=written),
         "interpreter": objective(density.value_and_grad),

@@ -1,7 +1,6 @@
 """What is checked: a scalar function of named NumPy tensors, and the gradient that it claims."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -31,7 +30,7 @@ class Implementations:
 
     The first of them is the reference. Those in `value_only` have no gradient, and need not be
     traceable. `coverage` has fields for the result, such as which kernels ran. `also` has the same
-    functions on other inputs.
+    functions on other inputs. All are traced in the precision of the check.
     """
 
     functions: Mapping[str, Callable[[Any], Any]]
@@ -65,12 +64,17 @@ class Objective:
 
 
 def of_function(
-    function: Callable[[Any], Any], params: Any, precision: str, value_only: bool = False
+    function: Callable[[Any], Any],
+    params: Any,
+    precision: str,
+    value_only: bool = False,
+    any_type: bool = False,
 ) -> Objective:
     """A JAX function of a pytree. Leaves that are not floating-point are held constant.
 
-    In float64 it is traced on float64 parameters or, if it cannot be, just as the caller's JAX
-    would trace it. Either way, whatever it then computes in a shorter type is raised to float64.
+    Other types can mean other draws, branches and constants. So for float64 it is traced just as
+    the caller's script would trace it, and that program is raised. It gets parameters of the
+    check's own precision only if it is written for `any_type`, or fails on the script's.
     """
     if not callable(function):
         raise InputError(f"gradcheck takes a function or a Density, not {type(function).__name__}")
@@ -103,31 +107,30 @@ def of_function(
 
     x64 = precision == "float64"
 
-    def traced(traced_x64: bool, types: Sequence[Any]) -> Objective:
-        shapes = map(jax.ShapeDtypeStruct, map(np.shape, point.values()), types)
-        program = Program(None, traced_x64, x64).traced(loss, [*shapes])
-        return _compiled(program, point, value_only)
-
-    try:
+    def objective(traced_x64: bool, types: Sequence[Any]) -> Objective:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of types that the user never chose
-                return traced(x64, [precision] * len(point))
-        except Exception as error:  # such as a loop that starts from float32 state
-            if not x64 or isinstance(error, _UNTRACEABLE):
-                raise
-        own = [jnp.result_type(leaves[at]) for at in positions.values()]
-        return traced(jnp.result_type(float) == np.float64, own)
-    except _UNTRACEABLE:
-        return _eager(loss, point, x64, value_only)
+            program = Program(None, traced_x64, x64).traced(loss, types)
+            return _compiled(program, point, value_only)
+        except _UNTRACEABLE:
+            return _eager(loss, point, traced_x64, types, value_only)
+
+    if x64 and not any_type:
+        own = (jax.typeof(leaves[at]) for at in positions.values())
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in own]
+        with contextlib.suppress(TypeError, ValueError, AssertionError, RuntimeError):
+            return objective(jnp.result_type(float) == np.float64, types)
+    try:
+        return objective(x64, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in point.values()])
     except TypeError as error:
         raise InputError(f"the function fails: {error}") from error
 
 
 def _compiled(program: Program, point: Tensors, value_only: bool) -> Objective:
-    compiled, recording, pull_back = program.compiled(), None, None
+    recording, pull_back = None, None
     if not value_only:
         with _differentiating(passing=_UNTRACEABLE):
             recording, pull_back = _differentiated(program)
+    compiled = program.compiled()  # only now are all its `numbers` known
 
     def value(tensors: Tensors) -> float:
         return float(compiled(*map(tensors.get, point))[0])
@@ -155,11 +158,14 @@ def _differentiated(program: Program) -> tuple[Recording, Callable[..., list[np.
     return Recording(program, Suspect.USER, forward=True), compiled
 
 
-def _eager(loss: Callable[..., Any], point: Tensors, x64: bool, value_only: bool) -> Objective:
+def _eager(
+    loss: Callable[..., Any], point: Tensors, x64: bool, types: Sequence[Any], value_only: bool
+) -> Objective:
     """For a function that branches on values in Python, or passes them to NumPy."""
 
     def of_tensors(tensors: Tensors) -> Any:
-        return loss(*map(tensors.get, point))
+        pairs = zip(point, types, strict=True)
+        return loss(*(jnp.asarray(tensors[name], each.dtype) for name, each in pairs))
 
     def value(tensors: Tensors) -> float:
         with in_precision(x64):
@@ -171,8 +177,8 @@ def _eager(loss: Callable[..., Any], point: Tensors, x64: bool, value_only: bool
         return {name: np.asarray(g, np.float64) for name, g in found.items()}
 
     with in_precision(x64):  # the result's type is all that shows of its arithmetic
-        types = [jnp.result_type(of_tensors(point)), *(x.dtype for x in point.values())]
-    return Objective(point, value, gradient, coarsest(types))
+        result = jnp.result_type(of_tensors(point))
+    return Objective(point, value, gradient, coarsest([result, *(each.dtype for each in types)]))
 
 
 @contextlib.contextmanager

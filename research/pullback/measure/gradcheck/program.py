@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,11 +11,14 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
-from pullback.jaxprs.interpreter import is_real, nested, opened
+from pullback.jaxprs.interpreter import body_of, is_real, nested, opened
+from pullback.jaxprs.source import JAX
 from pullback.jaxprs.widen import Widening, as_type, wide
 from pullback.native.precision import in_precision
 
 _ALIGNMENT = 64
+# JAX rounds these by itself, in the derivatives of erf, erfc, erf_inv, exp2 and cbrt.
+_NUMBERS_OF_JAX = (2 / math.sqrt(math.pi), math.sqrt(math.pi) / 2, math.log(2), 1 / 3)
 
 
 @dataclass(eq=False)
@@ -23,6 +26,27 @@ class Compiling(Widening):
     """Widens if `raised`, and lets callbacks have their float64 arrays."""
 
     raised: bool
+    numbers: set[float]
+
+    def constant(self, value: Any, aval: Any) -> Any:
+        """A number gets back its digits, so that `x * 0.1` and a rule's `g / 10` agree.
+
+        A comparison keeps the rounded one, which the script's data may equal.
+        """
+        held = super().constant(value, aval)
+        compared = self.path and not any(is_real(var.aval) for var in self.path[-1].outvars)
+        if not self.raised or compared or not is_real(aval) or aval.shape:
+            return held
+        size = abs(float(held))
+        if not math.isfinite(size) or (4 * size).is_integer():
+            return held
+        numbers = np.array([*self.numbers])
+        with np.errstate(over="ignore"):
+            alike = numbers[numbers.astype(aval.dtype) == size]
+        return np.copysign(min(alike, key=lambda each: abs(each - size), default=size), held)
+
+    def keeps_its_types(self, eqn: Any) -> bool:
+        return _is_draw(eqn) or super().keeps_its_types(eqn)
 
     def dtype(self, dtype: Any) -> Any:
         return wide(dtype) if self.raised else dtype
@@ -46,15 +70,24 @@ class Compiling(Widening):
 
 @dataclass(frozen=True)
 class Program:
-    """A jaxpr, traced with JAX's x64 setting at `traced_x64`, that runs in float64 if `x64`."""
+    """A jaxpr, traced with JAX's x64 setting at `traced_x64`, that runs in float64 if `x64`.
+
+    `numbers` has the size of each Python float that its traces were given, before rounding.
+    """
 
     closed: Any
     traced_x64: bool
     x64: bool
+    numbers: set[float] = field(default_factory=lambda: set(_NUMBERS_OF_JAX))
 
     def traced(self, function: Callable[..., Any], avals: Sequence[Any]) -> "Program":
         """Another function, in the same precision."""
-        with in_precision(self.traced_x64):
+
+        def note(value: Any) -> None:
+            if type(value) in (float, np.float64) and math.isfinite(value):
+                self.numbers.add(abs(value))
+
+        with in_precision(self.traced_x64, note):
             return replace(self, closed=jax.make_jaxpr(function)(*avals))
 
     def text(self) -> str | None:
@@ -68,8 +101,9 @@ class Program:
         return None if hides or any("callback" in e.params for e in eqns) else str(self.closed)
 
     def compiled(self, compiling: Compiling | None = None) -> "Compiled":
+        compiling = compiling or Compiling(self.traced_x64, self.x64, self.numbers)
         with in_precision(self.x64):
-            closed = (compiling or Compiling(self.traced_x64, self.x64)).retraced(self.closed)
+            closed = compiling.retraced(self.closed)
             return Compiled(closed, jax.jit(jaxpr_as_fun(closed)), self.x64)
 
 
@@ -92,6 +126,21 @@ class Compiled:
         """The coarsest type that the inputs pass through."""
         inputs = [aval.dtype for aval in self.closed.in_avals if is_real(aval)]
         return coarsest([*inputs, *_types_downstream(self.closed.jaxpr)])
+
+
+def is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(getattr(array, "dtype", int), jax.dtypes.prng_key))
+
+
+def _is_draw(eqn: Any) -> bool:
+    """Whether it is a sampler that no parameter moves, or one that draws by the type it is given.
+
+    Any other makes its numbers of the same bits when it is raised.
+    """
+    if eqn.primitive.name != "jit" or not any(is_key(var.aval) for var in eqn.invars):
+        return bool(eqn.primitive.name == "random_gamma")
+    fixed = all(isinstance(var, Literal) or not is_real(var.aval) for var in eqn.invars)
+    return fixed and (opened(body_of(eqn)).debug_info.func_filename or "").startswith(JAX)
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -26,7 +26,7 @@ from pullback.jaxprs.interpreter import (
     nested,
     opened,
 )
-from pullback.measure.gradcheck.program import Program
+from pullback.measure.gradcheck.program import Program, is_key
 from pullback.native.host import cpu_device
 
 # Of a rule in a loop, evenly spaced calls are kept up to these limits.
@@ -162,10 +162,6 @@ def _tapped(record: Callable[..., None], args: list[Any], results: list[Any]) ->
     tap.defvjp(forward, backward, symbolic_zeros=True)
     real = iter(tap(args, [*filter(is_real, results)]))
     return [next(real) if is_real(each) else each for each in results]
-
-
-def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _as_numbers(args: Sequence[Any]) -> list[Any]:

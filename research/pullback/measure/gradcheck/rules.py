@@ -19,13 +19,12 @@ from pullback.agreement import dot, rms
 from pullback.jaxprs import source
 from pullback.jaxprs.interpreter import RULES, Path, bind, body_of, is_real, nested, with_some
 from pullback.measure.gradcheck.differences import Line, judge
-from pullback.measure.gradcheck.program import Compiled, Program
+from pullback.measure.gradcheck.program import Compiled, Program, is_key
 from pullback.measure.gradcheck.recording import (
     Call,
     Recording,
     Suspect,
     definitions,
-    is_key,
     suspect,
 )
 
