@@ -262,6 +262,16 @@ def test_a_division_in_a_loop_with_parameters_rounds_as_xlas_does():
     assert pb.lower(model).constrain([[0.0]])["end"] == 13 + 21 + 26
 
 
+@pytest.mark.slow
+def test_gradcheck_keeps_the_rounding_of_a_decision():
+    def model():
+        slope, t = numpyro.sample("b", dist.Normal()), np.round(np.arange(30) * 0.1, 1)
+        end = lax.scan(lambda x, u: (0.9 * x + slope * jnp.floor(u / 0.1), None), 0.0, t)[0]
+        numpyro.sample("y", dist.Normal(end, 100), obs=1.0)
+
+    assert pb.gradcheck(pb.lower(model)).passed
+
+
 def test_a_solver_on_the_data_ends_though_float32_cannot_meet_its_tolerance():
     def model():
         squares = np.arange(2.0, 12.0)

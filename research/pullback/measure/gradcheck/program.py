@@ -57,8 +57,8 @@ class Compiling(Widening):
 
     def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name if self.raised else ""
-        if name == "reduce_precision":
-            return args
+        if name == "reduce_precision" and eqn.invars[0].aval.dtype != np.float64:
+            return args  # in a program that is float64 already, the rounding is meant
         if name == "debug_callback":
             return on_host(eqn.params["callback"], args, [])
         if name == "pure_callback":
