@@ -38,7 +38,8 @@ class Widening(Retracer):
     def constant(self, value: Any, aval: Any) -> Any:
         if not isinstance(getattr(aval, "dtype", None), np.dtype):
             return value
-        return np.asarray(value, aval.dtype).astype(self.dtype(aval.dtype), copy=False)
+        with np.errstate(over="ignore"):
+            return np.asarray(value, aval.dtype).astype(self.dtype(aval.dtype), copy=False)
 
     def keeps_its_types(self, eqn: Any) -> bool:
         """Whether it works on bits, or is code that cannot be traced again."""

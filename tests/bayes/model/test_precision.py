@@ -311,6 +311,33 @@ def test_the_epsilon_of_a_float32_column_is_float32s():
     assert found[0, 0] == pytest.approx(np.log(2.0**-23))
 
 
+@jax.custom_jvp
+def above(dose):
+    return 1.0 * (dose >= 0.7)
+
+
+above.defjvp(lambda primals, _: (above(*primals), 0.0 * primals[0]))
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda t, b: t.at[0].set(b) >= 0.7,
+        lambda t, b: jnp.maximum(t - 0.1, 0) ** (b / 10),
+        lambda t, b: b * above(t[2]) + 0 * t,
+        lambda t, b: b * jnp.log1p(-jnp.minimum(t, jnp.nextafter(1.0, 0.0))),
+    ],
+)
+def test_float32_data_equal_the_numbers_that_they_equal_in_the_script(feature):
+    def model(t):
+        numpyro.deterministic("found", feature(t, numpyro.sample("b", dist.Normal())))
+
+    t = jnp.array([0.0, 0.1, 0.7, 1.0])
+    found = pb.lower(model, t).constrain([[1.0]])["found"][0]
+    np.testing.assert_allclose(found, feature(t, 1.0), rtol=1e-6)
+
+
 def test_counts_that_are_whole_in_float32_are_counts():
     def model(y):
         numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("b", dist.Normal()))), obs=y)

@@ -78,6 +78,34 @@ def _near(array: np.ndarray, other: np.ndarray) -> bool:
     return alike and np.allclose(array, other, 0.0, _NEAR * size, equal_nan=True)
 
 
+class Ties:
+    """Makes float32 data equal to the model's numbers that they equal in a float32 script.
+
+    There `np.float32(0.7)` is `0.7`, so that `t - 0.7` is zero and `t >= 0.7` holds, also beside a
+    parameter or inside a solver. `found` says whether the jaxpr has such data.
+    """
+
+    def __init__(self, closed: Any) -> None:
+        reals = [array for array, _ in numbers(closed) if array.dtype.kind == "f"]
+        scalars = np.unique([x for x in reals if not x.ndim and 1e-30 < abs(x) < 1e30])
+        self._numbers = scalars[scalars != _in_float32(scalars)].astype(np.float64)
+        self._rounded = _in_float32(self._numbers)
+        self.found = any(self(array) is not array for array in reals)
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        first = array.flat[:64]
+        if not self._numbers.size or not np.array_equal(first, _in_float32(first), equal_nan=True):
+            return array
+        at = self._rounded.searchsorted(array).clip(max=len(self._rounded) - 1)
+        tied = self._rounded[at] == array
+        return np.where(tied, self._numbers[at], array) if tied.any() else array
+
+
+def _in_float32(array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32).astype(np.float64)
+
+
 class Digits:
     """Gives a float32 constant the digits of the float64 number or array that was rounded to it.
 

@@ -111,7 +111,9 @@ class Precision:
 
     def widened(self, traced: Traced, digits: Callable[[Any], Any] = lambda x: x) -> Traced:
         everywhere = self.float32_data and not self.x64
-        widen = ModelWidening(self.traces_x64, self.x64, everywhere, digits)
+        ties = None if self.is_float64 else constants.Ties(traced.jaxpr)
+        ties = ties if ties and ties.found else None
+        widen = ModelWidening(self.traces_x64, self.x64, everywhere, digits, ties)
         with in_precision():
             jaxpr = widen(traced.jaxpr)
             jaxpr = jaxpr if self.x64 else with_float32_signs(jaxpr)
@@ -195,9 +197,11 @@ def _with_type(array: Any, dtype: Any) -> Any:
 
 
 def _works_on_bits(jaxpr: Any, outer: Author = Author.USER) -> bool:
-    """Whether the user's code does what depends on the width of an integer, as a hash does."""
+    """Whether the user's code does what depends on the width of a type, as a hash does."""
     for eqn in jaxpr.eqns:
         name, inner = eqn.primitive.name, [*jaxprs_in_params(eqn.params)]
+        if name == "nextafter" and author_of(eqn, outer) is not Author.NUMERICS:
+            return True
         if name in _ON_BITS or name == "mul":
             kind = eqn.outvars[0].aval.dtype.kind
             if kind in ("u" if name == "mul" else "iu") and author_of(eqn, outer) is Author.USER:

@@ -18,6 +18,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.extend.source_info_util import user_context
 
 from pullback.bayes.model.tracing.authors import Author, author_of
+from pullback.bayes.model.tracing.constants import Ties
 from pullback.jaxprs.interpreter import (
     CALLS,
     CONTROL,
@@ -62,12 +63,13 @@ class ModelWidening(Widening):
     x64: bool
     everywhere: bool = False
     digits: Callable[[Any], Any] = lambda constant: constant
+    ties: Ties | None = None
     author: Author = Author.USER
 
     def __call__(self, closed: Any) -> Any:
         """Call it in float64. A jaxpr that would not change is returned as it is."""
         narrow = any(each.dtype != wide(each.dtype) for each in closed.out_avals)
-        narrow = narrow or any(map(self.opens, closed.jaxpr.eqns))
+        narrow = narrow or bool(self.ties) or any(map(self.opens, closed.jaxpr.eqns))
         if not narrow and not self.decides(closed.jaxpr, [False] * len(closed.in_avals)):
             return closed
         return self.retraced(closed)
@@ -152,6 +154,8 @@ class ModelWidening(Widening):
             return _Value(np.asarray(constant, var.aval.dtype) if plain else constant, _SAME)
         known = constant if var.aval.dtype == wide(var.aval.dtype) else self.digits(constant)
         exact = np.asarray(known, wide(var.aval.dtype))
+        if self.ties and _kind(var) == "f":
+            exact = self.ties(exact)
         if not twin or _kind(var) == "c":
             return _Value(exact, _SAME)
         with np.errstate(over="ignore"):
