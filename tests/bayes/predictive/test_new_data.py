@@ -278,3 +278,48 @@ def test_coefficients_stay_even_if_each_bears_on_one_row():
 def test_counts_do_not_saturate():
     y = fitted("poisson").predict("poisson", np.zeros(2, int), np.array([50.0, 60.0]))["y"]
     np.testing.assert_allclose(y[..., 1] / y[..., 0], np.exp(10))
+
+
+def people(read, person, x, y=None):
+    with numpyro.plate("people", len(person)):
+        u = numpyro.sample("u", dist.Normal(0, 5))
+        v = numpyro.sample("v", dist.Normal(u, 1))
+    index = person if read == "by argument" else np.arange(len(person))[::-1]
+    numpyro.sample("y", dist.Normal((u + v)[index] + x, 0.01), obs=y)
+
+
+def test_effects_that_an_argument_indexes_stay_even_if_the_rows_give_their_number():
+    read, person = "by argument", np.arange(12)
+    posterior = pb.laplace(pb.lower(people, read, person, X, Y), 50)
+    assert abs(posterior.predict(read, person, X + 1)["y"] - Y - 1).max() < 0.1
+    assert abs(posterior.predict(read, person[::-1], X[::-1])["y"] - Y[::-1]).max() < 0.1
+    with pytest.raises(pb.InputError, match="Keep its size"):
+        posterior.predict(read, person[:5], X[:5])
+
+
+@slow
+def test_effects_under_an_index_that_counts_the_rows_are_drawn_anew():
+    posterior = pb.laplace(pb.lower(people, "counted", np.arange(12), X, Y), 400)
+    assert_standard_normal(posterior.predict("counted", np.arange(12), X + 1)["u"] / 5)
+
+
+def test_a_missing_predictor_that_a_comparison_hides_is_warned_of():
+    def model(x, y=None):
+        b = numpyro.sample("b", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(jnp.where(x > 0, b[0], b[1])), obs=y)
+
+    posterior, x = pb.laplace(pb.lower(model, X, Y), 20), np.array([np.nan, 1])
+    with pytest.warns(UserWarning, match="argument x has NaN"):
+        posterior.predict(x)
+    with pytest.warns(UserWarning, match="argument x has NaN"):
+        posterior.log_likelihood(x, np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "kind", ["bernoulli", *(pytest.param(k, marks=slow) for k in NOISES if k != "bernoulli")]
+)
+def test_a_missing_predictor_gives_a_likelihood_of_nan_in_its_row_alone(kind):
+    x = np.array([0, np.nan, 1])
+    with pytest.warns(UserWarning, match=r"y\[1\] has draws that are NaN"):
+        terms = fitted(kind).log_likelihood(kind, np.arange(3), x, np.ones(3, int))["y"]
+    assert np.isnan(terms[..., 1]).all() and np.isfinite(terms[..., ::2]).all()

@@ -109,28 +109,34 @@ class Fitted:
 
         check_seed(seed)
         model, given, drawn, begun = self.model.joint, self.latent, set[str](), dict[str, int]()
+        missing = None
         if args or kwargs:
             new = NewData(self.model, self.latent, (args, kwargs))
             model, given, drawn, begun = new.model, new.known, set(new.drawn), new.begun
+            missing = new.missing
         if drawn.isdisjoint(self.model.names("observed")):
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]
         simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), begun)
         found = simulate(given, math.prod(self.shape), np.random.default_rng(seed))
-        warn_of_nan(found)
+        warn_of_nan(found, missing)
         return self.by_chain(found)
 
     def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draws:
         """Discrete latent sites are summed out: a term is then given the other observations."""
-        from pullback.bayes.predictive.new_data import NewData
+        from pullback.bayes.predictive.new_data import NewData, mark_missing
+        from pullback.bayes.predictive.simulate import warn_of_nan
 
-        model, latent = self.model, self.latent
-        if args or kwargs:
-            model, latent = NewData(model, latent, (args, kwargs)).for_likelihood()
+        new = NewData(self.model, self.latent, (args, kwargs)) if args or kwargs else None
+        model, latent = new.for_likelihood() if new else (self.model, self.latent)
         names = model.names("observed", "factor")
         cells = sum(math.prod(self.shape + model.sites[name].batch_shape) for name in names)
         require_memory(8 * cells, "The log likelihood", "loo() and kfold() work in pieces.")
-        return self.by_chain(model.log_likelihood(names, latent))
+        terms = model.log_likelihood(names, latent)
+        if new:
+            mark_missing(terms, model, latent)
+            warn_of_nan(terms, new.missing)
+        return self.by_chain(terms)
 
     def reported(self, draws: Draws) -> Draws:
         """Draws of all the model's sites, under the names and in the units of the summary."""

@@ -1,7 +1,7 @@
 """Which fitted draws still apply when a model is given new arguments.
 
-A latent site is *local* if its size follows the number of rows. The draws of one belong to the
-fitted rows, so new rows get new ones, however many they are.
+A latent site is *local* if its size follows the number of rows and no argument indexes it. The
+draws of one belong to the fitted rows, so new rows get new ones, however many they are.
 """
 
 import functools
@@ -18,6 +18,7 @@ from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.sites import SiteInfo
 from pullback.bayes.model.tracing.terms import unvalidated
 from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.indexed import is_indexed
 from pullback.bayes.predictive.rows import Rows
 from pullback.errors import InputError
 
@@ -58,6 +59,10 @@ class Locality:
                     stacklevel=5,
                 )
             return None
+        if self._is_indexed(name):
+            if resized:
+                raise _other_size(name, old, new)
+            return draws
         if old.discrete or 0 in new.shape:
             return None
         if resized and self._is_shared(name):
@@ -94,6 +99,13 @@ class Locality:
         lengths = self._rows.changed | self._rows.resized
         growths = list(self._rows.growths(lengths, self._observed_after(name)))
         return bool(growths) and all(each and not each.grows(name) for each in growths)
+
+    def _is_indexed(self, name: str) -> bool:
+        """Whether it grows with the rows, but is read through an index that the arguments hold."""
+        lengths = self._rows.changed | self._rows.resized
+        growths = self._rows.growths(lengths, self._observed_after(name))
+        grown = [each for each in growths if each and each.axes(name)]
+        return bool(grown) and all(is_indexed(name, each, self._pair) for each in grown)
 
     def _after(self, names: Collection[str]) -> set[str]:
         """These sites, and those whose distribution depends on them, directly or through others."""

@@ -16,6 +16,7 @@ from pullback.bayes.model.outputs import Outputs, Values, count_of
 from pullback.bayes.model.replay import Statement, at_values
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.arguments import nan_arguments
 from pullback.bayes.model.tracing.checks import check_new_data
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
@@ -38,6 +39,7 @@ class NewData:
 
     `known` has the draws that apply to its latent sites. The other sites are to be `drawn`, and so
     are the later steps of those in a scan that have `begun` with so many known ones.
+    `missing` names an argument that has a NaN, where the fitted one had none.
     """
 
     def __init__(self, fitted: TracedModel, latent: Values, arguments: Arguments) -> None:
@@ -52,6 +54,7 @@ class NewData:
         view = at_values(self.model, _output_arguments)
         check_new_data(view, fitted.joint)
         rows = Rows(fitted, self.model, self.arguments, self._trace)
+        self.missing = rows.newly_missing()
         locality = Locality(fitted, self._pair, self.model, rows)
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
         kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
@@ -103,6 +106,23 @@ class NewData:
                 lambda marks: self.precision.trace(functools.partial(outputs, marks), {})
             )
         return dataclasses.replace(traced, sites=sites, marks=marks)
+
+
+def mark_missing(terms: Values, model: TracedModel, latent: Values) -> None:
+    """Sets to NaN the observed terms that are infinite where their distribution has a NaN."""
+    if not (names := [n for n in model.names("observed") if np.isinf(terms[n]).any()]):
+        return
+
+    def look(statement: Statement) -> None:
+        if statement.site in names:
+            nan = nan_arguments(statement.distribution, statement.arguments, statement.shape)
+            event = tuple(range(-statement.distribution.event_dim, 0))
+            statement.output("missing", nan.any(event).astype(float))
+
+    outputs = Outputs(at_values(model.joint, look), [("missing", name) for name in names])
+    for (_, name), missing in outputs.at(latent, len(terms[names[0]])).items():
+        own = terms[name]
+        own[np.isinf(own) & (missing.reshape(own.shape) != 0)] = np.nan
 
 
 class _Forecast(Messenger):

@@ -30,6 +30,7 @@ class Growth:
     """What becomes of the sites of `model` in `doubled`, which has twice the rows."""
 
     def __init__(self, model: Traced, doubled: Traced) -> None:
+        self.model, self.doubled = model, doubled
         self._before, self._after = model.sites, doubled.sites
         (_, shapes), (self._places, after) = _statements(model), _statements(doubled)
         # Data of another length than the doubled tables hide that their distribution has grown.
@@ -84,6 +85,13 @@ class Rows:
             grew = any(b - a == after - before and (a != b or a == before) for a, b in sizes)
             if grew and _differ(old, new):
                 return f"the argument {place[0]}"
+        return None
+
+    def newly_missing(self) -> str | None:
+        """An argument with a NaN, where the fitted one had none."""
+        for place, (old, new) in self._pairs.items():
+            if _has_nan(new) and not _has_nan(old):
+                return str(place[0]) + "".join(f"[{key!r}]" for key in place[1:])
         return None
 
     def _doubled(self, length: int) -> Growth | None:
@@ -149,6 +157,10 @@ def _arrays(function: Callable[..., Any], arguments: Arguments) -> dict[Place, n
 
 def _type_of(part: Any) -> Any:
     return part.dtype if isinstance(part, jax.Array) else float
+
+
+def _has_nan(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def _differ(old: np.ndarray, new: np.ndarray) -> bool:

@@ -237,8 +237,8 @@ class Simulator:
         return keys, jax.jit(jax.vmap(traced.by_jax(keys)))
 
 
-def warn_of_nan(draws: Drawn) -> None:
-    """For a public function's draws, each (draws, ...)."""
+def warn_of_nan(draws: Drawn, missing: str | None = None) -> None:
+    """For a public function's draws, each (draws, ...), and an argument with `missing` values."""
     for name, values in draws.items():
         if values.dtype.kind == "f" and len(found := np.argwhere(np.isnan(values).any(axis=0))):
             more = f", and so have {len(found) - 1:,} more elements" if len(found) > 1 else ""
@@ -248,6 +248,13 @@ def warn_of_nan(draws: Drawn) -> None:
                 stacklevel=3,
             )
             return
+    if missing:
+        warnings.warn(
+            f"The argument {missing} has NaN, which the fitted one did not, and no result is NaN. "
+            "A comparison takes NaN as false, so those rows may be wrong unless the model handles "
+            "missing values itself.",
+            stacklevel=3,
+        )
 
 
 def _element(name: str, index: np.ndarray) -> str:
