@@ -338,6 +338,19 @@ def test_float32_data_equal_the_numbers_that_they_equal_in_the_script(feature):
     np.testing.assert_allclose(found, feature(t, 1.0), rtol=1e-6)
 
 
+def test_a_guard_and_what_it_protects_see_one_number():
+    ring = 2 * np.eye(9) - np.roll(np.eye(9), 1, 0) - np.roll(np.eye(9), -1, 0)
+
+    def scales():
+        values = jnp.linalg.eigvalsh(ring)
+        return jnp.where(jnp.abs(values) > 1e-12, jnp.abs(values) ** -0.5, 0.0)
+
+    def model():
+        numpyro.deterministic("scales", numpyro.sample("b", dist.Normal()) * scales())
+
+    np.testing.assert_allclose(pb.lower(model).constrain([[1.0]])["scales"][0], scales(), rtol=1e-5)
+
+
 def test_counts_that_are_whole_in_float32_are_counts():
     def model(y):
         numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("b", dist.Normal()))), obs=y)

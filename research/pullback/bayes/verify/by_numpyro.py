@@ -57,7 +57,7 @@ def numpyro_warnings(density: Density, points: np.ndarray, seconds: float) -> li
         return []  # `check()` says why there is nothing to compare with
 
 
-def objections(comparisons: Sequence[Comparison]) -> list[str]:
+def objections(comparisons: Sequence[TermComparison]) -> list[str]:
     """One warning that names the sites that differ, or none."""
     wrong = [each for each in comparisons if not each.agrees]
     if not wrong:
@@ -66,10 +66,13 @@ def objections(comparisons: Sequence[Comparison]) -> list[str]:
         f"{each.label} is {each.found:.8g}, and NumPyro's is {each.expected:.8g}"
         for each in wrong[:3]
     )
-    return [
-        f"Pullback's log density is not NumPyro's: {found}. Do not use these results. Use "
-        "NumPyro's own sampler for this model, and please report this."
-    ]
+    advice = "Do not use these results. Use NumPyro's own sampler, and please report this."
+    if wrong[0].precision == "float32":
+        advice = (
+            "These draws may not suit your float32 script. Call numpyro.enable_x64() and fit "
+            "again. If this remains, use NumPyro's own sampler, and please report it."
+        )
+    return [f"Pullback's log density is not NumPyro's: {found}. {advice}"]
 
 
 def compare_with_numpyro(

@@ -35,6 +35,7 @@ from pullback.native.precision import in_precision
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
 # A loop might never end in float32, and a replay puts other values where a site's are named.
 _NOT_BEFOREHAND = ("while", "call_hi_primitive", "name")
+_NOISE = 1e-3  # a float64 number this much smaller than its twin is zero, up to rounding
 _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
 
@@ -184,7 +185,8 @@ class ModelWidening(Widening):
                 results.append(_Value(_on_the_side_of(twin, exact, args), twin))
             else:
                 twin = _rounded(twin, self._type(var))
-                results.append(_Value(twin if decides and name in _ROUNDINGS else exact, twin))
+                value = _Value(twin if decides and name in _ROUNDINGS else exact, twin)
+                results.append(_with_known_twin(value, twin) if known else value)
         return results
 
     def _by_xla(self, eqn: Any, args: list[_Value]) -> list[np.ndarray] | None:
@@ -306,7 +308,14 @@ def _whole_as_data(value: _Value, var: Any) -> _Value:
 
 
 def _with_known_twin(value: _Value, twin: np.ndarray) -> _Value:
-    return _Value(value.wide, twin) if twin.dtype.kind == "f" else _Value(twin, _SAME)
+    """A number that is only rounding noise in the script keeps that noise.
+
+    Otherwise `where(w > 1e-8, 1 / w, 0)` would let a zero through, having judged it by its twin.
+    """
+    if twin.dtype.kind != "f":
+        return _Value(twin, _SAME)
+    is_noise = np.isfinite(twin) & (jnp.abs(value.wide) < _NOISE * np.abs(twin))
+    return _Value(jnp.where(is_noise, twin, value.wide), twin)
 
 
 def _cond(branches: Sequence[Callable[..., Any]], which: _Value, args: Sequence[_Value]) -> Any:
