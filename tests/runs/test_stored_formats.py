@@ -160,8 +160,10 @@ def test_a_sweep_opens():
 
 
 @slow
-def test_a_sweep_does_only_the_run_that_was_left():
+def test_a_sweep_goes_on_and_keeps_the_run_that_was_done():
+    """A run that recorded its code is done again with today's, and the old one is set aside."""
     [done] = Path("sweep").glob("*/run.json")
     before = done.read_bytes()
     assert pb.sweep("sweep").to_frame()["status"].tolist() == ["finished", "finished"]
-    assert done.read_bytes() == before
+    [kept] = Path("sweep/superseded").rglob("run.json") if b'"code"' in before else [done]
+    assert kept.read_bytes() == before
