@@ -33,6 +33,7 @@ RESNET = [
 # A config, its overrides, and the cores of a machine with AVX2.
 NETWORKS = {
     "native": ("transformer", TINY, 1),
+    "without kernels": ("transformer", TINY | {"train.devices": 1}, 64),
     "tiled": ("transformer", TINY | {"model.block_size": 512, "train.devices": 1}, 64),
     "gpu": ("transformer", TINY, 1),
     "cnn": ("cnn", None, 1),
@@ -43,12 +44,13 @@ FAULTS = {
     "native": [
         *("attention.forward", "attention.backward", "projection.forward", "projection.backward"),
         *("native.attention", "native.project", "fast.rms_norm", "fast.swiglu"),
-        *("fast.cross_entropy", "fast.project", "attention.one_tile"),
+        "fast.cross_entropy",
     ],
     "cnn": [
         *("scattered.mix", "scattered.pair", "direct.convolve", "winograd.convolve"),
         *("pooling.average_pool", "pooling.max_pool", "activations.rectify"),
     ],
+    "without kernels": ["fast.project", "attention.one_tile"],
     "tiled": ["attention.many_tiles"],
     "wide": ["dense.product"],
     "gpu": ["gpu.cross_entropy"],
@@ -60,7 +62,6 @@ FAULTS = {
         "channels.rectify",
     ],
 }
-ONLY_IN_DECODING = {"fast.project", "attention.one_tile"}
 
 
 def pretend(patch, features, cores):
@@ -138,7 +139,7 @@ def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
                 patch.setattr(check, "probe_objective", probe_objective)
             found = run()
             assert found.verdict == "failed", name
-            assert (name in str(sound)) == (name not in ONLY_IN_DECODING), name
+            assert name in str(sound), name
             faulty.clear()
 
 
