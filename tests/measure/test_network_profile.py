@@ -101,6 +101,7 @@ def test_no_rate_is_above_the_peak_and_unused_products_do_not_count(monkeypatch)
     assert not (found.to_frame()["flops_per_second"] > figures["peak_flops_per_second"]).any()
 
 
+@pytest.mark.slow
 def test_the_command_profiles_the_transformers_own_step(cli, tmp_path):
     keys = [f"model.{key}" for key in ("n_layer=1", "n_embd=16", "ffn_dim=16", "block_size=16")]
     found = json.loads(

@@ -102,6 +102,7 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_checkpoint(record):
     assert checkpoint.latest(run.path).step == 6
 
 
+@pytest.mark.slow
 def test_weights_ruined_by_the_last_update_are_not_saved(record):
     def finite_with_nan_gradient(params, batch, keys):
         return {

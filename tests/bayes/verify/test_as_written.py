@@ -76,6 +76,7 @@ def test_leaving_the_support_is_no_breakdown():
     assert as_written(truncated).breaks_down({"x": np.array(-90.0)})
 
 
+@pytest.mark.slow
 def test_a_model_that_jax_cannot_differentiate(monkeypatch):
     def model():
         student = dist.StudentT(2 + jnp.exp(free("df")), free("mean"), 1.0)

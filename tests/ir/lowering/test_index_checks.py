@@ -239,6 +239,7 @@ def test_new_data_are_checked_where_xla_draws():
     check_new_data(traced(np.arange(6), lagged), traced(np.arange(4), lagged))
 
 
+@pytest.mark.slow
 def test_a_read_is_followed_into_a_draw_that_only_jax_holds():
     def traced(kept):
         def draws(given):
