@@ -351,6 +351,14 @@ def test_a_guard_and_what_it_protects_see_one_number():
     np.testing.assert_allclose(pb.lower(model).constrain([[1.0]])["scales"][0], scales(), rtol=1e-5)
 
 
+def test_a_round_number_is_not_taken_for_one_that_rounds_to_it():
+    def model():
+        below = jnp.minimum(numpyro.sample("b", dist.Normal()), 1 - 1e-9)
+        numpyro.deterministic("gap", 1.0 - below)
+
+    assert pb.lower(model).constrain([[2.0]])["gap"] == pytest.approx(1e-9, rel=1e-6, abs=0)
+
+
 def test_counts_that_are_whole_in_float32_are_counts():
     def model(y):
         numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("b", dist.Normal()))), obs=y)

@@ -88,7 +88,9 @@ class Ties:
     def __init__(self, closed: Any) -> None:
         reals = [array for array, _ in numbers(closed) if array.dtype.kind == "f"]
         scalars = np.unique([x for x in reals if not x.ndim and 1e-30 < abs(x) < 1e30])
-        self._numbers = scalars[scalars != _in_float32(scalars)].astype(np.float64)
+        inexact = scalars[scalars != _in_float32(scalars)].astype(np.float64)
+        # Only a number as float32 prints it: 1 - 1e-9 rounds to 1, but no 1 stands for it.
+        self._numbers = inexact[inexact == inexact.astype(np.float32).astype(str).astype(float)]
         self._rounded = _in_float32(self._numbers)
         self.found = any(self(array) is not array for array in reals)
 
