@@ -43,7 +43,7 @@ def test_every_case_meets_every_other_choice(count, one_in):
 
 
 @pytest.mark.slow
-def test_the_turn_follows_the_files_and_chooses_the_tests(tmp_path):
+def test_the_turn_follows_the_source_and_chooses_the_tests(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/test_cases.py").write_text(CASES)
     for name in "pyproject.toml", "tests/conftest.py", "tests/turn.py":
@@ -64,7 +64,9 @@ def test_the_turn_follows_the_files_and_chooses_the_tests(tmp_path):
 
     assert run(sys.executable, "tests/turn.py") == "0 slow R\n"  # outside a repository
     run("git", "init")
-    run("git", "add", "tests/turn.py")
+    (tmp_path / "research").mkdir()
+    (tmp_path / "research/module.py").touch()
+    run("git", "add", "tests/turn.py", "research")
     run("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "First")
-    number = int(run("git", "write-tree")[:4], 16)
+    number = int(run("git", "write-tree", "--prefix=research")[:4], 16)
     assert run(sys.executable, "tests/turn.py").split()[0] == str(number)

@@ -1,8 +1,8 @@
 """Whose turn it is among the tests that are too many for every run.
 
-The turn is a number that follows from the last commit's files, so a commit that is rebased, merged
-or reworded without a change to them keeps it. PULLBACK_TURN chooses another. As a script, this
-prints the turn for `.ci/run`.
+The turn is a number that follows from the package's source in the last commit. So a rebased commit
+keeps it, and a failure is not escaped by a commit that leaves the source alone. PULLBACK_TURN
+chooses another. As a script, this prints the turn for `.ci/run`.
 """
 
 import os
@@ -37,7 +37,7 @@ class Turn:
 def current():
     """It is left in the environment, so that the processes which this one starts agree."""
     if not os.environ.get("PULLBACK_TURN"):
-        tree = subprocess.getoutput(f'git -C "{Path(__file__).parent}" rev-parse "HEAD^{{tree}}"')
+        tree = subprocess.getoutput(f'git -C "{Path(__file__).parent}" rev-parse HEAD:research')
         os.environ["PULLBACK_TURN"] = str(int(tree[:4], 16) if tree.isalnum() else 0)
     return Turn(int(os.environ["PULLBACK_TURN"]))
 

@@ -206,10 +206,17 @@ def test_a_tolerance_in_the_users_own_distribution_is_the_callers():
     assert pb.lower(model).value_and_grad([0.0])[0] == pytest.approx(2 * np.log(2.0**-23))
 
 
-@pytest.mark.one_in(2)
+RING = np.roll(np.eye(12), 1, 0) + np.roll(np.eye(12), -1, 0)  # its eigenvalues come in pairs
+
+
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "basis",
     [
+        lambda t: jnp.linalg.eigh(RING)[1][:, 1:6],
+        lambda t: jnp.linalg.svd(np.vstack([RING, RING]))[0][:, [2, 3, 10, 11, 20]],
+        lambda t: jnp.linalg.svd(np.hstack([RING, RING]))[2][np.array([2, 3, 10, 11, 20])].T,
+        lambda t: jnp.linalg.svd(t, full_matrices=False)[0][:, :5],
         lambda t: jnp.linalg.eigh(jnp.exp(-jnp.abs(t[:, :1] - t[:, 0]) / 0.3))[1][:, -5:],
         lambda t: jnp.linalg.svd(jnp.sin(t) - jnp.sin(t).mean(0))[2][:5].T,
     ],

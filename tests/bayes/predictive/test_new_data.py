@@ -284,12 +284,16 @@ def people(read, person, x, y=None):
     with numpyro.plate("people", len(person)):
         u = numpyro.sample("u", dist.Normal(0, 5))
         v = numpyro.sample("v", dist.Normal(u, 1))
-    index = person if read == "by argument" else np.arange(len(person))[::-1]
+    index = np.arange(len(person))[::-1] if read == "counted" else person
+    if read == "also whole":
+        numpyro.factor("centred", -(u.mean() ** 2))
     numpyro.sample("y", dist.Normal((u + v)[index] + x, 0.01), obs=y)
 
 
-def test_effects_that_an_argument_indexes_stay_even_if_the_rows_give_their_number():
-    read, person = "by argument", np.arange(12)
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("read", ["by argument", "also whole"])
+def test_effects_that_an_argument_indexes_stay_even_if_the_rows_give_their_number(read):
+    person = np.arange(12)
     posterior = pb.laplace(pb.lower(people, read, person, X, Y), 50)
     assert abs(posterior.predict(read, person, X + 1)["y"] - Y - 1).max() < 0.1
     assert abs(posterior.predict(read, person[::-1], X[::-1])["y"] - Y[::-1]).max() < 0.1

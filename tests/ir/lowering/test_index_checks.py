@@ -163,6 +163,15 @@ def test_pandas_code_for_a_missing_category_is_refused(read):
         pb.lower(grouped, read, CODES)
 
 
+def test_a_missing_category_is_refused_where_the_last_level_has_no_rows():
+    def model(codes):
+        factor("y", free("x", 3)[codes] * Y)
+
+    codes = pd.Categorical(["a", "b", None] * 4, categories=["a", "b", "c"]).codes
+    with pytest.raises(pb.InputError, match="hold -1"):
+        pb.lower(model, codes)
+
+
 def test_other_uses_of_minus_one_are_kept():
     def model():
         x = free("x", 12)

@@ -14,6 +14,7 @@ from numpyro.distributions import biject_to
 from pullback.bayes.model.discrete.marginal import Marginal
 from pullback.bayes.model.outputs import Outputs, Values, chunks, count_of
 from pullback.bayes.model.replay import Inputs, Statement, at_values, inputs_read, replay
+from pullback.bayes.model.tracing.checks import check_codes
 from pullback.bayes.model.tracing.model import trace_in_suitable_precision, trace_model
 from pullback.bayes.model.tracing.precision import Precision, callers_precision, private_copy
 from pullback.bayes.model.tracing.sites import Role, with_role
@@ -60,6 +61,7 @@ class TracedModel:
         self.sites, self.summed = self.joint.sites, tuple(self.joint.finite)
         self.marginal = Marginal(self.joint) if self.summed else None
         self.traced = self.marginal.traced if self.marginal else self.joint
+        check_codes(self.traced, self.given)
         self._forward: dict[tuple[Key, ...], Outputs] = {}
         self._inverse: dict[tuple[str, ...], Outputs] = {}
         self.seconds = time.perf_counter() - start

@@ -18,9 +18,10 @@ from pullback.errors import InputError
 
 
 def is_indexed(name: str, growth: Growth, draws: Values) -> bool:
-    """Whether a site is read, and its added elements only by latent sites of which that holds too.
+    """Whether some site reads it, but not its added elements, directly or through latent sites.
 
-    The fitted `draws` give the sites plausible values.
+    A site of a fixed size, such as a factor, counts only if no other reads the added elements. The
+    fitted `draws` give the sites plausible values.
     """
     sites, rng = growth.doubled.sites, np.random.default_rng(0)
     latent = with_role(sites, "latent")
@@ -45,7 +46,8 @@ def is_indexed(name: str, growth: Growth, draws: Values) -> bool:
         own[2][old] = own[0][old]
         found = {n: v for (_, n), v in digests.at(values, 3).items() if n != site}
         first, added = ([n for n, v in found.items() if np.any(v[k] != v[0])] for k in (1, 2))
-        return bool(first) and all(map(check, added))
+        by_index = [n for n in first if n not in added or check(n)]
+        return any(map(growth.grows, by_index)) or (bool(first) and all(map(check, added)))
 
     return check(name)
 

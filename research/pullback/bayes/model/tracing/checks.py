@@ -1,9 +1,12 @@
 """Mistakes in a model's data that lowering brings to light."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
+from pullback.bayes.model.tracing.containers import Place, replacing_parts
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Lowered, Traced
 from pullback.errors import InputError
 from pullback.ir.build import Builder
@@ -29,6 +32,20 @@ def check_density(traced: Traced, lowered: Lowered) -> None:
     check_outputs(lowered.outputs)
     terms = [key for key in lowered.outputs if key[0] in SUMMED]
     _check_wraps(traced, lowered, terms, [each for each in lowered.wraps if each.ambiguous])
+
+
+def check_codes(traced: Traced, arguments: Any) -> None:
+    """pandas' codes have 8 or 16 bits. A -1 among those is suspect even if no row has the last."""
+    found: list[bool] = []
+
+    def note(_: Place, part: Any) -> None:
+        if isinstance(part, np.ndarray | jax.Array) and part.dtype in (np.int8, np.int16):
+            found.append(np.asarray(part).min(initial=0) == -1 and np.any(np.asarray(part) == 0))
+
+    replacing_parts(arguments, note)
+    if any(found):
+        lowered = traced.lower(Builder(Passes()), keys := list(traced.positions))
+        _check_wraps(traced, lowered, [key for key in keys if key[0] in SUMMED], lowered.wraps)
 
 
 def check_outputs(outputs: Mapping[Key, Value]) -> None:

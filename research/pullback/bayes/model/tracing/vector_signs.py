@@ -1,7 +1,8 @@
-"""Eigenvectors and singular vectors of the data, with the signs that a float32 script gets.
+"""Eigenvectors and singular vectors of the data, as a float32 script gets them.
 
-LAPACK's choice of sign depends on rounding. So a decomposition of the data is also computed as the
-script would, and each float64 vector is turned to point the same way.
+LAPACK's choice of a sign, and of a basis for a repeated value, depends on rounding. So a
+decomposition of the data is also computed as the script would, and the float64 vectors are turned
+to point the same way.
 """
 
 import functools
@@ -57,14 +58,44 @@ class _Turning(Retracer):
 
 
 def _turned(name: str, results: list[Any], narrow: list[Any]) -> list[Any]:
-    def signs(position: int, axis: int) -> Any:
-        overlap = results[position] * np.asarray(narrow[position], np.float64)
-        return jnp.where(overlap.sum(axis) < 0, -1.0, 1.0)
-
+    narrow = [np.asarray(each, np.float64) for each in narrow]
     if name == "eigh":
-        return [results[0] * signs(0, -2)[..., None, :], results[1]]
+        vectors, values = results
+        return [_towards(vectors, values, narrow[0], narrow[1])(vectors), values]
     values, left, right = results
-    of_left, paired = signs(1, -2), values.shape[-1]
-    # The two vectors of a singular value turn together.
-    of_right = jnp.concatenate([of_left[..., :paired], signs(2, -1)[..., paired:]], -1)
-    return [values, left * of_left[..., None, :], right * of_right[..., None]]
+    turn_left = _towards(left, values, narrow[1], narrow[0])
+    turn_right = _towards(right.mT, values, narrow[2].mT, narrow[0])
+    # The two vectors of a singular value turn together, unless it is zero.
+    paired = _padded(values, right.shape[-2]) > _rounding(values)
+    together = _padded(turn_left(_padded(right.mT, left.shape[-1])), right.shape[-2])
+    right = jnp.where(paired[..., None, :], together, turn_right(right.mT)).mT
+    return [values, turn_left(left), right]
+
+
+def _towards(vectors: Any, values: Any, targets: Any, their_values: Any) -> Callable[[Any], Any]:
+    """What mixes columns of equal value so that `vectors` come closest to `targets`.
+
+    That is the orthogonal factor of their overlaps, which for a single vector is a sign.
+    """
+    count = vectors.shape[-1]
+    signs = jnp.where((vectors * targets).sum(-2, keepdims=True) < 0, -1.0, 1.0)
+    gaps = np.abs(np.diff(_padded(their_values, count, np), axis=-1))
+    if not np.any(gaps <= 1e-5 * np.abs(their_values).max(-1, keepdims=True, initial=0)):
+        return lambda columns: columns * signs
+    values = _padded(values, count)
+    equal = jnp.abs(values[..., None] - values[..., None, :]) <= _rounding(values)[..., None]
+    alone = equal.sum(-1, keepdims=True) == 1
+    overlaps = jnp.where(alone, signs, vectors.mT @ targets) * equal
+    outer, _, inner = jnp.linalg.svd(overlaps)
+    return lambda columns: columns @ (outer @ inner)
+
+
+def _rounding(values: Any) -> Any:
+    """How far apart float64 may leave values that are equal."""
+    return 1e-13 * jnp.abs(values).max(-1, keepdims=True, initial=0)
+
+
+def _padded(array: Any, size: int, library: Any = jnp) -> Any:
+    """With zeros added to its last axis, or cut, to this size."""
+    widths = [(0, 0)] * (array.ndim - 1) + [(0, max(0, size - array.shape[-1]))]
+    return library.pad(array, widths)[..., :size]
