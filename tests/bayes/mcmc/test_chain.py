@@ -9,7 +9,7 @@ import pytest
 from numba import types
 
 from pullback.bayes.mcmc.nuts import loop, metric
-from pullback.bayes.mcmc.nuts.chain import Chain
+from pullback.bayes.mcmc.nuts.chain import Adapts, Chain
 from pullback.bayes.posterior import diagnostics
 
 DOUBLES = types.CPointer(types.float64)
@@ -162,6 +162,19 @@ def test_draws_stay_exact_when_most_steps_are_refined(rank):
     assert chain.unrecorded_steps > transitions["steps"].sum()
     draws = positions.T.reshape(2, 4, -1)
     assert_means(np.vstack([draws, np.exp(draws)]), np.repeat([-np.euler_gamma, 1], 2))
+
+
+@pytest.mark.parametrize("adapts", [*itertools.starmap(Adapts, np.ndindex(2, 2))])
+def test_warm_up_changes_only_what_it_may_of_a_given_tuning(adapts):
+    chain, seen = Chain(gaussian([0, 0], np.diag([4, 9])), np.ones(2), np.random.default_rng(0)), []
+    chain.take_over(metric.Metric(np.full(2, 0.5), np.zeros((0, 2)), np.zeros(0)), 0.25, adapts)
+    chain.watch = lambda transitions, positions: seen.extend(positions)
+    chain.warm_up(200, "diagonal")
+    assert len(seen) == 200
+    np.testing.assert_array_equal(seen[-1], chain.position)
+    np.testing.assert_allclose(chain.metric.scale, [2, 3] if adapts.metric else 0.5)
+    steps = chain.draw(20)[1]["step_size"]
+    assert (steps > 0.5).all() if adapts.step_size else (steps == 0.25).all()
 
 
 @pytest.mark.parametrize("kind", ["auto", "low_rank", "dense"])

@@ -1,10 +1,11 @@
 """Native chains on threads, with progress and Ctrl-C handled by the calling thread."""
 
 import copy
+import functools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.diagnose import diagnose, probes
-from pullback.bayes.mcmc.nuts.chain import Chain, prepare_kernels
+from pullback.bayes.mcmc.nuts.chain import Adapts, Chain, prepare_kernels
 from pullback.bayes.mcmc.nuts.metric import Metric
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
@@ -39,12 +40,16 @@ CHECKED_DRAWS = 4  # of each chain, beside its first and last state
 # them, for four times as many. So the first draws do not depend on how many are to follow.
 LEAST_HORIZON, HORIZON_GROWTH = 100, 4
 
+Watch = Callable[[int, Coordinates, np.ndarray, np.ndarray], None]
+"""Is shown a chain's number and coordinates, a batch of its transitions, and their draws."""
+
 
 @dataclass(frozen=True)
 class Tuned:
     """Where a chain stopped, for a later run of the same density to go on from.
 
     `position` and `metric` are in the `coordinates`, and `point` is the model's own vector.
+    A user's own tuning says what warm-up `adapts`, and `is_warm` unless warm-up is still to come.
     """
 
     coordinates: Coordinates
@@ -52,6 +57,8 @@ class Tuned:
     metric: Metric
     step_size: float
     point: np.ndarray
+    adapts: Adapts | None = None
+    is_warm: bool = True
 
 
 class _Job:
@@ -64,8 +71,9 @@ class _Job:
         settings: SamplerSettings,
         one_draw: dict[str, np.ndarray],
         tuned: list[Tuned | None],
+        watch: Watch | None,
     ) -> None:
-        self.tuned = tuned
+        self.tuned, self._watch = tuned, watch
         self.density, self.geometry, self.settings = density, geometry, settings
         self.stop, self.interrupted = np.zeros(1, np.uint8), False
         self.pilot = Pilot(geometry, settings, self.stop)
@@ -137,8 +145,11 @@ class _Job:
         settings, coordinates = self.settings, self.geometry.coordinates
         if tuned := self.tuned[index]:
             chain = self._start(index, tuned.coordinates, tuned.position, rng)
-            chain.take_over(tuned.metric, tuned.step_size)
-            self._finished.append(settings.warmup)
+            chain.take_over(tuned.metric, tuned.step_size, tuned.adapts)
+            if tuned.is_warm:
+                self._finished.append(settings.warmup)
+            else:
+                chain.warm_up(settings.warmup, settings.metric)
             return chain, tuned.coordinates
         chain = self._start(index, coordinates, start[coordinates.positions], rng)
         if centred := self.pilot.warm_up(index, chain):
@@ -161,6 +172,8 @@ class _Job:
             stop=self.stop,
             refine_steps=self.geometry.refines_steps,
         )
+        if self._watch:
+            chain.watch = functools.partial(self._watch, index, coordinates)
         if index == 0:
             self.starts.append(_state_of(chain, coordinates))
         return chain
@@ -191,6 +204,7 @@ def run_native(
     one_draw: dict[str, np.ndarray],
     progress: bool,
     tuned: list[Tuned | None] | None = None,
+    watch: Watch | None = None,
 ) -> Posterior:
     """Run every chain. `one_draw` gives the sites to keep, with their shapes and types.
 
@@ -206,7 +220,7 @@ def run_native(
             last_states[:] = [None] * settings.chains  # they belong to the wrong program
         reparameterize = bool(check) and settings.reparameterize and settings.warmup > 0
         geometry = geometry_of(density, reparameterize, starts)
-        job = _Job(density, geometry, settings, one_draw, last_states)
+        job = _Job(density, geometry, settings, one_draw, last_states, watch)
         _run_chains(job, starts, copy.deepcopy(rngs), progress, check)
         return job
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.bayes.mcmc.native_engine import Tuned, run_native
+from pullback.bayes.mcmc.native_engine import Tuned, Watch, run_native
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
@@ -86,6 +86,7 @@ def run_sampler(
     init: Init = None,
     progress: bool = True,
     tuned: list[Tuned | None] | None = None,
+    watch: Watch | None = None,
 ) -> Posterior:
     """`sample` for validated settings. It leaves reporting the warnings to the caller.
 
@@ -113,7 +114,7 @@ def run_sampler(
             )
             if progress:
                 notify(notes[-1])
-        posterior = run_native(density, settings, starts, rngs, kept, progress, tuned)
+        posterior = run_native(density, settings, starts, rngs, kept, progress, tuned, watch)
     record = posterior.method
     record.seed, record.notes = int(seed), notes + record.notes
     record.seconds |= {"starts": started - began, "total": time.perf_counter() - began}

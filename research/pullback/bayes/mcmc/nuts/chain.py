@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import math
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numba.core import event
@@ -30,12 +30,21 @@ class NativeDensity(Protocol):
     def context(self) -> int: ...
 
 
+class Adapts(NamedTuple):
+    """What warm-up may change of a given tuning."""
+
+    step_size: bool = True
+    metric: bool = True
+
+
 class Chain:
     """A chain from a start with a finite density and gradient. One thread may advance it.
 
     Its draws depend on `rng` alone. Setting `stop[0]` from another thread ends a call within one
-    step.
+    step. `watch`, if set, is shown each batch of transitions with its draws, in warm-up too.
     """
+
+    watch: Callable[[np.ndarray, np.ndarray], None] | None = None
 
     def __init__(
         self,
@@ -58,7 +67,8 @@ class Chain:
         self._state = state = self._states[0]
         state["step_size"], state["target_accept"] = 0.1, target_accept
         state["max_depth"], state["refine_steps"] = max_depth, refine_steps
-        self._restart = loop.RESTART_STEP
+        state["jitter"] = loop.JITTER
+        self._restart, self._adapts, self._has_metric = loop.RESTART_STEP, Adapts(), False
 
         position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
         position[:size] = start
@@ -119,10 +129,11 @@ class Chain:
         """
         if count == 0:
             return
-        work = self._system.work
-        slope = np.abs(work[CURRENT + GRADIENT, : self.size])
-        work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
-        for share in REFITS:
+        if not self._has_metric:
+            slope = np.abs(self.gradient)
+            self._system.work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
+        self._restart = loop.RESTART_STEP
+        for share in REFITS if self._adapts.metric else ():
             length = int(share * count) - self.iteration
             window = min(length, max(recorded, metrics.window_length(metric, self.size)))
             mode = loop.ADAPT_STEP | (0 if self.rank else loop.ADAPT_DIAGONAL)
@@ -135,7 +146,8 @@ class Chain:
             if found is not None and (self.rank or len(found.variances)):
                 self.set_metric(found)
         self._adapt(count - self.iteration, loop.ADAPT_STEP | loop.SYMMETRIC, keep=False)
-        self._state["step_size"] = math.exp(self._state["log_step_average"])
+        if self._adapts.step_size:
+            self._state["step_size"] = math.exp(self._state["log_step_average"])
 
     def draw(self, count: int, thin: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """`count` unconstrained draws. The `thin` transitions behind each are recorded as one."""
@@ -150,10 +162,15 @@ class Chain:
         self._density = density
         self._system = self._system._replace(address=density.address, context=density.context)
 
-    def take_over(self, metric: metrics.Metric, step_size: float) -> None:
-        """In place of warm-up, use what another chain's has found."""
+    def take_over(
+        self, metric: metrics.Metric, step_size: float, adapts: Adapts | None = None
+    ) -> None:
+        """Use a given tuning, in place of warm-up or as its start. A fixed step has no jitter."""
         self.set_metric(metric)
         self._state["step_size"], self._restart = step_size, 0
+        self._adapts, self._has_metric = adapts or Adapts(), True
+        if not self._adapts.step_size:
+            self._state["jitter"] = 0.0
 
     def set_metric(self, metric: metrics.Metric) -> None:
         if self.rank == 0 or len(metric.variances) == 0:
@@ -162,7 +179,7 @@ class Chain:
         self._system = workspace.with_metric(self._system, *metric)
 
     def _adapt(self, count: int, mode: int, keep: bool) -> tuple[np.ndarray, ...]:
-        positions, gradients = np.empty((2, count if keep else 0, self.size))
+        positions, gradients = np.empty((2, count if keep or self.watch else 0, self.size))
         transitions = self._advance(count, mode, 1, positions, gradients)
         self._state["unrecorded_steps"] += transitions["steps"].sum()
         return transitions, positions, gradients
@@ -174,8 +191,12 @@ class Chain:
         if count == 0 or self._stop[0]:
             return transitions[:0]
         mode, self._restart = mode | self._restart, 0
+        if not self._adapts.step_size:
+            mode &= ~(loop.RESTART_STEP | loop.ADAPT_STEP)
         buffers = (self._stop, transitions, positions, gradients)
         done = loop.advance(self._system, self._rng, self._states, mode, thin, *buffers)
+        if self.watch and done == count:
+            self.watch(transitions, positions)
         return transitions[:done]
 
 

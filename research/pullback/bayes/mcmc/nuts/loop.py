@@ -36,7 +36,7 @@ def advance(
         restart_step_size(system, rng, state)
     for done in range(transitions.shape[0]):
         out = transitions[done]
-        step = state.step_size * (1.0 + JITTER * (2.0 * rng.random() - 1.0))
+        step = state.step_size * (1.0 + state.jitter * (2.0 * rng.random() - 1.0))
         transition(system, rng, state, step, stop, out)
         if stop[0]:
             return done

@@ -60,6 +60,7 @@ STATE = np.dtype(
     [
         ("log_density", "f8"),  # at CURRENT
         ("step_size", "f8"),
+        ("jitter", "f8"),  # the share by which a transition's step may differ from `step_size`
         ("target_accept", "f8"),
         ("max_depth", "i8"),
         ("iteration", "i8"),
