@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A file, config, model or argument that cannot be used. The message names it and the cause."""
 
 
+class Unsupported(InputError):
+    """A model that Pullback cannot run, though nothing need be wrong with it."""
+
+
 class RunFailed(RuntimeError):
     """Work that started from usable input and could not finish, such as training that diverged."""
 

@@ -29,7 +29,7 @@ from pullback.bayes.model.discrete.variables import (
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.finite import own_copy
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Traced, trace
-from pullback.errors import InputError
+from pullback.errors import Unsupported
 from pullback.ir.build import Builder
 from pullback.ir.graph import Origin
 from pullback.ir.lowering.jaxpr import lower_jaxpr
@@ -104,7 +104,7 @@ class Tables:
         for name, span in variables.spans.items():
             read = scopes_of(self._outputs["value", name])
             if read.size and not np.array_equal(read.ravel(), np.arange(count)[span]):
-                raise InputError(f"a handler changes the value of the discrete site {name!r}")
+                raise Unsupported(f"a handler changes the value of the discrete site {name!r}")
         self.free = [key for key, atom in self._outputs.items() if not scopes_of(atom).shape[1]]
         self.taken_apart: set[str] = set()  # the sites whose factors are not their terms
         self._summands: dict[str, list[_Summand]] = {}

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pullback.bayes.model.tracing.finite import Finite
-from pullback.errors import InputError
+from pullback.errors import Unsupported
 
 NONE = -1
 MAX_CELLS = 2**24  # of the tables of one term, and of all the tables that the sum makes
@@ -104,7 +104,7 @@ def colour(scopes: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, list[int
     return colours, sizes.tolist()
 
 
-def too_large(sites: list[str], cause: str, log_cells: float) -> InputError:
+def too_large(sites: list[str], cause: str, log_cells: float) -> Unsupported:
     """The refusal of a sum of exp(`log_cells`) terms."""
     cells = (
         f"{round(math.exp(log_cells)):,}"
@@ -112,7 +112,7 @@ def too_large(sites: list[str], cause: str, log_cells: float) -> InputError:
         else f"10^{log_cells / math.log(10):.0f}"
     )
     named = ", ".join(map(repr, sites[:6])) + (", ..." if len(sites) > 6 else "")
-    return InputError(
+    return Unsupported(
         f"the discrete site{'s' if len(sites) > 1 else ''} {named} cannot be summed out: {cause}. "
         f"The sum would have {cells} terms or more, and the limit is {MAX_CELLS:,}. Let each "
         "observation depend on a few discrete values, or use a continuous latent variable."

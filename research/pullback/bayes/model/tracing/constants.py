@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.bayes.model.tracing.authors import Author, author_of
-from pullback.errors import InputError
+from pullback.errors import Unsupported
 
 _NEAR = 1e-4  # of an array's largest element: what NumPy's float32 arithmetic may move it by
 _ALIKE = 0.1  # of each element
@@ -141,7 +141,7 @@ class Digits:
         sources = self._sources.get(_key(array), ()) if array.dtype == np.float32 else ()
         known = np.array(sources)[:, np.isfinite(array)] if sources else np.zeros((1, 0))
         for first, *_, last in np.sort(known[:, np.ptp(known, axis=0) > _APART].T):
-            raise InputError(
+            raise Unsupported(
                 "this model has to be traced in the float32 of your script, which cannot tell "
                 f"{first} from {last}. Subtract an origin from such data in NumPy, or call "
                 "numpyro.enable_x64() first."

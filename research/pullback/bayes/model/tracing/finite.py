@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from pullback.errors import InputError
+from pullback.errors import Unsupported
 from pullback.ir.lowering.values import Shape
 
 
@@ -56,7 +56,7 @@ def ends(name: str, support: Any) -> tuple[Any, Any]:
         return base.lower_bound, base.upper_bound
     if isinstance(base, constraints.multinomial):
         return 0, base.upper_bound
-    raise InputError(
+    raise Unsupported(
         f"site {name!r} is discrete and not observed, and its support {base} is infinite, so it "
         "cannot be summed out. Pass its data as obs, or bound it: a Categorical over 0 to N, with "
         "this distribution's log_prob as its logits."

@@ -20,7 +20,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.bivariate_von_mises import log_normaliser
 from pullback.bayes.model.tracing.marks import marked
-from pullback.errors import InputError
+from pullback.errors import InputError, Unsupported
 from pullback.ir.lowering.hooks import guarding
 
 Site = dict[str, Any]
@@ -95,7 +95,7 @@ class Fixed(Messenger):
             body, *others = message["args"]
             message["args"] = _keeping_int32(body), *others
         elif message["type"] == "plate" and message["args"][1] not in (None, message["args"][0]):
-            raise InputError(
+            raise Unsupported(
                 f"plate {message['name']!r} subsamples, so the density would be random. "
                 "Remove its subsample_size."
             )

@@ -21,7 +21,7 @@ from pullback.bayes.model.tracing.sites import (
 )
 from pullback.bayes.model.tracing.terms import model_outputs, own_terms
 from pullback.bayes.model.tracing.traced import Key, Traced
-from pullback.errors import InputError
+from pullback.errors import InputError, Unsupported
 from pullback.ir.build import Builder
 from pullback.ir.lowering.source import is_users
 from pullback.ir.lowering.values import Shape, Tensor, measured
@@ -147,7 +147,7 @@ def _computed_bounds(traced: Traced) -> dict[str, tuple[int, int]]:
         if len(ranges) == 2 and ranges[0] and ranges[1]:
             found[name] = int(ranges[0][0]), int(ranges[1][1])
         elif name == names[0]:
-            raise InputError(
+            raise Unsupported(
                 f"site {name!r} is discrete, and the ends of its support are neither data nor "
                 "integers with known bounds, so it cannot be summed out"
             )

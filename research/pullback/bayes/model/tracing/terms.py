@@ -28,7 +28,7 @@ from pullback.bayes.model.tracing.shapes import NoteLines, check_shapes
 from pullback.bayes.model.tracing.sites import NUMBERS
 from pullback.bayes.model.tracing.traced import Key
 from pullback.bayes.model.tracing.validation import revalidated, validating
-from pullback.errors import InputError
+from pullback.errors import Unsupported
 
 _FLOAT32_EPSILON = 2.0**-23
 
@@ -53,7 +53,7 @@ def model_outputs(
     with validating():
         sites = run_model(NoteLines(model), value_of, marks)
     if not any(site["type"] == "sample" for site in sites.values()):
-        raise InputError(
+        raise Unsupported(
             "the function has no sample site, so it has no density. pb.lower takes a NumPyro "
             "model; for a plain JAX function of parameters, use pb.gradcheck(function, params)."
         )
@@ -128,7 +128,7 @@ def _blocked_jacobian(site: Site, log_jacobian: Any) -> dict[Key, Any]:
     """A `block` that exposes a site by name hides its Jacobian's factor, and NumPyro loses it."""
     name = site["name"]
     if site.get("_control_flow_done"):
-        raise InputError(
+        raise Unsupported(
             f"a block handler exposes site {name!r} of a scan or cond but hides its log Jacobian. "
             "List the sites to hide, with block(hide=[...])."
         )
