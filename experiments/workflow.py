@@ -26,7 +26,7 @@ import pullback as pb
 from pullback.runs.model_source import RADON_CSV
 
 FORMULA = "log_radon ~ floor + log_uranium + (1 + floor | county)"
-LAZY = ("arviz_stats", "pullback.regression.fit", "pullback.bayes.posterior.checks.check")
+LAZY = ("pullback.regression.fit", "pullback.bayes.posterior.checks.check")
 
 
 def radon(seed):

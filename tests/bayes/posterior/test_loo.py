@@ -1,5 +1,7 @@
 """Cross-validation against exact predictive densities, and against ArviZ."""
 
+import pickle
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -12,6 +14,7 @@ from scipy.special import logsumexp
 import pullback as pb
 from pullback.bayes.model import outputs
 from pullback.bayes.posterior.loo import psis
+from pullback.bayes.posterior.loo.log_sums import log_sum_exp
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -64,13 +67,56 @@ def test_pieces_give_the_same_as_the_whole(posterior, monkeypatch):
 def test_rows_with_a_high_k_are_refitted_within_the_budget():
     group = np.r_[GROUP[:-2], 6, 7]  # the last two rows alone decide their groups' effects
     alone = pb.sample(pb.lower(grouped, Y, group, 4.0), **QUICK)
-    rough, one, all_ = (alone.loo(refits=count) for count in (0, 1, None))
+    rough, one, all_ = (alone.loo(refits=count, moment_match=False) for count in (0, 1, None))
     rows = rough.unreliable
     assert len(rows) and set(rows) <= {22, 23} and "loo(refits=" in rough.warnings[0]
     assert list(np.flatnonzero(one.refitted)) == [rough.pareto_k.argmax()]
     expected = exact(Y, np.arange(24), group, 4.0)[rows]
     assert (rough.pointwise[rows] - expected).sum() > 0.3 and not all_.warnings
     np.testing.assert_allclose(all_.pointwise[rows], expected, atol=0.15)
+
+
+def test_moment_matching_mends_an_outlier_without_a_refit():
+    def model(y):
+        variance = numpyro.sample("variance", dist.InverseGamma(2, 2))
+        mu = numpyro.sample("mu", dist.Normal(0, 3 * variance**0.5))
+        numpyro.sample("y", dist.Normal(mu, variance**0.5), obs=y)
+
+    rest, outlier = np.random.default_rng(3).normal(size=29), 14.0
+    weight = 1 / 9 + len(rest)
+    shape, centre = 2 + len(rest) / 2, rest.sum() / weight
+    rate = 2 + (rest @ rest - weight * centre**2) / 2
+    expected = stats.t.logpdf(outlier, 2 * shape, centre, np.sqrt(rate / shape * (1 + 1 / weight)))
+    posterior = pb.sample(pb.lower(model, np.r_[rest, outlier]), **QUICK)
+    plain, matched = posterior.loo(refits=0, moment_match=False), posterior.loo()
+    assert list(plain.unreliable) == [29] and plain.pointwise[29] > expected + 3
+    assert list(np.flatnonzero(matched.matched)) == [29] and not matched.refitted.any()
+    assert matched.pointwise[29] == pytest.approx(expected, abs=0.3) and not matched.warnings
+    assert pickle.loads(pickle.dumps(matched)).names == matched.names
+
+
+@pytest.mark.parametrize("draws", [100, 227, 4001])
+def test_psis_gives_the_numbers_of_arviz(draws):
+    theirs = pytest.importorskip("arviz_stats.base").array_stats
+    rng = np.random.default_rng(draws)
+    terms = -(rng.normal(size=(12, draws)) ** 2) * np.geomspace(1e-4, 300, 12)[:, None] - 50
+    terms[5] = terms[5].round(2)  # ties, as a chain that stays makes them
+    for log_weights in (np.zeros(draws), rng.normal(size=draws)):
+        weights, k = theirs.psislw(terms - log_weights)
+        found = psis.left_out(terms.copy(), log_weights)
+        np.testing.assert_allclose(found.k, k, atol=1e-8)
+        np.testing.assert_allclose(found.elpd, logsumexp(weights + terms, axis=1), rtol=1e-10)
+        shares = np.exp(log_weights) / np.exp(log_weights).sum()
+        np.testing.assert_allclose(found.in_sample, logsumexp(terms, 1, shares), rtol=1e-12)
+        ours = psis.smoothed(log_weights - terms)[0]
+        np.testing.assert_allclose(np.sort(ours), np.sort(weights), atol=1e-8)
+
+
+def test_the_native_sum_keeps_infinities_and_nan():
+    for width in (1, 7, 8, 19):
+        rows = np.tile(RNG.normal(size=width + 1) * 500, (5, 1))[:, :width]
+        rows[1], rows[2, -1], rows[3, 0], rows[4, width // 2] = -np.inf, np.inf, np.nan, -np.inf
+        np.testing.assert_allclose(log_sum_exp(rows), logsumexp(rows, axis=1))
 
 
 def test_kfold_by_rows_and_by_groups(posterior):

@@ -1,7 +1,9 @@
 """Some outputs of a traced function at many points, without XLA where the IR can."""
 
+import copy
 import itertools
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -11,7 +13,7 @@ from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
-from pullback.ir.codegen.program import build_program
+from pullback.ir.codegen.program import Program, build_program
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.rewrites.prune import prune
@@ -21,6 +23,8 @@ Values = Mapping[str, np.ndarray]
 """By site, (draws, ...)."""
 
 CHUNK_CELLS = 1 << 22
+
+_BUILDING = threading.Lock()  # parts share the builder of the whole
 
 
 def count_of(draws: Values) -> int:
@@ -34,29 +38,48 @@ def chunks(count: int, cells: int) -> Iterator[slice]:
 
 
 class Outputs:
-    """Call it with flat vectors as rows. With `elements`, each output is flattened and cut to
-    those, and the interpreter computes no others."""
+    """Call it with flat vectors as rows, from any thread."""
 
-    def __init__(
-        self, traced: Traced, keys: Sequence[Key], elements: np.ndarray | None = None
-    ) -> None:
-        self._avals, self._elements = {key: traced.aval(key) for key in keys}, elements
-        self._traced, f = traced, Builder(Passes())
-        outputs = traced.lower(f, keys).outputs
+    def __init__(self, traced: Traced, keys: Sequence[Key]) -> None:
+        self._avals = {key: traced.aval(key) for key in keys}
+        self._traced, self._builder = traced, Builder(Passes())
+        outputs = traced.lower(self._builder, keys).outputs
         check_outputs(outputs)
         self._native = {key: v.node for key, v in outputs.items() if isinstance(v, Tensor)}
-        if elements is not None:
-            cut = prune(f, [f.gather(node, elements) for node in self._native.values()])
-            self._native = dict(zip(self._native, cut, strict=True))
-        joined = f.concat(list(self._native.values()))
-        self._program = build_program(f.const(0.0), joined, traced.size, f.passes)
         self._others = [key for key in outputs if key not in self._native]
         self._by_jax = jax.jit(jax.vmap(traced.by_jax(self._others)))
-        in_jax = sum(math.prod(self._avals[key].shape) for key in self._others)
-        self.cells = traced.size + joined.size + in_jax
+        self._elements: np.ndarray | None = None
+        self._program: Program | None = None
+
+    @property
+    def cells(self) -> int:
         """The numbers that one point takes in memory."""
+        in_jax = sum(math.prod(self._avals[key].shape) for key in self._others)
+        return self._traced.size + sum(node.size for node in self._native.values()) + in_jax
+
+    def only(self, elements: np.ndarray) -> "Outputs":
+        """With each output flattened and cut to these. The interpreter computes no others."""
+        f, part = self._builder, copy.copy(self)
+        with _BUILDING:
+            cut = prune(f, [f.gather(node, elements) for node in self._native.values()])
+        part._native = dict(zip(self._native, cut, strict=True))
+        part._elements, part._program = elements, None
+        return part
+
+    def points(self, values: Values, count: int) -> np.ndarray:
+        """The flat vectors of `count` draws of the inputs. One that `values` lacks is zero."""
+        xs = np.zeros((count, self._traced.size))
+        for name, piece in self._traced.split(xs).items():
+            if name in values:
+                piece[...] = values[name]
+        return xs
 
     def __call__(self, xs: np.ndarray) -> dict[Key, np.ndarray]:
+        if self._program is None:
+            with _BUILDING:
+                f, size = self._builder, self._traced.size
+                joined = f.concat(list(self._native.values()))
+                self._program = build_program(f.const(0.0), joined, size, f.passes)
         flat = Interpreter(self._program).run_rows(xs)[1]
         ends = list(itertools.accumulate(node.size for node in self._native.values()))
         values = dict(zip(self._native, np.hsplit(flat, ends), strict=False))
@@ -73,16 +96,14 @@ class Outputs:
         }
 
     def at(self, values: Values, count: int) -> dict[Key, np.ndarray]:
-        """For `count` draws of the inputs, a few at a time. An input that `values` lacks is zero.
+        """For `count` draws of the inputs, as `points` takes them, a few at a time.
 
         The interpreter skips a point that is not finite, so such a draw's real outputs are NaN.
         """
         results: dict[Key, np.ndarray] = {}
         for rows in chunks(count, self.cells):
-            xs = np.zeros((rows.stop - rows.start, self._traced.size))
-            for name, piece in self._traced.split(xs).items():
-                if name in values:
-                    piece[...] = values[name][rows]
+            own = {name: values[name][rows] for name in self._traced.shapes if name in values}
+            xs = self.points(own, rows.stop - rows.start)
             skipped = ~np.isfinite(xs).all(axis=1)
             for key, part in self(xs).items():
                 if part.dtype.kind == "f":

@@ -24,6 +24,7 @@ from pullback.errors import InputError, nearest
 
 Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
 
+_KEPT_OUTPUTS = 4
 _GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
 
 
@@ -128,12 +129,17 @@ class TracedModel:
         self, kind: str, names: Sequence[str], draws: Values, elements: np.ndarray | None = None
     ) -> dict[str, np.ndarray]:
         """An output of each named site at `draws` of all the latent sites, by default whole."""
-        outputs = Outputs(self._at_values, [(kind, name) for name in names], elements)
+        outputs = self.outputs(kind, names)
+        outputs = outputs if elements is None else outputs.only(elements)
         return {name: values for (_, name), values in outputs.at(draws, count_of(draws)).items()}
+
+    def outputs(self, kind: str, names: Sequence[str]) -> Outputs:
+        """What `at` runs. The last few are kept, so that blocks of rows share one lowering."""
+        return self._outputs(tuple((kind, name) for name in names))
 
     def totals(self, names: Sequence[str], draws: Values) -> dict[str, np.ndarray]:
         """Each named site's log density, summed over its elements, for each of the `draws`."""
-        outputs = Outputs(self._at_values, [("term", name) for name in names])
+        outputs = self.outputs("term", names)
         totals = {name: np.empty(count_of(draws)) for name in names}
         for rows in chunks(count_of(draws), outputs.cells):
             part = {name: values[rows] for name, values in draws.items()}
@@ -198,6 +204,10 @@ class TracedModel:
     @functools.cached_property
     def _at_values(self) -> Traced:
         return at_values(self.joint)
+
+    @functools.cached_property
+    def _outputs(self) -> Callable[[tuple[Key, ...]], Outputs]:
+        return functools.lru_cache(_KEPT_OUTPUTS)(functools.partial(Outputs, self._at_values))
 
     def _as_value(self, name: str, value: Any) -> np.ndarray:
         shape = self.joint.aval(("value", name)).shape

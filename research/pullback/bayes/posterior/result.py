@@ -182,18 +182,20 @@ class Posterior(Result):
         self,
         *,
         refits: int | None = None,
+        moment_match: bool = True,
         sites: Sites = None,
         seed: int = 0,
         progress: bool = True,
     ) -> Elpd:
         """Leave-one-out cross-validation of the observed `sites`, by PSIS.
 
-        Where Pareto k is too high, the model is fitted again without that observation, up to
-        `refits` times: by default 10, or fewer if they would take over 30 s.
+        Where Pareto k is too high, `moment_match` moves the draws towards the posterior without
+        that observation. Where that fails, the model is fitted again without it, up to `refits`
+        times: by default 10, or fewer if they would take over 30 s.
         """
         from pullback.bayes.posterior.loo.estimate import loo
 
-        return loo(self.fitted, sites, refits, seed, progress)
+        return loo(self.fitted, sites, refits, seed, progress, moment_match)
 
     def kfold(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,20 +14,48 @@ from pullback.display.blocks import Block, Fields, Heading, Note
 from pullback.display.result import Result
 
 
+class Names(Sequence[str]):
+    """A list whose entries are made when they are read. All of them would take as long as PSIS."""
+
+    def __init__(self, name: Callable[[int], str], count: int) -> None:
+        self._name, self._rows = name, range(count)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return list(map(self._name, rows)) if isinstance(index, slice) else self._name(rows)
+
+    def __eq__(self, other: object) -> bool:
+        return other == self[:]
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Names:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
 @dataclass(repr=False, eq=False)
 class Elpd(Result):
     """The expected log predictive density of new data, and its part from each observation.
 
     `in_sample` is each observation's log predictive density given all the data. `pareto_k` is that
-    of the importance weights, even where the row was `refitted`; K-fold has NaN. `groups` numbers
-    the groups that were left out whole. `data` is a digest of the observed values.
+    of the importance weights, even where the row was then moment `matched` or `refitted`; K-fold
+    has NaN. `groups` numbers the groups that were left out whole. `data` is a digest of the
+    observed values.
     """
 
-    names: list[str]
+    names: Sequence[str]
     pointwise: np.ndarray
     in_sample: np.ndarray
     pareto_k: np.ndarray
     refitted: np.ndarray
+    matched: np.ndarray
     k_limit: float
     data: str
     discrete: bool
@@ -49,8 +78,8 @@ class Elpd(Result):
 
     @property
     def unreliable(self) -> np.ndarray:
-        """The observations whose k is too high and that were not refitted."""
-        return np.flatnonzero((self.pareto_k > self.k_limit) & ~self.refitted)
+        """The observations whose k is too high and that were neither matched nor refitted."""
+        return np.flatnonzero((self.pareto_k > self.k_limit) & ~self.matched & ~self.refitted)
 
     @property
     def method(self) -> str:
@@ -90,7 +119,8 @@ class Elpd(Result):
             high = np.sum(self.pareto_k > self.k_limit)
             fields["Largest Pareto k"] = f"{self.pareto_k.max():.2f}"
             if high:
-                fields[f"k over {self.k_limit:.2f}"] = f"{high:,}; {self.refitted.sum()} refitted"
+                mended = f"{self.matched.sum()} moment matched, {self.refitted.sum()} refitted"
+                fields[f"k over {self.k_limit:.2f}"] = f"{high:,}; {mended}"
         title = Heading(f"Cross-validation: {self.method}")
         return [title, Fields(fields), *map(Note, self.warnings)]
 
@@ -98,10 +128,10 @@ class Elpd(Result):
         """A row for each observation."""
         columns = {"elpd": self.pointwise, "p": self.in_sample - self.pointwise}
         if self.folds is None:
-            columns |= {"pareto_k": self.pareto_k, "refitted": self.refitted}
+            columns |= {name: getattr(self, name) for name in ("pareto_k", "refitted", "matched")}
         else:
             columns["fold"] = self.folds
-        return pd.DataFrame(columns, pd.Index(self.names, name="observation"))
+        return pd.DataFrame(columns, pd.Index(self.names[:], name="observation"))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -111,6 +141,7 @@ class Elpd(Result):
             "p": self.p,
             "observations": len(self.names),
             "refitted": int(self.refitted.sum()),
+            "matched": int(self.matched.sum()),
             "unreliable": len(self.unreliable),
             "warnings": self.warnings,
         }

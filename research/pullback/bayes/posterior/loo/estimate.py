@@ -5,7 +5,7 @@ Draws from an approximation are weighted towards the posterior (Magnusson et al.
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ import pandas as pd
 from pullback.bayes.posterior.diagnostics import plain_r_hat
 from pullback.bayes.posterior.draws import Sites, evenly
 from pullback.bayes.posterior.fitted import Fitted
-from pullback.bayes.posterior.loo import psis
-from pullback.bayes.posterior.loo.elpd import Elpd
+from pullback.bayes.posterior.loo import matching, psis
+from pullback.bayes.posterior.loo.blocks import over_rows
+from pullback.bayes.posterior.loo.elpd import Elpd, Names
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.posterior.method import Purpose
 from pullback.bayes.posterior.refit import affordable, refit, without
@@ -25,22 +26,32 @@ from pullback.errors import InputError
 
 MAX_R_HAT = 1.1  # of a held-out log likelihood
 SPREAD_DRAWS = 500
+# Moment matching ends after so many passes over the draws, or so many failures in a row.
+MOST_PASSES, MOST_FAILURES = 300, 5
 
 
-def loo(fitted: Fitted, sites: Sites, refits: int | None, seed: int, progress: bool) -> Elpd:
-    """By importance sampling, but exactly for up to `refits` rows whose k is the most too high."""
+def loo(
+    fitted: Fitted,
+    sites: Sites,
+    refits: int | None,
+    seed: int,
+    progress: bool,
+    moment_match: bool = False,
+) -> Elpd:
+    """By importance sampling. Where k is too high, by moment matching and then by `refits`."""
     refits = affordable(fitted.method) if refits is None else refits
     check_count("refits", refits, 0)
     check_seed(seed)
     observations = Observations(fitted, sites)
-    if (
-        key := ("psis", *map(tuple, observations.parts.values()), *observations.left_out)
-    ) not in fitted.memo:
+    key = ("psis", *map(tuple, observations.parts.values()), *observations.left_out)
+    if key not in fitted.memo:
         fitted.memo[key] = _by_importance(observations, progress)
-    result: Elpd = copy.deepcopy(fitted.memo[key])
-    rows = result.unreliable
-    rows = rows[np.argsort(-result.pareto_k[rows], kind="stable")[:refits]]
-    _hold_out(observations, list(rows[:, None]), "row", result, seed, progress)
+    if moment_match and (key, "matched") not in fitted.memo:
+        fitted.memo[key, "matched"] = _matched(observations, fitted.memo[key], progress)
+    result: Elpd = copy.deepcopy(fitted.memo[(key, "matched") if moment_match else key])
+    _hold_out(
+        observations, list(_worst_first(result)[:refits, None]), "row", result, seed, progress
+    )
     return result
 
 
@@ -54,7 +65,7 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     if (count := units.max() + 1) < 2:
         raise InputError("Cross-validation needs at least two observations, or two groups.")
     result = _blank(observations)
-    result.in_sample = _log_predictive(fitted, observations.pieces(rows))
+    result.in_sample = _predicted(observations, rows, fitted, summed=True)[0]
     result.folds = np.random.default_rng(seed).permutation(count)[units] % folds
     result.groups = None if groups is None else units
     held = [rows[result.folds == fold] for fold in range(min(folds, count))]
@@ -75,11 +86,12 @@ def _blank(observations: Observations) -> Elpd:
             "name it in `sites`, beside the observed sites.",
         )
     return Elpd(
-        names=list(map(observations.name, range(count))),
+        names=Names(observations.name, count),
         pointwise=np.full(count, np.nan),
         in_sample=np.full(count, np.nan),
         pareto_k=np.full(count, np.nan),
         refitted=np.zeros(count, bool),
+        matched=np.zeros(count, bool),
         k_limit=psis.k_limit(draws),
         data=observations.digest(),
         discrete=all(fitted.model.sites[name].discrete for name in observations.sites),
@@ -87,26 +99,44 @@ def _blank(observations: Observations) -> Elpd:
     )
 
 
-def _log_predictive(fitted: Fitted, pieces: Iterable[np.ndarray]) -> np.ndarray:
-    """The log of each row's mean likelihood, from pieces of (rows, draws) of its logarithm."""
-    weights = fitted.method.log_weights
-    weights = weights - psis.log_mean_exp(weights)
-    return np.concatenate([psis.log_mean_exp(terms + weights) for terms in pieces])
-
-
 def _by_importance(observations: Observations, progress: bool) -> Elpd:
-    fitted, result, done = observations.fitted, _blank(observations), 0
+    result, log_weights = _blank(observations), observations.fitted.method.log_weights
+
+    def left_out(span: slice, terms: np.ndarray) -> psis.LeftOut:
+        if not (finite := np.isfinite(terms).all(axis=1)).all():
+            name = result.names[span.start + int(finite.argmin())]
+            raise InputError(f"The log likelihood of {name} is not finite at every draw.")
+        return psis.left_out(terms, log_weights)
+
     with progress_bar("LOO", len(observations), progress) as bar:
-        for terms in observations.pieces(np.arange(len(observations))):
-            if not (finite := np.isfinite(terms).all(axis=1)).all():
-                name = result.names[done + int(finite.argmin())]
-                raise InputError(f"The log likelihood of {name} is not finite at every draw.")
-            rows = slice(done, done := done + len(terms))
-            weights, result.pareto_k[rows] = psis.smoothed(fitted.method.log_weights - terms)
-            result.pointwise[rows] = psis.log_mean_exp(weights + terms) + math.log(terms.shape[1])
-            result.in_sample[rows] = _log_predictive(fitted, [terms])
-            bar.update(done)
+        for span, found in over_rows(observations, np.arange(len(observations)), left_out):
+            result.pointwise[span], result.in_sample[span], result.pareto_k[span] = found
+            bar.update(span.stop)
     result.pareto_k[_bounding(observations)] = np.inf
+    return result
+
+
+def _worst_first(result: Elpd) -> np.ndarray:
+    rows = result.unreliable
+    return rows[np.argsort(-result.pareto_k[rows], kind="stable")]
+
+
+def _matched(observations: Observations, plain: Elpd, progress: bool) -> Elpd:
+    """It begins with the rows that are likeliest to be mended, and gives up where none is."""
+    result, rows = copy.deepcopy(plain), _worst_first(plain)[::-1]
+    rows = rows[np.isfinite(plain.pareto_k[rows])]
+    if not len(rows) or not matching.applies(observations):
+        return result
+    matcher, failures = matching.Matcher(observations, result.k_limit), 0
+    with progress_bar("matching moments", len(rows), progress) as bar:
+        for done, row in enumerate(rows, 1):
+            if (elpd := matcher.elpd(row)) is None:
+                failures += 1
+            else:
+                result.pointwise[row], result.matched[row], failures = elpd, True, 0
+            if failures == MOST_FAILURES or matcher.passes >= MOST_PASSES:
+                break
+            bar.update(done)
     return result
 
 
@@ -126,12 +156,15 @@ def _bounding(observations: Observations) -> np.ndarray:
         return rows[:0]
     draws = {name: values[: len(xs)] for name, values in draws.items()}
     draws |= model.constrain(2 * xs - xs.mean(axis=0), list(model.traced.shapes))
-    count, which, done = np.zeros(len(xs), int), np.zeros(len(xs), int), 0
+
+    def ruled_out(span: slice, terms: np.ndarray) -> np.ndarray:
+        """For each draw, how many of these rows rule it out, and the sum of their numbers."""
+        out = ~np.isfinite(terms)
+        some = out.any(axis=1)
+        return np.stack([out[some].sum(axis=0), rows[span][some] @ out[some]])
+
     with np.errstate(all="ignore"):
-        for terms in observations.pieces(rows, draws):
-            ruled_out = ~np.isfinite(terms)
-            count += ruled_out.sum(axis=0)
-            which += rows[done : (done := done + len(terms))] @ ruled_out
+        count, which = np.sum([v for _, v in over_rows(observations, rows, ruled_out, draws)], 0)
     return np.unique(which[count == 1])
 
 
@@ -149,15 +182,11 @@ def _hold_out(
         for done, rows in enumerate(held, 1):
             own = observations.by_site(rows)
             model = without(fitted.model, {p: own[n] for n in own for p in observations.parts[n]})
-            again, parts, worst = refit(fitted, model, seed + done, purpose), [], 0.0
+            again = refit(fitted, model, seed + done, purpose)
             doubted += again.method.warnings[:1]
-            for terms in observations.pieces(rows, again.latent, summed=len(rows) == 1):
-                parts.append(_log_predictive(again, [terms]))
-                if len(finite := terms[np.isfinite(terms).all(axis=1)]):
-                    r_hat = plain_r_hat(finite.reshape(len(finite), *again.shape))
-                    worst = np.fmax.reduce(r_hat, initial=worst)
-            result.pointwise[rows], result.refitted[rows] = np.concatenate(parts), True
-            unmixed += int(worst > MAX_R_HAT)
+            result.pointwise[rows], r_hat = _predicted(observations, rows, again, len(rows) == 1)
+            result.refitted[rows] = True
+            unmixed += int(r_hat > MAX_R_HAT)
             bar.update(done)
     if len(lost := np.flatnonzero(np.isneginf(result.pointwise))):
         more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
@@ -173,6 +202,19 @@ def _hold_out(
         )
     if doubted:
         result.notes.append(f"In {len(doubted)} of {len(held)} refits: {doubted[0]}")
+
+
+def _predicted(
+    observations: Observations, rows: np.ndarray, by: Fitted, summed: bool
+) -> tuple[np.ndarray, float]:
+    """The log of each row's mean likelihood at the draws of a fit, and the rows' largest R-hat."""
+
+    def work(_: slice, terms: np.ndarray) -> tuple[np.ndarray, float]:
+        r_hat = plain_r_hat(terms.reshape(len(terms), *by.shape))  # NaN unless all are finite
+        return psis.log_mean(terms, by.method.log_weights), np.fmax.reduce(r_hat, initial=0.0)
+
+    found = [each for _, each in over_rows(observations, rows, work, by.latent, summed)]
+    return np.concatenate([means for means, _ in found]), max(r_hat for _, r_hat in found)
 
 
 def _group_codes(observations: Observations, groups: Any) -> np.ndarray:
