@@ -99,7 +99,7 @@ def test_moment_matching_mends_an_outlier_without_a_refit():
 def test_psis_gives_the_numbers_of_arviz(draws):
     theirs = pytest.importorskip("arviz_stats.base").array_stats
     rng = np.random.default_rng(draws)
-    terms = -(rng.normal(size=(12, draws)) ** 2) * np.geomspace(1e-4, 300, 12)[:, None] - 50
+    terms = -(rng.normal(size=(12, draws)) ** 2) * np.geomspace(1e-4, 30, 12)[:, None] - 50
     terms[5] = terms[5].round(2)  # ties, as a chain that stays makes them
     for log_weights in (np.zeros(draws), rng.normal(size=draws)):
         weights, k = theirs.psislw(terms - log_weights)
@@ -159,6 +159,11 @@ def test_level_ratios_have_no_tail():
     weights, k = psis.smoothed(np.stack([np.zeros(400), RNG.exponential(1.2, 400)]))
     np.testing.assert_allclose(np.exp(weights[0]), 1 / 400)
     assert k[0] == 0 and k[1] > 0.7
+
+
+def test_a_tail_that_underflows_has_an_infinite_k():
+    found = psis.left_out(-1e4 * RNG.exponential(size=(1, 400)), np.zeros(400))
+    assert found.k[0] == np.inf and np.isfinite(found.elpd[0])
 
 
 @pytest.mark.slow
