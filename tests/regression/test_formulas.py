@@ -9,7 +9,7 @@ import pytest
 from pullback import InputError
 from pullback.data.tables.table import read_table
 from pullback.regression.build import Specification
-from pullback.regression.formulas.parse import parse
+from pullback.regression.parse import parse
 
 
 @pytest.fixture(scope="module")

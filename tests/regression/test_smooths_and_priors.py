@@ -51,7 +51,7 @@ def test_the_weights_prior_penalises_the_squared_second_derivative(basis):
     x = np.linspace(0, 1, 3000) ** 1.5
     table = read_table(pd.DataFrame({"x": x, "y": np.sin(x)}))
     problem = Specification(f"y ~ s(x, k=7, bs='{basis}')", table, "gaussian", None)
-    columns = problem.model.predictors["mu"].smooths[0].basis
+    columns = problem.model.predictors["mu"].effects[0].basis
     np.testing.assert_allclose([columns.sum(axis=0), x @ columns], 0, atol=1e-7)
     curvature = np.gradient(np.gradient(columns, x, axis=0), x, axis=0)
     penalty = curvature.T * np.gradient(x) @ curvature

@@ -55,6 +55,9 @@ def _fit_2_to_3(fit: Document) -> Document:
     """
     layout = dict(fit["layout"])
     layout["made_in_format"] = 1 if layout.pop("format1") else 2
+    predictors = layout["predictors"] = {k: dict(v) for k, v in layout["predictors"].items()}
+    for own in predictors.values():
+        own["parts"] = {name: [f"sds({name})"] for name in own.pop("smooths", [])}
     return _posterior_2_to_3(fit) | {"layout": layout}
 
 

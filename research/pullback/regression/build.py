@@ -22,16 +22,18 @@ from pullback.regression.families.family import (
 from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.parse import Formula, parse
 from pullback.regression.layout import Layout
 from pullback.regression.model import Regression
-from pullback.regression.predictor import WIDTH, PredictorBuilder, Shared
+from pullback.regression.parse import Formula, parse
+from pullback.regression.predictor import PredictorBuilder
 from pullback.regression.prior_choice import THRESHOLDS, PriorChoice, ranging
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
-from pullback.regression.reported import Draws, GroupEffects, Reported, Scalar
+from pullback.regression.reported import Reported, Scalar
 from pullback.regression.response import ResponseData, read_response, response_columns
 from pullback.regression.scaling import Units, mean_units
+from pullback.regression.terms.groups import Grouping
+from pullback.regression.terms.term import WIDTH, Draws, Shared
 
 CHECKSUM_ROUNDING = 1e-11  # of a column's norm: a trip through a CSV file may change the last digit
 
@@ -144,12 +146,12 @@ class Specification:
 
     def without_effects(self, draws: Draws) -> Draws:
         """The model's draws less the groups' effects, which are many, and are reported anyway."""
-        effects = {term.site for term in self.reported if isinstance(term, GroupEffects)}
+        effects = {term.site for term in self.reported if isinstance(term, Grouping)}
         return {name: values for name, values in draws.items() if name not in effects}
 
     def with_effects(self, draws: Draws, reported: Draws) -> Draws:
         """The inverse of `without_effects`, given the draws in the user's units."""
-        terms = (t for t in self.reported if isinstance(t, GroupEffects) and t.site not in draws)
+        terms = (t for t in self.reported if isinstance(t, Grouping) and t.site not in draws)
         return draws | {term.site: term.standardised(reported, draws) for term in terms}
 
     def in_user_terms(self, note: str) -> str:

@@ -167,9 +167,7 @@ class Averages:
 
     def _variables(self, groups: bool) -> Iterator[Expression]:
         for terms in self.prediction.terms.values():
-            own = [term.effects for term in terms.groups if groups]
-            yield from itertools.chain(*itertools.chain(terms.fixed, *own))
-            yield from filter(None, (v for term in terms.smooths for v in (term.variable, term.by)))
+            yield from terms.variables(groups)
 
     def _warn(self, *texts: str) -> None:
         for text in texts:

@@ -1,12 +1,9 @@
 """What a fit must remember of its model in order to name its draws and to predict."""
 
 import copy
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
-
-import numpy as np
 
 from pullback.bayes.posterior.draws import Labels
 from pullback.data.tables.table import DataTable
@@ -14,40 +11,9 @@ from pullback.regression.families.family import RANKS
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.design import Design, restored
 from pullback.regression.formulas.expression import Role
-from pullback.regression.formulas.parse import Formula, parse
+from pullback.regression.parse import Formula, parse
 from pullback.regression.scaling import Alias
-
-
-@dataclass(frozen=True)
-class GroupLayout:
-    """One grouping term. Each level is a label from each of the term's columns."""
-
-    name: str
-    effects: list[str]
-    levels: list[tuple[str, ...]]
-
-    @property
-    def sd_names(self) -> list[str]:
-        return [f"sd({self.name}:{effect})" for effect in self.effects]
-
-    @property
-    def effect_names(self) -> list[str]:
-        return [f"b({self.name}:{effect})" for effect in self.effects]
-
-    @property
-    def cor_names(self) -> dict[tuple[int, int], str]:
-        pairs = itertools.combinations(enumerate(self.effects), 2)
-        return {(i, j): f"cor({self.name}:{a},{b})" for (i, a), (j, b) in pairs}
-
-    def covariance_root(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
-        """(chains, draws, effects, effects): an R for which R R' is the effects' covariance."""
-        sd = np.stack([draws[name] for name in self.sd_names], axis=-1)
-        correlation = np.tile(np.eye(len(self.effects)), (*sd.shape[:-1], 1, 1))
-        for (i, j), name in self.cor_names.items():
-            correlation[..., i, j] = correlation[..., j, i] = draws[name]
-        # Not Cholesky, which fails on correlations that round to one.
-        values, vectors = np.linalg.eigh(correlation)
-        return sd[..., None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+from pullback.regression.terms.groups import GroupLayout
 
 
 @dataclass(frozen=True)
@@ -56,13 +22,14 @@ class PredictorLayout:
 
     `coefficients` maps each reported name to its column of the design, and `terms` to its term.
     `aliases` describe the columns that were left out, and are None if the fit's file lacks them.
+    `parts` has the parameters of each part of its special terms, such as `s(x)`.
     """
 
     link: str
     coefficients: dict[str, int]
     groups: list[GroupLayout]
     aliases: list[Alias] | None = None
-    smooths: list[str] = field(default_factory=list)
+    parts: dict[str, list[str]] = field(default_factory=dict)
     terms: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -137,9 +104,11 @@ class Layout:
 
     @property
     def parameters(self) -> list[str]:
-        """The rows of the summary: everything but the groups' effects and the smooths' weights."""
+        """The rows of the summary: everything but the groups' effects and the bases' weights."""
         names = [*self.thresholds, *self.coefficients, *self.scalars]
-        names += [f"sds({name})" for own in self.predictors.values() for name in own.smooths]
+        names += [
+            n for own in self.predictors.values() for part in own.parts.values() for n in part
+        ]
         for group in self.groups:
             names += [*group.sd_names, *group.cor_names.values()]
         return names

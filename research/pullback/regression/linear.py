@@ -1,7 +1,5 @@
 """Draws of a linear predictor on new rows, and marks on the rows that a fit does not determine."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,9 +7,11 @@ import numpy as np
 from pullback.errors import nearest
 from pullback.regression.families.links import Linked
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.terms import GroupTerm, Predictor
 from pullback.regression.layout import GroupLayout, PredictorLayout
 from pullback.regression.predictor import FixedColumns
+from pullback.regression.terms.expansion import Predictor
+from pullback.regression.terms.groups import GroupDraws
+from pullback.regression.terms.term import Estimates, OnRows
 
 Draws = Mapping[str, np.ndarray]
 
@@ -95,20 +95,20 @@ class LinearDraws:
         seed: int,
     ) -> None:
         self._layout, self._fixed = layout, FixedColumns.of(design, terms)
-        count = next(iter(draws.values())).shape[:2]
-        kept = self._fixed.matrix[:, list(layout.coefficients.values())]
-        self._matrix = np.hstack([kept, *(curve.basis for curve in self._fixed.curves)])
-        names = [*layout.coefficients, *(f"b({name})" for name in layout.smooths)]
-        columns = [draws[name].reshape(np.prod(count), -1).T for name in names]
-        self._beta = np.vstack([np.empty((0, np.prod(count))), *columns])
-        self._offset = design.total(terms.offsets)
+        count = np.prod(next(iter(draws.values())).shape[:2])
+        matrix = self._fixed.matrix[:, list(layout.coefficients.values())]
+        beta = np.array([draws[name] for name in layout.coefficients]).reshape(-1, count)
+        offset = design.total(terms.offsets)
+        self._eta: OnRows = lambda rows: offset[rows, None] + matrix[rows] @ beta
         self._pairs = list(zip(terms.groups, layout.groups, strict=True)) if groups else []
-        self._terms = [_GroupEffects(*pair, design, draws, seed) for pair in self._pairs]
+        for pair in self._pairs:
+            self._eta = GroupDraws(*pair, design, draws, seed).added_to(self._eta)
+        for part, (name, own) in zip(self._fixed.parts, layout.parts.items(), strict=True):
+            self._eta = part.added_to(self._eta, Estimates(name, own, draws))
 
     def on(self, rows: slice) -> Linked:
         """The parameter on these of the design's rows, as (rows, draws)."""
-        fixed = self._offset[rows, None] + self._matrix[rows] @ self._beta
-        return Linked(sum((term.on(rows) for term in self._terms), fixed), self._layout.link)
+        return Linked(self._eta(rows), self._layout.link)
 
     def mark_groups(self, marks: Marks) -> None:
         for term, group in self._pairs:
@@ -116,35 +116,3 @@ class LinearDraws:
 
     def mark_span(self, marks: Marks) -> None:
         marks.check_span(self._layout, self._fixed.names, self._fixed.matrix)
-
-
-class _GroupEffects:
-    """One grouping term's share of the linear predictor."""
-
-    def __init__(
-        self, term: GroupTerm, group: GroupLayout, design: Design, draws: Draws, seed: int
-    ) -> None:
-        self._group, self._seed = group, seed
-        self._matrix = design.matrix(term.effects)[1]
-        self._codes, self._levels = design.groups(term.columns)
-        self._known = {level: k for k, level in enumerate(group.levels)}
-        self._effects = [draws[name].reshape(-1, len(group.levels)) for name in group.effect_names]
-        count = len(group.effects)
-        self._root = group.covariance_root(draws).reshape(-1, count, count)
-
-    def on(self, rows: slice) -> np.ndarray:
-        """The share on these of the design's rows, as (rows, draws)."""
-        present, codes = np.unique(self._codes[rows], return_inverse=True)
-        effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
-        columns = self._matrix[rows].T
-        return np.sum(
-            [b[codes] * x[:, None] for b, x in zip(effects, columns, strict=True)], axis=0
-        )
-
-    def _of(self, level: tuple[str, ...]) -> np.ndarray:
-        """One level's effects, as (effects, draws). A new level's are seeded by its name."""
-        if level in self._known:
-            return np.array([effect[:, self._known[level]] for effect in self._effects])
-        name = json.dumps([self._seed, self._group.sd_names, level]).encode()
-        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name).digest()))
-        return np.einsum("dij,dj->id", self._root, rng.standard_normal(self._root.shape[:2]))

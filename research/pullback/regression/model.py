@@ -1,10 +1,6 @@
 """The NumPyro model that every formula becomes. Each parameter of its family may have a predictor:
 
-    eta = X beta + sum over smooths of basis @ w + sum over groupings of (design * b[codes]).sum(1)
-    w = sds z,    b[j] = diag(tau) L z[j],    z ~ N(0, 1),    L ~ LKJCholesky
-
-Effects are non-centred, and the sampler centres them as far as their data call for. Groups are
-indexed, so that no indicator matrix is ever built.
+eta = X beta + the effects of its other terms, which are in `terms/`
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,57 +10,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
 
 from pullback.regression.families.family import CATEGORIES, Family, Values
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import Observation, likelihood
 from pullback.regression.priors import Ordered, Prior, sample_scalar, sample_vector
-
-
-@dataclass(frozen=True, eq=False)
-class Grouping:
-    """One grouping term. Its sites are `tau`, `L` and `z`, each followed by `suffix`."""
-
-    codes: np.ndarray  # (rows,) in 0 .. levels - 1
-    levels: int
-    design: np.ndarray  # (rows, effects); a column of ones gives intercepts
-    scale_priors: Sequence[Prior]  # one per effect
-    concentration: float | None  # of the LKJ prior; None for a single effect
-    suffix: str = ""
-
-    def sample_root(self) -> Any:
-        """diag(tau) L, the Cholesky factor of the covariance of one level's effects."""
-        count = self.design.shape[1]
-        tau = sample_vector(f"tau{self.suffix}", self.scale_priors)
-        if self.concentration is None:
-            return tau[:, None] * np.eye(count)
-        lkj = dist.LKJCholesky(count, self.concentration)
-        return tau[:, None] * numpyro.sample(f"L{self.suffix}", lkj)
-
-    def add_to(self, eta: Any) -> Any:
-        """The linear predictor `eta` with this term's effects added."""
-        root = self.sample_root()
-        standard = dist.Normal().expand([self.levels, len(root)]).to_event(2)
-        effects = jnp.matmul(numpyro.sample(f"z{self.suffix}", standard), root.T)
-        for k, column in enumerate(self.design.T):
-            eta = eta + effects[:, k][self.codes] * column
-        return eta
-
-
-@dataclass(frozen=True, eq=False)
-class Smooth:
-    """The penalised part of a smooth. Its sites are `sds` and `w`, each followed by `suffix`."""
-
-    basis: np.ndarray  # (rows, weights)
-    scale_prior: Prior
-    suffix: str
-
-    def add_to(self, eta: Any) -> Any:
-        """The linear predictor `eta` with this smooth added."""
-        scale = sample_scalar(f"sds{self.suffix}", self.scale_prior)
-        standard = dist.Normal().expand([self.basis.shape[1]]).to_event(1)
-        return eta + jnp.matmul(self.basis, scale * numpyro.sample(f"w{self.suffix}", standard))
+from pullback.regression.terms.groups import Grouping
+from pullback.regression.terms.term import Effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +26,7 @@ class LinearPredictor:
     design: np.ndarray  # (rows, coefficients)
     coefficient_priors: Sequence[Prior]
     groupings: Sequence[Grouping] = ()
-    smooths: Sequence[Smooth] = ()
+    effects: Sequence[Effect] = ()
     link: str = "identity"
     origin: Any = 0.0  # a number, or one for each row
     unit: float = 1.0
@@ -86,11 +38,10 @@ class LinearPredictor:
             return np.zeros(len(self.design))
         return jnp.matmul(self.design, sample_vector(f"beta{self.suffix}", self.coefficient_priors))
 
-    def sample_rest(self, eta: Any) -> Linked:
-        """The parameter on each row, once smooths and group effects are added to X beta."""
-        terms: list[Smooth | Grouping] = [*self.smooths, *self.groupings]
-        for term in terms:
-            eta = term.add_to(eta)
+    def sample_rest(self, eta: Any, sampled: dict[str, Any]) -> Linked:
+        """The parameter on each row, once the other terms are added to X beta."""
+        for effect in (*self.effects, *self.groupings):
+            eta = effect.add_to(eta, sampled)
         return Linked(eta if self.unit == 1 else self.unit * eta, self.link, self.origin)
 
 
@@ -117,7 +68,9 @@ class Regression:
             values[name] = Linked(site if unit == 1 else unit * site)
         if self.thresholds:
             values["thresholds"] = tuple(numpyro.sample("thresholds", Ordered(*self.thresholds)))
-        values |= {name: self.predictors[name].sample_rest(eta) for name, eta in fixed.items()}
+        sampled: dict[str, Any] = {}
+        for name, eta in fixed.items():
+            values[name] = self.predictors[name].sample_rest(eta, sampled)
         noise = likelihood(self.family, arranged(self.family, values), self.observation)
         numpyro.sample("y", noise, obs=self.response)
 

@@ -6,55 +6,39 @@ import numpy as np
 
 from pullback.errors import InputError
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.smooths import Curve, curves
-from pullback.regression.formulas.terms import GroupTerm, Predictor
-from pullback.regression.layout import GroupLayout, PredictorLayout, threshold_names
-from pullback.regression.model import Grouping, LinearPredictor, Smooth
-from pullback.regression.prior_choice import COEFFICIENT, CORRELATION, INTERCEPT, SCALE, PriorChoice
+from pullback.regression.layout import PredictorLayout, threshold_names
+from pullback.regression.model import LinearPredictor
+from pullback.regression.prior_choice import COEFFICIENT, INTERCEPT
 from pullback.regression.prior_text import rescaled
-from pullback.regression.priors import LKJ, Prior
-from pullback.regression.reported import Coefficients, GroupEffects, Reported, SmoothWeights
+from pullback.regression.priors import Prior
+from pullback.regression.reported import Coefficients, Reported
 from pullback.regression.scaling import Scaling, Units, find_aliases, independent_columns
-
-WIDTH = 2.5  # of the coefficients' priors, in units of the response
-CONCENTRATION = 2.0
-FAR = 3.0  # standard deviations from a predictor's mean at which zero is no longer near its data
-MAX_EFFECTS = 50
+from pullback.regression.terms.expansion import Predictor
+from pullback.regression.terms.groups import Grouping, grouping
+from pullback.regression.terms.term import WIDTH, Part, Scope, Shared
 
 
 @dataclass(frozen=True)
 class FixedColumns:
-    """A predictor's unpenalised columns, with the name and term of each, and its smooths."""
+    """A predictor's unpenalised columns, with the name and term of each, and its other parts."""
 
     names: list[str]
     terms: list[str]
     matrix: np.ndarray
-    curves: list[Curve]
+    parts: list[Part]
 
     @classmethod
     def of(cls, design: Design, predictor: Predictor) -> "FixedColumns":
         names, matrix, owners = design.coded(predictor.fixed)
         terms = [":".join(v.text for v in predictor.fixed[k]) or "Intercept" for k in owners]
         found, columns = [], [matrix]
-        for term in predictor.smooths:
-            for curve in curves(design, term):
-                found.append(curve)
-                names += curve.free
-                terms += [term.text] * len(curve.free)
-                columns += curve.free.values()
+        for term in predictor.specials:
+            for part in term.parts(design):
+                found.append(part)
+                names += part.free
+                terms += [term.text] * len(part.free)
+                columns += part.free.values()
         return cls(names, terms, np.column_stack(columns) if found else matrix, found)
-
-
-@dataclass
-class Shared:
-    """What the predictors of one model have in common. `taken` holds the parameters' names."""
-
-    design: Design
-    priors: PriorChoice
-    notes: list[str]
-    taken: set[str]
-    groupings: int = 0
-    smooths: int = 0
 
 
 class PredictorBuilder:
@@ -62,7 +46,6 @@ class PredictorBuilder:
 
     `reported` has a record for each term, which turns its sites into the user's parameters.
     An ordinal response has a number of `thresholds`, which stand in for the intercept.
-    As in brms, the names of any parameter but `mu` start with its own, as `sigma_x` does.
     """
 
     def __init__(
@@ -75,13 +58,13 @@ class PredictorBuilder:
         thresholds: int = 0,
     ) -> None:
         self._shared, self._design, self._priors = shared, shared.design, shared.priors
-        self._prefix = "" if parameter == "mu" else f"{parameter}_"
-        self._is_mean = parameter.startswith("mu")
         self._intercept = () in terms.fixed
         if thresholds and not self._intercept:
             raise InputError("formula: an ordinal model's thresholds are its intercept. Keep it.")
         self._origin, self._unit = units.centre if self._intercept else 0.0, units.unit
-        self._groups: list[GroupLayout] = []
+        offset = self._design.total(terms.offsets) if terms.offsets else 0.0
+        scope = Scope(shared, parameter, self._unit, offset + self._origin)
+        self._prefix, self._keys = scope.prefix, scope.keys
 
         fixed = FixedColumns.of(self._design, terms)
         scaling, kept, shares = self._independent(fixed)
@@ -98,36 +81,32 @@ class PredictorBuilder:
         self.reported: list[Reported] = [
             Coefficients(list(names), cuts, f"beta{suffix}", scaling, self._unit, self._origin)
         ]
-        smooths = [self._smooth(curve) for curve in fixed.curves]
-        groupings = [self._grouping(term) for term in terms.groups]
-        offset = self._design.total(terms.offsets) if terms.offsets else 0.0
+        effects = {self._prefix + part.name: part.effect(scope) for part in fixed.parts}
+        groupings: list[Grouping] = []
+        for term in terms.groups:
+            groupings.append(grouping(term, scope, groupings))
+        self.reported += [*effects.values(), *groupings]
         self.model = LinearPredictor(
             scaling.apply(fixed.matrix[:, kept])[:, first:],
             priors,
             groupings,
-            smooths,
+            list(effects.values()),
             link,
-            offset + self._origin,
+            scope.origin,
             self._unit,
             suffix,
         )
         self.layout = PredictorLayout(
             link,
             names,
-            self._groups,
+            [own.group for own in groupings],
             find_aliases(fixed.matrix, kept, self._intercept),
-            [self._prefix + curve.name for curve in fixed.curves],
+            {name: effect.parameters for name, effect in effects.items()},
             {name: self._prefix + fixed.terms[k] for name, k in names.items()},
         )
-        self._note_uncentred(terms)
-
-    def _keys(self, *classes: str) -> list[str]:
-        """The keys by which `priors` can name these classes, such as `sigma_sd` for `sd`.
-
-        Each mean of a categorical response also answers to the key that has no prefix.
-        """
-        prefixes = dict.fromkeys([self._prefix, ""] if self._is_mean else [self._prefix])
-        return [prefix + name for name in classes for prefix in prefixes]
+        alone = {name for term in terms.fixed if len(term) == 1 for name, _ in term[0].columns}
+        alone |= {name for term in terms.groups for name in term.columns}
+        shared.notes += [n for term in terms.specials for n in term.notes(self._design, alone)]
 
     def _name(self, column: str) -> str:
         name = self._prefix + column
@@ -156,77 +135,3 @@ class PredictorBuilder:
         sort = INTERCEPT if intercept else COEFFICIENT
         prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)))
         return rescaled(prior, scale / self._unit, origin)
-
-    def _smooth(self, curve: Curve) -> Smooth:
-        keys = [f"sds({self._prefix}{curve.name})", *self._keys("sds")]
-        prior = self._priors.choose(keys, SCALE, Prior("student_t", (3, 0, WIDTH * self._unit)))
-        suffix = str(self._shared.smooths)
-        self._shared.smooths += 1
-        self.reported.append(SmoothWeights(self._prefix + curve.name, suffix, self._unit))
-        return Smooth(curve.basis, rescaled(prior, 1 / self._unit), suffix)
-
-    def _note_uncentred(self, terms: Predictor) -> None:
-        alone = {name for term in terms.fixed if len(term) == 1 for name, _ in term[0].columns}
-        alone |= {name for term in terms.groups for name in term.columns}
-        for term in terms.smooths:
-            by_level = any(
-                name.startswith(f"{self._prefix}{term.text}[") for name in self.layout.smooths
-            )
-            if term.by and by_level and not alone >= {name for name, _ in term.by.columns}:
-                self._shared.notes.append(
-                    f"The curves of {term.text} share one mean. Add {term.by.text} as a term to "
-                    "give each its own."
-                )
-
-    def _grouping(self, term: GroupTerm) -> Grouping:
-        columns, matrix = self._design.matrix(term.effects)
-        effects = [self._prefix + name for name in columns]
-        codes, levels = self._design.groups(term.columns)
-        group = GroupLayout(self._group_name(term, effects), effects, levels)
-        _check_grouping(group)
-
-        cor_keys, sd_keys = (self._keys(f"{sort}({group.name})", sort) for sort in ("cor", "sd"))
-        # Centring leaves a correlated term's likelihood as it is, but moves the point at which
-        # the priors speak. So it is done only where zero, as in a year, is far from the data.
-        centred = (
-            () in term.effects
-            and bool(np.any(np.abs(matrix.mean(axis=0)[1:]) > FAR * matrix.std(axis=0)[1:]))
-            and not self._priors.is_given([group.sd_names[0], *sd_keys, *cor_keys])
-        )
-        if centred:
-            self._shared.notes.append(
-                f"The priors of {group.sd_names[0]} and {cor_keys[0]} apply at the predictors' "
-                "means."
-            )
-        scaling, scale_priors = Scaling.of(matrix, centred), []
-        for name, scale in zip(group.sd_names, scaling.scale / self._unit, strict=True):
-            prior = self._priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)))
-            scale_priors.append(rescaled(prior, scale))
-        concentration = None
-        if len(effects) > 1:
-            default = Prior(LKJ, (CONCENTRATION,))
-            (concentration,) = self._priors.choose(cor_keys, CORRELATION, default).arguments
-        suffix = str(self._shared.groupings)
-        self._shared.groupings += 1
-        self._groups.append(group)
-        self.reported.append(GroupEffects(group, suffix, scaling, self._unit))
-        scaled = scaling.apply(matrix)
-        return Grouping(codes, len(levels), scaled, scale_priors, concentration, suffix)
-
-    def _group_name(self, term: GroupTerm, effects: list[str]) -> str:
-        """The columns' names, numbered as in lme4 if an earlier term has one of these effects."""
-        name, copies = ":".join(term.columns), 0
-        while any(g.name == name and set(g.effects) & set(effects) for g in self._groups):
-            copies += 1
-            name = f"{':'.join(term.columns)}.{copies}"
-        return name
-
-
-def _check_grouping(group: GroupLayout) -> None:
-    if len(group.levels) < 2:
-        raise InputError(f"formula: {group.name} has one level, and a grouping needs two.")
-    if len(group.effects) > MAX_EFFECTS:
-        raise InputError(
-            f"formula: {group.name} has {len(group.effects)} correlated effects, over the "
-            f"limit of {MAX_EFFECTS}. Write (1 | g:f) in place of (f | g) for a factor f."
-        )

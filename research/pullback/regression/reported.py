@@ -1,17 +1,15 @@
 """How the model's sites, which are in standard units, become the parameters that a fit reports.
 
-Each kind of term has a record here. Its `in_user_units` takes that term's sites out of the draws,
-to save memory, and gives its parameters. `site_names` says what to call its sites in a note.
+Each record's `in_user_units` takes its sites out of the draws, to save memory, and gives its
+parameters. `site_names` says what to call its sites in a note.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.regression.layout import GroupLayout
 from pullback.regression.scaling import Scaling
-
-Draws = dict[str, np.ndarray]
+from pullback.regression.terms.term import Draws, Effect
 
 
 @dataclass(frozen=True)
@@ -57,65 +55,4 @@ class Coefficients:
         return named | {name: beta[..., k + 1] for k, name in enumerate(self.names)}
 
 
-@dataclass(frozen=True)
-class SmoothWeights:
-    """The weights of a smooth's penalised columns, and their standard deviation."""
-
-    name: str
-    suffix: str
-    unit: float
-
-    def site_names(self) -> dict[str, str]:
-        return {f"w{self.suffix}": self.name}
-
-    def in_user_units(self, draws: Draws) -> Draws:
-        sds = self.unit * draws.pop(f"sds{self.suffix}")
-        weights = sds[..., None] * draws.pop(f"w{self.suffix}")
-        return {f"sds({self.name})": sds, f"b({self.name})": weights}
-
-
-@dataclass(frozen=True)
-class GroupEffects:
-    """A grouping term's effect on each level, with their standard deviations and correlations."""
-
-    group: GroupLayout
-    suffix: str
-    scaling: Scaling
-    unit: float
-
-    @property
-    def site(self) -> str:
-        """The site of the standardised effects."""
-        return f"z{self.suffix}"
-
-    def site_names(self) -> dict[str, str]:
-        return {self.site: f"the effects of {self.group.name}"}
-
-    def root(self, draws: Draws) -> np.ndarray:
-        """diag(tau) L, the Cholesky factor of the effects' covariance in standard units."""
-        tau = draws[f"tau{self.suffix}"]
-        return tau[..., None] * draws.get(f"L{self.suffix}", np.ones((1, 1)))
-
-    def in_user_units(self, draws: Draws) -> Draws:
-        group, scaling = self.group, self.scaling
-        # The effects are z @ standard, so their covariance is standard.T @ standard.
-        standard = self.root(draws).mT
-        root = self.unit * scaling.undo(standard)
-        sd = np.linalg.norm(root, axis=-2)
-        named = {name: sd[..., i] for i, name in enumerate(group.sd_names)}
-        for (i, j), name in group.cor_names.items():
-            named[name] = np.sum(root[..., i] * root[..., j], axis=-1) / sd[..., i] / sd[..., j]
-        effects = np.moveaxis(draws.pop(self.site) @ standard, -1, 0)
-        for effect, scale, centre in zip(effects, scaling.scale, scaling.centre, strict=True):
-            effect *= self.unit / scale
-            if centre:
-                effects[0] -= centre * effect
-        return named | dict(zip(group.effect_names, effects, strict=True))
-
-    def standardised(self, reported: Draws, draws: Draws) -> np.ndarray:
-        """The draws of `site` again, from the reported effects and the model's other `draws`."""
-        effects = np.stack([reported[name] for name in self.group.effect_names], axis=-1)
-        return np.linalg.solve(self.unit * self.root(draws), self.scaling.redo(effects).mT).mT
-
-
-Reported = Scalar | Coefficients | SmoothWeights | GroupEffects
+Reported = Scalar | Coefficients | Effect

@@ -8,7 +8,7 @@ from pullback import InputError
 from pullback.data.tables.table import read_table
 from pullback.regression.build import Specification
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.parse import parse
+from pullback.regression.parse import parse
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(rng.normal(size=(48, 3)), columns=["y", "x", "w"]).assign(

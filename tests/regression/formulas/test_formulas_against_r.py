@@ -10,7 +10,7 @@ import pytest
 from pullback import InputError
 from pullback.data.tables.table import read_table
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.parse import parse
+from pullback.regression.parse import parse
 
 pytestmark = [
     pytest.mark.peer("R"),

@@ -15,8 +15,7 @@ from pullback.data.tables.numbers import MISSING
 from pullback.data.tables.table import DataTable, describe_columns
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.coding import Columns, Variable, design_matrix
-from pullback.regression.formulas.expression import Expression, Role
-from pullback.regression.formulas.terms import Terms
+from pullback.regression.formulas.expression import Expression, Role, Terms
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 250_000_000

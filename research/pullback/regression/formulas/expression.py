@@ -20,6 +20,10 @@ from pullback.regression.formulas.syntax import function_of, name_of, respelling
 Role = Literal["any", "numeric", "factor", "group"]
 Lookup = Callable[[str, Role], Any]
 
+Term = tuple["Expression", ...]
+Terms = tuple[Term, ...]
+"""Each term is a product of variables. The intercept is the empty product, and comes first."""
+
 MAX_BASIS = 100
 
 _TRUTHS = {"TRUE": True, "FALSE": False}

@@ -15,7 +15,10 @@ from pullback.regression.build import Specification, other_data
 from pullback.regression.legacy.information import information
 from pullback.regression.legacy.layouts import OldLayout
 from pullback.regression.priors import vector_sites
-from pullback.regression.reported import Coefficients, Draws, GroupEffects, Scalar, SmoothWeights
+from pullback.regression.reported import Coefficients, Scalar
+from pullback.regression.terms.groups import Grouping
+from pullback.regression.terms.smooths import Wiggle
+from pullback.regression.terms.term import Draws
 
 COMPARED_DRAWS = 15
 ROUNDING, ROUNDED_PRIORS = 1e-4, 0.02  # how far the log densities may differ for each
@@ -51,7 +54,7 @@ def _log_density(spec: Specification, draws: Draws, made_in_format: int) -> np.n
     # An effect with sd s and information h was a site with sd sqrt(1 + s² h / 2), in place of 1.
     informed = information(model, made_in_format)
     for term in spec.reported:
-        if isinstance(term, GroupEffects) and term.suffix in informed:
+        if isinstance(term, Grouping) and term.suffix in informed:
             s = np.linalg.diagonal(term.root(draws))[:, None]
             total -= np.log1p(s**2 * informed[term.suffix] / 2).sum(axis=(1, 2)) / 2
     if made_in_format == 1:  # A Gaussian response was in standard units too.
@@ -68,10 +71,10 @@ def _sites(spec: Specification, named: Draws) -> Draws:
                 draws[name] = named[name] / unit
             case Coefficients() if term.names or term.thresholds:
                 draws |= _coefficient_sites(term, named)
-            case SmoothWeights(name, suffix, unit):
+            case Wiggle(name=name, suffix=suffix, unit=unit):
                 draws[f"sds{suffix}"] = named[f"sds({name})"] / unit
                 draws[f"w{suffix}"] = named[f"b({name})"] / named[f"sds({name})"][..., None]
-            case GroupEffects(group, suffix, scaling, unit):
+            case Grouping(group=group, suffix=suffix, scaling=scaling, unit=unit):
                 # Any square root of the covariance, scaled and made triangular, is diag(tau) L.
                 upper = np.linalg.qr(scaling.redo(group.covariance_root(named).mT)).R
                 root = upper.mT * np.where(np.linalg.diagonal(upper) < 0, -1, 1)[..., None, :]

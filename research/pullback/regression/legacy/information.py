@@ -8,7 +8,8 @@ import numpy as np
 
 from pullback.regression.families.family import COUNTS, OUTCOMES, SUCCESSES
 from pullback.regression.families.links import LINKS
-from pullback.regression.model import Grouping, LinearPredictor, Regression
+from pullback.regression.model import LinearPredictor, Regression
+from pullback.regression.terms.groups import Grouping
 
 SWEEPS = 10
 TYPICAL_SHAPE = 3.0  # of a negative binomial

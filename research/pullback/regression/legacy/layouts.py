@@ -18,12 +18,13 @@ import pandas as pd
 from pullback.data.tables.table import DataTable
 from pullback.regression.formulas.coding import Variable
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.expression import Expression, Role, _label, _Node
+from pullback.regression.formulas.expression import Expression, Role, Terms, _label, _Node
 from pullback.regression.formulas.functions import LOGICAL
-from pullback.regression.formulas.parse import Formula
 from pullback.regression.formulas.response_terms import ResponseTerms
-from pullback.regression.formulas.terms import GroupTerm, Predictor, Terms, grouped
 from pullback.regression.layout import Layout
+from pullback.regression.parse import Formula
+from pullback.regression.terms.expansion import Predictor
+from pullback.regression.terms.groups import GroupTerm, grouped
 
 _QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
 

@@ -9,7 +9,7 @@ from pullback.data.tables.table import DataTable
 from pullback.errors import InputError
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import name_of, names_in, read_formulas, text_of
-from pullback.regression.formulas.terms import Predictor, expand
+from pullback.regression.terms.expansion import Predictor, expand
 
 MAX_LENGTH = 20_000
 

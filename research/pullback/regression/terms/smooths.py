@@ -4,31 +4,99 @@ The basis is the thin plate regression spline of Wood (2003), which is mgcv's de
 dimension its penalty is the integral of the squared second derivative.
 """
 
+import ast
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 
 from pullback.errors import InputError
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.terms import SmoothTerm
+from pullback.regression.formulas.expression import MAX_BASIS, Expression
+from pullback.regression.formulas.syntax import arguments_of, text_of
+from pullback.regression.prior_choice import SCALE
+from pullback.regression.prior_text import rescaled
+from pullback.regression.priors import Prior, sample_scalar
+from pullback.regression.terms.term import WIDTH, Draws, Effect, Part, Scope, Special
 
 DEFAULT_SIZE = 10
 MOST_KNOTS = 200
 CHUNK_ROWS = 8192
 
 
-@dataclass(frozen=True)
-class Curve:
-    """One smooth, or one level's. `free` has its unpenalised columns by name."""
+class Smooth(Special):
+    """`s(variable, k, bs, by)`. `size` is None where the formula leaves it open."""
+
+    def __init__(self, call: ast.Call) -> None:
+        text = text_of(call)
+        if len(call.args) != 1:
+            raise InputError(f"formula: {text} is not supported. A smooth has one variable.")
+        given = arguments_of(call, ("x", "k", "bs", "by"))
+        size, basis = (getattr(given.get(name), "value", given.get(name)) for name in ("k", "bs"))
+        if size is not None and (type(size) is not int or not 3 <= size <= MAX_BASIS):
+            raise InputError(f"formula: in {text}, k must be a whole number from 3 to {MAX_BASIS}.")
+        if basis not in (None, "tp", "cr"):
+            raise InputError(f"formula: the basis of {text} is not supported. bs is 'tp' or 'cr'.")
+        self.variable, self.size, self.basis = Expression(given["x"]), size, str(basis or "tp")
+        self.by = Expression(given["by"]) if "by" in given else None
+        self.variables = (self.variable, *([self.by] if self.by else []))
+        self.text = f"s({self.variable.text})" + (f":{self.by.text}" if self.by else "")
+
+    def parts(self, design: Design) -> list["Curve"]:
+        return _curves(design, self)
+
+    def notes(self, design: Design, alone: set[str]) -> list[str]:
+        if not self.by or alone >= dict(self.by.columns).keys() or len(self.parts(design)) == 1:
+            return []
+        return [
+            f"The curves of {self.text} share one mean. Add {self.by.text} as a term to give each "
+            "its own."
+        ]
+
+
+class Curve(Part):
+    """One smooth, or one level's."""
+
+    def effect(self, scope: Scope) -> "Wiggle":
+        name, default = scope.prefix + self.name, Prior("student_t", (3, 0, WIDTH * scope.unit))
+        prior = scope.shared.priors.choose([f"sds({name})", *scope.keys("sds")], SCALE, default)
+        suffix = scope.shared.suffix("w")
+        return Wiggle(name, self.basis, rescaled(prior, 1 / scope.unit), suffix, scope.unit)
+
+
+@dataclass(frozen=True, eq=False)
+class Wiggle(Effect):
+    """A smooth's penalised columns. Its sites are `sds` and `w`, each followed by `suffix`."""
 
     name: str
-    free: dict[str, np.ndarray]
-    basis: np.ndarray
+    basis: np.ndarray  # (rows, weights)
+    scale_prior: Prior
+    suffix: str
+    unit: float
+
+    @property
+    def parameters(self) -> list[str]:
+        return [f"sds({self.name})"]
+
+    def site_names(self) -> dict[str, str]:
+        return {f"w{self.suffix}": self.name}
+
+    def add_to(self, eta: Any, sampled: dict[str, Any]) -> Any:
+        scale = sample_scalar(f"sds{self.suffix}", self.scale_prior)
+        standard = dist.Normal().expand([self.basis.shape[1]]).to_event(1)
+        return eta + jnp.matmul(self.basis, scale * numpyro.sample(f"w{self.suffix}", standard))
+
+    def in_user_units(self, draws: Draws) -> Draws:
+        sds = self.unit * draws.pop(f"sds{self.suffix}")
+        weights = sds[..., None] * draws.pop(f"w{self.suffix}")
+        return {f"sds({self.name})": sds, f"b({self.name})": weights}
 
 
-def curves(design: Design, term: SmoothTerm) -> list[Curve]:
+def _curves(design: Design, term: Smooth) -> list[Curve]:
     """A smooth's columns on a design's rows: one curve, or one for each level of its `by`.
 
     As in mgcv, a curve sums to zero over the fitted rows, unless a number multiplies it.
@@ -60,7 +128,7 @@ def curves(design: Design, term: SmoothTerm) -> list[Curve]:
     return [Curve(name, {name: line * mask}, basis * mask[:, None]) for name, mask in named.items()]
 
 
-def _learn(x: np.ndarray, term: SmoothTerm) -> dict[str, Any]:
+def _learn(x: np.ndarray, term: Smooth) -> dict[str, Any]:
     """The knots and weights that define a smooth's basis, as plain data.
 
     On `x`, its columns are orthogonal to the line and to each other, and their mean squares sum to

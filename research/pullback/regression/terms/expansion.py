@@ -6,55 +6,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pullback.errors import InputError
-from pullback.regression.formulas.expression import MAX_BASIS, Expression, Role
+from pullback.regression.formulas.expression import Expression, Role, Term, Terms
 from pullback.regression.formulas.syntax import (
-    arguments_of,
     function_of,
     is_bracketed,
     name_of,
     text_of,
 )
+from pullback.regression.terms.groups import GroupTerm, grouped
+from pullback.regression.terms.table import TERMS
+from pullback.regression.terms.term import Special
 
 MAX_EXPANSION = 100_000
 
 _BAR_ADVICE = "A grouping term stands in parentheses and is added, as in y ~ x + (1 + x | g)."
 
-_SPECIAL_TERMS = frozenset(
+_UNSUPPORTED = frozenset(
     {"t2", "te", "ti", "gp", "mo", "me", "mi", "cs", "gr", "mm", "mmc", "car", "sar", "fcor"}
     | {"ar", "ma", "arma", "cosy", "unstr"}
 )
-
-Term = tuple[Expression, ...]
-Terms = tuple[Term, ...]
-"""Each term is a product of variables. The intercept is the empty product, and comes first."""
-
-
-@dataclass(frozen=True)
-class GroupTerm:
-    """`(effects | columns)`: one covariance matrix, and a level for each combination seen."""
-
-    effects: Terms
-    columns: tuple[str, ...]
-
-    @property
-    def identity(self) -> object:
-        """Equal for two spellings of one term."""
-        effects = frozenset(tuple(variable.text for variable in term) for term in self.effects)
-        return frozenset(self.columns), effects
-
-
-@dataclass(frozen=True)
-class SmoothTerm:
-    """`s(variable, k, bs, by)`. `size` is None where the formula leaves it open."""
-
-    variable: Expression
-    size: int | None
-    basis: str
-    by: Expression | None
-
-    @property
-    def text(self) -> str:
-        return f"s({self.variable.text})" + (f":{self.by.text}" if self.by else "")
 
 
 @dataclass(frozen=True)
@@ -65,16 +35,21 @@ class Predictor:
     offsets: tuple[Expression, ...] = ()
     groups: tuple[GroupTerm, ...] = ()
     removed: tuple[str, ...] = ()
-    smooths: tuple[SmoothTerm, ...] = ()
+    specials: tuple[Special, ...] = ()
+
+    def variables(self, groups: bool = True) -> list[Expression]:
+        """Those of its terms, with or without the effects of the grouping terms."""
+        effects = (term.effects for term in self.groups if groups)
+        own = (term.variables for term in self.specials)
+        return list(itertools.chain(*itertools.chain(self.fixed, *effects, own)))
 
     def columns(self, groups: bool = True) -> list[tuple[str, Role]]:
         """The columns that it reads, with or without those of the grouping terms."""
-        terms = self.groups if groups else ()
-        products = itertools.chain(self.fixed, *(term.effects for term in terms))
-        smoothed = filter(None, (v for term in self.smooths for v in (term.variable, term.by)))
-        variables = itertools.chain(*products, smoothed, self.offsets)
-        labels: list[tuple[str, Role]] = [(c, "group") for term in terms for c in term.columns]
-        return [column for variable in variables for column in variable.columns] + labels
+        found = [
+            c for variable in (*self.variables(groups), *self.offsets) for c in variable.columns
+        ]
+        found += [(name, "group") for term in self.groups if groups for name in term.columns]
+        return found + [column for term in self.specials for column in term.columns]
 
 
 def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
@@ -86,22 +61,12 @@ def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
         tuple(expansion.offsets.values()),
         tuple(expansion.groups.values()),
         tuple(expansion.removed),
-        tuple(expansion.smooths.values()),
+        tuple(expansion.specials.values()),
     )
 
 
-def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[GroupTerm]:
-    """The grouping terms of `(effects | groupings)`, or of `||` if they are `independent`.
-
-    As in lme4, `||` separates terms, and the columns of one factor stay correlated.
-    """
-    blocks = [(term,) for term in effects] if independent else [effects]
-    for grouping, block in itertools.product(filter(None, groupings), blocks):
-        yield GroupTerm(block, tuple(variable.columns[0][0] for variable in grouping))
-
-
 class _Expansion:
-    """Expands a syntax tree into terms, and collects its offsets, groupings and smooths.
+    """Expands a syntax tree into terms, and collects its offsets, groupings and special terms.
 
     As in R, the intercept is no term. The last 0 or 1 sets it, however deep in brackets.
     """
@@ -110,7 +75,7 @@ class _Expansion:
         self.intercept = True
         self.offsets: dict[str, Expression] = {}
         self.groups: dict[object, GroupTerm] = {}
-        self.smooths: dict[str, SmoothTerm] = {}
+        self.specials: dict[str, Special] = {}
         self.removed: list[str] = []
         self._dot = dot
         self._variables: dict[str, Expression] = {}
@@ -153,16 +118,16 @@ class _Expansion:
                     raise InputError(f"formula: {text_of(node)} can only be added to the terms.")
                 self.offsets[text_of(argument)] = Expression(argument)
                 return []
-            case ast.Call() if function_of(node) == "s":
+            case ast.Call() if kind := TERMS.get(function_of(node) or ""):
                 if not added:
                     raise InputError(
                         f"formula: {text_of(node)} can only be added to the terms. For a curve in "
                         "each level of f, write f + s(x, by=f)."
                     )
-                smooth = _smooth(node)
-                self.smooths.setdefault(smooth.text, smooth)
+                special = kind(node)
+                self.specials.setdefault(special.text, special)
                 return []
-            case ast.Call() if (name := function_of(node)) in _SPECIAL_TERMS:
+            case ast.Call() if (name := function_of(node)) in _UNSUPPORTED:
                 raise InputError(f"formula: the term {name}() of brms or mgcv is not supported.")
             case ast.Set([inner]):
                 return [(self._variable(inner),)]
@@ -228,8 +193,8 @@ class _Expansion:
         text = f"({text_of(node)})"
         if isinstance(left, ast.BinOp) and isinstance(left.op, ast.BitOr):
             raise InputError(f"formula: {text} correlates formulas, which is not supported.")
-        effects, groupings = expand(left, self._dot), expand(right, self._dot)
-        if any(side.groups or side.offsets or side.smooths for side in (effects, groupings)):
+        effects, groupings = (expand(side, self._dot) for side in (left, right))
+        if any(side.groups or side.offsets or side.specials for side in (effects, groupings)):
             raise InputError(f"formula: {text} cannot hold an offset, a smooth or a grouping term.")
         if not effects.fixed:
             raise InputError(f"formula: {text} has no effects.")
@@ -238,20 +203,6 @@ class _Expansion:
         if not all(variable.is_label for term in groupings.fixed for variable in term):
             raise InputError(f"formula: in {text}, groups must be columns, joined by : or /.")
         return grouped(effects.fixed, groupings.fixed, isinstance(node, ast.BoolOp))
-
-
-def _smooth(call: ast.Call) -> SmoothTerm:
-    text = text_of(call)
-    if len(call.args) != 1:
-        raise InputError(f"formula: {text} is not supported. A smooth has one variable.")
-    given = arguments_of(call, ("x", "k", "bs", "by"))
-    size, basis = (getattr(given.get(name), "value", given.get(name)) for name in ("k", "bs"))
-    if size is not None and (type(size) is not int or not 3 <= size <= MAX_BASIS):
-        raise InputError(f"formula: in {text}, k must be a whole number from 3 to {MAX_BASIS}.")
-    if basis not in (None, "tp", "cr"):
-        raise InputError(f"formula: the basis of {text} is not supported. bs is 'tp' or 'cr'.")
-    by = Expression(given["by"]) if "by" in given else None
-    return SmoothTerm(Expression(given["x"]), size, str(basis or "tp"), by)
 
 
 def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:

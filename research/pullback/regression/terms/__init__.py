@@ -1,0 +1,1 @@
+"""The kinds of term beside plain columns. `term.py` says what a kind gives."""

@@ -1,0 +1,246 @@
+"""Grouping terms, `(x | g)`: each level has effects b = diag(tau) L z, with z ~ N(0, 1).
+
+They are non-centred, and the sampler centres them as far as their data call for. Groups are
+indexed, so that no indicator matrix is ever built.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from pullback.errors import InputError
+from pullback.regression.formulas.design import Design
+from pullback.regression.formulas.expression import Terms
+from pullback.regression.prior_choice import CORRELATION, SCALE
+from pullback.regression.prior_text import rescaled
+from pullback.regression.priors import LKJ, Prior, sample_vector
+from pullback.regression.scaling import Scaling
+from pullback.regression.terms.term import Draws, Effect, OnRows, Scope
+
+CONCENTRATION = 2.0
+FAR = 3.0  # standard deviations from a predictor's mean at which zero is no longer near its data
+MAX_EFFECTS = 50
+
+
+@dataclass(frozen=True)
+class GroupTerm:
+    """`(effects | columns)`: one covariance matrix, and a level for each combination seen."""
+
+    effects: Terms
+    columns: tuple[str, ...]
+
+    @property
+    def identity(self) -> object:
+        """Equal for two spellings of one term."""
+        effects = frozenset(tuple(variable.text for variable in term) for term in self.effects)
+        return frozenset(self.columns), effects
+
+
+def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[GroupTerm]:
+    """The grouping terms of `(effects | groupings)`, or of `||` if they are `independent`.
+
+    As in lme4, `||` separates terms, and the columns of one factor stay correlated.
+    """
+    blocks = [(term,) for term in effects] if independent else [effects]
+    for grouping, block in itertools.product(filter(None, groupings), blocks):
+        yield GroupTerm(block, tuple(variable.columns[0][0] for variable in grouping))
+
+
+@dataclass(frozen=True)
+class GroupLayout:
+    """One grouping term. Each level is a label from each of the term's columns."""
+
+    name: str
+    effects: list[str]
+    levels: list[tuple[str, ...]]
+
+    @property
+    def sd_names(self) -> list[str]:
+        return [f"sd({self.name}:{effect})" for effect in self.effects]
+
+    @property
+    def effect_names(self) -> list[str]:
+        return [f"b({self.name}:{effect})" for effect in self.effects]
+
+    @property
+    def cor_names(self) -> dict[tuple[int, int], str]:
+        pairs = itertools.combinations(enumerate(self.effects), 2)
+        return {(i, j): f"cor({self.name}:{a},{b})" for (i, a), (j, b) in pairs}
+
+    def covariance_root(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """(chains, draws, effects, effects): an R for which R R' is the effects' covariance."""
+        sd = np.stack([draws[name] for name in self.sd_names], axis=-1)
+        correlation = np.tile(np.eye(len(self.effects)), (*sd.shape[:-1], 1, 1))
+        for (i, j), name in self.cor_names.items():
+            correlation[..., i, j] = correlation[..., j, i] = draws[name]
+        # Not Cholesky, which fails on correlations that round to one.
+        values, vectors = np.linalg.eigh(correlation)
+        return sd[..., None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping(Effect):
+    """One grouping term. Its sites are `tau`, `L` and `z`, each followed by `suffix`."""
+
+    group: GroupLayout
+    codes: np.ndarray  # (rows,) in 0 .. levels - 1
+    design: np.ndarray  # (rows, effects); a column of ones gives intercepts
+    scale_priors: Sequence[Prior]  # one per effect
+    concentration: float | None  # of the LKJ prior; None for a single effect
+    suffix: str
+    scaling: Scaling
+    unit: float
+
+    @property
+    def levels(self) -> int:
+        return len(self.group.levels)
+
+    @property
+    def site(self) -> str:
+        """The site of the standardised effects."""
+        return f"z{self.suffix}"
+
+    def site_names(self) -> dict[str, str]:
+        return {self.site: f"the effects of {self.group.name}"}
+
+    def add_to(self, eta: Any, sampled: dict[str, Any]) -> Any:
+        effects = self._sample()
+        for k, column in enumerate(self.design.T):
+            eta = eta + effects[:, k][self.codes] * column
+        return eta
+
+    def _sample(self) -> Any:
+        count = len(self.scale_priors)
+        tau = sample_vector(f"tau{self.suffix}", self.scale_priors)
+        factor = np.eye(count)
+        if self.concentration is not None:
+            factor = numpyro.sample(f"L{self.suffix}", dist.LKJCholesky(count, self.concentration))
+        root = tau[:, None] * factor
+        standard = dist.Normal().expand([self.levels, count]).to_event(2)
+        return jnp.matmul(numpyro.sample(self.site, standard), root.T)
+
+    def root(self, draws: Draws) -> np.ndarray:
+        """diag(tau) L, the Cholesky factor of the effects' covariance in standard units."""
+        tau = draws[f"tau{self.suffix}"]
+        return tau[..., None] * draws.get(f"L{self.suffix}", np.ones((1, 1)))
+
+    def in_user_units(self, draws: Draws) -> Draws:
+        group, scaling = self.group, self.scaling
+        # The effects are z @ standard, so their covariance is standard.T @ standard.
+        standard = self.root(draws).mT
+        root = self.unit * scaling.undo(standard)
+        sd = np.linalg.norm(root, axis=-2)
+        named = {name: sd[..., i] for i, name in enumerate(group.sd_names)}
+        for (i, j), name in group.cor_names.items():
+            named[name] = np.sum(root[..., i] * root[..., j], axis=-1) / sd[..., i] / sd[..., j]
+        effects = np.moveaxis(draws.pop(self.site) @ standard, -1, 0)
+        for effect, scale, centre in zip(effects, scaling.scale, scaling.centre, strict=True):
+            effect *= self.unit / scale
+            if centre:
+                effects[0] -= centre * effect
+        return named | dict(zip(group.effect_names, effects, strict=True))
+
+    def standardised(self, reported: Draws, draws: Draws) -> np.ndarray:
+        """The draws of `site` again, from the reported effects and the model's other `draws`."""
+        effects = np.stack([reported[name] for name in self.group.effect_names], axis=-1)
+        return np.linalg.solve(self.unit * self.root(draws), self.scaling.redo(effects).mT).mT
+
+
+def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grouping:
+    """A grouping term on the fitted rows, with its priors. `earlier` are its predictor's others."""
+    shared, priors = scope.shared, scope.shared.priors
+    columns, matrix = shared.design.matrix(term.effects)
+    effects = [scope.prefix + name for name in columns]
+    codes, levels = shared.design.groups(term.columns)
+    group = GroupLayout(_name(term, effects, [own.group for own in earlier]), effects, levels)
+    _check(group)
+
+    cor_keys, sd_keys = (scope.keys(f"{sort}({group.name})", sort) for sort in ("cor", "sd"))
+    # Centring leaves a correlated term's likelihood as it is, but moves the point at which
+    # the priors speak. So it is done only where zero, as in a year, is far from the data.
+    centred = (
+        () in term.effects
+        and bool(np.any(np.abs(matrix.mean(axis=0)[1:]) > FAR * matrix.std(axis=0)[1:]))
+        and not priors.is_given([group.sd_names[0], *sd_keys, *cor_keys])
+    )
+    if centred:
+        shared.notes.append(
+            f"The priors of {group.sd_names[0]} and {cor_keys[0]} apply at the predictors' means."
+        )
+    scaling, scale_priors = Scaling.of(matrix, centred), []
+    for name, scale in zip(group.sd_names, scaling.scale / scope.unit, strict=True):
+        prior = priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)))
+        scale_priors.append(rescaled(prior, scale))
+    concentration = None
+    if len(effects) > 1:
+        default = Prior(LKJ, (CONCENTRATION,))
+        (concentration,) = priors.choose(cor_keys, CORRELATION, default).arguments
+    scaled, suffix = scaling.apply(matrix), shared.suffix("z")
+    return Grouping(group, codes, scaled, scale_priors, concentration, suffix, scaling, scope.unit)
+
+
+def _name(term: GroupTerm, effects: list[str], earlier: Sequence[GroupLayout]) -> str:
+    """The columns' names, numbered as in lme4 if an earlier term has one of these effects."""
+    name, copies = ":".join(term.columns), 0
+    while any(g.name == name and set(g.effects) & set(effects) for g in earlier):
+        copies += 1
+        name = f"{':'.join(term.columns)}.{copies}"
+    return name
+
+
+def _check(group: GroupLayout) -> None:
+    if len(group.levels) < 2:
+        raise InputError(f"formula: {group.name} has one level, and a grouping needs two.")
+    if len(group.effects) > MAX_EFFECTS:
+        raise InputError(
+            f"formula: {group.name} has {len(group.effects)} correlated effects, over the "
+            f"limit of {MAX_EFFECTS}. Write (1 | g:f) in place of (f | g) for a factor f."
+        )
+
+
+class GroupDraws:
+    """One grouping term's share of a predicted linear predictor."""
+
+    def __init__(
+        self,
+        term: GroupTerm,
+        group: GroupLayout,
+        design: Design,
+        draws: Mapping[str, np.ndarray],
+        seed: int,
+    ) -> None:
+        self._group, self._seed = group, seed
+        self._matrix = design.matrix(term.effects)[1]
+        self._codes, self._levels = design.groups(term.columns)
+        self._known = {level: k for k, level in enumerate(group.levels)}
+        self._effects = [draws[name].reshape(-1, len(group.levels)) for name in group.effect_names]
+        count = len(group.effects)
+        self._root = group.covariance_root(draws).reshape(-1, count, count)
+
+    def added_to(self, eta: OnRows) -> OnRows:
+        return lambda rows: eta(rows) + self.on(rows)
+
+    def on(self, rows: slice) -> np.ndarray:
+        """The share on these of the design's rows, as (rows, draws)."""
+        present, codes = np.unique(self._codes[rows], return_inverse=True)
+        effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
+        columns = self._matrix[rows].T
+        return np.sum(
+            [b[codes] * x[:, None] for b, x in zip(effects, columns, strict=True)], axis=0
+        )
+
+    def _of(self, level: tuple[str, ...]) -> np.ndarray:
+        """One level's effects, as (effects, draws). A new level's are seeded by its name."""
+        if level in self._known:
+            return np.array([effect[:, self._known[level]] for effect in self._effects])
+        name = json.dumps([self._seed, self._group.sd_names, level]).encode()
+        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name).digest()))
+        return np.einsum("dij,dj->id", self._root, rng.standard_normal(self._root.shape[:2]))
