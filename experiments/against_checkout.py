@@ -3,7 +3,9 @@
     python experiments/against_checkout.py OTHER [MODEL ...] [--rounds 15]
 
 Each checkout lowers the models in a process of its own. Both are held on one core and take turns,
-in a native loop over the same points. A ratio over 1 means that this checkout is slower.
+in a native loop over the same points. Where in memory its arrays lie can move a small model's time
+by a third, so every turn has them elsewhere.
+A ratio over 1 means that this checkout is slower.
 """
 
 import argparse
@@ -28,15 +30,17 @@ def serve():
 
     warnings.simplefilter("ignore")
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    loaded = None
+    loaded, kept = None, []
     for name, engine, count in map(str.split, sys.stdin):
         if name != loaded:
             model, kwargs = suite.load(loaded := name)
             density = pb.lower(model, **kwargs)
-            engines = {"compiled": density.native(), "interpreter": density.native(gradients=1)}
-            points = np.random.default_rng(0).uniform(-0.3, 0.3, (4, density.size))
+            kept.clear()
+        native = density.native() if engine == "compiled" else density.native(gradients=1)
+        points = np.random.default_rng(0).uniform(-0.3, 0.3, (4, density.size))
+        kept += [native, points, native.run_rows(points)]
         began = time.thread_time()
-        engines[engine].run_rows(points, int(count))
+        kept.append(native.run_rows(points, int(count)))
         print((time.thread_time() - began) / int(count), flush=True)
 
 
