@@ -96,6 +96,7 @@ def _target_machine(level: int = 2) -> llvm.TargetMachine:
 def _few_passes() -> llvm.ModulePassManager:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
+    passes.add_sccp_pass()  # a test of a constant size would split a block of straight code
     passes.add_dead_code_elimination_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
