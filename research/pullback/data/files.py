@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,23 @@ from pullback.atomic import write_bytes
 from pullback.display.records import jsonable
 from pullback.errors import InputError
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+
+def file_and_sheet(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """`trial.xlsx#Week 2` names a sheet of a workbook."""
+    path = Path(path)
+    found = re.fullmatch(
+        rf"(.+?(?:{'|'.join(map(re.escape, WORKBOOK_SUFFIXES))}))#(.+)", path.name, re.I
+    )
+    return (path.with_name(found[1]), found[2]) if found else (path, None)
+
 
 def data_hash(paths: Iterable[str | os.PathLike[str]]) -> str:
     """The SHA-256 of the files' contents, one after another; a folder stands for its files."""
     digest = hashlib.sha256()
-    for path in map(Path, paths):
+    for path, sheet in map(file_and_sheet, paths):
+        digest.update((sheet or "").encode())
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if file.is_file():
                 with open(file, "rb") as stream:

@@ -47,7 +47,11 @@ def read_response(design: Design, terms: ResponseTerms, family: Family) -> Respo
         values, categories, notes = _labelled(design, terms.value, family)
     else:
         values = design.vector(terms.value, strict=True)
-    side = _censoring(design, terms) if terms.cens else np.zeros(len(design))
+    side = (
+        (_events if terms.surv else _censoring)(design, terms)
+        if terms.cens
+        else np.zeros(len(design))
+    )
     # An interval may start where the family's range does.
     inside = family.domain.holds(values) | (side == _INTERVAL) & (values == family.domain.bounds[0])
     _require(design, terms.value, values, inside, _need(family))
@@ -170,6 +174,31 @@ def _check_order(design: Design, response: Expression, labels: list[str]) -> Non
         )
 
 
+def _events(design: Design, terms: ResponseTerms) -> np.ndarray:
+    """Each row's censoring, from an event as R's `Surv()` reads it."""
+    assert terms.cens
+    text, given = terms.cens.text, design.values(terms.cens, strict=True)
+    if isinstance(given, pd.Categorical):
+        raise InputError(
+            f"formula: {text} holds labels, so Surv() cannot tell which is the event. Name it, as "
+            f"in {text} == {given.categories[-1]!r}."
+        )
+    status = design.vector(terms.cens)
+    if terms.surv == "interval":
+        sides, first = [_RIGHT, _EXACT, _LEFT, _INTERVAL], 0
+        need = "and Surv() takes 0 (right-censored), 1 (event), 2 (left-censored) or 3 (interval)"
+    else:
+        sides = [_LEFT if terms.surv == "left" else _RIGHT, _EXACT]
+        # New rows keep the coding of the fitted ones, even if none of them has a 2.
+        first = design.learnt(text).setdefault("censored", int(status.max() == 2))
+        need = (
+            "and Surv() takes 0 and 1, 1 and 2, or FALSE and TRUE, the second for an event. If one "
+            f"of several codes is the event, name it, as in {text} == {status.max():g}."
+        )
+    _require(design, terms.cens, status, np.isin(status - first, range(len(sides))), need)
+    return np.array(sides)[(status - first).astype(int)]
+
+
 def _censoring(design: Design, terms: ResponseTerms) -> np.ndarray:
     assert terms.cens
     text, given = terms.cens.text, design.values(terms.cens, strict=True)
@@ -182,10 +211,13 @@ def _censoring(design: Design, terms: ResponseTerms) -> np.ndarray:
             f"{design.where(known.argmin())}: {text} is {as_text(given[known.argmin()])!r}, and "
             "cens() takes left, none, right and interval, or -1, 0, 1 and 2"
         )
-    need = (
-        "which marks an interval, so cens() needs its upper end as a second argument. If 2 marks "
-        f"an event, as in R's survival data, write cens({text} == 1)."
+    column = terms.cens.columns[0][0] if terms.cens.columns else text
+    advice = (
+        f"If 2 marks an event, as in R's survival data, write Surv({terms.value.text}, {column})."
     )
+    if text == f"1 - {column}":
+        _require(design, terms.cens, side, side != _LEFT, f"which marks left censoring. {advice}")
+    need = f"which marks an interval, so cens() needs its upper end as a second argument. {advice}"
     _require(design, terms.cens, side, (side != _INTERVAL) | bool(terms.cens_upper), need)
     return side
 

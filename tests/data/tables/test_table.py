@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pullback import InputError
+from pullback.data.files import data_hash
 from pullback.data.tables import table as table_module
 from pullback.data.tables.labels import label_notes
 from pullback.data.tables.table import describe_columns, read_table
@@ -90,7 +91,10 @@ def test_only_used_columns_drop_rows(read):
         ("x,y\n1,5%\n2,6%\n", "line 2: '5%'"),
         ('x,y\n1,"1,234"\n', "line 2: '1,234'.*decimal comma"),
         ("x;y\n1;1,5\n2;2,5\n3;2.5\n", "line 4: '2.5'"),
-        ("x,y\na,1\nb,2\nTotal,3\n", "line 4 is a row of totals"),
+        ("x,y\n1,01/02/2024\n2,03/04/2024\n", "line 2: '01/02/2024'.*day or its month first"),
+        ("x,y\n1,13/02/2024\n2,02/13/2024\n", "line 3: '02/13/2024'.*not a date"),
+        ("x,y\n1,2024-02-01\n2,2024-02-30\n", "line 3: '2024-02-30'.*not a date"),
+        ("x,y\n1,2024-02-01\n2,2024-02-02\n3,soon\n", "line 4: 'soon'.*not a date"),
         ("x,y\n1,inf\n", "line 2.*infinite"),
         ("x,y\n1,2\n3,4\n5,6,7\n", "line 4: 3 cells under a header of 2"),
         ("x,y\n1,2\n3,4\n5", "line 4: 1 cell under"),
@@ -196,10 +200,7 @@ def test_a_comment_of_two_lines_and_three_decimals_are_no_guess(read):
 @pytest.mark.parametrize(
     ("kind", "forms"),
     [
-        (
-            "dates",
-            ["2024-01-0{}", "{}/2/24", "{} Jan 2024", "March {}, 2024", "0{}:30", "2024-Q{}"],
-        ),
+        ("dates", ["2024-0{}", "Jan 202{}", "0{}:30", "2024-Q{}"]),
         ("amounts", ["₹{}", "R$ {}", "{} kg", "{}.5mg", "CHF {}", "<{}", "-{}°C"]),
         (None, ["g{}", "site {}", "S-0{}", "marsh{}"]),
     ],
@@ -250,6 +251,79 @@ def test_a_workbook_reads_like_its_csv_and_names_its_own_rows(tmp_path):
     assert "Took row 3" in table.guesses[0] and "sheet 'Data', the first of 2" in table.guesses[1]
     with pytest.raises(InputError, match=r"t\.xlsx, row 6: '<5'"):
         table.select(["y"])
+
+
+def test_a_sheet_is_chosen_by_name_or_position(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        FRAME.to_excel(book, sheet_name="Old")
+        FRAME.assign(x=7).to_excel(book, sheet_name="Week #2")
+    for sheet in ("Week #2", "week #2", "2"):
+        table = read_table(f"{path}#{sheet}")
+        assert table.select(["x"])["x"].tolist() == [7] * 3 and not table.guesses
+    with pytest.raises(InputError, match=r"no sheet 'Olde'\. Did you mean 'Old'"):
+        read_table(f"{path}#Olde")
+    before = data_hash([f"{path}#Old"])
+    FRAME.assign(x=8).to_excel(path, sheet_name="Old")
+    assert data_hash([f"{path}#Old"]) != before
+
+
+BODY = "site,dose,y\nA,1,10.5\nB,4,12\nA,2,9\nB,8,14.5\nA,6,11\nB,3,13\n"
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "Total,24,70\n",
+        "Grand total:,24,70\n,,\nSource: lab book,,\n",
+        "Total (n = 6),,68\n",
+        "Mean,4,11.67\nSD,2.6,1.9\nQ1,2,10\n",
+        "n,6,6\nMin,1,9\nAverage,4.0,11.7\nStd. Dev.,2.61,1.94\n",
+        ",Total,70\n",
+        "Std Dev,2.608,1.941\n",
+        ",24,70\n",
+        ",4,11.667\n,2.608,1.941\n",
+    ],
+)
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_closing_summaries_are_no_data(read, closing, as_frame):
+    table = (
+        read_table(pd.read_csv(io.StringIO(BODY + closing))) if as_frame else read(BODY + closing)
+    )
+    assert table.select(["dose", "y"])["y"].tolist() == [10.5, 12, 9, 14.5, 11, 13]
+    assert "as a summary" in table.guesses[0] and not table.dropped_notes(6)
+
+
+def test_subtotals_and_a_total_in_the_index_are_no_data(read):
+    table = read("g,y\nA,1\nA,2\nA Total,3\nB,4\nB,5\nB Total,9\nGrand Total,12\n")
+    assert table.select(["y"])["y"].tolist() == [1, 2, 4, 5]
+    frame = pd.DataFrame({"y": [1, 2, 4]})
+    frame.loc["Total"] = frame.sum()
+    assert read_table(frame).select(["y"])["y"].tolist() == [1, 2, 4]
+
+
+@pytest.mark.parametrize("last", ["SD,5,12", "Max,8,14.5", "Total,5,12", ",4,11.667", "N,6,12"])
+def test_a_row_that_only_resembles_a_summary_is_data(read, last):
+    table = read(BODY + last)
+    assert len(table.select(["dose", "y"])) == 7
+    assert bool(table.guesses) == last.startswith("Total")
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%y", "%m/%d/%Y", "%d-%b-%y", "%B %d, %Y", None],
+)
+def test_dates_are_days_since_1970(read, form):
+    dates = pd.Series(pd.to_datetime(["1970-01-02", None, "2024-02-29"]))
+    frame = pd.DataFrame({"day": dates.dt.strftime(form) if form else dates, "y": 0.5})
+    table = read(frame.to_csv()) if form else read_table(frame)
+    assert table.select(["day"])["day"].tolist() == [1, 19782]
+
+
+def test_times_of_day_and_durations_are_parts_of_a_day():
+    texts = ["1970-01-02 06:00:00", "1970-01-02T14:00+02:00", "1/13/1970 6:00 PM"]
+    frame = pd.DataFrame({"at": texts, "took": pd.to_timedelta([6, 12, 48], unit="h")})
+    found = read_table(frame).select(["at", "took"]).to_dict("list")
+    assert found == {"at": [1.25, 1.5, 12.75], "took": [0.25, 0.5, 2]}
 
 
 def test_parquet_keeps_a_named_index_as_a_column(tmp_path):

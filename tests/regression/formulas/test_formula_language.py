@@ -131,7 +131,7 @@ def test_a_sum_may_be_longer_than_the_stack():
         ("y | weight(w) ~ x", "Did you mean 'weights'"),
         ("y | weights(w, scale=TRUE) ~ x", r"weights\(\) takes x"),
         ("y | trials(k) ~ x", "not supported for gaussian"),
-        ("Surv(y, flag) ~ x", r"time \| cens"),
+        ("Surv(y, x, type='interval2') ~ x", r"Write Surv\(time, event\)"),
         ("mvbind(y, w) ~ x", "several responses"),
         ("y ~ gp(x)", r"gp\(\) of brms"),
         ("y ~ (1 | p | g)", "correlates formulas"),

@@ -4,10 +4,11 @@ import os
 import unicodedata
 from pathlib import Path
 
+from pullback.data.files import WORKBOOK_SUFFIXES
 from pullback.data.images.image_folder import Listing
 from pullback.data.images.splits import plain_splits
 from pullback.data.images.table_keys import TableKeys
-from pullback.data.tables.formats import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
+from pullback.data.tables.formats import PARQUET_SUFFIXES
 from pullback.data.tables.labels import label_notes
 from pullback.data.tables.table import DataTable, read_table
 from pullback.display.progress import notify

@@ -8,27 +8,38 @@ import pandas as pd
 
 from pullback.data.tables.delimited import Cells, under_header
 from pullback.data.tables.labels import as_text
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
-def read_workbook(path: Path) -> Cells:
-    """The first sheet that has cells, as text, so that it is read as its CSV export would be."""
-    with _reading(path, "a workbook"):
-        book = pd.read_excel(
-            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine"
+def read_workbook(path: Path, sheet: str | None) -> Cells:
+    """A sheet, by default the first with cells, as text: it is read as its CSV export would be."""
+    with _reading(path, "a workbook"), pd.ExcelFile(path, engine="calamine") as book:
+        names = list(map(str, book.sheet_names))
+        for name in names if sheet is None else [_sheet_named(sheet, names, path)]:
+            rows = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
+            if rows.size:
+                break
+    shown = str(path) if sheet is None else f"{path}#{sheet}"
+    records = ((number, list(map(as_text, row))) for number, row in enumerate(rows.to_numpy(), 1))
+    cells = under_header((record for record in records if any(record[1])), shown, "row")
+    if sheet is None and (later := names[names.index(name) + 1 :]):
+        cells.notes.append(
+            f"Read sheet {name!r}, the first of {1 + len(later)} in {path}. For another, write "
+            f"{path.name}#{later[0]}."
         )
-    sheets = [name for name, sheet in book.items() if sheet.size]
-    if not sheets:
-        raise InputError(f"{path} is empty")
-    rows = book[sheets[0]].to_numpy()
-    records = ((number, list(map(as_text, row))) for number, row in enumerate(rows, 1))
-    cells = under_header((record for record in records if any(record[1])), str(path), "row")
-    if sheets[1:]:
-        cells.notes.append(f"Read sheet {sheets[0]!r}, the first of {len(sheets)} in {path}.")
     return cells
+
+
+def _sheet_named(sheet: str, names: list[str], path: Path) -> str:
+    """By its name, in any letter case, or else by its position from 1."""
+    known = {str(number): name for number, name in enumerate(names, 1)}
+    known |= {name.strip().casefold(): name for name in names}
+    if (name := known.get(sheet.strip().casefold())) is None:
+        hint = nearest(sheet, names) or f" Its sheets are {', '.join(map(repr, names[:12]))}."
+        raise InputError(f"{path} has no sheet {sheet!r}.{hint}")
+    return name
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
@@ -43,6 +54,8 @@ def read_parquet(path: Path) -> pd.DataFrame:
 def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except ImportError:
         raise InputError(f"to read {path}, install the extra: pullback[tables]") from None
     except Exception as error:  # the engines' errors share no base class

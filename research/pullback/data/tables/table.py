@@ -1,23 +1,19 @@
 """The one table reader. Cells stay text until a caller says which columns it uses, and as what."""
 
+import functools
 import os
-import re
 import unicodedata
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from pullback.data.decoding import read_text
+from pullback.data.files import WORKBOOK_SUFFIXES, file_and_sheet
+from pullback.data.tables.dates import Refusal, are_dates, days, read_dates
 from pullback.data.tables.delimited import split_cells
-from pullback.data.tables.formats import (
-    PARQUET_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    read_parquet,
-    read_workbook,
-)
+from pullback.data.tables.formats import PARQUET_SUFFIXES, read_parquet, read_workbook
 from pullback.data.tables.labels import Column, as_labels, distinct, quantity_notes
 from pullback.data.tables.numbers import (
     MISSING,
@@ -26,12 +22,12 @@ from pullback.data.tables.numbers import (
     resembles_number,
     to_number,
 )
+from pullback.data.tables.summary_rows import SummaryRows
 from pullback.errors import InputError, nearest
 
 MOST_BYTES = 1 << 30
 
 _SAMPLE_CELLS = 2000
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _LEVELS_SHOWN = 4
 
 
@@ -43,17 +39,17 @@ def read_table(source: "str | os.PathLike[str] | pd.DataFrame | DataTable") -> "
         return _from_frame(source, "the table")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a table is a DataFrame or a path, not a {type(source).__name__}")
-    path = Path(source).expanduser()
+    path, sheet = file_and_sheet(given := Path(source).expanduser())
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return _from_frame(read_parquet(path), str(path))
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        cells, unit, notes = read_workbook(path), "row", list[str]()
+        cells, unit, notes = read_workbook(path, sheet), "row", list[str]()
     else:
         text, notes = read_text(path, MOST_BYTES)
         cells, unit = split_cells(text, str(path)), "line"
     notes += cells.notes
     return DataTable(
-        str(path), cells.header, cells.columns, unit, cells.lines, cells.separator, notes
+        str(given), cells.header, cells.columns, unit, cells.lines, cells.separator, notes
     )
 
 
@@ -70,6 +66,7 @@ class DataTable:
     Attributes:
         guesses: Sentences for the user on each guess that could change a result: those about the
             file, and then those about the columns that `select` has read so far.
+        in_days: "date" or "duration", for each column that `select` has turned into days.
     """
 
     def __init__(
@@ -85,8 +82,12 @@ class DataTable:
         self.name = name
         self.columns = tuple(names)
         self.guesses = list(guesses)
+        self.in_days: dict[str, str] = {}
         self._cells = columns
         self._unit, self._places, self._separator = unit, places, separator
+        self._missing: dict[str, np.ndarray] = {}
+        self._is_summary = np.zeros(len(places), bool)
+        self._set_summaries_aside()
 
     def __len__(self) -> int:
         return len(self._places)
@@ -136,7 +137,7 @@ class DataTable:
             else:
                 chosen[name] = self._typed(name, column, name in numeric)
         frame = pd.DataFrame(chosen, index=pd.RangeIndex(len(self)))
-        self._refuse_totals(frame)
+        self._missing |= {name: frame[name].isna().to_numpy() for name in chosen}
         complete = frame.dropna()
         if not len(complete):
             worst = frame.isna().sum().idxmax()
@@ -147,28 +148,53 @@ class DataTable:
         used = {name: complete[name].cat.remove_unused_categories() for name in labelled}
         return complete.assign(**used)
 
-    def dropped_notes(self, kept: int) -> list[str]:
-        """What to tell the user when `select` has left `kept` rows."""
-        dropped = len(self) - kept
-        note = f"Dropped {dropped:,} of {len(self):,} rows for a missing value."
-        return [note] if dropped else []
+    def dropped_notes(
+        self, kept: int, missing: Mapping[str, np.ndarray] | None = None
+    ) -> list[str]:
+        """What to tell the user when `kept` rows are left.
+
+        `missing` marks each column's gaps, by default as `select` found them.
+        """
+        count = len(self) - int(self._is_summary.sum())
+        gaps = {n: np.sum(own & ~self._is_summary) for n, own in (missing or self._missing).items()}
+        listed = ", ".join(f"{gaps[name]:,} in {name}" for name in gaps if gaps[name])
+        note = f"Dropped {count - kept:,} of {count:,} rows for a missing value: {listed}."
+        return [note] if kept < count else []
+
+    def day_notes(self) -> list[str]:
+        """The unit of the columns that were turned into days."""
+        return [
+            f"{name} is counted in days{' since 1970-01-01' * (kind == 'date')}, so its "
+            "coefficient is the change in one day."
+            for name, kind in self.in_days.items()
+        ]
 
     def _guessed(self, *notes: str) -> None:
         self.guesses += [note for note in notes if note not in self.guesses]
 
-    def _refuse_totals(self, frame: pd.DataFrame) -> None:
-        """A spreadsheet's last row, called Total and summing a column, is no observation."""
-        last = (str(column[-1]) for column in self._cells if isinstance(column, np.ndarray))
-        if len(frame) > 2 and any(map(_TOTAL.fullmatch, last)):
-            numbers = frame.select_dtypes("number")
-            if np.isclose(numbers.iloc[:-1].sum(), numbers.iloc[-1], rtol=1e-3).any():
-                raise InputError(f"{self.where(len(frame) - 1)} is a row of totals. Remove it.")
+    def _set_summaries_aside(self) -> None:
+        found = SummaryRows(
+            self._cells, self._places if isinstance(self._places, pd.Index) else None
+        )
+        if rows := found.rows:
+            self._is_summary[rows] = True
+            more = f" and {len(rows) - 1:,} more below it" if rows[1:] else ""
+            self._guessed(f"Left out {self.where(rows[0])}{more}, as a summary of the rows above.")
+        elif found.doubtful is not None:
+            self._guessed(
+                f"{self.where(found.doubtful)} is named like a total or a mean, but its numbers "
+                "are not those of the rows above, so it is read as data."
+            )
 
     def _column(self, name: str) -> Column:
         column = self._cells[self.columns.index(self.find(name))]
         if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
             raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
-        return column
+        if not self._is_summary.any():
+            return column
+        if isinstance(column, pd.Series):
+            return column.mask(self._is_summary)
+        return np.where(self._is_summary, "", column)
 
     def _matches(self, name: str) -> list[str]:
         exact = [column for column in self.columns if column == name]
@@ -179,28 +205,39 @@ class DataTable:
             return as_labels(column, missing={""})
         if isinstance(column, pd.Series) and column.dtype.kind in "biuf":
             values = column.to_numpy(np.float64, na_value=np.nan)
-        elif isinstance(column, pd.Series) and column.dtype.kind in "mMc":
+        elif isinstance(column, pd.Series) and column.dtype.kind in "mM":
+            values, self.in_days[name] = (
+                days(column),
+                "date" if column.dtype.kind == "M" else "duration",
+            )
+        elif isinstance(column, pd.Series) and column.dtype.kind == "c":
             raise InputError(f"{self.name}: convert column {name!r} from {column.dtype} to numbers")
         elif isinstance(column, np.ndarray) and (plain := _plain(column)) is not None:
             values = plain
         else:
             codes, cells = distinct(column)
+            refuse = functools.partial(self._refusal, name, codes, cells)
+            if are_dates(cells):
+                self.in_days[name] = "date"
+                return read_dates(cells, refuse)[codes]
             if not numeric and _all_words(cells):
                 # Among words, "none" is an answer.
                 words = as_labels(column, missing=MISSING - {"none"})
                 self._guessed(*quantity_notes(name, list(words.categories)))
                 return words
-            values = self._numbers(name, codes, cells, numeric)
+            values = self._numbers(name, cells, numeric, refuse)[codes]
         if np.isinf(values).any():
             row = int(np.isinf(values).argmax())
             raise InputError(f"{self.where(row)}: column {name!r} holds an infinite value")
         return values
 
-    def _numbers(self, name: str, codes: np.ndarray, cells: list[str], numeric: bool) -> np.ndarray:
-        def refuse(code: int, cause: str) -> InputError:
-            place = self.where(int((codes == code).argmax()))
-            return InputError(f"{place}: {cells[code][:60]!r} in column {name!r} {cause}")
+    def _refusal(
+        self, name: str, codes: np.ndarray, cells: list[str], code: int, cause: str
+    ) -> InputError:
+        place = self.where(int((codes == code).argmax()))
+        return InputError(f"{place}: {cells[code][:60]!r} in column {name!r} {cause}")
 
+    def _numbers(self, name: str, cells: list[str], numeric: bool, refuse: Refusal) -> np.ndarray:
         own = decimal_mark(cells[:_SAMPLE_CELLS]) or decimal_mark(cells)
         mark = own or self._decimal_mark
         values = np.full(len(cells), np.nan)
@@ -218,7 +255,7 @@ class DataTable:
             values[code] = value
         if own is None:
             self._note_decimal_mark(name, cells, values, mark)
-        return values[codes]
+        return values
 
     def _note_decimal_mark(
         self, name: str, cells: list[str], values: np.ndarray, mark: str | None
@@ -233,7 +270,7 @@ class DataTable:
                 )
                 return
 
-    @cached_property
+    @functools.cached_property
     def _decimal_mark(self) -> str | None:
         """What the whole table suggests, for a column that could be read either way."""
         if self._separator is None:  # A workbook's numbers were spelled here, with points.

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import TreatmentContrasts
 
+from pullback.data.tables.dates import as_date
 from pullback.data.tables.labels import as_text, label_notes
 from pullback.data.tables.numbers import MISSING
 from pullback.data.tables.table import DataTable, describe_columns
@@ -44,9 +45,11 @@ class Design:
         self._types: dict[str, Role] = state.setdefault("types", {})
         self._factors: dict[str, dict[str, Any]] = state.setdefault("factors", {})
         read = {column: self._read(*column) for column in dict.fromkeys(columns)}
-        complete = np.ones(len(table), bool)
-        for values in read.values():
-            complete &= np.bincount(values.index, minlength=len(table)) > 0
+        complete, self._missing = np.ones(len(table), bool), dict[str, np.ndarray]()
+        for (name, _), values in read.items():
+            gaps = np.bincount(values.index, minlength=len(table)) == 0
+            self._missing[name] = self._missing.get(name, gaps) | gaps
+            complete &= ~gaps
         self.rows = np.flatnonzero(complete)
         if not len(self.rows):
             raise InputError(f"{table.name} has no row with a value in every column used")
@@ -60,10 +63,11 @@ class Design:
 
     def notes(self) -> list[str]:
         """The guesses made in reading, how many rows were dropped, and labels that may be slips."""
-        notes = [*self.table.guesses, *self.table.dropped_notes(len(self))]
+        table = self.table
+        notes = [*table.guesses, *table.day_notes(), *table.dropped_notes(len(self), self._missing)]
         for (name, _), values in self._columns.items():
             if isinstance(values.dtype, pd.CategoricalDtype):
-                notes += label_notes(name, values.cat.categories)
+                notes += label_notes(name, values.cat.remove_unused_categories().cat.categories)
         return list(dict.fromkeys(notes))
 
     def described(self) -> list[dict[str, str]]:
@@ -73,6 +77,9 @@ class Design:
             if role in ("any", "numeric") and self.is_logical(name):
                 true = int(self._columns[name, role].sum())
                 row |= {"type": "logical", "values": f"{len(self) - true:,} false, {true:,} true"}
+            elif role in ("any", "numeric") and self.table.in_days.get(name) == "date":
+                ends = self._columns[name, role].agg(["min", "max"])
+                row |= {"type": "date", "values": " to ".join(map(as_date, ends))}
         return list({tuple(row.values()): row for row in rows}.values())
 
     def numbers(self) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from pullback.data.tables.dates import is_date, read_dates
 from pullback.errors import InputError
 from pullback.regression.formulas import functions as known
 from pullback.regression.formulas.syntax import function_of, name_of, respelling, text_of
@@ -119,6 +120,13 @@ class Expression:
             case ast.Constant(int() | float() as number):
                 value = np.float64(number)
                 return lambda lookup, state: value
+            case ast.Constant(str(text)) | ast.Call(
+                ast.Name("as.Date"), [ast.Constant(str(text))], []
+            ) if is_date(text):
+                (day,) = read_dates(
+                    [text], lambda _, cause: InputError(f"formula: {text!r} {cause}")
+                )
+                return self._number(ast.Constant(float(day)))
             case ast.Compare(
                 ast.Name() as column, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(label))]
             ) | ast.Compare(

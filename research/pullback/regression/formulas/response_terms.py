@@ -32,6 +32,7 @@ class ResponseTerms:
     """A formula's response, and the terms after its bar, such as `weights(w)`.
 
     `failures` is the second column of a `cbind`, and `names` lists the terms that were given.
+    If `cens` is the event of R's `Surv()`, `surv` is its type, which says how that is coded.
     """
 
     value: Expression
@@ -45,6 +46,7 @@ class ResponseTerms:
     cens_upper: Expression | None = None
     lb: Expression | None = None
     ub: Expression | None = None
+    surv: str | None = None
 
     @classmethod
     def of(cls, node: ast.expr) -> "ResponseTerms":
@@ -53,30 +55,58 @@ class ResponseTerms:
             calls, node = _calls(node.right), node.left
         if function_of(node) == "mvbind":
             raise InputError("formula: mvbind(), for several responses, is not supported.")
-        if function_of(node) == "Surv":
-            raise InputError(
-                "formula: in place of Surv(time, event), write time | cens(1 - event)."
-            )
+        surv = None
+        if isinstance(node, ast.Call) and function_of(node) == "Surv":
+            node, surv, implied = _survival(node)
+            calls += implied
         bound = isinstance(node, ast.Call) and function_of(node) == "cbind"
         parts = node.args if isinstance(node, ast.Call) and bound else [node]
         if bound and (len(parts) != 2 or getattr(node, "keywords", None)):
             raise InputError("formula: write cbind(successes, failures).")
         names = tuple(str(function_of(call)) for call in calls)
         if len(set(names)) < len(names):
-            raise InputError(f"formula: {max(names, key=names.count)}() is given twice.")
+            cause = ", once by Surv()" if surv else ""
+            raise InputError(f"formula: {max(names, key=names.count)}() is given twice{cause}.")
         given = {field: tree for call in calls for field, tree in _fields(call).items()}
         sigma = text_of(given.pop("with_sigma", ast.Name("FALSE")))
         if sigma not in _TRUTHS:
             raise InputError(f"formula: in se(), sigma is TRUE or FALSE, not {sigma}.")
         value, *failures = map(Expression, parts)
         terms = {field: Expression(tree) for field, tree in given.items()}
-        return cls(value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], **terms)
+        return cls(
+            value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], surv=surv, **terms
+        )
 
     def columns(self, fields: Collection[str] | None = None) -> list[tuple[str, Role]]:
         """The columns that these fields read; by default, all that a fitted row must have."""
         if fields is None:
             fields = ("value", "failures", "weights", "se", "trials", "cens", "lb", "ub")
         return [c for field in fields if (own := getattr(self, field)) for c in own.columns]
+
+
+def _survival(call: ast.Call) -> tuple[ast.expr, str | None, list[ast.Call]]:
+    """The time of a `Surv()`, its type, and the response terms that it stands for."""
+    given = arguments_of(call, ["time", "time2", "event", "type"])
+    kind = text_of(given.pop("type")).strip("'") if "type" in given else None
+    columns = [given[name] for name in ("time", "time2", "event") if name in given]
+    kind = kind or ("counting" if len(columns) == 3 else "right")
+
+    def term(name: str, *arguments: ast.expr) -> ast.Call:
+        return ast.Call(ast.Name(name), list(arguments), [])
+
+    match kind, columns if "time" in given else []:
+        case "right", [time]:
+            return time, None, []
+        case "right" | "left", [time, event]:
+            return time, kind, [term("cens", event)]
+        case "counting", [start, stop, event]:
+            return stop, kind, [term("cens", event), term("trunc", start)]
+        case "interval", [time, end, event]:
+            return time, kind, [term("cens", event, end)]
+    raise InputError(
+        f"formula: {text_of(call)} is not supported. Write Surv(time, event), perhaps with "
+        'type="left"; Surv(start, stop, event); or Surv(time, time2, event, type="interval").'
+    )
 
 
 def _has_terms(bar: ast.BinOp) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pullback.atomic import replacing
 from pullback.bayes.sampler_settings import FitSettings
 from pullback.data.tables.table import read_table
+from pullback.display.records import write_csv
 from pullback.runs.config import load_config
 from pullback.runs.effects import EffectConfig
 from pullback.runs.folder import MANIFEST, RunFolder
@@ -61,7 +62,7 @@ def _write_effects(fit: Fit, questions: Sequence[EffectConfig], folder: RunFolde
         fit.plot_groups().write(folder / "groups.png")
     for number, question in enumerate(questions, 1):
         with replacing(folder / f"effects-{number}.csv") as partial:
-            question.answer(fit).to_csv(partial, index=False)
+            write_csv(question.answer(fit), partial)
         if question.of:
             question.plot(fit).write(folder / f"effects-{number}.png")
 

@@ -1,0 +1,91 @@
+"""Dates and durations as numbers of days. Dates count from 1970-01-01, as R's do."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pullback.data.tables.numbers import MISSING
+
+_DAY, _EPOCH = pd.Timedelta(days=1), pd.Timestamp(0, unit="s", tz="UTC")
+_TIME = r"(,?[ T]\d\d?:\d\d.*)?"
+_YEAR_FIRST = re.compile(rf"\d{{4}}([-/.])\d\d?\1\d\d?{_TIME}")
+_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d\d|\d{{4}}){_TIME}")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_IN_WORDS = re.compile(
+    rf"([a-z]+,? )?(\d\d?[-. ]*{_MONTH}|{_MONTH} \d\d?)[-, ]*(?<!\d)(?P<year>\d\d|\d{{4}}){_TIME}",
+    re.I,
+)
+_SAMPLE_CELLS = 200
+
+Refusal = Callable[[int, str], Exception]
+"""The error for the cell at a position, given what is wrong with it."""
+
+
+def days(times: pd.Series) -> np.ndarray:
+    """Of a column of pandas' dates or durations. One with a time zone is taken in UTC."""
+    spans: Any = times if times.dtype.kind == "m" else pd.to_datetime(times, utc=True) - _EPOCH
+    return np.array((spans / _DAY).to_numpy(np.float64, na_value=np.nan))
+
+
+def is_date(cell: str) -> bool:
+    return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _IN_WORDS))
+
+
+def are_dates(cells: list[str]) -> bool:
+    """Whether most of a column's distinct cells are written as a day, a month and a year."""
+    filled = [cell for cell in cells[:_SAMPLE_CELLS] if cell.lower() not in MISSING]
+    return 2 * sum(map(is_date, filled)) > len(filled)
+
+
+def read_dates(cells: list[str], refuse: Refusal) -> np.ndarray:
+    """The days of distinct cells, with NaN for the missing ones."""
+    written = _with_year_first(cells, refuse)
+    texts = pd.Series([cell if is_date(cell) else None for cell in written], dtype=object)
+    values = days(pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True))
+    # The general parser is slow, and would read a 13th month as a day.
+    hard = [k for k in np.flatnonzero(np.isnan(values)) if texts[k] and not _is_bare(texts[k])]
+    values[hard] = days(pd.to_datetime(texts.take(hard), format="mixed", errors="coerce", utc=True))
+    for code in np.flatnonzero(np.isnan(values)):
+        if cells[code].lower() not in MISSING:
+            raise refuse(int(code), "is not a date. Correct it, or declare the column as labels.")
+    return values
+
+
+def as_date(count: float) -> str:
+    return str((_EPOCH + pd.Timedelta(seconds=round(count * 86400))).date())
+
+
+def _is_bare(cell: str) -> bool:
+    found = _YEAR_FIRST.fullmatch(cell)
+    return bool(found and not found[2])
+
+
+def _year(digits: str) -> int:
+    """Two digits are read as R and POSIX read them."""
+    return int(digits) + (0 if len(digits) > 2 else 1900 if int(digits) > 68 else 2000)
+
+
+def _with_century(cell: str) -> str:
+    if not (parts := _IN_WORDS.fullmatch(cell)):
+        return cell
+    return f"{cell[: parts.start('year')]}{_year(parts['year'])}{cell[parts.end('year') :]}"
+
+
+def _with_year_first(cells: list[str], refuse: Refusal) -> list[str]:
+    """Points put the day first. With other marks, some number over 12 must show where it is."""
+    found = {
+        code: parts for code, cell in enumerate(cells) if (parts := _YEAR_LAST.fullmatch(cell))
+    }
+    day_first = any(parts[2] == "." or int(parts[1]) > 12 for parts in found.values())
+    month_first = any(int(parts[3]) > 12 for parts in found.values())
+    written = list(map(_with_century, cells))
+    for code, parts in found.items():
+        first, second, year = int(parts[1]), int(parts[3]), _year(parts[4])
+        if not day_first and not month_first and first != second:
+            raise refuse(code, "may have its day or its month first. Write dates as 2024-12-31.")
+        month, day = (second, first) if day_first else (first, second)
+        written[code] = f"{year:04}-{month:02}-{day:02}{parts[5] or ''}" if month <= 12 else ""
+    return written

@@ -1,0 +1,146 @@
+"""The rows of totals, means and the like with which people close a table. They are no data.
+
+A name alone proves nothing, since Total is a company and SD a state. The numbers must agree.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from pullback.data.tables.labels import Column, as_text, distinct
+from pullback.data.tables.numbers import decimal_mark, plain_numbers, resembles_number, to_number
+
+LAST_ROWS, FIRST_COLUMNS, FEWEST_ROWS, MOST_UNNAMED = 20, 64, 2, 3
+
+_STATISTICS: dict[str, tuple[str, Callable[[np.ndarray], float]]] = {
+    "total": (r"(.+ )?(sub-?)?totaa?l[se]?( .+)?|sum|summe|gesamt\w*|somme|suma|all", np.sum),
+    "mean": (r"(\w+ )?(means?|averages?)( .+)?|avg|mittelwert|moyenne|m[eé]dia|promedio", np.mean),
+    "sd": (r"s\.?d|std?\.? ?(dev)?(\.[ps])?|standard dev\w*|stabw", lambda v: v.std(ddof=1)),
+    "se": (r"s\.?e\.?m?|std?\.? ?err\w*|standard error", lambda v: v.std(ddof=1) / len(v) ** 0.5),
+    "variance": (r"var|variance", lambda v: v.var(ddof=1)),
+    "median": (r"median|50%", lambda v: np.median(v)),
+    "minimum": (r"min|minimum", np.min),
+    "maximum": (r"max|maximum", np.max),
+    "count": (r"n|count", len),
+    "other": (r"cv%?|range|iqr|q[13]|[27]5%|mode|.*\bci\b.*", lambda v: np.nan),
+}  # fmt: skip
+_TELLING = ("total", "mean", "sd", "se", "variance")  # which no ordinary row equals by chance
+_STALE = 0.05  # a total may have been typed before the last rows were added
+
+
+class SummaryRows:
+    """`rows` are the positions of the summaries, and of any footnotes among and below them.
+
+    `doubtful` is a last row with such a name whose numbers summarise nothing.
+    """
+
+    def __init__(self, columns: Sequence[Column], index: pd.Index | None = None) -> None:
+        self._columns = list(columns[:FIRST_COLUMNS])
+        if index is not None and index.dtype.kind == "O":  # as after df.loc["Total"] = df.sum()
+            self._columns.append(pd.Series(index.to_flat_index()))
+        self._count = len(self._columns[0]) if self._columns else 0
+        self._numbers = functools.cache(lambda column: _numbers(self._columns[column]))
+        first = max(FEWEST_ROWS, self._count - LAST_ROWS)
+        tails = (map(_text, c.take(np.arange(first, self._count))) for c in self._columns)
+        self._last = dict(enumerate(zip(*tails, strict=True), first))
+        self.doubtful: int | None = None
+        with np.errstate(all="ignore"):
+            self.rows = self._named() or self._unnamed()
+
+    def _named(self) -> list[int]:
+        kinds: dict[int, tuple[int, str]] = {}
+        for row, cells in reversed(self._last.items()):
+            if not any(map(resembles_number, (cell for cell in cells if not _kind(cell)))):
+                continue
+            named = [(column, kind) for column, cell in enumerate(cells) if (kind := _kind(cell))]
+            if not named:
+                break
+            kinds[row] = named[0]
+        for start, (column, _) in sorted(kinds.items()):
+            codes, labels = distinct(self._columns[column])
+            subtotals = np.array([_kind(cell) == "total" for cell in labels])[codes[:start]]
+            for skipped in (np.zeros(start, bool), subtotals):
+                body, below = np.flatnonzero(~skipped), [row for row in kinds if row >= start]
+                agreed = {r: kinds[r][1] for r in below if self._agrees(r, kinds[r][1], body)}
+                if start in agreed and set(agreed.values()).intersection(_TELLING):
+                    self.doubtful = None
+                    return [*np.flatnonzero(skipped).tolist(), *range(start, self._count)]
+            if kinds[start][1] in ("total", "mean") and np.sum(codes == codes[start]) == 1:
+                self.doubtful = start
+        return []
+
+    def _agrees(self, row: int, kind: str, body: np.ndarray) -> bool:
+        """One number is enough for a total or a mean, beside which there may be ratios."""
+        found = [agrees for agrees in self._compared(row, kind, body, True) if agrees is not None]
+        return any(found) and (kind in ("total", "mean") or 2 * sum(found) >= len(found))
+
+    def _unnamed(self) -> list[int]:
+        """Every number must agree, in two columns. A mean alone may be a design's centre point."""
+        for start in range(max(self._count - MOST_UNNAMED, 5), self._count):
+            body, kinds = np.arange(start), []
+            for row in range(start, self._count):
+                filled = list(filter(None, self._last[row]))
+                if len(filled) < 2 or not all(map(resembles_number, filled)):
+                    break
+                exact = (k for k in _TELLING[:3] if self._all_agree(row, k, body))
+                if not (kind := next(exact, None)):
+                    break
+                kinds.append(kind)
+            if len(kinds) == self._count - start and set(kinds) != {"mean"}:
+                return list(range(start, self._count))
+        return []
+
+    def _all_agree(self, row: int, kind: str, body: np.ndarray) -> bool:
+        count = 0
+        for agrees in self._compared(row, kind, body, False):
+            if agrees is False:
+                return False
+            count += bool(agrees)
+        return count > 1
+
+    def _compared(
+        self, row: int, kind: str, body: np.ndarray, named: bool
+    ) -> Iterator[bool | None]:
+        """For each number in a row, whether it is that statistic. None if it cannot tell."""
+        for column, cell in enumerate(self._last[row]):
+            if not resembles_number(cell) or np.isnan(value := self._numbers(column)[row]):
+                continue
+            above = self._numbers(column)[body]
+            above = above[np.isfinite(above)]
+            if len(above) < FEWEST_ROWS or (kind != "total" and not np.ptp(above)):
+                yield None
+                continue
+            expected = float(_STATISTICS[kind][1](above))
+            if kind == "total" and above.min() <= expected <= above.max():
+                yield None if value == expected else False  # any row might have it
+                continue
+            places = len(np.format_float_positional(value).partition(".")[2])
+            rounding = min(0.51 * 10.0**-places, (0.05 if named else 0.002) * abs(expected))
+            stale = _STALE if named and kind == "total" else 1e-6
+            yield bool(abs(value - expected) <= max(rounding, stale * abs(expected)))
+
+
+@functools.lru_cache(4096)
+def _kind(cell: str) -> str | None:
+    name = re.sub(r"\(.*\)$", "", cell[:80]).strip(" :.=").casefold()
+    return next(
+        (kind for kind, (names, _) in _STATISTICS.items() if re.fullmatch(names, name)), None
+    )
+
+
+def _text(cell: object) -> str:
+    return as_text(cell) if pd.api.types.is_scalar(cell) else "?"
+
+
+def _numbers(column: Column) -> np.ndarray:
+    """NaN for whatever is no number."""
+    if isinstance(column, pd.Series) and column.dtype.kind in "biuf":
+        return column.to_numpy(np.float64, na_value=np.nan)
+    if isinstance(column, np.ndarray) and (plain := plain_numbers(column)) is not None:
+        return plain
+    codes, cells = distinct(column)
+    mark = decimal_mark(cells[:2000]) or "."
+    return np.array([to_number(cell, mark) for cell in cells], float)[codes]
