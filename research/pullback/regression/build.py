@@ -26,7 +26,7 @@ from pullback.regression.layout import Layout
 from pullback.regression.model import Regression
 from pullback.regression.parse import Formula, parse
 from pullback.regression.predictor import PredictorBuilder
-from pullback.regression.prior_choice import THRESHOLDS, PriorChoice, ranging
+from pullback.regression.prior_choice import THRESHOLDS, PriorChoice, ranging, with_class_b
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
 from pullback.regression.reported import Reported, Scalar
@@ -53,6 +53,7 @@ class Specification:
         priors: Mapping[str, str] | None,
         link: str | None = None,
         stored: Layout | None = None,
+        widths: Mapping[str, float] | None = None,
     ) -> None:
         formula = stored.parsed() if stored else parse(text, table)
         left = formula.response
@@ -60,7 +61,9 @@ class Specification:
         wanted = response_columns(left, kind)
         wanted += [c for terms in (formula.mean, *formula.others.values()) for c in terms.columns()]
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
-        choice = PriorChoice(priors, len(design))
+        widths = stored.prior_widths if stored else widths or {}
+        given = with_class_b(priors, (name for name, _ in wanted))
+        choice = PriorChoice(given, len(design), widths, bool(stored))
         response = read_response(design, left, kind)
         self.notes = [*formula.notes, *design.notes(), *response.notes]
 
@@ -68,7 +71,7 @@ class Specification:
         scalars = [parameter for parameter in others if parameter.name not in formula.others]
         shared = Shared(design, choice, self.notes, {parameter.name for parameter in scalars})
         offset = design.total(formula.mean.offsets)
-        units, spread = mean_units(kind, link, response, offset, left.value.text)
+        units, spread = mean_units(kind, link, response, offset, left.value.text, widths is None)
         thresholds, cuts = None, len(response.categories) - 1 if kind.domain is RANKS else 0
         if cuts:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
@@ -108,6 +111,7 @@ class Specification:
             design.described(),
             dict(priors or {}),
             {name: _checksum(values) for name, values in self._columns.items()},
+            None if widths is None else choice.widths,
         )
         self._note_doubts(formula)
 
@@ -130,6 +134,13 @@ class Specification:
                 table, "The levels of a factor or a group differ, or their order does."
             )
         return spec
+
+    def widened(self, factors: Mapping[str, float]) -> Self:
+        """The same model, with these parameters' default priors so many times as wide."""
+        own, widths = self.layout, self.layout.prior_widths or {}
+        widths = widths | {name: widths.get(name, 1) * by for name, by in factors.items()}
+        table = self.design.table
+        return type(self)(own.formula, table, own.family, own.given_priors, own.link, None, widths)
 
     @functools.cached_property
     def density(self) -> Density:

@@ -10,6 +10,7 @@ from pullback.bayes.mcmc.sample import run_sampler
 from pullback.bayes.sampler_settings import FitSettings, check_seed
 from pullback.display.progress import notify
 from pullback.regression.build import Specification
+from pullback.regression.prior_widening import with_defaults_tested
 from pullback.regression.result import Fit, own_table
 from pullback.settings import validated
 
@@ -47,6 +48,7 @@ def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool 
     levels = [len(group.levels) for group in spec.layout.groups]
     settings = settings.for_groups(min(levels, default=0))
     posterior = run_sampler(spec.density, settings, seed, progress=progress)
+    spec, posterior = with_defaults_tested(spec, posterior, settings, seed, progress)
     latent = spec.without_effects(posterior.draws)
     posterior.draws = spec.in_user_units(posterior.draws)
     posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]

@@ -49,7 +49,8 @@ class Layout:
 
     `scalars` are the family's parameters that have no predictor, and `state` is `Design`'s.
     `dot` lists what `.` stood for, and `columns` describes what was read. By the `checksums` of
-    those columns, a stored fit knows its table again.
+    those columns, a stored fit knows its table again. `prior_widths` has the factor by which each
+    default prior was widened, and is None for a fit whose defaults rested on the bare response.
     """
 
     formula: str
@@ -66,6 +67,7 @@ class Layout:
     columns: list[dict[str, str]] = field(default_factory=list)
     given_priors: dict[str, str] | None = None
     checksums: dict[str, list[float]] = field(default_factory=dict)
+    prior_widths: dict[str, float] | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

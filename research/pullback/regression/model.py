@@ -14,7 +14,7 @@ import numpyro
 from pullback.regression.families.family import CATEGORIES, Family, Values
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import Observation, likelihood
-from pullback.regression.priors import Ordered, Prior, sample_scalar, sample_vector
+from pullback.regression.priors import Prior, sample_ordered, sample_scalar, sample_vector
 from pullback.regression.terms.groups import Grouping
 from pullback.regression.terms.term import Effect
 
@@ -67,7 +67,7 @@ class Regression:
             site = sample_scalar(name, prior)
             values[name] = Linked(site if unit == 1 else unit * site)
         if self.thresholds:
-            values["thresholds"] = tuple(numpyro.sample("thresholds", Ordered(*self.thresholds)))
+            values["thresholds"] = tuple(sample_ordered("thresholds", *self.thresholds))
         sampled: dict[str, Any] = {}
         for name, eta in fixed.items():
             values[name] = self.predictors[name].sample_rest(eta, sampled)

@@ -12,7 +12,7 @@ from pullback.regression.prior_choice import COEFFICIENT, INTERCEPT
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
 from pullback.regression.reported import Coefficients, Reported
-from pullback.regression.scaling import Scaling, Units, find_aliases, independent_columns
+from pullback.regression.scaling import Scaling, Units, find_aliases, independent_columns, leverage
 from pullback.regression.terms.expansion import Predictor
 from pullback.regression.terms.groups import Grouping, grouping
 from pullback.regression.terms.term import WIDTH, Part, Scope, Shared
@@ -72,10 +72,11 @@ class PredictorBuilder:
         names = {self._name(fixed.names[k]): k for k in kept[first:]}
         # With no intercept, the coefficients must reach the response's level as well.
         reach = WIDTH * np.hypot(self._unit, units.centre - self._origin)
-        scales = zip(names.items(), scaling.scale[first:], shares[first:], strict=True)
+        wider = leverage(fixed.matrix[:, kept], self._intercept)
+        each = np.column_stack([scaling.scale, reach / (scaling.scale * shares), wider])[first:]
         priors = [
-            self._coefficient_prior(name, fixed.terms[k], k == 0, scale, reach / (scale * share))
-            for (name, k), scale, share in scales
+            self._coefficient_prior(name, fixed.terms[k], k == 0, *own)
+            for (name, k), own in zip(names.items(), each.tolist(), strict=True)
         ]
         suffix, cuts = self._prefix and f"_{parameter}", threshold_names(thresholds)
         self.reported: list[Reported] = [
@@ -125,7 +126,7 @@ class PredictorBuilder:
         return Scaling.of(matrix[:, kept], self._intercept), kept, unexplained
 
     def _coefficient_prior(
-        self, name: str, term: str, first: bool, scale: float, width: float
+        self, name: str, term: str, first: bool, scale: float, width: float, wider: float
     ) -> Prior:
         origin, intercept = self._origin if first else 0.0, first and self._intercept
         own = self._prefix + term
@@ -133,5 +134,5 @@ class PredictorBuilder:
             term = f"`{term}`"  # Without backticks it names another parameter.
         keys = [name, *(self._keys(term) if intercept else self._keys(term, "coefficients"))]
         sort = INTERCEPT if intercept else COEFFICIENT
-        prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)))
+        prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)), wider)
         return rescaled(prior, scale / self._unit, origin)

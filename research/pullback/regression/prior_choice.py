@@ -3,12 +3,13 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.syntax import respelling
-from pullback.regression.prior_text import read_prior
+from pullback.regression.prior_text import read_prior, widened
 from pullback.regression.priors import (
     CONSTANT,
     HORSESHOE,
@@ -47,25 +48,42 @@ def ranging(bounds: tuple[float, float]) -> PriorRange:
 
 
 class PriorChoice:
-    """Picks each parameter's prior, the user's or else a default, and lists it in `chosen`."""
+    """Picks each parameter's prior, the user's or else a default, and lists it in `chosen`.
 
-    def __init__(self, given: Mapping[str, str] | None, rows: int) -> None:
+    A default is widened by its factor in `widths`. Unless those are a `stored` fit's, they grow to
+    whatever `choose` is told that a default needs.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, str] | None,
+        rows: int,
+        widths: Mapping[str, float] | None = None,
+        stored: bool = False,
+    ) -> None:
         if not isinstance(given, Mapping | None):
             raise InputError('priors is a dict such as {"x": "normal(0, 1)"}.')
         self._given = {name: read_prior(name, text, rows) for name, text in (given or {}).items()}
         self._asked: dict[str, PriorRange] = {}  # each key that the model has
         self.chosen: dict[str, str] = {}
+        self.widths, self._stored = dict(widths or {}), stored
 
     def is_given(self, keys: Sequence[str]) -> bool:
         return any(key in self._given for key in keys)
 
-    def choose(self, keys: Sequence[str], allowed: PriorRange, default: Prior) -> Prior:
-        """The prior given under the first of `keys` that has one, or else `default`.
+    def choose(
+        self, keys: Sequence[str], allowed: PriorRange, default: Prior, wider: float = 1.0
+    ) -> Prior:
+        """The prior given under the first of `keys` that has one, or else `default`, made `wider`.
 
         `keys` are the parameter's name and then those of ever wider classes that hold it.
         """
         self._asked |= dict.fromkeys(keys, allowed)
-        name, prior = keys[0], next((self._given[k] for k in keys if k in self._given), default)
+        name, prior = keys[0], next((self._given[k] for k in keys if k in self._given), None)
+        if prior is None:
+            if wider > 1 and not self._stored:
+                self.widths.setdefault(name, float(wider))
+            prior = replace(widened(default, self.widths.get(name, 1)), default_of=name)
         if prior.kind not in allowed.kinds:
             raise InputError(
                 f"priors: {name} cannot be {prior.kind}.{respelling(prior.kind, allowed.kinds)} "
@@ -86,6 +104,21 @@ class PriorChoice:
                 listed = ", ".join(key for key in self._asked if "[" not in key)
                 hint = nearest(str(name), usable) or f" It has {listed}."
                 raise InputError(f"priors: the model has no parameter {name!r}.{hint}")
+
+
+def with_class_b(given: Any, columns: Iterable[str]) -> Any:
+    """The priors with brms's class `b` spelt as `coefficients`, unless `b` names a column."""
+    if not isinstance(given, Mapping):
+        return given
+    taken = tuple(f"_{name}" for name in columns)
+
+    def spelt(key: str) -> str:
+        is_class = f"_{key}".endswith("_b") and not f"_{key}".endswith(taken)
+        return f"{key[:-1]}coefficients" if is_class else key
+
+    if twice := [key for key in given if spelt(key) != key and spelt(key) in given]:
+        raise InputError(f"priors: {twice[0]} and {spelt(twice[0])} are one class. Give it once.")
+    return {spelt(key): text for key, text in given.items()}
 
 
 def compact(priors: Mapping[str, str], terms: Mapping[str, str]) -> dict[str, str]:
@@ -120,7 +153,7 @@ def _cut(name: str, prior: Prior, bounds: tuple[float, float]) -> Prior:
     elif kind := KINDS.get(prior.kind):
         least, most = kind.support
         ends = lower if lower > least else -math.inf, upper if upper < most else math.inf
-        prior = Prior(prior.kind, prior.arguments, ends)
+        prior = replace(prior, bounds=ends)
         usable = ends == LINE or bool(Bounded(kind, prior.arguments, *ends).mass > 0)
     else:
         return prior

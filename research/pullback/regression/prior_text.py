@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 from pullback.errors import InputError
 from pullback.regression.priors import (
@@ -26,6 +27,7 @@ _SPELLINGS = {kind.replace("_", ""): kind for kind in ARGUMENTS} | {
     "lkjcorrcholesky": LKJ,
 }
 _POSITIONS = ("loc", "low", "high", "value")  # Every other argument is positive.
+_POWERS = {"scale": 1, "rate": -1}
 
 
 def read_prior(name: str, text: object, rows: int) -> Prior:
@@ -69,13 +71,20 @@ def rescaled(prior: Prior, factor: float, origin: float = 0.0) -> Prior:
     lower, upper = ((bound - origin) * factor for bound in prior.bounds)
     if prior.kind == "lognormal":
         loc, scale = prior.arguments
-        return Prior(prior.kind, (loc + math.log(factor), scale), (lower, upper))
+        return replace(prior, arguments=(loc + math.log(factor), scale), bounds=(lower, upper))
     arguments = []
     for name, value in zip(ARGUMENTS[prior.kind], prior.arguments, strict=True):
         moved = dict.fromkeys(_POSITIONS, (value - origin) * factor)
         moved |= {"scale": value * factor, "rate": value / factor}
         arguments.append(float(moved.get(name, value)))
-    return Prior(prior.kind, tuple(arguments), (lower, upper))
+    return replace(prior, arguments=tuple(arguments), bounds=(lower, upper))
+
+
+def widened(prior: Prior, factor: float) -> Prior:
+    """The prior with its scale times `factor`, around the same centre."""
+    powers = (_POWERS.get(name, 0) for name in ARGUMENTS[prior.kind])
+    arguments = (value * factor**k for value, k in zip(prior.arguments, powers, strict=True))
+    return replace(prior, arguments=tuple(arguments))
 
 
 def _arguments(text: str, names: tuple[str, ...], extra: tuple[str, ...]) -> dict[str, float]:

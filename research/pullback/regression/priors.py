@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from pullback.bayes.model.tracing.sites import TAG
 from pullback.bayes.predictive.host_drawn import HostDrawn
 
 LINE, POSITIVE = (-math.inf, math.inf), (0.0, math.inf)
@@ -60,12 +61,14 @@ HORSESHOE_DEFAULTS = {
 class Prior:
     """The prior of one scalar, such as `Prior("normal", (0, 10))`, cut off at `bounds`.
 
-    Beside the `KINDS` there are `constant`, and a `horseshoe`, which equal priors share.
+    Beside the `KINDS` there are `constant`, and a `horseshoe`, which equal priors share. One
+    that the user did not give is the `default_of` a named parameter.
     """
 
     kind: str
     arguments: tuple[float, ...]
     bounds: tuple[float, float] = LINE
+    default_of: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         parts = [f"{value:.4g}" for value in self.arguments]
@@ -142,7 +145,12 @@ def sample_scalar(name: str, prior: Prior) -> Any:
     """A scalar NumPyro site."""
     if prior.kind == CONSTANT:
         return numpyro.deterministic(name, jnp.asarray(prior.arguments[0], float))
-    return numpyro.sample(name, _distribution(prior, prior.arguments, prior.bounds))
+    return _site(name, _distribution(prior, prior.arguments, prior.bounds), [prior])
+
+
+def sample_ordered(name: str, prior: Prior, count: int) -> Any:
+    """An increasing vector, as an ordinal model's thresholds are."""
+    return _site(name, Ordered(prior, count), [prior] * count)
 
 
 def sample_vector(name: str, priors: Sequence[Prior]) -> Any:
@@ -172,7 +180,12 @@ def _sample_alike(name: str, priors: Sequence[Prior]) -> Any:
     if first.kind == CONSTANT:
         return arguments[0]
     bounds = np.array([prior.bounds for prior in priors]).T
-    return numpyro.sample(name, _distribution(first, list(arguments), bounds).to_event(1))
+    return _site(name, _distribution(first, list(arguments), bounds).to_event(1), priors)
+
+
+def _site(name: str, distribution: dist.Distribution, priors: Sequence[Prior]) -> Any:
+    """The site is tagged with its elements' priors, so that their draws can be found."""
+    return numpyro.sample(name, distribution, infer={TAG: tuple(priors)})
 
 
 def _distribution(like: Prior, arguments: Sequence[Any], bounds: Any) -> dist.Distribution:

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtri
 
 from pullback.errors import InputError
 from pullback.regression.families.family import AMOUNTS, REALS, SHARES, Family
 from pullback.regression.families.links import LINKS
+from pullback.regression.families.observation import Observation
 from pullback.regression.response import ResponseData
 
 TOLERANCE = 1e-7  # as in lme4's check of rank
 _ROUNDING = 1e-12
+_MOST_CENSORED = 0.99
+_BULK = 4.0  # median absolute deviations, which exceed the sd of all but a long-tailed column
 
 
 @dataclass(frozen=True)
@@ -28,34 +31,95 @@ class Units:
 
 
 def mean_units(
-    family: Family, link: str, response: ResponseData, offset: np.ndarray, text: str
+    family: Family, link: str, response: ResponseData, offset: np.ndarray, text: str, bare: bool
 ) -> tuple[Units, float]:
-    """The units of the mean's predictor, and the response's spread, which is `sigma`'s unit."""
-    y, trials, discrete = response.values, response.observation.trials, family.domain.discrete
+    """The units of the mean's predictor, and the response's spread, which is `sigma`'s unit.
+
+    They allow for weights, standard errors, censoring and truncation, unless they are to be those
+    of the `bare` response, in which the draws of earlier formats are stored.
+    """
+    y, seen, discrete = response.values, response.observation, family.domain.discrete
     if family.has_categories:
         return Units(-float(offset.mean()) + 0.0), 1.0
+    seen = Observation(seen.trials) if bare else seen
     if family.of_logs or family.domain is AMOUNTS:
-        offset, y = offset[y > 0], y[y > 0]
+        offset, seen, y = offset[y > 0], seen[y > 0], y[y > 0]
+    weights = np.ones(len(y))
+    if seen.weights is not None and np.count_nonzero(seen.weights) > 1:
+        weights = seen.weights / seen.weights.mean()
     y = np.log(y) if family.of_logs else y
     shifted = y - offset if link == "identity" else y
-    varies = len(y) > 0 and np.ptp(shifted) > 0
-    if not varies and not discrete:
+    spread = _spread(shifted, weights, seen)
+    if not spread and not discrete:
         raise InputError(f"{text} is the same in every row; there is nothing to fit")
-    spread = float(shifted.std(ddof=1)) if varies else 1.0
+    spread = (spread or 1.0) * _hidden_spread(y, weights, seen, family.of_logs)
     if link == "identity":
-        return Units(float(shifted.mean()), spread), spread
+        return Units(float(np.mean(weights * shifted)), spread), spread
 
-    total = float(y.sum() + 0.5 * discrete)
+    total = float(np.sum(weights * y) + 0.5 * discrete)
     if link in SHARES.links:
-        share = total / ((len(y) if trials is None else trials.sum()) + discrete)
-        return Units(float(LINKS[link].apply(share) - offset.mean())), spread
+        share = total / (np.sum(weights * (1 if seen.trials is None else seen.trials)) + discrete)
+        return Units(float(LINKS[link].apply(share) - np.mean(weights * offset))), spread
     if family.domain is REALS and total <= 0:
         raise InputError(f"The {link} link needs a positive mean, and {text}'s is {y.mean():g}.")
     if link == "log":
-        return Units(float(np.log(total) - logsumexp(offset))), spread
+        # As in an exponential model, the mean is the total time over the number of events.
+        ended = 1 - _open_share(seen, weights, 1)
+        return Units(float(np.log(total / ended) - logsumexp(offset, b=weights))), spread
     mean = total / len(y)
     slope = 1 / mean**2 if link == "inverse" else 0.5 / np.sqrt(mean)
-    return Units(float(LINKS[link].apply(mean) - offset.mean()), float(slope * spread)), spread
+    centre = LINKS[link].apply(mean) - np.mean(weights * offset)
+    return Units(float(centre), float(slope * spread)), spread
+
+
+def _spread(y: np.ndarray, weights: np.ndarray, seen: Observation) -> float:
+    """The response's standard deviation. Rows that agree by chance still have their `se()`."""
+    least = 0.0 if seen.se is None else float(np.sqrt(np.mean(weights * seen.se**2)))
+    if not len(y) or not np.ptp(y[weights > 0]):
+        return least
+    squares = weights * (y - np.mean(weights * y)) ** 2
+    return max(least, float(np.sqrt(squares.sum() / (len(y) - 1))))
+
+
+def _open_share(seen: Observation, weights: np.ndarray, end: int) -> float:
+    """The share of rows that are censored on the left (`end` 0) or on the right (1)."""
+    if seen.censored is None:
+        return 0.0
+    return min(float(np.mean(weights * np.isinf(seen.censored[:, end]))), _MOST_CENSORED)
+
+
+def _hidden_spread(y: np.ndarray, weights: np.ndarray, seen: Observation, logs: bool) -> float:
+    """About how many times as widely the response would vary if it were not censored or truncated.
+
+    For censoring it is the ratio of a normal distribution that is cut off at one value.
+    """
+    ratio = 1.0
+    for share in filter(None, (_open_share(seen, weights, end) for end in (0, 1))):
+        cut = -ndtri(share)
+        height = np.exp(-(cut**2) / 2) / np.sqrt(2 * np.pi)
+        ratio /= np.sqrt(1 - share - cut * height + share * cut**2 - (share * cut - height) ** 2)
+    if seen.truncated is not None:
+        with np.errstate(all="ignore"):
+            gaps = np.abs((np.log(seen.truncated) if logs else seen.truncated) - y[:, None])
+        ratio *= 1 + np.sum(gaps.mean(axis=0) < 2 * y.std())  # for each bound that cuts the bulk
+    return float(ratio)
+
+
+def leverage(matrix: np.ndarray, intercept: bool) -> np.ndarray:
+    """How many times as wide each column's default prior must be, for its far-out rows.
+
+    A few such rows set a column's standard deviation, though under a logit link, for one, they say
+    next to nothing of its coefficient. They also draw the mean, at which the intercept's prior
+    applies, away from the other rows.
+    """
+    ratios, shifts = np.ones(matrix.shape[1]), np.zeros(matrix.shape[1])
+    for k, column in enumerate(matrix.T):
+        away = column - np.median(column)
+        if away.any() and (bulk := _BULK * np.median(np.abs(away[away != 0]))) < column.std():
+            ratios[k], shifts[k] = column.std() / bulk, away.mean() / bulk
+    if intercept:
+        ratios[0] = np.hypot(1, np.linalg.norm(shifts))
+    return ratios
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from pullback.errors import InputError
 Role = Literal["latent", "observed", "factor", "deterministic"]
 T = TypeVar("T")
 
+TAG = "pullback_tag"  # in `infer`: anything that the model's author wants back in `SiteInfo`
 NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 _CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs, dist.OrderedLogistic)
 _CENSORED = (
@@ -47,6 +48,7 @@ class SiteInfo:
     in_control_flow: bool = False
     in_scan: bool = False
     in_reverse: bool = False
+    tag: Any = field(default=None, compare=False)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -111,6 +113,7 @@ def _sample_site(message: handlers.Site, sizes: Mapping[str, int]) -> SiteInfo:
         in_control_flow,
         in_control_flow and handlers.STEP in message["infer"],
         bool(message["infer"].get(handlers.IN_REVERSE)),
+        message["infer"].get(TAG),
     )
 
 
