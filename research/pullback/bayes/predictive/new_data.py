@@ -51,7 +51,7 @@ class NewData:
         self.model = self._trace(self.arguments)
         with warnings.catch_warnings(action="ignore"):
             require_same(lambda: self._trace(self.arguments, fitted.as_lowered), self.model)
-        view = at_values(self.model, _output_arguments)
+        view = at_values(self.model, output_arguments)
         check_new_data(view, fitted.joint)
         rows = Rows(fitted, self.model, self.arguments, self._trace)
         self.missing = rows.newly_missing()
@@ -95,7 +95,7 @@ class NewData:
 
         def outputs(marks: handlers.Marks, _: Any) -> dict[Key, Any]:
             forecast = _Forecast(model)
-            messages = handlers.run_model(forecast, _zeros, marks)
+            messages = handlers.run_model(forecast, zeros, marks)
             sites.update(describe(messages))
             computed = with_role(sites, "deterministic")
             found: dict[Key, Any] = {("value", n): messages[n]["value"] for n in computed}
@@ -153,12 +153,13 @@ class _Forecast(Messenger):
         return None
 
 
-def _zeros(site: handlers.Site) -> Any:
+def zeros(site: handlers.Site) -> Any:
+    """A latent site's value in a trace that is only replayed."""
     shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
     return jnp.zeros(shape, int if has_discrete_support(site["fn"]) else float)
 
 
-def _output_arguments(statement: Statement) -> None:
+def output_arguments(statement: Statement) -> None:
     """So that lowering meets every index on which a distribution depends."""
     numbers = (x for x in statement.arguments if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
     statement.output("arguments", sum((jnp.sum(x).real for x in numbers), jnp.zeros(())))

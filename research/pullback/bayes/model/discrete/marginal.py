@@ -148,10 +148,14 @@ class Marginal:
         traced = self._trace(terms, _LEFT_OUT) if exactly else self._trace(terms)
         return self._programs.setdefault((site, exactly), Outputs(traced, [key]))
 
-    def complete(self, xs: np.ndarray) -> np.ndarray:
-        """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it."""
+    def complete(self, xs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """The joint's flat vectors: each row of `xs`, and a draw of the discrete sites given it.
+
+        Without `rng`, the rows themselves seed the draws.
+        """
         (conditionals, keys), variables = self._conditionals, self._variables
-        uniforms = np.array([rng.random(len(variables)) for rng in generators(xs)])
+        rngs = [rng] * len(xs) if rng else generators(xs)
+        uniforms = np.array([each.random(len(variables)) for each in rngs])
         cells = sum(math.prod(step.shape) * step.variables.size for step in self._whole.steps)
         states = np.zeros((len(xs), len(variables)))
         for rows in chunks(len(xs), cells):
