@@ -143,14 +143,19 @@ class Design:
         """What is remembered of the fitted rows under this name."""
         return self._factors.setdefault(text, {})
 
-    def altered(self, rows: np.ndarray, values: Mapping[str, Any]) -> "Design":
-        """A design of some of the rows, with the named columns set to one value or one a row."""
+    def altered(
+        self, rows: np.ndarray, values: Mapping[str, Any], regroup: bool = True
+    ) -> "Design":
+        """A design of some of the rows, with the named columns set to one value or one a row.
+
+        Without `regroup`, each row stays in its own groups.
+        """
         other = copy.copy(self)
         other.rows = self.rows[rows]
         other.undefined, other.beyond_knots, other.new_labels = {}, {}, {}
         other._columns = {column: own.iloc[rows] for column, own in self._columns.items()}
         for (name, role), own in other._columns.items():
-            if name in values:
+            if name in values and (regroup or role != "group"):
                 cells = pd.Series(values[name], own.index)
                 is_text = isinstance(own.dtype, pd.CategoricalDtype)
                 new = cells.map(as_text).astype("category") if is_text else cells.astype(float)
