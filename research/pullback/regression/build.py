@@ -31,7 +31,7 @@ from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
 from pullback.regression.reported import Reported, Scalar
 from pullback.regression.response import ResponseData, read_response, response_columns
-from pullback.regression.scaling import Units, mean_units
+from pullback.regression.scaling import Units, mean_units, parameters_of
 from pullback.regression.terms.groups import Grouping
 from pullback.regression.terms.term import WIDTH, Draws, Shared
 
@@ -215,7 +215,7 @@ def _parameters(
     if family.domain is CATEGORIES:
         means = [f"mu{category}" for category in response.categories[1:]]
     known_noise = formula.response.se and not formula.response.with_sigma
-    others = [p for p in family.parameters if not (known_noise and p.is_scale)]
+    others = [p for p in parameters_of(family, response) if not (known_noise and p.is_scale)]
     allowed = [name for name in (*means, *(p.name for p in others)) if name != "mu"]
     for name in formula.others:
         if name not in allowed:

@@ -3,7 +3,8 @@
 import re
 
 from pullback.errors import InputError
-from pullback.regression.families.family import REALS, SUCCESSES, Family
+from pullback.regression.families.continuous import GAUSSIAN, STUDENT
+from pullback.regression.families.family import SUCCESSES, Family
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import respelling
@@ -11,7 +12,7 @@ from pullback.regression.formulas.syntax import respelling
 _SPELLINGS = {name.replace("_", ""): name for name in FAMILIES} | {"normal": "gaussian"}
 _CALL = re.compile(r"""\s*([\w -]+?)\s*\(\s*(?:link\s*=\s*)?["']?(\w*)["']?\s*\)\s*""")
 _TAKES = {
-    "se": lambda family: family.domain is REALS,
+    "se": lambda family: family in (GAUSSIAN, STUDENT),
     "trials": lambda family: family.domain is SUCCESSES,
     "cens": lambda family: family.cdf,
     "trunc": lambda family: family.cdf,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from pullback.regression.families.family import CATEGORIES, Family, Values
+from pullback.regression.families.family import CATEGORIES, Family, Values, site_of
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import Observation, likelihood
 from pullback.regression.priors import Prior, sample_ordered, sample_scalar, sample_vector
@@ -64,7 +64,7 @@ class Regression:
         fixed = {name: predictor.sample_fixed() for name, predictor in self.predictors.items()}
         values: dict[str, Any] = {}
         for name, (prior, unit) in self.scalars.items():
-            site = sample_scalar(name, prior)
+            site = sample_scalar(site_of(name), prior)
             values[name] = Linked(site if unit == 1 else unit * site)
         if self.thresholds:
             values["thresholds"] = tuple(sample_ordered("thresholds", *self.thresholds))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pullback.regression.families.family import site_of
 from pullback.regression.scaling import Scaling
 from pullback.regression.terms.term import Draws, Effect
 
@@ -23,7 +24,7 @@ class Scalar:
         return {}
 
     def in_user_units(self, draws: Draws) -> Draws:
-        return {self.name: self.unit * draws.pop(self.name)}
+        return {self.name: self.unit * draws.pop(site_of(self.name))}
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ in the span of the fitted rows, where that column is the same combination of the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logsumexp, ndtri
 
 from pullback.errors import InputError
-from pullback.regression.families.family import AMOUNTS, REALS, SHARES, Family
+from pullback.regression.families.family import AMOUNTS, REALS, SHARES, Family, Parameter
 from pullback.regression.families.links import LINKS
 from pullback.regression.families.observation import Observation
+from pullback.regression.prior_text import rescaled
 from pullback.regression.response import ResponseData
 
 TOLERANCE = 1e-7  # as in lme4's check of rank
@@ -28,6 +29,21 @@ class Units:
 
     centre: float
     unit: float = 1.0
+
+
+def parameters_of(family: Family, response: ResponseData) -> list[Parameter]:
+    """The family's parameters beside the mean, with a shift confined below the least response."""
+    if not any(own.is_shift for own in family.parameters):
+        return list(family.parameters)
+    y, censored = response.values, response.observation.censored
+    ends = y if censored is None else np.where(np.isnan(censored[:, 1]), y, censored[:, 1])
+    least = float(min(ends.min(), y.max()))
+    return [
+        replace(p, prior=rescaled(p.prior, least), typical=p.typical * least, bounds=(0, least))
+        if p.is_shift
+        else p
+        for p in family.parameters
+    ]
 
 
 def mean_units(
@@ -47,7 +63,8 @@ def mean_units(
     weights = np.ones(len(y))
     if seen.weights is not None and np.count_nonzero(seen.weights) > 1:
         weights = seen.weights / seen.weights.mean()
-    y = np.log(y) if family.of_logs else y
+    if family.of_logs:
+        y = np.log(y - sum(p.typical * y.min() for p in family.parameters if p.is_shift))
     shifted = y - offset if link == "identity" else y
     spread = _spread(shifted, weights, seen)
     if not spread and not discrete:

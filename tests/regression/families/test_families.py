@@ -3,12 +3,15 @@
 import re
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
 
 import pullback as pb
+from pullback.regression.families.links import Linked
+from pullback.regression.families.observation import Observation, likelihood
 from pullback.regression.families.table import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
@@ -40,20 +43,23 @@ class Tabulated:
 
 
 class WithZeros:
-    def __init__(self, law, hu):
-        self.law, self.hu = law, hu
+    """A law with the probability `hu` of a zero, and perhaps some of a one."""
+
+    def __init__(self, law, hu, one=0.0):
+        self.law, self.hu, self.one, self.rest = law, hu, one, 1 - hu - one
 
     def logpdf(self, y):
-        return np.where(y == 0, np.log(self.hu), np.log1p(-self.hu) + self.law.logpdf(y))
+        return np.log(np.select([y == 0, y == 1], [self.hu, self.one], self.rest * self.law.pdf(y)))
 
     def mean(self):
-        return (1 - self.hu) * self.law.mean()
+        return self.one + self.rest * self.law.mean()
 
     def cdf(self, y):
-        return (y >= 0) * self.hu + (1 - self.hu) * self.law.cdf(y)
+        return (y >= 0) * self.hu + (y >= 1) * self.one + self.rest * self.law.cdf(y)
 
     def rvs(self, random_state):
-        return (random_state.random(ROWS) > self.hu) * self.law.rvs(random_state=random_state)
+        u, other = random_state.random(ROWS), self.law.rvs(random_state=random_state)
+        return np.select([u < self.hu, u < self.hu + self.one], [0, 1], other)
 
 
 def eta(v):
@@ -66,6 +72,14 @@ def mu(v):
 
 def share(v):
     return special.expit(eta(v))
+
+
+def gamma(v):
+    return stats.gamma(v["shape"], 0, mu(v) / v["shape"])
+
+
+def beta(v):
+    return stats.beta(share(v) * v["phi"], (1 - share(v)) * v["phi"])
 
 
 def poisson(v):
@@ -107,12 +121,21 @@ LAWS = {
     "gaussian": ({"sigma": 0.8}, lambda v: stats.norm(eta(v), v["sigma"])),
     "student": ({"sigma": 0.8, "nu": 4}, lambda v: stats.t(v["nu"], eta(v), v["sigma"])),
     "lognormal": ({"sigma": 0.5}, lambda v: stats.lognorm(v["sigma"], 0, mu(v))),
-    "gamma": ({"shape": 3}, lambda v: stats.gamma(v["shape"], 0, mu(v) / v["shape"])),
+    "gamma": ({"shape": 3}, gamma),
     "weibull": (
         {"shape": 1.7},
         lambda v: stats.weibull_min(v["shape"], 0, mu(v) / special.gamma(1 + 1 / v["shape"])),
     ),
-    "beta": ({"phi": 8}, lambda v: stats.beta(share(v) * v["phi"], (1 - share(v)) * v["phi"])),
+    "exponential": ({}, lambda v: stats.expon(0, mu(v))),
+    "shifted_lognormal": (
+        {"sigma": 0.7, "ndt": 1.5},
+        lambda v: stats.lognorm(v["sigma"], v["ndt"], mu(v)),
+    ),
+    "exgaussian": (
+        {"sigma": 0.4, "beta": 0.7},
+        lambda v: stats.exponnorm(v["beta"] / v["sigma"], eta(v) - v["beta"], v["sigma"]),
+    ),
+    "beta": ({"phi": 8}, beta),
     "bernoulli": ({}, lambda v: stats.bernoulli(share(v))),
     "binomial": ({}, lambda v: stats.binom(N, share(v))),
     "beta_binomial": (
@@ -131,6 +154,11 @@ LAWS = {
     "hurdle_lognormal": (
         {"sigma": 0.5, "hu": 0.3},
         lambda v: WithZeros(stats.lognorm(v["sigma"], 0, mu(v)), v["hu"]),
+    ),
+    "hurdle_gamma": ({"shape": 3, "hu": 0.3}, lambda v: WithZeros(gamma(v), v["hu"])),
+    "zero_one_inflated_beta": (
+        {"phi": 8, "zoi": 0.3, "coi": 0.7},
+        lambda v: WithZeros(beta(v), v["zoi"] * (1 - v["coi"]), v["zoi"] * v["coi"]),
     ),
 }
 
@@ -188,6 +216,12 @@ VARIANTS = {
         LINE | {"sigma_Intercept": 1, "sigma_x": -0.5},
         lambda v: stats.norm(eta(v), np.exp(v["sigma_Intercept"] + v["sigma_x"] * X)),
         "y ~ x; sigma ~ x",
+    ),
+    "ndt ~ x": Case(
+        "shifted_lognormal",
+        LINE | {"ndt_Intercept": 0.4, "ndt_x": 0.3, "sigma": 0.7},
+        lambda v: stats.lognorm(v["sigma"], np.exp(v["ndt_Intercept"] + v["ndt_x"] * X), mu(v)),
+        "y ~ x; ndt ~ x",
     ),
     "zi ~ x": Case(
         "zero_inflated_poisson",
@@ -331,3 +365,44 @@ def test_a_weight_counts_as_so_many_copies_of_its_row():
         weighted.marginal_effects(),
         weighted.marginal_effects(table=table.loc[table.index.repeat(table.w)].assign(w=1)),
     )
+
+
+FAR = {  # The linear predictor, the other parameters and the bounds.
+    "gaussian": (-40.0, {"sigma": 1.0}, (0, np.inf)),
+    "student": (90.0, {"sigma": 1.0, "nu": 5000.0}, (0, 0.02)),
+    "lognormal": (-4.0, {"sigma": 0.1}, (1, np.inf)),
+    "gamma": (5.0, {"shape": 300.0}, (-np.inf, 1)),
+    "weibull": (0.0, {"shape": 2.0}, (40, np.inf)),
+    "exponential": (0.0, {}, (900, 902)),
+    "shifted_lognormal": (4.0, {"sigma": 0.1, "ndt": 1.0}, (-np.inf, 2)),
+    "exgaussian": (0.0, {"sigma": 1.0, "beta": 0.5}, (500, np.inf)),
+    "beta": (-2.0, {"phi": 2000.0}, (0.7, np.inf)),
+    "poisson": (4.0, {}, (700, np.inf)),
+    "negative_binomial": (9.0, {"shape": 900.0}, (-np.inf, 500)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("name", BOUNDED)
+def test_bounds_far_out_in_a_tail_leave_the_mean_the_draws_and_the_density_right(name):
+    family, (centre, others, bounds) = FAMILIES[name], FAR[name]
+    p = {k: Linked(np.float64(v)) for k, v in others.items()}
+    p["mu"], seen = (
+        Linked(np.array([centre]), family.links[0]),
+        Observation(truncated=np.array([bounds], float)),
+    )
+    new = seen.draw(family, p, np.random.default_rng(0), (20_000, 1))
+    mean, law = seen.mean(family, p)[0], family.cdf.in_scipy(stats, p)
+    reach = 30 * new.std() + 9 * family.domain.discrete
+    low, high = max(bounds[0], mean - reach), min(bounds[1], mean + reach)
+    step = 1 if family.domain.discrete else (high - low) / 4000
+    grid = np.arange(np.floor(low), high) + 1 if step == 1 else low + step * (np.arange(4000) + 0.5)
+    terms = log_density(law, grid)
+    weights = special.softmax(terms)
+    sd = np.sqrt(weights @ (grid - weights @ grid) ** 2)
+    assert abs(mean - weights @ grid) < 0.01 * sd
+    assert abs(new.mean() - mean) < 0.04 * sd and new.std() == pytest.approx(sd, rel=0.06)
+    with jax.enable_x64():
+        found = jax.jit(likelihood(family, p, seen).log_prob)(grid[-1:])
+    assert found[0] == pytest.approx(terms[-1] - special.logsumexp(terms, b=step), abs=1e-3)

@@ -18,7 +18,7 @@ from pullback.regression.families.family import (
     Tails,
     Values,
 )
-from pullback.regression.families.links import log1mexp, numpy_for
+from pullback.regression.families.links import Linked, log1mexp, numpy_for
 from pullback.regression.families.tails import beta_tails, gamma_tails, mass_between
 from pullback.regression.priors import Prior
 
@@ -28,7 +28,7 @@ SHAPE = Parameter("shape", "log", Prior("lognormal", (1.0, 2.0)), math.e)
 PHI = Parameter("phi", "log", Prior("lognormal", (2.0, 2.0)), math.e**2)
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
-_TINY = np.finfo(float).tiny
+TINY = np.finfo(float).tiny
 
 
 def noise(p: Values) -> Any:
@@ -152,11 +152,35 @@ GAMMA = Family(
     POSITIVES,
     (SHAPE,),
     _gamma,
-    lambda rng, size, p: np.maximum(rng.gamma(p["shape"].value, _gamma_scale(p), size), _TINY),
+    lambda rng, size, p: np.maximum(rng.gamma(p["shape"].value, _gamma_scale(p), size), TINY),
     cdf=Cdf(
         lambda y, p: gamma_tails(p["shape"].value, y / _gamma_scale(p)),
         lambda stats, p: stats.gamma(p["shape"].value, 0, _gamma_scale(p)),
         _gamma_part,
+    ),
+)
+
+
+def _exponential_tails(y: Any, p: Values) -> Tails:
+    return _hazard_tails(jnp.log(y) - p["mu"].log)
+
+
+def _hazard_tails(log_hazard: Any) -> Tails:
+    """From the logarithm of the cumulative hazard, which is the lower tail's where it is small."""
+    lower = log1mexp(-jnp.exp(jnp.maximum(log_hazard, -40)))
+    return jnp.where(log_hazard < -40, log_hazard, lower), -jnp.exp(log_hazard)
+
+
+EXPONENTIAL = Family(
+    "exponential",
+    POSITIVES,
+    (),
+    lambda y, p: -p["mu"].log - y * jnp.exp(-p["mu"].log),
+    lambda rng, size, p: np.maximum(rng.exponential(p["mu"].value, size), TINY),
+    cdf=Cdf(
+        _exponential_tails,
+        lambda stats, p: stats.expon(0, p["mu"].value),
+        lambda stats, p, *bounds: _gamma_part(stats, {**p, "shape": Linked(1.0)}, *bounds),
     ),
 )
 
@@ -170,11 +194,6 @@ def _log_hazard(y: Any, p: Values) -> Any:
 def _weibull(y: Any, p: Values) -> Any:
     z = _log_hazard(y, p)
     return p["shape"].log - jnp.log(y) + z - jnp.exp(z)
-
-
-def _weibull_tails(y: Any, p: Values) -> Tails:
-    log_survival = -jnp.exp(_log_hazard(y, p))
-    return log1mexp(log_survival), log_survival
 
 
 def _weibull_scale(p: Values) -> np.ndarray:
@@ -192,9 +211,9 @@ WEIBULL = Family(
     POSITIVES,
     (SHAPE,),
     _weibull,
-    lambda rng, size, p: np.maximum(_weibull_scale(p) * rng.weibull(p["shape"].value, size), _TINY),
+    lambda rng, size, p: np.maximum(_weibull_scale(p) * rng.weibull(p["shape"].value, size), TINY),
     cdf=Cdf(
-        _weibull_tails,
+        lambda y, p: _hazard_tails(_log_hazard(y, p)),
         lambda stats, p: stats.weibull_min(p["shape"].value, 0, _weibull_scale(p)),
         _weibull_part,
     ),
@@ -207,8 +226,8 @@ def concentrations(p: Values) -> tuple[Any, Any]:
 
 
 def draw_share(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> np.ndarray:
-    a, b = (np.maximum(each, _TINY) for each in concentrations(p))
-    return np.clip(rng.beta(a, b, size), _TINY, np.nextafter(1, 0))
+    a, b = (np.maximum(each, TINY) for each in concentrations(p))
+    return np.clip(rng.beta(a, b, size), TINY, np.nextafter(1, 0))
 
 
 def _beta(y: Any, p: Values) -> Any:

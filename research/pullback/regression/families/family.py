@@ -55,6 +55,9 @@ SHARES = Domain(
     _SHARE_LINKS,
     (0, 1),
 )
+PROPORTIONS = Domain(
+    "a number from 0 to 1", lambda y: (y >= 0) & (y <= 1), constraints.unit_interval, _SHARE_LINKS
+)
 COUNTS = Domain(_WHOLE, is_count, _NATURAL, ("log", "identity", "sqrt"), (-1, np.inf))
 SUCCESSES = Domain(_WHOLE, is_count, _NATURAL, _SHARE_LINKS)
 OUTCOMES = Domain("0 or 1", lambda y: (y == 0) | (y == 1), constraints.boolean, _SHARE_LINKS)
@@ -65,7 +68,8 @@ CATEGORIES = Domain("categories", is_count, _NATURAL, ("logit",))
 @dataclass(frozen=True)
 class Parameter:
     """One beside the mean. `prior` is the default where it has no formula; where it has one, the
-    intercept's prior is centred on `typical`. Both are in the response's units if it `is_scale`."""
+    intercept's prior is centred on `typical`. Both are in the response's units if it `is_scale`.
+    One that `is_shift` lies below every response, and they are shares of the least."""
 
     name: str
     link: str
@@ -73,6 +77,12 @@ class Parameter:
     typical: float
     bounds: tuple[float, float] = (0, np.inf)
     is_scale: bool = False
+    is_shift: bool = False
+
+
+def site_of(name: str) -> str:
+    """The NumPyro site of a parameter that has no formula. `beta` is that of the coefficients."""
+    return "family_beta" if name == "beta" else name
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from pullback.bayes.predictive.host_drawn import HostDrawn
 from pullback.regression.families.continuous import GAUSSIAN, noise
 from pullback.regression.families.family import Family, Tails, Values
 from pullback.regression.families.links import log1mexp
-from pullback.regression.families.tails import log_between, mass_between
+from pullback.regression.families.tails import log_between
+from pullback.regression.families.truncation import Truncated
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +43,7 @@ class Observation:
         p = self.joined(parameters)
         if self.truncated is None:
             return family.mean(p)
-        from scipy import stats
-
-        assert family.cdf
-        bounds = np.moveaxis(self.truncated, -1, 0)
-        mass = mass_between(family.cdf.in_scipy(stats, p), *bounds)
-        return family.cdf.partial_mean(stats, p, *bounds) / mass
+        return Truncated(family, p, self.truncated).mean()
 
     def draw(
         self, family: Family, parameters: Values, rng: np.random.Generator, size: tuple[int, ...]
@@ -56,20 +52,7 @@ class Observation:
         p = self.joined(parameters)
         if self.truncated is None:
             return family.draw(rng, size, p)
-        from scipy import stats
-
-        assert family.cdf
-        lower, upper = np.moveaxis(self.truncated, -1, 0)
-        distribution = family.cdf.in_scipy(stats, p)
-        # Plain draws are much quicker than quantiles, and most of them are usually in bounds.
-        values = np.array(family.draw(rng, size, p), float)
-        again = ~((values > lower) & (values <= upper))
-        share = (rng.random(size) * mass_between(distribution, lower, upper))[again]
-        above = np.broadcast_to(distribution.sf(lower), size)[again]
-        below = np.broadcast_to(distribution.cdf(lower), size)[again]
-        own = family.cdf.in_scipy(stats, jax.tree.map(lambda v: np.broadcast_to(v, size)[again], p))
-        values[again] = np.where(above < 0.5, own.isf(above - share), own.ppf(below + share))
-        return np.clip(values, lower + family.domain.discrete, upper)
+        return Truncated(family, p, self.truncated).draw(rng, size)
 
 
 def likelihood(family: Family, parameters: Values, observation: Observation) -> dist.Distribution:

@@ -1,6 +1,6 @@
 """Every family, by name."""
 
-from pullback.regression.families import categories, continuous, counts, zeros
+from pullback.regression.families import categories, continuous, counts, delays, zeros
 
 FAMILIES = {
     family.name: family
@@ -10,6 +10,9 @@ FAMILIES = {
         continuous.LOGNORMAL,
         continuous.GAMMA,
         continuous.WEIBULL,
+        continuous.EXPONENTIAL,
+        delays.SHIFTED_LOGNORMAL,
+        delays.EXGAUSSIAN,
         continuous.BETA,
         counts.BERNOULLI,
         counts.BINOMIAL,

@@ -11,6 +11,7 @@ from pullback.regression.families.family import Tails
 from pullback.regression.families.links import log1mexp
 
 DEPTH = 64  # pairs of terms of the continued fraction
+_UNDERFLOW = 1e-250
 
 
 def log_between(lower: Tails, upper: Tails) -> Any:
@@ -28,7 +29,18 @@ def mass_between(distribution: Any, lower: Any, upper: Any) -> np.ndarray:
 
 
 def gamma_tails(shape: Any, x: Any) -> Tails:
-    return jnp.log(gammainc(shape, x)), jnp.log(gammaincc(shape, x))
+    """Where a tail underflows, three terms of its continued fraction give it to all its digits."""
+    lower, upper = gammainc(shape, x), gammaincc(shape, x)
+    low, high = lower < _UNDERFLOW, upper < _UNDERFLOW
+    front = shape * jnp.log(x) - x - gammaln(shape)
+    gap = jnp.where(low | high, jnp.abs(x - shape), 1.0)
+    a, b = jnp.where(low, x, 0.0), jnp.where(high, shape, 1.0)
+    below = gap + a / (gap + 1 + 2 * a / (gap + 2 + 3 * a / (gap + 3)))
+    above = gap + 1 + (b - 1) / (gap + 3 + 2 * (b - 2) / (gap + 5 + 3 * (b - 3) / (gap + 7)))
+    return (
+        jnp.where(low, front - jnp.log(below), jnp.log(jnp.where(low, 1.0, lower))),
+        jnp.where(high, front - jnp.log(above), jnp.log(jnp.where(high, 1.0, upper))),
+    )
 
 
 def beta_tails(a: Any, b: Any, log_x: Any, log_rest: Any) -> Tails:

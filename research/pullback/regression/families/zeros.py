@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from pullback.bayes.predictive.host_drawn import poisson
-from pullback.regression.families.continuous import LOGNORMAL
+from pullback.regression.families.continuous import BETA, GAMMA, LOGNORMAL
 from pullback.regression.families.counts import NEGATIVE_BINOMIAL, POISSON, log_odds
-from pullback.regression.families.family import AMOUNTS, Family, Parameter, Values
+from pullback.regression.families.family import AMOUNTS, PROPORTIONS, Family, Parameter, Values
 from pullback.regression.families.links import log1mexp, numpy_for
 from pullback.regression.priors import Prior
 
 ZI = Parameter("zi", "logit", Prior("beta", (1.0, 1.0)), 0.5, (0, 1))
 HU = replace(ZI, name="hu")
+ZOI, COI = replace(ZI, name="zoi"), replace(ZI, name="coi")
 
 Draw = Callable[[np.random.Generator, tuple[int, ...], Values], np.ndarray]
 
@@ -111,4 +112,27 @@ def hurdle(base: Family) -> Family:
     )
 
 
-WITH_ZEROS = (*map(zero_inflated, _COUNTS), *map(hurdle, (*_COUNTS, LOGNORMAL)))
+def _zero_one_inflated(y: Any, p: Values) -> Any:
+    """0 or 1 with probability `zoi`, and then 1 with probability `coi`."""
+    inside = (y > 0) & (y < 1)
+    end = p["zoi"].log + jnp.where(y == 1, p["coi"].log, p["coi"].log1m)
+    return jnp.where(inside, p["zoi"].log1m + BETA.log_density(jnp.where(inside, y, 0.5), p), end)
+
+
+def _draw_zero_one(rng: np.random.Generator, size: tuple[int, ...], p: Values) -> np.ndarray:
+    ends = rng.random(size) < p["coi"].value
+    return np.where(rng.random(size) < p["zoi"].value, ends, BETA.draw(rng, size, p))
+
+
+WITH_ZEROS = (
+    *map(zero_inflated, _COUNTS),
+    *map(hurdle, (*_COUNTS, LOGNORMAL, GAMMA)),
+    Family(
+        "zero_one_inflated_beta",
+        PROPORTIONS,
+        (*BETA.parameters, ZOI, COI),
+        _zero_one_inflated,
+        _draw_zero_one,
+        lambda p: p["zoi"].value * p["coi"].value + (1 - p["zoi"].value) * p["mu"].value,
+    ),
+)
