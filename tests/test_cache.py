@@ -12,6 +12,8 @@ import jax
 import numpy as np
 import pytest
 
+from pullback.bayes import sampler_code
+from pullback.bayes.mcmc.nuts import loop
 from pullback.cache import cache_dir
 from pullback.data.images import arrays
 from pullback.data.text.corpus import read_corpus
@@ -71,8 +73,8 @@ def compile_step(cache, monkeypatch, tmp_path):
 
     def compile_step():
         forget()
-        step = jit.cached_jit()(importlib.import_module("kernels.inner.step").step)
-        return step(1), bool(step.stats.cache_hits)
+        step, on_miss = importlib.import_module("kernels.inner.step").step, mock.Mock()
+        return jit.cached_cfunc(step, "int64(int64)", on_miss).ctypes(1), not on_miss.called
 
     yield compile_step
     forget()
@@ -122,11 +124,26 @@ def test_compiled_code_imports_only_what_its_key_covers():
     drivers = {path(["bayes", "mcmc", "nuts", name]) for name in ("chain", "metric")}
     for covered in (
         {*dispatch.SOURCES, path(["native", "machine_code"])},
-        {*PACKAGE.glob("bayes/mcmc/nuts/*.py"), *jit.SHARED_SOURCES},
+        {*sampler_code.SOURCES},
         {*PACKAGE.glob("models/kernels/*.py"), *jit.SHARED_SOURCES},
     ):
         imported = {b for a, b in imports if a in covered and a not in drivers}
         assert imported and not imported - covered - never_compiled
+
+
+def test_the_sampler_refuses_arguments_that_it_was_not_compiled_for():
+    *args, rows = loop.example()
+    assert sampler_code.advance(*args, rows) == 0
+    for other in (rows.astype(np.float32), np.zeros((4, 4))[:, ::2], rows.ravel()):
+        with pytest.raises(TypeError, match="was not compiled for"):
+            sampler_code.advance(*args, other)
+
+
+@pytest.mark.slow
+def test_a_fit_on_a_filled_cache_imports_no_compiler_of_python():
+    sampler_code.advance.code.load()
+    fit = "import sys, pullback as pb; pb.sample(pb.radon(), 1, 20, 20)"
+    subprocess.run([sys.executable, "-c", f"{fit}; assert 'numba' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

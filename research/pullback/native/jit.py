@@ -26,19 +26,11 @@ SHARED_SOURCES = [
 ]
 
 
-def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`numba.njit`, cached under a hash of the function's folder and the `SHARED_SOURCES`."""
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        dispatcher = numba.njit(**options)(function)
-        dispatcher._cache = _Cache(function)
-        return dispatcher
-
-    return decorate
-
-
 def cached_cfunc(function: Callable[..., Any], signature: Any, on_miss: Callable[[], None]) -> Any:
-    """`numba.cfunc` cached like `cached_jit`. `on_miss` is called before a real compilation."""
+    """`numba.cfunc`, cached under a hash of the function's folder and the `SHARED_SOURCES`.
+
+    `on_miss` is called before a real compilation.
+    """
     compiled: Any = ccallback.CFunc(
         function, sigutils.normalize_signature(signature), {}, {"error_model": "numpy"}
     )
@@ -55,9 +47,7 @@ def _digest(folder: Path) -> str:
 class _Cache(caching.NullCache):
     """One entry for each signature of a function."""
 
-    def __init__(
-        self, function: Callable[..., Any], on_miss: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], on_miss: Callable[[], None]) -> None:
         self._name, self._on_miss = f"{function.__module__}.{function.__name__}", on_miss
         self._sources = _digest(Path(inspect.getfile(function)).parent)
 

@@ -3,6 +3,7 @@
 Loading needs neither Numba nor any of LLVM's passes, and takes milliseconds.
 """
 
+import contextlib
 import functools
 import os
 import threading
@@ -74,14 +75,30 @@ class CachedCode:
         self._lock = threading.Lock()
 
     def address(self, function: str) -> int:
+        """0 if the code has no such function."""
+        return self.load().address(function)
+
+    def load(self) -> MachineCode:
         with self._lock:
             self._code = self._code or MachineCode(self._object_file())
-        return self._code.address(function)
+        return self._code
+
+    def build_ahead(self) -> None:
+        """Starts any build that is needed, on another thread. A failure shows on first use."""
+
+        def load() -> None:
+            with contextlib.suppress(Exception):
+                self.load()
+
+        if not (self._code or self._lock.locked() or self._path().exists()):
+            threading.Thread(target=load, name="pullback-build", daemon=True).start()
+
+    def _path(self) -> Path:
+        target = llvm.get_process_triple(), processor()
+        return kernel_path(self._name, self._sources, llvmlite.__version__, target)
 
     def _object_file(self) -> bytes:
-        target = llvm.get_process_triple(), processor()
-        path = kernel_path(self._name, self._sources, llvmlite.__version__, target)
-        if not (content := read_entry(path)):
+        if not (content := read_entry(path := self._path())):
             write_entry(path, content := self._build())
         return content
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numba import types
 
-from pullback.bayes.mcmc.nuts import loop, metric
+from pullback.bayes.mcmc.nuts import metric, workspace
 from pullback.bayes.mcmc.nuts.chain import Adapts, Chain
 from pullback.bayes.posterior import diagnostics
 
@@ -131,7 +131,7 @@ def test_iterative_tree_gives_the_draws_of_recursive_nuts(size, rank):
 
     rng, precision = np.random.default_rng(1), np.linalg.inv(covariance)
     for position, transition in zip(positions, transitions, strict=True):
-        step = 0.1 * (1 + loop.JITTER * (2 * rng.random() - 1))
+        step = 0.1 * (1 + workspace.JITTER * (2 * rng.random() - 1))
         x, depth = recursive_transition(x, precision, *chosen, step, rng, 6)
         np.testing.assert_allclose(position, x, atol=1e-8)
         assert transition["depth"] == depth

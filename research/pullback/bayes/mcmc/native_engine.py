@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.diagnose import diagnose, probes
-from pullback.bayes.mcmc.nuts.chain import Adapts, Chain, prepare_kernels
+from pullback.bayes.mcmc.nuts.chain import Adapts, Chain
 from pullback.bayes.mcmc.nuts.metric import Metric
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.pilot import Pilot
@@ -23,6 +23,7 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import Geometry, geometry_of
 from pullback.bayes.reparam.coordinates import Coordinates
+from pullback.bayes.sampler_code import advance
 from pullback.bayes.sampler_settings import SamplerSettings
 from pullback.bayes.verify.by_numpyro import numpyro_warnings
 from pullback.bayes.verify.plain import Evaluated, PlainCheck, checked
@@ -211,7 +212,7 @@ def run_native(
     By default all chains run at once, even on fewer cores: the system then balances the load,
     and an interrupted run has draws from every chain.
     """
-    prepare_kernels()
+    advance.code.load()
     began = time.perf_counter()
     last_states = tuned or [None] * settings.chains
 

@@ -1,19 +1,17 @@
 """One Markov chain: its buffers, its warm-up schedule and its calls into native code."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numba.core import event
 
-from pullback.bayes.mcmc.nuts import loop, workspace
 from pullback.bayes.mcmc.nuts import metric as metrics
+from pullback.bayes.mcmc.nuts import workspace
 from pullback.bayes.mcmc.nuts.workspace import CURRENT, GRADIENT, SCALE, TRANSITION
+from pullback.bayes.sampler_code import advance
 from pullback.bayes.sampler_settings import MetricKind
-from pullback.display.progress import notify
 
 # Shares of warm-up. The metric is refitted after each of REFITS, and is final after the last.
 REFITS = (0.05, 0.1, 0.2, 0.4, 0.85)
@@ -57,7 +55,6 @@ class Chain:
         stop: np.ndarray | None = None,
         refine_steps: bool = False,
     ) -> None:
-        prepare_kernels()
         self.size = size = len(start)
         self._density = density  # owns the memory behind the context pointer
         self._rng = rng
@@ -67,8 +64,8 @@ class Chain:
         self._state = state = self._states[0]
         state["step_size"], state["target_accept"] = 0.1, target_accept
         state["max_depth"], state["refine_steps"] = max_depth, refine_steps
-        state["jitter"] = loop.JITTER
-        self._restart, self._adapts, self._has_metric = loop.RESTART_STEP, Adapts(), False
+        state["jitter"] = workspace.JITTER
+        self._restart, self._adapts, self._has_metric = workspace.RESTART_STEP, Adapts(), False
 
         position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
         position[:size] = start
@@ -132,11 +129,11 @@ class Chain:
         if not self._has_metric:
             slope = np.abs(self.gradient)
             self._system.work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
-        self._restart = loop.RESTART_STEP
+        self._restart = workspace.RESTART_STEP
         for share in REFITS if self._adapts.metric else ():
             length = int(share * count) - self.iteration
             window = min(length, max(recorded, metrics.window_length(metric, self.size)))
-            mode = loop.ADAPT_STEP | (0 if self.rank else loop.ADAPT_DIAGONAL)
+            mode = workspace.ADAPT_STEP | (0 if self.rank else workspace.ADAPT_DIAGONAL)
             self._adapt(length - window, mode, keep=False)
             record = metrics.Window(*self._adapt(window, mode, keep=True))
             if self._stop[0]:
@@ -145,7 +142,7 @@ class Chain:
             found = metrics.refit(metric, record, self.rank > 0)
             if found is not None and (self.rank or len(found.variances)):
                 self.set_metric(found)
-        self._adapt(count - self.iteration, loop.ADAPT_STEP | loop.SYMMETRIC, keep=False)
+        self._adapt(count - self.iteration, workspace.ADAPT_STEP | workspace.SYMMETRIC, keep=False)
         if self._adapts.step_size:
             self._state["step_size"] = math.exp(self._state["log_step_average"])
 
@@ -174,7 +171,7 @@ class Chain:
 
     def set_metric(self, metric: metrics.Metric) -> None:
         if self.rank == 0 or len(metric.variances) == 0:
-            self._restart = loop.RESTART_STEP
+            self._restart = workspace.RESTART_STEP
         self._state["counts"] = 0  # the diagonal's windows are stale if it ever adapts again
         self._system = workspace.with_metric(self._system, *metric)
 
@@ -192,9 +189,9 @@ class Chain:
             return transitions[:0]
         mode, self._restart = mode | self._restart, 0
         if not self._adapts.step_size:
-            mode &= ~(loop.RESTART_STEP | loop.ADAPT_STEP)
+            mode &= ~(workspace.RESTART_STEP | workspace.ADAPT_STEP)
         buffers = (self._stop, transitions, positions, gradients)
-        done = loop.advance(self._system, self._rng, self._states, mode, thin, *buffers)
+        done = advance(self._system, self._rng, self._states, mode, thin, *buffers)
         if self.watch and done == count:
             self.watch(transitions, positions)
         return transitions[:done]
@@ -207,21 +204,3 @@ def _joined(transitions: np.ndarray) -> np.ndarray:
     for name in ("depth", "diverging", "saturated"):
         joined[name] = transitions[name].max(axis=1)
     return joined
-
-
-class _CompileNotice(event.Listener):
-    def on_start(self, compilation: event.Event) -> None:
-        if compilation.data["dispatcher"] is loop.advance:
-            notify("Compiling the sampler. This happens once after installing, in about 10 s.")
-
-    def on_end(self, compilation: event.Event) -> None:
-        pass
-
-
-@functools.cache
-def prepare_kernels() -> None:
-    """Load or compile the native code, by making no transitions of an empty system."""
-    system, rng = workspace.new_system(0, 0, 1, 1), np.random.default_rng(0)
-    states, stop, rows = np.zeros(1, workspace.STATE), np.zeros(1, np.uint8), np.empty((0, 1))
-    with event.install_listener("numba:compile", _CompileNotice()):
-        loop.advance(system, rng, states, 0, 1, stop, np.zeros(0, TRANSITION), rows, rows)

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from pullback.bayes.mcmc.nuts.rows import LANES, call_density, load, splat, store
+from pullback.bayes.mcmc.nuts.rows import call_density, inner_kernel, load, splat, store
 from pullback.bayes.mcmc.nuts.workspace import (
     ACCELERATION,
     BASIS_BLOCK,
     GRADIENT,
     INVERSE_METRIC,
+    LANES,
     METRIC_ROOT,
     SCALE,
     SCRATCH,
     SUM,
     VELOCITY,
     System,
-    inner_kernel,
 )
 from pullback.native.vector import total
 

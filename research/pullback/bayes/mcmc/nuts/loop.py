@@ -2,20 +2,31 @@
 
 import numpy as np
 
+from pullback.bayes.mcmc.nuts.rows import inner_kernel
 from pullback.bayes.mcmc.nuts.tree import transition
 from pullback.bayes.mcmc.nuts.tuning import restart_step_size, update_diagonal, update_step_size
-from pullback.bayes.mcmc.nuts.workspace import CURRENT, GRADIENT, System, kernel
+from pullback.bayes.mcmc.nuts.workspace import (
+    ADAPT_DIAGONAL,
+    ADAPT_STEP,
+    CURRENT,
+    GRADIENT,
+    RESTART_STEP,
+    STATE,
+    SYMMETRIC,
+    TRANSITION,
+    System,
+    new_system,
+)
 
-# Bits of `mode`.
-RESTART_STEP = 1  # before the first transition
-ADAPT_STEP = 2
-ADAPT_DIAGONAL = 4
-SYMMETRIC = 8  # count a fall in energy as an error too, which is right once the chain has arrived
 
-JITTER = 0.1  # keeps trajectory lengths from locking on to a period of the posterior
+def example() -> tuple[object, ...]:
+    """Arguments of the types for which `bayes/sampler_code.py` has `advance` compiled."""
+    system, rng, rows = new_system(0, 0, 1, 1), np.random.default_rng(0), np.empty((0, 1))
+    states, stop = np.zeros(1, STATE), np.zeros(1, np.uint8)
+    return system, rng, states, 0, 1, stop, np.zeros(0, TRANSITION), rows, rows
 
 
-@kernel
+@inner_kernel
 def advance(
     system: System,
     rng: np.random.Generator,

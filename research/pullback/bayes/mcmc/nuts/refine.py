@@ -7,7 +7,7 @@ trajectory goes on only if the step back would be split in the same way.
 from typing import Any
 
 from pullback.bayes.mcmc.nuts.dynamics import accelerate, copy_rows, leapfrog
-from pullback.bayes.mcmc.nuts.rows import call_density
+from pullback.bayes.mcmc.nuts.rows import call_density, inner_kernel
 from pullback.bayes.mcmc.nuts.workspace import (
     GRADIENT,
     LEAF_ROWS,
@@ -17,7 +17,6 @@ from pullback.bayes.mcmc.nuts.workspace import (
     TRIAL_LEAF,
     TRIAL_POINT,
     System,
-    inner_kernel,
 )
 
 TOLERANCE = 10.0  # of the change in energy over one step

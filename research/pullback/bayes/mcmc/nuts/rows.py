@@ -7,13 +7,24 @@ With rows padded to whole `LANES` they need neither.
 
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 
+from pullback.bayes.mcmc.nuts.workspace import LANES
 from pullback.native.vector import Vector, broadcast, intrinsic, vector_pointer
 
-LANES = 8
 _DOUBLES = Vector(types.float64, LANES)
+
+
+def inner_kernel(function: Any) -> Any:
+    """Without Numba's runtime a kernel can neither allocate nor count references."""
+    unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    dispatcher: Any = numba.njit(_nrt=False, error_model="numpy", **unwrapped)(function)
+    # Else Numba compiles it again for each constant row that it is called with.
+    typed = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
+    return dispatcher
 
 
 def _element(context: Any, builder: Any, kind: Any, array: Any, row: Any, column: Any) -> Any:

@@ -18,6 +18,7 @@ from pullback.bayes.mcmc.nuts.dynamics import (
     pair_turns,
 )
 from pullback.bayes.mcmc.nuts.refine import TOLERANCE, refined_step
+from pullback.bayes.mcmc.nuts.rows import inner_kernel
 from pullback.bayes.mcmc.nuts.workspace import (
     CANDIDATE,
     CURRENT,
@@ -32,7 +33,6 @@ from pullback.bayes.mcmc.nuts.workspace import (
     SUM,
     VELOCITY,
     System,
-    inner_kernel,
 )
 
 MAX_ENERGY_ERROR = 1000.0  # a larger rise in energy is a divergence

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from pullback.bayes.mcmc.nuts.dynamics import copy_rows, draw_momentum, leapfrog
-from pullback.bayes.mcmc.nuts.rows import LANES, load, splat, store
+from pullback.bayes.mcmc.nuts.rows import inner_kernel, load, splat, store
 from pullback.bayes.mcmc.nuts.workspace import (
     CURRENT,
     END_LEAVES,
     END_POINTS,
     GRADIENT,
+    LANES,
     LEAVES,
     MOMENTS,
     POINT_ROWS,
     SCALE,
     System,
-    inner_kernel,
 )
 
 # Dual averaging, with the constants of Hoffman and Gelman (2014), section 3.2.1.

@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback.bayes.mcmc.nuts.rows import LANES
-from pullback.native.jit import cached_jit
+# Bits of the `mode` in which a chain advances.
+RESTART_STEP = 1  # before the first transition
+ADAPT_STEP = 2
+ADAPT_DIAGONAL = 4
+SYMMETRIC = 8  # count a fall in energy as an error too, which is right once the chain has arrived
 
-# Without Numba's runtime a kernel can neither allocate nor count references.
-kernel = cached_jit(nogil=True, _nrt=False, error_model="numpy")
-inner_kernel = cached_jit(
-    _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+JITTER = 0.1  # keeps trajectory lengths from locking on to a period of the posterior
 
+LANES = 8
 BASIS_BLOCK = 4  # rows of the basis that are applied in one pass
 
 # A point is three rows: position, gradient, and the inverse metric times the scaled gradient.
