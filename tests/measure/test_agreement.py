@@ -93,8 +93,8 @@ def test_rounding_in_a_gaussian_process_is_no_alarm_and_hides_no_fault(monkeypat
     assert check.passed and profile.passed and "ill-conditioned" in str(profile)
     assert not pb.gradcheck(density, [3.0, 2.0, -9.0]).counts["wrong"]
 
-    right = density.value_and_grad
-    monkeypatch.setattr(density, "value_and_grad", lambda x: tuple(1.001 * r for r in right(x)))
+    right = density.interpreted
+    monkeypatch.setattr(density, "interpreted", lambda x: tuple(1.001 * r for r in right(x)))
     assert pb.gradcheck(density, point).disagreements == [("interpreter", "XLA")]
 
 

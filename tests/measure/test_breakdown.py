@@ -58,8 +58,8 @@ def test_a_profile_from_a_file_and_a_table(cli, tmp_path):
 
 def test_a_wrong_gradient_fails_the_profile(monkeypatch):
     density = pb.lower(model)
-    right = density.value_and_grad
-    monkeypatch.setattr(density, "value_and_grad", lambda x: (right(x)[0], right(x)[1] + 1e-7))
+    right = density.interpreted
+    monkeypatch.setattr(density, "interpreted", lambda x: (right(x)[0], right(x)[1] + 1e-7))
     result = pb.profile(density, seconds=0.01)
     assert not result.passed and "DISAGREE" in repr(result)
     assert result.to_dict()["points"] == 16

@@ -61,8 +61,8 @@ def test_the_profile_agrees():
 )
 def test_a_planted_fault_is_found(x, fault, monkeypatch):
     density = pb.lower(truncated)
-    right = density.value_and_grad
-    monkeypatch.setattr(density, "value_and_grad", lambda x: fault(*right(x)))
+    right = density.interpreted
+    monkeypatch.setattr(density, "interpreted", lambda x: fault(*right(x)))
     assert pb.gradcheck(density, np.array([x])).verdict == "failed"
 
 
@@ -87,6 +87,6 @@ def test_a_model_that_jax_cannot_differentiate(monkeypatch):
     assert check.passed and "only XLA's value was compared" in str(check)
     with pytest.raises(pb.InputError, match="JAX cannot differentiate this model"):
         pb.profile(density)
-    right = density.value_and_grad
-    monkeypatch.setattr(density, "value_and_grad", lambda x: (right(x)[0], right(x)[1] * 1.001))
+    right = density.interpreted
+    monkeypatch.setattr(density, "interpreted", lambda x: (right(x)[0], right(x)[1] * 1.001))
     assert pb.gradcheck(density).verdict == "failed"

@@ -46,7 +46,7 @@ def assert_draws_are_the_plain_programs(model, posterior):
 
 @pytest.fixture
 def always_compiled(monkeypatch):
-    monkeypatch.setattr(Backends, "_break_even", 2)
+    monkeypatch.setattr(Backends, "break_even", 2)
 
 
 @pytest.mark.parametrize("model", [robust, hierarchical])
@@ -130,7 +130,7 @@ def test_keeping_more_digits_than_the_plain_program_is_no_fault(x):
 
 def test_the_first_draws_do_not_depend_on_how_many_follow(monkeypatch):
     """The back ends round differently, and here the longer run moves on to the compiled one."""
-    monkeypatch.setattr(Backends, "_break_even", 64 * 400)
+    monkeypatch.setattr(Backends, "break_even", 64 * 400)
     density = pb.lower(robust)
     short = pb.sample(density, **QUICK).draws["u"]
     assert density.backends._compiled is None

@@ -77,6 +77,18 @@ def test_a_sorted_gather_leaves_the_next_shard_alone(run):
     assert_agrees(density, points(density, 1))
 
 
+def test_calls_from_python_compile_the_program_once_they_would_have_paid_for_it(monkeypatch):
+    density, x = pb.lower(lambda: sample("x", dist.Gumbel().expand([3]))), np.arange(3.0)
+    monkeypatch.setattr(choice.Backends, "break_even", 150)
+    before = [density.value_and_grad(x) for _ in range(149)][-1]
+    assert density.backends._compiled is None
+    monkeypatch.setattr(density, "interpreted", None)
+    with ThreadPoolExecutor(1) as pool:
+        after = [density.value_and_grad(x), pool.submit(density.value_and_grad, x).result()]
+    for value, gradient in after:
+        np.testing.assert_allclose([value, *gradient], [before[0], *before[1]], atol=1e-14)
+
+
 def test_helpers_end_with_their_executable():
     def helpers():
         return [thread for thread in threading.enumerate() if thread.name == "pullback-shard"]

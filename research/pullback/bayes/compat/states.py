@@ -47,7 +47,7 @@ def last_state(
     target: LoweredKernel, posterior: Posterior, tuned: Sequence[Tuned], dense: bool, rng_key: Any
 ) -> Any:
     density, settings = target.density, posterior.settings
-    values = [density.value_and_grad(each.point) for each in tuned]
+    values = [density.interpreted(each.point) for each in tuned]
 
     def stacked(rows: Any) -> Any:
         return jax.device_put(np.array(rows) if len(tuned) > 1 else np.array(rows)[0])
@@ -94,7 +94,7 @@ def resumable(state: Any, target: LoweredKernel, points: np.ndarray) -> Sequence
     for tuned, before, point in zip(chains.tuned, chains.values, points, strict=True):
         if tuned.point.shape != point.shape or not np.allclose(tuned.point, point, 1e-6, 1e-30):
             return None
-        now = target.density.value_and_grad(tuned.point)
+        now = target.density.interpreted(tuned.point)
         if now[0] != before[0] or not np.array_equal(now[1], before[1]):
             return None
     return chains.tuned

@@ -77,13 +77,13 @@ def _climb(density: "Density", x: np.ndarray) -> np.ndarray:
     coordinate has its own stride, which grows until its slope changes sign (Rprop), so neither
     the parameters' units nor the gradient's size matter.
     """
-    best, gradient = density.value_and_grad(x)
+    best, gradient = density.interpreted(x)
     best_x, stride, heading = x, np.full(len(x), 0.1), np.sign(gradient)
     for _ in range(CLIMB_STEPS):
         if best > REMOTE:
             break
         trial = x + stride * heading
-        value, gradient = density.value_and_grad(trial)
+        value, gradient = density.interpreted(trial)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             stride /= 2
             continue
@@ -95,7 +95,7 @@ def _climb(density: "Density", x: np.ndarray) -> np.ndarray:
 
 
 def is_usable(density: "Density", x: np.ndarray) -> bool:
-    value, gradient = density.value_and_grad(x)
+    value, gradient = density.interpreted(x)
     return bool(np.isfinite(value) and np.isfinite(gradient).all() and np.isfinite(x).all())
 
 

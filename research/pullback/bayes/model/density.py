@@ -1,4 +1,4 @@
-"""A NumPyro model's log density and gradient, run by the interpreter."""
+"""A NumPyro model's log density and gradient, run as machine code."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pullback.bayes.model import foreign
+from pullback.bayes import sampler_code
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.explain import Explainer
 from pullback.bayes.model.fallback import (
@@ -40,6 +40,7 @@ from pullback.native.precision import in_precision
 from pullback.native.resources import usable_cores, within_memory
 
 _FLOAT = np.dtype(np.float64)
+_FEWEST_CALLS = 100  # before anything is spent on finding what compiling would cost
 _KEPT_ROWS = 1 << 15  # with more data than this, the graph is lowered again when it is wanted
 
 
@@ -57,6 +58,7 @@ def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) 
         return lower(model.function, *args, **(model.kwargs | kwargs))
     if not callable(model):
         raise InputError(f"lower takes a NumPyro model, which is a function, not {model!r:.80}")
+    sampler_code.advance.code.build_ahead()  # after installing, while the interpreter is built
     entry_address()  # loading the interpreter is no part of lowering
     with within_memory("lowering the model", SHAPE_ADVICE):
         density = Density(TracedModel(model, args, kwargs), Passes())
@@ -98,17 +100,32 @@ class Density:
         self.residual_causes = {name: cause.primitive for name, cause in self._fallbacks.items()}
         self.residual = tuple(self.residual_causes)
         self.backends = Backends(self.program)
-        self._threads.run = self.native(gradients=1).run
+        self._calls = 0  # of `value_and_grad`
+        self._threads.interpreter = self.native(gradients=1).run
         self._seconds = source.seconds + time.perf_counter() - start
 
     def value_and_grad(self, x: Any) -> tuple[float, np.ndarray]:
-        """Minus NumPyro's potential energy, and its gradient. Outside a guard: -inf and zeros."""
-        try:
-            run = self._threads.run
-        except AttributeError:
-            run = self._threads.run = self.native(gradients=1).run
+        """Minus NumPyro's potential energy, and its gradient. Outside a guard: -inf and zeros.
+
+        It begins in the interpreter, and compiles the program once the calls so far would have paid
+        for that. The two round differently.
+        """
         if type(x) is not np.ndarray or x.shape != self._shape or x.dtype is not _FLOAT:
             x = self._points(x, 1)
+        own = self._threads.__dict__
+        if "fastest" not in own:
+            self._calls += 1
+            if self._calls < _FEWEST_CALLS or self._calls < self.backends.break_even:
+                return self.interpreted(x)
+            own["fastest"] = self.native().run
+        return own["fastest"](x)  # type: ignore[no-any-return]
+
+    def interpreted(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """`value_and_grad` of a flat vector, whose last bits owe nothing to earlier calls."""
+        try:
+            run = self._threads.interpreter
+        except AttributeError:
+            run = self._threads.interpreter = self.native(gradients=1).run
         return run(x)  # type: ignore[no-any-return]
 
     def _points(self, x: Any, rank: int) -> np.ndarray:
@@ -184,6 +201,8 @@ class Density:
 
     @functools.cached_property
     def _as_jax(self) -> Callable[[Any], jax.Array]:
+        from pullback.bayes.model import foreign  # which imports Numba
+
         if self.residual:
             raise InputError(
                 f"as_jax needs a model with no JAX fallback, and {', '.join(self.residual)} has "

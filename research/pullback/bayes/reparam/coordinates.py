@@ -87,7 +87,7 @@ class Transformed:
         if not (math.isfinite(total) and np.isfinite(gradients).all()):
             return False
         points, gaps = self.restore(rows, np.random.default_rng(0))
-        theirs = sum(density.value_and_grad(point)[0] for point in points)
+        theirs = sum(density.interpreted(point)[0] for point in points)
         return math.isclose(total + gaps.sum(), theirs, rel_tol=1e-7, abs_tol=1e-4)
 
     def restore(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from pullback.ir.backends.compiled.executable import Compiled, CompiledProgram
 from pullback.ir.backends.compiled.plan import code_size
 from pullback.ir.backends.executable import Executable
 from pullback.ir.backends.interpreter import Interpreter
-from pullback.ir.codegen.instructions import walk
+from pullback.ir.codegen.instructions import Body, Instruction
 from pullback.ir.codegen.program import Program
 
 MOST_INSTRUCTIONS = 20_000  # compiling that many takes some seconds
@@ -17,6 +17,7 @@ MOST_INSTRUCTIONS = 20_000  # compiling that many takes some seconds
 # an instruction, and on one element of it.
 _START, _PER_LINE = 1.5e7, 7e4
 _PER_INSTRUCTION, _PER_ELEMENT = 2.5, 0.05
+_SOLVER_STEPS = 10  # taken for a loop that runs until a condition holds
 
 
 class Backends:
@@ -29,7 +30,7 @@ class Backends:
 
     def executable(self, runs: float = math.inf, threads: int = 1) -> Executable:
         """The quickest way to `runs` evaluations, with the time to compile counted in."""
-        if runs <= 1 or not self._may_compile or runs < self._break_even:
+        if runs <= 1 or not self._may_compile or runs < self.break_even:
             return Interpreter(self.program)
         with self._lock:
             self._compiled = self._compiled or CompiledProgram(self.program)
@@ -41,9 +42,18 @@ class Backends:
         return program.passes.compile and 0 < len(program.instructions) <= MOST_INSTRUCTIONS
 
     @functools.cached_property
-    def _break_even(self) -> float:
-        saved = sum(
-            iterations * (_PER_INSTRUCTION + _PER_ELEMENT * each.length)
-            for each, iterations in walk(self.program.body)
-        )
-        return (_START + _PER_LINE * code_size(self.program)) / saved
+    def break_even(self) -> float:
+        """The runs that repay compiling."""
+        if not self._may_compile:
+            return math.inf
+        return (_START + _PER_LINE * code_size(self.program)) / _saved(self.program.body)
+
+
+def _saved(body: Body) -> float:
+    saved = 0.0
+    for item in body:
+        if isinstance(item, Instruction):
+            saved += _PER_INSTRUCTION + _PER_ELEMENT * item.length
+        elif not item.rare:
+            saved += (_SOLVER_STEPS if item.repeats else item.iterations) * _saved(item.body)
+    return saved

@@ -242,7 +242,8 @@ class Emitter:
         self._places |= {s: self._standing(outer[s], origin) for s in loop.shared}
         self._claim(steps)
         rare = isinstance(loop, When) and loop.rare
-        with self._region(origin, 1, condition=self._places[loop.carries[0]], rare=rare):
+        condition, repeats = self._places[loop.carries[0]], not isinstance(loop, When)
+        with self._region(origin, 1, condition=condition, rare=rare, repeats=repeats):
             for step in steps:
                 self._whole(step)
             # The carries are overwritten in place, so one that is passed on is saved first.

@@ -66,7 +66,8 @@ class Region:
 
     `carries` are what each iteration of a scan reads from the one before. A loop over blocks of
     rows has `sums` instead: its iterations add to these places, and are otherwise independent. A
-    `rare` region seldom runs, and is not worth compiling.
+    `rare` region seldom runs, and is not worth compiling. One with a condition either `repeats`,
+    or is a branch.
     """
 
     body: Sequence["Instruction | Region"]
@@ -76,6 +77,7 @@ class Region:
     carries: Sequence[tuple[Place, int]] = ()  # each with its size
     sums: Sequence[tuple[Place, int]] | None = None
     rare: bool = False
+    repeats: bool = False
 
 
 Body = Sequence[Instruction | Region]

@@ -43,17 +43,17 @@ def profile(
     if not density.size:
         raise InputError("the model has no latent site, so there is no gradient to profile")
     probes = _probe_points(density, seed) if points is None else _checked(density, points)
-    first = timed(lambda: density.value_and_grad(probes[0]))[1]
+    first = timed(lambda: density.interpreted(probes[0]))[1]
     contenders = {
         "interpreter": looped(Interpreter(density.program), probes),
-        "interpreter_call": _per_call(density.value_and_grad, probes),
+        "interpreter_call": _per_call(density.interpreted, probes),
     }
     fastest, compile_seconds = timed(density.native)
     if compiled := not isinstance(fastest, Interpreter):
         contenders["compiled"] = looped(fastest, probes)
     with in_precision(), jax.default_device(cpu := cpu_device()):
         xla = XlaGradient(density, probes)
-        agreement = _agreement(density, [density.value_and_grad, fastest.run], xla, probes)
+        agreement = _agreement(density, [density.interpreted, fastest.run], xla, probes)
         contenders |= {"xla": xla.in_loop, "xla_call": xla.per_call}
         timings = time_contenders(contenders, seconds=seconds)
 
@@ -162,7 +162,7 @@ def _agreement(
 
 
 def _usable(density: Density, x: np.ndarray) -> bool:
-    value, gradient = density.value_and_grad(x)
+    value, gradient = density.interpreted(x)
     return math.isfinite(value) and bool(np.isfinite(gradient).all())
 
 

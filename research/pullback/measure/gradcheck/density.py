@@ -63,7 +63,7 @@ def density_objectives(
     xla = of_function(log_density, OrderedDict(start), "float64", not written, any_type=True)
     objectives = {
         "XLA": dataclasses.replace(xla, as_written=written),
-        "interpreter": objective(density.value_and_grad),
+        "interpreter": objective(density.interpreted),
     }
     if not isinstance(fastest := density.native(), Interpreter):
         objectives["compiled"] = objective(fastest.run)
