@@ -2,9 +2,10 @@
 
 Ten come from posteriordb (Stan developers, BSD 3-Clause). PULLBACK_DATA names the folder that
 holds a checkout of stan-dev/posteriordb as posteriordb/. Those of suite_everyday.py and
-suite_demanding.py simulate their data.
+suite_demanding.py simulate their data, and suite_applied.py has more of both kinds.
 """
 
+import inspect
 import json
 import os
 import zipfile
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import suite_applied
 import suite_demanding
 import suite_everyday
 from jax.scipy.special import logsumexp
@@ -151,7 +153,7 @@ POSTERIORDB = {
 }
 SIMULATED = {model.__name__: model for model in suite_everyday.MODELS + suite_demanding.MODELS}
 SAMPLED = ["radon", *POSTERIORDB, "logistic"]  # the samplers are compared on these
-NAMES = [*SAMPLED, *SIMULATED]
+NAMES = [*SAMPLED, *SIMULATED, *suite_applied.MODELS]
 
 
 def _read(relative):
@@ -171,8 +173,10 @@ def load(name):
         return logistic, logistic_data()
     if name in SIMULATED:
         return SIMULATED[name], {}
-    model, source, _ = POSTERIORDB[name]
-    raw = _read(f"data/data/{source}")
+    model, source, *_ = POSTERIORDB.get(name) or suite_applied.MODELS[name]
+    raw = _read(f"data/data/{source}") if source else {}
+    if name in suite_applied.MODELS:
+        raw = {key: raw[key] for key in inspect.signature(model).parameters}
     data = {key: np.array(v) if isinstance(v, list) else v for key, v in raw.items()}
     if name == "wells":
         data = {"dist100": data["dist"] / 100, "switched": data["switched"]}
