@@ -58,6 +58,8 @@ class Specification:
         formula = stored.parsed() if stored else parse(text, table)
         left = formula.response
         kind, link = family_named(family, link, left)
+        for special in formula.mean.specials:
+            special.check_family(kind, link)
         wanted = response_columns(left, kind)
         wanted += [c for terms in (formula.mean, *formula.others.values()) for c in terms.columns()]
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
@@ -164,6 +166,11 @@ class Specification:
         """The inverse of `without_effects`, given the draws in the user's units."""
         terms = (t for t in self.reported if isinstance(t, Grouping) and t.site not in draws)
         return draws | {term.site: term.standardised(reported, draws) for term in terms}
+
+    def doubts(self, draws: Draws) -> list[str]:
+        """What the draws, in the user's units, say against terms of the formula."""
+        effects = (effect for own in self.model.predictors.values() for effect in own.effects)
+        return [doubt for effect in effects for doubt in effect.doubts(draws)]
 
     def in_user_terms(self, note: str) -> str:
         """A note of the sampler's, with the formula's terms in place of the model's sites."""

@@ -103,8 +103,19 @@ class LinearDraws:
         self._pairs = list(zip(terms.groups, layout.groups, strict=True)) if groups else []
         for pair in self._pairs:
             self._eta = GroupDraws(*pair, design, draws, seed).added_to(self._eta)
-        for part, (name, own) in zip(self._fixed.parts, layout.parts.items(), strict=True):
-            self._eta = part.added_to(self._eta, Estimates(name, own, draws))
+        self._parts = [
+            (part, Estimates(name, own, draws))
+            for part, (name, own) in zip(self._fixed.parts, layout.parts.items(), strict=True)
+        ]
+        for part, estimates in self._parts:
+            self._eta = part.added_to(self._eta, estimates)
+        self.is_serial = any(term.serial for term in terms.specials)
+
+    def carried(self, noise: np.ndarray) -> np.ndarray:
+        """The noise of all the rows, with what a serial term carries over from earlier ones."""
+        for part, estimates in self._parts:
+            noise = part.carried(noise, estimates)
+        return noise
 
     def on(self, rows: slice) -> Linked:
         """The parameter on these of the design's rows, as (rows, draws)."""

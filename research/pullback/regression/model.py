@@ -32,15 +32,17 @@ class LinearPredictor:
     unit: float = 1.0
     suffix: str = ""
 
-    def sample_fixed(self) -> Any:
+    def sample_fixed(self, sampled: dict[str, Any]) -> Any:
         """X beta, the share of eta that the coefficients make."""
         if not self.coefficient_priors:
             return np.zeros(len(self.design))
-        return jnp.matmul(self.design, sample_vector(f"beta{self.suffix}", self.coefficient_priors))
+        site = f"beta{self.suffix}"
+        sampled[site] = sample_vector(site, self.coefficient_priors)
+        return jnp.matmul(self.design, sampled[site])
 
     def sample_rest(self, eta: Any, sampled: dict[str, Any]) -> Linked:
         """The parameter on each row, once the other terms are added to X beta."""
-        for effect in (*self.effects, *self.groupings):
+        for effect in (*self.groupings, *self.effects):
             eta = effect.add_to(eta, sampled)
         return Linked(eta if self.unit == 1 else self.unit * eta, self.link, self.origin)
 
@@ -61,14 +63,14 @@ class Regression:
     thresholds: tuple[Prior, int] | None = None  # their prior and their number
 
     def __call__(self) -> None:
-        fixed = {name: predictor.sample_fixed() for name, predictor in self.predictors.items()}
+        sampled: dict[str, Any] = {}
+        fixed = {name: own.sample_fixed(sampled) for name, own in self.predictors.items()}
         values: dict[str, Any] = {}
         for name, (prior, unit) in self.scalars.items():
             site = sample_scalar(site_of(name), prior)
             values[name] = Linked(site if unit == 1 else unit * site)
         if self.thresholds:
             values["thresholds"] = tuple(sample_ordered("thresholds", *self.thresholds))
-        sampled: dict[str, Any] = {}
         for name, eta in fixed.items():
             values[name] = self.predictors[name].sample_rest(eta, sampled)
         noise = likelihood(self.family, arranged(self.family, values), self.observation)

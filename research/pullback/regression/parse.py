@@ -52,7 +52,7 @@ def parse(text: str, scope: DataTable | Sequence[str] = ()) -> Formula:
             if isinstance(scope, DataTable)
             else tuple(scope)
         )
-        mean, *rest = (expand(right, dot) for right in rights)
+        mean, rest = expand(rights[0], dot, response), [expand(r, dot) for r in rights[1:]]
         names = [name_of(left) or text_of(left) for left in lefts[1:]]
     except RecursionError:
         raise InputError("formula: it chains too many operators.") from None

@@ -82,6 +82,7 @@ class PredictorBuilder:
         self.reported: list[Reported] = [
             Coefficients(list(names), cuts, f"beta{suffix}", scaling, self._unit, self._origin)
         ]
+        scope.columns.update(zip(names, enumerate(scaling.scale[first:]), strict=True))
         effects = {self._prefix + part.name: part.effect(scope) for part in fixed.parts}
         groupings: list[Grouping] = []
         for term in terms.groups:

@@ -16,10 +16,12 @@ from pullback.regression.priors import (
     Prior,
 )
 
+DIRICHLET = "dirichlet"
 ARGUMENTS = {name: kind.arguments for name, kind in KINDS.items()} | {
     CONSTANT: ("value",),
     HORSESHOE: tuple(HORSESHOE_DEFAULTS),
     LKJ: ("concentration",),
+    DIRICHLET: ("concentration",),
 }
 _SPELLINGS = {kind.replace("_", ""): kind for kind in ARGUMENTS} | {
     "invgamma": "inverse_gamma",
@@ -41,10 +43,13 @@ def read_prior(name: str, text: object, rows: int) -> Prior:
     kind = _SPELLINGS.get(call[1].lower().replace("_", ""))
     if kind is None:
         return Prior(call[1], ())
-    names = ARGUMENTS[kind]
+    names, listed = ARGUMENTS[kind], call[2]
+    if kind == DIRICHLET:  # It has one number for all the shares, or one for each.
+        listed = re.sub(r"^\s*c\((.*)\)\s*$", r"\1", listed)
+        names += tuple(f"concentration {k + 2}" for k in range(listed.count(",")))
     extra = ("lb", "ub") if kind in KINDS else ("par_ratio",) if kind == HORSESHOE else ()
     try:
-        given = _arguments(call[2], names, extra)
+        given = _arguments(listed, names, extra)
         if "par_ratio" in given:
             given["scale_global"] = given["par_ratio"] / math.sqrt(rows)
         complete = HORSESHOE_DEFAULTS | given if kind == HORSESHOE else given

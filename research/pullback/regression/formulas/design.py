@@ -41,6 +41,7 @@ class Design:
         self.beyond_knots: dict[str, np.ndarray] = {}
         self.new_labels: dict[str, np.ndarray] = {}
         self._learning = not state
+        self.is_altered = False  # If it is, the table's responses are not those of its rows.
         self.state = state
         self._types: dict[str, Role] = state.setdefault("types", {})
         self._factors: dict[str, dict[str, Any]] = state.setdefault("factors", {})
@@ -111,8 +112,8 @@ class Design:
         """
         state = self.learnt(expression.text)
         values = expression.evaluate(self.column, state)
-        if (beyond := expression.beyond_knots(self.column, state)) is not None and beyond.any():
-            self.beyond_knots[expression.text] = beyond
+        if (beyond := expression.beyond_knots(self.column, state)) is not None:
+            self.mark_beyond(expression.text, beyond)
         if isinstance(values, pd.Categorical):
             bad = self._unlabelled(values)
         else:
@@ -128,6 +129,11 @@ class Design:
         if bad.any():
             self.undefined[expression.text] = bad
         return values
+
+    def mark_beyond(self, text: str, rows: np.ndarray) -> None:
+        """Records the rows that lie outside the range of the curve with this name."""
+        if rows.any():
+            self.beyond_knots[text] = self.beyond_knots.get(text, False) | rows
 
     def vector(self, expression: Expression, strict: bool = False) -> np.ndarray:
         """The `values` of a variable that must be one column of numbers."""
@@ -151,7 +157,7 @@ class Design:
         Without `regroup`, each row stays in its own groups.
         """
         other = copy.copy(self)
-        other.rows = self.rows[rows]
+        other.rows, other.is_altered = self.rows[rows], True
         other.undefined, other.beyond_knots, other.new_labels = {}, {}, {}
         other._columns = {column: own.iloc[rows] for column, own in self._columns.items()}
         for (name, role), own in other._columns.items():

@@ -192,8 +192,8 @@ class Expression:
             raise InputError(f"formula: {self.text!r} needs a column.")
         function: Callable[..., Any] = (known.STATEFUL | known.BASES)[name]
         values = self._number(node.args[0])
-        args = [self._constant(argument) for argument in node.args[1:]]
-        options = {str(option.arg): self._constant(option.value) for option in node.keywords}
+        args = [known.constant_of(argument) for argument in node.args[1:]]
+        options = {str(option.arg): known.constant_of(option.value) for option in node.keywords}
         sizes = [*args, options.get("degree"), options.get("df")]
         if any(option.startswith("_") for option in options):
             raise self._refuse("is not allowed.")
@@ -220,7 +220,7 @@ class Expression:
         if "contrasts" in options:
             self.contrasts = self._contrasts(options["contrasts"])
         if "levels" in options:
-            self.levels = list(dict.fromkeys(map(_label, self._constant(options["levels"]))))
+            self.levels = list(dict.fromkeys(map(_label, known.constant_of(options["levels"]))))
         if name := name_of(inner := node.args[0]):
             return self._column(name, "factor")
         if isinstance(inner, ast.Call) and function_of(inner) in known.CATEGORICAL:
@@ -236,7 +236,7 @@ class Expression:
         call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
         name = function_of(call) or ""
         kind = name.removeprefix("contr.").lower()
-        given = [self._constant(a) for a in (*call.args, *(k.value for k in call.keywords))]
+        given = [known.constant_of(a) for a in (*call.args, *(k.value for k in call.keywords))]
         # R's contr.treatment(3) counts the levels, and names none.
         counts = name == "contr.treatment" and any(not isinstance(level, str) for level in given)
         unknown = kind not in known.CONTRASTS or len(given) > (kind == "treatment")
@@ -248,19 +248,8 @@ class Expression:
         return known.CONTRASTS[kind](*map(_label, given))
 
     def _constants(self, node: ast.expr) -> list[Any]:
-        value = self._constant(node)
+        value = known.constant_of(node)
         return list(value) if isinstance(value, list | tuple) else [value]
-
-    def _constant(self, node: ast.expr) -> Any:
-        match node:
-            case ast.Name("TRUE" | "FALSE" | "T" | "F" as word):
-                return word.startswith("T")
-            case ast.Call(ast.Name("c"), items, []):
-                return [value for item in items for value in self._constants(item)]
-        try:
-            return ast.literal_eval(node)
-        except ValueError:
-            raise self._refuse(f"has {text_of(node)} where a constant belongs.") from None
 
 
 def _label(value: object) -> str:

@@ -8,6 +8,9 @@ import numpy as np
 from formulaic import transforms
 from formulaic.transforms import contrasts
 
+from pullback.errors import InputError
+from pullback.regression.formulas.syntax import text_of
+
 _NUMPY = ("abs", "ceil", "cos", "exp", "expm1", "floor", "log", "log10", "log1p", "log2")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*_NUMPY, "sin", "sqrt", "tan", "tanh")},
@@ -51,6 +54,29 @@ LOGICAL: dict[type, Callable[..., Any]] = {
     ast.Gt: np.greater,
     ast.GtE: np.greater_equal,
 }
+
+
+_WORDS = {"TRUE": True, "T": True, "FALSE": False, "F": False, "Inf": np.inf, "pi": np.pi}
+
+
+def constant_of(node: ast.expr) -> Any:
+    """The value of an argument such as `5/4`, `"cr"`, `TRUE` or `c(0, 2 * pi)`, which is a list."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(word) if word in _WORDS:
+            return _WORDS[word]
+        case ast.Call(ast.Name("c"), items, []) | ast.List(items) | ast.Tuple(items):
+            parts = map(constant_of, items)
+            return [v for part in parts for v in (part if isinstance(part, list) else [part])]
+        case ast.UnaryOp(op, operand) if type(value := constant_of(operand)) in (int, float):
+            return -value if isinstance(op, ast.USub) else value
+        case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
+            sides = constant_of(left), constant_of(right)
+            if all(type(side) in (int, float) for side in sides):
+                with np.errstate(all="ignore"):
+                    return float(ARITHMETIC[type(op)](*map(float, sides)))
+    raise InputError(f"formula: {text_of(node)} stands where a constant belongs.")
 
 
 def three_valued(operator: type, *operands: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pullback.errors import InputError
 from pullback.regression.formulas.expression import Expression, Role, Term, Terms
+from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import (
     function_of,
     is_bracketed,
@@ -14,17 +15,12 @@ from pullback.regression.formulas.syntax import (
     text_of,
 )
 from pullback.regression.terms.groups import GroupTerm, grouped
-from pullback.regression.terms.table import TERMS
-from pullback.regression.terms.term import Special
+from pullback.regression.terms.table import TERMS, UNSUPPORTED, VARIABLES
+from pullback.regression.terms.term import Special, SpecialVariable
 
 MAX_EXPANSION = 100_000
 
 _BAR_ADVICE = "A grouping term stands in parentheses and is added, as in y ~ x + (1 + x | g)."
-
-_UNSUPPORTED = frozenset(
-    {"t2", "te", "ti", "gp", "mo", "me", "mi", "cs", "gr", "mm", "mmc", "car", "sar", "fcor"}
-    | {"ar", "ma", "arma", "cosy", "unstr"}
-)
 
 
 @dataclass(frozen=True)
@@ -52,16 +48,25 @@ class Predictor:
         return found + [column for term in self.specials for column in term.columns]
 
 
-def expand(node: ast.expr, dot: Sequence[str]) -> Predictor:
-    """The terms of a formula's right-hand side. `dot` lists the columns that `.` stands for."""
-    expansion = _Expansion(dot)
+def expand(node: ast.expr, dot: Sequence[str], response: ResponseTerms | None = None) -> Predictor:
+    """The terms of a formula's right-hand side. `dot` lists the columns that `.` stands for.
+
+    Only the mean's formula is given the `response`.
+    """
+    expansion = _Expansion(dot, response)
     terms = expansion.terms(node, added=True, sign=True)
+    fixed = (*[()] * expansion.intercept, *sorted(terms, key=len))
+    variables = dict.fromkeys(itertools.chain(*fixed))
+    specials = [v.special(fixed) for v in variables if isinstance(v, SpecialVariable)]
+    specials += sorted(expansion.specials.values(), key=lambda special: special.serial)
+    if sum(special.serial for special in specials) > 1:
+        raise InputError("formula: it can have only one term for its residuals.")
     return Predictor(
-        (*[()] * expansion.intercept, *sorted(terms, key=len)),
+        fixed,
         tuple(expansion.offsets.values()),
         tuple(expansion.groups.values()),
         tuple(expansion.removed),
-        tuple(expansion.specials.values()),
+        tuple(specials),
     )
 
 
@@ -71,13 +76,13 @@ class _Expansion:
     As in R, the intercept is no term. The last 0 or 1 sets it, however deep in brackets.
     """
 
-    def __init__(self, dot: Sequence[str]) -> None:
+    def __init__(self, dot: Sequence[str], response: ResponseTerms | None) -> None:
         self.intercept = True
         self.offsets: dict[str, Expression] = {}
         self.groups: dict[object, GroupTerm] = {}
         self.specials: dict[str, Special] = {}
         self.removed: list[str] = []
-        self._dot = dot
+        self._dot, self._response = dot, response
         self._variables: dict[str, Expression] = {}
         self._work = 0
 
@@ -121,14 +126,16 @@ class _Expansion:
             case ast.Call() if kind := TERMS.get(function_of(node) or ""):
                 if not added:
                     raise InputError(
-                        f"formula: {text_of(node)} can only be added to the terms. For a curve in "
-                        "each level of f, write f + s(x, by=f)."
+                        f"formula: {text_of(node)} can only be added to the terms. A smooth "
+                        "takes a factor f as in f + s(x, by=f)."
                     )
-                special = kind(node)
+                special = kind(node, self._response)
                 self.specials.setdefault(special.text, special)
                 return []
-            case ast.Call() if (name := function_of(node)) in _UNSUPPORTED:
-                raise InputError(f"formula: the term {name}() of brms or mgcv is not supported.")
+            case ast.Call() if (name := function_of(node)) in UNSUPPORTED:
+                raise InputError(
+                    f"formula: the term {name}() of brms or mgcv is not supported.{UNSUPPORTED[name]}"
+                )
             case ast.Set([inner]):
                 return [(self._variable(inner),)]
             case ast.Name() | ast.Call() | ast.Compare() | ast.BinOp(op=ast.BitAnd()):
@@ -186,7 +193,8 @@ class _Expansion:
     def _variable(self, node: ast.expr) -> Expression:
         text = name_of(node) or text_of(node)
         if text not in self._variables:
-            self._variables[text] = Expression(node, position=len(self._variables))
+            kind = VARIABLES.get(function_of(node) or "", Expression)
+            self._variables[text] = kind(node, position=len(self._variables))
         return self._variables[text]
 
     def _group(self, node: ast.expr, left: ast.expr, right: ast.expr) -> Iterator[GroupTerm]:
@@ -195,7 +203,7 @@ class _Expansion:
             raise InputError(f"formula: {text} correlates formulas, which is not supported.")
         effects, groupings = (expand(side, self._dot) for side in (left, right))
         if any(side.groups or side.offsets or side.specials for side in (effects, groupings)):
-            raise InputError(f"formula: {text} cannot hold an offset, a smooth or a grouping term.")
+            raise InputError(f"formula: {text} cannot hold an offset, s(), mo() or such a term.")
         if not effects.fixed:
             raise InputError(f"formula: {text} has no effects.")
         if not any(groupings.fixed):

@@ -1,10 +1,7 @@
-"""Penalised splines as mixed-model terms: a free straight line, and weights with one prior sd.
+"""`s()` and `t2()`: splines as mixed-model terms, with free lines and weights of one prior sd."""
 
-The basis is the thin plate regression spline of Wood (2003), which is mgcv's default. In one
-dimension its penalty is the integral of the squared second derivative.
-"""
-
-import ast
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,54 +9,121 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pandas as pd
 
 from pullback.errors import InputError
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.expression import MAX_BASIS, Expression
-from pullback.regression.formulas.syntax import arguments_of, text_of
 from pullback.regression.prior_choice import SCALE
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior, sample_scalar
-from pullback.regression.terms.term import WIDTH, Draws, Effect, Part, Scope, Special
+from pullback.regression.terms.splines import learn_spline, spline_columns
+from pullback.regression.terms.surface import Surface
+from pullback.regression.terms.term import WIDTH, Draws, Effect, Part, Scope
 
-DEFAULT_SIZE = 10
-MOST_KNOTS = 200
-CHUNK_ROWS = 8192
+DEFAULT_SIZES = (10, 30)  # of s() in one and two variables, as in mgcv
+MARGIN_SIZE, MAX_TENSOR = 5, 400
+_BASES = ("tp", "cr", "cc")
 
 
-class Smooth(Special):
-    """`s(variable, k, bs, by)`. `size` is None where the formula leaves it open."""
+class Smooth(Surface):
+    """`s(x, k, bs, by)` or `s(x, z, k, by)`. `knots` are the two ends of a cycle."""
 
-    def __init__(self, call: ast.Call) -> None:
-        text = text_of(call)
-        if len(call.args) != 1:
-            raise InputError(f"formula: {text} is not supported. A smooth has one variable.")
-        given = arguments_of(call, ("x", "k", "bs", "by"))
-        size, basis = (getattr(given.get(name), "value", given.get(name)) for name in ("k", "bs"))
-        if size is not None and (type(size) is not int or not 3 <= size <= MAX_BASIS):
-            raise InputError(f"formula: in {text}, k must be a whole number from 3 to {MAX_BASIS}.")
-        if basis not in (None, "tp", "cr"):
-            raise InputError(f"formula: the basis of {text} is not supported. bs is 'tp' or 'cr'.")
-        self.variable, self.size, self.basis = Expression(given["x"]), size, str(basis or "tp")
-        self.by = Expression(given["by"]) if "by" in given else None
-        self.variables = (self.variable, *([self.by] if self.by else []))
-        self.text = f"s({self.variable.text})" + (f":{self.by.text}" if self.by else "")
+    defaults = {"k": None, "bs": "tp", "knots": None}
 
-    def parts(self, design: Design) -> list["Curve"]:
-        return _curves(design, self)
+    def check_options(self) -> None:
+        size, basis, ends = self.options.values()
+        self.require(basis in _BASES, "the basis is not supported. bs is 'tp', 'cr' or 'cc'")
+        self.require(not isinstance(size, list), "k is one number")
+        if len(self.inputs) > 1:
+            self.require(basis == "tp", "only bs='tp' takes two variables. Use t2() for others")
+            self.require(size != 3, "k must be at least 4")
+        pair = isinstance(ends, list) and [type(end) in (int, float) for end in ends] == [True] * 2
+        usable = ends is None or (pair and basis == "cc" and 0 < ends[1] - ends[0] < np.inf)
+        self.require(usable, "knots are the two ends of a cycle, as in bs='cc', knots=c(0, 24)")
+
+    def shape(self, x: np.ndarray, learnt: dict[str, Any], design: Design) -> list[Part]:
+        size, basis, ends = self.options.values()
+        if not learnt:
+            within = not ends or ends[0] <= x.min() <= x.max() <= ends[1]
+            self.require(within, f"the values, {x.min():g} to {x.max():g}, lie beyond the knots")
+            size = _size(self, x, size, DEFAULT_SIZES[x.shape[1] - 1])
+            learnt |= learn_spline(x, basis, size, ends or ())
+        lines, columns, beyond = spline_columns(learnt, x)
+        design.mark_beyond(self.text, beyond)
+        names = [f"[{variable.text}]" for variable in self.inputs] if x.shape[1] > 1 else [""]
+        return [Curve("", dict(zip(names, lines.T, strict=False)), columns)]
 
     def notes(self, design: Design, alone: set[str]) -> list[str]:
-        if not self.by or alone >= dict(self.by.columns).keys() or len(self.parts(design)) == 1:
-            return []
-        return [
-            f"The curves of {self.text} share one mean. Add {self.by.text} as a term to give each "
-            "its own."
-        ]
+        notes = super().notes(design, alone)
+        if self.options["bs"] == "cc" and not self.options["knots"]:
+            x = design.vector(self.inputs[0])
+            notes.append(
+                f"As in mgcv, {self.text} takes {x.min():g} and {x.max():g} for the same point of "
+                "its cycle. To give other ends, as for months, write knots=c(0.5, 12.5)."
+            )
+        return notes
+
+
+class Tensor(Surface):
+    """`t2(x, z, k, bs, by)`, of Wood, Scheipl and Faraway (2013), for variables in unlike units.
+
+    It has the products of two splines' columns, with a prior sd for each way to penalise them: in
+    both variables, in the first alone, and in the second alone.
+    """
+
+    defaults = {"k": None, "bs": "cr"}
+
+    def check_options(self) -> None:
+        self.require(len(self.inputs) == 2, "t2() takes two variables. For one, write s()")
+        known = all(basis in _BASES for basis in self.each("bs"))
+        self.require(known, "the basis is not supported. bs is 'tp', 'cr' or 'cc'")
+        count = np.prod([size or MARGIN_SIZE for size in self.each("k")])
+        self.require(count <= MAX_TENSOR, f"the product of the two k is over {MAX_TENSOR}")
+
+    def shape(self, x: np.ndarray, learnt: dict[str, Any], design: Design) -> list[Part]:
+        margins, free = [], {"": np.ones(len(x))}
+        for k, (size, basis) in enumerate(zip(self.each("k"), self.each("bs"), strict=True)):
+            own, key = x[:, [k]], f"margin {k}"
+            if key not in learnt:
+                learnt[key] = learn_spline(own, basis, _size(self, own, size, MARGIN_SIZE))
+            lines, columns, beyond = spline_columns(learnt[key], own)
+            design.mark_beyond(self.text, beyond)
+            margins.append([columns, np.insert(lines / learnt[key]["scale"], 0, 1, axis=1)])
+            text = self.inputs[k].text
+            free |= {f"{name}:{text}": v * line for name, v in free.items() for line in lines.T}
+
+        def centred(key: str, columns: np.ndarray) -> Any:
+            return columns - learnt.setdefault(f"mean of {key}", columns.mean(axis=0).tolist())
+
+        free = {f"[{name[1:]}]": centred(name, column) for name, column in free.items() if name}
+        blocks = (functools.reduce(_products, pair) for pair in itertools.product(*margins))
+        parts: list[Part] = []
+        for k, block in enumerate(itertools.islice(blocks, 3), 1):
+            block = centred(f"block {k}", block)
+            size = learnt.setdefault(f"size of block {k}", float(np.sqrt(block.var(axis=0).sum())))
+            parts.append(Curve(f"[{k}]", {} if parts else free, block / size))
+        return parts
+
+
+def _products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray(first[:, :, None] * second[:, None]).reshape(len(first), -1)
+
+
+def _size(term: Surface, x: np.ndarray, given: int | None, default: int) -> int:
+    """The number of basis functions, which the points `x` must be able to tell apart."""
+    count, least = len(np.unique(x, axis=0)), 2 + x.shape[1]
+    size = given or min(default, count)
+    if not least <= size <= count:
+        raise InputError(
+            f"formula: {term.text} needs {max(size, least)} distinct values, and there are "
+            f"{count}. Lower k, or make it a plain term."
+        )
+    spread = np.linalg.matrix_rank(x - x.mean(axis=0), rtol=1e-9) == x.shape[1]
+    term.require(spread, "the points lie on a line. Smooth one of the variables")
+    return size
 
 
 class Curve(Part):
-    """One smooth, or one level's."""
+    """A spline's columns that share a prior sd."""
 
     def effect(self, scope: Scope) -> "Wiggle":
         name, default = scope.prefix + self.name, Prior("student_t", (3, 0, WIDTH * scope.unit))
@@ -94,81 +158,3 @@ class Wiggle(Effect):
         sds = self.unit * draws.pop(f"sds{self.suffix}")
         weights = sds[..., None] * draws.pop(f"w{self.suffix}")
         return {f"sds({self.name})": sds, f"b({self.name})": weights}
-
-
-def _curves(design: Design, term: Smooth) -> list[Curve]:
-    """A smooth's columns on a design's rows: one curve, or one for each level of its `by`.
-
-    As in mgcv, a curve sums to zero over the fitted rows, unless a number multiplies it.
-    """
-    x = design.vector(term.variable)
-    learnt = design.learnt(f"{term.text}, k={term.size}, bs={term.basis}")
-    if not learnt:
-        learnt |= _learn(x, term)
-    if (beyond := (x < learnt["lower"]) | (x > learnt["upper"])).any():
-        design.beyond_knots[term.text] = beyond
-    line = x - learnt["centre"]
-    basis = _radial(line / learnt["scale"], *map(np.array, (learnt["knots"], learnt["weights"])))
-    basis -= _with_constant(line / learnt["scale"]) @ np.array(learnt["trend"])
-    if term.by is None:
-        return [Curve(term.text, {term.text: line}, basis)]
-
-    by = design.values(term.by)
-    if isinstance(by, pd.Categorical):
-        by = design.with_learnt_levels(term.by, by)
-        masks = {str(level): np.asarray(by == level) for level in by.categories}
-    elif learnt.setdefault("logical", term.by.is_logical(design.is_logical)):
-        masks = {"False": by == 0, "True": by != 0}
-    else:
-        by = design.vector(term.by)
-        size = learnt.setdefault("by_scale", float(np.sqrt(np.mean(by**2))) or 1.0)
-        free = {term.by.text: by, term.text: by * line}
-        return [Curve(term.text, free, by[:, None] / size * basis)]
-    named = {f"{term.text}[{level}]": mask for level, mask in masks.items()}
-    return [Curve(name, {name: line * mask}, basis * mask[:, None]) for name, mask in named.items()]
-
-
-def _learn(x: np.ndarray, term: Smooth) -> dict[str, Any]:
-    """The knots and weights that define a smooth's basis, as plain data.
-
-    On `x`, its columns are orthogonal to the line and to each other, and their mean squares sum to
-    1.
-    """
-    distinct = np.unique(x)
-    size = term.size or min(DEFAULT_SIZE, len(distinct))
-    if not 3 <= size <= len(distinct):
-        raise InputError(
-            f"formula: {term.text} needs {max(size, 3)} distinct values of {term.variable.text}, "
-            f"and there are {len(distinct)}. Lower k, or make it a plain term."
-        )
-    centre, scale = float(x.mean()), float(x.std())
-    count = size if term.basis == "cr" else min(len(distinct), MOST_KNOTS)
-    knots = (np.quantile(distinct, np.linspace(0, 1, count)) - centre) / scale
-    values, vectors = np.linalg.eigh(np.abs(knots[:, None] - knots) ** 3)
-    largest = np.argsort(-np.abs(values))[:size]
-    values, vectors = values[largest], vectors[:, largest]
-    natural = np.linalg.qr(vectors.T @ _with_constant(knots), "complete")[0][:, 2:]
-    penalties, directions = np.linalg.eigh(natural.T * values @ natural)
-    usable = penalties > 1e-13 * penalties.max()  # Knots that nearly coincide give rounding error.
-    weights = vectors @ natural @ directions[:, usable] / np.sqrt(penalties[usable])
-
-    z = (x - centre) / scale
-    basis = _radial(z, knots, weights)
-    trend = np.linalg.lstsq(_with_constant(z), basis)[0]
-    _, sizes, rotation = np.linalg.svd(basis - _with_constant(z) @ trend, full_matrices=False)
-    change = rotation.T * np.sqrt(len(x) / np.sum(sizes**2))
-    # The sign of a singular vector is arbitrary, and a fit's table may be read on another machine.
-    change *= np.where((basis - _with_constant(z) @ trend)[x.argmax()] @ change < 0, -1, 1)
-    arrays = {"knots": knots, "weights": weights @ change, "trend": trend @ change}
-    numbers = {"centre": centre, "scale": scale, "lower": x.min(), "upper": x.max()}
-    return {name: np.asarray(value).tolist() for name, value in (numbers | arrays).items()}
-
-
-def _radial(z: np.ndarray, knots: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    distinct, codes = np.unique(z, return_inverse=True)
-    pieces = np.split(distinct, range(CHUNK_ROWS, len(distinct), CHUNK_ROWS))
-    return np.vstack([np.abs(piece[:, None] - knots) ** 3 @ weights for piece in pieces])[codes]
-
-
-def _with_constant(z: np.ndarray) -> np.ndarray:
-    return np.column_stack([np.ones(len(z)), z])

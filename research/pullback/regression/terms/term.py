@@ -6,6 +6,7 @@ predicts from their draws. All that a term learns from the fitted rows goes in `
 which a fit stores.
 """
 
+import ast
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from pullback.errors import InputError
+from pullback.regression.families.family import Family
 from pullback.regression.formulas.design import Design
-from pullback.regression.formulas.expression import Expression, Role
+from pullback.regression.formulas.expression import Expression, Role, Terms
+from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.prior_choice import PriorChoice
 
 Draws = dict[str, np.ndarray]
@@ -42,12 +46,21 @@ class Shared:
 
 @dataclass(frozen=True)
 class Scope:
-    """The predictor that a term is added to: its `parameter`'s link is `origin + unit * eta`."""
+    """The predictor that a term is added to: its `parameter`'s link is `origin + unit * eta`.
+
+    `columns` has each coefficient's position in the site `beta`, and the scale of its column.
+    """
 
     shared: Shared
     parameter: str
     unit: float
     origin: Any
+    columns: dict[str, tuple[int, float]] = field(default_factory=dict)
+
+    @property
+    def beta(self) -> str:
+        """The site of the coefficients."""
+        return "beta" + (self.prefix and f"_{self.parameter}")
 
     @property
     def prefix(self) -> str:
@@ -83,6 +96,10 @@ class Effect:
         """What to call its sites in a note."""
         return {}
 
+    def doubts(self, draws: Draws) -> list[str]:
+        """What the draws, in the user's units, say against the term as it was written."""
+        return []
+
 
 @dataclass(frozen=True)
 class Estimates:
@@ -117,12 +134,32 @@ class Part:
         weights = estimates.pooled(f"b({estimates.name})")
         return lambda rows: eta(rows) + self.basis[rows] @ weights
 
+    def carried(self, noise: np.ndarray, estimates: Estimates) -> np.ndarray:
+        """The noise of all the rows, once that of each has been carried to those that follow."""
+        return noise
+
 
 class Special:
-    """A call in a formula, such as `s(x)`. `variables` are the predictors that it depends on."""
+    """A call in a formula, such as `s(x)`. `response` is None in another parameter's formula.
 
+    `source` is the call, `text` what the fit calls it, and `variables` the predictors in it. One
+    that is `serial` ties the rows' noise together, and is added after all the others.
+    """
+
+    source: str
     text: str
-    variables: tuple[Expression, ...]
+    variables: tuple[Expression, ...] = ()
+    serial = False
+
+    def __init__(self, call: ast.Call, response: ResponseTerms | None) -> None:
+        raise NotImplementedError
+
+    def require(self, condition: object, cause: str) -> None:
+        if not condition:
+            raise InputError(f"formula: in {self.source}, {cause}.")
+
+    def check_family(self, family: Family, link: str) -> None:
+        """Refuses a model that the term does not suit."""
 
     @property
     def columns(self) -> list[tuple[str, Role]]:
@@ -134,3 +171,11 @@ class Special:
     def notes(self, design: Design, alone: set[str]) -> list[str]:
         """Doubts about it in a predictor where the columns `alone` are terms or groups."""
         return []
+
+
+class SpecialVariable(Expression):
+    """A call that is a variable, and so enters products as `mo(x) * z` does, and a term as well."""
+
+    def special(self, fixed: Terms) -> Special:
+        """What it adds to a predictor that has these plain terms."""
+        raise NotImplementedError
