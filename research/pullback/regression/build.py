@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
 from pullback.regression.layout import Layout
+from pullback.regression.least_squares import rough_units, start_at
 from pullback.regression.model import Regression
 from pullback.regression.parse import Formula, parse
 from pullback.regression.predictor import PredictorBuilder
@@ -32,7 +33,8 @@ from pullback.regression.priors import Prior
 from pullback.regression.reported import Reported, Scalar
 from pullback.regression.response import ResponseData, read_response, response_columns
 from pullback.regression.scaling import Units, mean_units, parameters_of
-from pullback.regression.terms.groups import Grouping
+from pullback.regression.terms.groups import Grouping, tied
+from pullback.regression.terms.known_covariance import learn_covariances
 from pullback.regression.terms.term import WIDTH, Draws, Shared
 
 CHECKSUM_ROUNDING = 1e-11  # of a column's norm: a trip through a CSV file may change the last digit
@@ -54,6 +56,7 @@ class Specification:
         link: str | None = None,
         stored: Layout | None = None,
         widths: Mapping[str, float] | None = None,
+        data2: Mapping[str, Any] | None = None,
     ) -> None:
         formula = stored.parsed() if stored else parse(text, table)
         left = formula.response
@@ -61,30 +64,44 @@ class Specification:
         for special in formula.mean.specials:
             special.check_family(kind, link)
         wanted = response_columns(left, kind)
-        wanted += [c for terms in (formula.mean, *formula.others.values()) for c in terms.columns()]
+        every = formula.mean, *formula.others.values()
+        wanted += [column for terms in every for column in terms.columns()]
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
+        learn_covariances(design, {g.cov for terms in every for g in terms.groups if g.cov}, data2)
+        self._data2, inner = data2, formula.nonlinear.parameters if formula.nonlinear else []
         widths = stored.prior_widths if stored else widths or {}
-        given = with_class_b(priors, (name for name, _ in wanted))
+        given = with_class_b(priors, [*dict(wanted), *inner])
         choice = PriorChoice(given, len(design), widths, bool(stored))
         response = read_response(design, left, kind)
         self.notes = [*formula.notes, *design.notes(), *response.notes]
 
         means, others = _parameters(formula, kind, response)
         scalars = [parameter for parameter in others if parameter.name not in formula.others]
-        shared = Shared(design, choice, self.notes, {parameter.name for parameter in scalars})
+        shared = Shared(design, choice, self.notes, {own.name for own in scalars}, [*means, *inner])
         offset = design.total(formula.mean.offsets)
         units, spread = mean_units(kind, link, response, offset, left.value.text, widths is None)
         thresholds, cuts = None, len(response.categories) - 1 if kind.domain is RANKS else 0
         if cuts:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
             thresholds = prior, cuts
+        rough = (
+            rough_units(formula.nonlinear, shared, response, kind, link)
+            if formula.nonlinear
+            else {}
+        )
         self._builders = {
+            name: PredictorBuilder(shared, name, formula.others[name], "identity", own)
+            for name, own in rough.items()
+        } | {
             name: PredictorBuilder(shared, name, formula.predictor(name), link, units, cuts)
             for name in means
         }
         self._scalars: dict[str, tuple[Prior, float]] = {}
         for parameter in others:
             self._add(shared, parameter, formula, spread if parameter.is_scale else 1.0)
+        joined = tied([g for own in self._builders.values() for g in own.model.groupings], choice)
+        for builder in self._builders.values():
+            builder.regroup(joined)
         choice.check_all_used()
 
         predictors = {name: builder.model for name, builder in self._builders.items()}
@@ -93,6 +110,11 @@ class Specification:
         )
         self.reported: list[Reported] = [Scalar(n, unit) for n, (_, unit) in self._scalars.items()]
         self.reported += [term for own in self._builders.values() for term in own.reported]
+        self.reported += [
+            g for own in predictors.values() for g in own.groupings if not g.group.first
+        ]
+        self.start = start_at([(predictors[name], own.centre) for name, own in rough.items()])
+        """The values of some sites from which to sample."""
         self._columns = design.numbers()
         if (censored := response.observation.censored) is not None:
             self._columns["cens()"] = np.where(np.isfinite(censored), censored, 0).ravel()
@@ -114,6 +136,7 @@ class Specification:
             dict(priors or {}),
             {name: _checksum(values) for name, values in self._columns.items()},
             None if widths is None else choice.widths,
+            list(formula.builtins),
         )
         self._note_doubts(formula)
 
@@ -141,8 +164,8 @@ class Specification:
         """The same model, with these parameters' default priors so many times as wide."""
         own, widths = self.layout, self.layout.prior_widths or {}
         widths = widths | {name: widths.get(name, 1) * by for name, by in factors.items()}
-        table = self.design.table
-        return type(self)(own.formula, table, own.family, own.given_priors, own.link, None, widths)
+        model = own.formula, self.design.table, own.family, own.given_priors, own.link
+        return type(self)(*model, None, widths, self._data2)
 
     @functools.cached_property
     def density(self) -> Density:
@@ -198,8 +221,10 @@ class Specification:
             self.notes += [
                 f"Every row is its own level of {group.name}, so the data cannot tell its effects "
                 "from the noise."
-                for group in self.layout.predictors["mu"].groups
-                if len(group.levels) == len(self.design)
+                for term, group in (
+                    (g.term, g.group) for g in self.model.predictors["mu"].groupings
+                )
+                if len(group.levels) == len(self.design) and not term.cov
             ]
 
 
@@ -224,7 +249,9 @@ def _parameters(
     known_noise = formula.response.se and not formula.response.with_sigma
     others = [p for p in parameters_of(family, response) if not (known_noise and p.is_scale)]
     allowed = [name for name in (*means, *(p.name for p in others)) if name != "mu"]
-    for name in formula.others:
+    for name in formula.others.keys() - set(
+        formula.nonlinear.parameters if formula.nonlinear else ()
+    ):
         if name not in allowed:
             advice = f" It can have one for {', '.join(allowed)}." if allowed else ""
             if known_noise and name == "sigma":

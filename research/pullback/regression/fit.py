@@ -23,19 +23,21 @@ def fit(
     *,
     link: str | None = None,
     priors: Mapping[str, str] | None = None,
+    data2: Mapping[str, Any] | None = None,
     progress: bool = True,
     **sampler: Any,
 ) -> Fit:
     """Sample the model of a formula such as `y | weights(w) ~ s(x) + (1 | g); sigma ~ x`.
 
     Formulas, families and links have the names and meanings of lme4 and brms. `priors` replaces
-    defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. The
-    other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
+    defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. `data2`
+    has the matrix of each `gr(g, cov=A)`, as a DataFrame or a file with a column for each level.
+    The other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
     metric, reparameterize, engine and threads.
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)
-    spec = Specification(formula, own_table(table), family, priors, link)
+    spec = Specification(formula, own_table(table), family, priors, link, data2=data2)
     for note in spec.notes if progress else ():
         notify(note)
     result = solve(spec, settings, seed, progress)
@@ -47,9 +49,10 @@ def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool 
     """Sample a formula's model. It leaves reporting the warnings to the caller."""
     levels = [len(group.levels) for group in spec.layout.groups]
     settings = settings.for_groups(min(levels, default=0))
-    posterior = run_sampler(spec.density, settings, seed, progress=progress)
+    posterior = run_sampler(spec.density, settings, seed, init=spec.start, progress=progress)
     spec, posterior = with_defaults_tested(spec, posterior, settings, seed, progress)
     latent = spec.without_effects(posterior.draws)
     posterior.draws = spec.in_user_units(posterior.draws)
     posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
+    posterior.method.warnings += spec.doubts(posterior.draws)
     return Fit(posterior, spec.layout, latent).with_model(lambda: (spec, latent))

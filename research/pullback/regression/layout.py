@@ -35,7 +35,7 @@ class PredictorLayout:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "PredictorLayout":
         groups = [
-            GroupLayout(group["name"], group["effects"], list(map(tuple, group["levels"])))
+            GroupLayout(**group | {"levels": list(map(tuple, group["levels"]))})
             for group in stored["groups"]
         ]
         aliases = stored.get("aliases") and [Alias(**alias) for alias in stored["aliases"]]
@@ -48,7 +48,7 @@ class Layout:
     """A fit's formula, family and priors, and what it learnt from the table's rows.
 
     `scalars` are the family's parameters that have no predictor, and `state` is `Design`'s.
-    `dot` lists what `.` stood for, and `columns` describes what was read. By the `checksums` of
+    `dot` and `builtins` are `Formula`'s. `columns` describes what was read. By the `checksums` of
     those columns, a stored fit knows its table again. `prior_widths` has the factor by which each
     default prior was widened, and is None for a fit whose defaults rested on the bare response.
     """
@@ -68,6 +68,7 @@ class Layout:
     given_priors: dict[str, str] | None = None
     checksums: dict[str, list[float]] = field(default_factory=dict)
     prior_widths: dict[str, float] | None = None
+    builtins: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -77,7 +78,7 @@ class Layout:
 
     def parsed(self) -> Formula:
         """The formula, with the meaning that it had when it was fitted."""
-        return parse(self.formula, self.dot)
+        return parse(self.formula, self.dot, self.builtins)
 
     def design(self, table: DataTable, columns: Iterable[tuple[str, Role]]) -> Design:
         """A table's rows, read with the types, levels and centres of the fitted ones."""
@@ -89,7 +90,8 @@ class Layout:
 
     @property
     def groups(self) -> list[GroupLayout]:
-        return [group for predictor in self.predictors.values() for group in predictor.groups]
+        """Terms that are correlated across formulas count as one."""
+        return [g for own in self.predictors.values() for g in own.groups if g.first == 0]
 
     @property
     def thresholds(self) -> list[str]:

@@ -93,6 +93,7 @@ class LinearDraws:
         draws: Draws,
         groups: bool,
         seed: int,
+        earlier: Mapping[str, "LinearDraws"],
     ) -> None:
         self._layout, self._fixed = layout, FixedColumns.of(design, terms)
         count = np.prod(next(iter(draws.values())).shape[:2])
@@ -104,7 +105,7 @@ class LinearDraws:
         for pair in self._pairs:
             self._eta = GroupDraws(*pair, design, draws, seed).added_to(self._eta)
         self._parts = [
-            (part, Estimates(name, own, draws))
+            (part, Estimates(name, own, draws, {k: v._eta for k, v in earlier.items()}))
             for part, (name, own) in zip(self._fixed.parts, layout.parts.items(), strict=True)
         ]
         for part, estimates in self._parts:

@@ -72,7 +72,7 @@ class Regression:
         if self.thresholds:
             values["thresholds"] = tuple(sample_ordered("thresholds", *self.thresholds))
         for name, eta in fixed.items():
-            values[name] = self.predictors[name].sample_rest(eta, sampled)
+            values[name] = sampled[f"{name}~"] = self.predictors[name].sample_rest(eta, sampled)
         noise = likelihood(self.family, arranged(self.family, values), self.observation)
         numpyro.sample("y", noise, obs=self.response)
 

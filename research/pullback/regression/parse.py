@@ -7,18 +7,27 @@ from dataclasses import dataclass
 
 from pullback.data.tables.table import DataTable
 from pullback.errors import InputError
+from pullback.regression.formulas.functions import constant_of
 from pullback.regression.formulas.response_terms import ResponseTerms
-from pullback.regression.formulas.syntax import name_of, names_in, read_formulas, text_of
+from pullback.regression.formulas.syntax import (
+    mark_builtins,
+    name_of,
+    names_in,
+    read_formulas,
+    text_of,
+)
 from pullback.regression.terms.expansion import Predictor, expand
+from pullback.regression.terms.nonlinear import NonLinear
 
 MAX_LENGTH = 20_000
+BUILTINS = ("Intercept", "pi")  # As in R, a column of that name comes first.
 
 
 @dataclass(frozen=True)
 class Formula:
     """A parsed formula: the response, the mean's terms, and the `others` by parameter.
 
-    `dot` lists the columns that `.` stood for.
+    `dot` lists the columns that `.` stood for, and `builtins` the words that were no columns.
     """
 
     text: str
@@ -27,16 +36,21 @@ class Formula:
     others: dict[str, Predictor]
     dot: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    builtins: tuple[str, ...] = ()
+    nonlinear: NonLinear | None = None
 
     def predictor(self, parameter: str) -> Predictor:
         """A parameter's terms. The means of a categorical response share the first formula."""
         return self.others.get(parameter, self.mean)
 
 
-def parse(text: str, scope: DataTable | Sequence[str] = ()) -> Formula:
+def parse(
+    text: str, scope: DataTable | Sequence[str] = (), builtins: Sequence[str] = ()
+) -> Formula:
     """Read a formula's text, or raise an `InputError` that names what is wrong with it.
 
-    `scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading.
+    `scope` gives `.` its meaning: the table to be fitted, or the `dot` of an earlier reading,
+    which has its `builtins` too.
     """
     if not isinstance(text, str):
         raise InputError(
@@ -45,15 +59,30 @@ def parse(text: str, scope: DataTable | Sequence[str] = ()) -> Formula:
     if len(text) > MAX_LENGTH:
         raise InputError(f"formula: it is longer than {MAX_LENGTH:,} characters.")
     try:
-        lefts, rights = zip(*read_formulas(text), strict=True)
-        response = ResponseTerms.of(lefts[0])
+        formulas, given = read_formulas(text)
+        (left, right), options = formulas[0], _options(given)
+        sides = [(name, terms) for names, terms in formulas[1:] for name in _summed(names)]
+        names, rights = [name for name, _ in sides], [right, *(terms for _, terms in sides)]
+        if isinstance(scope, DataTable):
+            builtins = [word for word in BUILTINS if word not in (*scope.columns, *names)]
+        builtins = mark_builtins([left, *rights], builtins)
+        response = ResponseTerms.of(left)
         dot = (
             _other_columns(scope, response, rights)
             if isinstance(scope, DataTable)
             else tuple(scope)
         )
-        mean, rest = expand(rights[0], dot, response), [expand(r, dot) for r in rights[1:]]
-        names = [name_of(left) or text_of(left) for left in lefts[1:]]
+        rest, curve = [expand(terms, dot) for terms in rights[1:]], None
+        if options.get("nl"):
+            curve = NonLinear(right, names)
+            mean = Predictor((), specials=(curve,))
+            for k in map(names.index, curve.parameters):
+                rest[k] = dataclasses.replace(rest[k], centred=False)
+        else:
+            for name in set(names_in(right)).intersection(names):
+                if isinstance(scope, DataTable) and name not in scope:
+                    raise InputError(f"formula: to make {name} a parameter, add ; nl = TRUE.")
+            mean = expand(right, dot, response)
     except RecursionError:
         raise InputError("formula: it chains too many operators.") from None
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -74,7 +103,23 @@ def parse(text: str, scope: DataTable | Sequence[str] = ()) -> Formula:
     if fixed != mean.fixed:
         notes.append(f"Left out the term {response.value.text}: it is the response.")
     mean, others = dataclasses.replace(mean, fixed=fixed), dict(zip(names, rest, strict=True))
-    return Formula(text, response, mean, others, dot, tuple(notes))
+    return Formula(text, response, mean, others, dot, tuple(notes), tuple(builtins), curve)
+
+
+def _options(given: dict[str, ast.expr]) -> dict[str, bool]:
+    for name, value in given.items():
+        if name != "nl":
+            raise InputError(f'formula: to fix {name}, give it a prior like "constant(1)".')
+        if not isinstance(constant_of(value), bool):
+            raise InputError(f"formula: {name} is TRUE or FALSE, not {text_of(value)}.")
+    return {name: constant_of(value) for name, value in given.items()}
+
+
+def _summed(node: ast.expr) -> list[str]:
+    """The parameters on the left of `a + b ~ terms`."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _summed(node.left) + _summed(node.right)
+    return [name_of(node) or text_of(node)]
 
 
 def _other_columns(

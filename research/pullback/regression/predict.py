@@ -102,12 +102,11 @@ class PredictedRows:
     def __init__(self, prediction: Prediction, design: Design) -> None:
         self.prediction, self.design = prediction, design
         layout, options = prediction.layout, prediction.options
-        self._predictors = {
-            name: LinearDraws(
-                prediction.terms[name], own, design, prediction.draws, options.groups, options.seed
-            )
-            for name, own in layout.predictors.items()
-        }
+        self._predictors: dict[str, LinearDraws] = {}
+        for name, own in layout.predictors.items():
+            given = design, prediction.draws, options.groups, options.seed, self._predictors
+            self._predictors[name] = LinearDraws(prediction.terms[name], own, *given)
+        self._serial = [own for own in self._predictors.values() if own.is_serial and options.noise]
         seen = known_terms(design, prediction.known, prediction.family)
         self._seen = replace(seen, trials=self._trials())
         self.marks = Marks(design)
@@ -139,6 +138,7 @@ class PredictedRows:
         if layout.thresholds:
             shared["thresholds"] = tuple(draws[name].ravel() for name in layout.thresholds)
         chunk = max(1, CHUNK_CELLS // (self.prediction.count * max(1, len(layout.categories) - 1)))
+        chunk = len(self.design) if self._serial else chunk
         for first in range(0, len(self.design), chunk):
             rows = slice(first, min(first + chunk, len(self.design)))
             yield rows, shared | {name: own.on(rows) for name, own in self._predictors.items()}
@@ -157,12 +157,15 @@ class PredictedRows:
             seen, p = self._seen[rows, None], arranged(family, values)
             mean = seen.mean(family, p)
             try:
-                yield rows, mean, seen.draw(family, p, rng, size) if options.noise else mean
+                new = seen.draw(family, p, rng, size) if options.noise else mean
             except ValueError:
                 raise InputError(
                     f"New observations cannot be drawn: the {self.prediction.layout.link} link "
                     f"gives some rows a mean that the {family.name} family does not allow."
                 ) from None
+            for predictor in self._serial:
+                new = mean + predictor.carried(new - mean)
+            yield rows, mean, new
 
     def gathered(self, pieces: Iterable[tuple[slice, np.ndarray]], *shape: int) -> np.ndarray:
         """A row for each of the table's, with NaN where there is no prediction."""

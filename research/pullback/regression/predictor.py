@@ -1,6 +1,7 @@
 """One parameter's terms as a linear predictor in standard units, with its priors and its names."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class FixedColumns:
 class PredictorBuilder:
     """Makes one parameter's linear predictor, `model`, and its description, `layout`.
 
-    `reported` has a record for each term, which turns its sites into the user's parameters.
+    `reported` turns the sites of its terms, other than groupings, into the user's parameters.
     An ordinal response has a number of `thresholds`, which stand in for the intercept.
     """
 
@@ -58,13 +59,13 @@ class PredictorBuilder:
         thresholds: int = 0,
     ) -> None:
         self._shared, self._design, self._priors = shared, shared.design, shared.priors
-        self._intercept = () in terms.fixed
+        self._intercept = () in terms.fixed and terms.centred
         if thresholds and not self._intercept:
             raise InputError("formula: an ordinal model's thresholds are its intercept. Keep it.")
         self._origin, self._unit = units.centre if self._intercept else 0.0, units.unit
         offset = self._design.total(terms.offsets) if terms.offsets else 0.0
         scope = Scope(shared, parameter, self._unit, offset + self._origin)
-        self._prefix, self._keys = scope.prefix, scope.keys
+        self._prefix, self._keys, self._parameter = scope.prefix, scope.keys, parameter
 
         fixed = FixedColumns.of(self._design, terms)
         scaling, kept, shares = self._independent(fixed)
@@ -80,14 +81,14 @@ class PredictorBuilder:
         ]
         suffix, cuts = self._prefix and f"_{parameter}", threshold_names(thresholds)
         self.reported: list[Reported] = [
-            Coefficients(list(names), cuts, f"beta{suffix}", scaling, self._unit, self._origin)
+            Coefficients(list(names), cuts, scope.beta, scaling, self._unit, self._origin)
         ]
         scope.columns.update(zip(names, enumerate(scaling.scale[first:]), strict=True))
         effects = {self._prefix + part.name: part.effect(scope) for part in fixed.parts}
         groupings: list[Grouping] = []
         for term in terms.groups:
             groupings.append(grouping(term, scope, groupings))
-        self.reported += [*effects.values(), *groupings]
+        self.reported += effects.values()
         self.model = LinearPredictor(
             scaling.apply(fixed.matrix[:, kept])[:, first:],
             priors,
@@ -109,6 +110,12 @@ class PredictorBuilder:
         alone = {name for term in terms.fixed if len(term) == 1 for name, _ in term[0].columns}
         alone |= {name for term in terms.groups for name in term.columns}
         shared.notes += [n for term in terms.specials for n in term.notes(self._design, alone)]
+
+    def regroup(self, new: Mapping[Grouping, Grouping]) -> None:
+        """Puts these groupings in place of its own."""
+        groupings = [new.get(own, own) for own in self.model.groupings]
+        self.model = replace(self.model, groupings=groupings)
+        self.layout = replace(self.layout, groups=[own.group for own in groupings])
 
     def _name(self, column: str) -> str:
         name = self._prefix + column
@@ -134,6 +141,8 @@ class PredictorBuilder:
         if own != name and (own in self._shared.taken or own in ("sd", "sds", "cor")):
             term = f"`{term}`"  # Without backticks it names another parameter.
         keys = [name, *(self._keys(term) if intercept else self._keys(term, "coefficients"))]
+        if self._prefix and self._parameter in self._shared.means and not intercept:
+            keys.insert(keys.index(f"{self._prefix}coefficients"), self._parameter)
         sort = INTERCEPT if intercept else COEFFICIENT
         prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)), wider)
         return rescaled(prior, scale / self._unit, origin)

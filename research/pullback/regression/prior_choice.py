@@ -68,8 +68,8 @@ class PriorChoice:
         self.chosen: dict[str, str] = {}
         self.widths, self._stored = dict(widths or {}), stored
 
-    def is_given(self, keys: Sequence[str]) -> bool:
-        return any(key in self._given for key in keys)
+    def given(self, keys: Sequence[str]) -> Prior | None:
+        return next((self._given[key] for key in keys if key in self._given), None)
 
     def choose(
         self, keys: Sequence[str], allowed: PriorRange, default: Prior, wider: float = 1.0
@@ -79,7 +79,7 @@ class PriorChoice:
         `keys` are the parameter's name and then those of ever wider classes that hold it.
         """
         self._asked |= dict.fromkeys(keys, allowed)
-        name, prior = keys[0], next((self._given[k] for k in keys if k in self._given), None)
+        name, prior = keys[0], self.given(keys)
         if prior is None:
             if wider > 1 and not self._stored:
                 self.widths.setdefault(name, float(wider))

@@ -100,7 +100,7 @@ def with_defaults_tested(
 
     def trial(factors: dict[str, float]) -> dict[str, Default]:
         wide = spec.widened(factors)
-        run = run_sampler(wide.density, short, seed, progress=False)
+        run = run_sampler(wide.density, short, seed, init=wide.start, progress=False)
         if run.interrupted:
             raise KeyboardInterrupt
         return defaults(wide, run)
@@ -117,7 +117,7 @@ def with_defaults_tested(
             )
             if progress:
                 notify(wider.notes[-1])
-            again = run_sampler(wider.density, settings, seed, progress=progress)
+            again = run_sampler(wider.density, settings, seed, init=wider.start, progress=progress)
             after = defaults(wider, again)
             if not (followed := {n for n in factors if after[n].distance > 2.5 / MARGIN}):
                 result = wider, again

@@ -121,6 +121,10 @@ class DataTable:
         """Whether a column is an ordered categorical, whose labels carry their own order."""
         return bool(getattr(self._column(name).dtype, "ordered", False))
 
+    def numbers(self, name: str) -> np.ndarray:
+        """A column of numbers, with NaN where one is missing, as all may be."""
+        return np.asarray(self._typed(name, self._column(name), True), float)
+
     def select(
         self, columns: Iterable[str], labels: Collection[str] = (), numeric: Collection[str] = ()
     ) -> pd.DataFrame:

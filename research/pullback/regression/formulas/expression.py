@@ -13,9 +13,17 @@ import numpy as np
 import pandas as pd
 
 from pullback.data.tables.dates import is_date, read_dates
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 from pullback.regression.formulas import functions as known
-from pullback.regression.formulas.syntax import function_of, name_of, respelling, text_of
+from pullback.regression.formulas.learnt import cut
+from pullback.regression.formulas.syntax import (
+    arguments_of,
+    function_of,
+    is_builtin,
+    name_of,
+    respelling,
+    text_of,
+)
 
 # How a column is read. A "factor" is a label for which NA means missing; a group keeps its NA.
 Role = Literal["any", "numeric", "factor", "group"]
@@ -60,7 +68,7 @@ class Expression:
     def is_label(self) -> bool:
         """Whether it is a column, as it stands or as a factor."""
         tree = self._tree
-        if isinstance(tree, ast.Call) and function_of(tree) in known.CATEGORICAL:
+        while isinstance(tree, ast.Call) and function_of(tree) in known.CATEGORICAL:
             tree = tree.args[0]
         return isinstance(tree, ast.Name)
 
@@ -103,8 +111,15 @@ class Expression:
         return lambda lookup, state: lookup(name, role)
 
     def _outermost(self, node: ast.expr) -> _Node:
-        if name := name_of(node):
+        if (name := name_of(node)) and not is_builtin(node):
             return self._column(name, "any")
+        if isinstance(node, ast.Call) and function_of(node) == "relevel":
+            return self._releveled(node)
+        if isinstance(node, ast.Call) and function_of(node) == "cut":
+            return self._stateful("cut", node)
+        if isinstance(node, ast.Call) and _gives_labels(node):
+            labels = self._labels(node)
+            return lambda lookup, state: pd.Categorical(labels(lookup, state))
         if isinstance(node, ast.Call) and function_of(node) in known.CATEGORICAL:
             return self._categorical(node)
         if isinstance(node, ast.Call) and (name := function_of(node)) in known.BASES:
@@ -115,6 +130,8 @@ class Expression:
         match node:
             case ast.Name(word) if word in _TRUTHS:
                 return self._number(ast.Constant(_TRUTHS[word]))
+            case ast.Name("pi") if is_builtin(node):
+                return self._number(ast.Constant(np.pi))
             case ast.Name():
                 return self._column(str(name_of(node)), "numeric")
             case ast.Constant(int() | float() as number):
@@ -172,16 +189,38 @@ class Expression:
         name = (function_of(node) or "").removeprefix("np.")
         if name in known.STATEFUL:
             return self._stateful(name, node)
-        if name in (*known.BASES, *known.CATEGORICAL, "offset"):
+        if name in (*known.BASES, *known.CATEGORICAL, "cut", "offset"):
             raise InputError(f"formula: in {self.text!r}, {name}(...) must stand on its own.")
         if name not in known.FUNCTIONS:
             alone = known.FUNCTIONS if node is self._tree else ()
             usable = {*alone, *known.ELEMENTWISE, *known.PAIRWISE, *known.STATEFUL}
             raise self._refuse(f"calls {name}, which is not supported.{respelling(name, usable)}")
+        if name == "ifelse":
+            return self._apply(known.if_else, self._all_of(node, ("test", "yes", "no")))
+        if name == "log" and len(node.args) + len(node.keywords) > 1:
+            operands = self._all_of(node, ("x", "base"))
+            return self._apply(lambda x, base: np.log(x) / np.log(base), operands)
         count = 2 if name in known.PAIRWISE else 1
         if len(node.args) != count or node.keywords:
             raise InputError(f"formula: in {self.text!r}, {name} takes {count} argument(s).")
         return self._apply((known.ELEMENTWISE | known.PAIRWISE)[name], node.args)
+
+    def _all_of(self, node: ast.Call, names: tuple[str, ...]) -> list[ast.expr]:
+        if len(given := arguments_of(node, names)) < len(names):
+            raise InputError(f"formula: {text_of(node)} needs {', '.join(names)}.")
+        return [given[name] for name in names]
+
+    def _labels(self, node: ast.expr) -> _Node:
+        """An `ifelse` between labels. A row whose test is unknown gets none."""
+        if isinstance(node, ast.Constant):
+            return lambda lookup, state: _label(node.value)
+        if not isinstance(node, ast.Call) or function_of(node) != "ifelse":
+            raise InputError(f"formula: in {self.text!r}, ifelse mixes labels with other values.")
+        test, yes, no = self._all_of(node, ("test", "yes", "no"))
+        nodes = self._number(test), self._labels(yes), self._labels(no)
+        return lambda lookup, state: known.if_else(
+            *(np.asarray(own(lookup, state), object if k else float) for k, own in enumerate(nodes))
+        )
 
     def _apply(self, function: Callable[..., Any], operands: list[ast.expr]) -> _Node:
         nodes = [self._number(operand) for operand in operands]
@@ -190,7 +229,7 @@ class Expression:
     def _stateful(self, name: str, node: ast.Call) -> _Node:
         if not node.args:
             raise InputError(f"formula: {self.text!r} needs a column.")
-        function: Callable[..., Any] = (known.STATEFUL | known.BASES)[name]
+        function: Callable[..., Any] = (known.STATEFUL | known.BASES | {"cut": cut})[name]
         values = self._number(node.args[0])
         args = [known.constant_of(argument) for argument in node.args[1:]]
         options = {str(option.arg): known.constant_of(option.value) for option in node.keywords}
@@ -221,15 +260,33 @@ class Expression:
             self.contrasts = self._contrasts(options["contrasts"])
         if "levels" in options:
             self.levels = list(dict.fromkeys(map(_label, known.constant_of(options["levels"]))))
-        if name := name_of(inner := node.args[0]):
+        outer = self.contrasts, self.levels  # as in R's C(factor(f), sum)
+        labels = self._as_labels(node.args[0])
+        self.contrasts, self.levels = outer[0] or self.contrasts, outer[1] or self.levels
+        return labels
+
+    def _as_labels(self, node: ast.expr) -> _Node:
+        if name := name_of(node):
             return self._column(name, "factor")
-        if isinstance(inner, ast.Call) and function_of(inner) in known.CATEGORICAL:
-            outer = self.contrasts, self.levels  # as in R's C(factor(f), sum)
-            labels = self._categorical(inner)
-            self.contrasts, self.levels = outer[0] or self.contrasts, outer[1] or self.levels
-            return labels
-        values = self._number(inner)
+        if function_of(node) in (*known.CATEGORICAL, "cut") or _gives_labels(node):
+            return self._outermost(node)
+        values = self._number(node)
         return lambda lookup, state: pd.Categorical(values(lookup, state)).rename_categories(_label)
+
+    def _releveled(self, node: ast.Call) -> _Node:
+        inner, ref = self._all_of(node, ("x", "ref"))
+        if not node.args or not isinstance(first := known.constant_of(ref), str):
+            raise InputError(f'formula: in {self.text!r}, name the level, as in relevel(f, "b").')
+        labels = self._as_labels(inner)
+        self.levels = self.levels and sorted(self.levels, key=first.__ne__)
+
+        def releveled(lookup: Lookup, state: dict[str, Any]) -> pd.Categorical:
+            values: pd.Categorical = labels(lookup, state)
+            if "levels" not in state and first not in values.categories:
+                raise ValueError(f"it has no level {first!r}.{nearest(first, values.categories)}")
+            return values.reorder_categories(sorted(values.categories, key=first.__ne__))
+
+        return releveled
 
     def _contrasts(self, node: ast.expr) -> Any:
         """`Sum` or `contr.sum` and their kin; `Treatment("b")` names the reference level."""
@@ -250,6 +307,16 @@ class Expression:
     def _constants(self, node: ast.expr) -> list[Any]:
         value = known.constant_of(node)
         return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _gives_labels(node: ast.expr) -> bool:
+    if not isinstance(node, ast.Call) or function_of(node) != "ifelse":
+        return (
+            isinstance(node, ast.Constant)
+            and isinstance(node.value, str)
+            and not is_date(node.value)
+        )
+    return any(map(_gives_labels, [*node.args[1:], *(option.value for option in node.keywords)]))
 
 
 def _label(value: object) -> str:

@@ -1,6 +1,7 @@
 """The operators and functions that an expression may use. Truth values are 0, 1 or NaN, R's NA."""
 
 import ast
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from formulaic import transforms
 from formulaic.transforms import contrasts
 
 from pullback.errors import InputError
+from pullback.regression.formulas import learnt
 from pullback.regression.formulas.syntax import text_of
 
 _NUMPY = ("abs", "ceil", "cos", "exp", "expm1", "floor", "log", "log10", "log1p", "log2")
@@ -20,9 +22,12 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 PAIRWISE = {"minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum}
 # These learn from the fitted rows. The bases give several columns, so they cannot be nested.
 STATEFUL = {"center": transforms.center, "scale": transforms.scale}
+STATEFUL |= {name: learnt.summary(getattr(np, name)) for name in ("mean", "median", "min", "max")}
+STATEFUL["sd"] = learnt.summary(functools.partial(np.std, ddof=1))
 SPLINES = {"bs": transforms.basis_spline, "cr": transforms.natural_cubic_spline}
+SPLINES["ns"] = learnt.natural_spline
 BASES = {"poly": transforms.poly, **SPLINES}
-CATEGORICAL = ("C", "factor", "as.factor")
+CATEGORICAL = ("C", "factor", "as.factor", "relevel")
 CONTRASTS = {
     "treatment": contrasts.TreatmentContrasts,
     "sum": contrasts.SumContrasts,
@@ -30,7 +35,7 @@ CONTRASTS = {
     "diff": contrasts.DiffContrasts,
     "poly": contrasts.PolyContrasts,
 }
-FUNCTIONS = (*ELEMENTWISE, *PAIRWISE, *STATEFUL, *BASES, *CATEGORICAL)
+FUNCTIONS = (*ELEMENTWISE, *PAIRWISE, *STATEFUL, *BASES, *CATEGORICAL, "cut", "ifelse")
 
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
@@ -77,6 +82,10 @@ def constant_of(node: ast.expr) -> Any:
                 with np.errstate(all="ignore"):
                     return float(ARITHMETIC[type(op)](*map(float, sides)))
     raise InputError(f"formula: {text_of(node)} stands where a constant belongs.")
+
+
+def if_else(test: Any, yes: Any, no: Any) -> Any:
+    return np.where(np.isnan(test), np.nan, np.where(test, yes, no))
 
 
 def three_valued(operator: type, *operands: Any) -> Any:

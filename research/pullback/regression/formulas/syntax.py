@@ -7,7 +7,7 @@ printed, and are never compiled. `:` is `MatMult`, `%in%` is `In`, `||` is `Or`,
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pullback.errors import InputError, nearest
 
@@ -51,24 +51,24 @@ _ADVICE = {
 }
 
 
-def read_formulas(text: str) -> list[tuple[ast.expr, ast.expr]]:
-    """The trees of the two sides of each `left ~ terms`. Semicolons stand between formulas."""
+def read_formulas(text: str) -> tuple[list[tuple[ast.expr, ast.expr]], dict[str, ast.expr]]:
+    """The two sides of each `left ~ terms`, and each `option = value`, between semicolons."""
     reader = _Reader(text)
     if reader.tokens[0] in ("~", "") or "~" not in reader.tokens or reader.tokens[-2] == "~":
         raise InputError(f"formula: {text!r} should read response ~ terms, as in y ~ x + (1 | g).")
     formulas: list[tuple[ast.expr, ast.expr]] = []
+    options: dict[str, ast.expr] = {}
     while not reader.accept(""):
         left = reader.expression()
         if formulas and reader.accept("="):
-            raise InputError(
-                f'formula: to fix {text_of(left)}, give it a prior like "constant(1)".'
-            )
-        reader.expect("~")
-        formulas.append((left, reader.expression()))
+            options[text_of(left)] = reader.expression()
+        else:
+            reader.expect("~")
+            formulas.append((left, reader.expression()))
         if not reader.accept(";"):
             reader.expect("")
             break
-    return formulas
+    return formulas, options
 
 
 def text_of(node: ast.expr) -> str:
@@ -103,6 +103,18 @@ def names_in(node: ast.expr) -> Iterator[str]:
     """The names in a tree, other than those of functions."""
     called = {call.func for call in ast.walk(node) if isinstance(call, ast.Call)}
     return filter(None, (name_of(part) for part in ast.walk(node) if part not in called))
+
+
+def mark_builtins(trees: Iterable[ast.expr], words: Collection[str]) -> list[str]:
+    """Marks these words as the language's own, and not as columns. It gives those that it met."""
+    met = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Name) and n.id in words]
+    for node in met:
+        vars(node)["builtin"] = True
+    return sorted({node.id for node in met})
+
+
+def is_builtin(node: ast.expr) -> bool:
+    return "builtin" in vars(node)
 
 
 def is_bracketed(node: ast.expr) -> bool:

@@ -91,7 +91,7 @@ class Autoregression(Special):
             return np.full(len(design), np.nan)
 
         def column(name: str, role: Role) -> np.ndarray:
-            return table.select((), [name], numeric=[name])[name].reindex(design.rows).to_numpy()
+            return table.numbers(name)[design.rows]
 
         return np.asarray(response.evaluate(column, design.learnt(response.text)), float)
 

@@ -3,14 +3,17 @@
 import ast
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pullback.errors import InputError
 from pullback.regression.formulas.expression import Expression, Role, Term, Terms
+from pullback.regression.formulas.functions import constant_of
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import (
+    arguments_of,
     function_of,
     is_bracketed,
+    is_builtin,
     name_of,
     text_of,
 )
@@ -25,13 +28,17 @@ _BAR_ADVICE = "A grouping term stands in parentheses and is added, as in y ~ x +
 
 @dataclass(frozen=True)
 class Predictor:
-    """The linear predictor of one parameter. `removed` names the columns that follow a minus."""
+    """The linear predictor of one parameter. `removed` names the columns that follow a minus.
+
+    Unless it is `centred`, its intercept is a coefficient like any other, whose prior applies at 0.
+    """
 
     fixed: Terms
     offsets: tuple[Expression, ...] = ()
     groups: tuple[GroupTerm, ...] = ()
     removed: tuple[str, ...] = ()
     specials: tuple[Special, ...] = ()
+    centred: bool = True
 
     def variables(self, groups: bool = True) -> list[Expression]:
         """Those of its terms, with or without the effects of the grouping terms."""
@@ -55,7 +62,7 @@ def expand(node: ast.expr, dot: Sequence[str], response: ResponseTerms | None = 
     """
     expansion = _Expansion(dot, response)
     terms = expansion.terms(node, added=True, sign=True)
-    fixed = (*[()] * expansion.intercept, *sorted(terms, key=len))
+    fixed = (*[()] * (expansion.intercept or expansion.named_intercept), *sorted(terms, key=len))
     variables = dict.fromkeys(itertools.chain(*fixed))
     specials = [v.special(fixed) for v in variables if isinstance(v, SpecialVariable)]
     specials += sorted(expansion.specials.values(), key=lambda special: special.serial)
@@ -67,6 +74,7 @@ def expand(node: ast.expr, dot: Sequence[str], response: ResponseTerms | None = 
         tuple(expansion.groups.values()),
         tuple(expansion.removed),
         tuple(specials),
+        not expansion.named_intercept,
     )
 
 
@@ -77,7 +85,7 @@ class _Expansion:
     """
 
     def __init__(self, dot: Sequence[str], response: ResponseTerms | None) -> None:
-        self.intercept = True
+        self.intercept, self.named_intercept = True, False
         self.offsets: dict[str, Expression] = {}
         self.groups: dict[object, GroupTerm] = {}
         self.specials: dict[str, Special] = {}
@@ -104,6 +112,9 @@ class _Expansion:
                 return self.terms(node, added, sign)
             case ast.Constant(0 | 1 as value):
                 self.intercept = bool(value) == sign
+                return []
+            case ast.Name("Intercept") if is_builtin(node):
+                self.named_intercept = sign
                 return []
             case ast.Name("."):
                 return [(self._variable(ast.Name(f"`{name}`")),) for name in self._dot]
@@ -133,9 +144,8 @@ class _Expansion:
                 self.specials.setdefault(special.text, special)
                 return []
             case ast.Call() if (name := function_of(node)) in UNSUPPORTED:
-                raise InputError(
-                    f"formula: the term {name}() of brms or mgcv is not supported.{UNSUPPORTED[name]}"
-                )
+                cause = f"the term {name}() of brms or mgcv is not supported"
+                raise InputError(f"formula: {cause}.{UNSUPPORTED[name]}")
             case ast.Set([inner]):
                 return [(self._variable(inner),)]
             case ast.Name() | ast.Call() | ast.Compare() | ast.BinOp(op=ast.BitAnd()):
@@ -199,8 +209,16 @@ class _Expansion:
 
     def _group(self, node: ast.expr, left: ast.expr, right: ast.expr) -> Iterator[GroupTerm]:
         text = f"({text_of(node)})"
+        given: dict[str, ast.expr] = {}
+        if isinstance(right, ast.Call) and function_of(right) == "gr" and right.args:
+            given = arguments_of(right, ("g", "cov", "cor", "id"))
+            right = given["g"]
         if isinstance(left, ast.BinOp) and isinstance(left.op, ast.BitOr):
-            raise InputError(f"formula: {text} correlates formulas, which is not supported.")
+            left, given["id"] = left.left, left.right
+        tie, cov = (
+            text_of(given[key]).strip("'`") if key in given else None for key in ("id", "cov")
+        )
+        apart = isinstance(node, ast.BoolOp) or ("cor" in given and not constant_of(given["cor"]))
         effects, groupings = (expand(side, self._dot) for side in (left, right))
         if any(side.groups or side.offsets or side.specials for side in (effects, groupings)):
             raise InputError(f"formula: {text} cannot hold an offset, s(), mo() or such a term.")
@@ -210,7 +228,10 @@ class _Expansion:
             raise InputError(f"formula: {text} names no grouping column.")
         if not all(variable.is_label for term in groupings.fixed for variable in term):
             raise InputError(f"formula: in {text}, groups must be columns, joined by : or /.")
-        return grouped(effects.fixed, groupings.fixed, isinstance(node, ast.BoolOp))
+        if cov and sum(map(len, groupings.fixed)) > 1:
+            raise InputError(f"formula: in {text}, cov takes a grouping of one column.")
+        terms = grouped(effects.fixed, groupings.fixed, apart)
+        return (replace(term, tie=None if apart else tie, cov=cov) for term in terms)
 
 
 def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:

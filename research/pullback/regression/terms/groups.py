@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,10 +19,11 @@ import numpyro.distributions as dist
 from pullback.errors import InputError
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Terms
-from pullback.regression.prior_choice import CORRELATION, SCALE
+from pullback.regression.prior_choice import CORRELATION, SCALE, PriorChoice
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior, sample_vector
 from pullback.regression.scaling import Scaling
+from pullback.regression.terms.known_covariance import known_levels
 from pullback.regression.terms.term import Draws, Effect, OnRows, Scope
 
 CONCENTRATION = 2.0
@@ -32,16 +33,22 @@ MAX_EFFECTS = 50
 
 @dataclass(frozen=True)
 class GroupTerm:
-    """`(effects | columns)`: one covariance matrix, and a level for each combination seen."""
+    """`(effects | columns)`: one covariance matrix, and a level for each combination seen.
+
+    Terms with the same `tie`, the p of `(1 | p | g)`, share that matrix. `cov` names a known
+    covariance between the levels.
+    """
 
     effects: Terms
     columns: tuple[str, ...]
+    tie: str | None = None
+    cov: str | None = None
 
     @property
     def identity(self) -> object:
         """Equal for two spellings of one term."""
         effects = frozenset(tuple(variable.text for variable in term) for term in self.effects)
-        return frozenset(self.columns), effects
+        return frozenset(self.columns), effects, self.cov
 
 
 def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[GroupTerm]:
@@ -56,11 +63,17 @@ def grouped(effects: Terms, groupings: Terms, independent: bool) -> Iterator[Gro
 
 @dataclass(frozen=True)
 class GroupLayout:
-    """One grouping term. Each level is a label from each of the term's columns."""
+    """One grouping term. Each level is a label from each of the term's columns.
+
+    Tied terms each list the `effects` of all, among which their own start at `first`. A new level's
+    covariance is that of the effects times `variance`.
+    """
 
     name: str
     effects: list[str]
     levels: list[tuple[str, ...]]
+    first: int = 0
+    variance: float = 1.0
 
     @property
     def sd_names(self) -> list[str]:
@@ -88,8 +101,12 @@ class GroupLayout:
 
 @dataclass(frozen=True, eq=False)
 class Grouping(Effect):
-    """One grouping term. Its sites are `tau`, `L` and `z`, each followed by `suffix`."""
+    """One grouping term. Its sites are `tau`, `L` and `z`, each followed by `suffix`.
 
+    Tied terms differ only in their `design` and in `group.first`.
+    """
+
+    term: GroupTerm
     group: GroupLayout
     codes: np.ndarray  # (rows,) in 0 .. levels - 1
     design: np.ndarray  # (rows, effects); a column of ones gives intercepts
@@ -98,6 +115,7 @@ class Grouping(Effect):
     suffix: str
     scaling: Scaling
     unit: float
+    between: np.ndarray | None = None  # a root of the levels' known covariance
 
     @property
     def levels(self) -> int:
@@ -112,9 +130,10 @@ class Grouping(Effect):
         return {self.site: f"the effects of {self.group.name}"}
 
     def add_to(self, eta: Any, sampled: dict[str, Any]) -> Any:
-        effects = self._sample()
-        for k, column in enumerate(self.design.T):
-            eta = eta + effects[:, k][self.codes] * column
+        if self.site not in sampled:
+            sampled[self.site] = self._sample()
+        for k, column in enumerate(self.design.T, self.group.first):
+            eta = eta + sampled[self.site][:, k][self.codes] * column
         return eta
 
     def _sample(self) -> Any:
@@ -125,7 +144,8 @@ class Grouping(Effect):
             factor = numpyro.sample(f"L{self.suffix}", dist.LKJCholesky(count, self.concentration))
         root = tau[:, None] * factor
         standard = dist.Normal().expand([self.levels, count]).to_event(2)
-        return jnp.matmul(numpyro.sample(self.site, standard), root.T)
+        z = numpyro.sample(self.site, standard)
+        return jnp.matmul(z if self.between is None else jnp.matmul(self.between, z), root.T)
 
     def root(self, draws: Draws) -> np.ndarray:
         """diag(tau) L, the Cholesky factor of the effects' covariance in standard units."""
@@ -142,6 +162,7 @@ class Grouping(Effect):
         for (i, j), name in group.cor_names.items():
             named[name] = np.sum(root[..., i] * root[..., j], axis=-1) / sd[..., i] / sd[..., j]
         effects = np.moveaxis(draws.pop(self.site) @ standard, -1, 0)
+        effects = effects if self.between is None else effects @ self.between.T
         for effect, scale, centre in zip(effects, scaling.scale, scaling.centre, strict=True):
             effect *= self.unit / scale
             if centre:
@@ -151,6 +172,8 @@ class Grouping(Effect):
     def standardised(self, reported: Draws, draws: Draws) -> np.ndarray:
         """The draws of `site` again, from the reported effects and the model's other `draws`."""
         effects = np.stack([reported[name] for name in self.group.effect_names], axis=-1)
+        if self.between is not None:  # Its columns are orthogonal.
+            effects = (effects.mT @ (self.between / np.sum(self.between**2, axis=0))).mT
         return np.linalg.solve(self.unit * self.root(draws), self.scaling.redo(effects).mT).mT
 
 
@@ -160,7 +183,12 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
     columns, matrix = shared.design.matrix(term.effects)
     effects = [scope.prefix + name for name in columns]
     codes, levels = shared.design.groups(term.columns)
-    group = GroupLayout(_name(term, effects, [own.group for own in earlier]), effects, levels)
+    between, variance = None, 1.0
+    if term.cov:
+        codes, levels, between = known_levels(shared.design, term.cov, term.columns[0])
+        variance = float(f"{np.sum(between**2) / len(levels):.9g}")
+    title = _name(term, effects, [own.group for own in earlier])
+    group = GroupLayout(title, effects, levels, 0, variance)
     _check(group)
 
     cor_keys, sd_keys = (scope.keys(f"{sort}({group.name})", sort) for sort in ("cor", "sd"))
@@ -168,23 +196,68 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
     # the priors speak. So it is done only where zero, as in a year, is far from the data.
     centred = (
         () in term.effects
+        and not term.tie
         and bool(np.any(np.abs(matrix.mean(axis=0)[1:]) > FAR * matrix.std(axis=0)[1:]))
-        and not priors.is_given([group.sd_names[0], *sd_keys, *cor_keys])
+        and not priors.given([group.sd_names[0], *sd_keys, *cor_keys])
     )
     if centred:
         shared.notes.append(
             f"The priors of {group.sd_names[0]} and {cor_keys[0]} apply at the predictors' means."
         )
     scaling, scale_priors = Scaling.of(matrix, centred), []
+    scaling = replace(scaling, scale=scaling.scale * variance**0.5)
     for name, scale in zip(group.sd_names, scaling.scale / scope.unit, strict=True):
         prior = priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)))
         scale_priors.append(rescaled(prior, scale))
-    concentration = None
-    if len(effects) > 1:
-        default = Prior(LKJ, (CONCENTRATION,))
-        (concentration,) = priors.choose(cor_keys, CORRELATION, default).arguments
+    concentration = None if term.tie else _concentration(group, cor_keys, priors)
     scaled, suffix = scaling.apply(matrix), shared.suffix("z")
-    return Grouping(group, codes, scaled, scale_priors, concentration, suffix, scaling, scope.unit)
+    return Grouping(
+        term,
+        group,
+        codes,
+        scaled,
+        scale_priors,
+        concentration,
+        suffix,
+        scaling,
+        scope.unit,
+        between,
+    )
+
+
+def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, Grouping]:
+    """For each of a model's groupings that has a tie, the one that shares its covariance matrix."""
+    blocks: dict[object, list[Grouping]] = {}
+    for own in groupings:
+        if own.term.tie:
+            blocks.setdefault((own.term.tie, own.term.columns), []).append(own)
+    found = {}
+    for block in blocks.values():
+        group = replace(block[0].group, effects=[e for own in block for e in own.group.effects])
+        _check(group)
+        if len({own.term.cov for own in block}) > 1 or len({*group.effects}) < len(group.effects):
+            raise InputError(
+                f"formula: the terms of {group.name} that {block[0].term.tie} ties must have the "
+                "same cov and different effects."
+            )
+        scales = np.concatenate([own.scaling.scale / own.unit for own in block])
+        whole = replace(
+            block[0],
+            scale_priors=[prior for own in block for prior in own.scale_priors],
+            concentration=_concentration(group, [f"cor({group.name})", "cor"], priors),
+            scaling=Scaling(np.zeros(len(scales)), scales),
+            unit=1.0,
+        )
+        for own in block:
+            first = group.effects.index(own.group.effects[0])
+            found[own] = replace(whole, group=replace(group, first=first), design=own.design)
+    return found
+
+
+def _concentration(group: GroupLayout, keys: list[str], priors: PriorChoice) -> float | None:
+    if len(group.effects) == 1:
+        return None
+    return priors.choose(keys, CORRELATION, Prior(LKJ, (CONCENTRATION,))).arguments[0]
 
 
 def _name(term: GroupTerm, effects: list[str], earlier: Sequence[GroupLayout]) -> str:
@@ -223,7 +296,7 @@ class GroupDraws:
         self._known = {level: k for k, level in enumerate(group.levels)}
         self._effects = [draws[name].reshape(-1, len(group.levels)) for name in group.effect_names]
         count = len(group.effects)
-        self._root = group.covariance_root(draws).reshape(-1, count, count)
+        self._root = group.covariance_root(draws).reshape(-1, count, count) * group.variance**0.5
 
     def added_to(self, eta: OnRows) -> OnRows:
         return lambda rows: eta(rows) + self.on(rows)
@@ -233,6 +306,7 @@ class GroupDraws:
         present, codes = np.unique(self._codes[rows], return_inverse=True)
         effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
         columns = self._matrix[rows].T
+        effects = effects[self._group.first :][: len(columns)]
         return np.sum(
             [b[codes] * x[:, None] for b, x in zip(effects, columns, strict=True)], axis=0
         )

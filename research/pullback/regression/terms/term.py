@@ -30,12 +30,17 @@ WIDTH = 2.5  # of the default priors, in units of the response
 
 @dataclass
 class Shared:
-    """What the predictors of one model have in common. `taken` holds the parameters' names."""
+    """What the predictors of one model have in common. `taken` holds the parameters' names.
+
+    `means` are the parameters that make the mean: `mu`, one for each category or response, or those
+    of a non-linear formula.
+    """
 
     design: Design
     priors: PriorChoice
     notes: list[str]
     taken: set[str]
+    means: Sequence[str]
     counts: Counter[str] = field(default_factory=Counter)
 
     def suffix(self, kind: str) -> str:
@@ -70,9 +75,9 @@ class Scope:
     def keys(self, *classes: str) -> list[str]:
         """The keys by which `priors` can name these classes, such as `sigma_sd` for `sd`.
 
-        Each mean of a categorical response also answers to the key that has no prefix.
+        Each of the `means` also answers to the key that has no prefix.
         """
-        is_mean = self.parameter.startswith("mu")
+        is_mean = self.parameter in self.shared.means
         prefixes = dict.fromkeys([self.prefix, ""] if is_mean else [self.prefix])
         return [prefix + name for name in classes for prefix in prefixes]
 
@@ -103,11 +108,15 @@ class Effect:
 
 @dataclass(frozen=True)
 class Estimates:
-    """What a part predicts from: its `name` in the fit, its `parameters` and all the `draws`."""
+    """What a part predicts from: its `name` in the fit, its `parameters` and all the `draws`.
+
+    `predictors` has the linear predictors of the parameters that come before its own.
+    """
 
     name: str
     parameters: Sequence[str]
     draws: Mapping[str, np.ndarray]
+    predictors: Mapping[str, OnRows]
 
     def pooled(self, name: str) -> np.ndarray:
         """(elements, draws)"""
@@ -154,9 +163,12 @@ class Special:
     def __init__(self, call: ast.Call, response: ResponseTerms | None) -> None:
         raise NotImplementedError
 
+    def error(self, cause: str) -> InputError:
+        return InputError(f"formula: in {self.source}, {cause}.")
+
     def require(self, condition: object, cause: str) -> None:
         if not condition:
-            raise InputError(f"formula: in {self.source}, {cause}.")
+            raise self.error(cause)
 
     def check_family(self, family: Family, link: str) -> None:
         """Refuses a model that the term does not suit."""

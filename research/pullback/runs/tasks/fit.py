@@ -32,9 +32,10 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    """The table; the bundled radon data if unset."""
+    """The table; the bundled radon data if unset. `data2` has the matrices of `gr(g, cov=A)`."""
 
     path: Path | None = None
+    data2: dict[str, Path] = {}
 
 
 class Config(RunConfig):
@@ -88,7 +89,9 @@ def _specification(config: Config) -> Specification:
 
     table = read_table(config.data.path or RADON_CSV)
     model = config.model
-    return Specification(model.formula, table, model.family, model.priors, model.link)
+    return Specification(
+        model.formula, table, model.family, model.priors, model.link, data2=config.data.data2
+    )
 
 
 TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)

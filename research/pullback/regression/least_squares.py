@@ -1,0 +1,130 @@
+"""Where a non-linear formula's parameters lie, roughly, and in what units they act.
+
+No rule on the columns tells that, and from a random start the sampler may never find the curve. So
+each parameter is taken as one number, and fitted by least squares from many starts. The result sets
+the default priors' widths, as the response's spread does in a linear model, and the chains' start.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from pullback.errors import InputError
+from pullback.regression.families.family import Family
+from pullback.regression.model import LinearPredictor
+from pullback.regression.priors import CONSTANT, KINDS, Prior, vector_sites
+from pullback.regression.response import ResponseData
+from pullback.regression.scaling import Units
+from pullback.regression.terms.nonlinear import Curve, NonLinear
+from pullback.regression.terms.term import Shared
+
+STARTS, STEPS, MOST_ROWS = 100, 40, 200
+NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
+
+
+def rough_units(
+    term: NonLinear, shared: Shared, response: ResponseData, family: Family, link: str
+) -> dict[str, Units]:
+    """Each parameter's estimate, and the change in it that moves the curve by the data's spread."""
+    if not (learnt := shared.design.learnt(f"units of {term.text}")):
+        keys = ([f"{n}_Intercept", n, f"{n}_coefficients", "coefficients"] for n in term.parameters)
+        trials = response.observation.trials
+        with np.errstate(all="ignore"):
+            y = response.values / (1 if trials is None else trials)
+            y = np.log(y) if family.of_logs else y
+        (curve,), priors = term.parts(shared.design), list(map(shared.priors.given, keys))
+        learnt["units"] = _fitted(curve, y, link, priors).tolist()
+    return {name: Units(*own) for name, own in zip(term.parameters, learnt["units"], strict=True)}
+
+
+def _fitted(curve: Curve, y: np.ndarray, link: str, priors: list[Prior | None]) -> np.ndarray:
+    """The user's `priors` bound the search, and choose between curves that fit alike."""
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.flatnonzero(np.isfinite(y)))[:MOST_ROWS]
+    y, noise = y[rows], y[rows].std() or 1.0
+    lower, centre, width, upper = np.array(list(map(_outline, priors))).T[..., None]
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        fitted = curve.at(dict(zip(curve.parameters, values, strict=True)), rows, link)
+        return np.vstack([(fitted - y[:, None]) / noise, (values - centre) / width])
+
+    sizes = np.abs(curve.basis).mean(axis=0)
+    sizes = np.r_[1, np.abs(y).max(), sizes[sizes > 0], 1 / sizes[sizes > 0]]
+    shape = len(priors), STARTS
+    values = rng.choice(sizes, shape) * rng.lognormal(size=shape) * rng.choice([1, 1, 1, -1], shape)
+    with np.errstate(all="ignore"):
+        values = np.where(np.isfinite(width), rng.normal(size=shape) * width + centre, values)
+        values, losses = _descended(residuals, values, lower, upper)
+        if not np.isfinite(losses).any():
+            raise InputError(
+                f"formula: {curve.name} is not finite at any values that were tried. Check it, or "
+                "give its parameters priors that say where they lie."
+            )
+        best = values[:, [np.argmin(losses * (1 + 1e-4 * np.sum(values < 0, axis=0)))]]
+        spread = noise  # The priors weighed too much while all of y's spread counted as noise.
+        noise *= max(residuals(best)[: len(y)].std(), 1e-3)
+        best = _descended(residuals, best, lower, upper)[0]
+        slopes = np.nan_to_num(_slopes(residuals, best)[0, : len(y)]) * noise / spread
+        alone = np.sqrt(np.mean(slopes**2, axis=0))
+        alone = np.where(alone > 0, alone, 1 / np.maximum(np.abs(best[:, 0]), 1))
+    # A parameter that others can stand in for has a wider range, by up to 30 times.
+    shared = (slopes / alone).T @ (slopes / alone) / len(y) + 1e-3 * np.eye(len(best))
+    units = np.sqrt(np.diag(np.linalg.inv(shared))) / alone
+    return np.column_stack([best, units])
+
+
+def start_at(wanted: Iterable[tuple[LinearPredictor, float]]) -> dict[str, Any]:
+    """The sites' values at which each predictor is about its value on every row."""
+    start = {}
+    for own, value in wanted:
+        start |= {g.site: np.zeros((g.levels, len(g.scale_priors))) for g in own.groupings}
+        if priors := own.coefficient_priors:
+            eta = np.broadcast_to((value - own.origin) / own.unit, len(own.design))
+            lower, _, _, upper = np.array(list(map(_outline, priors))).T
+            beta = np.clip(np.linalg.lstsq(own.design, eta)[0], lower, upper)
+            sites = vector_sites(f"beta{own.suffix}", priors).items()
+            start |= {site: beta[k] for site, k in sites if priors[k[0]].kind in KINDS}
+    return start
+
+
+def _outline(prior: Prior | None) -> tuple[float, float, float, float]:
+    """A prior's least value, its centre and width, and its greatest value, just within bounds."""
+    if prior and prior.kind == CONSTANT:
+        return prior.arguments[0], prior.arguments[0], 1.0, prior.arguments[0]
+    if not prior or prior.kind not in KINDS:
+        return -np.inf, 0.0, np.inf, np.inf
+    from scipy import stats
+
+    law = KINDS[prior.kind].in_scipy(stats, *prior.arguments)
+    (least, most), (above, beyond) = law.support(), law.sf(prior.bounds)
+    low, centre, high = law.isf(above - (above - beyond) * np.array([0.16, 0.5, 0.84]))
+    margin = NUDGE * (high - low)
+    lower, upper = max(least, prior.bounds[0]) + margin, min(most, prior.bounds[1]) - margin
+    return lower, centre, (high - low) / 2, upper
+
+
+def _slopes(residuals: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """(cases, residuals, parameters)"""
+    steps, here = NUDGE * np.maximum(np.abs(values), NUDGE), residuals(values)
+    moves = np.eye(len(values))[..., None] * steps
+    return np.array([(residuals(values + move) - here) / move.sum(axis=0) for move in moves]).T
+
+
+def _descended(
+    residuals: Callable[[np.ndarray], np.ndarray], values: np.ndarray, lower: Any, upper: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Levenberg-Marquardt on every column of `values` at once, and each one's sum of squares."""
+    values, damping = np.clip(values, lower, upper), np.ones(values.shape[1])
+    losses = np.fmin(np.sum(residuals(values) ** 2, axis=0), np.inf)
+    for _ in range(STEPS):
+        slopes = np.nan_to_num(_slopes(residuals, values), posinf=0, neginf=0)
+        sizes = np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
+        slopes /= sizes
+        normal = slopes.mT @ slopes + damping[:, None, None] * np.eye(len(values))
+        steps = np.linalg.solve(normal, slopes.mT @ residuals(values).T[..., None]) / sizes.mT
+        trial = np.clip(values - steps[..., 0].T, lower, upper)
+        better = (own := np.sum(residuals(trial) ** 2, axis=0)) < losses
+        values, losses = np.where(better, trial, values), np.where(better, own, losses)
+        damping = np.maximum(damping * np.where(better, 0.2, 5), 1e-10)
+    return values, losses
