@@ -76,7 +76,7 @@ def _fitted(curve: Curve, y: np.ndarray, link: str, priors: list[Prior | None]) 
 
 def start_at(wanted: Iterable[tuple[LinearPredictor, float]]) -> dict[str, Any]:
     """The sites' values at which each predictor is about its value on every row."""
-    start = {}
+    start: dict[str, Any] = {}
     for own, value in wanted:
         start |= {g.site: np.zeros((g.levels, len(g.scale_priors))) for g in own.groupings}
         if priors := own.coefficient_priors:

@@ -107,6 +107,10 @@ def _anchor_paths(
         folder = folders.get((*prefix, name))
         if isinstance(value, BaseModel) and isinstance(values.get(name), dict):
             _anchor_paths(value, values[name], (*prefix, name), folders)
+        elif isinstance(value, dict):
+            for key, path in value.items():
+                if isinstance(path, Path) and (own := folders.get((*prefix, name, key))):
+                    values[name][key] = os.path.normpath(own / path.expanduser())
         elif folder and value and (isinstance(value, Path) or MAY_BE_PATH in field.metadata):
             path = os.path.normpath(folder / os.path.expanduser(value))
             if isinstance(value, Path) or os.path.exists(path):

@@ -44,6 +44,8 @@ def build(formula, source=TABLE, family="gaussian", priors=None):
         ("-k %% 3", -k % 3),
         ("2 * k % 3", 2 * k % 3),
         ("x > 0 & log(x) < 0", (x > 0) & (x < 1)),
+        ("ifelse(f == 'a', log(k, 2), pi)", np.where(f == "a", np.log2(k), np.pi)),
+        ("(x - mean(x)) / sd(x)", (x - x.mean()) / x.std(ddof=1)),
     ],
 )
 def test_operators_have_the_precedence_of_r(expression, expected):
@@ -73,13 +75,16 @@ def test_operators_have_the_precedence_of_r(expression, expected):
         ("0 + x:f + x:g", "x:f[a] x:f[b] x:g[T.q]"),
         ("f:g", "Intercept g[T.q] f[T.b]:g[p] f[T.b]:g[q]"),
         ("as.factor(f)", "Intercept as.factor(f)[T.b]"),
+        ("0 + Intercept + f", "Intercept f[T.b]"),
+        ("relevel(f, 'b')", "Intercept relevel(f,_'b')[T.a]"),
+        ("cut(k, 2)", "Intercept cut(k,_2)[T.(4,7.01]]"),
         ("y + x", "Intercept x"),
         (".", "Intercept x w k flag f[T.b] g[T.q]"),
         ("(. - K - flag - f - g)^2", "Intercept x w x:w"),
     ],
 )
 def test_terms_expand_and_are_coded_as_in_r(terms, names):
-    assert design(terms)[0] == names.split()
+    assert [name.replace(" ", "_") for name in design(terms)[0]] == names.split()
 
 
 def test_a_comparison_and_a_files_true_and_false_are_logical_too(tmp_path):
@@ -95,6 +100,25 @@ def test_the_dot_leaves_out_what_the_response_uses_and_is_spelt_out():
     assert problem.layout.parameters == ["Intercept", "body mass", "sigma", "sd(g:Intercept)"]
     assert problem.notes == ["The dot stands for body mass, g."]
     assert "predictor as well as a group" in build("y ~ . + (1 | g)", table).notes[1]
+
+
+def test_new_rows_keep_what_the_functions_learnt_and_a_column_may_be_called_pi():
+    terms, table = (
+        "ns(x, 3) + cut(w, 3) + relevel(g, 'q') + I(pi * k - mean(k))",
+        TABLE.assign(pi=w),
+    )
+    spec, expected = build(f"y ~ {terms}", table), design(terms, table)[1]
+    mean = spec.layout.parsed().mean
+    found = spec.layout.design(read_table(table[:2]), mean.columns()).matrix(mean.fixed)[1]
+    np.testing.assert_allclose(found, expected[:2])
+    np.testing.assert_allclose(expected[:, -1], w * k - k.mean())
+
+
+def test_a_named_intercept_is_a_coefficient_whose_prior_applies_at_zero():
+    spec = build("y ~ 0 + Intercept + k", priors={"b": "constant(2)"})
+    mean = spec.model.predictors["mu"]
+    beta = [prior.arguments[0] for prior in mean.coefficient_priors]
+    np.testing.assert_allclose(mean.origin + mean.unit * mean.design @ beta, 2 + 2 * k)
 
 
 def test_offsets_and_groups_count_once_wherever_they_are_added():
@@ -133,10 +157,11 @@ def test_a_sum_may_be_longer_than_the_stack():
         ("y | trials(k) ~ x", "not supported for gaussian"),
         ("Surv(y, x, type='interval2') ~ x", r"Write Surv\(time, event\)"),
         ("mvbind(y, w) ~ x", "several responses"),
-        ("y ~ gp(x)", r"gp\(\) of brms"),
-        ("y ~ (1 | p | g)", "correlates formulas"),
-        ("y ~ s(x, w)", "one variable"),
-        ("y ~ s(x, bs='cc')", "bs is 'tp' or 'cr'"),
+        ("y ~ relevel(f, 'c')", "no level 'c'"),
+        ("y ~ relevel(f, 2)", "name the level"),
+        ("y ~ cut(x, c(0, 1))", "not a finite number"),
+        ("y ~ ifelse(flag, 'a', x)", "mixes labels"),
+        ("y ~ I(min(x, 1))", "pmin"),
         ("y ~ s(x, k=2)", "from 3 to 100"),
         ("y ~ s(k, k=50)", "50 distinct values"),
         ("y ~ f * s(x)", "by=f"),
@@ -154,10 +179,10 @@ def test_what_is_not_understood_is_refused_by_name(formula, message):
     [
         ("k ~ x", {"family": "posison"}, "poisson"),
         ("k ~ x", {"family": "com_poisson"}, None),
-        ("k ~ x", {"family": "hurdle_gamma"}, None),
+        ("k ~ x", {"family": "hurdle_weibull"}, None),
         ("cbind(k, k) ~ x", {"family": "poison"}, None),
         ("y ~ sqr(k)", {}, "sqrt"),
-        ("y ~ ns(x, 3)", {}, None),
+        ("y ~ pspline(x, 3)", {}, None),
         ("y ~ asin(x)", {}, None),
         ("y ~ logit(x)", {}, None),
         ("y ~ log(pol(x))", {}, None),
@@ -171,4 +196,4 @@ def test_what_is_not_understood_is_refused_by_name(formula, message):
 def test_a_suggestion_is_only_a_respelling_that_would_be_accepted(formula, options, offer):
     with pytest.raises(InputError) as caught:
         build(formula, **options)
-    assert f"mean {offer!r}?" in str(caught.value) if offer else "mean" not in str(caught.value)
+    assert f"mean {offer!r}?" in str(caught.value) if offer else "you mean" not in str(caught.value)

@@ -241,7 +241,7 @@ class Expression:
         key, self._calls = f"call {self._calls}", self._calls + 1
         if name in known.SPLINES:
             self._spline = values, key
-            if options.get("extrapolation", "raise") == "raise":
+            if name != "ns" and options.get("extrapolation", "raise") == "raise":
                 options["extrapolation"] = "extend"  # as in R
         return lambda lookup, state: function(
             values(lookup, state), *args, **options, _state=state.setdefault(key, {})

@@ -53,7 +53,7 @@ def cut(
     right: bool = True,
     _state: dict[str, Any],
     **options: Any,
-) -> pd.Categorical:
+) -> Any:
     """R's `cut`, with its labels. A number of `breaks` divides the fitted rows' range equally."""
     closed = options.pop("include.lowest", False)
     if options or not isinstance(labels, list | None):
@@ -74,7 +74,8 @@ def cut(
     if len(names) != len(breaks) - 1 or not np.all(np.diff(breaks) > 0):
         raise ValueError("its breaks must differ, and be one more than its labels")
     codes[codes >= len(names)] = -1
-    return pd.Categorical.from_codes(codes, pd.Index(names)).remove_unused_categories()
+    found: Any = pd.Categorical.from_codes(codes, pd.Index(names))
+    return found.remove_unused_categories()
 
 
 def _intervals(breaks: np.ndarray, right: bool, closed: bool) -> list[str]:

@@ -214,7 +214,7 @@ class _Expansion:
             given = arguments_of(right, ("g", "cov", "cor", "id"))
             right = given["g"]
         if isinstance(left, ast.BinOp) and isinstance(left.op, ast.BitOr):
-            left, given["id"] = left.left, left.right
+            given["id"], left = left.right, left.left
         tie, cov = (
             text_of(given[key]).strip("'`") if key in given else None for key in ("id", "cov")
         )

@@ -1,0 +1,255 @@
+"""Each kind of term against its definition, and through the whole workflow."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpyro import handlers
+from scipy import special, stats
+from scipy.spatial.distance import cdist
+
+import pullback as pb
+from pullback.data.tables.table import read_table
+from pullback.regression.build import Specification
+from pullback.regression.predict import Options, Prediction, predict_draws
+
+RNG, ROWS = np.random.default_rng(0), 96
+TABLE = pd.DataFrame({"x": RNG.uniform(0, 6, ROWS), "w": RNG.normal(20, 3, ROWS)}).assign(
+    t=np.arange(ROWS) // 8, g=[*"pqrstuvw"] * 12, f=[*"aab"] * 32, k=RNG.integers(2, 6, ROWS)
+)
+TABLE["o"] = pd.Categorical.from_codes(TABLE.k - 2, ["none", "low", "mid", "high"], ordered=True)
+TABLE["y"] = 50 + 4 * np.sin(TABLE.x) + np.tile(RNG.normal(0, 2, 8), 12) + RNG.normal(0, 2, ROWS)
+TABLE["v"] = 9 * TABLE.x / (1 + TABLE.x) + RNG.normal(0, 0.5, ROWS)
+TABLE = TABLE.sample(frac=1, random_state=0, ignore_index=True)
+LEVELS = [*"zwvutsrqp"]
+KIN = pd.DataFrame(9 * 0.6 ** np.abs(np.arange(9)[:, None] - np.arange(9)), LEVELS, LEVELS)
+
+FORMULAS = [
+    "y ~ f + s(x, w, by=f, k=9)",
+    "y ~ t2(x, w, k=c(5, 3), bs=c('cc', 'tp')) + (1 | g)",
+    "y ~ gp(x, k=20) + (1 | g)",
+    "y ~ mo(o) * f; sigma ~ mo(k)",
+    "y ~ s(x, bs='cc', knots=c(0, 2 * pi)) + (1 | g) + ar(t, g, p=2)",
+    "y ~ 0 + Intercept + ns(x, 3) + (1 | p | g); sigma ~ (1 | p | g)",
+    "y ~ sin(x) + (1 + scale(w) | gr(g, cov=A))",
+    "v ~ top * x / (half + x); top ~ f + (1 | g); half ~ 1; nl = TRUE",
+]
+
+
+def build(formula, priors=None, table=TABLE, family="gaussian", data2=None):
+    data2 = data2 or ({"A": KIN} if "cov=A" in formula else None)
+    return Specification(formula, read_table(table), family, priors, data2=data2)
+
+
+def prior_draws(spec, count):
+    """Under the summary's names, as (1, draws, ...)."""
+    draws = pb.sample_prior(pb.lower(spec.model), draws=count)
+    return spec.in_user_units({name: values[None] for name, values in draws.items()})
+
+
+def predicted(spec, draws, table=TABLE, **options):
+    return predict_draws(Prediction(spec.layout, draws, Options(**options)), table)
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.one_in(2)
+def test_the_reported_draws_predict_the_mean_that_the_model_has(formula):
+    spec = build(formula)
+    sites = {k: v[0] for k, v in pb.sample_prior(spec.density, draws=1).items() if k != "y"}
+    with jax.enable_x64():
+        law = jax.jit(
+            lambda: handlers.trace(handlers.substitute(spec.model, sites)).get_trace()["y"]["fn"]
+        )()
+        means = law.transforms[0](law.base_dist.mean) if hasattr(law, "transforms") else law.mean
+    draws = spec.in_user_units({k: v[None, None] for k, v in sites.items()})
+    np.testing.assert_allclose(predicted(spec, draws)[0], means, rtol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.one_in(4)
+def test_a_term_samples_without_a_warning_and_serves_the_whole_workflow(formula, tmp_path):
+    fit = pb.fit(formula, TABLE, data2={"A": KIN} if "cov=A" in formula else None, progress=False)
+    assert not fit.warnings
+    fit.save(tmp_path)
+    stored = pb.load(tmp_path, table=TABLE)
+    np.testing.assert_allclose(stored.log_likelihood(), fit.log_likelihood(TABLE), atol=1e-8)
+    assert np.isfinite(stored.marginal_effects()).all(axis=None)
+    assert np.isfinite(stored.loo(refits=1, progress=False).elpd)
+    assert "Density: ok" in repr(stored.check(progress=False))
+
+
+def test_a_monotonic_effect_takes_its_shares_of_the_whole_range():
+    spec = build("y ~ mo(o) * x", {"simo(mo(o))": "dirichlet(c(6, 1, 1))"})
+    draws = prior_draws(spec, 400)
+    new = pd.DataFrame({"o": ["none", "low", "mid", "high"], "x": 2})
+    expected = (draws["Intercept"] + 2 * draws["x"]).T
+    for name, factor in (("mo(o)", 1), ("mo(o):x", 2)):
+        shares = np.vstack([0 * draws[name], *(draws[f"simo({name})[{k}]"] for k in (1, 2, 3))])
+        expected = expected + (factor * 3 * draws[name] * shares.cumsum(axis=0)).T
+    np.testing.assert_allclose(predicted(spec, draws, new), expected)
+    assert stats.kstest(draws["simo(mo(o))[1]"][0], stats.beta(6, 2).cdf).pvalue > 1e-3
+    with pytest.raises(pb.InputError, match="top is not one of"):
+        predicted(spec, draws, new.assign(o="top"))
+
+
+@pytest.mark.parametrize("inputs", [["x"], ["x", "w"]])
+@pytest.mark.parametrize("kernel", ["exp_quad", "matern52"])
+def test_a_gaussian_process_has_the_covariance_of_its_kernel(inputs, kernel):
+    spec = build(f"y ~ gp({', '.join(inputs)}, k=40, cov='{kernel}')", table=TABLE[:30])
+    sines, gaps = spec.model.predictors["mu"].effects[0].sines, cdist(*[TABLE[inputs][:30]] * 2)
+    r = gaps / gaps.max() / 0.25
+    exact = np.exp(-(r**2) / 2)
+    if kernel == "matern52":
+        exact = (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
+    root = sines.basis * sines.root_density(0.25, np)
+    np.testing.assert_allclose(root @ root.T, exact, atol=2e-3)
+
+
+def test_a_gaussian_process_says_where_its_basis_fails():
+    spec = build("y ~ gp(x, k=5, scale=FALSE)", {"lscale": "constant(0.5)"})
+    draws = prior_draws(spec, 5)
+    assert "about 0.5" in spec.doubts(draws)[0]
+    with pytest.warns(UserWarning, match="marked"):
+        found = predicted(spec, draws, pd.DataFrame({"x": [3, 7, 30]}))
+    assert np.isnan(found).all(axis=0).tolist() == [False, False, True]
+
+
+def test_a_cyclic_smooth_repeats_and_penalises_the_squared_second_derivative():
+    x = np.linspace(0, 24, 2000, endpoint=False)
+    spec = build("y ~ s(x, bs='cc', k=7, knots=c(0, 24))", table=pd.DataFrame({"x": x, "y": x}))
+    columns = spec.model.predictors["mu"].effects[0].basis
+    curvature = np.roll(columns, 1, axis=0) - 2 * columns + np.roll(columns, -1, axis=0)
+    penalty = curvature.T @ curvature
+    np.testing.assert_allclose(penalty / penalty[0, 0], np.eye(5), atol=1e-3)
+    found = predicted(spec, prior_draws(spec, 3), pd.DataFrame({"x": [5, 29, -19]}))
+    np.testing.assert_allclose(found, found[:, :1].repeat(3, axis=1))
+
+
+@pytest.mark.slow
+def test_a_thin_plate_penalises_bending_in_every_direction_alike():
+    spec = build("y ~ s(x, w, k=8)", table=TABLE.assign(w=TABLE.k + TABLE.t / 12)[:20])
+    radii, angles = np.geomspace(1e-2, 300, 300), np.linspace(0, 2 * np.pi, 120, endpoint=False)
+    r, angle = (grid.ravel() for grid in np.meshgrid(radii, angles))
+    draws = {"b(s(x, w))": np.eye(5)[None]} | dict.fromkeys(
+        spec.layout.parameters, np.zeros((1, 5))
+    )
+
+    def at(dx, dw):
+        new = pd.DataFrame({"x": 3 + r * np.cos(angle) + dx, "w": 4 + r * np.sin(angle) + dw})
+        with pytest.warns(UserWarning, match="outside the range"):
+            return predicted(spec, draws, new)
+
+    # Over the whole plane, the bending energy is the integral of the squared Laplacian.
+    laplacian = (at(0.02, 0) + at(-0.02, 0) + at(0, 0.02) + at(0, -0.02) - 4 * at(0, 0)) * r
+    penalty = laplacian @ laplacian.T
+    np.testing.assert_allclose(penalty / penalty[0, 0], np.eye(5), atol=0.03)
+
+
+def test_autoregression_forecasts_from_the_rows_that_have_a_response():
+    spec, count = build("y ~ x + ar(t, g)"), 4000
+    values = {"Intercept": 10.0, "x": 2.0, "sigma": 3.0, "ar[1]": 0.5}
+    draws = {name: np.full((1, count), value) for name, value in values.items()}
+    new = pd.DataFrame({"t": [3, 1, 2, 1, 4], "g": [*"aaaba"], "x": 1, "y": np.nan})
+    np.testing.assert_allclose(predicted(spec, draws, new)[0], 12)
+    new.loc[1, "y"] = 20
+    np.testing.assert_allclose(predicted(spec, draws, new)[0], [14, 12, 16, 12, 13])
+    carried = np.tril(0.5 ** (np.arange(3)[:, None] - np.arange(3)))
+    paths = predicted(spec, draws, new, noise=True)[:, [2, 0, 4]]
+    np.testing.assert_allclose(np.cov(paths.T), 9 * carried @ carried.T, atol=1.1)
+
+
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_an_effect_leaves_the_residuals_of_an_autoregression_alone():
+    fit = pb.fit("y ~ t + ar(t, g)", TABLE, chains=1, warmup=50, draws=50, progress=False)
+    assert fit.marginal_effects()["mean"].item() == pytest.approx(fit.posterior.draws["t"].mean())
+
+
+def test_tied_effects_have_their_correlation_in_old_levels_and_new():
+    priors = {"sd": "constant(3)", "sigma_sd": "constant(0.5)", "cor": "lkj(1)"}
+    priors |= {"Intercept": "constant(0)", "sigma_Intercept": "constant(0)"}
+    spec = build("y ~ (1 | p | g); sigma ~ (1 | p | g)", priors)
+    draws, new = prior_draws(spec, 3000), pd.DataFrame({"g": ["p", "other"]})
+    with pytest.warns(UserWarning, match="new_group"):
+        mu, sigma = (predicted(spec, draws, new, parameter=name) for name in ("mu", "sigma"))
+    cor = draws["cor(g:Intercept,sigma_Intercept)"].T
+    np.testing.assert_allclose(np.mean(mu * np.log(sigma) * cor, axis=0), 1.5 / 3, atol=0.08)
+
+
+def test_levels_have_the_known_covariance_even_with_no_rows(tmp_path):
+    KIN.to_csv(tmp_path / "kin.csv")
+    priors = {"sd": "constant(2)", "Intercept": "constant(0)"}
+    spec = build("y ~ (1 | gr(g, cov=A))", priors, data2={"A": tmp_path / "kin.csv"})
+    with pytest.warns(UserWarning, match="1 of 10 rows are marked new_group"):
+        found = predicted(spec, prior_draws(spec, 4000), pd.DataFrame({"g": [*LEVELS, "other"]}))
+    np.testing.assert_allclose(np.cov(found[:, :9].T), 4 * KIN, atol=3.5)
+    assert found[:, 9].var() == pytest.approx(36, abs=3.5)
+
+
+@pytest.mark.parametrize(
+    ("curve", "truth", "family"),
+    [
+        ("a * exp(-b * x)", {"a": 4000, "b": 0.003}, "gaussian"),
+        ("a * inv_logit((x - b) / c)", {"a": -0.02, "b": 600, "c": 90}, "gaussian"),
+        ("log(a) + b * log(x)", {"a": 30, "b": 0.5}, "poisson"),
+    ],
+)
+def test_a_non_linear_formula_starts_at_the_curve_in_any_units(curve, truth, family):
+    x = np.linspace(1, 1000, 60)
+    mean = {
+        "a * exp(-b * x)": 4000 * np.exp(-0.003 * x),
+        "a * inv_logit((x - b) / c)": -0.02 * special.expit((x - 600) / 90),
+        "log(a) + b * log(x)": np.round(30 * x**0.5),
+    }[curve]
+    formula = f"y ~ {curve}; {' + '.join(truth)} ~ 1; nl = TRUE"
+    spec = build(formula, table=pd.DataFrame({"x": x, "y": mean}), family=family)
+    for name, value in truth.items():
+        start = spec.start[f"beta_{name}"] * spec.model.predictors[name].unit
+        assert start == pytest.approx(value, rel=0.01)
+
+
+def test_priors_choose_between_non_linear_curves_that_fit_alike():
+    spec = build("v ~ a * x / (b^2 + x); a + b ~ 1; nl = TRUE", {"b": "normal(0, 2, ub=0)"})
+    assert spec.layout.priors["b_Intercept"] == "normal(0, 2, ub=0)"
+    assert spec.start["beta_b"] * spec.model.predictors["b"].unit == pytest.approx(-1, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ me(x, w)", {}, r"me\(\) of brms"),
+        ("y ~ (1 | mm(g, f))", {}, r"mm\(\) of brms"),
+        ("y ~ te(x, w)", {}, r"write t2\(\)"),
+        ("y ~ s(x, w, t)", {}, "one or two variables"),
+        ("y ~ s(x, I(2 * x))", {}, "lie on a line"),
+        ("y ~ s(x, bs='re')", {}, "bs is 'tp', 'cr' or 'cc'"),
+        ("y ~ s(x, bs='cc', knots=c(0, 1))", {}, "beyond the knots"),
+        ("y ~ gp(x, iso=FALSE)", {}, r"gp\(\) takes k"),
+        ("y ~ mo(g)", {}, r"levels=c\('p', 'q'"),
+        ("y ~ mo(x)", {}, "whole numbers"),
+        ("y ~ mo(o):mo(t)", {}, "another mo"),
+        ("y ~ k + mo(o)", {}, "determine it"),
+        ("y ~ (mo(o) | g)", {}, "cannot hold"),
+        ("y ~ mo(o)", {"priors": {"simo": "dirichlet(1, 1)"}}, "or 3, one a step"),
+        ("y ~ ar(t)", {}, "same time"),
+        ("y ~ x; sigma ~ ar(t, g)", {}, "only the mean"),
+        ("y ~ ar(t, g, cov=TRUE)", {}, "cov is not supported"),
+        ("k ~ ar(t, g)", {"family": "poisson"}, "gaussian and student"),
+        ("y ~ (1 | gr(g, cov=B))", {}, "needs its matrix"),
+        ("y ~ (1 | gr(g, by=f))", {}, r"gr\(\) takes"),
+        ("y ~ (1 | gr(f, cov=A))", {}, "has no f '[ab]'"),
+        ("y ~ (1 | g)", {"data2": {"A": KIN}}, "has no gr"),
+        ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": KIN - 8}}, "positive definite"),
+        ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": KIN.cumsum()}}, "not symmetric"),
+        ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": np.eye(8)}}, "needs labels"),
+        ("y ~ a * x; a ~ 1", {}, "nl = TRUE"),
+        ("y ~ x; nl = TRUE", {}, "no name has a formula"),
+        ("y ~ open(a); a ~ 1; nl = TRUE", {}, r"open\(a\) is not supported"),
+        ("y ~ ifelse(x > a, 1, 2); a ~ 1; nl = TRUE", {}, "cannot hold a parameter"),
+        ("y ~ sigma * x; sigma ~ 1; nl = TRUE", {}, "the family's"),
+        ("y ~ log(-1 - a^2); a ~ 1; nl = TRUE", {}, "not finite at any"),
+    ],
+)
+def test_what_a_term_cannot_do_is_refused_by_name(formula, options, message):
+    with pytest.raises(pb.InputError, match=message):
+        build(formula, **options)
