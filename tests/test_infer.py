@@ -1,7 +1,9 @@
 """The same scripts under `numpyro.infer` and `pullback.infer`."""
 
+import importlib
 import inspect
 import pickle
+import warnings
 
 import arviz as az
 import jax
@@ -19,6 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pullback.bayes.posterior.advice
 KEY = jax.random.key(0)
 COUNTS = np.array([3, 1, 4, 1, 5])
 FIELDS = ("potential_energy", "energy", "num_steps", "accept_prob", "adapt_state.step_size")
+MORE_FIELDS = ("i", "mean_accept_prob", "z.rate", "z_grad", "adapt_state.inverse_mass_matrix")
+FIXED = {"adapt_step_size": False, "adapt_mass_matrix": False}
 
 
 def model(y=None):
@@ -44,19 +48,23 @@ def script(library):
     kernel = library.NUTS(model, dense_mass=True, init_strategy=library.init_to_median)
     options = {"num_chains": 2, "thinning": 2, "chain_method": "vectorized", "progress_bar": False}
     mcmc = library.MCMC(kernel, num_warmup=300, num_samples=1001, **options)
-    mcmc.run(KEY, y=COUNTS, extra_fields=(*FIELDS, "mean_accept_prob"))
+    mcmc.run(KEY, y=COUNTS, extra_fields=(*FIELDS, *MORE_FIELDS))
     assert_is_the_posterior(mcmc, COUNTS)
     mcmc.print_summary()
-    samples, state, data = mcmc.get_samples(), mcmc.last_state, az.from_numpyro(mcmc)
+    samples, state = mcmc.get_samples(), mcmc.last_state
+    data = az.from_numpyro(mcmc, log_likelihood=True)
     found = {
         "samples": [samples, mcmc.get_samples(group_by_chain=True)],
         "fields": [mcmc.get_extra_fields(), mcmc.get_extra_fields(group_by_chain=True)],
-        "state": [state.z, state.z_grad, state.potential_energy, state.rng_key],
-        "adapted": [state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix],
+        "state": state,
         "predictive": library.Predictive(model, samples)(KEY),
         "likelihood": library.log_likelihood(model, samples, COUNTS),
     }
-    sizes = {group: dict(data[group].sizes) for group in ("posterior", "sample_stats")}
+    groups = "posterior", "sample_stats", "log_likelihood", "observed_data"
+    sizes = {group: dict(data[group].sizes) for group in groups}
+    expected = stats.poisson.logpmf(COUNTS, data["posterior"]["rate"].values[..., None])
+    np.testing.assert_allclose(data["log_likelihood"]["y"], expected, rtol=1e-4)
+    np.testing.assert_array_equal(data["observed_data"]["y"], COUNTS)
     return jax.tree.map(lambda v: (v.shape, str(v.dtype), isinstance(v, jax.Array)), found), sizes
 
 
@@ -68,7 +76,18 @@ def test_a_script_gives_the_same_shapes_types_and_table(capsys):
     assert (script(infer), rows()) == (script(numpyro.infer), rows())
 
 
-@pytest.mark.parametrize("name", ["NUTS", "MCMC", "MCMC.run", "MCMC.warmup"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NUTS",
+        "MCMC",
+        "MCMC.run",
+        "MCMC.warmup",
+        "MCMC.print_summary",
+        "Predictive",
+        "log_likelihood",
+    ],
+)
 def test_the_signatures_are_numpyros(name):
     def parameters(found):
         for part in name.split("."):
@@ -78,9 +97,12 @@ def test_the_signatures_are_numpyros(name):
     assert parameters(infer) == parameters(numpyro.infer)
 
 
-def test_potential_energy_is_numpyros():
+def test_the_fields_are_numpyros():
     mcmc = sampler()
-    mcmc.run(KEY, COUNTS, extra_fields=("potential_energy", "~z.wait"))
+    mcmc.run(KEY, COUNTS, extra_fields=("potential_energy", "~z.wait", "z.rate", "z_grad.rate"))
+    fields, rates = mcmc.get_extra_fields(), np.asarray(mcmc.get_samples()["rate"])
+    np.testing.assert_allclose(fields["z.rate"], np.log(rates), atol=1e-6)
+    np.testing.assert_allclose(fields["z_grad.rate"], 6 * rates - 2 - COUNTS.sum(), atol=1e-4)
     expected = numpyro.infer.util.potential_energy(model, (COUNTS,), {}, mcmc.last_state.z)
     assert mcmc.get_extra_fields()["potential_energy"][-1] == pytest.approx(float(expected), 1e-5)
     assert list(mcmc.get_samples()) == ["aside", "rate"]
@@ -104,6 +126,8 @@ def test_a_run_goes_on_from_warm_up_and_warms_again_for_other_data():
     for each, y in ((mcmc, 50 * COUNTS), (copy, COUNTS)):
         each.run(KEY, y)
         assert_is_the_posterior(each, y)
+        warmed = each.posterior.gradients > each.posterior.stats["steps"].sum()
+        assert warmed == (each is mcmc)
 
 
 def test_a_reparameterised_run_goes_on_exactly():
@@ -142,22 +166,191 @@ def test_a_potential_function_keeps_its_tree():
     assert samples["b"][0].std() == pytest.approx(2, rel=0.1)
 
 
+def test_a_potential_function_may_run_a_model_and_start_from_its_initialisation():
+    def likelihood(mean):
+        numpyro.sample("y", dist.Normal(mean, 1), obs=COUNTS)
+
+    def potential(z):
+        return -numpyro.infer.util.log_density(likelihood, (z,), {}, {})[0]
+
+    mcmc = sampler(infer.NUTS(potential_fn=potential), num_samples=4000)
+    mcmc.run(KEY, init_params=numpyro.infer.util.ParamInfo(0.0, None, None))
+    assert np.std(np.asarray(mcmc.get_samples())) == pytest.approx(5**-0.5, rel=0.1)
+
+
+def schools(y=(28.0, 8, -3, 7, -1, 1, 18, 12)):
+    """The sampler integrates `theta` out, and makes several trajectories for each draw."""
+    mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.LogNormal(2, 0.2))
+    theta = numpyro.sample("theta", dist.Normal(mu, tau).expand([8]))
+    numpyro.deterministic("ends", {"first": theta[0], "both": (theta[0], theta[-1])})
+    numpyro.sample("y", dist.Normal(theta, 10), obs=np.array(y))
+
+
+def test_warm_up_and_then_a_run_is_the_run():
+    whole, parts = (sampler(infer.NUTS(schools, max_tree_depth=2), num_chains=2) for _ in range(2))
+    whole.run(KEY, extra_fields=("num_steps",))
+    assert whole.get_extra_fields()["num_steps"].max() == 3 < whole.posterior.stats["steps"].max()
+    parts.warmup(KEY, collect_warmup=True, extra_fields=("i", "adapt_state.step_size"))
+    warm, fields = parts.get_samples(True), parts.get_extra_fields(True)
+    assert warm["ends"]["first"].shape == (2, 300) and fields["i"][0].tolist() == [*range(1, 301)]
+    assert len(np.unique(fields["adapt_state.step_size"][0])) > 250
+    np.testing.assert_array_equal(np.asarray(warm["mu"])[:, -1], parts.post_warmup_state.z["mu"])
+    parts.run(parts.post_warmup_state.rng_key)
+    samples = jax.device_get(whole.get_samples())
+    jax.tree.map(np.testing.assert_array_equal, parts.get_samples(), samples)
+    np.testing.assert_array_equal(samples["ends"]["both"][1], samples["theta"][:, -1])
+
+
+def correlated():
+    a = numpyro.sample("a", dist.Normal(0, 3).expand([2]))
+    numpyro.factor("ridge", -50 * (a[0] - a[1]) ** 2)
+    numpyro.sample("b", dist.Normal(0, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("function", "dense_mass"), [(schools, False), (correlated, False), (correlated, [("b", "a")])]
+)
+def test_the_reported_tuning_suits_the_models_own_coordinates(function, dense_mass):
+    """Though the first run integrates effects out, or has directions that a diagonal lacks."""
+    first = sampler(infer.NUTS(function, dense_mass=dense_mass), num_warmup=1500)
+    first.run(KEY, extra_fields=("z_grad",))
+    step, matrices, roots = first.last_state.adapt_state[:3]
+    ((block, matrix),) = jax.device_get(matrices).items()
+    draws = first.get_samples() | {"tau": np.log(first.get_samples().get("tau", 1))}
+    variances = np.column_stack([draws[name] for name in block]).var(axis=0)
+    np.testing.assert_allclose(np.diag(matrix) if dense_mass else matrix, variances, rtol=0.5)
+    root = np.asarray(roots[block], float)
+    mass = np.linalg.inv(root @ root.T) if dense_mass else root**-2
+    np.testing.assert_allclose(mass, matrix, rtol=1e-2, atol=1e-5)
+
+    given = {"step_size": step, "inverse_mass_matrix": matrices, "dense_mass": dense_mass}
+    again = sampler(infer.NUTS(function, **given), num_warmup=0)
+    again.run(KEY, init_params=first.last_state.z)
+    assert 0.6 < again.posterior.stats["accept"].mean() < 0.97
+    assert (again.posterior.stats["step_size"] == float(step)).all()
+    np.testing.assert_array_equal(again.last_state.adapt_state.inverse_mass_matrix[block], matrix)
+
+
+@pytest.mark.parametrize("fixed", FIXED)
+def test_one_kind_of_adaptation_can_be_off(fixed):
+    given = {"step_size": 0.01, "inverse_mass_matrix": {("b",): np.array([0.5])}, fixed: False}
+    mcmc = sampler(infer.NUTS(correlated, **given), num_samples=10)
+    mcmc.run(KEY)
+    step, matrices = mcmc.last_state.adapt_state[:2]
+    assert (step == np.float32(0.01)) == (fixed == "adapt_step_size")
+    assert matrices["a",].shape == (2,)
+    assert matrices["b",][0] == pytest.approx(0.01 if fixed == "adapt_step_size" else 0.5)
+
+
+def mixture(y):
+    share = numpyro.sample("share", dist.Beta(1, 1))
+    with numpyro.plate("row", len(y)):
+        z = numpyro.sample("z", dist.Bernoulli(share), infer={"enumerate": "parallel"})
+        numpyro.sample("y", dist.Normal(3 * z, 1), obs=y)
+
+
+def test_arviz_gets_the_likelihood_with_discrete_sites_summed_out():
+    mcmc = sampler(numpyro.infer.NUTS(mixture), num_samples=50, num_chains=2)
+    mcmc.run(KEY, COUNTS)
+    data = az.from_numpyro(pickle.loads(pickle.dumps(mcmc)), log_likelihood=True)
+    share = data["posterior"]["share"].values[..., None]
+    expected = np.log(share * stats.norm.pdf(COUNTS, 3) + (1 - share) * stats.norm.pdf(COUNTS))
+    np.testing.assert_allclose(data["log_likelihood"]["y"], expected, rtol=1e-5)
+    assert data["log_likelihood"]["y"].dims == ("chain", "draw", "row")
+    assert mcmc.sampler.model == mixture
+
+
+def test_a_model_without_continuous_sites_needs_no_sampler():
+    def coin():
+        z = numpyro.sample("z", dist.Bernoulli(0.5))
+        numpyro.deterministic("twice", 2 * z)
+        numpyro.sample("y", dist.Bernoulli(0.1 + 0.8 * z), obs=1)
+
+    mcmc = sampler(infer.NUTS(coin), num_samples=4000)
+    with pytest.warns(FutureWarning, match="enumerate"):
+        mcmc.run(KEY)
+    assert np.mean(np.asarray(mcmc.get_samples()["twice"])) == pytest.approx(1.8, abs=0.05)
+    assert mcmc.last_state.z == {}
+
+
+def test_numpyros_warnings_appear():
+    def careless():
+        angle = numpyro.sample("angle", dist.VonMises(0, 1))
+        with numpyro.plate("row", 5):
+            numpyro.sample("y", dist.Normal(angle), obs=np.ones((2, 5)))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sampler(infer.NUTS(numpyro.handlers.substitute(careless, {"angle": 1.0}))).run(KEY)
+    for words in "Missing a plate", "circular", "skipping initialization":
+        assert sum(words in str(each.message) for each in caught) == 1
+
+
+def subsampled(y):
+    with numpyro.plate("row", 5, subsample_size=2):
+        numpyro.sample("x", dist.Normal())
+
+
 @pytest.mark.parametrize(
     ("named", "call"),
     [
-        ("adapt_step_size", lambda: infer.NUTS(model, adapt_step_size=False)),
-        ("adapt_mass_matrix", lambda: sampler(numpyro.infer.NUTS(model, adapt_mass_matrix=False))),
-        ("inverse_mass_matrix", lambda: infer.NUTS(model, inverse_mass_matrix=np.ones(3))),
-        ("kinetic_fn", lambda: infer.NUTS(model, kinetic_fn=max)),
-        ("HMC", lambda: sampler(infer.HMC(model))),
-        ("postprocess_fn", lambda: sampler(postprocess_fn=dict)),
-        ("collect_warmup", lambda: sampler().warmup(KEY, COUNTS, collect_warmup=True)),
-        ("z_grad", lambda: sampler().run(KEY, COUNTS, extra_fields=("z_grad",))),
-        ("under jit", lambda: jax.jit(sampler().run)(KEY, COUNTS)),
-        ("takes a key", lambda: sampler().run(0, COUNTS)),
-        ("'aside'", lambda: sampler().run(KEY, COUNTS, init_params={"rate": 0.0})),
+        ("is HMC", lambda: sampler(infer.HMC(model)).run(KEY, COUNTS)),
+        ("kinetic_fn", lambda: sampler(infer.NUTS(model, kinetic_fn=max)).run(KEY, COUNTS)),
+        ("subsamples", lambda: sampler(infer.NUTS(subsampled)).run(KEY, COUNTS)),
+        ("infinite", lambda: sampler().run(KEY)),
+        ("'r'", lambda: sampler().run(KEY, COUNTS, extra_fields=("r",))),
+        ("max_depth", lambda: sampler(infer.NUTS(model, max_tree_depth=25)).run(KEY, COUNTS)),
+        ("under jit", lambda: jax.jit(lambda: sampler().run(KEY, COUNTS))()),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(named, call):
+def test_what_the_native_sampler_cannot_do_goes_to_numpyro(named, call, monkeypatch, capsys):
+    calls = []
+    monkeypatch.setattr(numpyro.infer.MCMC, "run", lambda *args, **kwargs: calls.append(args))
+    call()
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert len(calls) == 1 and named in notice
+
+
+@pytest.mark.slow
+def test_numpyro_goes_on_from_a_native_state_and_the_other_way(capsys):
+    mcmc = sampler()
+    mcmc.warmup(KEY, COUNTS)
+    step = mcmc.post_warmup_state.adapt_state.step_size
+    for fields in ("r",), ():
+        mcmc.run(KEY, COUNTS, extra_fields=fields)
+        assert (mcmc.posterior is None) == bool(fields)
+        assert_is_the_posterior(mcmc, COUNTS)
+        assert mcmc.last_state.adapt_state.step_size == step
+        mcmc.post_warmup_state = mcmc.last_state
+    assert mcmc.last_state.i == 2300 and capsys.readouterr().err.count("NumPyro's own") == 1
+
+
+def tuned(**options):
+    sampler(infer.NUTS(model, **options)).run(KEY, COUNTS)
+
+
+@pytest.mark.parametrize(
+    ("named", "call"),
+    [
+        ("outside the support", lambda: sampler().run(KEY, -COUNTS)),
+        ("takes a key", lambda: sampler().run(0, COUNTS)),
+        ("'aside'", lambda: sampler().run(KEY, COUNTS, init_params={"rate": 0.0})),
+        ("mean 'rate'", lambda: tuned(dense_mass=[("rat",)])),
+        ("pass one", lambda: tuned(inverse_mass_matrix=np.ones((2, 3)))),
+        ("positive definite", lambda: tuned(inverse_mass_matrix=np.ones((3, 3)) - 2)),
+        ("step_size", lambda: tuned(step_size=0, **FIXED)),
+    ],
+)
+def test_a_mistake_is_raised(named, call):
     with pytest.raises(pb.InputError, match=named):
         call()
+
+
+def test_submodules_import_as_numpyros_do():
+    from pullback.infer.mcmc import MCMC, MCMCKernel
+    from pullback.infer.reparam import LocScaleReparam
+
+    assert MCMC is infer.MCMC and MCMCKernel is numpyro.infer.mcmc.MCMCKernel
+    assert LocScaleReparam is numpyro.infer.reparam.LocScaleReparam
+    assert importlib.import_module("pullback.infer.util").Predictive is infer.Predictive
+    assert set(infer.__all__) == set(numpyro.infer.__all__) and infer.SVI is numpyro.infer.SVI

@@ -1,4 +1,4 @@
-"""What the options of NumPyro's NUTS mean to the native sampler: a density, starts and settings."""
+"""What the options of NumPyro's NUTS mean to the native sampler: a density and starts."""
 
 import functools
 from collections.abc import Callable
@@ -11,89 +11,93 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.infer import hmc, init_to_uniform, init_to_value
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
+from numpyro.infer.util import ParamInfo, _get_model_transforms
+from numpyro.primitives import apply_stack
+from numpyro.util import _validate_model
 
+from pullback.bayes.compat.for_arviz import ModelOrRecord
+from pullback.bayes.compat.model import Noted, without_handlers
 from pullback.bayes.mcmc.starts import TRIES, Init, is_usable
 from pullback.bayes.model.density import Density, lower
-from pullback.bayes.sampler_settings import MAX_DENSE_SIZE
-from pullback.errors import InputError
+from pullback.bayes.model.tracing.handlers import Site, is_latent
+from pullback.errors import InputError, Unsupported
 from pullback.native.precision import in_precision
 
 
 class NUTS(hmc.NUTS):
-    """NumPyro's kernel, which refuses at once the options that `MCMC` here cannot honour."""
+    """NumPyro's NUTS kernel, with all its arguments. `MCMC` runs it on the native sampler.
 
-    @functools.wraps(hmc.NUTS.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        check_kernel(self)
+    Args:
+        model: A NumPyro model. Give either it or `potential_fn`.
+        potential_fn: Minus a log density, as a function of a pytree like `init_params`.
+        step_size: In the model's own unconstrained coordinates, as `inverse_mass_matrix` is.
+        dense_mass: Whether the metric is dense, or a list of the tuples of sites in dense blocks.
 
+    Example:
+        >>> kernel = NUTS(model, target_accept_prob=0.9, dense_mass=[("slope", "sd")])
+    """
 
-def refused(option: str, reason: str) -> InputError:
-    return InputError(f"pullback.infer cannot honour {option}: {reason}. Use numpyro.infer for it.")
+    has_record = False
 
-
-def check_kernel(kernel: Any) -> None:
-    if type(kernel) not in (NUTS, hmc.NUTS):
-        raise refused(f"the kernel {type(kernel).__name__}", "it runs NUTS alone")
-    adapts = "warm-up always tunes the step size and the metric"
-    for option, given, reason in (
-        ("kinetic_fn", kernel._kinetic_fn is not euclidean_kinetic_energy, "momenta are normal"),
-        ("inverse_mass_matrix", kernel._inverse_mass_matrix is not None, adapts),
-        ("adapt_step_size=False", not kernel._adapt_step_size, adapts),
-        ("adapt_mass_matrix=False", not kernel._adapt_mass_matrix, adapts),
-    ):
-        if given:
-            raise refused(option, reason)
-
-
-def depths(kernel: Any) -> tuple[int, int]:
-    """The limits of a tree in warm-up and after it."""
-    depth = kernel._max_tree_depth
-    return tuple(depth) if isinstance(depth, tuple | list) else (depth, depth)
-
-
-def metric(kernel: Any, size: int) -> str:
-    """Dense blocks become one dense metric, or in a large model the directions that matter."""
-    if isinstance(kernel._dense_mass, bool) or not kernel._dense_mass:
-        return "dense" if kernel._dense_mass else "auto"
-    return "dense" if size <= MAX_DENSE_SIZE else "low_rank"
+    @property
+    def model(self) -> Any:
+        """After a native run, the model can also give ArviZ that run's record."""
+        return ModelOrRecord(self._model) if self.has_record else self._model
 
 
 class LoweredKernel:
-    """A kernel's density. `tree` turns values by site into what NumPyro's `z` would hold."""
+    """A kernel's density on some arguments. `Unsupported` says why only NumPyro can run it."""
 
     def __init__(self, kernel: Any, args: Any, kwargs: Any, like: Any, chains: int) -> None:
         """`like` is a `z` of all chains, which a potential function needs for its shapes."""
-        self._kernel, self._chains, self._structure = kernel, chains, None
-        self.has_sites = kernel.model is not None
+        if type(kernel) is not NUTS:
+            raise Unsupported(f"the kernel is {type(kernel).__name__}, and Pullback's is NUTS")
+        if kernel._kinetic_fn is not euclidean_kinetic_energy:
+            raise Unsupported("the kernel has its own kinetic_fn")
+        strategy = kernel._init_strategy
+        self._strategy = strategy if isinstance(strategy, functools.partial) else strategy()
+        self._chains, self._structure = chains, None
+        self.has_sites = kernel._model is not None
         if self.has_sites:
-            self.density = lower(kernel.model, *args, **kwargs)
+            self.model = Noted(kernel._model, self._warn_as_numpyro)
+            self.density = lower(self.model, *args, **kwargs)
             return
         if like is None:
-            raise InputError("A kernel with potential_fn needs init_params.")
-        leaves, self._structure = jax.tree.flatten(like)
+            raise InputError("Valid value of `init_params` must be provided with `potential_fn`.")
+        leaves, self._structure = jax.tree.flatten(_position(like))
+        if any(map(np.iscomplexobj, leaves)):
+            raise Unsupported("init_params holds complex numbers")
         shapes = [np.shape(leaf)[chains > 1 :] for leaf in leaves]
-        self.density = lower(_model_of(kernel._potential_fn, self._structure, shapes))
+        self.model = Noted(_model_of(kernel._potential_fn, self._structure, shapes))
+        self.density = lower(self.model)
 
     def tree(self, by_site: dict[str, Any]) -> Any:
+        """Values by site, as NumPyro's `z` would hold them."""
         if self._structure is None:
-            return dict(sorted(by_site.items()))
+            return by_site
         return jax.tree.unflatten(self._structure, [by_site[name] for name in self.density.sites])
+
+    def z(self, points: np.ndarray) -> Any:
+        """NumPyro's `z` for the flat vectors along the last axis."""
+        return self.tree(self.density.source.traced.split(points))
 
     def points(self, z: Any) -> np.ndarray:
         """Unconstrained values, with a leading axis if there are several chains, as flat rows."""
         sites, leading = self.density.sites, (self._chains,) if self._chains > 1 else ()
-        given = z if self._structure is None else dict(zip(sites, jax.tree.leaves(z), strict=False))
-        for name, shape in sites.items():
+        given = _position(z)
+        if self._structure is not None:
+            given = dict(zip(sites, jax.tree.leaves(given), strict=True))
+        points = np.zeros((self._chains, self.density.size))
+        for name, piece in self.density.source.traced.split(points).items():
             if not isinstance(given, dict) or name not in given:
                 raise InputError(f"init_params needs an unconstrained value for site {name!r}.")
-            if (found := np.shape(given[name])) != (wanted := (*leading, *shape)):
+            if (found := np.shape(given[name])) != (wanted := (*leading, *sites[name])):
                 raise InputError(f"init_params: site {name!r} has shape {found}, not {wanted}.")
-        return np.hstack([np.array(given[n], float).reshape(self._chains, -1) for n in sites])
+            piece[...] = given[name]
+        return points
 
     def starts(self, seed: int) -> Init:
-        strategy = self._kernel._init_strategy
-        strategy = strategy if isinstance(strategy, functools.partial) else strategy()
+        strategy = self._strategy
         if strategy.func is init_to_uniform and strategy.keywords.get("radius", 2) == 2:
             return None
         if strategy.func is init_to_value:
@@ -102,12 +106,38 @@ class LoweredKernel:
         rngs = np.random.default_rng(seed).spawn(self._chains)
         return np.array([_start(self.density, strategy, rng) for rng in rngs])
 
+    def _warn_as_numpyro(self, messages: dict[str, Site], preset: set[str]) -> None:
+        """Shows NumPyro's own checks the sites that they warn of, as they cannot be run whole."""
+        for name in preset if self._strategy.func in (init_to_uniform, init_to_value) else ():
+            self._strategy(messages[name])  # the other strategies are run anyway
+        for site in filter(_is_warned_of, messages.values()):
+            with without_handlers():
+                _get_model_transforms(functools.partial(apply_stack, site))
+        _validate_model(messages)
+
+
+def _is_warned_of(site: Site) -> bool:
+    """A latent angle, or a discrete site that is summed out without being marked for it."""
+    if not is_latent(site):
+        return False
+    if site["fn"].has_enumerate_support:
+        return site["infer"].get("enumerate") is None
+    support = site["fn"].support
+    return getattr(support, "base_constraint", support) is dist.constraints.circular
+
+
+def _position(init_params: Any) -> Any:
+    """`initialize_model` gives the potential and its gradient along with the position."""
+    return init_params.z if isinstance(init_params, ParamInfo) else init_params
+
 
 def _model_of(potential: Callable[[Any], Any], structure: Any, shapes: list[Any]) -> Any:
     def model() -> None:
         flat = [dist.ImproperUniform(dist.constraints.real, (), shape) for shape in shapes]
         leaves = [numpyro.sample(f"z{i}", prior) for i, prior in enumerate(flat)]
-        numpyro.factor("potential", -potential(jax.tree.unflatten(structure, leaves)))
+        with without_handlers():  # it may run a model of its own, whose sites it has counted
+            energy = potential(jax.tree.unflatten(structure, leaves))
+        numpyro.factor("potential", -energy)
 
     return model
 

@@ -1,100 +1,132 @@
-"""A run in the terms of NumPyro's `HMCState`: the last state, and the fields of every draw."""
+"""A run in the terms of NumPyro's `HMCState`: where the chains stopped, and each draw's fields."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.core import eval_context
 from numpyro.infer.hmc import HMCState
-from numpyro.infer.hmc_util import HMCAdaptState
+from numpyro.infer.hmc_util import warmup_adapter
 
 from pullback.bayes.compat.kernel import LoweredKernel
+from pullback.bayes.compat.tuning import Sites, Tuning, stacked
 from pullback.bayes.mcmc.native_engine import Tuned
-from pullback.bayes.posterior.result import Posterior
-from pullback.bayes.reparam.coordinates import Untransformed
+from pullback.bayes.model.density import Density
+
+Fields = dict[str, np.ndarray]
+"""By NumPyro's names, (chains, transitions)."""
+
+OF_TRANSITIONS = (
+    *("i", "potential_energy", "energy", "num_steps", "accept_prob", "mean_accept_prob"),
+    "diverging",
+)
+
+# A state must be plain arrays, so the chains behind one are found by the id of its counter.
+_BEHIND: dict[int, tuple["Stop", Any, Any]] = {}
 
 
-def _running_mean(posterior: Posterior) -> np.ndarray:
-    accept, thin = posterior.stats["accept"], posterior.settings.thin
-    means: np.ndarray = accept.cumsum(axis=1) / np.arange(1, accept.shape[1] + 1)
-    return means[:, thin - 1 :: thin]
-
-
-FIELDS: dict[str, Callable[[Posterior], np.ndarray]] = {
-    "diverging": lambda posterior: posterior.per_draw("diverging"),
-    "potential_energy": lambda posterior: -posterior.per_draw("log_density"),
-    "energy": lambda posterior: posterior.per_draw("energy"),
-    "num_steps": lambda posterior: posterior.per_draw("steps"),
-    "accept_prob": lambda posterior: posterior.per_draw("accept"),
-    "mean_accept_prob": _running_mean,
-    "adapt_state.step_size": lambda posterior: posterior.per_draw("step_size"),
-}
+def fields_of(stats: Any, done: int, averaged: int = 0, mean: Any = 0.0) -> Fields:
+    """For transitions after so many are `done`, of which the last `averaged` have this `mean`."""
+    accept = stats["accept"]
+    counts = np.broadcast_to(np.arange(1, accept.shape[1] + 1), accept.shape)
+    return {
+        "i": done + counts,
+        "potential_energy": -stats["log_density"],
+        "energy": stats["energy"],
+        "num_steps": stats["steps"].astype(int),
+        "accept_prob": accept,
+        "mean_accept_prob": (averaged * mean + accept.cumsum(axis=1)) / (averaged + counts),
+        "diverging": stats["diverging"],
+        "step_size": stats["step_size"],
+    }
 
 
 @dataclass(frozen=True)
-class _Chains:
-    """The native chains behind a state. They hold machine code, so a pickle leaves them out."""
+class Stop:
+    """Where native chains stand: the density's `values` there, and the fields of their `last` step.
 
+    `tunings` may have to sample, so it is called only when NumPyro's state is asked for.
+    """
+
+    target: LoweredKernel
     tuned: Sequence[Tuned]
     values: Sequence[tuple[float, np.ndarray]]
+    dense: Sequence[Sites]
+    tunings: Callable[[], list[Tuning]]
+    seed: Sequence[int]
+    last: Fields
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+    @classmethod
+    def at(
+        cls,
+        target: LoweredKernel,
+        tuned: Sequence[Tuned],
+        dense: Sequence[Sites],
+        tunings: Callable[[], list[Tuning]],
+        seed: Sequence[int],
+        fields: Fields,
+    ) -> "Stop":
+        values = [target.density.interpreted(each.point) for each in tuned]
+        last = {name: field[:, -1:] for name, field in fields.items()}
+        return cls(target, tuned, values, dense, tunings, seed, last)
+
+    @property
+    def z(self) -> Any:
+        points = np.array([each.point for each in self.tuned])
+        return self.target.z(points if len(points) > 1 else points[0])
+
+    def holds_for(self, density: Density) -> bool:
+        """Whether a density is, at every chain's point, the one that the chains were tuned for."""
+        if density.sites != self.target.density.sites:
+            return False
+        now = (density.interpreted(each.point) for each in self.tuned)
+        pairs = zip(now, self.values, strict=True)
+        return all(a[0] == b[0] and np.array_equal(a[1], b[1]) for a, b in pairs)
+
+    def keys(self, words: int) -> np.ndarray:
+        """The bits of each chain's next key."""
+        count = len(self.tuned)
+        return np.random.SeedSequence(self.seed).generate_state(count * words).reshape(count, -1)
+
+    def state(self, like_key: Any) -> Any:
+        """As NumPyro's sampler would leave it, and can go on from it."""
+        with eval_context():
+            state = self._state(like_key)
+        _BEHIND[id(state.i)] = self, state.z, state.adapt_state
+        weakref.finalize(state.i, _BEHIND.pop, id(state.i))
+        return state
+
+    def _state(self, like_key: Any) -> Any:
+        z = self.target.z(np.array([each.point for each in self.tuned]))
+        fields = {name: self.last[name][:, 0] for name in OF_TRANSITIONS} | {
+            "z": z,
+            "z_grad": self.target.z(np.array([-gradient for _, gradient in self.values])),
+            "potential_energy": np.array([-value for value, _ in self.values]),
+        }
+        steps, matrices = stacked(self.tunings())
+        dense = list(self.dense) if isinstance(matrices, dict) else bool(self.dense)
+        begin = warmup_adapter(0, dense_mass=dense)[0]
+
+        def one_chain(fields: Any, words: Any, step: Any, matrices: Any) -> Any:
+            key = words
+            if jax.dtypes.issubdtype(like_key.dtype, jax.dtypes.prng_key):
+                key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(like_key))
+            adapted = begin((fields["z"],), key, step, matrices)
+            return HMCState(
+                **fields, r=None, trajectory_length=None, adapt_state=adapted, rng_key=key
+            )
+
+        parts = fields, self.keys(jax.random.key_data(like_key).shape[-1]), steps, matrices
+        if len(self.tuned) > 1:
+            return jax.jit(jax.vmap(one_chain))(*parts)
+        return jax.jit(one_chain)(*jax.tree.map(functools.partial(np.squeeze, axis=0), parts))
 
 
-def last_state(
-    target: LoweredKernel, posterior: Posterior, tuned: Sequence[Tuned], dense: bool, rng_key: Any
-) -> Any:
-    density, settings = target.density, posterior.settings
-    values = [density.interpreted(each.point) for each in tuned]
-
-    def stacked(rows: Any) -> Any:
-        return jax.device_put(np.array(rows) if len(tuned) > 1 else np.array(rows)[0])
-
-    def by_site(rows: Any) -> Any:
-        pieces = density.source.traced.split(np.array(rows))
-        return target.tree({name: stacked(piece) for name, piece in pieces.items()})
-
-    inverse_mass: Any = None
-    if isinstance(tuned[0].coordinates, Untransformed):
-        numbers = target.tree(density.source.traced.split(np.arange(density.size)))
-        order = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(numbers)])
-        inverse_mass = stacked([_inverse_mass(each, order, dense) for each in tuned])
-        inverse_mass = {tuple(numbers): inverse_mass} if target.has_sites else inverse_mass
-    adapted = {
-        "step_size": stacked([each.step_size for each in tuned]),
-        "inverse_mass_matrix": inverse_mass,
-        "mm_state": _Chains(tuned, values),
-    }
-    fields = {
-        **{name: stacked(get(posterior)[:, -1]) for name, get in FIELDS.items() if "." not in name},
-        "i": stacked([settings.warmup + settings.draws * settings.thin] * len(tuned)),
-        "z": by_site([each.point for each in tuned]),
-        "z_grad": by_site([-gradient for _, gradient in values]),
-        "adapt_state": HMCAdaptState(**dict.fromkeys(HMCAdaptState._fields) | adapted),
-        "rng_key": jax.random.split(rng_key, len(tuned) + 1)[1 if len(tuned) == 1 else np.s_[1:]],
-    }
-    return HMCState(**dict.fromkeys(HMCState._fields) | fields)
-
-
-def _inverse_mass(tuned: Tuned, order: np.ndarray, dense: bool) -> Any:
-    scale, basis, variances = tuned.metric
-    scale, basis = scale[order], basis[:, order]
-    if not dense:
-        return scale**2 * (1 + (variances - 1) @ basis**2)
-    return np.outer(scale, scale) * (np.eye(len(scale)) + basis.T * (variances - 1) @ basis)
-
-
-def resumable(state: Any, target: LoweredKernel, points: np.ndarray) -> Sequence[Tuned] | None:
-    """A state's chains, unless it was made elsewhere, or its `z` or the density has changed."""
-    chains = state.adapt_state.mm_state
-    if not isinstance(chains, _Chains) or len(chains.tuned) != len(points):
-        return None
-    for tuned, before, point in zip(chains.tuned, chains.values, points, strict=True):
-        if tuned.point.shape != point.shape or not np.allclose(tuned.point, point, 1e-6, 1e-30):
-            return None
-        now = target.density.interpreted(tuned.point)
-        if now[0] != before[0] or not np.array_equal(now[1], before[1]):
-            return None
-    return chains.tuned
+def stop_behind(state: Any) -> Stop | None:
+    """The native chains of a state that was made here, unless its position or tuning is another."""
+    stop, z, adapted = _BEHIND.get(id(getattr(state, "i", None)), (None, None, None))
+    return stop if stop and state.z is z and state.adapt_state is adapted else None

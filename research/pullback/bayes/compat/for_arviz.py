@@ -1,0 +1,128 @@
+"""What `az.from_numpyro` needs of a native run.
+
+ArviZ calls `mcmc.sampler.model(*mcmc._args)` three times: abstractly for the names of dimensions,
+eagerly for the data, and on each draw for the log likelihood. The second compiles each operation
+by itself, and the third fails if a site was summed out. So `_args` holds a `Record`, for which the
+kernel's model only states the run's sites, with their data and their terms.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from jax._src.core import eval_context
+from numpyro.primitives import CondIndepStackFrame, apply_stack
+
+from pullback.bayes.compat.model import Noted, is_transformed, without_handlers
+from pullback.bayes.compat.predictive import Predictive, log_likelihood
+from pullback.bayes.model.tracing.sites import SiteInfo, with_role
+
+
+class ModelOrRecord:
+    """The model itself, on any arguments but a `Record`."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.__wrapped__ = model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Record):
+            return args[0].state_sites()
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(other == self.__wrapped__)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__,)
+
+
+class Record:
+    """A model's `sites` on its arguments, and its `samples` with the chains end to end."""
+
+    def __init__(
+        self, model: Noted, sites: Mapping[str, SiteInfo], args: Any, kwargs: Any, samples: Any
+    ) -> None:
+        self._model, self._event_dims = model.fn, model.event_dims
+        self._sites, self._args, self._kwargs = sites, args, kwargs
+        self._latent = {
+            name: samples[name] for name in with_role(sites, "latent") if name in samples
+        }
+
+    def state_sites(self) -> None:
+        values, observed = {}, with_role(self._sites, "observed", "factor")
+        for name in self._sites:
+            if name not in observed:
+                values[name] = self._state(name, "deterministic", None, 0.0)
+        terms = functools.cache(lambda: self._terms_at([values[name] for name in self._latent]))
+        for name in observed:
+            data = 0.0 if is_transformed() else self._data[name]
+            self._state(name, "sample", _Terms(name, terms), data)
+
+    def _state(self, name: str, kind: str, distribution: Any, value: Any) -> Any:
+        """ArviZ names the leading axes after the plates, so each axis up to the last has one."""
+        site, events = self._sites[name], self._event_dims.get(name, [])
+        names = [*site.plates[: max(0, len(site.shape) - len(events))], *events]
+        while names and names[-1] is None:
+            names.pop()
+        plates = [
+            CondIndepStackFrame(own or f"{name}_dim_{axis}", axis - len(names), 0)
+            for axis, own in enumerate(names)
+        ]
+        message = {"type": kind, "name": name, "fn": distribution, "value": value, "infer": {}}
+        message |= {"is_observed": True, "cond_indep_stack": plates, "kwargs": {"rng_key": None}}
+        return apply_stack(message)["value"]
+
+    @functools.cached_property
+    def _data(self) -> dict[str, np.ndarray]:
+        names = with_role(self._sites, "observed", "factor")
+        with _apart():
+            first = {name: np.asarray(draws)[:1] for name, draws in self._latent.items()}
+            draw = Predictive(self._model, first, num_samples=1, return_sites=names)
+            found = draw(np.zeros(2, np.uint32), *self._args, **self._kwargs)
+        return {n: np.broadcast_to(np.asarray(found[n])[0], self._sites[n].shape) for n in names}
+
+    def _terms_at(self, draw: list[Any]) -> Any:
+        """All are computed at once, and a callback looks up those of each draw."""
+        with _apart():
+            found = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
+            table, columns = jax.device_get((found, list(self._latent.values())))
+        rows = {_bits(row): index for index, row in enumerate(zip(*columns, strict=True))} or {
+            b"": 0
+        }
+        shapes = {name: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for name, v in table.items()}
+
+        def look_up(*values: Any) -> dict[str, np.ndarray]:
+            row = rows[_bits(values)]
+            return {name: terms[row] for name, terms in table.items()}
+
+        return jax.pure_callback(look_up, shapes, *draw)
+
+
+class _Terms(dist.Distribution):
+    def __init__(self, site: str, terms: Callable[[], Any]) -> None:
+        super().__init__()
+        self._site, self._terms = site, terms
+
+    def log_prob(self, value: Any) -> Any:
+        return self._terms()[self._site]
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    """Outside ArviZ's handlers and JAX's trace."""
+    with without_handlers(), eval_context():
+        yield
+
+
+def _bits(values: Any) -> bytes:
+    return b"".join(np.asarray(value).tobytes() for value in values)

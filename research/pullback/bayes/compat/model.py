@@ -1,0 +1,107 @@
+"""A script's model as Pullback traces it, and the circumstances in which NumPyro must run it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from jax._src import core
+from numpyro.primitives import _PYRO_STACK, Messenger
+
+from pullback.bayes.model.tracing.handlers import Site, is_latent
+from pullback.bayes.model.tracing.sites import NUMBERS
+from pullback.errors import InputError, Unsupported
+
+
+class Noted(Messenger):
+    """The model, with a deterministic site added for each leaf of one that holds a pytree.
+
+    Its first run is shown to `review`, and leaves notes. `kinds` has the type of every named
+    message, and `event_dims` the names that sites give their axes. The model itself has `preset`
+    a value for some latent sites and `keyed` others, and `draws_keys` if it asks for any.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        review: Callable[[dict[str, Site], set[str]], None] | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.kinds: dict[str, str] = {}
+        self.event_dims: dict[str, list[str]] = {}
+        self.trees: dict[str, tuple[Any, list[str]]] = {}
+        self.preset: set[str] = set()
+        self.keyed: set[str] = set()
+        self.draws_keys, self._review = False, review
+
+    def process_message(self, message: Site) -> None:
+        if message["type"] == "prng_key" and message["value"] is None:
+            self.draws_keys = True
+        elif is_latent(message) and not message.get("_control_flow_done"):
+            if message["value"] is not None:
+                self.preset.add(message["name"])
+            if message["kwargs"].get("rng_key") is not None:
+                self.keyed.add(message["name"])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with numpyro.handlers.trace() as messages, self:
+            result = self.fn(*args, **kwargs)
+        for name, message in messages.items():
+            self.kinds[name] = message["type"]
+            self.event_dims[name] = list(message.get("infer", {}).get("event_dims", ()))
+            if message["type"] == "deterministic" and not isinstance(message["value"], NUMBERS):
+                leaves, structure = jax.tree.flatten_with_path(message["value"])
+                parts = {f"{name}{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
+                self.trees[name] = structure, list(parts)
+                for part, leaf in parts.items():
+                    numpyro.deterministic(part, leaf)
+        if review := self._review:
+            self._review = None
+            review(messages, self.preset)
+        return result
+
+    def parts(self, name: str) -> list[str]:
+        """The sites that hold the value of one of the model's own."""
+        return self.trees[name][1] if name in self.trees else [name]
+
+    def joined(self, values: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+        """The named sites of the model's own, from the `values` of their parts."""
+        return {
+            name: jax.tree.unflatten(self.trees[name][0], [values[p] for p in self.parts(name)])
+            if name in self.trees
+            else values[name]
+            for name in names
+        }
+
+
+def is_beyond_pullback(error: InputError) -> bool:
+    """A limit of Pullback's, or an exception of the model's code that NumPyro may not meet."""
+    return isinstance(error, Unsupported) or error.__cause__ is not None
+
+
+def is_transformed() -> bool:
+    """Whether the caller is under `jit`, `vmap`, `grad` or the like."""
+    return not core.trace_state_clean()
+
+
+@contextlib.contextmanager
+def without_handlers() -> Iterator[None]:
+    """Sample statements in here reach none of the handlers around it."""
+    outer = _PYRO_STACK[:]
+    _PYRO_STACK.clear()
+    try:
+        yield
+    finally:
+        _PYRO_STACK[:] = outer
+
+
+def words_of(rng_key: Any) -> np.ndarray:
+    """The bits of a key, or of each of several."""
+    try:
+        return np.asarray(jax.random.key_data(rng_key))
+    except TypeError:
+        raise InputError(
+            f"This takes a key such as jax.random.key(0) first, not {rng_key!r:.60}."
+        ) from None

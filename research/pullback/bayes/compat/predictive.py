@@ -1,0 +1,326 @@
+"""NumPyro's `Predictive` and `log_likelihood` without XLA, wherever their meaning is the same.
+
+Each traces the model once, as the script's own JAX would. `Unsupported` sends a call to NumPyro.
+"""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro.infer import util
+from numpyro.primitives import _PYRO_STACK, Messenger
+
+from pullback.bayes.compat.model import Noted, is_beyond_pullback, is_transformed, words_of
+from pullback.bayes.model.outputs import Outputs, Values
+from pullback.bayes.model.replay import at_values, inputs_read
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing import handlers
+from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.marks import has_discrete_support
+from pullback.bayes.model.tracing.model import failures_explained
+from pullback.bayes.model.tracing.precision import callers_precision, private_copy
+from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
+from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.predictive.new_data import output_arguments, zeros
+from pullback.bayes.predictive.simulate import Simulator
+from pullback.errors import InputError, Unsupported
+from pullback.ir.build import Builder
+from pullback.ir.passes import Passes
+
+Model = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Predictive(util.Predictive):
+    """NumPyro's `Predictive`, with all its arguments. It compiles nothing for common models.
+
+    Args:
+        model: A NumPyro model.
+        posterior_samples: Values of some sites, along leading axes. The other sites are drawn.
+        infer_discrete: Draw the discrete latent sites given the data. It needs no funsor.
+
+    Example:
+        >>> Predictive(model, mcmc.get_samples())(jax.random.key(1), x)["y"].shape
+        (4000, 6)
+    """
+
+    posterior_samples: Any
+    return_sites: Any
+    infer_discrete: bool
+
+    @functools.wraps(util.Predictive.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, model: Model, posterior_samples: Any = None, **options: Any) -> None:
+        super().__init__(model, posterior_samples and _arrays(posterior_samples), **options)
+
+    def __call__(self, rng_key: Any, *args: Any, **kwargs: Any) -> Any:
+        """Draw once for each of the samples.
+
+        Args:
+            rng_key: A JAX key. It gives other draws than in NumPyro, of the same distribution.
+            *args: The model's arguments, as are `kwargs`.
+
+        Returns:
+            The `return_sites`, by default the deterministic sites and those without samples.
+        """
+        if _PYRO_STACK or is_transformed() or (self.guide and self.params and self.batch_ndims):
+            return super().__call__(rng_key, *args, **kwargs)
+        rng, rest = np.random.default_rng(words_of(rng_key)), copy.copy(self)
+        if self.guide:
+            guide_key, rng_key = jax.random.split(rng_key)
+            rest.model, rest.guide, rest.return_sites = self.guide, None, ""  # for every site
+            rest.infer_discrete = False
+            samples = util.Predictive.__call__(rest, guide_key, *args, **kwargs)
+            rest = copy.copy(self)
+            rest.guide, rest.posterior_samples = None, samples
+        return _or_else(
+            lambda: rest._draw(rng, (args, kwargs)),
+            lambda: util.Predictive.__call__(rest, rng_key, *args, **kwargs),
+        )
+
+    def _draw(self, rng: np.random.Generator, arguments: Arguments) -> Any:
+        """Discrete sites that it has inferred stay among the samples, for NumPyro to go on with."""
+        shape, count = self._batch_shape, math.prod(self._batch_shape)
+        model = numpyro.handlers.substitute(self.model, self.params)
+        noted = Noted(numpyro.handlers.mask(model, mask=False))
+        traced = _traced_for_draws(noted, arguments)
+        given, sites = _flat(self.posterior_samples, len(shape)), traced.sites
+        wanted = self.return_sites
+        if wanted is None:
+            kinds = noted.kinds.items()
+            wanted = [
+                n for n, kind in kinds if kind == "deterministic" or (n in sites and n not in given)
+            ]
+        latent = with_role(sites, "latent")
+        if self.infer_discrete:
+            if any(sites[name].discrete and name not in given for name in latent):
+                found = _discrete_draws(model, arguments, given, count, rng)
+                given |= found
+                self.posterior_samples = {**self.posterior_samples, **_shaped(found, shape)}
+            self.infer_discrete, self.return_sites = False, wanted
+        wanted = [name for name in noted.kinds if name in wanted]
+        self._require_the_same(noted, sites, given, wanted)
+
+        drawn, parts = [n for n in latent if n not in given], [*map(noted.parts, wanted)]
+        computed = [name for own in parts for name in own if name not in latent]
+        try:
+            simulate = Simulator(traced, drawn, computed)
+            if simulate.uses_xla:
+                raise Unsupported("a site has no sampler in NumPy")
+            values = simulate(given, count, rng)
+        except InputError as error:  # NumPyro goes on with a parameter that is out of range
+            raise Unsupported(str(error)) from None
+        values |= {name: _narrowed(values[name], sites[name]) for name in drawn}
+        return _shaped(noted.joined(given | values, wanted), shape)
+
+    def _require_the_same(
+        self, noted: Noted, sites: Mapping[str, SiteInfo], given: Values, wanted: Sequence[str]
+    ) -> None:
+        """That a replay gives each site the value that NumPyro's handlers would."""
+        own = vars(self)  # NumPyro has renamed this option
+        conditions = own.get("condition_deterministic") or not own.get("exclude_deterministic", 1)
+        latent = with_role(sites, "latent")
+        for name in given.keys() & noted.kinds.keys():
+            if noted.kinds[name] == "deterministic" and not conditions:
+                continue
+            if name not in latent or sites[name].in_reverse or not np.isfinite(given[name]).all():
+                raise Unsupported(f"a replay cannot set site {name!r}")
+            if given[name].shape[1:] != sites[name].shape:
+                raise Unsupported(f"the samples of site {name!r} have another shape than it")
+        if noted.draws_keys or (noted.preset | noted.keyed) - given.keys():
+            raise Unsupported("the model draws or sets values by itself")
+        if wanted and not {noted.kinds[name] for name in wanted} <= {"sample", "deterministic"}:
+            raise Unsupported("a parameter or a plate is asked for")
+        if self.return_sites == "":
+            raise Unsupported("every site is asked for")
+
+
+def log_likelihood(
+    model: Model,
+    posterior_samples: Mapping[str, Any],
+    *args: Any,
+    parallel: bool = False,
+    batch_ndims: int = 1,
+    **kwargs: Any,
+) -> Any:
+    """The log probability of each observation at each of the samples.
+
+    As in NumPyro, `handlers.scale` is left out, a masked term is zero, and factors are included.
+    Discrete sites that have no samples are summed out: a term is then given all the other data.
+
+    Args:
+        model: A NumPyro model.
+        posterior_samples: Values of the continuous latent sites, along leading axes.
+        *args: The model's arguments, as are `kwargs`.
+        parallel: Vectorise over the samples, if NumPyro has to compute this.
+        batch_ndims: The number of leading axes.
+
+    Returns:
+        For each observed site, its terms after the leading axes.
+
+    Example:
+        >>> log_likelihood(model, mcmc.get_samples(), x, y)["y"].shape
+        (4000, 6)
+    """
+    samples = _arrays(posterior_samples)
+    shapes = {np.shape(values)[:batch_ndims] for values in samples.values()} or {(1,) * batch_ndims}
+
+    def by_numpyro() -> Any:
+        options = {"parallel": parallel, "batch_ndims": batch_ndims}
+        return util.log_likelihood(model, samples, *args, **options, **kwargs)
+
+    def natively() -> Any:
+        (shape,), given = shapes, _flat(samples, batch_ndims)
+        return _shaped(pointwise(model, (args, kwargs), given, math.prod(shape)), shape)
+
+    if _PYRO_STACK or is_transformed() or len(shapes) > 1:
+        return by_numpyro()
+    return _or_else(natively, by_numpyro)
+
+
+def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> Values:
+    """`log_likelihood` for `count` samples along one axis."""
+    missing: dict[str, bool] = {}
+
+    def terms(bound: Model, inputs: dict[str, Any]) -> dict[Key, Any]:
+        values = {n: x if given[n].dtype.kind == "f" else x.astype(int) for n, x in inputs.items()}
+        with_values = numpyro.handlers.substitute(bound, values)
+        messages = handlers.run_model(with_values, value_of)
+        return {
+            ("term", name): site["fn"].log_prob(site["value"])
+            for name, site in messages.items()
+            if site["type"] == "sample" and site["is_observed"]
+        }
+
+    def value_of(site: handlers.Site) -> Any:
+        if site["value"] is not None:
+            return site["value"]
+        if site["kwargs"].get("rng_key") is not None:
+            raise Unsupported(f"the model draws site {site['name']!r} by itself")
+        missing[site["name"]] = has_discrete_support(site["fn"])
+        return zeros(site)
+
+    traced = _traced(model, arguments, terms, {name: v.shape[1:] for name, v in given.items()})
+    for name in (name for name, is_discrete in missing.items() if not is_discrete):
+        raise InputError(f"log_likelihood: site {name!r} is not observed and has no samples.")
+    if missing:
+        return _summed_out(TracedModel(_Unscaled(model), *arguments), given, count)
+    read = {name: given[name] for name in set().union(*inputs_read(traced).values())}
+    if not all(np.isfinite(values).all() for values in read.values()):
+        raise Unsupported("some samples are not finite")
+    found = Outputs(traced, list(traced.positions)).at(read, count)
+    return {name: values for (_, name), values in found.items()}
+
+
+def _summed_out(model: TracedModel, given: Values, count: int) -> Values:
+    """A term that adds up over many discrete values is taken at a draw of them instead."""
+    names, xs = model.names("observed", "factor"), _points(model, given, count)
+    latent = {name: given[name] for name in model.traced.shapes}
+    free = model.traced.positions
+    if not latent or not all(model.is_summed_in(n) or ("term", n) in free for n in names):
+        latent |= model.constrain(xs, model.summed)
+    return model.log_likelihood(names, latent)
+
+
+def _discrete_draws(
+    function: Model, arguments: Arguments, given: Values, count: int, rng: np.random.Generator
+) -> Values:
+    """The discrete sites without samples, each drawn given one of the samples and the data."""
+    model = TracedModel(function, *arguments)
+    if not model.marginal or given.keys() & model.summed or model.traced.shapes.keys() - given:
+        raise Unsupported("it takes samples of all the continuous sites, and of no others")
+    values = model.joint.split(model.marginal.complete(_points(model, given, count), rng))
+    return {name: values[name].astype(int) for name in model.summed}
+
+
+def _points(model: TracedModel, given: Values, count: int) -> np.ndarray:
+    continuous = {name: given[name] for name in model.traced.shapes}
+    for name, values in continuous.items():
+        if values.shape[1:] != model.sites[name].shape:
+            raise InputError(
+                f"Each sample of site {name!r} has shape {values.shape[1:]}, and with these "
+                f"arguments the site has shape {model.sites[name].shape}."
+            )
+    blank = np.zeros((count, model.traced.size))
+    return model.points(continuous, blank) if continuous else blank
+
+
+class _Unscaled(Messenger):
+    def process_message(self, message: handlers.Site) -> None:
+        if message["type"] == "sample":
+            message["scale"] = None
+
+
+def _traced(
+    model: Model, arguments: Arguments, outputs: Callable[..., dict[Key, Any]], shapes: Any
+) -> Traced:
+    """`outputs(model on its arguments, inputs)` in the script's precision, and then widened."""
+    precision = callers_precision(arguments).callers
+    bound = precision.bind(model, *private_copy(arguments))
+    with failures_explained():
+        return precision.widened(precision.as_it_is(functools.partial(outputs, bound), shapes))
+
+
+def _traced_for_draws(model: Model, arguments: Arguments) -> Traced:
+    """With the values of the sites that are not latent. An index out of range is refused."""
+    sites: dict[str, SiteInfo] = {}
+
+    def values(bound: Model, _: Any) -> dict[Key, Any]:
+        messages = handlers.run_model(bound, zeros, "latent")
+        sites.update(describe(messages))
+        names = with_role(sites, "observed", "factor", "deterministic")
+        return {("value", name): messages[name]["value"] for name in names}
+
+    traced = dataclasses.replace(_traced(model, arguments, values, {}), sites=sites, marks="latent")
+    view = at_values(traced, output_arguments)
+    check_outputs(view.lower(Builder(Passes()), list(view.positions)).outputs)
+    return traced
+
+
+def _or_else(natively: Callable[[], Any], by_numpyro: Callable[[], Any]) -> Any:
+    try:
+        return natively()
+    except InputError as error:
+        if not is_beyond_pullback(error):
+            raise
+    return by_numpyro()
+
+
+def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:
+    """In JAX's precision, without rounding a draw onto the end of its support at 0 or 1."""
+    dtype = jax.dtypes.canonicalize_dtype(site.dtype)
+    if not draws.size:
+        return draws
+    if site.discrete:
+        if draws.dtype.kind == "f" or np.abs(draws).max() > np.iinfo(dtype).max:
+            raise Unsupported("a count is missing, or too large for JAX's integers")
+    elif draws.min() > 0:
+        limits = np.finfo(dtype)
+        return np.clip(draws, limits.tiny, 1 - limits.epsneg if draws.max() < 1 else np.inf)
+    return draws
+
+
+def _arrays(samples: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the deterministic sites that hold pytrees, on which NumPyro would fail."""
+    return {name: v for name, v in samples.items() if not isinstance(v, dict | tuple | list | None)}
+
+
+def _flat(samples: Mapping[str, Any], axes: int) -> dict[str, np.ndarray]:
+    try:
+        found = {name: np.asarray(values) for name, values in samples.items()}
+    except TypeError as error:
+        raise Unsupported("the samples hold keys") from error
+    if any(values.dtype.kind not in "biuf" for values in found.values()):
+        raise Unsupported("the samples are not all real numbers")
+    return {n: v.reshape(math.prod(v.shape[:axes]), *v.shape[axes:]) for n, v in found.items()}
+
+
+def _shaped(values: Any, shape: tuple[int, ...]) -> Any:
+    """As JAX's arrays, with the samples' leading axes."""
+    with np.errstate(over="ignore"):
+        return jax.device_put(jax.tree.map(lambda v: v.reshape(shape + v.shape[1:]), values))

@@ -1,0 +1,155 @@
+"""`Predictive` and `log_likelihood` beside NumPyro's, and beside exact results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import util
+from scipy import stats
+
+import pullback as pb
+from pullback import infer
+
+KEY = jax.random.key(0)
+GROUP, Y = np.array([0, 2, 1, 2]), np.array([1, 0, 3, 2])
+RNG = np.random.default_rng(0)
+SAMPLES = {"effect": RNG.normal(size=(2, 3, 3)), "sd": RNG.gamma(2, size=(2, 3))}
+
+
+def model(group, y=None):
+    sd = numpyro.sample("sd", dist.HalfNormal(numpyro.param("width", 1.0)))
+    effect = numpyro.sample("effect", dist.Normal(0, sd), sample_shape=(3,))
+    rate = numpyro.deterministic("rate", jnp.exp(effect[group]))
+    numpyro.deterministic("ends", {"first": rate[0], "is_high": rate[-1] > 1})
+    numpyro.factor("penalty", -sd)
+    with numpyro.plate("row", len(group)), handlers.scale(scale=3.0), handlers.mask(mask=group > 0):
+        numpyro.sample("y", dist.Poisson(rate), obs=y)
+
+
+@pytest.fixture
+def natively(monkeypatch):
+    """Calls a function while NumPyro's own loop over samples is out of order."""
+
+    def call(function, *args, **kwargs):
+        with monkeypatch.context() as patch:
+            patch.delattr(util, "soft_vmap")
+            return function(*args, **kwargs)
+
+    return call
+
+
+def types(tree):
+    return jax.tree.map(lambda v: (v.shape, v.dtype), tree)
+
+
+@pytest.mark.parametrize(
+    ("options", "y"),
+    [
+        ({"posterior_samples": SAMPLES, "batch_ndims": 2}, None),
+        ({"posterior_samples": SAMPLES, "batch_ndims": 2, "return_sites": ["sd", "y", "no"]}, Y),
+        ({"posterior_samples": {"sd": np.array(2.0)}, "batch_ndims": 0}, Y),
+        ({"num_samples": 5, "params": {"width": 0.1}}, None),
+    ],
+)
+def test_the_sites_shapes_and_types_are_numpyros(natively, options, y):
+    found = natively(infer.Predictive(model, **options), KEY, GROUP, y)
+    expected = jax.eval_shape(lambda: util.Predictive(model, **options)(KEY, GROUP, y))
+    assert types(found) == types(expected)
+    if y is not None:
+        assert (np.asarray(found["y"]) == y).all()
+
+
+def test_draws_follow_the_samples_and_the_key(natively):
+    samples = {"effect": np.tile([0.0, 1, 2], (4000, 1)), "rate": np.zeros((4000, 4)), "ends": {}}
+    draw = infer.Predictive(model, samples, params={"width": 0.1})
+    found, other = (jax.device_get(natively(draw, jax.random.key(k), GROUP)) for k in range(2))
+    np.testing.assert_allclose(found["rate"][0], np.exp(GROUP), rtol=1e-6)
+    assert (abs(found["y"].mean(axis=0) - np.exp(GROUP)) < 5 * np.sqrt(np.exp(GROUP) / 4000)).all()
+    assert stats.kstest(found["sd"], stats.halfnorm(scale=0.1).cdf).pvalue > 1e-4
+    assert not np.any(found["sd"] == other["sd"])
+
+
+def test_small_draws_stay_inside_their_support(natively):
+    draw = infer.Predictive(lambda: numpyro.sample("x", dist.Gamma(0.01, 1)), num_samples=100)
+    assert np.asarray(natively(draw, KEY)["x"]).min() > 0
+
+
+def walk():
+    scan(lambda x, _: (numpyro.sample("x", dist.Normal(x)), None), 0.0, None, length=3)
+
+
+def normal():
+    numpyro.sample("y", dist.Normal(numpyro.deterministic("d", numpyro.sample("x", dist.Normal()))))
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (lambda: numpyro.deterministic("x", jax.random.normal(numpyro.prng_key())), {}),
+        (lambda: numpyro.sample("x", dist.Normal(), rng_key=KEY), {}),
+        (lambda: numpyro.sample("x", dist.Poisson(1e12)), {}),
+        (handlers.substitute(normal, {"x": 1.0}), {}),
+        (handlers.block(normal, hide=["x"]), {}),
+        (handlers.seed(normal, 0), {}),
+        (walk, {"posterior_samples": {"x": np.zeros((2, 1))}}),
+        (normal, {"posterior_samples": {"x": np.zeros((2, 5))}}),
+        (normal, {"posterior_samples": {"x": np.full(2, np.inf)}}),
+        (handlers.condition(normal, {"x": 1.0}), {"posterior_samples": {"x": np.zeros(2)}}),
+        (normal, {"posterior_samples": {"d": np.zeros(2)}, "condition_deterministic": True}),
+    ],
+)
+def test_numpyro_draws_where_a_replay_would_mean_something_else(function, options, monkeypatch):
+    monkeypatch.setattr(util, "soft_vmap", lambda *args: "NumPyro's")
+    assert infer.Predictive(function, num_samples=2, **options)(KEY) == "NumPyro's"
+
+
+def test_an_index_out_of_range_is_refused():
+    with pytest.raises(pb.InputError, match="Indices count from 0"):
+        infer.Predictive(model, num_samples=2)(KEY, GROUP + 1)
+
+
+@pytest.mark.parametrize("more", [{}, {"rate": np.full((2, 3, 4), 5.0)}])
+def test_the_log_likelihood_is_numpyros(natively, more):
+    """Without the scale, with the factor, and with any deterministic site as it is given."""
+    arguments = model, SAMPLES | more, GROUP, Y
+    found = natively(infer.log_likelihood, *arguments, batch_ndims=2)
+    expected = jax.jit(lambda: util.log_likelihood(*arguments, batch_ndims=2))()
+    assert types(found) == types(expected)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
+
+
+def test_a_site_without_samples_is_named():
+    with pytest.raises(pb.InputError, match="'effect' is not observed"):
+        infer.log_likelihood(model, {"sd": np.ones(2)}, GROUP, Y)
+
+
+def mixture(y):
+    share = numpyro.sample("share", dist.Beta(1, 1))
+    with numpyro.plate("row", len(y)):
+        z = numpyro.sample("z", dist.Bernoulli(share))
+        numpyro.sample("y", dist.Normal(numpyro.deterministic("mean", 3 * z), 1), obs=y)
+
+
+def test_discrete_sites_are_summed_out_or_inferred(natively):
+    samples = {"share": np.full(4000, 0.3)}
+    high, low = 0.3 * stats.norm.pdf(Y, 3), 0.7 * stats.norm.pdf(Y)
+    terms = infer.log_likelihood(handlers.scale(mixture, 2.0), samples, Y)["y"]
+    np.testing.assert_allclose(np.asarray(terms)[0], np.log(high + low), rtol=1e-6)
+    draw = infer.Predictive(mixture, samples, infer_discrete=True)
+    found, other = (jax.device_get(natively(draw, jax.random.key(k), Y)) for k in range(2))
+    np.testing.assert_allclose(found["z"].mean(axis=0), high / (high + low), atol=0.035)
+    np.testing.assert_array_equal(found["mean"], 3 * found["z"])
+    assert (found["z"] != other["z"]).any() and found.keys() == {"z", "y", "mean"}
+
+
+def test_a_guides_draws_are_the_samples():
+    def guide(y):
+        numpyro.sample("share", dist.Delta(numpyro.param("at", 0.5)))
+
+    options = {"guide": guide, "params": {"at": 0.01}, "num_samples": 4000, "infer_discrete": True}
+    found = infer.Predictive(mixture, **options)(KEY, np.array([1.5]))
+    assert np.asarray(found["z"]).mean() == pytest.approx(0.01, abs=0.008)
