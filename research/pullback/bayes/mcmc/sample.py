@@ -11,6 +11,8 @@ from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.model.fallback import fallback_cost
+from pullback.bayes.model.traced_model import POINTS
+from pullback.bayes.posterior.deferred import made_now, with_deferred
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import (
     MAX_DENSE_SIZE,
@@ -97,7 +99,7 @@ def run_sampler(
     streams = np.random.SeedSequence(int(seed)).spawn(settings.chains)
     rngs = [np.random.Generator(np.random.SFC64(stream)) for stream in streams]
     starts = find_starts(density, init, rngs)
-    kept = _kept_sites(density.constrain(starts[0][None]), sites)
+    kept = _kept_sites(density.constrain(starts[0][None], made_now(density.source, sites)), sites)
     _check_memory(kept, settings)
     started = time.perf_counter()
 
@@ -116,6 +118,8 @@ def run_sampler(
                 notify(notes[-1])
         posterior = run_native(density, settings, starts, rngs, kept, progress, tuned, watch)
     record = posterior.method
+    if POINTS in kept:
+        posterior = Posterior.of(density, with_deferred(density.source, posterior.draws), record)
     record.seed, record.notes = int(seed), notes + record.notes
     record.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
     return posterior

@@ -24,6 +24,7 @@ from pullback.errors import InputError, nearest
 
 Part = Literal["whole", "prior", "no_jacobian"]  # of the log density
 
+POINTS = "the points:"  # asks `constrain` for the unconstrained points beside the sites
 _KEPT_OUTPUTS = 4
 _GIVEN = "given:"  # sets an input that is a constrained value apart from the site's own
 
@@ -96,6 +97,9 @@ class TracedModel:
     def constrain(self, xs: np.ndarray, sites: Sequence[str] | None) -> dict[str, np.ndarray]:
         known = self.joint.names("value")
         names = known if sites is None else list(sites)
+        if POINTS in names:
+            names.remove(POINTS)
+            return self.constrain(xs, names) | {POINTS: xs}
         _check_names(names, known, "a latent or deterministic site")
         keys: list[Key] = [("value", name) for name in names]
         return {name: v for (_, name), v in self.evaluate(keys, xs).items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pullback.bayes.posterior import diagnostics
+from pullback.bayes.posterior.deferred import shapes_of
 from pullback.display.blocks import Table
 from pullback.errors import InputError
 
@@ -40,7 +42,7 @@ def evenly(draws: Draws, most: int) -> Draws:
 
 def smallest_sites(draws: Draws) -> list[str]:
     """The smallest sites that fit in a printed table, in the model's order."""
-    sizes = {name: array[0, 0].size for name, array in draws.items() if array.size}
+    sizes = {name: math.prod(shape) for name, shape in shapes_of(draws).items() if all(shape)}
     ranked = sorted(sizes, key=sizes.__getitem__)
     fitting = int(np.sum(np.cumsum([sizes[name] for name in ranked]) <= SHOWN_ROWS))
     chosen = set(ranked[: max(1, fitting)])

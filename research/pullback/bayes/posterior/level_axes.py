@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pullback.bayes.posterior.deferred import shapes_of
 from pullback.bayes.posterior.draws import Labels
 from pullback.bayes.posterior.fitted import Fitted
 
@@ -30,7 +31,7 @@ def with_plates(labels: Labels, fitted: Fitted) -> Labels:
 def level_labels(fitted: Fitted, levels: Mapping[str, list[str]]) -> Labels:
     labels = Labels()
     sizes = {len(names) for names in levels.values()}
-    if not any(sizes.intersection(draws.shape[2:]) for draws in fitted.draws.values()):
+    if not any(map(sizes.intersection, shapes_of(fitted.draws).values())):
         return labels
     plates = {}
     for name, axis, column in _indexed(fitted, levels):

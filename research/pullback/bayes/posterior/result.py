@@ -15,6 +15,7 @@ import numpy as np
 
 from pullback.bayes.posterior import advice, store
 from pullback.bayes.posterior.arviz_export import model_groups, sample_stats, to_arviz
+from pullback.bayes.posterior.deferred import at_hand, shapes_of
 from pullback.bayes.posterior.draws import (
     SHOWN_ROWS,
     Draws,
@@ -69,7 +70,7 @@ class Posterior(Result):
     def of(cls, density: Density, draws: Draws, method: Method) -> Posterior:
         """What a method returns: its `draws` of the sites of `density`, and its record."""
         method.derived = [n for n in density.source.joint.names("value") if n not in density.sites]
-        return cls(draws, method, model=Fitted(method, lambda: density, dict(draws)))
+        return cls(draws, method, model=Fitted(method, lambda: density, draws.copy()))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Posterior:
@@ -101,7 +102,7 @@ class Posterior(Result):
 
     def attach(self, model: Callable[[], Density | BoundModel]) -> None:
         """Give stored draws their `model`, which is made and examined when it is first needed."""
-        self.model = Fitted(self.method, model, dict(self.draws), self.fingerprint)
+        self.model = Fitted(self.method, model, self.draws.copy(), self.fingerprint)
 
     def describe_table(self, bound: BoundModel) -> None:
         """Add the notes on the model's table, and label axes with the table's levels."""
@@ -111,7 +112,7 @@ class Posterior(Result):
 
     def announce(self) -> None:
         """Issue the warnings of a quick review, as coming from the caller of the method."""
-        for text in self.method.review(self.draws, self.labels, quick=True):
+        for text in self.method.review(at_hand(self.draws), self.labels, quick=True):
             warnings.warn(text, advice.SamplingWarning, stacklevel=3)
 
     def __getattr__(self, name: str) -> Any:
@@ -144,7 +145,7 @@ class Posterior(Result):
     @cached_property
     def warnings(self) -> list[str]:
         """Reasons to distrust the draws, each with what to try. Empty if none was found."""
-        return self.method.review(self.draws, self.labels, quick=False)
+        return self.method.review(at_hand(self.draws), self.labels, quick=False)
 
     def summary(self, sites: Sites = None, level: float = 0.9) -> pd.DataFrame:
         """A row per scalar, with the quantiles that bound the central interval of this `level`.
@@ -251,7 +252,7 @@ class Posterior(Result):
         """Up to five scalars against each other: first those in whose tails divergences gather."""
         from pullback.bayes.posterior import plots
 
-        scalars, numbers = advice.suspects(self.draws, self.labels, self.method)
+        scalars, numbers = advice.suspects(at_hand(self.draws), self.labels, self.method)
         if sites is not None or self.parameters:
             scalars = self._scalars(sites)
             numbers = np.arange(min(len(scalars), advice.REVIEWED))
@@ -294,7 +295,7 @@ class Posterior(Result):
     def blocks(self) -> list[Block]:
         table = self._scalars(None).summary(0.9).head(SHOWN_ROWS)
         blocks: list[Block] = [Heading(self.method.title), summary_table(table)]
-        if hidden := len(Scalars(self.draws)) - len(table):
+        if hidden := sum(map(math.prod, shapes_of(self.draws).values())) - len(table):
             blocks.append(f"{hidden:,} more rows are in the full summary.")
         return blocks + self.method_blocks()
 

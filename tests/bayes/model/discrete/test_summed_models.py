@@ -1,6 +1,7 @@
 """Models too large for brute force, what is refused, and the rest of a user's job."""
 
 import pickle
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -215,6 +216,23 @@ def test_the_posterior_of_a_discrete_site_is_that_of_quadrature(ponds, engine, t
     assert np.array_equal(z.sum(axis=-1), posterior.draws["occupied"])
     posterior.save(tmp_path / "saved")
     np.testing.assert_array_equal(pb.load(tmp_path / "saved").draws["z"], z, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_discrete_sites_are_drawn_once_and_only_when_they_are_read(ponds, tmp_path):
+    marginal = ponds.source.marginal
+    with mock.patch.object(marginal, "complete", wraps=marginal.complete) as complete:
+        posterior, saved = (pb.sample(ponds, 2, 50, 50, progress=False) for _ in range(2))
+        assert list(posterior.draws) == ponds.source.joint.names("value") and "z" in posterior.draws
+        assert posterior.warnings and len(posterior.summary(["seen", "present"])) == 2
+        assert not complete.called
+        z = posterior.draws["z"]
+        assert np.array_equal(posterior.fitted.latent["z"], np.vstack(z))
+        assert complete.call_count == 2  # the chains
+    saved.save(tmp_path / "saved")
+    copies = pb.load(tmp_path / "saved").draws, pickle.loads(pickle.dumps(saved)).draws
+    for draws in (*copies, jax.tree.map(np.copy, saved.draws), saved.draws | {}):
+        assert type(draws) is dict and np.array_equal(draws["z"], z)
 
 
 @pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
