@@ -6,7 +6,7 @@ Each name loads its module on first use, so that importing the package costs alm
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PUBLIC = {
     "InputError": "errors",
