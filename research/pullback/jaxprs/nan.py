@@ -46,7 +46,7 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
     Args:
         fn: Any function that `jax.jit` can trace. The gradient is that of its first result if this
             is a scalar, as in `(loss, metrics)`, and else that of the sum of all its results.
-        args: Its arguments, each any pytree.
+        *args: Its arguments, each any pytree.
         argnums: The arguments to differentiate by, as in `jax.grad`. With `()`, only the value is
             searched.
 
@@ -54,7 +54,7 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
         A report, with `found`, and with the `operation`, `file`, `line`, `scope`, `phase`,
         `iteration`, `index`, `inputs`, `cause` and `advice`.
 
-    Example:
+    Examples:
         >>> print(pb.find_nan(lambda w: jnp.linalg.norm(w), jnp.zeros(3)))
     """
     if not callable(fn):

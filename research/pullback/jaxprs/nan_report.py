@@ -15,18 +15,23 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class NanReport(Result):
-    """The origin of a NaN or an infinity, if one was `found`.
+    """The origin of a NaN or an infinity.
 
     Attributes:
+        found: Whether one reaches the value or the gradient.
         summary: What happened, in a clause.
         reaches: The element of the value or of the gradient that was followed back, in a clause.
-        operation: As `jax.lax` names it.
+        operation: The operation that made it, as `jax.lax` names it.
+        file: The file of the innermost line of your own code.
+        line: That line.
+        scope: The `jax.named_scope` around the operation.
         phase: "backward" if only the gradient is affected, else "forward".
-        iterations: Of each loop around the operation, outermost first, counted from 0.
-        index: Of the element in the operation's result, or in `input`.
+        iterations: The iteration of each loop around the operation, outermost first, from 0.
+        index: The element of the operation's result, or of `input`.
         inputs: The numbers that an elementwise operation read there.
         input: The argument that held the NaN from the start, if one did.
         cause: The kind of a recognised cause, such as "unused branch" or "overflow".
+        advice: What to write instead.
     """
 
     found: bool

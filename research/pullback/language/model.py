@@ -80,10 +80,15 @@ class LanguageModel:
         return on_device(self.read_weights(), self.precision)
 
     def generate(self, prompt: str | Sequence[Any] = "", **options: Any) -> Any:
-        """The text that follows `prompt`, without it. A list of prompts gives a list, as one batch.
+        """Continue a text. A published model stops early at its end token.
 
-        Options: `tokens` (200), `temperature` (0.8; 0 is greedy), `top_k`, `top_p`, `seed` (0) and
-        `stop`, which is one string or several. A published model also stops at its end token.
+        Args:
+            prompt: A text, or a list of texts to generate from as one batch.
+            **options: `tokens` (at most 200 by default), `temperature` (0.8; 0 is greedy),
+                `top_k`, `top_p`, `seed` (0), and `stop`, which is one string or several.
+
+        Returns:
+            The text that follows the prompt, or a list of such texts.
         """
         if isinstance(prompt, str) or not all(isinstance(each, Sized) for each in prompt):
             return "".join(self.stream(prompt, **options))
@@ -118,7 +123,15 @@ class LanguageModel:
         ]
 
     def chat(self, messages: str | Sequence[Message], **options: Any) -> str:
-        """The assistant's reply to a user's text, or to turns that have a role and a content."""
+        """Ask for the assistant's next turn, through the model's chat template.
+
+        Args:
+            messages: A user's text, or a list of dicts with a "role" and a "content".
+            **options: As for `generate`.
+
+        Returns:
+            The reply.
+        """
         return "".join(self.stream_chat(messages, **options))
 
     def chat_prompt(self, messages: str | Sequence[Message]) -> list[int]:
@@ -150,7 +163,16 @@ class LanguageModel:
         return np.asarray(compiled(self.params, tokens_BT, targets_BT, shape=self.shape))
 
     def evaluate(self, data: str | os.PathLike[str], window: int | None = None) -> Summary:
-        """The loss over all of a text, or over the replies of a file of conversations."""
+        """Score all of a text, or the replies in a file of conversations.
+
+        Args:
+            data: A file or a folder, as for `data.path`.
+            window: The context length to score in. By default a run's `block_size`, or a published
+                model's context up to 1,024 tokens.
+
+        Returns:
+            The loss in nats for a token, and the perplexity.
+        """
         return evaluation.evaluate_all(self, read_corpus(Path(data).expanduser()), window)
 
     def tokenized(self, corpus: Corpus) -> TokenFile | ConversationFile:

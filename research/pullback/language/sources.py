@@ -32,9 +32,19 @@ _COMPANIONS = (*TOKENIZER_FILES, TEMPLATE_FILE, _GENERATION)
 def language_model(
     source: str | os.PathLike[str], *, best: bool = False, precision: str = "float32"
 ) -> LanguageModel:
-    """Open a run's last or `best` checkpoint, a published folder, or a Hugging Face name.
+    """Open a trained or published transformer, to generate, chat, score or export.
 
-    With `precision="bfloat16"` its matrices take half the memory.
+    Args:
+        source: A run's folder, a Llama or Qwen model's folder, or its name on Hugging Face.
+        best: Of a run, open the checkpoint with the least validation loss, and not the last.
+        precision: "float32", or "bfloat16", in which the matrices take half the memory.
+
+    Returns:
+        The model, whose weights are read when they are first needed.
+
+    Examples:
+        >>> trained = pb.run("transformer", {"train.steps": 5, "model.n_layer": 1})
+        >>> print(pb.language_model(trained.path).generate("The ", tokens=20))
     """
     wanted = [llama_format.CONFIG, TOKENIZER, TOOLS_TEMPLATE_FILE, *_COMPANIONS]
     folder = hub.locate(os.fspath(source), wanted)

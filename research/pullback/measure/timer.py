@@ -56,10 +56,25 @@ class Timing:
 def time_contenders(
     contenders: Mapping[str, Contender], *, seconds: float = 0.5, rounds: int = 15, pin: bool = True
 ) -> dict[str, Timing]:
-    """Time each contender for about `seconds` in all, split over `rounds` alternating turns.
+    """Time several pieces of code fairly, by letting them take turns.
 
     One untimed call comes first, before pinning: it absorbs compilation, and lets libraries size
-    their thread pools for the whole machine. Pass `pin=False` for work that uses several cores.
+    their thread pools for the whole machine.
+
+    Args:
+        contenders: Functions by name. Each takes a count, does its work so many times, and returns
+            when it is done. `repeated` makes one from a plain function.
+        seconds: About how long each is timed for in all.
+        rounds: The number of turns into which that time is split.
+        pin: Hold the process on one core, and BLAS and OpenMP to one thread. Pass False for work
+            that uses several cores.
+
+    Returns:
+        Each one's timing: the `median` seconds for a repeat, and the `spread` over the rounds.
+
+    Examples:
+        >>> timings = pb.time_contenders({"dot": pb.repeated(lambda: x @ x)}, seconds=0.1)
+        >>> print(timings["dot"].median)
     """
     if rounds < 1 or not seconds > 0:
         raise InputError(f"timing needs rounds >= 1 and seconds > 0, not {rounds} and {seconds}")
@@ -77,7 +92,18 @@ def time_contenders(
 
 
 def repeated(function: Callable[[], object]) -> Contender:
-    """A contender that calls `function` from Python. `function` must wait for its own result."""
+    """Wrap a plain function so that `time_contenders` can time it.
+
+    Args:
+        function: It takes no arguments, and must wait for its own result, as by
+            `jax.block_until_ready`.
+
+    Returns:
+        A function that takes a count, and calls `function` so many times.
+
+    Examples:
+        >>> pb.time_contenders({"sort": pb.repeated(lambda: np.sort(x))}, seconds=0.1)
+    """
 
     def contender(repeats: int) -> None:
         for _ in range(repeats):

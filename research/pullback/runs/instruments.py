@@ -156,12 +156,22 @@ def _targets(name: str, config: Any, source: str) -> dict[str, Any]:
 def profile(model: Any, params: Any = None, **options: Any) -> Any:
     """Show where a gradient's time goes.
 
-    `profile(density)` times a NumPyro model's gradient, whole and by part, beside NumPyro's. It
-    takes `points` (rows of unconstrained vectors), `seconds`, `seed` and `listing`.
+    A lowered model is timed by stage, site and line, beside XLA. Anything else is timed by
+    `jax.named_scope` and by line.
 
-    `profile(fn, params)` times the gradient of any scalar JAX function, by named scope and source
-    line. `profile(problem, overrides)` does so for the training step of a `Problem`, or of a
-    network's config or run. Both take `seconds`, which is spent on timing and again on tracing.
+    Args:
+        model: A lowered model, a scalar JAX function of `params`, a `Problem`, or a network's
+            config or run. Of the last three, the whole training step is timed.
+        params: A function's parameters, or else overrides such as `{"train.batch_size": 64}`.
+        **options: `seconds` to spend on timing. A lowered model also takes `points` (rows of
+            unconstrained vectors), `seed`, and `listing=True` to print its program.
+
+    Returns:
+        A `Profile` of a lowered model, or else a `NetworkProfile`.
+
+    Examples:
+        >>> print(pb.profile(density, seconds=0.1))
+        >>> print(pb.profile(lambda w: jnp.sum(jnp.tanh(w @ w)), jnp.eye(200), seconds=0.1))
     """
     from pullback.train.problem import Problem
 
@@ -197,7 +207,22 @@ def _seconds(options: dict[str, Any]) -> float:
 
 
 def workloads(config: Source, overrides: Overrides = None) -> Workloads:
-    """A network's "forward", "forward_backward" and "step", as contenders for `time_contenders`."""
+    """Give the work that `pullback bench` times for a network, to time beside another library's.
+
+    Args:
+        config: A network's config, a run folder or a `Problem`.
+        overrides: Dotted keys, such as `{"train.batch_size": 64}`.
+
+    Returns:
+        Contenders for `time_contenders`, by name: "forward" (the loss of one batch),
+            "forward_backward", "step" (with the optimiser's update) and, for a transformer,
+            "generate". The `items` of each are the tokens or examples in one repeat.
+
+    Examples:
+        >>> step = pb.workloads("lenet5", {"train.batch_size": 64})["step"]
+        >>> timing = pb.time_contenders({"step": step}, pin=False)["step"]
+        >>> print(step.items / timing.median, "images a second")
+    """
     settings = load_config(config, overrides)
     build = task_named(settings.task).trial
     if build is None:

@@ -11,10 +11,22 @@ from pullback.runs.task import TASKS, task_named
 
 
 def load(path: str | os.PathLike[str], *, model: Any = None, table: Any = None) -> Any:
-    """Open a run folder as a `Run`; also a sweep, or a saved posterior, fit or profile.
+    """Open a run, a sweep, or a saved posterior, fit or profile.
 
-    Draws are saved without their data. For predictive draws, LOO and checks, give a posterior its
-    lowered `model` and a fit its `table`. A run finds them from its config.
+    Draws are saved without their data, which predictive draws, LOO and checks need. A run finds
+    the data from its config.
+
+    Args:
+        path: The folder.
+        model: For a saved posterior, the lowered model that it was sampled from.
+        table: For a saved fit, the table that it was fitted to.
+
+    Returns:
+        A `Run`, `Sweep`, `Posterior`, `Fit` or `NetworkProfile`, as the folder holds.
+
+    Examples:
+        >>> posterior.save("draws")
+        >>> pb.load("draws", model=density).loo()
     """
     opened = _open(path)
     if model is not None or table is not None:

@@ -41,7 +41,20 @@ class DataConfig(Section):
 
 
 def radon(rows: int | None = None, groups: int | None = None, seed: int = 0) -> BoundModel:
-    """The radon model on the bundled data, optionally resampled to other sizes."""
+    """Give the built-in radon model with its data: 919 homes in 85 Minnesota counties.
+
+    Args:
+        rows: Resample the table to this many rows, with at least one from each county.
+        groups: First draw this many counties, each a copy of a real one.
+        seed: The seed of that resampling.
+
+    Returns:
+        The NumPyro model as `function`, its arguments as `kwargs`, and the table's path as
+            `files[0]`. Whatever takes a lowered model takes this too.
+
+    Examples:
+        >>> larger = pb.lower(pb.radon(rows=10_000, groups=200))
+    """
     data = validated(DataConfig, {"rows": rows, "groups": groups}, "radon")
     return bind_model(ModelConfig(), data, seed)
 

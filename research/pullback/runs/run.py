@@ -37,16 +37,24 @@ def run(
     callback: Callback | None = None,
     data: Any = None,
 ) -> Run:
-    """Run a config: a path, a built-in name, a run folder (to repeat or resume it) or a dict.
+    """Train a network, or do whatever else a config describes, and keep the results in a folder.
 
-    Or train a `Problem`, or what a function makes from the keys of the `model` table.
+    Args:
+        config: A `Problem`, or a function that makes one from the keys under `model`. Or a config:
+            a TOML file, a built-in name, a dict, or a run's folder to repeat or resume.
+        overrides: Dotted keys, such as `{"train.epochs": 1}`.
+        out: The run's folder, which must be new or empty. By default a new one under runs/.
+        resume: Continue the run in `out`, or the folder given as `config`, or else the latest run
+            of this config under runs/.
+        callback: Is given each row of metrics as it is logged.
+        data: Arrays for an image classifier: `(images, labels)`, or a dict of such pairs by split.
 
-    `overrides` are dotted keys, such as `{"train.epochs": 1}`. The folder is `out`, which must be
-    new or empty, or else a new one under runs/. With `resume` it is the run to continue: `out`,
-    or the folder given as `config`, or the latest run of this config under runs/.
+    Returns:
+        The finished run, which `load` opens again from its `path`.
 
-    `callback` gets each row of metrics as it is logged. `data` is arrays for a classifier:
-    `(images, labels)`, or a dict of such pairs by split.
+    Examples:
+        >>> digits = pb.run("lenet5", {"train.steps": 20})
+        >>> print(digits.path, digits.results["validation_accuracy"])
     """
     settings = load_config(config, overrides)
     if data is not None:

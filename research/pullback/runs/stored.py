@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 
 
 class Run(Result):
-    """A run folder and its result, to which other attributes (`summary`, `generate`) lead."""
+    """A run's folder and its result. The result's attributes are the run's too.
+
+    Attributes:
+        path: The folder.
+        result: What the task made, such as a `Posterior`, a `Fit` or a trained network.
+        config: Every key with the value that was used, as in `run.config.train.lr`.
+        results: The final figures, as a dict.
+        metrics: A row for each logged step.
+    """
 
     def __init__(self, folder: RunFolder, result: Result | None = None) -> None:
         self.folder = folder

@@ -16,15 +16,17 @@ Loss = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem:
-    """A model, its loss and its data, for `pb.run`, `pb.gradcheck`, `pb.profile` and `pb.sweep`.
+    """A network of your own, for `pb.run`, `pb.gradcheck`, `pb.profile` and `pb.sweep`.
 
     Attributes:
-        init: `init(key)` gives the parameters, any pytree.
+        init: `init(key)` gives the parameters, as any pytree. Leaves that are not floating-point
+            are not trained.
         loss: `loss(params, batch, key)` gives a loss for each example, or a dict of such arrays
             with "loss" among them. It sees a whole batch as it was loaded, on any number of
             devices. `key` is None in evaluation.
         train: A pytree of arrays with a row for each example, or a map-style dataset.
-        validation: Likewise. It chooses the best checkpoint. `test` is only reported.
+        validation: Data of the same kind, which choose the best checkpoint.
+        test: Data of the same kind, whose scores are only reported.
         optimizer: An Optax transformation, or a function from the learning rate to one. By default
             the config's.
         stateful: There is state that is not trained. `init` then gives `(params, state)`, and
@@ -36,7 +38,8 @@ class Problem:
             axis "batch". By default, true of a loss that calls `all_gather`.
         plain_kernels: Each parameter of several axes is one kernel with its output axis last, so
             weight decay and Muon need not trace the loss to find the matrices.
-        frozen: Name patterns of tensors to leave as they are, beside those in `train.freeze`.
+        frozen: Name patterns of tensors to leave as they are, beside those in `train.freeze`. A
+            name is a path in the pytree, such as `Dense_0.kernel`.
         muon_excluded: Name patterns of matrices that Muon leaves to AdamW, such as embeddings.
         prefetch: Batches to load ahead of the step in background threads.
         digest: Text that changes when the data does. By default a hash of the arrays.
@@ -46,6 +49,12 @@ class Problem:
         files: Small files to store in each checkpoint, by name.
         derived: Patterns of the run's files that were made from its weights, and that a new
             checkpoint therefore deletes.
+
+    Examples:
+        >>> def squared_error(slope, batch, key):
+        ...     return (slope * batch["x"] - batch["y"]) ** 2
+        >>> line = pb.Problem(lambda key: jnp.zeros(1), squared_error, {"x": x, "y": y})
+        >>> pb.run(line, {"train.steps": 20, "train.lr": 0.1}).params
     """
 
     init: Callable[[Any], Any]

@@ -53,7 +53,23 @@ class Graph(NamedTuple):
 
 
 def lower(model: Callable[..., Any] | BoundModel, /, *args: Any, **kwargs: Any) -> "Density":
-    """The density of `model(*args, **kwargs)`. Nothing is compiled, and the data are copied."""
+    """Turn a NumPyro model and its data into a log density with a fast gradient.
+
+    The model is traced once and translated ("lowered") to Pullback's own program, which runs at
+    once in an interpreter. The data are copied, so later changes to them have no effect.
+
+    Args:
+        model: A NumPyro model, or what `pb.radon` returns.
+        *args: The model's positional arguments.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        The density, which `sample`, `optimize`, `gradcheck` and `profile` take.
+
+    Examples:
+        >>> density = pb.lower(model, x, y=y)
+        >>> value, gradient = density.value_and_grad(np.zeros(density.size))
+    """
     if isinstance(model, BoundModel):
         return lower(model.function, *args, **(model.kwargs | kwargs))
     if not callable(model):
@@ -79,10 +95,14 @@ def as_density(model: object, caller: str) -> "Density":
 
 
 class Density:
-    """The log density on unconstrained space. Any number of threads may use one.
+    """A model's log density on unconstrained space. Any number of threads may use one.
 
-    `sites` gives each latent site's unconstrained shape, in the order of the flat vector.
-    `residual` names the sites of the JAX fallback, and `residual_causes` the primitive to blame.
+    Attributes:
+        size (int): The length of the flat vector of unconstrained parameters.
+        sites (dict): Each latent site's unconstrained shape, in the order of the flat vector.
+        program (Program): The instructions that compute the gradient. It prints as a listing.
+        residual (tuple): The sites that need the JAX fallback.
+        residual_causes (dict): For each of those, the primitive that has no native form.
     """
 
     def __init__(self, source: TracedModel, passes: Passes, part: Part = "whole") -> None:
@@ -105,10 +125,13 @@ class Density:
         self._seconds = source.seconds + time.perf_counter() - start
 
     def value_and_grad(self, x: Any) -> tuple[float, np.ndarray]:
-        """Minus NumPyro's potential energy, and its gradient. Outside a guard: -inf and zeros.
+        """Compute the log density, which is minus NumPyro's potential energy, and its gradient.
 
-        It begins in the interpreter, and compiles the program once the calls so far would have paid
-        for that. The two round differently.
+        Args:
+            x: The flat vector of unconstrained parameters.
+
+        Returns:
+            The value and the gradient. Where the model is invalid, they are -inf and zeros.
         """
         if type(x) is not np.ndarray or x.shape != self._shape or x.dtype is not _FLOAT:
             x = self._points(x, 1)

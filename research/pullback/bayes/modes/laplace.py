@@ -39,10 +39,21 @@ def laplace(
     starts: int = 4,
     init: Init = None,
 ) -> Posterior:
-    """Draws from the normal with the mode and curvature of the density on unconstrained space.
+    """Approximate the posterior by a normal distribution at its mode on unconstrained space.
 
-    The mode is the highest peak from so many `starts`, and `init` is as for `sample`. The result's
-    `pareto_k` and `efficiency` say how close it is, and a poor one is a `SamplingWarning`.
+    Args:
+        density: A lowered model.
+        draws: How many independent draws to make.
+        seed: Chooses the starting points and the draws.
+        starts: How many starting points to try in the search for the mode.
+        init: Constrained starting values for any sites, as for `sample`.
+
+    Returns:
+        A posterior. Its `pareto_k` and `efficiency` say how close the approximation is, and a poor
+            one is a `SamplingWarning`.
+
+    Examples:
+        >>> pb.laplace(density).summary()
     """
     began = time.perf_counter()
     check_count("draws", draws)

@@ -18,7 +18,15 @@ from pullback.display.result import Result
 
 @dataclass(repr=False, eq=False)
 class Mode(Result):
-    """The constrained `values` of the latent and deterministic sites, at the unconstrained `x`."""
+    """A maximum a posteriori estimate.
+
+    Attributes:
+        values: The constrained value of each latent and deterministic site.
+        x: The same point as an unconstrained flat vector.
+        log_density: The value that was maximised.
+        converged: Whether the search ended at a peak.
+        warnings: Reasons to doubt the estimate.
+    """
 
     values: dict[str, np.ndarray]
     x: np.ndarray
@@ -57,10 +65,22 @@ def optimize(
     init: Init = None,
     seed: int = 0,
 ) -> Mode:
-    """The maximum a posteriori estimate: the highest peak that is found from so many `starts`.
+    """Find the maximum a posteriori (MAP) estimate.
 
-    With `jacobian`, it is the peak of the density on unconstrained space, which `laplace` uses.
-    `init` is as for `sample`. Reasons to doubt the result are issued as warnings.
+    Reasons to doubt the result, such as an estimate on a bound, are issued as warnings.
+
+    Args:
+        density: A lowered model.
+        jacobian: Find the peak of the density on unconstrained space instead, as `laplace` does.
+        starts: How many starting points to try. The highest peak is kept.
+        init: Constrained starting values for any sites, as for `sample`.
+        seed: Chooses the starting points.
+
+    Returns:
+        The estimate, with each site's constrained value in `values`.
+
+    Examples:
+        >>> slope = pb.optimize(density).values["slope"]
     """
     lowered = continuous_density(density, "optimize")
     peak, doubts = search(lowered if jacobian else lowered.without_jacobian, starts, init, seed)

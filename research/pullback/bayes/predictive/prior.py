@@ -20,9 +20,20 @@ def prior_simulator(model: TracedModel, deterministic: bool = False) -> Simulato
 def sample_prior(
     density: Density | BoundModel, draws: int = 1000, seed: int = 0
 ) -> dict[str, np.ndarray]:
-    """Independent draws of every site, observed ones too, as {site: (draws, ...)}.
+    """Draw from the prior, and from the prior predictive distribution of the observed sites.
 
-    Each site is drawn from its own distribution, given those before it.
+    Each site is drawn from its own distribution, given the sites before it.
+
+    Args:
+        density: A lowered model. For a formula's fit, pass `fit.density`.
+        draws: How many independent draws to make.
+        seed: The random seed.
+
+    Returns:
+        An array of shape (draws, ...) for each site.
+
+    Examples:
+        >>> simulated = pb.sample_prior(density, draws=100)["y"]
     """
     check_count("draws", draws)
     check_seed(seed)

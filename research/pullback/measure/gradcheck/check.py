@@ -51,19 +51,31 @@ def gradcheck(
     seed: int = 0,
     verbose: bool = False,
 ) -> GradCheck:
-    """Compare the gradient of `fn` at `params` with central differences, and say where it is wrong.
+    """Compare a gradient with central differences, and say where it is wrong.
 
-    `fn` is a scalar JAX function of the pytree `params`, or a Density, for which `params` is an
-    optional unconstrained point and the interpreter and XLA are also compared with each other.
+    Each `custom_vjp`, `custom_jvp` and foreign primitive is also checked by itself. For a lowered
+    model, the interpreter, the compiled program and XLA are also compared with each other.
 
-    Each `custom_vjp`, `custom_jvp` and foreign primitive is also checked by itself. The result's
-    `culprits` names the wrong ones, and any `stop_gradient` that explains a difference.
+    Args:
+        fn: A scalar JAX function of `params`, a lowered model, or a `Problem`, which is checked on
+            a few training examples.
+        params: Any pytree. It is optional for a lowered model, where it is an unconstrained point,
+            and for a problem, which has its first parameters.
+        precision: "float64" raises the function to that precision and tries several steps.
+            "float32" is the classic quick check, with a step of 0.01.
+        probes: How many random entries of each tensor to test. By default 4 and a random
+            direction, or 3 in float32.
+        tolerance: The largest error allowed, relative to the RMS of the tensor's gradient. By
+            default 1e-5, or 5% in float32.
+        seed: Chooses the entries, and the point of a lowered model.
+        verbose: Print every probe, and not only each tensor's worst.
 
-    A Problem is checked on a few training examples, at `params` or its first parameters.
+    Returns:
+        The verdict as `passed`, and the wrong rules or `stop_gradient`s as `culprits`.
 
-    In float64 each tensor gets 4 seeded entries and a random direction, at several steps, with
-    tolerance 1e-5. `precision="float32"` is the classic quick check: 3 entries, step 1e-2,
-    tolerance 5%. An error is measured against the RMS of the tensor's gradient, at least 1e-4.
+    Examples:
+        >>> check = pb.gradcheck(lambda w: jnp.sum(w * jax.lax.stop_gradient(w)), jnp.ones(3))
+        >>> print(check.passed, check.culprits[0].text)
     """
     given = {"precision": precision, "probes": probes, "tolerance": tolerance, "seed": seed}
     options = validated(Options, given | {"verbose": verbose}, "gradcheck")

@@ -22,12 +22,17 @@ _COMPARISON_FORMATS = {"found": ".12g", "expected": ".12g", "difference": ".1e",
 
 @dataclass(repr=False)
 class GradCheck(Result):
-    """The probes of each implementation, and how it compares with its reference.
+    """The result of a gradient check. `to_frame` has a row for each probe.
 
-    `culprits` are the rules and operations that make a gradient wrong. `comparisons` is keyed by
-    the names of the two. `zero_gradients` lists, by implementation, the tensors whose gradient is
-    all zero, and `why_zero` gives the reason for each. `coverage` says what inputs and kernels a
-    network was checked on. Printing shows the worst cases, or everything if `verbose`.
+    Attributes:
+        passed: Whether the verdict is "passed".
+        culprits: The rules and operations that make the gradient wrong.
+        worst: The probe with the largest error, with its `tensor` and `index`.
+        counts: How many probes agreed, were wrong or were inconclusive.
+        zero_gradients: For each implementation, the tensors whose gradient is all zero.
+        why_zero: The reason for each of those tensors.
+        comparisons: The differences between two implementations, by their pair of names.
+        coverage: The inputs and kernels that a network was checked on.
     """
 
     precision: str

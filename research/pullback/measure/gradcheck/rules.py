@@ -36,10 +36,11 @@ class Culprit:
     """Something that makes the gradient wrong.
 
     Attributes:
-        name: Of the function that has the wrong rule, or of an operation such as `stop_gradient`.
-        file: With `line`, where the rule is defined or the operation is written.
-        error: Of the derivative, relative to the true one.
-        argument: Those of the function whose derivative is wrong.
+        name: The function that has the wrong rule, or an operation such as `stop_gradient`.
+        file: The file in which the rule is defined or the operation is written.
+        line: The line in that file.
+        error: The derivative's error, relative to the true derivative.
+        argument: The function's arguments whose derivative is wrong.
         text: All that was found, as sentences.
     """
 

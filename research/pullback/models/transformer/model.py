@@ -4,7 +4,7 @@
 `ops.apply` gives any other function an array with its features last.
 
 For a variant, copy this file and name the copy as `model.source`. A subclass of `Shape` in it,
-under that same name, adds settings and tensors. See docs/changing-the-transformer.md.
+under that same name, adds settings and tensors. See docs/transformer.md.
 """
 
 from collections.abc import Mapping

@@ -22,7 +22,18 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.html") -> Path:
-    """Write a page about runs, sweeps and saved profiles. `out` may replace only a report."""
+    """Write one self-contained HTML page that shows and compares runs.
+
+    Args:
+        *runs: Runs, sweeps and saved profiles, or their folders.
+        out: The file to write. It may replace an earlier report, but no other file.
+
+    Returns:
+        The path of the page.
+
+    Examples:
+        >>> pb.report(pb.run(problem, {"train.steps": 5}), out="report.html")
+    """
     target = Path(out).expanduser()
     if not runs:
         raise InputError("a report needs at least one run folder")

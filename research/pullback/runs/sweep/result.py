@@ -44,7 +44,7 @@ def status_of(run: Path) -> tuple[str, str | None]:
 
 
 class Sweep(Result):
-    """The state of a sweep folder when it was opened."""
+    """A sweep's runs, as they were when its folder was opened. `to_frame` has a row for each."""
 
     def __init__(self, path: Path) -> None:
         stored = Plan.stored_in(path)
@@ -69,10 +69,14 @@ class Sweep(Result):
         return {"sweep": self.path, "runs": runs, "summary": self.summary()}
 
     def summary(self, *results: str) -> pd.DataFrame:
-        """A row per setting and result, over finished seeds. `results` default to `sweep.show`.
+        """Average over the finished seeds, and compare each case with the baseline.
 
-        The columns are `mean`, `sd`, and the `difference` from the baseline case with its standard
-        error, `difference_se`.
+        Args:
+            *results: The names of the results to show. By default those of `sweep.show`.
+
+        Returns:
+            A row for each setting and result, with `mean`, `sd`, and the `difference` from the
+                baseline case with its standard error, `difference_se`.
         """
         return summarize(self._finished(), self._keys, self._chosen(results), self._baseline)
 

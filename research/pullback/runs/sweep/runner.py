@@ -30,14 +30,26 @@ def sweep(
     shard: tuple[int, int] | None = None,
     jobs: int = 1,
 ) -> Sweep:
-    """Do the runs of a config's [sweep] table that are not yet finished in `out`.
+    """Do a run for each combination of settings and seeds, as for an ablation.
 
-    `shard=(i, n)` does every n-th run, starting from the i-th, so that n machines can share one
-    folder. A failed run is recorded, the others go on, and the next call tries it again.
-    `config` may be a sweep's folder, to continue it or to repeat it in `out`.
+    Finished runs are kept unless their code or data have changed. A failed run is recorded, the
+    others go on, and the next call tries it again.
 
-    A run whose code or data have changed is done again. `jobs` runs go at once, each on its own
-    cores and GPUs. A `Problem`, or a function that makes one, is trained in this process.
+    Args:
+        config: As for `run`, with `sweep.grid`, `sweep.cases` or `sweep.seeds` among its keys or
+            the overrides. A sweep's folder continues that sweep, or repeats it in `out`.
+        overrides: Dotted keys, such as `{"sweep.seeds": [0, 1, 2]}`.
+        out: The sweep's folder. By default one under runs/ with the config's name.
+        shard: `(i, n)` does every n-th run from the i-th, so that n machines can share a folder.
+        jobs: How many runs go at once, each on its own cores and GPUs. A `Problem`, or a function
+            that makes one, is trained in this process, one run at a time.
+
+    Returns:
+        The table of runs, with a `summary` over seeds and a `plot`.
+
+    Examples:
+        >>> rates = pb.sweep(problem, {"train.steps": 5, "sweep.grid.train.lr": [0.01, 0.1]})
+        >>> rates.to_frame()
     """
     problem = None if isinstance(config, str | os.PathLike | Mapping) else config
     if jobs < 1 or (jobs > 1 and problem is not None):

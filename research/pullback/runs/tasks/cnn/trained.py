@@ -55,9 +55,15 @@ class TrainedClassifier(TrainedNetwork):
         return self._logits(_Pixels(pixels))
 
     def predict(self, inputs: Any, top: int = 5, invert: bool = False) -> Prediction:
-        """The likeliest classes of image files, of those in folders, or of an array of images.
+        """Classify images.
 
-        `invert` swaps dark and light, for ink on paper when training had light on black.
+        Args:
+            inputs: Image files, folders of them, or an array of images.
+            top: How many of the likeliest classes to print.
+            invert: Swap dark and light, for ink on paper when training had light on black.
+
+        Returns:
+            The `files`, the `classes`, and `probabilities` with a row for each image.
         """
         if top < 1:
             raise InputError(f"top must be 1 or more, not {top}")
@@ -65,9 +71,14 @@ class TrainedClassifier(TrainedNetwork):
         return Prediction(data, self._logits(data), self._classifier, top)
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Evaluation:
-        """Score the run's own images, or `data`: a path, or `(images, labels)` as arrays.
+        """Score the network on labelled images.
 
-        The split is `split`, or else the first there is of test, validation and train.
+        Args:
+            data: A path, or `(images, labels)` as arrays. By default the run's own images.
+            split: By default the first that there is of "test", "validation" and "train".
+
+        Returns:
+            The `accuracy`, other scores, the confusion matrix and the mistakes.
         """
         splits, notes = self._splits(data)
         name = split or next(s for s in ("test", "validation", "train") if s in splits.parts)

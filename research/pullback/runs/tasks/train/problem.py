@@ -103,9 +103,15 @@ class TrainedProblem(TrainedNetwork):
         return self._tree("state")
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Summary:
-        """The mean of each metric over `data`, or else over one of the problem's own splits.
+        """Average each of the loss's metrics over some data.
 
-        A path is given to `model.source` as `data.path`.
+        Args:
+            data: Data like the problem's own, or a path to give `model.source` as `data.path`.
+            split: Without `data`, the problem's split to use. By default the first that there is
+                of "test", "validation" and "train".
+
+        Returns:
+            The means, which `to_dict` gives by name.
         """
         if isinstance(data, str | os.PathLike):
             problem = _make_problem(load_config(self._folder.path, {"data.path": Path(data)}))
