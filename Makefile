@@ -8,7 +8,7 @@ PYTHON_VERSION := $(shell $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)
 CONSTRAINTS := $(wildcard constraints/python$(PYTHON_VERSION).txt) constraints/peers.txt
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test fuzz lint format notebooks peers bench constraints
+.PHONY: run test fuzz lint format notebooks docs peers bench constraints
 
 run: $(VENV)/.base
 	$(BIN)/pullback profile
@@ -33,6 +33,10 @@ format: $(VENV)/.dev
 notebooks: $(VENV)/.dev $(VENV)/.notebooks
 	$(BIN)/pytest -m slow tests/test_notebooks.py
 
+# The manual as a site, in site/. It executes nothing, and fails on a broken link or anchor.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
 # PyTorch takes some gigabytes. The comparisons with R are skipped without Rscript.
 peers: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/pytest -m peer -rs $(ARGS)
@@ -47,14 +51,14 @@ bench: $(VENV)/.base
 constraints:
 	for version in 3.11 3.12; do \
 		uv pip compile --quiet --no-header --no-annotate --python-version $$version \
-			--extra dev --extra notebooks pyproject.toml > constraints/python$$version.txt || exit; \
+			--extra dev --extra docs --extra notebooks pyproject.toml > constraints/python$$version.txt || exit; \
 	done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pullback needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.peers: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+$(VENV)/.base $(VENV)/.dev $(VENV)/.docs $(VENV)/.notebooks $(VENV)/.peers: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing into $(VENV); the first time takes a minute or two."
 	$(INSTALL) $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.$(if $(filter base,$*),,[$*])'
 	@touch $@ $(VENV)/.base

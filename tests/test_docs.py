@@ -1,5 +1,9 @@
-"""The manual is true: its examples run, and its commands, configs and links are valid."""
+"""The manual is true: its examples run, and its commands and configs are valid.
 
+test_notebooks.py runs the tutorials, and `make docs` checks the links.
+"""
+
+import doctest
 import re
 import shlex
 import tomllib
@@ -26,7 +30,9 @@ def blocks(page, language):
         yield "\n" * text.count("\n", 0, match.start(1)) + match[1]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page, "python"))])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(blocks(page, "python")) and "tutorials" not in page]
+)
 @pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     """The `python` blocks of a page share their names. A `py` block is shown and not run."""
@@ -34,6 +40,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     for source in blocks(page, "python"):
         exec(compile(source, ROOT / page, "exec"), names)
+
+
+def test_the_listings_of_the_walk_through_are_todays():
+    session = "\n".join(blocks("docs/ir.md", "pycon"))
+    test = doctest.DocTestParser().get_doctest(session, {}, "ir.md", None, 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    failed, attempted = runner.run(test)
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page, "toml"))])
@@ -58,10 +72,3 @@ def test_commands_parse_and_their_overrides_exist(words):
     given = main.get_command(None, words[0]).make_context(words[0], words[1:]).params
     if words[1:] and words[1] in builtin_configs():
         (plan if words[0] == "sweep" else load_config)(words[1], given.get("overrides"))
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[page], flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert not [target for target in targets if not ((ROOT / page).parent / target).exists()]
