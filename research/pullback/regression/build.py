@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from pullback.regression.families.family import (
     Family,
     Parameter,
 )
+from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
@@ -27,13 +29,19 @@ from pullback.regression.least_squares import rough_units, start_at
 from pullback.regression.model import Regression
 from pullback.regression.parse import Formula, parse
 from pullback.regression.predictor import PredictorBuilder
-from pullback.regression.prior_choice import THRESHOLDS, PriorChoice, ranging, with_class_b
+from pullback.regression.prior_choice import (
+    CORRELATION,
+    THRESHOLDS,
+    PriorChoice,
+    ranging,
+    with_class_b,
+)
 from pullback.regression.prior_text import rescaled
-from pullback.regression.priors import Prior
+from pullback.regression.priors import LKJ, Prior
 from pullback.regression.reported import Reported, Scalar
 from pullback.regression.response import ResponseData, read_response, response_columns
 from pullback.regression.scaling import Units, mean_units, parameters_of
-from pullback.regression.terms.groups import Grouping, tied
+from pullback.regression.terms.groups import CONCENTRATION, Grouping, tied
 from pullback.regression.terms.known_covariance import learn_covariances
 from pullback.regression.terms.term import WIDTH, Draws, Shared
 
@@ -68,7 +76,7 @@ class Specification:
         wanted += [column for terms in every for column in terms.columns()]
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
         learn_covariances(design, {g.cov for terms in every for g in terms.groups if g.cov}, data2)
-        self._data2, inner = data2, formula.nonlinear.parameters if formula.nonlinear else []
+        self._data2, inner = data2, formula.inner
         widths = stored.prior_widths if stored else widths or {}
         given = with_class_b(priors, [*dict(wanted), *inner])
         choice = PriorChoice(given, len(design), widths, bool(stored))
@@ -77,28 +85,24 @@ class Specification:
 
         means, others = _parameters(formula, kind, response)
         scalars = [parameter for parameter in others if parameter.name not in formula.others]
-        shared = Shared(design, choice, self.notes, {own.name for own in scalars}, [*means, *inner])
-        offset = design.total(formula.mean.offsets)
-        units, spread = mean_units(kind, link, response, offset, left.value.text, widths is None)
+        shared = Shared(design, choice, self.notes, {own.name for own in scalars}, means, inner)
+        units, spreads = _units(design, formula, kind, link, response, means, widths is None)
         thresholds, cuts = None, len(response.categories) - 1 if kind.domain is RANKS else 0
         if cuts:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
             thresholds = prior, cuts
-        rough = (
-            rough_units(formula.nonlinear, shared, response, kind, link)
-            if formula.nonlinear
-            else {}
-        )
-        self._builders = {
-            name: PredictorBuilder(shared, name, formula.others[name], "identity", own)
-            for name, own in rough.items()
-        } | {
-            name: PredictorBuilder(shared, name, formula.predictor(name), link, units, cuts)
-            for name in means
-        }
+        rough = rough_units(formula.nonlinear, shared, response, kind, link)
+        self._builders: dict[str, PredictorBuilder] = {}
+        for name, unit in (rough | units).items():
+            terms, own_link = formula.predictor(name), "identity" if name in inner else link
+            self._builders[name] = PredictorBuilder(shared, name, terms, own_link, unit, cuts)
         self._scalars: dict[str, tuple[Prior, float]] = {}
         for parameter in others:
-            self._add(shared, parameter, formula, spread if parameter.is_scale else 1.0)
+            self._add(shared, parameter, formula, spreads.get(parameter.name, 1.0))
+        rescor = None
+        if formula.rescor:
+            prior = choice.choose(["rescor"], CORRELATION, Prior(LKJ, (CONCENTRATION,)))
+            rescor = ResidualCorrelation(kind.responses, prior.arguments[0])
         joined = tied([g for own in self._builders.values() for g in own.model.groupings], choice)
         for builder in self._builders.values():
             builder.regroup(joined)
@@ -106,13 +110,19 @@ class Specification:
 
         predictors = {name: builder.model for name, builder in self._builders.items()}
         self.model = Regression(
-            kind, response.values, predictors, self._scalars, response.observation, thresholds
+            kind,
+            response.values,
+            predictors,
+            self._scalars,
+            response.observation,
+            thresholds,
+            rescor,
         )
         self.reported: list[Reported] = [Scalar(n, unit) for n, (_, unit) in self._scalars.items()]
-        self.reported += [term for own in self._builders.values() for term in own.reported]
-        self.reported += [
-            g for own in predictors.values() for g in own.groupings if not g.group.first
-        ]
+        self.reported += [rescor] if rescor else []
+        for builder in self._builders.values():
+            self.reported += builder.reported
+            self.reported += [own for own in builder.model.groupings if not own.group.first]
         self.start = start_at([(predictors[name], own.centre) for name, own in rough.items()])
         """The values of some sites from which to sample."""
         self._columns = design.numbers()
@@ -127,7 +137,7 @@ class Specification:
             len(design),
             len(table) - len(design),
             {name: builder.layout for name, builder in self._builders.items()},
-            list(self._scalars),
+            [*self._scalars, *(rescor.parameters if rescor else ())],
             dict.fromkeys(first, "") | choice.chosen,
             design.state,
             response.categories,
@@ -137,6 +147,7 @@ class Specification:
             {name: _checksum(values) for name, values in self._columns.items()},
             None if widths is None else choice.widths,
             list(formula.builtins),
+            list(kind.responses),
         )
         self._note_doubts(formula)
 
@@ -210,7 +221,8 @@ class Specification:
             self._builders[name] = PredictorBuilder(shared, name, terms, link, units)
             return
         default = rescaled(parameter.prior, unit)
-        prior = shared.priors.choose([name], ranging(parameter.bounds), default)
+        keys = [name, "sigma"] if formula.response.joint else [name]
+        prior = shared.priors.choose(keys, ranging(parameter.bounds), default)
         self._scalars[name] = rescaled(prior, 1 / unit), unit
 
     def _note_doubts(self, formula: Formula) -> None:
@@ -219,12 +231,10 @@ class Specification:
         domain, left = self.model.family.domain, formula.response
         if domain in (REALS, OUTCOMES) and (not left.se or left.with_sigma):
             self.notes += [
-                f"Every row is its own level of {group.name}, so the data cannot tell its effects "
-                "from the noise."
-                for term, group in (
-                    (g.term, g.group) for g in self.model.predictors["mu"].groupings
-                )
-                if len(group.levels) == len(self.design) and not term.cov
+                f"Every row is its own level of {own.group.name}, so the data cannot tell its "
+                "effects from the noise."
+                for own in self.model.predictors["mu"].groupings
+                if own.levels == len(self.design) and not own.term.cov
             ]
 
 
@@ -239,20 +249,44 @@ def _checksum(values: np.ndarray) -> list[float]:
     return [float(np.sum(values * wave(angles))) for wave in (np.cos, np.sin)]
 
 
+def _units(
+    design: Design,
+    formula: Formula,
+    family: Family,
+    link: str,
+    response: ResponseData,
+    means: list[str],
+    bare: bool,
+) -> tuple[dict[str, Units], dict[str, float]]:
+    """The units of each mean's predictor, and of each parameter that is a scale."""
+    if not family.responses:
+        offset, text = design.total(formula.mean.offsets), formula.response.value.text
+        units, spread = mean_units(family, link, response, offset, text, bare)
+        return dict.fromkeys(means, units), {
+            p.name: spread for p in family.parameters if p.is_scale
+        }
+    found: tuple[dict[str, Units], dict[str, float]] = {}, {}
+    for name, sigma, values in zip(means, family.parameters, response.values.T, strict=True):
+        offset, own = (
+            design.total(formula.predictor(name).offsets),
+            replace(response, values=values),
+        )
+        found[0][name], found[1][sigma.name] = mean_units(family, link, own, offset, name, bare)
+    return found
+
+
 def _parameters(
     formula: Formula, family: Family, response: ResponseData
 ) -> tuple[list[str], list[Parameter]]:
     """The names of the means, and the other parameters. Any further formula must be for one."""
-    means = ["mu"]
+    means = list(family.responses or ["mu"])
     if family.domain is CATEGORIES:
         means = [f"mu{category}" for category in response.categories[1:]]
     known_noise = formula.response.se and not formula.response.with_sigma
     others = [p for p in parameters_of(family, response) if not (known_noise and p.is_scale)]
     allowed = [name for name in (*means, *(p.name for p in others)) if name != "mu"]
-    for name in formula.others.keys() - set(
-        formula.nonlinear.parameters if formula.nonlinear else ()
-    ):
-        if name not in allowed:
+    for name in formula.others:
+        if name not in (*allowed, *formula.inner):
             advice = f" It can have one for {', '.join(allowed)}." if allowed else ""
             if known_noise and name == "sigma":
                 advice = " Write se(..., sigma=TRUE) to have sigma."

@@ -136,7 +136,7 @@ class Averages:
             for name, label, _ in effects
             for cell, category in itertools.product(self.cells, categories or [()])
         ]
-        names = ["predictor", "contrast", *self.by, *(["category"] if categories else [])]
+        names = ["predictor", "contrast", *self.by, *([self.prediction.axis] if categories else [])]
         cells = [described(draws, draws, level).reshape(-1, len(COLUMNS)) for *_, draws in effects]
         # Levels in the order of the rows keep the index sorted, which pandas needs to look up fast.
         levels = [pd.Categorical(own, list(dict.fromkeys(own))) for own in zip(*keys, strict=True)]

@@ -5,6 +5,7 @@ import re
 from pullback.errors import InputError
 from pullback.regression.families.continuous import GAUSSIAN, STUDENT
 from pullback.regression.families.family import SUCCESSES, Family
+from pullback.regression.families.joint import joint_family
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import respelling
@@ -26,6 +27,10 @@ def family_named(name: object, link: object, response: ResponseTerms) -> tuple[F
             raise InputError(f"The family {name!r} and the link {link!r} disagree.")
         name, link = call[1], call[2] or link
     family = _suited(_spelt(str(name), response), response)
+    if response.joint:
+        if family.name != "gaussian":
+            raise InputError(f"formula: mvbind() takes the gaussian family, not {family.name}.")
+        family = joint_family([own.text for own in response.joint])
     if link is not None and link not in family.links:
         raise InputError(
             f"The link {link!r} is not supported for {family.name}."

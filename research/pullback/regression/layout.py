@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from pullback.bayes.posterior.draws import Labels
 from pullback.data.tables.table import DataTable
-from pullback.regression.families.family import RANKS
+from pullback.regression.families.family import RANKS, Family
+from pullback.regression.families.joint import joint_family
 from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.design import Design, restored
 from pullback.regression.formulas.expression import Role
@@ -69,6 +70,7 @@ class Layout:
     checksums: dict[str, list[float]] = field(default_factory=dict)
     prior_widths: dict[str, float] | None = None
     builtins: list[str] = field(default_factory=list)
+    responses: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -85,6 +87,11 @@ class Layout:
         return Design(table, columns, copy.deepcopy(self.state))
 
     @property
+    def kind(self) -> Family:
+        """The family's record, which for several `responses` is made from their names."""
+        return joint_family(self.responses) if self.responses else FAMILIES[self.family]
+
+    @property
     def coefficients(self) -> list[str]:
         return [name for predictor in self.predictors.values() for name in predictor.coefficients]
 
@@ -95,7 +102,7 @@ class Layout:
 
     @property
     def thresholds(self) -> list[str]:
-        count = len(self.categories) if FAMILIES[self.family].domain is RANKS else 0
+        count = len(self.categories) if self.kind.domain is RANKS else 0
         return threshold_names(count - 1)
 
     @property

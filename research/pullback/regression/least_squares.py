@@ -24,9 +24,11 @@ NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
 
 
 def rough_units(
-    term: NonLinear, shared: Shared, response: ResponseData, family: Family, link: str
+    term: NonLinear | None, shared: Shared, response: ResponseData, family: Family, link: str
 ) -> dict[str, Units]:
     """Each parameter's estimate, and the change in it that moves the curve by the data's spread."""
+    if term is None:
+        return {}
     if not (learnt := shared.design.learnt(f"units of {term.text}")):
         keys = ([f"{n}_Intercept", n, f"{n}_coefficients", "coefficients"] for n in term.parameters)
         trials = response.observation.trials

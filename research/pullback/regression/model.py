@@ -12,6 +12,7 @@ import numpy as np
 import numpyro
 
 from pullback.regression.families.family import CATEGORIES, Family, Values, site_of
+from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import Observation, likelihood
 from pullback.regression.priors import Prior, sample_ordered, sample_scalar, sample_vector
@@ -61,6 +62,7 @@ class Regression:
     scalars: Mapping[str, tuple[Prior, float]] = field(default_factory=dict)
     observation: Observation = field(default_factory=Observation)
     thresholds: tuple[Prior, int] | None = None  # their prior and their number
+    rescor: ResidualCorrelation | None = None
 
     def __call__(self) -> None:
         sampled: dict[str, Any] = {}
@@ -71,6 +73,7 @@ class Regression:
             values[name] = Linked(site if unit == 1 else unit * site)
         if self.thresholds:
             values["thresholds"] = tuple(sample_ordered("thresholds", *self.thresholds))
+        values |= self.rescor.sample() if self.rescor else {}
         for name, eta in fixed.items():
             values[name] = sampled[f"{name}~"] = self.predictors[name].sample_rest(eta, sampled)
         noise = likelihood(self.family, arranged(self.family, values), self.observation)

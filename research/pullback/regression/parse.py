@@ -27,7 +27,8 @@ BUILTINS = ("Intercept", "pi")  # As in R, a column of that name comes first.
 class Formula:
     """A parsed formula: the response, the mean's terms, and the `others` by parameter.
 
-    `dot` lists the columns that `.` stood for, and `builtins` the words that were no columns.
+    `dot` lists the columns that `.` stood for, and `builtins` the words that were no columns. With
+    `rescor`, several responses have correlated noise.
     """
 
     text: str
@@ -38,6 +39,12 @@ class Formula:
     notes: tuple[str, ...] = ()
     builtins: tuple[str, ...] = ()
     nonlinear: NonLinear | None = None
+    rescor: bool = False
+
+    @property
+    def inner(self) -> list[str]:
+        """The parameters of a non-linear mean."""
+        return self.nonlinear.parameters if self.nonlinear else []
 
     def predictor(self, parameter: str) -> Predictor:
         """A parameter's terms. The means of a categorical response share the first formula."""
@@ -60,13 +67,14 @@ def parse(
         raise InputError(f"formula: it is longer than {MAX_LENGTH:,} characters.")
     try:
         formulas, given = read_formulas(text)
-        (left, right), options = formulas[0], _options(given)
+        left, right = formulas[0]
         sides = [(name, terms) for names, terms in formulas[1:] for name in _summed(names)]
         names, rights = [name for name, _ in sides], [right, *(terms for _, terms in sides)]
         if isinstance(scope, DataTable):
             builtins = [word for word in BUILTINS if word not in (*scope.columns, *names)]
         builtins = mark_builtins([left, *rights], builtins)
         response = ResponseTerms.of(left)
+        options = _options(given, bool(response.joint))
         dot = (
             _other_columns(scope, response, rights)
             if isinstance(scope, DataTable)
@@ -82,7 +90,7 @@ def parse(
             for name in set(names_in(right)).intersection(names):
                 if isinstance(scope, DataTable) and name not in scope:
                     raise InputError(f"formula: to make {name} a parameter, add ; nl = TRUE.")
-            mean = expand(right, dot, response)
+            mean = expand(right, dot, None if response.joint else response)
     except RecursionError:
         raise InputError("formula: it chains too many operators.") from None
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -98,18 +106,23 @@ def parse(
         for name in dict.fromkeys(name for term in mean.groups for name in term.columns)
         if name in fixed_columns
     ]
-    own = None if response.failures else [response.value.text]
-    fixed = tuple(term for term in mean.fixed if [variable.text for variable in term] != own)
-    if fixed != mean.fixed:
-        notes.append(f"Left out the term {response.value.text}: it is the response.")
+    own = [[] if response.failures else [v.text] for v in response.joint or [response.value]]
+    repeats = [term for term in mean.fixed if term and [v.text for v in term] in own]
+    notes += [f"Left out the term {term[0].text}: it is the response." for term in repeats]
+    fixed = tuple(term for term in mean.fixed if term not in repeats)
     mean, others = dataclasses.replace(mean, fixed=fixed), dict(zip(names, rest, strict=True))
-    return Formula(text, response, mean, others, dot, tuple(notes), tuple(builtins), curve)
+    rescor = options.get("rescor", bool(response.joint))
+    return Formula(text, response, mean, others, dot, tuple(notes), tuple(builtins), curve, rescor)
 
 
-def _options(given: dict[str, ast.expr]) -> dict[str, bool]:
+def _options(given: dict[str, ast.expr], joint: bool) -> dict[str, bool]:
     for name, value in given.items():
-        if name != "nl":
+        if name not in ("nl", "rescor"):
             raise InputError(f'formula: to fix {name}, give it a prior like "constant(1)".')
+        if joint != (name == "rescor"):
+            raise InputError(
+                f"formula: {name} {'does not apply to' if joint else 'needs'} mvbind()."
+            )
         if not isinstance(constant_of(value), bool):
             raise InputError(f"formula: {name} is TRUE or FALSE, not {text_of(value)}.")
     return {name: constant_of(value) for name, value in given.items()}

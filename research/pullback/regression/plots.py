@@ -29,6 +29,8 @@ def effect(averages: Averages, name: str, level: float) -> Plot:
     For a response in categories, each category gets a curve and each group a panel.
     """
     name, prediction = averages.named(name), averages.prediction
+    if (several := prediction.layout.responses) and not prediction.options.parameter:
+        raise InputError(f"A plot shows one response. Name it, as in parameter={several[0]!r}.")
     categories, cells = prediction.categories, [", ".join(cell) for cell in averages.cells]
     if len(cells) > (most := MOST_PANELS if categories else MOST_CURVES):
         raise InputError(f"by gives {len(cells):,} groups, and a plot takes at most {most}.")

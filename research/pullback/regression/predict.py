@@ -16,7 +16,6 @@ from pullback.errors import InputError, nearest
 from pullback.regression.families.family import SUCCESSES, Values
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import likelihood
-from pullback.regression.families.table import FAMILIES
 from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Role
 from pullback.regression.formulas.response_terms import ResponseTerms
@@ -45,7 +44,7 @@ class Prediction:
 
     def __init__(self, layout: Layout, draws: Draws, options: Options) -> None:
         self.layout, self.draws, self.options = layout, draws, options
-        self.family, self.count = FAMILIES[layout.family], draws[layout.parameters[0]].size
+        self.family, self.count = layout.kind, draws[layout.parameters[0]].size
         formula = layout.parsed()
         self.terms = {name: formula.predictor(name) for name in layout.predictors}
         self.response = formula.response
@@ -60,9 +59,15 @@ class Prediction:
 
     @property
     def categories(self) -> list[str]:
-        """Those whose probabilities are predicted, on a last axis."""
-        wanted = self.family.has_categories and self.options.parameter is None
-        return self.layout.categories if wanted else []
+        """Those whose probabilities are predicted, or the several responses, on a last axis."""
+        if self.options.parameter is not None:
+            return []
+        return self.layout.categories if self.family.has_categories else self.layout.responses
+
+    @property
+    def axis(self) -> str:
+        """What one of the `categories` is called."""
+        return "response" if self.layout.responses else "category"
 
     def thinned(self, count: int) -> "Prediction":
         """The same from about so many of the draws."""
@@ -137,7 +142,8 @@ class PredictedRows:
         shared: dict[str, Any] = {name: Linked(draws[name].ravel()) for name in layout.scalars}
         if layout.thresholds:
             shared["thresholds"] = tuple(draws[name].ravel() for name in layout.thresholds)
-        chunk = max(1, CHUNK_CELLS // (self.prediction.count * max(1, len(layout.categories) - 1)))
+        width = max(1, len(layout.categories) - 1, len(layout.responses))
+        chunk = max(1, CHUNK_CELLS // (self.prediction.count * width))
         chunk = len(self.design) if self._serial else chunk
         for first in range(0, len(self.design), chunk):
             rows = slice(first, min(first + chunk, len(self.design)))
@@ -199,7 +205,7 @@ def described(mean: np.ndarray, new: np.ndarray, level: float) -> np.ndarray:
 def predict(prediction: Prediction, source: Any, level: float) -> pd.DataFrame:
     """See `Fit.predict`."""
     categories = prediction.categories
-    if categories and prediction.options.noise:
+    if prediction.family.has_categories and prediction.options.noise:
         raise InputError(
             "Categories have no mean or interval. Leave out noise for their probabilities, or use "
             "predict_draws(noise=True) for new observations."
@@ -217,13 +223,14 @@ def predict(prediction: Prediction, source: Any, level: float) -> pd.DataFrame:
         frame[column] = np.bincount(rows.design.rows[marked], minlength=len(cells)).repeat(width)
     if not categories:
         return frame.set_axis(index)
-    labels = pd.CategoricalIndex(categories * len(cells), categories, name="category")
+    labels = pd.CategoricalIndex(categories * len(cells), categories, name=prediction.axis)
     return frame.set_index(labels, append=True)
 
 
 def predict_draws(prediction: Prediction, source: Any) -> np.ndarray:
     rows, categories = PredictedRows.read(prediction, source), prediction.categories
-    last = [len(categories)] if categories and not prediction.options.noise else []
+    codes = prediction.options.noise and prediction.family.has_categories
+    last = [len(categories)] if categories and not codes else []
     pieces = ((span, new) for span, _, new in rows.responses())
     return rows.gathered(pieces, prediction.count, *last).swapaxes(0, 1)
 

@@ -141,7 +141,7 @@ class PredictorBuilder:
         if own != name and (own in self._shared.taken or own in ("sd", "sds", "cor")):
             term = f"`{term}`"  # Without backticks it names another parameter.
         keys = [name, *(self._keys(term) if intercept else self._keys(term, "coefficients"))]
-        if self._prefix and self._parameter in self._shared.means and not intercept:
+        if self._parameter in self._shared.nonlinear:
             keys.insert(keys.index(f"{self._prefix}coefficients"), self._parameter)
         sort = INTERCEPT if intercept else COEFFICIENT
         prior = self._priors.choose(keys, sort, Prior("normal", (origin, width)), wider)

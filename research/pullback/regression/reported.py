@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.regression.families.family import site_of
+from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.scaling import Scaling
 from pullback.regression.terms.term import Draws, Effect
 
@@ -56,4 +57,4 @@ class Coefficients:
         return named | {name: beta[..., k + 1] for k, name in enumerate(self.names)}
 
 
-Reported = Scalar | Coefficients | Effect
+Reported = Scalar | Coefficients | Effect | ResidualCorrelation

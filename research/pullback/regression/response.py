@@ -42,6 +42,9 @@ def response_columns(terms: ResponseTerms, family: Family) -> list[tuple[str, Ro
 
 
 def read_response(design: Design, terms: ResponseTerms, family: Family) -> ResponseData:
+    if terms.joint:
+        columns = [design.vector(own, strict=True) for own in terms.joint]
+        return ResponseData(np.column_stack(columns), Observation(), [], [])
     categories, notes = list[str](), list[str]()
     if family.has_categories or family.domain is OUTCOMES:
         values, categories, notes = _labelled(design, terms.value, family)

@@ -156,7 +156,6 @@ def test_a_sum_may_be_longer_than_the_stack():
         ("y | weights(w, scale=TRUE) ~ x", r"weights\(\) takes x"),
         ("y | trials(k) ~ x", "not supported for gaussian"),
         ("Surv(y, x, type='interval2') ~ x", r"Write Surv\(time, event\)"),
-        ("mvbind(y, w) ~ x", "several responses"),
         ("y ~ relevel(f, 'c')", "no level 'c'"),
         ("y ~ relevel(f, 2)", "name the level"),
         ("y ~ cut(x, c(0, 1))", "not a finite number"),

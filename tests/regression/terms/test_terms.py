@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 import pullback as pb
 from pullback.data.tables.table import read_table
 from pullback.regression.build import Specification
-from pullback.regression.predict import Options, Prediction, predict_draws
+from pullback.regression.predict import Options, Prediction, log_likelihood, predict_draws
 
 RNG, ROWS = np.random.default_rng(0), 96
 TABLE = pd.DataFrame({"x": RNG.uniform(0, 6, ROWS), "w": RNG.normal(20, 3, ROWS)}).assign(
@@ -32,6 +32,7 @@ FORMULAS = [
     "y ~ s(x, bs='cc', knots=c(0, 2 * pi)) + (1 | g) + ar(t, g, p=2)",
     "y ~ 0 + Intercept + ns(x, 3) + (1 | p | g); sigma ~ (1 | p | g)",
     "y ~ sin(x) + (1 + scale(w) | gr(g, cov=A))",
+    "mvbind(y, v) ~ s(x, k=6) + (1 | p | g); v ~ log(x) + (1 | p | g); sigma_v ~ w",
     "v ~ top * x / (half + x); top ~ f + (1 | g); half ~ 1; nl = TRUE",
 ]
 
@@ -186,6 +187,26 @@ def test_levels_have_the_known_covariance_even_with_no_rows(tmp_path):
     assert found[:, 9].var() == pytest.approx(36, abs=3.5)
 
 
+def test_several_responses_are_jointly_normal():
+    spec, names = build("mvbind(y, v, w) ~ 0 + x"), ["y", "v", "w"]
+    values = {"y_x": 9.0, "v_x": 2.0, "w_x": 4.0, "sigma_y": 20.0, "sigma_v": 3.0, "sigma_w": 7.0}
+    values |= {"rescor(y,v)": 0.5, "rescor(y,w)": -0.4, "rescor(v,w)": 0.3}
+    assert spec.layout.parameters == list(values)
+    sd = np.array([20, 3, 7])
+    cov = np.array([[1, 0.5, -0.4], [0.5, 1, 0.3], [-0.4, 0.3, 1]]) * np.outer(sd, sd)
+    draws, means = (
+        {k: np.full((1, 100), v) for k, v in values.items()},
+        np.outer(TABLE.x, [9, 2, 4]),
+    )
+    found = log_likelihood(Prediction(spec.layout, draws, Options()), TABLE)[0]
+    np.testing.assert_allclose(
+        found, stats.multivariate_normal(cov=cov).logpdf(TABLE[names] - means)
+    )
+    noise = (predicted(spec, draws, noise=True) - means).reshape(-1, 3) / sd
+    np.testing.assert_allclose(np.cov(noise.T), cov / np.outer(sd, sd), atol=0.06)
+    assert "rescor(y,v)" not in build("mvbind(y, v) ~ x; rescor = FALSE").layout.parameters
+
+
 @pytest.mark.parametrize(
     ("curve", "truth", "family"),
     [
@@ -242,6 +263,11 @@ def test_priors_choose_between_non_linear_curves_that_fit_alike():
         ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": KIN - 8}}, "positive definite"),
         ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": KIN.cumsum()}}, "not symmetric"),
         ("y ~ (1 | gr(g, cov=A))", {"data2": {"A": np.eye(8)}}, "needs labels"),
+        ("mvbind(y, y) ~ x", {}, "different responses"),
+        ("mvbind(k, t) ~ x", {"family": "poisson"}, "takes the gaussian"),
+        ("mvbind(y, v) ~ x; sigma ~ x", {}, "sigma_y"),
+        ("mvbind(y, v) ~ ar(t, g)", {}, "single response"),
+        ("y ~ x; rescor = TRUE", {}, "needs mvbind"),
         ("y ~ a * x; a ~ 1", {}, "nl = TRUE"),
         ("y ~ x; nl = TRUE", {}, "no name has a formula"),
         ("y ~ open(a); a ~ 1; nl = TRUE", {}, r"open\(a\) is not supported"),

@@ -67,6 +67,15 @@ def test_smooths_agree_with_mgcv(formula, frame, rows, means, errors):
             "data.frame(level = c(LakeHuron), year = 1875:1972)",
             {"year": (-0.0216, 0.0081), "ar[1]": (1.0048, 0.0976), "ar[2]": (-0.2913, 0.1004)},
         ),
+        (  # lm(cbind(Sepal.Length, Sepal.Width) ~ Species), and its residuals' correlation
+            "mvbind(Sepal.Length, Sepal.Width) ~ Species",
+            "iris",
+            {
+                "Sepal.Length_Species[T.virginica]": (1.582, 0.103),
+                "Sepal.Width_Species[T.virginica]": (-0.454, 0.068),
+                "rescor(Sepal.Length,Sepal.Width)": (0.530, 0.059),
+            },
+        ),
         (  # nls(rate ~ Vm * conc / (K + conc))
             "rate ~ Vm * conc / (K + conc); Vm + K ~ 1; nl = TRUE",
             "subset(Puromycin, state == 'treated')",

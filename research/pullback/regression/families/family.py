@@ -103,7 +103,8 @@ class Family:
     """`log_density` and `cdf.tails` are JAX functions, the rest NumPy's, and `mean` both.
 
     The `mean` of a response in categories is their probabilities on a new last axis, in NumPy. With
-    `of_logs`, `mu` and `sigma` describe the response's logarithm.
+    `of_logs`, `mu` and `sigma` describe the response's logarithm. Several `responses` each have a
+    mean of their own name in place of `mu`, and lie on a last axis.
     """
 
     name: str
@@ -114,6 +115,7 @@ class Family:
     mean: Callable[[Values], np.ndarray] = lambda p: p["mu"].value
     cdf: Cdf | None = None
     of_logs: bool = False
+    responses: tuple[str, ...] = ()
 
     @property
     def links(self) -> tuple[str, ...]:

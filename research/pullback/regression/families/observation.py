@@ -57,7 +57,8 @@ class Observation:
 
 def likelihood(family: Family, parameters: Values, observation: Observation) -> dist.Distribution:
     """The distribution of all the rows' responses."""
-    mu, terms = parameters["mu"], (observation.weights, observation.censored, observation.truncated)
+    mu: Any = parameters.get("mu")
+    terms = observation.weights, observation.censored, observation.truncated
     if family is not GAUSSIAN or mu.link != "identity" or any(t is not None for t in terms):
         return Likelihood(family, parameters, observation)
     normal = dist.Normal(mu.eta, noise(observation.joined(parameters)))
@@ -78,7 +79,8 @@ class Likelihood(HostDrawn):
     def __init__(self, family: Family, parameters: Values, observation: Observation) -> None:
         self.family, self.parameters, self.observation = family, parameters, observation
         leaves = jax.tree.leaves(observation.joined(parameters))
-        super().__init__(np.broadcast_shapes(*map(jnp.shape, leaves)), validate_args=False)
+        event = (len(family.responses),) if family.responses else ()
+        super().__init__(np.broadcast_shapes(*map(jnp.shape, leaves)), event, validate_args=False)
 
     @dist.constraints.dependent_property
     def support(self) -> dist.constraints.Constraint:
@@ -103,6 +105,10 @@ class Likelihood(HostDrawn):
     def host_sampler(self) -> tuple[Callable[..., np.ndarray], list[Any]]:
         leaves, tree = jax.tree.flatten(self.parameters)
         family, observation = self.family, self.observation
+        if family.responses:  # The parameters must broadcast along the responses' axis too.
+            return lambda rng, size, *own: family.draw(
+                rng, size[:-1], jax.tree.unflatten(tree, [leaf[..., 0] for leaf in own])
+            ), [jnp.asarray(leaf)[..., None] for leaf in leaves]
         return lambda rng, size, *own: observation.draw(
             family, jax.tree.unflatten(tree, own), rng, size
         ), leaves

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from pullback.errors import InputError
 from pullback.regression.formulas.expression import Expression, Role
@@ -14,6 +15,8 @@ from pullback.regression.formulas.syntax import (
     respelling,
     text_of,
 )
+
+MAX_RESPONSES = 12
 
 # Each term's arguments, under brms's names, and the field that each fills.
 _FIELDS = {
@@ -33,6 +36,7 @@ class ResponseTerms:
 
     `failures` is the second column of a `cbind`, and `names` lists the terms that were given.
     If `cens` is the event of R's `Surv()`, `surv` is its type, which says how that is coded.
+    `joint` has all the responses of an `mvbind`, of which `value` is the first.
     """
 
     value: Expression
@@ -47,14 +51,22 @@ class ResponseTerms:
     lb: Expression | None = None
     ub: Expression | None = None
     surv: str | None = None
+    joint: tuple[Expression, ...] = ()
 
     @classmethod
     def of(cls, node: ast.expr) -> "ResponseTerms":
         calls: list[ast.Call] = []
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr) and _has_terms(node):
             calls, node = _calls(node.right), node.left
-        if function_of(node) == "mvbind":
-            raise InputError("formula: mvbind(), for several responses, is not supported.")
+        if isinstance(node, ast.Call) and function_of(node) == "mvbind":
+            joint = tuple(map(Expression, node.args))
+            distinct = len({own.text for own in joint}) == len(joint)
+            if calls or node.keywords or not distinct or not 2 <= len(joint) <= MAX_RESPONSES:
+                raise InputError(
+                    f"formula: mvbind() takes 2 to {MAX_RESPONSES} different responses, and no "
+                    "terms after a bar."
+                )
+            return cls(joint[0], joint=joint)
         surv = None
         if isinstance(node, ast.Call) and function_of(node) == "Surv":
             node, surv, implied = _survival(node)
@@ -72,7 +84,7 @@ class ResponseTerms:
         if sigma not in _TRUTHS:
             raise InputError(f"formula: in se(), sigma is TRUE or FALSE, not {sigma}.")
         value, *failures = map(Expression, parts)
-        terms = {field: Expression(tree) for field, tree in given.items()}
+        terms: dict[str, Any] = {field: Expression(tree) for field, tree in given.items()}
         return cls(
             value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], surv=surv, **terms
         )
@@ -81,7 +93,8 @@ class ResponseTerms:
         """The columns that these fields read; by default, all that a fitted row must have."""
         if fields is None:
             fields = ("value", "failures", "weights", "se", "trials", "cens", "lb", "ub")
-        return [c for field in fields if (own := getattr(self, field)) for c in own.columns]
+        read = [*(getattr(self, field) for field in fields), *self.joint * ("value" in fields)]
+        return [column for own in read if own for column in own.columns]
 
 
 def _survival(call: ast.Call) -> tuple[ast.expr, str | None, list[ast.Call]]:

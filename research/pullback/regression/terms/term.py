@@ -32,8 +32,8 @@ WIDTH = 2.5  # of the default priors, in units of the response
 class Shared:
     """What the predictors of one model have in common. `taken` holds the parameters' names.
 
-    `means` are the parameters that make the mean: `mu`, one for each category or response, or those
-    of a non-linear formula.
+    `means` are the parameters that make the mean: `mu`, or one for each category or response.
+    `nonlinear` are those within it.
     """
 
     design: Design
@@ -41,6 +41,7 @@ class Shared:
     notes: list[str]
     taken: set[str]
     means: Sequence[str]
+    nonlinear: Sequence[str]
     counts: Counter[str] = field(default_factory=Counter)
 
     def suffix(self, kind: str) -> str:
@@ -75,9 +76,9 @@ class Scope:
     def keys(self, *classes: str) -> list[str]:
         """The keys by which `priors` can name these classes, such as `sigma_sd` for `sd`.
 
-        Each of the `means` also answers to the key that has no prefix.
+        Each parameter of the mean also answers to the key that has no prefix.
         """
-        is_mean = self.parameter in self.shared.means
+        is_mean = self.parameter in (*self.shared.means, *self.shared.nonlinear)
         prefixes = dict.fromkeys([self.prefix, ""] if is_mean else [self.prefix])
         return [prefix + name for name in classes for prefix in prefixes]
 
