@@ -164,7 +164,7 @@ def read_weights(folder: Path, shape: Shape) -> dict[str, np.ndarray]:
         if theirs not in ours:
             raise InputError(f"{path} holds {theirs}, which {CONFIG}'s model does not have")
         name = ours[theirs]
-        params[name] = np.asarray(_turned(name, tensor), np.float32, order="C")
+        params[name] = np.ascontiguousarray(_turned(name, tensor.astype(np.float32)))
         if params[name].shape != sizes[name]:
             raise InputError(f"{path}: {theirs} has shape {tensor.shape}, against {CONFIG}")
     if missing := [theirs for theirs, name in ours.items() if name not in params]:

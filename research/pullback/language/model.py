@@ -249,8 +249,9 @@ def on_device(weights: Params, precision: str) -> Params:
     params = {}
     with out_of_memory(generation.MEMORY_ADVICE):
         for name in list(weights):
-            dtype = precision if weights[name].ndim > 1 else None
-            params[name] = jax.device_put(np.array(weights.pop(name), dtype))
+            dtype: Any = precision if weights[name].ndim > 1 else None
+            # JAX may keep the array itself, which must therefore not be a mapped file.
+            params[name] = jax.device_put(np.require(weights.pop(name), dtype, ["O", "E"]))
     return params
 
 

@@ -3,7 +3,9 @@
 Weights may be bfloat16. So then are the cache and the factors of the products.
 """
 
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -87,6 +89,23 @@ class _Cached(Reference):
         self._turns = [jnp.asarray(table)[self.positions, None] for table in tables]
         self.cache: Cache = []
         self.last_B: jax.Array | None = None
+        self._traced_once = jax.jit(self._layer, static_argnums=0)
+
+    def layer(self, block: Callable[..., jax.Array], params: Any, x: jax.Array) -> jax.Array:
+        """The built-in layers are alike, and share one trace. A variant's need not be."""
+        if self.shape.variant:
+            return super().layer(block, params, x)
+        own = self._earlier[len(self.cache) :][: len(self._earlier) // self.shape.n_layer]
+        x, added = self._traced_once(block, params, x, own)
+        self.cache += added
+        return x
+
+    def _layer(
+        self, block: Callable[..., jax.Array], params: Any, x: jax.Array, earlier: Cache
+    ) -> tuple[jax.Array, Cache]:
+        ops = copy.copy(self)
+        ops._earlier, ops.cache, ops.recorded = earlier, [], {}
+        return block(ops, params, x, self.shape), ops.cache
 
     def wanted(self, x: jax.Array) -> jax.Array:
         return x if self.last_B is None else x[jnp.arange(len(x)), self.last_B][:, None]
