@@ -153,6 +153,11 @@ def test_cases_cross_the_grid_and_an_override_pins_its_key(toy):
     assert (trains[-1].steps, trains[-1].epochs) == (None, 9)
 
 
+def test_an_override_that_undoes_a_case_is_reported(toy, capsys):
+    plan({"extends": toy, "sweep.cases": {"a": {}, "b": {"train.lr": 0.1}}}, ["train.lr=0.7"])
+    assert "train.lr also replaces the value that case 'b'" in capsys.readouterr().err
+
+
 def test_a_changed_base_is_not_mistaken_for_finished(toy):
     old, new = (plan(toy, GRID | {"label": label}).runs for label in "ab")
     assert not {p.folder for p in old} & {p.folder for p in new}

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pullback.display.progress import notify
 from pullback.display.records import jsonable
 from pullback.errors import InputError, nearest
 from pullback.migrations.runs import SWEEP
@@ -87,6 +88,9 @@ def plan(source: Source, overrides: Overrides) -> Plan:
     axes["seed"] = axes.pop("seed", sweep.seeds) or [base.seed]
     axes = {key: values for key, values in axes.items() if key not in fixed}
     cases = sweep.cases or {"": {}}
+    for case, own_values in cases.items():
+        for key in sorted(fixed.keys() & flattened(own_values).keys()):
+            notify(f"The override of {key} also replaces the value that case {case!r} gives it.")
     if (count := len(cases) * math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise InputError(f"{name} asks for {count:,} runs; the limit is {MOST_RUNS:,}")
 
