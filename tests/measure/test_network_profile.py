@@ -82,8 +82,10 @@ def equinox_network():
 def test_each_layer_of_a_module_has_a_row_without_a_scope_of_its_own(network, layers):
     loss, params = network()
     loss(params)  # a trace without scopes is now in JAX's cache
-    frame = pb.profile(loss, params, seconds=0.05).to_frame()
+    found = pb.profile(loss, params, seconds=0.05)
+    frame = found.to_frame()
     assert set(frame["scope"][frame["flops"] > 0]) == layers
+    assert found.lines()["ms"].sum() >= 0.9 * frame["ms"][frame["flops"] > 0].sum()
 
 
 def test_no_rate_is_above_the_peak_and_unused_products_do_not_count(monkeypatch):

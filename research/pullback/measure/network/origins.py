@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pullback.jaxprs.source import named_scopes
+from pullback.measure.network import layers
 from pullback.train.model import LIBRARIES
 
 NO_SCOPE = "(no scope)"
@@ -104,7 +105,9 @@ def _source_lines(module: str) -> dict[int, tuple[str, int] | None]:
         # The first frame has no parent, which shows how far XLA's numbers for parents are off.
         rank, line = best.get(int(parent) - int(frames[0][2]), (0, None))
         file = Path(places[place][0])
-        if file.is_relative_to(_MODELS.parent / "measure") or file.match("pullback/train/*"):
+        if file == Path(layers.__file__):
+            pass  # it stands between a module and the one that calls it
+        elif file.is_relative_to(_MODELS.parent / "measure") or file.match("pullback/train/*"):
             rank, line = 0, None  # its callers only asked for the profile
         elif file == _TRANSFORMER or not str(file).startswith(LIBRARIES):
             rank, line = 2, places[place]
