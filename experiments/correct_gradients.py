@@ -101,15 +101,12 @@ def equinox_attention_and_dropout(inner=jnp.tanh):
     import equinox as eqx
 
     attention = eqx.nn.MultiheadAttention(2, 4, dropout_p=0.2, key=KEY)
-    params, static = eqx.partition(
-        (attention, eqx.nn.MLP(4, 4, 4, 1, inner, key=KEY)), eqx.is_array
-    )
 
-    def loss(params):
-        attention, mlp = eqx.combine(params, static)
+    def loss(modules):
+        attention, mlp = modules
         return jnp.mean((jax.vmap(mlp)(attention(X, X, X, key=KEY)) - X) ** 2)
 
-    return loss, params
+    return loss, (attention, eqx.nn.MLP(4, 4, 4, 1, inner, key=KEY))
 
 
 @network

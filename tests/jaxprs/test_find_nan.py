@@ -141,3 +141,18 @@ def test_gradcheck_names_the_origin_of_a_nan_too():
 def test_bad_input_is_named(args, options, message):
     with pytest.raises(pb.InputError, match=message):
         pb.find_nan(*args, **options)
+
+
+@pytest.mark.parametrize("name", ["loss", "objective"])
+def test_a_dicts_loss_need_not_come_first_in_the_alphabet(name):
+    report = pb.find_nan(lambda w: {name: jnp.sqrt(w).sum(), "acc": w.mean()}, jnp.arange(2.0))
+    assert report.operation == "sqrt"
+
+
+@pytest.mark.slow
+def test_forward_mode_sees_a_gradient_whose_entries_cancel():
+    def loss(w):
+        step = lambda state: (state[0] + 1, jnp.sin(1e10 * state[1]))  # noqa: E731
+        return lax.while_loop(lambda state: state[0] < 5, step, (0, w[0] - w[1]))[1]
+
+    assert pb.find_nan(loss, jnp.ones(2), argnums=-1).cause == "overflow"

@@ -268,3 +268,57 @@ def test_the_commands_take_a_function_and_the_variables_of_its_file(cli, tmp_pat
     for words, message in [([], "needs 'params'"), (["--args", "weight"], "mean 'weights'")]:
         done = cli("gradcheck", f"{file}:loss", *words)
         assert done.exit_code == 2 and message in done.stderr
+
+
+@pytest.mark.slow
+def test_a_wrong_entry_is_not_drowned_by_a_huge_one():
+    scales = np.array([1e9, 1, 1, 1], np.float32)
+    forgetful = with_backward(lambda w: scales * w, lambda x, g: ((scales * g).at[3].set(0),))
+    check = pb.gradcheck(lambda w: jnp.sin(forgetful(w)).sum(), np.float32([1e-9, 0.5, 0.2, 0.3]))
+    assert check.worst.index == (3,) and check.worst.numeric == pytest.approx(np.cos(0.3), 1e-4)
+    assert len(check.culprits) == 1
+
+
+@pytest.mark.slow
+def test_a_gradient_under_the_floor_is_checked_as_a_whole():
+    w = np.random.default_rng(0).uniform(0.5, 1.5, (700, 700)).astype(np.float32)
+    halved = pb.gradcheck(lambda w: jnp.mean(w * lax.stop_gradient(w)), w, precision="float32")
+    assert halved.verdict == "failed"
+    assert pb.gradcheck(lambda w: jnp.mean(w * w), w, precision="float32").passed
+
+
+@pytest.mark.slow
+def test_a_bisection_has_the_slope_of_its_root_and_not_of_one_stair():
+    def root(a):
+        def halve(_, ends):
+            middle = sum(ends) / 2
+            above = middle**3 + middle > a
+            return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
+
+        return lax.fori_loop(0, 24, halve, (jnp.full_like(a, -2), jnp.full_like(a, 2)))[0]
+
+    implicit = with_backward(root, lambda x, g: (g / (3 * root(x[0]) ** 2 + 1),))
+    a = np.float32([0.3, -0.7, 1.2, 0.9])
+    assert pb.gradcheck(lambda a: jnp.sum(root(a) + a**2), a).verdict == "failed"
+    assert pb.gradcheck(lambda a: jnp.sum(implicit(a) + a**2), a).verdict != "failed"
+
+
+@pytest.mark.slow
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize(
+    "draw", [jax.random.gamma, jax.random.dirichlet, lambda key, a: jax.random.beta(key, a, 2.0)]
+)
+def test_draws_by_rejection_are_checked_at_a_fixed_quantile(draw):
+    def loss(inner):
+        return lambda w: jnp.sum(draw(jax.random.key(0), jnp.exp(inner(w))) ** 2)
+
+    assert pb.gradcheck(loss(jnp.tanh), W).passed
+    assert [each.name for each in pb.gradcheck(loss(off_by(1.001)), W).culprits] == ["squash"]
+
+
+def test_a_cut_is_named_beside_a_kink():
+    def loss(w):
+        return jnp.sum(jax.nn.relu(w) + lax.stop_gradient(w) * w)
+
+    [culprit] = pb.gradcheck(loss, np.float32([0, 1, -1, 0])).culprits
+    assert culprit.name == "stop_gradient"

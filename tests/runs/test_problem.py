@@ -13,6 +13,7 @@ import pytest
 
 import pullback as pb
 from pullback.train import loop
+from pullback.train.model import Model
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 3)).astype("f")
@@ -223,3 +224,23 @@ def test_bad_input_is_named_and_leaves_nothing(change, keys, message):
     with pytest.raises(pb.InputError, match=message):
         pb.run(linear(**change), keys, out="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_a_float_in_an_equinox_module_is_a_setting_unless_a_stored_run_trained_it():
+    import equinox as eqx
+
+    class Scaled(eqx.Module):
+        w: jax.Array
+        temperature: float
+
+    def loss(model, batch, key):
+        return (batch @ model.w / model.temperature - 1) ** 2
+
+    problem = pb.Problem(lambda key: Scaled(jnp.zeros(2), 2.0), loss, np.ones((8, 2), "f"))
+    trained = pb.run(problem, {"train.steps": 5, "train.batch_size": 4}).params
+    assert trained.temperature == 2.0 and trained.w.all()
+
+    model = Model(problem, 0)
+    model.load(lambda: {"w": np.zeros(2), "temperature": np.array(3.0)})
+    assert model.params.tree(model.tensors).temperature == 3

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from pullback.errors import InputError
 from pullback.jaxprs import causes, source
 from pullback.jaxprs.interpreter import RULES, is_real, with_some
+from pullback.jaxprs.modules import settings_in
 from pullback.jaxprs.nan_report import NanReport
 from pullback.jaxprs.tape import (
     Derivative,
@@ -45,7 +46,8 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
 
     Args:
         fn: Any function that `jax.jit` can trace. The gradient is that of its first result if this
-            is a scalar, as in `(loss, metrics)`, and else that of the sum of all its results.
+            is a scalar, as in `(loss, metrics)`, and else that of the sum of all its results. Of a
+            dict, it is that of the entry "loss", or else of the sum.
         *args: Its arguments, each any pytree.
         argnums: The arguments to differentiate by, as in `jax.grad`. With `()`, only the value is
             searched.
@@ -60,18 +62,19 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
     if not callable(fn):
         raise InputError(f"find_nan takes a function, not {type(fn).__name__}")
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = [each + len(args) if each < 0 else each for each in chosen]
     if args and not set(chosen) <= set(range(len(args))):
         raise InputError(f"argnums is {argnums}, but there are {len(args)} arguments")
     paths, structure = jax.tree.flatten_with_path(args)
     leaves, titles = [leaf for _, leaf in paths], _parameter_names(fn, len(args))
     varies = [path[0].idx in chosen for path, _ in paths]
     # Whole numbers, and Python's numbers beside the parameters, stay what they are.
-    traced = [i for i, x in enumerate(leaves) if _is_inexact(x) or (type(x) is float and varies[i])]
+    free = [vary and not fixed for vary, fixed in zip(varies, settings_in(args), strict=True)]
+    traced = [i for i, x in enumerate(leaves) if _is_inexact(x) or (type(x) is float and free[i])]
     names = [titles[paths[i][0][0].idx] + jax.tree_util.keystr(paths[i][0][1:]) for i in traced]
 
     def function(*given: Any) -> list[Any]:
-        results = jax.tree.leaves(fn(*jax.tree.unflatten(structure, given)))
-        return [each for each in results if _is_inexact(each) or isinstance(each, float)]
+        return _with_loss_first(fn(*jax.tree.unflatten(structure, given)))
 
     arrays = [jnp.asarray(leaves[i]) for i in traced]
     try:
@@ -106,6 +109,19 @@ def search(closed: Any, inputs: Sequence[Value], varying: Sequence[int]) -> NanR
         if marked(result, not_finite).size:
             return NanReport(True, reaches=f"{title} is not finite", advice=_ONLY_COMPILED)
     return NanReport(False, summary=summary, advice=note)
+
+
+def _with_loss_first(results: Any) -> list[Any]:
+    """The floating-point results. A dict has no first one, since JAX sorts its keys."""
+    found = {
+        path: each
+        for path, each in jax.tree.leaves_with_path(results)
+        if _is_inexact(each) or isinstance(each, float)
+    }
+    if not any(isinstance(key, jax.tree_util.DictKey) for key in next(iter(found), ())):
+        return [*found.values()]
+    named = [x for path, x in found.items() if path[-1] == jax.tree_util.DictKey("loss")]
+    return [sum(jnp.sum(jnp.real(x)) for x in named[:1] or found.values()), *found.values()]
 
 
 def _loss(results: list[Any]) -> Any:

@@ -185,7 +185,8 @@ class Derivative(Retracer):
     def of(self, closed: Any, loss: Callable[[list[Any]], Any], at: Sequence[int]) -> Any:
         """A jaxpr for the same results, and the gradient of their `loss` by the inputs `at`.
 
-        A `while_loop` has only forward mode, which gives the sum of the gradient's entries.
+        A `while_loop` has only forward mode, which gives the slope along one direction. Its entries
+        all differ, so that centring or a difference does not cancel them.
         """
 
         def function(*args: Any) -> tuple[Any, list[Any]]:
@@ -195,7 +196,9 @@ class Derivative(Retracer):
         def gradient(*args: Any) -> list[Any]:
             varied, point = with_some(function, args, at), [args[i] for i in at]
             if self.forward:
-                _, slope, results = jax.jvp(varied, point, [*map(jnp.ones_like, point)], True)
+                rng = np.random.default_rng(0)
+                moves = [rng.uniform(1, 2, x.shape).astype(x.dtype) for x in point]
+                _, slope, results = jax.jvp(varied, point, moves, True)
                 return [*results, slope]
             slopes, results = jax.grad(varied, range(len(at)), has_aux=True)(*point)
             return [*results, *slopes]

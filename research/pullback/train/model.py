@@ -63,6 +63,8 @@ class Model:
         self.tensors = {}  # freed before their replacement is read
         self.tensors = read()
         theirs = {name: value.shape for name, value in self.tensors.items()}
+        for structure in (self.params, self.state):
+            ours |= dict.fromkeys(structure.take_for_tensors(theirs), ())
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):
                 raise InputError(

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pullback.jaxprs.modules import settings_in
+
 STATE = "state:"
 """The prefix, among a checkpoint's weights, of tensors that are state and not parameters."""
 
@@ -14,7 +16,8 @@ class Structure:
     """What a pytree is apart from its tensors.
 
     A tensor is named for its path, as in `layers.0.kernel`, and a random key counts as its bits.
-    Leaves that are no arrays or `numbers`, such as functions, stay here as they are.
+    Leaves that are no arrays or `numbers`, such as functions, stay here as they are, and so do a
+    module's settings.
     """
 
     def __init__(self, tree: Any, prefix: str = "", numbers: tuple[type, ...] = (float,)) -> None:
@@ -23,17 +26,26 @@ class Structure:
         self._places: dict[str, int] = {}
         self._static: dict[int, Any] = {}
         self._key_kinds: dict[str, Any] = {}
-        for place, (path, leaf) in enumerate(leaves):
-            if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, *numbers)):
-                self._static[place] = leaf
-                continue
+        self._settings: dict[str, int] = {}
+        for place, is_setting in enumerate(settings_in(tree)):
+            path, leaf = leaves[place]
             name = prefix + (jax.tree_util.keystr(path, simple=True, separator=".") or "value")
             name = f"{name}#{place}" if name in self._places else name
+            if is_setting or not isinstance(leaf, (jax.Array, np.ndarray, np.generic, *numbers)):
+                self._static[place] = leaf
+                self._settings |= {name: place} if is_setting else {}
+                continue
             self._places[name] = place
             if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
                 leaf.dtype, jax.dtypes.prng_key
             ):
                 self._key_kinds[name] = jax.random.key_impl(leaf)
+
+    def take_for_tensors(self, names: Iterable[str]) -> list[str]:
+        """Those of these names that were settings, which a stored run may have trained."""
+        taken = {name: self._settings.pop(name) for name in names if name in self._settings}
+        self._places = dict(sorted((self._places | taken).items(), key=lambda item: item[1]))
+        return list(taken)
 
     @property
     def names(self) -> list[str]:

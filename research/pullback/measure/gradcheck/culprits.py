@@ -38,6 +38,7 @@ class Diagnosis:
         self._objective, self._program, self._point = objective, objective.program, objective.point
         self._gradient, self._tolerance = gradient, tolerance
         self._rng = np.random.default_rng(seed)
+        self._only: dict[str, np.ndarray] = {}  # the entries that move, if not all do
         self.culprits: list[Culprit] = []
         self.notes: list[str] = []
 
@@ -67,6 +68,10 @@ class Diagnosis:
             self.check_rules(Recording(self._program, Suspect.LIBRARY, forward=self._forward))
         if held := self._check_cuts(probes):
             probes = probe(held)
+        if not self.culprits and self._narrow_to(probes):
+            self.check_rules(self._objective.recording)
+            self._check_cuts(probes)
+            self._only = {}
         if _wrong(probes) and Suspect.LAST in present and not self.culprits:
             self.check_rules(Recording(self._program, Suspect.LAST, forward=self._forward))
         return probes
@@ -75,6 +80,15 @@ class Diagnosis:
         return why_zero(
             self._program, self._point, names, run=not (self._forward or is_large(self._point))
         )
+
+    def _narrow_to(self, probes: list[Probe]) -> bool:
+        """Move only the wrong entries, so that larger slopes and kinks elsewhere hide nothing."""
+        located = (p for p in probes if p.index is not None and not p.nearby)
+        if wrong := [p for p in located if p.status == "wrong"]:
+            self._only = {name: np.zeros(x.shape, bool) for name, x in self._point.items()}
+        for each in wrong:
+            self._only[each.tensor][each.index] = True
+        return bool(wrong)
 
     def _check_cuts(self, probes: list[Probe]) -> Objective | None:
         """Gives the objective with libraries' cuts held, if those make a difference."""
@@ -123,10 +137,8 @@ class Diagnosis:
 
     def _direction(self, names: Collection[str]) -> Tensors:
         chosen = ((name, x) for name, x in self._point.items() if name in names)
-        return {
-            name: np.asarray(random_weights(self._rng, x.shape) * np.float64(rms(x) or 1))
-            for name, x in chosen
-        }
+        moves = {n: random_weights(self._rng, x.shape) * np.float64(rms(x) or 1) for n, x in chosen}
+        return {name: np.asarray(move * self._only.get(name, 1)) for name, move in moves.items()}
 
     def _slope(self, direction: Tensors) -> float:
         slopes = (dot(self._gradient[name], d) for name, d in direction.items())

@@ -6,7 +6,7 @@ grows as 1/h. A claim is called wrong only where both are known to be too small 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -20,6 +20,8 @@ NO_ROOM = "the function is not finite on both sides"
 _MARGIN = 4.0
 # Differences this uncertain, over the gradient's scale, can still confirm a claim.
 _RESOLUTION = 1e-3
+# Two slopes that differ by this many tolerances may be those on a stair and over the staircase.
+_STAIR = 1000
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def judge(
 ) -> Judgement:
     """Try `steps` in order until one confirms `claimed` to `tolerance` times `scale`."""
     allowed = tolerance * scale
-    differences = []
+    differences: list[_Difference] = []
+    confirmed = None
     for step in steps:
         right, left = line.at(step), line.at(-step)
         if not math.isfinite(right - left):
@@ -67,11 +70,37 @@ def judge(
         if not math.isfinite(claimed):
             return Judgement("wrong", slope, step, "the gradient is not finite")
         if abs(slope - claimed) <= allowed and rounding <= allowed:
-            return Judgement("agrees", slope, step)
+            confirmed = confirmed or Judgement("agrees", slope, step)
+            if all(abs(d.slope - claimed) < _STAIR * allowed for d in differences):
+                return confirmed
         differences.append(_Difference(step, slope, gap, rounding + line.input_noise / step))
+    differences.sort(key=lambda d: d.step)
+    if coarse := _over_stairs(differences, allowed):
+        differences = coarse
+    elif confirmed:
+        return confirmed
     if len(differences) < 2:
         return Judgement("inconclusive", math.nan, steps[0], NO_ROOM)
     return _explain(differences, claimed, allowed, max(tolerance, _RESOLUTION) * scale)
+
+
+def _over_stairs(differences: list[_Difference], allowed: float) -> list[_Difference]:
+    """The steps that span many stairs, if the function is a fine staircase, as bisection gives.
+
+    The shortest steps stay on one stair and agree. The next one jumps, which nothing smooth does.
+    Two longer ones agree on another slope, with no kink between the sides.
+    """
+    flat = differences[0].slope if differences else math.nan
+    off = [d for d in differences if abs(d.slope - flat) > allowed + _MARGIN * d.rounding]
+    for fine, coarse in pairwise(off):
+        rise = abs(fine.slope - flat)
+        is_smooth = max(abs(fine.slope - coarse.slope), abs(fine.gap), abs(coarse.gap)) < rise / 20
+        is_sudden = abs(off[0].slope - flat) > max(rise / 4, _STAIR * off[0].rounding)
+        if rise > _STAIR * allowed and is_smooth and is_sudden and off[0] is not differences[1]:
+            height = 2 * off[0].step * abs(off[0].slope - flat)
+            coarser = (d for d in differences if d.step >= fine.step)
+            return [replace(d, rounding=d.rounding + height / d.step) for d in coarser]
+    return []
 
 
 def _explain(
@@ -82,7 +111,7 @@ def _explain(
     def uncertainty(pair: tuple[_Difference, _Difference]) -> float:
         return _MARGIN * (abs(pair[0].slope - pair[1].slope) + pair[0].rounding)
 
-    pairs = list(pairwise(sorted(differences, key=lambda d: d.step)))
+    pairs = list(pairwise(differences))
     fine, coarse = best = min(pairs, key=uncertainty)
     miss = abs(fine.slope - claimed)
     if miss <= allowed + uncertainty(best) and uncertainty(best) <= resolution:

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from pullback.agreement import Tensors
 from pullback.errors import InputError
 from pullback.jaxprs.interpreter import nested
+from pullback.jaxprs.modules import settings_in
 from pullback.measure.gradcheck.program import Program, aligned, coarsest
 from pullback.measure.gradcheck.recording import Recording, Suspect
 from pullback.native.precision import in_precision
@@ -81,12 +82,13 @@ def of_function(
     paths, structure = jax.tree_util.tree_flatten_with_path(params)
     leaves = [leaf for _, leaf in paths]
     positions: dict[str, int] = {}
+    is_setting = settings_in(params)
     for position, (path, leaf) in enumerate(paths):
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "x"
         dtype = getattr(leaf, "dtype", None) or np.dtype(type(leaf))
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise InputError(f"{name} is complex; pass its real and imaginary parts as two tensors")
-        if jnp.issubdtype(dtype, jnp.floating) and np.size(leaf):
+        if jnp.issubdtype(dtype, jnp.floating) and np.size(leaf) and not is_setting[position]:
             positions[f"{name} ({position})" if name in positions else name] = position
     if not positions:
         raise InputError("there is nothing to check: params holds no floating-point number")

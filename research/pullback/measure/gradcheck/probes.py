@@ -17,6 +17,7 @@ RMS_FLOOR = 1e-4
 ALL = "(all)"  # in place of a tensor's name, for a direction through all of them
 _NUDGE = 1e-3
 _LARGE = 1_000_000
+_SMALL, _GROSS = 1e-3, 1e-2  # entries under this part of their tensor's RMS may be off by so much
 
 
 @dataclass(frozen=True)
@@ -148,23 +149,40 @@ class _Prober:
         broken = np.flatnonzero(~np.isfinite(gradient))[:1]
         probed = sorted({*entries.tolist(), *broken.tolist()})
         yield from (self._probe(name, np.array([entry]), np.ones(1)) for entry in probed)
-        if self.method.step or len(probed) == size or len(broken):
+        if len(broken):
             return
-        weights = random_weights(self.rng, size).astype(np.float64)
-        yield (direction := self._probe(name, np.arange(size), weights))
-        if direction.status == "wrong":
-            culprit = self._locate(name, weights, direction.step)
-            if culprit not in probed:
-                yield self._probe(name, np.array([culprit]), np.ones(1))
+        if not self.method.step and len(probed) < size:
+            weights = random_weights(self.rng, size).astype(np.float64)
+            yield (direction := self._probe(name, np.arange(size), weights))
+            if direction.status == "wrong":
+                culprit = self._locate(name, np.arange(size), weights, direction.step)
+                if culprit not in probed:
+                    yield self._probe(name, np.array([culprit]), np.ones(1))
+                return
+        yield from self._small_entries(name)
 
-    def _locate(self, name: str, weights: np.ndarray, step: float) -> int:
+    def _small_entries(self, name: str) -> Iterator[Probe]:
+        """Probes that show a gross error in entries which the others, or the floor, would drown."""
+        gradient = self.gradient[name].ravel()
+        entries = np.flatnonzero(np.abs(gradient) < max(_SMALL * self.rms[name], self.floor))
+        if not len(entries) or not self.rms[name]:
+            return
+        weights = np.random.default_rng(0).uniform(0.5, 1.5, gradient.size)
+        np.copysign(weights, gradient, out=weights)  # uphill, so that their slopes add up
+        if (direction := self._probe(name, entries, weights[entries], True)).status == "wrong":
+            yield direction
+            if len(entries) > 1:
+                culprit = np.array([self._locate(name, entries, weights, direction.step)])
+                if (single := self._probe(name, culprit, np.ones(1), True)).status == "wrong":
+                    yield single
+
+    def _locate(self, name: str, entries: np.ndarray, weights: np.ndarray, step: float) -> int:
         """Halve a wrong direction, keeping the worse half, until one entry is left."""
 
         def miss(entries: np.ndarray) -> float:
             line, claimed = self._line(name, entries, weights[entries])
             return abs((line.at(step) - line.at(-step)) / (2 * step) - claimed)
 
-        entries = np.arange(len(weights))
         while len(entries) > 1:
             entries = max(np.array_split(entries, 2), key=miss)
         return int(entries[0])
@@ -183,11 +201,17 @@ class _Prober:
             noise = self.epsilon * float(np.linalg.norm(gradient * start))
         return Line(at, self.centre, self.epsilon, noise), float(gradient @ weights)
 
-    def _probe(self, name: str, entries: np.ndarray, weights: np.ndarray) -> Probe:
+    def _probe(
+        self, name: str, entries: np.ndarray, weights: np.ndarray, own_scale: bool = False
+    ) -> Probe:
+        """The tolerance is a part of the tensor's RMS, or with `own_scale` of these entries."""
         tensor = self.objective.point[name]
+        weights = np.ones(1) if len(weights) == 1 else weights
         line, claimed = self._line(name, entries, weights)
         magnitude = _magnitude(tensor.ravel()[entries])
-        scale = max(self.rms[name], self.floor / max(magnitude, 1.0))
+        size = abs(claimed) if own_scale else self.rms[name]
+        scale = max(size, self.floor / max(magnitude, 1.0))
+        scale *= max(1.0, _GROSS / self.method.tolerance) if own_scale else 1.0
         found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
         if found.status == "wrong" and self._noise > line.input_noise:
             # An ill-conditioned function rounds by far more than its size suggests.
@@ -202,7 +226,7 @@ class _Prober:
             index=index if len(entries) == 1 else None,
             analytic=claimed,
             numeric=found.numeric,
-            error=abs(claimed - found.numeric) / max(self.rms[name], RMS_FLOOR),
+            error=abs(claimed - found.numeric) / max(size, RMS_FLOOR),
             step=found.step,
             status=found.status,
             reason=found.reason,

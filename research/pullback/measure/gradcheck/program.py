@@ -1,5 +1,6 @@
 """A traced function, compiled with its arithmetic raised to float64."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from pullback.jaxprs.widen import Widening, as_type, wide
 from pullback.native.precision import in_precision
 
 _ALIGNMENT = 64
+_GAMMA = "random_gamma"  # also behind beta, Dirichlet and t draws
 # JAX rounds these by itself, in the derivatives of erf, erfc, erf_inv, exp2 and cbrt.
 _NUMBERS_OF_JAX = (2 / math.sqrt(math.pi), math.sqrt(math.pi) / 2, math.log(2), 1 / 3)
 
@@ -52,10 +54,15 @@ class Compiling(Widening):
         return wide(dtype) if self.raised else dtype
 
     def changes(self, eqn: Any) -> bool:
-        special = ("pure_callback", "debug_callback", "reduce_precision")
-        return (self.raised and eqn.primitive.name in special) or super().changes(eqn)
+        special = ("pure_callback", "debug_callback", "reduce_precision") if self.raised else ()
+        return eqn.primitive.name in (*special, _GAMMA) or super().changes(eqn)
 
     def equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+        if eqn.primitive.name == _GAMMA:
+            key, shape = args[0], jnp.asarray(args[1])
+            [unit] = super().equation(eqn, [key, jnp.ones_like(shape)])
+            moved = functools.partial(_at_same_quantile, eqn.params["log_space"])
+            return on_host(moved, [unit, shape], [jax.typeof(unit)])
         name = eqn.primitive.name if self.raised else ""
         if name == "reduce_precision" and eqn.invars[0].aval.dtype != np.float64:
             return args  # in a program that is float64 already, the rounding is meant
@@ -133,14 +140,25 @@ def is_key(array: Any) -> bool:
 
 
 def _is_draw(eqn: Any) -> bool:
-    """Whether it is a sampler that no parameter moves, or one that draws by the type it is given.
-
-    Any other makes its numbers of the same bits when it is raised.
-    """
+    """Whether it is a sampler that no parameter moves. Any other is raised, on the same bits."""
     if eqn.primitive.name != "jit" or not any(is_key(var.aval) for var in eqn.invars):
-        return bool(eqn.primitive.name == "random_gamma")
+        return False
     fixed = all(isinstance(var, Literal) or not is_real(var.aval) for var in eqn.invars)
     return fixed and (opened(body_of(eqn)).debug_info.func_filename or "").startswith(JAX)
+
+
+def _at_same_quantile(in_logs: bool, unit: Any, shape: Any) -> list[np.ndarray]:
+    """Gamma draws of shape 1, moved to another `shape`.
+
+    JAX's gradient holds a draw's quantile fixed, which its rejection sampler does not do at a
+    fixed key. So this, and not the sampler, is the function that has that gradient.
+    """
+    from scipy.special import gammaincinv
+
+    draws = np.asarray(unit, np.float64)
+    found = gammaincinv(np.asarray(shape), -np.expm1(-(np.exp(draws) if in_logs else draws)))
+    found = np.maximum(found, np.finfo(unit.dtype).tiny)
+    return [np.asarray(np.log(found) if in_logs else found, unit.dtype)]
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

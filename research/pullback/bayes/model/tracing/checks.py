@@ -40,7 +40,7 @@ def check_codes(traced: Traced, arguments: Any) -> None:
 
     def note(_: Place, part: Any) -> None:
         if isinstance(part, np.ndarray | jax.Array) and part.dtype in (np.int8, np.int16):
-            found.append(np.asarray(part).min(initial=0) == -1 and np.any(np.asarray(part) == 0))
+            found.append(np.asarray(part).min(initial=0) == -1 and 0 in np.asarray(part))
 
     replacing_parts(arguments, note)
     if any(found):
