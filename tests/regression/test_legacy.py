@@ -34,7 +34,7 @@ def test_a_fit_predicts_and_scores_as_it_did_even_when_saved_again(name, tmp_pat
     fit = pb.load(tmp_path, table=TABLE)
     np.testing.assert_allclose(fit.predict(TABLE[:4])["mean"], expected["predictions"], rtol=1e-10)
     np.testing.assert_allclose(fit.log_likelihood().mean(0), expected["log_likelihood"], rtol=1e-8)
-    assert fit.loo(refits=0).elpd == pytest.approx(expected["elpd"], rel=1e-8)
+    assert fit.loo(refits=0, moment_match=False).elpd == pytest.approx(expected["elpd"], rel=1e-8)
 
 
 @slow

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.result import Posterior
+from pullback.regression.formulas.syntax import names_in, read_formulas
 
 if TYPE_CHECKING:
     from pullback.regression.build import Specification
@@ -47,6 +48,11 @@ class FittedFormula(Fitted):
     def column(self, name: str) -> Any:
         design = self.spec.design
         return design.table.select((), [name])[name].reindex(design.rows)
+
+    def predictors(self) -> dict[str, Any]:
+        design, sides = self.spec.design, read_formulas(self.spec.layout.formula)[0]
+        outcomes = {name for left, _ in sides for name in names_in(left)}
+        return {name: design.either(name) for name in design.numbers() if name not in outcomes}
 
     def name_of(self, site: str, element: int) -> str:
         return self.spec.design.where(element).rpartition(", ")[2]

@@ -3,15 +3,16 @@
 import json
 import threading
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 import pullback as pb
-from pullback.bayes.posterior.checks import calibration, priors, statistics, workers
-from pullback.bayes.posterior.checks.responses import Response
+from pullback.bayes.posterior.checks import calibration, priors, responses, rows, workers
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -53,31 +54,123 @@ def test_overdispersion_is_found_and_a_negative_binomial_cures_it():
     assert pb.fit("n ~ x", table, "negative_binomial", **QUICK).check().passed
 
 
+TABLE = pd.DataFrame({"x": X, "z": RNG.normal(size=120), "g": np.arange(120) % 4, "w": 1 + (X > 0)})
+LIFE, STOP = np.exp(X / 2) * RNG.weibull(2, 120), RNG.uniform(0.3, 3, 120)
+SERIES = lfilter([1], [1, -0.8], NOISE)
+
+
+def checked(formula, y, family="gaussian", rows=slice(None), **columns):
+    return pb.fit(formula, TABLE.assign(y=y, **columns).iloc[rows], family, **QUICK).check()
+
+
+def said(check):
+    sections = (check.sections[name] for name in ("posterior predictive", "rows"))
+    return " ".join(f.text for section in sections for f in section.findings if f.problem)
+
+
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
-    ("kind", "data", "expected"),
+    ("formula", "y", "family", "expected"),
     [
-        ("continuous", X + NOISE, None),
-        ("continuous", X + NOISE + np.cos(2 * X), "residual trend"),
-        ("continuous", X + NOISE * np.exp(X), "spread trend"),
-        ("count", RNG.poisson(np.exp(X + 1)), None),
-        ("count", RNG.poisson(np.exp(X + 1 + NOISE)), "dispersion"),
-        ("count", RNG.poisson(np.exp(X + 1)) * (NOISE > 0), "share of zeros"),
-        ("binary", RNG.random(120) < 1 / (1 + np.exp(-X)), None),
-        ("binary", np.abs(X) < 0.7, "residual trend"),
+        ("y ~ x + z", 3 * X + TABLE.z**2 + NOISE / 2, "gaussian", "effect of z is misshapen"),
+        ("y ~ x", np.digitize(3 * X**2 + NOISE, [0, 1.5, 3]), "cumulative", "effect of x is"),
+        ("y ~ x", np.abs(X) < 0.7, "bernoulli", "The mean is misshapen"),
+        ("y ~ x + z", X * TABLE.z + NOISE / 3, "gaussian", "x and z interact"),
+        ("y ~ factor(g)", NOISE * (1 + 4 * (TABLE.g == 2)), "gaussian", "spread changes with g"),
+        ("y ~ x", X + SERIES, "gaussian", "rows are not independent"),
+        ("y | weights(w) ~ x", RNG.poisson(np.exp(X + 1 + NOISE)), "poisson", "overdispersed"),
+        ("y | trunc(lb=0) ~ x", 1 + X**2 + NOISE / 4, "gaussian", "effect of x is"),
     ],
+    ids=["U", "ordinal", "binary", "interaction", "spread", "series", "weighted", "truncated"],
 )
-def test_each_type_of_response_has_its_statistics(kind, data, expected):
+def test_a_pattern_in_the_residuals_is_named(formula, y, family, expected):
+    assert expected in said(checked(formula, y, family))
+
+
+def test_sorted_rows_are_no_autocorrelation_and_the_headline_says_so():
+    check = checked("y ~ x", X + NOISE, rows=np.argsort(X + NOISE))
+    assert not said(check) and repr(check).startswith("Model check: could not judge autocorr")
+
+
+@pytest.mark.parametrize("wrong", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_censored_values_are_drawn_within_their_intervals(wrong):
+    life = LIFE * np.exp(wrong * X**2)
+    check = checked("Surv(y, dead) ~ x", np.minimum(life, STOP), "weibull", dead=life <= STOP)
+    assert not check.unjudged and ("effect of x" in said(check) if wrong else not said(check))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["factor", "distribution", "interval", "own rows"])
+def test_a_models_own_censoring_is_understood_or_not_judged(style):
+    y, ended = np.minimum(X + NOISE, 0.5), X + NOISE < 0.5
+
+    def model(x, y):
+        law = dist.Normal(numpyro.sample("slope", dist.Normal()) * x, 1)
+        if style == "distribution":
+            numpyro.sample("y", dist.RightCensoredDistribution(law, ~ended), obs=y)
+        elif style == "interval":
+            rounded = dist.IntervalCensoredDistribution(law, ended & False, ~ended)
+            numpyro.sample("y", rounded, obs=np.c_[y - 0.01 * ended, y + 0.01])
+        else:
+            numpyro.sample("y", law.mask(ended), obs=y)
+            tails = jnp.log1p(-law.cdf(y))
+            numpyro.factor("rest", tails[~ended] if style == "own rows" else tails * ~ended)
+
+    check = pb.sample(pb.lower(model, X, y), **QUICK).check()
+    assert not said(check) and check.passed == (style != "own rows")
+    assert ("the fit to the data" in check.unjudged) == (style == "own rows")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [1e9, 2])
+def test_a_table_of_counts_is_checked_as_its_observations(shape):
     rng = np.random.default_rng(0)
-    mean, draw = {
-        "continuous": (X, rng.normal),
-        "count": (np.exp(X + 1), rng.poisson),
-        "binary": (1 / (1 + np.exp(-X)), lambda p: rng.binomial(1, p)),
-    }[kind]
-    means = np.tile(mean, (1000, 1))
-    response = Response("y", kind, np.arange(120), 1.0 * data, 1.0 * draw(means), means)
-    found = statistics.of_values(response) + statistics.of_residuals(response)
-    flagged = [each.name for each in found if each.advice]
-    assert expected in flagged if expected else not flagged
+    table = pd.DataFrame({"y": rng.poisson(4 * rng.gamma(shape, 1 / shape, 5000))}).value_counts()
+    check = pb.fit("y | weights(count) ~ 1", table.reset_index(), "poisson", **QUICK).check()
+    assert "overdispersed" in said(check) if shape == 2 else not said(check)
+
+
+@pytest.mark.slow
+def test_another_outcome_is_no_predictor_and_any_distribution_is_drawn():
+    def model(x, y, later):
+        a, b = numpyro.sample("ab", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(a * (x - x.mean()), 1), obs=y)
+        numpyro.sample("later", dist.Gumbel(b * y + a * x, 1), obs=later)
+
+    y = X + NOISE
+    later = y + X + 2 * X**2 + np.random.default_rng(0).gumbel(size=120)
+    found = said(pb.sample(pb.lower(model, X, y, later), **QUICK).check())
+    assert "For later, the residual trend with x" in found
+    assert "For y" not in found and " of y " not in found
+
+
+def test_long_data_go_in_blocks_and_keep_their_outlier(monkeypatch):
+    monkeypatch.setattr(responses, "BLOCK_CELLS", 2000)
+    monkeypatch.setattr(responses, "MOST_CELLS", 1)
+    monkeypatch.setattr(rows, "MOST_ROWS", 20)
+    y = np.where(np.arange(120) == 17, 12.0, X + NOISE)
+    posterior = pb.sample(pb.lower(line, y), **QUICK)
+    found = posterior.check().sections["rows"]
+    assert "predicts: y[17]. Look" in found.findings[0].text
+    expected = posterior.loo(refits=0, moment_match=False).to_frame()["pareto_k"]
+    shown = found.table.frame["pareto_k"]
+    np.testing.assert_allclose(shown, expected[shown.index])
+    assert shown.max() == expected.max()
+
+
+@pytest.mark.slow
+def test_priors_that_only_fix_a_scale_are_at_odds_with_nothing():
+    def model():
+        size = numpyro.sample("size", dist.Normal(1, 0.01))
+        slope = numpyro.sample("slope", dist.Normal())
+        ability = numpyro.sample("ability", dist.Normal().expand([30]))
+        numpyro.sample(
+            "y", dist.Normal(size * slope * X + ability[np.arange(120) % 30]), obs=X + NOISE
+        )
+
+    posterior = pb.sample(pb.lower(model), **QUICK)
+    assert priors.top_level(posterior.fitted) == ["size", "slope"]
+    assert statuses(posterior.check())["prior sensitivity"] == "note"
 
 
 def test_the_effects_of_groups_are_no_top_level_priors():
@@ -99,7 +192,8 @@ def test_what_does_not_apply_is_skipped_with_its_reason():
     posterior = pb.sample(pb.lower(model), **QUICK)
     check = posterior.check()
     assert statuses(check)["prior predictive"] == "skipped" and "cannot be drawn" in repr(check)
-    assert statuses(check)["posterior predictive"] == "ok"
+    assert statuses(check)["posterior predictive"] == "ok" and check.passed
+    assert repr(check).startswith("Model check: could not judge the prior predictive; no problem")
     for options in ({"calibrate": 3}, {"calibrate": 20}, {"parameters": "nu"}):
         with pytest.raises(pb.InputError):
             posterior.check(**options)
@@ -117,13 +211,6 @@ def test_a_loop_of_sites_is_one_response_and_discrete_sites_are_no_fault():
     assert statuses(check)["density"] == "ok"
     assert "of y0 to y5" in check.sections["posterior predictive"].findings[0].text
     assert "predicts: y5" in check.sections["rows"].findings[0].text
-
-
-@pytest.mark.slow
-def test_censored_data_are_not_set_beside_uncensored_draws():
-    table = pd.DataFrame({"y": np.minimum(NOISE, 0.5), "c": 1 * (NOISE > 0.5)})
-    check = pb.fit("y | cens(c) ~ 1", table, **QUICK).check()
-    assert statuses(check)["posterior predictive"] == "skipped" and check.passed
 
 
 def test_ranks_are_judged_by_bias_and_by_width():

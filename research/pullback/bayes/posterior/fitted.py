@@ -157,6 +157,10 @@ class Fitted:
             )
         return known[name]
 
+    def predictors(self) -> dict[str, Any] | None:
+        """Each row's predictors and groups by name, if these are known. Groups are categorical."""
+        return None
+
     def by_chain(self, values: Draws) -> Draws:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
 

@@ -48,7 +48,7 @@ BERNOULLI = Family(
     OUTCOMES,
     (),
     lambda y, p: _in_order(y, 1, p["mu"]),
-    lambda rng, size, p: rng.binomial(1, p["mu"].value, size),
+    lambda rng, size, p: (rng.random(size) < p["mu"].value).astype(int),
 )
 BINOMIAL = Family(
     "binomial",

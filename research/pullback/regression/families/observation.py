@@ -1,7 +1,7 @@
 """A family's response as it was recorded: perhaps weighted, censored or truncated."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from pullback.bayes.predictive.host_drawn import HostDrawn
+from pullback.bayes.predictive.recorded import Recorded
 from pullback.regression.families.continuous import GAUSSIAN, noise
 from pullback.regression.families.family import Family, Tails, Values
 from pullback.regression.families.links import log1mexp
@@ -90,6 +91,24 @@ class Likelihood(HostDrawn):
     def replicable(self) -> bool:
         """Whether its draws can be set beside the data. They are neither censored nor weighted."""
         return self.observation.censored is None and self.observation.weights is None
+
+    @property
+    def recorded(self) -> Recorded:
+        """What checks and comparisons must know of the rows. Truncation changes no row's event."""
+        seen, bounds = self.observation, None
+
+        def within(rows: np.ndarray) -> Callable[..., np.ndarray]:
+            own = replace(seen[rows], truncated=seen[rows].censored)
+            return lambda rng, size, *p: own.draw(family, jax.tree.unflatten(tree, p), rng, size)
+
+        family, tree = self.family, jax.tree.structure(self.parameters)
+        if seen.censored is not None:
+            at_bound = False if seen.truncated is None else seen.censored == seen.truncated
+            lower, upper = np.where(at_bound, [-np.inf, np.inf], seen.censored).T
+            bounds = lower, upper
+        ends = (getattr(self.support, end, None) for end in ("lower_bound", "upper_bound"))
+        atoms = tuple(end for end in ends if end is not None)
+        return Recorded(bounds, seen.weights, seen.trials, atoms, within)
 
     @property
     def categorical(self) -> bool:

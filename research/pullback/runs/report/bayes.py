@@ -28,7 +28,8 @@ def model_comparison(results: Mapping[str, Any]) -> list[Part]:
     """A table for each set of models of the same data."""
     if len(results) < 2:
         return []
-    from pullback.bayes.posterior.loo.compare import compare, mismatch
+    from pullback.bayes.posterior.loo.comparable import mismatch
+    from pullback.bayes.posterior.loo.compare import compare
 
     notes: list[Block] = []
     sets: dict[str, dict[str, Any]] = {}
@@ -38,11 +39,13 @@ def model_comparison(results: Mapping[str, Any]) -> list[Part]:
         except InputError as error:
             notes.append(Note(f"{name} is not compared. {error}"))
             continue
-        alike = (first for first, own in sets.items() if not mismatch(own[first], estimate))
+        alike = (
+            n for n, own in sets.items() if not any(mismatch(e, estimate) for e in own.values())
+        )
         sets.setdefault(next(alike, name), {})[name] = estimate
     if len(sets) > 1:
         listed = "; ".join(", ".join(own) for own in sets.values())
-        notes.append(Note(f"Models of different data cannot be compared. These differ: {listed}."))
+        notes.append(Note(f"Data, weights and censoring must be alike. These differ: {listed}."))
     tables = [
         block for own in sets.values() if len(own) > 1 for block in compare(own).illustrated()
     ]

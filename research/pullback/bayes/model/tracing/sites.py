@@ -34,7 +34,7 @@ class SiteInfo:
 
     The first axis of a site `in_scan` runs over the steps, which are taken from its end if the scan
     runs `in_reverse`. A site is `replicable` if its draws are like its data, as censored or
-    weighted data are not.
+    weighted data are not. The terms of a `scaled` site are multiplied by a handler.
     """
 
     role: Role
@@ -48,6 +48,7 @@ class SiteInfo:
     in_control_flow: bool = False
     in_scan: bool = False
     in_reverse: bool = False
+    scaled: bool = False
     tag: Any = field(default=None, compare=False)
 
     @property
@@ -113,6 +114,7 @@ def _sample_site(message: handlers.Site, sizes: Mapping[str, int]) -> SiteInfo:
         in_control_flow,
         in_control_flow and handlers.STEP in message["infer"],
         bool(message["infer"].get(handlers.IN_REVERSE)),
+        message["scale"] is not None,
         message["infer"].get(TAG),
     )
 

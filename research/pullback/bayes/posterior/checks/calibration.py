@@ -4,16 +4,15 @@ Parameters and data are drawn from the prior, and the model is fitted to those d
 are right, the rank of each true value among them is uniform.
 """
 
-import functools
 from contextlib import closing
 
 import numpy as np
 import pandas as pd
 
 from pullback.bayes.model.density import Density
-from pullback.bayes.posterior.checks import plots, workers
+from pullback.bayes.posterior.checks import workers
 from pullback.bayes.posterior.checks.priors import scalars_of
-from pullback.bayes.posterior.checks.report import Finding, Section
+from pullback.bayes.posterior.checks.report import Drawing, Finding, Section
 from pullback.bayes.posterior.draws import Draws, Labels, evenly
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.method import CALIBRATION_DRAWS, Method
@@ -116,5 +115,5 @@ def judged(places: pd.DataFrame) -> Section:
     summary = f"The ranks of the true values in {len(places):,} refits to data from the prior."
     formats = {"mean_rank": ".0%", "in_50%": ".0%", "in_90%": ".0%", "p": ".3f"}
     shown = table.head(SHOWN)
-    plot = functools.partial(plots.ranks, places[shown.index])
+    plot = Drawing("ranks", (places[shown.index],))
     return Section(summary, findings, Table(shown, "", formats, index=True), plot)

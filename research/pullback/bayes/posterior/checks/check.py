@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from pullback.bayes.posterior.checks import computation, predictive, priors
-from pullback.bayes.posterior.checks.calibration import calibration
 from pullback.bayes.posterior.checks.report import Check, Section
-from pullback.bayes.posterior.checks.responses import Response, draw_count, replicated
+from pullback.bayes.posterior.checks.responses import Responses, draw_count
+from pullback.bayes.posterior.checks.rows import Influence, standing_out
 from pullback.bayes.posterior.draws import Draws, Labels, Sites, evenly
 from pullback.bayes.posterior.fitted import Fitted
-from pullback.bayes.posterior.loo.elpd import Elpd
-from pullback.bayes.posterior.loo.estimate import loo
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.predictive.prior import prior_simulator
+from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.sampler_settings import check_count, check_seed
 from pullback.errors import InputError, nearest
 
@@ -53,6 +52,8 @@ class Checks:
             "prior sensitivity": _or_skipped(lambda: self.sensitivity(top, names)),
         }
         if refits:
+            from pullback.bayes.posterior.checks.calibration import calibration
+
             sections["calibration"] = calibration(
                 fitted, refits, names, self.labels, self.seed, self.progress
             )
@@ -63,31 +64,44 @@ class Checks:
         return Observations(self.fitted, self.sites)
 
     @functools.cached_property
+    def responses(self) -> Responses:
+        return Responses(self.observations)
+
+    @functools.cached_property
     def prior(self) -> Draws:
-        model = self.fitted.model
-        return prior_simulator(model)({}, draw_count(model), self.rng)
+        """Of the latent sites."""
+        model, names = self.fitted.model, self.fitted.model.names("latent")
+        count = draw_count(sum(math.prod(model.sites[name].shape) for name in names))
+        return Simulator(model.joint, names)({}, count, self.rng)
 
     @functools.cached_property
-    def replicates(self) -> tuple[list[Response], Draws]:
-        return replicated(self.observations, self.rng)
+    def replicated(self) -> list[predictive.Replicated]:
+        return predictive.replicated(self.responses, self.fitted.latent, self.rng, self.progress)
 
     @functools.cached_property
-    def elpd(self) -> Elpd:
-        return loo(self.fitted, self.sites, 0, self.seed, self.progress)
+    def influence(self) -> Influence:
+        return Influence(self.observations, self.progress)
 
     def prior_predictive(self) -> Section:
-        return predictive.prior_predictive(self.observations, self.prior)
+        observations = self.observations
+        in_rows = {part for parts in observations.parts.values() for part in parts[1:]}
+        if not in_rows.issuperset(self.fitted.model.names("factor")):
+            raise InputError("Draws from the prior would ignore the model's factors.")
+        return predictive.prior_predictive(
+            self.responses, self.prior, self.fitted.latent, self.rng, self.progress
+        )
 
     def posterior_predictive(self) -> Section:
-        (found, given), elpd = self.replicates, self.elpd
-        pits = predictive.loo_pit(self.observations, found, given, elpd, self.rng)
-        return predictive.posterior_predictive(found, pits)
+        found, rough = self.replicated, True
+        with contextlib.suppress(InputError):
+            rough = self.influence.is_rough
+        return predictive.posterior_predictive(found, self.responses.unlike, rough)
 
     def rows(self) -> Section:
-        found: list[Response] = []
+        found: list[predictive.Replicated] = []
         with contextlib.suppress(InputError):
-            found = self.replicates[0]
-        return predictive.rows(self.elpd, found)
+            found = self.replicated
+        return standing_out(self.influence, found)
 
     def sensitivity(self, top: list[str], names: list[str]) -> Section:
         prior = None

@@ -6,39 +6,44 @@ import numpy as np
 import pandas as pd
 from scipy.special import kolmogi
 
-from pullback.bayes.posterior.checks.responses import Response
-from pullback.bayes.posterior.loo.elpd import Elpd
+from pullback.bayes.posterior.checks.samples import CURVES, Sample
 from pullback.display.figures import Plot, figure, literal
 
-SITES, CURVES, POINTS, BARS, BINS = 4, 40, 3000, 40, 10
+SITES, BARS, BINS, MOST_TICKS = 4, 40, 10, 8
 
 
-def prior(responses: list[Response]) -> Plot:
-    plot, grid = _panels(responses, 1, 6)
-    for (axes,), response in zip(grid, responses, strict=False):
-        _distribution(axes, response, "prior draws")
+def prior(samples: list[Sample]) -> Plot:
+    plot, grid = _panels(samples, 1, 6)
+    for (axes,), sample in zip(grid, samples, strict=False):
+        _distribution(axes, sample, "prior draws")
     return plot
 
 
-def fit(responses: list[Response], pits: dict[str, np.ndarray]) -> Plot:
-    plot, grid = _panels(responses, 3, 10)
-    for (left, middle, right), response in zip(grid, responses, strict=False):
-        _distribution(left, response, "replicates")
-        if response.kind == "categorical":
-            middle.remove()
-        else:
-            (_reliability if response.kind == "binary" else _residuals)(middle, response)
-        if response.name in pits:
-            _uniformity(right, pd.DataFrame({"": pits[response.name]}), "LOO-PIT")
-        else:
-            right.remove()
+def fit(samples: list[Sample]) -> Plot:
+    def with_the_mean(axes: Any, sample: Sample) -> None:
+        (_reliability if sample.kind == "binary" else _residuals)(axes, sample)
+
+    panels: dict[str, Any] = {
+        "data": lambda axes, sample: _distribution(axes, sample, "replicates"),
+        "at_one_draw": with_the_mean,
+        "along": lambda axes, sample: _along(axes, sample.along),
+        "pit": lambda axes, sample: _uniformity(axes, pd.DataFrame({"": sample.pit}), "LOO-PIT"),
+    }
+    fields = [f for f in panels if any(getattr(s, f) is not None for s in samples[:SITES])]
+    plot, grid = _panels(samples, len(fields), 1 + 2.8 * len(fields))
+    for row, sample in zip(grid, samples, strict=False):
+        for axes, field in zip(row, fields, strict=True):
+            if getattr(sample, field) is None:
+                axes.remove()
+            else:
+                panels[field](axes, sample)
     return plot
 
 
-def rows(elpd: Elpd) -> Plot:
+def rows(elpd: np.ndarray, k: np.ndarray, k_limit: float) -> Plot:
     axes = (plot := figure(6, 2.8)).subplots()
-    axes.plot(elpd.pointwise, np.minimum(elpd.pareto_k, 3), "k.", markersize=4, alpha=0.6)
-    axes.axhline(elpd.k_limit, color="C3", linewidth=0.8)
+    axes.plot(elpd, np.minimum(k, 3), "k.", markersize=4, alpha=0.6)
+    axes.axhline(k_limit, color="C3", linewidth=0.8)
     axes.set(xlabel="elpd of each observation (lower: fitted worse)", ylabel="Pareto k (influence)")
     return plot
 
@@ -50,17 +55,17 @@ def ranks(places: pd.DataFrame) -> Plot:
     return plot
 
 
-def _panels(responses: list[Response], columns: int, width: float) -> tuple[Plot, Any]:
-    count = min(len(responses), SITES)
+def _panels(samples: list[Sample], columns: int, width: float) -> tuple[Plot, Any]:
+    count = min(len(samples), SITES)
     plot = figure(width, 2.8 * count)
     return plot, plot.subplots(count, columns, squeeze=False)
 
 
-def _distribution(axes: Any, response: Response, label: str) -> None:
-    data, drawn = response.data, response.drawn
-    axes.set_xlabel(literal(response.name))
-    if response.kind != "continuous" and data.min() >= 0 and data.max() < BARS:
-        values = np.arange(data.max() + (2 if response.kind == "count" else 1))
+def _distribution(axes: Any, sample: Sample, label: str) -> None:
+    data, drawn = sample.data, sample.drawn
+    axes.set_xlabel(literal(sample.name))
+    if sample.kind != "continuous" and data.min() >= 0 and data.max() < BARS:
+        values = np.arange(data.max() + (2 if sample.kind == "count" else 1))
         shares = np.array([np.mean(drawn[:200] == value, axis=1) for value in values])
         low, high = np.quantile(shares, [0.05, 0.95], axis=1)
         axes.bar(values, high - low, 0.7, low, alpha=0.5, label=f"90% of {label}")
@@ -79,24 +84,35 @@ def _distribution(axes: Any, response: Response, label: str) -> None:
     axes.legend(fontsize=8, frameon=False)
 
 
-def _residuals(axes: Any, response: Response) -> None:
+def _residuals(axes: Any, sample: Sample) -> None:
     """At one draw, where a right model leaves no trend. The largest are always shown."""
-    means, own = response.centres[0], response.residuals(response.data[None])[0]
-    shown = np.union1d(np.arange(0, len(own), 1 + len(own) // POINTS), np.argsort(-abs(own))[:50])
-    drawn = (response.drawn[0] - means) / response.scales
-    axes.plot(means[shown], drawn[shown], "C0.", markersize=3, alpha=0.35)
-    axes.plot(means[shown], own[shown], "k.", markersize=3, alpha=0.6)
+    assert sample.at_one_draw
+    means, own, drawn = sample.at_one_draw
+    axes.plot(means, drawn, "C0.", markersize=3, alpha=0.35)
+    axes.plot(means, own, "k.", markersize=3, alpha=0.6)
     axes.set(xlabel="expected value, at one draw", ylabel="standardised residual")
 
 
-def _reliability(axes: Any, response: Response) -> None:
-    chance = response.drawn.mean(axis=0) if response.means is None else response.means[0]
-    bins = np.array_split(np.argsort(chance), min(BINS, len(chance)))
+def _reliability(axes: Any, sample: Sample) -> None:
+    assert sample.at_one_draw
+    chance = sample.at_one_draw[0]
+    bins = np.array_split(np.argsort(chance, kind="stable"), min(BINS, len(chance)))
     expected = np.array([chance[own].mean() for own in bins])
     error = 2 * np.sqrt(expected * (1 - expected) / [len(own) for own in bins])
     axes.fill_between(expected, expected - error, expected + error, alpha=0.3)
-    axes.plot(expected, [response.data[own].mean() for own in bins], "k.")
+    axes.plot(expected, [sample.data[own].mean() for own in bins], "k.")
     axes.set(xlabel="predicted probability, at one draw", ylabel="observed share")
+
+
+def _along(axes: Any, bins: pd.DataFrame) -> None:
+    labelled = bins.index.dtype.kind != "f"
+    places = np.arange(len(bins)) if labelled else bins.index
+    axes.fill_between(places, -2 * bins["error"], 2 * bins["error"], alpha=0.3)
+    axes.plot(places, bins["mean"], "k.")
+    if labelled:
+        step = 1 + (len(bins) - 1) // MOST_TICKS
+        axes.set_xticks(places[::step], [literal(n[:10]) for n in bins.index[::step]], rotation=45)
+    axes.set(xlabel=literal(bins.index.name), ylabel="mean residual")
 
 
 def _uniformity(axes: Any, places: pd.DataFrame, label: str) -> None:

@@ -1,153 +1,255 @@
-"""Prior and posterior predictive checks, and the rows that stand out."""
+"""Prior and posterior predictive checks. Replicates are measured in blocks, and not kept."""
 
-import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import kolmogi
 
-from pullback.bayes.posterior.checks import plots, statistics
-from pullback.bayes.posterior.checks.report import Finding, Section
-from pullback.bayes.posterior.checks.responses import Response, responses
-from pullback.bayes.posterior.checks.statistics import MAX_P, Statistic
+from pullback.bayes.posterior.checks import statistics
+from pullback.bayes.posterior.checks.replicates import Block
+from pullback.bayes.posterior.checks.report import Drawing, Finding, Section
+from pullback.bayes.posterior.checks.residuals import LARGEST, TREND, Residuals
+from pullback.bayes.posterior.checks.responses import SAMPLE_VALUES, Response, Responses
+from pullback.bayes.posterior.checks.samples import CURVES, Sample, binned
+from pullback.bayes.posterior.checks.statistics import MAX_P, Measured, Statistic
 from pullback.bayes.posterior.draws import Draws
-from pullback.bayes.posterior.loo.elpd import Elpd
-from pullback.bayes.posterior.loo.observations import Observations
 from pullback.display.blocks import Table
-from pullback.errors import InputError
 
-SHOWN_SITES, SHOWN_ROWS = 4, 4
+SHOWN_SITES, SHOWN_ALONG = 4, 3
+PILOT_DRAWS = 64
 VAGUE = 1000  # times the data's spread
 MIN_PIT_GAP = 0.05  # a smaller one is seen on long data, and matters little
-MOST_HIGH_K = 0.05  # the share of rows beyond which LOO-PIT is not to be trusted
+_MOST_LOG_WEIGHT = 6.0  # weights are truncated (Ionides 2008)
 
 
-def prior_predictive(observations: Observations, prior: Draws) -> Section:
-    if observations.fitted.model.names("factor"):
-        raise InputError("Draws from the prior would ignore the model's factors.")
-    found, findings, shown = responses(observations, prior, {}), [], {}
-    for response in found:
-        own = shown[response.name] = statistics.of_prior(response)
-        findings += [
-            Finding(
-                f"The priors all but rule out the data. {_described(response, each)} {each.advice}"
-            )
-            for each in own
-            if each.advice
-        ][:1]
-        reach = np.median(np.abs(np.nan_to_num(response.drawn[:, :100]) - response.data.mean()))
-        if response.kind != "binary" and reach > VAGUE * response.data.std() > 0:
+def prior_predictive(
+    responses: Responses, prior: Draws, posterior: Draws, rng: np.random.Generator, progress: bool
+) -> Section:
+    """Censored data are completed once, at a draw of the `posterior`."""
+    data = [response.data[None, response.sample] for response in responses]
+    if any(np.any(response.lower != response.upper) for response in responses):
+        (data,) = responses.over_draws(
+            posterior, 1, lambda k, block: block.data[:1, responses[k].sample], rng, None
+        )
+    label = "prior predictive" if progress else None
+    blocks = responses.over_draws(
+        prior, responses.draw_count, lambda k, b: b.drawn[:, responses[k].sample], rng, label, False
+    )
+    drawn, findings = [np.vstack(own) for own in zip(*blocks, strict=True)], []
+    with np.errstate(all="ignore"):
+        measured = [
+            [(statistics.of_prior(response, own), statistics.of_prior(response, sets))]
+            for response, own, sets in zip(responses, data, drawn, strict=True)
+        ]
+    judged = statistics.judged(measured)
+    for response, own, sets, found in zip(responses, data, drawn, judged, strict=True):
+        texts = [f"{_described(response, each)} {each.advice}" for each in found if each.advice]
+        findings += [Finding(f"The priors all but rule out the data. {text}") for text in texts[:1]]
+        reach = np.median(np.abs(np.nan_to_num(sets[:, :100]) - own.mean()))
+        if response.kind != "binary" and reach > VAGUE * own.std() > 0:
             text = (
-                f"The priors expect {response.name} to be {reach / response.data.std():.0e} times "
-                "as spread out as it is. Tighter ones would be more plausible."
+                f"The priors expect {response.name} to be {reach / own.std():.0e} times as spread "
+                "out as it is. Tighter ones would be more plausible."
             )
             findings.append(Finding(text, problem=False))
-    summary = f"The data beside {len(found[0].drawn):,} data sets drawn from the priors."
-    return Section(summary, findings, _table(shown), functools.partial(plots.prior, found))
+    summary = f"The data beside {len(drawn[0]):,} data sets drawn from the priors"
+    if any(len(response.data) > SAMPLE_VALUES for response in responses):
+        summary += f", at {SAMPLE_VALUES:,} evenly spaced rows"
+    samples = [
+        Sample(response.name, response.kind, own[0], sets[:CURVES].copy())
+        for response, own, sets in zip(responses, data, drawn, strict=True)
+    ]
+    plot = Drawing("prior", (samples,))
+    return Section(f"{summary}.", findings, _table(responses, judged), plot)
 
 
-def posterior_predictive(found: list[Response], pits: dict[str, np.ndarray]) -> Section:
-    findings, shown = [], {}
-    for response in found:
-        own = shown[response.name] = statistics.of_residuals(response)
-        own += statistics.of_values(response)
-        first: dict[str, Statistic] = {}  # one finding for each remedy
-        for each in own:
-            if advice := each.advice:
-                first.setdefault(advice, each)
-        findings += [Finding(f"{_described(response, s)} {advice}") for advice, s in first.items()]
-        if not first and response.name in pits:
-            findings += _on_pit(response.name, pits[response.name])
-    summary = (
-        f"The data beside {len(found[0].drawn):,} replicates. p is the share of replicates with a "
-        "higher value."
-    )
-    return Section(summary, findings, _table(shown), functools.partial(plots.fit, found, pits))
+class _Tally(NamedTuple):
+    """What is kept of a block. `sums` run over its draws, and are those of `Replicated`."""
+
+    data: Measured
+    drawn: Measured
+    sums: np.ndarray
 
 
-def loo_pit(
-    observations: Observations,
-    found: list[Response],
-    given: Draws,
-    elpd: Elpd,
-    rng: np.random.Generator,
-) -> dict[str, np.ndarray]:
-    """Each value's place in its leave-one-out prediction, which is uniform under the right model.
+@dataclass(eq=False)
+class Replicated:
+    """A response beside its replicates. The arrays have an entry for each value.
 
-    The weights are truncated (Ionides 2008), and ties are broken at random.
+    `pit` is its place in its leave-one-out prediction, which is uniform under the right model.
     """
-    fitted, pits = observations.fitted, {}
-    for response in found:
-        rough = np.mean(elpd.pareto_k[response.rows] > elpd.k_limit) > MOST_HIGH_K
-        if rough or response.is_multivariate or fitted.density.source.summed:
-            continue
-        terms = np.vstack(list(observations.pieces(response.rows, given))).T
-        weights = np.exp(terms.min(axis=0) - terms)
-        np.minimum(weights, weights.mean(axis=0) * np.sqrt(len(weights)), out=weights)
-        below, level = (
-            np.einsum("ij,ij->j", weights, side(response.drawn, response.data))
-            for side in (np.less, np.equal)
+
+    residuals: Residuals
+    statistics: list[Statistic]
+    sample: Sample
+    predicted: np.ndarray
+    mean_residual: np.ndarray
+    pit: np.ndarray | None
+
+    @property
+    def response(self) -> Response:
+        return self.residuals.response
+
+    @property
+    def excess(self) -> np.ndarray:
+        """Each residual over the size that the largest of a whole replicate hardly ever reaches."""
+        largest = [each.drawn for each in self.statistics if each.test.name == LARGEST]
+        limit = max(np.quantile(largest[0], 1 - MAX_P), 1.0) if largest else np.inf
+        return self.residuals.sizes(self.mean_residual) / limit
+
+
+def replicated(
+    responses: Responses, draws: Draws, rng: np.random.Generator, progress: bool
+) -> list[Replicated]:
+    """A few replicates show each value's typical residual, and all the others are measured."""
+    (first,) = responses.over_draws(draws, 1, lambda _, block: block, rng, None)
+    has_means = [_are_means(block) for block in first]
+
+    def pilot(k: int, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        gaps = block.drawn - (block.means if has_means[k] else responses[k].data)
+        return np.clip(gaps, -1e30, 1e30).astype(np.float32), block.drawn[:, responses[k].sample]
+
+    count = max(PILOT_DRAWS, responses.draw_count // 5)
+    pilots = list(zip(*responses.over_draws(draws, count, pilot, rng, None), strict=True))
+    residuals, samples = [], []
+    for response, block, means in zip(responses, first, has_means, strict=True):
+        gaps, sets = map(np.vstack, zip(*pilots.pop(0), strict=True))
+        residuals.append(own := Residuals(response, gaps.T, means))
+        samples.append(_sample(own, block, sets))
+    typical = [None if block.terms is None else block.terms.mean(axis=0) for block in first]
+    measured: list[list[tuple[Measured, Measured]]] = [[] for _ in responses]
+    sums = [np.zeros((5, len(response.data))) for response in responses]
+    for tallies in responses.over_draws(
+        draws,
+        responses.draw_count,
+        lambda k, block: _tally(residuals[k], block, typical[k]),
+        rng,
+        "posterior predictive" if progress else None,
+    ):
+        for k, tally in enumerate(tallies):
+            measured[k].append((tally.data, tally.drawn))
+            sums[k] += tally.sums
+    found = []
+    for k, judged in enumerate(statistics.judged(measured)):
+        predicted, residual, weight, below, level = sums[k] / len(judged[0].drawn)
+        pit = None if typical[k] is None else (below + rng.random(len(level)) * level) / weight
+        found.append(Replicated(residuals[k], judged, samples[k], predicted, residual, pit))
+    return found
+
+
+def _are_means(block: Block) -> bool:
+    """A distribution's `mean` may be infinite, or a share where its draws are counts."""
+    if block.means is None:
+        return False
+    with np.errstate(all="ignore"):
+        gaps = block.drawn - block.means
+        gaps = gaps.mean(axis=1) if len(gaps) >= 20 else gaps.ravel()
+        return bool(abs(gaps.mean()) <= 6 * gaps.std() / math.sqrt(len(gaps)))
+
+
+def _sample(residuals: Residuals, block: Block, sets: np.ndarray) -> Sample:
+    response, some = residuals.response, residuals.response.sample
+    sample = Sample(response.name, response.kind, block.data[0, some], sets)
+    if block.means is not None and residuals.has_means:
+        both = (
+            residuals.of(values[:1], block.means[:1])[0] for values in (block.data, block.drawn)
         )
-        pits[response.name] = (below + rng.random(len(level)) * level) / weights.sum(axis=0)
-    return pits
+        own, drawn = both
+        if response.kind != "binary":
+            some = np.union1d(some, np.argsort(-np.abs(own))[:50])
+        sample.at_one_draw = block.means[0, some], own[some], drawn[some]
+    return sample
 
 
-def _on_pit(name: str, pit: np.ndarray) -> list[Finding]:
-    gap = np.abs(np.sort(pit) - (np.arange(len(pit)) + 0.5) / len(pit)).max()
-    if gap <= max(MIN_PIT_GAP, kolmogi(MAX_P) / np.sqrt(len(pit))):
+def _tally(residuals: Residuals, block: Block, typical: np.ndarray | None) -> _Tally:
+    """`typical` is each value's log likelihood, to which its importance weights are relative."""
+    response, cells, measured = residuals.response, residuals.by_mean(block.means), []
+    sums = np.zeros((5, len(response.data)))
+    for values in (block.drawn, block.data):
+        own = residuals.of(values, block.means)
+        measured.append(
+            residuals.measured(values, own, cells) | statistics.of_values(response, values)
+        )
+    sums[0] = (block.means if block.means is not None and residuals.has_means else block.drawn).sum(
+        0
+    )
+    sums[1] = own.mean(axis=0) * len(block.drawn)
+    if block.terms is not None:
+        logs = typical - block.terms
+        logs = logs if response.units is None else logs / response.units
+        weights = np.exp(np.minimum(logs, _MOST_LOG_WEIGHT))
+        reached = block.drawn <= response.upper
+        below = (block.drawn <= response.lower) & (block.drawn < response.upper)
+        sums[2:] = weights.sum(0), (weights * below).sum(0), (weights * (reached & ~below)).sum(0)
+    return _Tally(measured[1], measured[0], sums)
+
+
+def posterior_predictive(found: list[Replicated], unlike: dict[str, str], rough: bool) -> Section:
+    """`unlike` says why some sites are left out. `rough` importance weights give no LOO-PIT."""
+    findings, panels = [], []
+    for each in found:
+        response, pit = each.response, None if rough else each.pit
+        own = _findings(response, each.statistics)
+        findings += own or ([] if pit is None else _on_pit(response, pit))
+        each.sample.pit = None if pit is None else pit[response.sample]
+        trends = [
+            s for s in each.statistics if s.test.name.startswith(TREND) and len(s.test.along) == 1
+        ]
+        if trends:
+            along = min(trends, key=_rank).test.along
+            codes = each.residuals.codes[along]
+            (clipped,) = each.residuals.scaling.clipped(each.mean_residual[None], response.weights)
+            each.sample.along = binned(along[0], response, codes, clipped)
+        panels.append(each.sample)
+    summary = (
+        f"The data beside {len(found[0].statistics[0].drawn):,} replicates. p is the share of "
+        "replicates with a higher value."
+    )
+    if any(np.any(each.response.lower != each.response.upper) for each in found):
+        summary += " At each draw, censored values are drawn within their intervals."
+    summary += "".join(f" Not checked: {cause}." for cause in unlike.values())
+    table = _table([each.response for each in found], [each.statistics for each in found])
+    unjudged = [f"the fit to {name}" for name in unlike]
+    unjudged += [text for each in found for text in each.residuals.unjudged]
+    plot = Drawing("fit", (panels,))
+    return Section(summary, findings, table, plot, bool(unlike), unjudged)
+
+
+def _rank(each: Statistic) -> tuple[bool, float, float]:
+    """The most telling first."""
+    return not each.advice, each.p, -each.z
+
+
+def _findings(response: Response, found: list[Statistic]) -> list[Finding]:
+    """One for each remedy. A pair of predictors is not blamed for what one of them explains."""
+    flagged = [each for each in found if each.advice]
+    alone = {each.test.along for each in flagged if each.test.name.startswith(TREND)}
+    along = [
+        s
+        for s in flagged
+        if len(s.test.along) == 1 or (s.test.along and alone.isdisjoint(zip(s.test.along)))
+    ]
+    first: dict[str | None, Statistic] = {}
+    for each in [s for s in flagged if not s.test.along] + sorted(along, key=_rank)[:SHOWN_ALONG]:
+        first.setdefault(each.advice, each)
+    return [Finding(f"{_described(response, each)} {advice}") for advice, each in first.items()]
+
+
+def _on_pit(response: Response, pit: np.ndarray) -> list[Finding]:
+    weights = np.ones(len(pit)) if response.weights is None else response.weights
+    shares, order = weights / weights.sum(), np.argsort(pit)
+    gap = np.abs(pit[order] - (np.cumsum(shares[order]) - shares[order] / 2)).max()
+    if not gap > max(MIN_PIT_GAP, kolmogi(MAX_P) * np.linalg.norm(shares)):
         return []
     text = (
-        f"Leave-one-out predictions of {name} have the wrong shape: their 50% intervals hold "
-        f"{np.mean(np.abs(pit - 0.5) < 0.25):.0%} of the data, and {np.mean(pit < 0.5):.0%} lie "
-        "below their medians. Try a family with other tails or skew, or model the scale."
+        f"Leave-one-out predictions of {response.name} have the wrong shape: their 50% intervals "
+        f"hold {shares @ (np.abs(pit - 0.5) < 0.25):.0%} of the data, and "
+        f"{shares @ (pit < 0.5):.0%} lie below their medians. Try a family with other tails or "
+        "skew, or model the scale."
     )
     return [Finding(text)]
-
-
-def rows(elpd: Elpd, found: list[Response]) -> Section:
-    """An outlier has a residual that the largest of a whole replicate hardly ever reaches."""
-    count, findings = len(elpd.names), []
-    table = elpd.to_frame()[["elpd", "pareto_k"]]
-    data, predicted, excess = np.full((3, count), np.nan)
-    for response in found:
-        if response.is_multivariate:
-            continue
-        data[response.rows] = response.data
-        if response.kind != "categorical":
-            predicted[response.rows] = response.centres.mean(axis=0)
-        if response.kind in ("count", "continuous"):
-            limit = np.quantile(np.abs(response.residuals(response.drawn)).max(axis=1), 1 - MAX_P)
-            sizes = np.abs(response.residuals(response.data[None]).mean(axis=0))
-            excess[response.rows] = sizes / max(limit, 1.0)
-    outliers = np.argsort(-excess)[: np.sum(excess > 1)]
-    if len(outliers):
-        text = (
-            f"Far outside what the model predicts: {_listed(elpd, outliers)}. Look for errors in "
-            "the data. If there are none, use a family with heavier tails."
-        )
-        findings.append(Finding(text))
-    by_k = np.argsort(-elpd.pareto_k, kind="stable")
-    if len(elpd.unreliable):
-        text = (
-            f"The fit leans heavily on {_listed(elpd, by_k[: len(elpd.unreliable)])} (Pareto k "
-            f"over {elpd.k_limit:.2f}). Make sure of these values. loo() refits without them."
-        )
-        findings.append(Finding(text, problem=False))
-    chosen = [*outliers[:SHOWN_ROWS], *np.argsort(elpd.pointwise)[:SHOWN_ROWS], *by_k[:SHOWN_ROWS]]
-    table = table.assign(observed=data, predicted=predicted).iloc[list(dict.fromkeys(chosen))]
-    summary = (
-        f"Of {count:,} observations, those predicted worst when left out (lowest elpd) and those "
-        "that move the fit most (highest Pareto k)."
-    )
-    shown = Table(table.dropna(axis=1, how="all"), "", {"elpd": ".1f", "pareto_k": ".2f"}, True)
-    return Section(summary, findings, shown, functools.partial(plots.rows, elpd))
-
-
-def _listed(elpd: Elpd, numbers: np.ndarray) -> str:
-    names = "; ".join(elpd.names[row] for row in numbers[:SHOWN_ROWS])
-    return names + (
-        f"; and {len(numbers) - SHOWN_ROWS:,} more" if len(numbers) > SHOWN_ROWS else ""
-    )
 
 
 def _figures(each: Statistic) -> tuple[float, float, float]:
@@ -156,13 +258,24 @@ def _figures(each: Statistic) -> tuple[float, float, float]:
 
 
 def _described(response: Response, each: Statistic) -> str:
-    text = "The {} of {} is {:.3g}, where the model expects {:.3g} to {:.3g}."
-    return text.format(each.name, response.name, *_figures(each))
+    name = each.test.name
+    subject = (
+        f"For {response.name}, the {name}" if each.test.along else f"The {name} of {response.name}"
+    )
+    return "{} is {:.3g}, where the model expects {:.3g} to {:.3g}.".format(
+        subject, *_figures(each)
+    )
 
 
-def _table(shown: dict[str, list[Statistic]]) -> Table:
-    """Of many sites, those with findings come first."""
-    names = sorted(shown, key=lambda name: not any(each.advice for each in shown[name]))
-    rows = [(n, s.name, *_figures(s), s.p) for n in names[:SHOWN_SITES] for s in shown[n]]
+def _table(responses: list[Response], found: list[list[Statistic]]) -> Table:
+    """Sites with findings come first. Of many predictors, the most telling are shown."""
+    pairs = sorted(
+        zip(responses, found, strict=True), key=lambda p: not any(s.advice for s in p[1])
+    )
+    rows = []
+    for response, own in pairs[:SHOWN_SITES]:
+        along = sorted((each for each in own if each.test.along), key=_rank)[:SHOWN_ALONG]
+        shown = [each for each in own if not each.test.along] + along
+        rows += [(response.name, each.test.name, *_figures(each), each.p) for each in shown]
     frame = pd.DataFrame(rows, columns=["site", "statistic", "observed", "q5", "q95", "p"])
-    return Table(frame if len(shown) > 1 else frame.drop(columns="site"), formats={"p": ".3f"})
+    return Table(frame if len(pairs) > 1 else frame.drop(columns="site"), formats={"p": ".3f"})

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import chdtri, ndtri
 
 from pullback.bayes.posterior.checks.report import Finding, Section
 from pullback.bayes.posterior.checks.statistics import MAX_P
@@ -22,18 +22,20 @@ from pullback.errors import InputError
 DRAWS, MOST_SCALARS, SHOWN = 4000, 500, 8
 MAX_PULL, MAX_SHARE = 0.75, 0.8
 WEAK = 1e-5  # the power at which a prior lets the data speak
+MANY, FEW_ROWS = 20, 0.1  # a latent variable has many elements, each of which bears on few rows
 
 
 def top_level(fitted: Fitted) -> list[str]:
-    """The continuous sites with a prior of their own, and not the effects of groups.
+    """The continuous sites with a prior of their own, and not latent variables or groups' effects.
 
     A non-centred effect has a fixed distribution too. It is told by another site that switches it
     off: when that scale goes to zero, the likelihood stops depending on the effect.
     """
     model, pair = fitted.model, evenly(fitted.latent, 2)
     roots = [name for name in model.roots if not model.sites[name].discrete]
-    vectors = [name for name in roots if math.prod(model.sites[name].shape) > 1]
     data, first = model.names("observed", "factor"), {n: v[0] for n, v in pair.items()}
+    roots = [name for name in roots if not (data and _is_local(fitted, name, data))]
+    vectors = [name for name in roots if math.prod(model.sites[name].shape) > 1]
     offs: list[Draws] = [{}]
     for name in fitted.density.sites:
         positive = np.all(fitted.latent[name][:100] > 0)
@@ -53,6 +55,16 @@ def top_level(fitted: Fitted) -> list[str]:
     return [
         name for name in roots if name not in vectors or not still[:, vectors.index(name)].any()
     ]
+
+
+def _is_local(fitted: Fitted, name: str, data: list[str]) -> bool:
+    """As people's abilities are. Their distribution sets the model's scale, and is no belief."""
+    if (size := fitted.latent[name][0].size) < MANY:
+        return False
+    draws = {site: values[[0, 0]] for site, values in fitted.latent.items()}
+    draws[name][1].flat[size - 1] = fitted.latent[name][-1].flat[size - 1]
+    terms = fitted.model.at("term", data, draws).values()
+    return bool(np.concatenate([np.ravel(own[0] != own[1]) for own in terms]).mean() <= FEW_ROWS)
 
 
 def scalars_of(fitted: Fitted, latent: Draws, names: list[str], labels: Labels) -> pd.DataFrame:
@@ -91,8 +103,9 @@ def sensitivity(
         suspects = [n for n in top if _is_suspect(latent[n], prior[n], terms[n])]
         if suspects and affordable(fitted.method):
             weak = refit(fitted, with_power(fitted.model, suspects, WEAK), seed, "prior").latent
-            with np.errstate(all="ignore"):
-                alone = scalars_of(fitted, weak, names, labels)[draws.columns]
+            if _fits_better(fitted, suspects, weak):
+                with np.errstate(all="ignore"):
+                    alone = scalars_of(fitted, weak, names, labels)[draws.columns]
         conflicts = alone.median()[_apart(alone.to_numpy(), before.to_numpy())]
     findings = [
         Finding(
@@ -139,6 +152,22 @@ def _is_suspect(draws: np.ndarray, prior: np.ndarray, log_prior: np.ndarray) -> 
     draws, prior = (v.reshape(len(v), -1)[:, :MOST_SCALARS] for v in (draws, prior))
     held = (np.abs(_pull(draws, log_prior)) > MAX_PULL) | (_share(draws, prior) > MAX_SHARE)
     return bool(np.ptp(log_prior) > 0 and held.any())
+
+
+def _fits_better(fitted: Fitted, freed: list[str], weak: Draws) -> bool:
+    """Whether the rest of the model gains more without these priors than chance would give it.
+
+    If not, the draws have only drifted where the data say nothing, as along a scale that the priors
+    alone fixed. Under right priors, twice the gain is about a chi-squared variable less its mean.
+    """
+    model = fitted.model
+    rest = [name for name in model.names("latent", "observed", "factor") if name not in freed]
+    after, before = (
+        np.median(sum(model.totals(rest, evenly(draws, 100)).values(), np.zeros(1)))
+        for draws in (weak, fitted.latent)
+    )
+    count = sum(math.prod(model.sites[name].shape) for name in freed)
+    return bool(2 * (after - before) + count > chdtri(count, 0.01))
 
 
 def _apart(draws: np.ndarray, prior: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +14,8 @@ from pullback.errors import InputError, nearest
 if TYPE_CHECKING:
     from pullback.display.figures import Plot
 
+FIT = "posterior predictive"
+
 
 class Finding(NamedTuple):
     """`text` ends with what to do. One that is no `problem` is worth knowing, and fails nothing."""
@@ -23,15 +24,31 @@ class Finding(NamedTuple):
     problem: bool = True
 
 
+class Drawing(NamedTuple):
+    """A function of `plots` and its arguments. Matplotlib is imported only when it is called."""
+
+    function: str
+    args: tuple[Any, ...]
+
+    def __call__(self) -> Plot:
+        from pullback.bayes.posterior.checks import plots
+
+        return getattr(plots, self.function)(*self.args)  # type: ignore[no-any-return]
+
+
 @dataclass
 class Section:
-    """One check. `summary` says what it looked at, or why it was `skipped`."""
+    """One check. `summary` says what it looked at, or why some or all was `skipped`.
+
+    `unjudged` names what it could not judge, if that is not the whole.
+    """
 
     summary: str
     findings: list[Finding] = field(default_factory=list)
     table: Table | None = None
-    plot: Callable[[], Plot] | None = None
+    plot: Drawing | None = None
     skipped: bool = False
+    unjudged: list[str] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -42,19 +59,29 @@ class Section:
 
 @dataclass(repr=False, eq=False)
 class Check(Result):
-    """`sections` by name. It has `passed` if none of them found a problem."""
+    """`sections` by name. It has `passed` if the fit to the data was checked, and none of them
+    found a problem."""
 
     sections: dict[str, Section]
 
     def __post_init__(self) -> None:
-        self.passed = not self.problems
+        self.passed = not self.problems and not self.sections[FIT].skipped
 
     @property
     def problems(self) -> list[str]:
         """What is wrong, each with what to do."""
         return [f.text for each in self.sections.values() for f in each.findings if f.problem]
 
-    def plot(self, name: str = "posterior predictive") -> Plot:
+    @property
+    def unjudged(self) -> list[str]:
+        """What could not be judged. Each check's summary says why."""
+        found = []
+        for name, each in self.sections.items():
+            whole = "the fit to the data" if name == FIT else f"the {name}"
+            found += each.unjudged or [whole] * each.skipped
+        return found
+
+    def plot(self, name: str = FIT) -> Plot:
         """The picture of one check."""
         plots = {name: each.plot for name, each in self.sections.items() if each.plot}
         if name not in plots:
@@ -70,6 +97,9 @@ class Check(Result):
     def _page(self, pictures: bool) -> list[Block]:
         count = len(self.problems)
         verdict = f"{count} problem{'s' if count > 1 else ''}" if count else "no problem found"
+        if unjudged := self.unjudged:
+            listed = ", ".join(unjudged[:5]) + ", ..." * (len(unjudged) > 5)
+            verdict = f"could not judge {listed}; {verdict} in the rest"
         blocks: list[Block] = [Heading(f"Model check: {verdict}")]
         for name, section in self.sections.items():
             blocks += [Heading(f"{name.capitalize()}: {section.status}"), section.summary]
@@ -99,4 +129,5 @@ class Check(Result):
             }
             for name, each in self.sections.items()
         }
-        return {"passed": self.passed, "problems": self.problems, "checks": checks}
+        found = {"problems": self.problems, "unjudged": self.unjudged, "checks": checks}
+        return {"passed": self.passed, **found}

@@ -1,147 +1,171 @@
-"""An observed site's data beside data sets that the model draws."""
+"""The observed sites as responses, and their replicates a block of draws at a time."""
 
 import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from numpyro.distributions.transforms import AffineTransform
+import pandas as pd
 
-from pullback.bayes.model.outputs import Outputs
-from pullback.bayes.model.replay import Statement, at_values
-from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.arguments import unwrapped
-from pullback.bayes.posterior.draws import Draws, evenly
+from pullback.bayes.model.outputs import count_of
+from pullback.bayes.posterior.checks.predictors import Predictors, predictors_of
+from pullback.bayes.posterior.checks.replicates import Block, Replicator
+from pullback.bayes.posterior.draws import Draws
+from pullback.bayes.posterior.loo.events import events_of
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.predictive.simulate import Simulator
-from pullback.errors import InputError
+from pullback.display.progress import progress as progress_bar
+from pullback.native.pool import in_threads
 
 Kind = Literal["binary", "categorical", "count", "continuous"]
+T = TypeVar("T")
 
-MOST_DRAWS, FEWEST_DRAWS, MOST_CELLS = 1000, 100, 1 << 23
-SCALE_DRAWS = 200
+MOST_DRAWS, FEWEST_DRAWS, MOST_CELLS = 1000, 200, 1 << 22
+BLOCK_DRAWS, BLOCK_CELLS = 100, 1 << 18
+MOST_REPEATED = 4000  # values, once the rows of a table of counts are repeated
+SAMPLE_VALUES = 3000
 
 
 @dataclass(eq=False)
 class Response:
-    """`data` is (values,), and `drawn` and its expectations `means` are (draws, values).
+    """The values of some `sites`, with the fields of their `Events` and their `predictors`.
 
-    `rows` gives each value's observation, of which a multivariate one has several.
+    A row of a table of counts is repeated, and each repeat has a replicate of its own. `picks`
+    gives each value's copy of the sites and its place in them. `weights` is None if all are equal,
+    and `units` is the number of observations that a value's term stands for.
     """
 
     name: str
     kind: Kind
+    sites: list[str]
+    picks: tuple[np.ndarray, np.ndarray]
     rows: np.ndarray
     data: np.ndarray
-    drawn: np.ndarray
-    means: np.ndarray | None = None
+    lower: np.ndarray
+    upper: np.ndarray
+    weights: np.ndarray | None
+    units: np.ndarray | None
+    predictors: Predictors
+    is_multivariate: bool
 
-    @property
-    def is_multivariate(self) -> bool:
-        return bool(np.any(self.rows[1:] == self.rows[:-1]))
+    def block(self, blocks: dict[str, Block], copies: int) -> Block:
+        """From its sites' blocks, in which each draw stands `copies` times in a row."""
+
+        def joined(parts: tuple[Any, ...]) -> Any:
+            if any(part is None for part in parts):
+                return None
+            count = max(map(len, parts))
+            values = parts[0]
+            if len(parts) > 1:
+                values = np.hstack([np.broadcast_to(p, (count, p.shape[1])) for p in parts])
+            if self.units is None and values.shape[1] == len(self.data):
+                return values[::copies]
+            if count == 1:
+                return values[:, self.picks[1]]
+            return values.reshape(-1, copies, values.shape[1])[:, self.picks[0], self.picks[1]]
+
+        return Block(*map(joined, zip(*(blocks[name] for name in self.sites), strict=True)))
 
     @functools.cached_property
-    def centres(self) -> np.ndarray:
-        return np.median(self.drawn, axis=0)[None] if self.means is None else self.means
-
-    @functools.cached_property
-    def scales(self) -> np.ndarray:
-        """Each value's typical residual, whatever the tails. That of a rare event is not zero."""
-        sizes = np.abs(self.drawn[:SCALE_DRAWS] - self.centres[:SCALE_DRAWS])
-        least = np.finfo(float).tiny if self.kind == "continuous" else 0.5
-        return np.maximum(np.quantile(sizes, 0.68, axis=0), least)
-
-    def residuals(self, values: np.ndarray) -> np.ndarray:
-        """Standardised, as (draws, values)."""
-        return (values - self.centres) / self.scales
+    def sample(self) -> np.ndarray:
+        """The places of some values, in proportion to their weights, for what needs no more."""
+        count = min(len(self.data), SAMPLE_VALUES)
+        ends = np.cumsum(np.ones(len(self.data)) if self.weights is None else self.weights)
+        return ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)
 
 
-def draw_count(model: TracedModel) -> int:
-    """As many data sets as fit in bounded memory."""
-    cells = sum(math.prod(model.sites[name].shape) for name in model.names("latent", "observed"))
-    return int(np.clip(MOST_CELLS // cells, FEWEST_DRAWS, MOST_DRAWS))
+class Responses(list[Response]):
+    """Scalar sites of one distribution, as a loop over rows makes, count as one response."""
 
-
-def responses(observations: Observations, drawn: Draws, means: Draws) -> list[Response]:
-    """Scalar sites of one distribution, as a loop over rows makes, count as one response.
-
-    Censored and weighted data are left out: they cannot be set beside draws that are not.
-    """
-    sites, groups = observations.fitted.model.sites, dict[Any, list[str]]()
-    for name in observations.sites:
-        site = sites[name]
-        if name in drawn and site.replicable and len(observations.unmasked[name]):
+    def __init__(self, observations: Observations) -> None:
+        self._fitted = observations.fitted
+        self._replicator = Replicator(observations, events_of(observations))
+        self.unlike = self._replicator.unlike
+        groups: dict[Any, list[str]] = {}
+        for name in self._replicator.events:
+            site = self._fitted.model.sites[name]
             groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
-    if not groups:
-        raise InputError("The data are censored or weighted, and the model's draws are not.")
-    return [_response(observations, names, drawn, means) for names in groups.values()]
+        super().__init__(self._response(names, len(groups) == 1) for names in groups.values())
+        self._copies = 1 + max(int(response.picks[0].max()) for response in self)
+        self.draw_count = draw_count(self._copies * self._replicator.cells)
+
+    def over_draws(
+        self,
+        draws: Draws,
+        count: int,
+        work: Callable[[int, Block], T],
+        rng: np.random.Generator,
+        label: str | None,
+        complete: bool = True,
+    ) -> Iterator[list[T]]:
+        """`work(k, block)` for each response k, on blocks of about `count` of the draws in all.
+
+        The blocks are of one size, and are shared among the cores. `label` is the progress bar's.
+        """
+        size = int(np.clip(BLOCK_CELLS // (self._copies * self._replicator.cells), 1, BLOCK_DRAWS))
+        blocks = math.ceil(count / size)
+        # Each block spans the chains, so that the first can stand for all.
+        chosen = np.linspace(0, count_of(draws) - 1, size * blocks, dtype=int).reshape(size, -1).T
+
+        def job(numbers: np.ndarray, stream: np.random.Generator) -> list[T]:
+            given = {name: v[np.repeat(numbers, self._copies)] for name, v in draws.items()}
+            found = self._replicator(given, stream, complete)
+            with np.errstate(all="ignore"):
+                return [work(k, own.block(found, self._copies)) for k, own in enumerate(self)]
+
+        jobs = (
+            functools.partial(job, *each) for each in zip(chosen, rng.spawn(blocks), strict=True)
+        )
+        with progress_bar(label or "", size * blocks, label is not None) as bar:
+            for done, results in enumerate(in_threads(jobs), 1):
+                yield results
+                bar.update(size * done)
+
+    def _response(self, names: list[str], alone: bool) -> Response:
+        fitted, events = self._fitted, [self._replicator.events[name] for name in names]
+        rows, data, lower, upper, weights, trials = (
+            np.concatenate([getattr(own, field) for own in events])
+            for field in ("rows", "values", "lower", "upper", "weights", "trials")
+        )
+        site = fitted.model.sites[names[0]]
+        kind: Kind = "count" if site.discrete else "continuous"
+        if site.categorical:
+            kind = "binary" if data.max() <= 1 else "categorical"
+        elif names[0] in self._replicator.binary or np.all(trials == 1):
+            kind = "binary"
+        predictors = predictors_of(fitted, self._replicator, names[0]) if site.shape else {}
+        repeats, units = (weights > 0).astype(int), None
+        if site.discrete and _is_table(pd.DataFrame(predictors, range(len(data))), data, weights):
+            repeats = np.minimum(weights, max(1, MOST_REPEATED // len(data))).astype(int)
+            units, weights = weights, weights / np.maximum(repeats, 1)
+        place = np.repeat(np.arange(len(data)), repeats)
+        copy = np.arange(len(place)) - np.repeat(np.cumsum(repeats) - repeats, repeats)
+        return Response(
+            (alone and fitted.response) or " to ".join(dict.fromkeys([names[0], names[-1]])),
+            kind,
+            names,
+            (copy, place),
+            rows[place],
+            data[place],
+            lower[place],
+            upper[place],
+            weights[place] / weights[place].mean() if np.ptp(weights[place]) else None,
+            None if units is None else units[place],
+            {name: own.take(place) for name, own in predictors.items()},
+            bool(np.any(rows[1:] == rows[:-1])),
+        )
 
 
-def _response(observations: Observations, names: list[str], drawn: Draws, means: Draws) -> Response:
-    site = observations.fitted.model.sites[names[0]]
-    width = math.prod(site.shape[len(site.batch_shape) :])
-
-    def joined(draws: Draws) -> np.ndarray:
-        count = len(draws[names[0]])
-        parts = [draws[n].reshape(count, -1, width)[:, observations.unmasked[n]] for n in names]
-        return np.concatenate(parts, axis=1, dtype=float).reshape(count, -1)
-
-    data, values = (
-        joined({n: observations.fitted.observed[n][None] for n in names})[0],
-        joined(drawn),
-    )
-    expected = joined(means) if means.keys() >= set(names) else None
-    kind: Kind = "count" if site.discrete else "continuous"
-    if site.discrete and max(data.max(), values.max()) <= 1 and data.min() >= 0:
-        kind = "binary"
-    elif site.categorical:
-        kind, expected = "categorical", None
-    if expected is not None and not _is_mean_of(expected, values):
-        expected = None
-    rows = np.repeat(np.concatenate([observations.rows_with_data(n) for n in names]), width)
-    name = observations.fitted.response or " to ".join(dict.fromkeys([names[0], names[-1]]))
-    return Response(name, kind, rows, data, values, expected)
+def draw_count(cells: int) -> int:
+    """How many draws to make of so many numbers. Long data need fewer to show a misfit."""
+    return int(np.clip(MOST_CELLS // max(cells, 1), FEWEST_DRAWS, MOST_DRAWS))
 
 
-def _is_mean_of(means: np.ndarray, drawn: np.ndarray) -> bool:
-    """A distribution's `mean` may be infinite, or a share where its draws are counts."""
-    with np.errstate(invalid="ignore"):
-        gaps = (drawn - means).mean(axis=1)
-        return bool(abs(gaps.mean()) <= 6 * gaps.std() / math.sqrt(len(gaps)))
-
-
-def replicated(
-    observations: Observations, rng: np.random.Generator
-) -> tuple[list[Response], Draws]:
-    """From the posterior, with the draws that were used."""
-    model = observations.fitted.model
-    given = evenly(observations.fitted.latent, draw_count(model))
-    count = len(next(iter(given.values())))
-    if not (names := [name for name in model.names("observed") if name in observations.sites]):
-        raise InputError("A factor has no data to replicate.")
-    drawn = Simulator(model.joint, names)(given, count, rng)
-
-    def output_mean(statement: Statement) -> None:
-        if statement.site in names and (mean := _mean(statement.distribution)) is not None:
-            statement.output("mean", jnp.broadcast_to(mean, statement.shape).astype(float))
-
-    traced = at_values(model.joint, output_mean)
-    keys = [key for key in traced.positions if key[0] == "mean"]
-    found = Outputs(traced, keys).at(given, count) if keys else {}
-    return responses(observations, drawn, {name: v for (_, name), v in found.items()}), given
-
-
-def _mean(distribution: dist.Distribution) -> Any:
-    """None if NumPyro does not know it."""
-    base = unwrapped(distribution)
-    if type(base) is dist.TransformedDistribution:
-        inner, (change, *more) = _mean(base.base_dist), base.transforms
-        affine = inner is not None and not more and type(change) is AffineTransform
-        return change(inner) if affine else None
-    try:
-        return base.mean
-    except NotImplementedError:
-        return None
+def _is_table(predictors: pd.DataFrame, data: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether the weights count each outcome at each setting, as opposed to weighting a sample."""
+    if np.any(weights % 1) or weights.max() <= 1:
+        return False
+    settings = predictors.set_axis(range(predictors.shape[1]), axis=1).assign(all=0)
+    shared = settings.duplicated(keep=False).mean()
+    return bool(shared > 0.5 and not settings.assign(outcome=data).duplicated().any())

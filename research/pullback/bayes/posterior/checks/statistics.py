@@ -1,141 +1,133 @@
-"""Test statistics for predictive checks, by the type of the response.
-
-Those of the residuals depend on the parameters too, so the data have a value for each draw
-(Gelman, Meng and Stern 1996).
-"""
+"""Test statistics for predictive checks, and when the data's value is beyond the replicates'."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from pullback.bayes.posterior.checks.responses import Response
 
-MAX_P, MIN_Z = 0.002, 3.0
-BINS, MIN_BIN, MOST_CATEGORIES = 8, 5, 20
+MAX_P = 0.002
+FALSE_ALARMS = 0.02  # shared among the tails of all the statistics
+MOST_CATEGORIES = 20
 
-_TAILS = "Look at the worst rows, or use a family with heavier tails, such as Student's t."
-_BOUNDS = "Use a family that keeps to the response's range, or transform the response."
-_LEVEL = "Widen the priors, and check that the model has an intercept."
-_OVER = (
+TAILS = "Look at the worst rows, or use a family with heavier tails, such as Student's t."
+OVER = (
     "The counts are overdispersed. Use a negative binomial or beta-binomial family, or give each "
     "row an effect of its own."
 )
-_UNDER = "The data vary less than the family allows. Use one with a free scale, or widen its prior."
+UNDER = "The data vary less than the family allows. Use one with a free scale, or widen its prior."
+_BOUNDS = "Use a family that keeps to the response's range, or transform the response."
+_LEVEL = "Widen the priors, and check that the model has an intercept."
+_ZEROS = "Use a negative binomial, zero-inflated or hurdle family."
+_SKEWED = "Transform the response, or use a skewed family such as the lognormal."
+_PRIORS = "Widen or move the priors, and check the data's units."
+
+
+class Test(NamedTuple):
+    """A statistic's name, and what to do if it is too high or too low. None: that is no fault.
+
+    It is computed `along` some predictors or groups, or from the response as a whole.
+    """
+
+    name: str
+    if_high: str | None
+    if_low: str | None = None
+    along: tuple[str, ...] = ()
+
+
+Measured = dict[Test, np.ndarray]
+"""A value for each data set."""
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """With what to do if the data's value is too high or too low. None: that is no fault."""
+    """Its values for the data and the replicates at each draw, judged at a tail of this `level`."""
 
-    name: str
+    test: Test
     observed: np.ndarray
     drawn: np.ndarray
-    if_high: str | None
-    if_low: str | None
+    level: float = MAX_P
 
     @functools.cached_property
     def p(self) -> float:
         """The share of drawn data sets with a higher value. Ties count half."""
-        return float(np.mean(self.drawn > self.observed) + np.mean(self.drawn == self.observed) / 2)
+        higher, lower = np.mean(self.drawn > self.observed), np.mean(self.drawn < self.observed)
+        return float(0.5 + (higher - lower) / 2)
+
+    @functools.cached_property
+    def z(self) -> float:
+        """By the spread on the data's side alone, which a long tail on the other does not widen."""
+        gaps = (self.drawn - self.observed)[np.isfinite(self.drawn) & np.isfinite(self.observed)]
+        if not len(gaps):
+            return 0.0
+        middle, near = np.quantile(gaps, [0.5, 0.84 if self.p < 0.5 else 0.16])
+        return float(abs(middle) / max(abs(near - middle), 1e-12 * abs(middle), 1e-300))
 
     @property
     def advice(self) -> str | None:
         """None unless the data are both out in the tail and far from its middle."""
-        gaps = (self.drawn - self.observed)[np.isfinite(self.drawn)]
-        if min(self.p, 1 - self.p) > MAX_P or not len(gaps):
+        if min(self.p, 1 - self.p) > self.level or self.z <= -ndtri(self.level):
             return None
-        # The spread on the data's side alone, which a long tail on the other does not widen.
-        middle, near = np.quantile(gaps, [0.5, 0.84 if self.p < 0.5 else 0.16])
-        if abs(middle) <= MIN_Z * abs(near - middle):
-            return None
-        return self.if_high if self.p < 0.5 else self.if_low
+        return self.test.if_high if self.p < 0.5 else self.test.if_low
 
 
-def _skewness(values: np.ndarray) -> np.ndarray:
-    centred = values - values.mean(axis=1, keepdims=True)
-    squares = centred * centred
-    return np.nan_to_num((squares * centred).mean(axis=1) / squares.mean(axis=1) ** 1.5)
+def judged(measured: list[list[tuple[Measured, Measured]]]) -> list[list[Statistic]]:
+    """From each response's blocks of the data's values and the replicates'."""
+    tests = [test for blocks in measured for test in blocks[0][1]]
+    tails = sum((test.if_high is not None) + (test.if_low is not None) for test in tests)
+    level = min(MAX_P, FALSE_ALARMS / max(tails, 1))
+
+    def statistic(test: Test, blocks: list[tuple[Measured, Measured]]) -> Statistic:
+        pairs = [np.broadcast_arrays(data[test], drawn[test]) for data, drawn in blocks]
+        observed, drawn = np.concatenate(pairs, axis=1)
+        return Statistic(test, observed, drawn, level)
+
+    return [[statistic(test, blocks) for test in blocks[0][1]] for blocks in measured]
 
 
-def of_values(response: Response) -> list[Statistic]:
-    found = []
+def average(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Of each row. The weights have a mean of 1."""
+    return np.asarray((values if weights is None else values * weights).mean(axis=1))
 
-    def add(name: str, f: Callable[[np.ndarray], np.ndarray], high: str, low: str) -> None:
-        with np.errstate(all="ignore"):
-            found.append(Statistic(name, f(response.data[None]), f(response.drawn), high, low))
 
+def of_values(response: Response, y: np.ndarray) -> Measured:
+    """Of data sets as (draws, values)."""
+    weights, mean = response.weights, functools.partial(average, weights=response.weights)
     if response.kind in ("binary", "categorical"):
-        most = int(max(response.data.max(), response.drawn.max()))
-        for k in [1] if response.kind == "binary" else range(min(most + 1, MOST_CATEGORIES)):
-            add(f"share of {k}", lambda y, k=k: np.mean(y == k, axis=1), _LEVEL, _LEVEL)  # type: ignore[misc]
+        return {Test(f"share of {k}", _LEVEL, _LEVEL): mean(y == k) for k in _categories(response)}
+    found = {Test("mean", _LEVEL, _LEVEL): (centre := mean(y))}
+    if y.shape[1] < 3:
         return found
-    add("mean", lambda y: y.mean(axis=1), _LEVEL, _LEVEL)
-    if len(response.data) < 3:
-        return found
-    wider = _OVER if response.kind == "count" else "Widen the priors of the scales."
-    narrower = _UNDER if response.kind == "count" else _BOUNDS
-    add("sd", lambda y: y.std(axis=1), wider, narrower)
+    centred = y - centre[:, None]
+    sd = np.sqrt(mean(squares := centred * centred))
+    # A weighted row may stand for many observations, whose extremes are not those of one.
     if response.kind == "count":
-        zeros = "Use a negative binomial, zero-inflated or hurdle family."
-        add("share of zeros", lambda y: np.mean(y == 0, axis=1), zeros, "Use a hurdle family.")
-        add("maximum", lambda y: y.max(axis=1), wider, _BOUNDS)
-    else:
-        skewed = "Transform the response, or use a skewed family such as the lognormal."
-        add("skewness", _skewness, skewed, skewed)
-        add("minimum", lambda y: y.min(axis=1), _BOUNDS, _TAILS)
-        add("maximum", lambda y: y.max(axis=1), _TAILS, _BOUNDS)
+        found[Test("sd", OVER, UNDER)] = sd
+        found[Test("share of zeros", _ZEROS, "Use a hurdle family.")] = mean(y == 0)
+        return found | ({Test("maximum", OVER, _BOUNDS): y.max(axis=1)} if weights is None else {})
+    found[Test("sd", "Widen the priors of the scales.", _BOUNDS)] = sd
+    found[Test("skewness", _SKEWED, _SKEWED)] = np.nan_to_num(mean(squares * centred) / sd**3)
+    if weights is None:
+        found[Test("minimum", _BOUNDS, TAILS)] = y.min(axis=1)
+        found[Test("maximum", TAILS, _BOUNDS)] = y.max(axis=1)
     return found
 
 
-def of_prior(response: Response) -> list[Statistic]:
-    """Weak priors always spread data wider than they are, so that is no fault."""
-    advice = "Widen or move the priors, and check the data's units."
+def of_prior(response: Response, y: np.ndarray) -> Measured:
+    """Of the response's `sample`. Weak priors spread data too wide, which is no fault."""
     if response.kind in ("binary", "categorical"):
-        return [replace(each, if_high=advice, if_low=advice) for each in of_values(response)]
-    both = response.data[None], response.drawn
-    with np.errstate(all="ignore"):
-        medians, sds = ([f(values, axis=1) for values in both] for f in (np.median, np.std))
-    return [
-        Statistic("median", medians[0], medians[1], advice, advice),
-        Statistic("sd", sds[0], sds[1], advice, None),
-    ]
+        shares = {k: np.mean(y == k, axis=1) for k in _categories(response)}
+        return {Test(f"share of {k}", _PRIORS, _PRIORS): share for k, share in shares.items()}
+    return {
+        Test("median", _PRIORS, _PRIORS): np.median(y, axis=1),
+        Test("sd", _PRIORS): y.std(axis=1),
+    }
 
 
-def of_residuals(response: Response) -> list[Statistic]:
-    if response.kind == "categorical" or len(response.data) < 3:
-        return []
-    both = [response.residuals(values) for values in (response.data[None], response.drawn)]
-    found = []
-
-    def add(name: str, f: Callable[[np.ndarray], np.ndarray], high: str, low: str | None) -> None:
-        found.append(Statistic(name, f(both[0]), f(both[1]), high, low))
-
-    if response.kind != "binary":
-        add("largest residual", lambda r: np.abs(r).max(axis=1), _TAILS, None)
-    if response.means is None:
-        return found
-    if response.kind == "count":
-        add("dispersion", lambda r: np.mean(r * r, axis=1), _OVER, _UNDER)
-    if len(response.data) < BINS * MIN_BIN:
-        return found
-    # Bins follow each draw's own means: residuals do trend with the posterior's, by shrinkage.
-    edges = np.unique(np.quantile(response.means[:10], np.arange(1, BINS) / BINS))
-    cells = edges.searchsorted(response.means) + BINS * np.arange(len(response.means))[:, None]
-    sizes = np.maximum(_totals(cells, None), 1)
-    trend = (
-        "The mean is misshapen. Add a spline, an interaction or a predictor, or change the link."
-    )
-    add("residual trend", lambda r: np.sum(_totals(cells, r) ** 2 / sizes, axis=1), trend, None)
-    if response.kind == "continuous":
-        ranks = (cells % BINS).astype(float)
-        ranks -= ranks.mean(axis=1, keepdims=True)
-        uneven = "The spread changes with the mean. Transform the response, or model the scale."
-        add("spread trend", lambda r: np.mean(np.abs(r) * ranks, axis=1), uneven, uneven)
-    return found
-
-
-def _totals(cells: np.ndarray, values: np.ndarray | None) -> np.ndarray:
-    weights = None if values is None else values.ravel()
-    return np.bincount(cells.ravel(), weights, BINS * len(cells)).reshape(-1, BINS)
+def _categories(response: Response) -> range:
+    if response.kind == "binary":
+        return range(1, 2)
+    return range(min(int(response.data.max()) + 1, MOST_CATEGORIES))

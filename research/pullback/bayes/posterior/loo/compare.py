@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pullback.bayes.posterior.loo.comparable import densities, hides_data, mismatch
 from pullback.bayes.posterior.loo.elpd import Elpd
 from pullback.display.blocks import Block, Heading, Note, Picture, Table
 from pullback.display.result import Result
@@ -21,9 +23,21 @@ SMALL_DIFFERENCE = 4.0  # below which its standard error is unreliable (arXiv 20
 
 
 def compare(models: Mapping[str, Any]) -> Comparison:
-    """Rank posteriors or fits by their `loo()`, or rank results of `loo()` or `kfold()`.
+    """Rank models of the same observations by their expected log predictive density (elpd).
 
-    Models of different data are refused, and so are estimates that leave out different groups.
+    Args:
+        models: Two or more by name. Each is a posterior or a fit, whose `loo()` is used, or a
+            result of `loo()` or `kfold()`.
+
+    Returns:
+        The ranking, with each difference from the best and its standard error.
+
+    Raises:
+        InputError: If the models differ in their data, weights, censoring or folds, or if one gives
+            a probability where the other's density cannot stand for one.
+
+    Example:
+        >>> pb.compare({"line": pb.fit("y ~ x", table), "curve": pb.fit("y ~ s(x)", table)})
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise InputError('compare takes two or more models by name: compare({"a": one, "b": two}).')
@@ -34,30 +48,10 @@ def compare(models: Mapping[str, Any]) -> Comparison:
                 "result of loo() or kfold(). For a run, pass its .result."
             )
     estimates = {str(n): m if isinstance(m, Elpd) else m.loo() for n, m in models.items()}
-    (first, one), *others = estimates.items()
-    for name, other in others:
+    for (first, one), (name, other) in itertools.combinations(estimates.items(), 2):
         if cause := mismatch(one, other):
             raise InputError(f"{first!r} and {name!r} cannot be compared: {cause}")
     return Comparison(dict(sorted(estimates.items(), key=lambda item: -item[1].elpd)))
-
-
-def mismatch(one: Elpd, other: Elpd) -> str | None:
-    if len(one.names) != len(other.names):
-        return (
-            f"they were fitted to different data, of {len(one.names):,} and {len(other.names):,} "
-            "observations. If one dropped rows with missing values, drop them for both."
-        )
-    if one.data != other.data:
-        return (
-            "they were fitted to different data. Both need the same response, in the same units "
-            "and order: a model of log(y) does not predict y."
-        )
-    if one.method != other.method or not np.array_equal(np.array(one.folds), np.array(other.folds)):
-        return (
-            f"they hold out different rows ({one.method} and {other.method}). Use loo() for both, "
-            "or kfold() with the same folds, groups and seed."
-        )
-    return None
 
 
 @dataclass(repr=False, eq=False)
@@ -79,10 +73,15 @@ class Comparison(Result):
     @property
     def warnings(self) -> list[str]:
         found = [f"{name}: {text}" for name, e in self.estimates.items() for text in e.warnings]
-        if len({estimate.discrete for estimate in self.estimates.values()}) > 1:
+        if hidden := [name for name, e in self.estimates.items() if hides_data(e)]:
             found.append(
-                "Some models give the response a probability and some a density. These are alike "
-                "only if the density hardly changes from one whole number to the next."
+                f"The data of {', '.join(hidden)} are inside a factor, so nothing shows whether "
+                "the models have the same data, weights and censoring. Make sure that they do."
+            )
+        elif len(set(map(densities, self.estimates.values()))) > 1:
+            found.append(
+                "Some models give the response a probability and some a density. The density is "
+                "spread widely enough to stand for the probability of each whole number."
             )
         return found
 

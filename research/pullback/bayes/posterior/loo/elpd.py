@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pullback.bayes.posterior.loo.events import Events
 from pullback.display.blocks import Block, Fields, Heading, Note
 from pullback.display.result import Result
 
@@ -46,8 +47,8 @@ class Elpd(Result):
 
     `in_sample` is each observation's log predictive density given all the data. `pareto_k` is that
     of the importance weights, even where the row was then moment `matched` or `refitted`; K-fold
-    has NaN. `groups` numbers the groups that were left out whole. `data` is a digest of the
-    observed values.
+    has NaN. `groups` numbers the groups that were left out whole. `events` are what each
+    observed site scores.
     """
 
     names: Sequence[str]
@@ -57,8 +58,7 @@ class Elpd(Result):
     refitted: np.ndarray
     matched: np.ndarray
     k_limit: float
-    data: str
-    discrete: bool
+    events: dict[str, Events]
     folds: np.ndarray | None = None
     groups: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)

@@ -17,6 +17,7 @@ from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo import matching, psis
 from pullback.bayes.posterior.loo.blocks import over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
+from pullback.bayes.posterior.loo.events import events_of
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.posterior.method import Purpose
 from pullback.bayes.posterior.refit import affordable, refit, without
@@ -93,8 +94,7 @@ def _blank(observations: Observations) -> Elpd:
         refitted=np.zeros(count, bool),
         matched=np.zeros(count, bool),
         k_limit=psis.k_limit(draws),
-        data=observations.digest(),
-        discrete=all(fitted.model.sites[name].discrete for name in observations.sites),
+        events=events_of(observations),
         notes=notes,
     )
 

@@ -1,0 +1,83 @@
+"""`compare` ranks estimates of the same events, however they are coded, and no others."""
+
+import functools
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+
+import pullback as pb
+from pullback.data.tables.table import read_table
+from pullback.regression.build import Specification
+
+RNG = np.random.default_rng(0)
+RATING, TIME = RNG.integers(1, 6, 40), RNG.exponential(size=40)
+TABLE = pd.DataFrame(
+    {"r": RATING, "t": TIME, "c": TIME > 1, "word": np.array(list("-edcba"))[RATING]}
+)
+TABLE = TABLE.assign(stop=np.minimum(TIME, 1), other=RATING[::-1], spent=TIME * (RATING > 2))
+
+
+def lifetimes(scale=None):
+    rate = numpyro.sample("rate", dist.LogNormal())
+    with numpyro.handlers.scale(scale=scale or 1.0):
+        numpyro.sample(
+            "t",
+            dist.Exponential(rate).mask(bool(scale) | (TIME < 1)),
+            obs=TIME if scale else TABLE.stop.to_numpy(),
+        )
+    if not scale:
+        numpyro.factor("censored", -rate * (TIME > 1))
+
+
+@functools.cache
+def loo(model):
+    if isinstance(model, str):
+        left, family = model.split(": ")
+        density = Specification(f"{left} ~ 1", read_table(TABLE), family, None).density
+    else:
+        density = pb.lower(lifetimes, model)
+    return pb.laplace(density, 200).loo(refits=0, moment_match=False)
+
+
+pytestmark = [pytest.mark.filterwarnings("ignore::pullback.SamplingWarning"), pytest.mark.one_in(3)]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("r: poisson", "r: cumulative"),
+        ("r: cumulative", "word: categorical"),
+        ("r: gaussian", "r: cumulative"),
+        ("r: poisson", "I(r - 0.5) | cens(2, r + 0.5): gaussian"),
+        ("r | trials(5): binomial", "cbind(5 - r, r): binomial"),
+        ("t: gamma", "t | weights(1) + trunc(ub=9): weibull"),
+        ("Surv(stop, !c): weibull", "stop | cens(c) + trunc(ub=9): gamma"),
+        ("Surv(stop, !c): weibull", None),
+        ("t | weights(0.5): gamma", 0.5),
+    ],
+)
+def test_the_same_events_are_ranked_however_they_are_coded(one, other):
+    table = pb.compare({"a": loo(one), "b": loo(other)}).to_frame()
+    assert table["elpd_diff"].min() == pytest.approx(-abs(loo(one).elpd - loo(other).elpd))
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "cause"),
+    [
+        ("t: gamma", "t | weights(0.5): gamma", "weight the observations differently"),
+        ("stop: weibull", "Surv(stop, !c): weibull", "differ in their censoring"),
+        ("t: gamma", "log(t): gaussian", "a transformation of the other"),
+        ("t: gamma", 0.5, "weight the observations differently"),
+        ("stop | cens(-c): weibull", None, "differ in their censoring"),
+        ("r: cumulative", "other: poisson", "different data"),
+        ("c: bernoulli", "c: gaussian", "a probability and the other a density"),
+        ("r: cumulative", "I(10 * r): gaussian", "a probability and the other a density"),
+        ("spent: hurdle_lognormal", "spent: gaussian", "a probability and the other a density"),
+    ],
+)
+def test_other_events_are_refused_with_the_reason(one, other, cause):
+    with pytest.raises(pb.InputError, match=cause):
+        pb.compare({"a": loo(one), "b": loo(other)})
