@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.special import expit
 
 import pullback as pb
@@ -104,3 +105,89 @@ def test_an_ordinal_model_from_a_config_answers_on_the_command_line(cli, tmp_pat
     assert found.category[:4].tolist() == ["1", "2", "3", "1"]
     np.testing.assert_allclose(found.upper, fit.predict(TABLE, level=0.5).upper)
     np.testing.assert_array_equal(np.load("y.npy"), fit.predict_draws("ratings.csv", noise=True))
+
+
+@pytest.mark.parametrize(
+    ("grouping", "by"), [("(1 | g/f)", None), ("(f | g)", None), ("(1 | g:f)", "flag")]
+)
+def test_an_effect_that_varies_between_groups_has_its_coefficients_uncertainty(grouping, by):
+    rng = np.random.default_rng(1)
+    table = TABLE.assign(y=rng.normal(rng.normal(0, 3, 15)[np.arange(150) % 15]))[7:]
+    fit = pb.fit(f"y ~ f + {grouping}", table, **QUICK)
+    found = fit.contrasts("f", by=by).loc["f", "b - a"]
+    expected = described(fit.posterior.draws["f[T.b]"])
+    np.testing.assert_allclose(found, np.broadcast_to(expected, found.shape))
+    rows = table[table.g == "g2"]
+    own = fit.predict_draws(rows.assign(f="b")) - fit.predict_draws(rows.assign(f="a"))
+    found = fit.contrasts("f", by="g").loc["f", "b - a", "g2"]
+    np.testing.assert_allclose(found, described(own.mean(axis=1)))
+
+
+def from_the_prior(formula, table, family="gaussian"):
+    return pb.fit(formula, table, family, sample_prior="only", **QUICK)
+
+
+SKEWED = TABLE.assign(w=np.exp(6 * TABLE.x), n=np.arange(150) % 7)
+
+
+@pytest.mark.parametrize(
+    ("term", "name", "derivative"),
+    [
+        ("log(w)", "w", 1 / SKEWED.w),
+        ("I((x - 1) * (x > 1))", "x", SKEWED.x > 1),
+        ("I(n^3)", "n", 3 * SKEWED.n**2),
+        ("x:floor(n / 2)", "x", SKEWED.n // 2),
+    ],
+)
+def test_a_slope_is_exact_where_there_is_one(term, name, derivative):
+    fit = from_the_prior(f"y ~ {term}", SKEWED)
+    expected = fit.posterior.draws[fit.layout.coefficients[1]] * derivative.mean()
+    np.testing.assert_allclose(fit.marginal_effects(name).iloc[0], described(expected), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "name", "message"),
+    [
+        ("floor(x / 2)", "x", r"floor\(x / 2\) makes the response jump"),
+        ("I(x + 0.1 * (x > n))", "x", "jump"),
+        ("x + offset(x %% 1)", "x", "jump"),
+        ("x:I(x > 1)", "x", "jump"),
+        ("sqrt(n)", "n", r"row 0: sqrt\(n\) has no slope where n is 0"),
+    ],
+)
+def test_a_slope_through_a_step_is_refused_by_name(terms, name, message):
+    with pytest.raises(pb.InputError, match=message):
+        from_the_prior(f"y ~ {terms}", SKEWED).marginal_effects(name)
+
+
+def test_a_rate_model_plots_rates_under_the_levels_own_labels():
+    table = TABLE.assign(arm=np.resize(["_other", "a"], 150), years=np.resize([100, 1000], 150))
+    table["deaths"] = np.random.default_rng(0).poisson(0.05 * table.years)
+    fit = pb.fit("deaths ~ x + arm + offset(log(years))", table, "poisson", **QUICK)
+    plot = fit.plot_effect("x", by="arm")
+    assert [text.get_text() for text in plot.legends[0].get_texts()] == ["_other", "a"]
+    assert plot.axes[0].get_ylabel() == "deaths per unit of years"
+    heights = [np.mean(line.get_ydata()) for line in plot.axes[0].lines if len(line.get_ydata())]
+    np.testing.assert_allclose(heights, 0.05, rtol=0.2)
+
+
+def test_a_survival_model_plots_its_curves_over_kaplan_meiers():
+    rng = np.random.default_rng(0)
+    life, end = rng.exponential(1 + 2 * TABLE.flag), rng.uniform(0, 6, 150)
+    table = TABLE.assign(time=np.minimum(life, end).round(1) + 0.1, alive=life > end)
+    fit = pb.fit("time | cens(alive) ~ flag", table, "exponential", **QUICK)
+    curve, estimate = fit.plot_effect("flag").axes[0].lines[:2]
+    rates = np.exp(-fit.posterior.draws["Intercept"].ravel())
+    expected = np.exp(-np.outer(curve.get_xdata(), rates)).mean(axis=1)
+    np.testing.assert_allclose(curve.get_ydata(), expected)
+    own = table[~table.flag]
+    km = stats.ecdf(stats.CensoredData.right_censored(own.time, own.alive)).sf
+    np.testing.assert_allclose(estimate.get_ydata(), km.evaluate(estimate.get_xdata()))
+
+
+def test_dates_are_compared_and_plotted_as_dates():
+    table = TABLE.assign(day=pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(150), "D"))
+    fit = from_the_prior("x ~ day", table)
+    found = fit.contrasts("day", ["2024-02-01", "2024-03-01"]).loc["day", "2024-03-01 - 2024-02-01"]
+    np.testing.assert_allclose(found, described(29 * fit.posterior.draws["day"]))
+    assert "Mar" in [tick.get_text() for tick in fit.plot_effect("day").axes[0].get_xticklabels()]

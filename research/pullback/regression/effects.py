@@ -4,14 +4,16 @@ Every other column keeps its value in each row (g-computation), so the answers a
 scale and hold whatever links, interactions and smooths the model has.
 """
 
+import copy
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pullback.data.tables.dates import as_date, is_date, read_dates
 from pullback.data.tables.labels import as_text
 from pullback.data.tables.table import DataTable
 from pullback.errors import InputError, nearest
@@ -19,12 +21,18 @@ from pullback.regression.formulas.expression import Expression, Role
 from pullback.regression.linear import NOT_ESTIMABLE
 from pullback.regression.predict import COLUMNS, PredictedRows, Prediction, described
 from pullback.regression.response import read_weights, response_columns
+from pullback.regression.slopes import steps
+from pullback.regression.terms.groups import GroupLayout, GroupTerm
 
-STEP = 1e-6  # of a central difference, in the column's standard deviations
 MOST_CELLS = 100_000_000  # averages × draws
 
 Names = str | Sequence[str] | None
 Effect = tuple[str, str, np.ndarray]  # the column, what is compared, and (cells, draws, ...)
+Quantity = Callable[[PredictedRows], Iterator[tuple[slice, np.ndarray]]]
+
+
+def _expected(rows: PredictedRows) -> Iterator[tuple[slice, np.ndarray]]:
+    return ((span, mean) for span, mean, _ in rows.responses())
 
 
 class Averages:
@@ -81,29 +89,97 @@ class Averages:
             return list(values.categories)
         return np.unique(values).tolist() if len(np.unique(values)) == 2 else None
 
-    def at(self, name: str, value: Any, rows: np.ndarray | None = None, warn: bool = True) -> Any:
-        """The averages as (cells, draws, ...), with a column set to one value or one a row."""
+    def is_date(self, name: str) -> bool:
+        return self.design.table.in_days.get(name) == "date"
+
+    def label(self, name: str, value: Any) -> str:
+        """A value of a column, as the table has it."""
+        is_day = self.is_date(name) and not isinstance(value, str) and value % 1 == 0
+        return as_date(value) if is_day else as_text(value)
+
+    def at(
+        self,
+        name: str,
+        value: Any,
+        rows: np.ndarray | None = None,
+        warn: bool = True,
+        factors: Any = 1.0,
+        quantity: Quantity = _expected,
+    ) -> Any:
+        """The averages as (cells, draws, ...), with a column set to one value or one a row.
+
+        It is of the `quantity` on these `rows`, times the `factors` of the design's rows.
+        """
         rows = np.arange(len(self.design)) if rows is None else rows
-        altered = PredictedRows(self.prediction, self.design.altered(rows, {name: value}))
-        self._warn(*altered.marks.warnings if warn else ())
-        codes, weights = self.codes[rows], 1.0 if self.weights is None else self.weights[rows]
-        weights = np.broadcast_to(weights, len(rows))
+        codes = self.codes[rows]
+        weights = np.ones(len(rows)) if self.weights is None else self.weights[rows]
         with np.errstate(invalid="ignore"):
             shares = weights / np.bincount(codes, weights)[codes]
-        if NOT_ESTIMABLE in altered.marks.rows:
-            shares[altered.marks.rows[NOT_ESTIMABLE]] = np.nan
+        shares *= np.broadcast_to(factors, len(self.design))[rows]
+        sampled = self._sampled_groups(name)
+        regroup = not any(name in term.columns for term, _ in sampled)
         total: Any = 0.0
-        for span, mean, _ in altered.responses():
-            within = np.where(codes[span] == np.arange(len(self.cells))[:, None], shares[span], 0)
-            total = total + np.tensordot(within, mean, 1)
+        for own in [codes == k for k in np.unique(codes)] if sampled else [slice(None)]:
+            prediction = self._in_population(sampled, rows[own], weights[own])
+            values = {name: value[own] if np.ndim(value) else value}
+            altered = PredictedRows(prediction, self.design.altered(rows[own], values, regroup))
+            self._warn(*altered.marks.warnings if warn else ())
+            counts = np.where(altered.marks.rows.get(NOT_ESTIMABLE, False), np.nan, shares[own])
+            for span, found in quantity(altered):
+                inside = codes[own][span] == np.arange(len(self.cells))[:, None]
+                total = total + np.tensordot(np.where(inside, counts[span], 0), found, 1)
         return total
+
+    def _sampled_groups(self, name: str) -> list[tuple[GroupTerm, GroupLayout]]:
+        """The grouping terms by which a predictor's effect varies, as in `(x | g)` or `(1 | g:x)`.
+
+        Their levels are a sample from a population, unless `by` asks about each of them.
+        """
+        prediction, found = self.prediction, []
+        if not prediction.options.groups or name not in self.predictors:
+            return []
+        for key, terms in prediction.terms.items():
+            for term, group in zip(
+                terms.groups, prediction.layout.predictors[key].groups, strict=True
+            ):
+                slopes = {own for effect in term.effects for v in effect for own, _ in v.columns}
+                others = [column for column in term.columns if column != name]
+                if name in (*slopes, *term.columns) and not self._is_within(others):
+                    found.append((term, group))
+        return found
+
+    def _is_within(self, columns: Sequence[str]) -> bool:
+        """Whether each average is over the rows of one level of these columns."""
+        if not columns:
+            return False
+        pairs = self.design.groups(columns)[0] * len(self.cells) + self.codes
+        return len(np.unique(pairs)) == len(self.cells)
+
+    def _in_population(
+        self, sampled: list[tuple[GroupTerm, GroupLayout]], rows: np.ndarray, weights: np.ndarray
+    ) -> Prediction:
+        """The prediction with these terms' effects less their mean over the rows, draw by draw.
+
+        That mean is the chance by which the groups at hand differ from their population. Without
+        it an effect has the coefficient's uncertainty, and the groups keep their spread.
+        """
+        draws = dict(self.prediction.draws)
+        for term, group in sampled:
+            codes, levels = self.design.groups(term.columns)
+            totals = dict(zip(levels, np.bincount(codes[rows], weights, len(levels)), strict=True))
+            shares = np.array([totals.get(level, 0.0) for level in group.levels])
+            for name in group.effect_names if shares.any() else ():
+                draws[name] = draws[name] - (draws[name] @ shares / shares.sum())[..., None]
+        prediction = copy.copy(self.prediction)
+        prediction.draws = draws
+        return prediction
 
     def contrasts(
         self, name: str, values: Sequence[Any] | None, pairwise: bool = False, ratio: bool = False
     ) -> Iterator[Effect]:
         name = self.named(name)
         chosen = self._checked(name, values)
-        means = {as_text(value): self.at(name, value) for value in chosen}
+        means = {self.label(name, value): self.at(name, value) for value in chosen}
         pairs = list(itertools.combinations(means, 2))
         for base, other in pairs if pairwise else pairs[: len(means) - 1]:
             compared = means[other] / means[base] if ratio else means[other] - means[base]
@@ -114,17 +190,12 @@ class Averages:
         if self.levels(name):
             yield from self.contrasts(name, None)
             return
-        for variable in self._variables(True):
-            learnt = self.design.learnt(variable.text)
-            if name in dict(variable.columns) and ("levels" in learnt or learnt.get("logical")):
-                raise InputError(
-                    f"{variable.text} makes the response jump, so {name} has no slope. Compare "
-                    "two of its values with contrasts."
-                )
-        x = self.design.either(name)
-        step = max(STEP * x.std(), 1e-9 * np.abs(x).max()) or STEP
-        above, below = (self.at(name, x + sign * step, warn=False) for sign in (1, -1))
-        yield name, "slope", (above - below) / (2 * step)
+        x, step = self.design.either(name), steps(self.design, name, self._terms())
+        ends = x + step, x - step
+        above, below = (
+            self.at(name, end, warn=False, factors=1 / np.subtract(*ends)) for end in ends
+        )
+        yield name, "slope", above - below
 
     def frame(self, effects: Sequence[Effect], level: float) -> pd.DataFrame:
         """The effects' summary, with a row for each effect, `by` group and category."""
@@ -169,6 +240,15 @@ class Averages:
         for terms in self.prediction.terms.values():
             yield from terms.variables(groups)
 
+    def _terms(self) -> Iterator[Sequence[Expression]]:
+        """Each product of variables in the prediction, and each variable that is in none."""
+        groups = self.prediction.options.groups
+        for terms in self.prediction.terms.values():
+            effects = (own for term in terms.groups if groups for own in term.effects)
+            yield from (products := [*terms.fixed, *effects])
+            rest = set(terms.variables(groups)).difference(*products)
+            yield from ((variable,) for variable in (*rest, *terms.offsets))
+
     def _warn(self, *texts: str) -> None:
         for text in texts:
             if text not in self._warned:
@@ -183,6 +263,8 @@ def marginal_effects(averages: Averages, names: Names, level: float) -> pd.DataF
 
 def _number(value: Any) -> float | bool:
     word = as_text(value).lower()
+    if is_date(str(value)):
+        return float(read_dates([str(value)], lambda *_: ValueError(value))[0])
     return word == "true" if word in ("true", "false") else float(value)
 
 

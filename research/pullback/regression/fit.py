@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
 from pullback.bayes.mcmc.sample import run_sampler
+from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import FitSettings, check_seed
 from pullback.display.progress import notify
+from pullback.errors import InputError
 from pullback.regression.build import Specification
+from pullback.regression.prior_draws import from_prior
 from pullback.regression.prior_widening import with_defaults_tested
 from pullback.regression.result import Fit, own_table
 from pullback.settings import validated
@@ -24,6 +27,7 @@ def fit(
     link: str | None = None,
     priors: Mapping[str, str] | None = None,
     data2: Mapping[str, Any] | None = None,
+    sample_prior: Literal["no", "only"] = "no",
     progress: bool = True,
     **sampler: Any,
 ) -> Fit:
@@ -34,12 +38,23 @@ def fit(
     has the matrix of each `gr(g, cov=A)`, as a DataFrame or a file with a column for each level.
     The other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
     metric, reparameterize, engine and threads.
+
+    A default prior that overrules the data is widened, and a note says so. With
+    `sample_prior="only"` the draws come from the priors alone, so that the summary, predictions and
+    plots show what those imply.
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)
+    if sample_prior not in ("no", "only"):
+        raise InputError(
+            f'sample_prior is "no" or "only", not {sample_prior!r}. `hypothesis` draws from the '
+            "priors by itself when it needs them."
+        )
     spec = Specification(formula, own_table(table), family, priors, link, data2=data2)
     for note in spec.notes if progress else ():
         notify(note)
+    if sample_prior == "only":
+        return _as_fit(spec, from_prior(spec, (settings.chains, settings.draws), seed))
     result = solve(spec, settings, seed, progress)
     result.posterior.announce()
     return result
@@ -50,7 +65,11 @@ def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool 
     levels = [len(group.levels) for group in spec.layout.groups]
     settings = settings.for_groups(min(levels, default=0))
     posterior = run_sampler(spec.density, settings, seed, init=spec.start, progress=progress)
-    spec, posterior = with_defaults_tested(spec, posterior, settings, seed, progress)
+    return _as_fit(*with_defaults_tested(spec, posterior, settings, seed, progress))
+
+
+def _as_fit(spec: Specification, posterior: Posterior) -> Fit:
+    """From the draws of the model's own sites."""
     latent = spec.without_effects(posterior.draws)
     posterior.draws = spec.in_user_units(posterior.draws)
     posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]

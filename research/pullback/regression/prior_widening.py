@@ -6,6 +6,7 @@ all, as under separation. Short runs under far wider priors do, since only an es
 identify then stays put. The defaults are found by the sites' tags, whatever term they belong to.
 """
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -94,7 +95,7 @@ def with_defaults_tested(
     """The model and its posterior, or else those under wider defaults. Notes say what was found."""
     if first.interrupted or np.prod(first.shape) < LEAST_DRAWS:
         return spec, first
-    before = defaults(spec, first)
+    began, before = time.perf_counter(), defaults(spec, first)
     pulling, unbounded = {name for name, own in before.items() if own.pulls}, set[str]()
     short = FitSettings(**TRIAL, threads=settings.threads, reparameterize=settings.reparameterize)
 
@@ -116,7 +117,7 @@ def with_defaults_tested(
                 "data identify, so they were widened and the model was fitted again."
             )
             if progress:
-                notify(wider.notes[-1])
+                notify(f"Fitting again, with wider default priors for {_listed(factors, spec)}.")
             again = run_sampler(wider.density, settings, seed, init=wider.start, progress=progress)
             after = defaults(wider, again)
             if not (followed := {n for n in factors if after[n].distance > 2.5 / MARGIN}):
@@ -130,6 +131,7 @@ def with_defaults_tested(
             "under wider ones did not finish. Give priors of your own."
         )
         return spec, first
+    result[1].seconds["total"] = first.seconds["total"] + time.perf_counter() - began
     if held := pulling & unbounded:
         result[0].notes.append(
             f"The data alone put no bound on {_listed(_slopes(held) or held, spec)}, as when a "

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,10 +21,12 @@ from pullback.display.result import Result
 from pullback.migrations.posteriors import FIT
 from pullback.regression.effects import Averages, Names, marginal_effects
 from pullback.regression.fitted import FittedFormula
+from pullback.regression.hypothesis import hypothesis
 from pullback.regression.layout import Layout
 from pullback.regression.legacy.layouts import OLD_LAYOUTS, OldLayout
 from pullback.regression.predict import Options, Prediction, log_likelihood, predict, predict_draws
 from pullback.regression.prior_choice import compact
+from pullback.regression.prior_draws import PriorDraws, under_two_defaults
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
@@ -33,16 +36,8 @@ if TYPE_CHECKING:
 Source = pd.DataFrame | str | os.PathLike[str]
 
 MANIFEST = "fit.json"
-_POSTERIORS = (
-    "warnings",
-    "loo",
-    "kfold",
-    "check",
-    "to_arviz",
-    "plot_trace",
-    "plot_pairs",
-    "plot_forest",
-)
+_OF_DATA = ("loo", "kfold", "check")
+_POSTERIORS = ("warnings", *_OF_DATA, "to_arviz", "plot_trace", "plot_pairs", "plot_forest")
 
 
 @dataclass(repr=False, eq=False)
@@ -66,6 +61,8 @@ class Fit(Result):
     def __getattr__(self, name: str) -> Any:
         if name not in _POSTERIORS:
             raise AttributeError(f"'Fit' object has no attribute {name!r}")
+        if name in _OF_DATA and isinstance(self.posterior.method, PriorDraws):
+            return self.posterior.method.refuse
         return getattr(self.posterior, name)
 
     def __dir__(self) -> list[str]:
@@ -121,6 +118,33 @@ class Fit(Result):
         table = self.posterior.summary([name for g in groups for name in g.effect_names], level)
         return table.set_axis(pd.MultiIndex.from_tuples(rows, names=("group", "effect", "level")))
 
+    def hypothesis(
+        self, claims: str | Sequence[str] | Mapping[str, str], level: float | None = None
+    ) -> pd.DataFrame:
+        """The evidence for claims about the rows of the summary, as brms gives it.
+
+        Args:
+            claims: One or more, such as `"x > 0"` or `"f[T.b] = 2 * f[T.c]"`. A dict labels them.
+            level: The interval's probability. By default it is 0.9, and 0.95 for an equality.
+
+        Returns:
+            A row for each claim: the `mean`, `sd`, `lower` and `upper` of its left side less its
+            right, its `evidence_ratio` and its `probability`. For `<` and `>` the ratio is the
+            posterior odds. For `=` it is the Savage-Dickey Bayes factor, which is NaN if it would
+            depend on a default prior.
+
+        Example:
+            >>> fit.hypothesis(["floor < 0", "exp(floor) < 0.6"])
+        """
+
+        @functools.cache
+        def priors() -> tuple[Draws, Draws] | None:
+            if not self.layout.given_priors:
+                return None
+            return under_two_defaults(self.spec, self.posterior.seed)
+
+        return hypothesis(claims, self.layout.parameters, self.posterior.draws, level, priors)
+
     def predict(
         self,
         table: Source,
@@ -175,7 +199,8 @@ class Fit(Result):
         """How the expected response changes with each named column, averaged over the rows.
 
         A number gets its slope, and a factor each level's difference from the first. The rows are
-        those fitted, or `table`'s; `by` averages within the levels of other columns.
+        those fitted, or `table`'s; `by` averages within the levels of other columns. An effect
+        that varies between groups is that of their population, unless `by` names the groups.
         """
         return marginal_effects(self._averages(table, by, groups, parameter), names, level)
 
@@ -209,7 +234,10 @@ class Fit(Result):
         groups: bool = True,
         parameter: str | None = None,
     ) -> Plot:
-        """The average response as a column goes over its range, drawn over the data."""
+        """The average response as a column goes over its range, drawn over the data.
+
+        A count with an exposure is drawn as a rate, and a censored time as survival curves.
+        """
         from pullback.regression import plots
 
         return plots.effect(self._averages(table, by, groups, parameter), name, level)

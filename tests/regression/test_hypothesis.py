@@ -1,0 +1,70 @@
+"""`hypothesis` and draws from the priors, against a model whose posterior is known exactly."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import pullback as pb
+
+TABLE = pd.DataFrame({"y": [0.1, -0.3, 0.9, 0.5], "f": [*"aabb"], "x": [1, -1, 1, -1]})
+FORMULA, PRIORS = "y | se(0.5) ~ f + I(2 * x)", {"f": "normal(0, 1)"}
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return pb.fit(FORMULA, TABLE, priors=PRIORS, draws=2000, progress=False)
+
+
+def test_the_evidence_is_that_of_the_exact_posterior(fit):
+    # The difference of the means is 0.8 ± 0.5, and its column is orthogonal to the others.
+    exact = stats.norm(0.8 * 4 / 5, 5**-0.5)
+    found = fit.hypothesis({"sign": "f[T.b] > 0", "size": "exp(f[T.b]) < 2", "none": "f[T.b] = 0"})
+    np.testing.assert_allclose(
+        found.probability[:2], [exact.sf(0), exact.cdf(np.log(2))], atol=0.03
+    )
+    chance = found.probability["sign"]
+    assert found.evidence_ratio["sign"] == pytest.approx(chance / (1 - chance))
+    factor = exact.pdf(0) / stats.norm.pdf(0)
+    assert found.evidence_ratio["none"] == pytest.approx(factor, rel=0.2)
+    np.testing.assert_allclose(
+        found.loc["none", ["lower", "upper"]], exact.interval(0.95), atol=0.08
+    )
+
+
+def test_no_bayes_factor_rests_on_a_default_prior(fit):
+    with pytest.warns(UserWarning, match="width of a default prior"):
+        row = fit.hypothesis("I(2 * x) = 1 - `f[T.b]`").iloc[0]
+    draws = fit.posterior.draws
+    assert row["mean"] == pytest.approx(np.mean(draws["I(2 * x)"] - 1 + draws["f[T.b]"]))
+    assert np.isnan(row.evidence_ratio)
+
+
+@pytest.mark.parametrize(
+    ("claim", "message"),
+    [
+        ("f[T.c] > 0", r"Did you mean 'f\[T.b\]'"),
+        ("Intercept", "needs one of"),
+        ("0 < Intercept < 1", "needs one of"),
+        ("1 > 0", "not about the rows"),
+        ("open(Intercept) > 0", "cannot read"),
+        ("log(Intercept) > 0", "not a finite number"),
+    ],
+)
+def test_a_claim_that_means_nothing_is_refused(fit, claim, message):
+    with pytest.raises(pb.InputError, match=message):
+        fit.hypothesis(claim)
+
+
+def test_draws_from_the_priors_alone_predict_and_are_saved_but_not_scored(tmp_path):
+    priors = {"Intercept": "normal(50, 2)", "x": "normal(3, 1)", "sd": "half_normal(4)"}
+    drawn = pb.fit("y ~ x + (1 | f)", TABLE, priors=priors, sample_prior="only")
+    drawn.save(tmp_path)
+    stored = pb.load(tmp_path)
+    assert repr(stored) == repr(drawn) and "from the priors alone" in repr(stored)
+    assert stats.kstest(stored.posterior.draws["x"].ravel(), stats.norm(3, 1).cdf).pvalue > 1e-3
+    row = stored.predict(TABLE[:1]).iloc[0]
+    np.testing.assert_allclose(row[["mean", "sd"]], [53, np.sqrt(4 + 1 + 16)], atol=0.4)
+    for method in (drawn.loo, drawn.kfold, drawn.check):
+        with pytest.raises(pb.InputError, match="have not been fitted"):
+            method()
