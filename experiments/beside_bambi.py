@@ -43,6 +43,24 @@ MODELS = {
     ),
     "student": ("MASS", "Boston", "medv ~ rm + lstat", "student", None, "t"),
     "gamma": ("datasets", "airquality", "Ozone ~ Temp + Wind", "gamma", None, None),
+    # Bambi's c multiplies half of the inputs' span, so these have the same bases.
+    "gp": (
+        "MASS",
+        "mcycle",
+        "accel ~ gp(times)",
+        "gaussian",
+        "accel ~ hsgp(times, m=40, c=2.5)",
+        None,
+    ),
+    "gp_counts": (
+        "datasets",
+        "discoveries",
+        "value ~ gp(time)",
+        "poisson",
+        "value ~ hsgp(time, m=40, c=2.5)",
+        None,
+    ),
+    "gp_2d": ("MASS", "topo", "z ~ gp(x, y)", "gaussian", "z ~ hsgp(x, y, m=12, c=3.4)", None),
 }
 
 
@@ -97,7 +115,11 @@ def with_bambi():
             random_seed=seed,
             progressbar=False,
         )
-        names = [n for n in trace.posterior.data_vars if "|" not in n or n.endswith("_sigma")]
+        names = [
+            n
+            for n in trace.posterior.data_vars
+            if n.endswith(("_sigma", "_ell")) or not ("|" in n or "hsgp" in n)
+        ]
         return float(az.summary(trace, var_names=names).ess_bulk.astype(float).min()), spent.pop()
 
     return run
