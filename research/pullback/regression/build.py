@@ -68,7 +68,7 @@ class Specification:
     ) -> None:
         formula = stored.parsed() if stored else parse(text, table)
         left = formula.response
-        kind, link = family_named(family, link, left)
+        kind, link = family_named(family, link, left, bool(formula.inner))
         for special in formula.mean.specials:
             special.check_family(kind, link)
         wanted = response_columns(left, kind)
@@ -123,7 +123,7 @@ class Specification:
         for builder in self._builders.values():
             self.reported += builder.reported
             self.reported += [own for own in builder.model.groupings if not own.group.first]
-        self.start = start_at([(predictors[name], own.centre) for name, own in rough.items()])
+        self.start = start_at(self.model, rough)
         """The values of some sites from which to sample."""
         self._columns = design.numbers()
         if (censored := response.observation.censored) is not None:

@@ -20,8 +20,13 @@ _TAKES = {
 }
 
 
-def family_named(name: object, link: object, response: ResponseTerms) -> tuple[Family, str]:
-    """The family and the link that a user named, the link perhaps as in `binomial("probit")`."""
+def family_named(
+    name: object, link: object, response: ResponseTerms, nonlinear: bool = False
+) -> tuple[Family, str]:
+    """The family and the link that a user named, the link perhaps as in `binomial("probit")`.
+
+    A `nonlinear` formula can keep any mean in its range, so it may always have the identity.
+    """
     if call := _CALL.fullmatch(str(name)):
         if link is not None and call[2] not in ("", link):
             raise InputError(f"The family {name!r} and the link {link!r} disagree.")
@@ -31,7 +36,7 @@ def family_named(name: object, link: object, response: ResponseTerms) -> tuple[F
         if family.name != "gaussian":
             raise InputError(f"formula: mvbind() takes the gaussian family, not {family.name}.")
         family = joint_family([own.text for own in response.joint])
-    if link is not None and link not in family.links:
+    if link is not None and link not in family.links and not (nonlinear and link == "identity"):
         raise InputError(
             f"The link {link!r} is not supported for {family.name}."
             f"{respelling(str(link), family.links)} Its links are {', '.join(family.links)}."

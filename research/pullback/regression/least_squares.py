@@ -5,14 +5,14 @@ each parameter is taken as one number, and fitted by least squares from many sta
 the default priors' widths, as the response's spread does in a linear model, and the chains' start.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pullback.errors import InputError
 from pullback.regression.families.family import Family
-from pullback.regression.model import LinearPredictor
+from pullback.regression.model import Regression
 from pullback.regression.priors import CONSTANT, KINDS, Prior, vector_sites
 from pullback.regression.response import ResponseData
 from pullback.regression.scaling import Units
@@ -20,6 +20,7 @@ from pullback.regression.terms.nonlinear import Curve, NonLinear
 from pullback.regression.terms.term import Shared
 
 STARTS, STEPS, MOST_ROWS = 100, 40, 200
+START_NOISE = 0.1  # of the response's spread
 NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
 
 
@@ -68,21 +69,20 @@ def _fitted(curve: Curve, y: np.ndarray, link: str, priors: list[Prior | None]) 
         noise *= max(residuals(best)[: len(y)].std(), 1e-3)
         best = _descended(residuals, best, lower, upper)[0]
         slopes = np.nan_to_num(_slopes(residuals, best)[0, : len(y)]) * noise / spread
-        alone = np.sqrt(np.mean(slopes**2, axis=0))
-        alone = np.where(alone > 0, alone, 1 / np.maximum(np.abs(best[:, 0]), 1))
-    # A parameter that others can stand in for has a wider range, by up to 30 times.
-    shared = (slopes / alone).T @ (slopes / alone) / len(y) + 1e-3 * np.eye(len(best))
-    units = np.sqrt(np.diag(np.linalg.inv(shared))) / alone
-    return np.column_stack([best, units])
+        units = 1 / np.sqrt(np.mean(slopes**2, axis=0))
+    return np.column_stack([best, np.where(np.isfinite(units), units, 1.0)])
 
 
-def start_at(wanted: Iterable[tuple[LinearPredictor, float]]) -> dict[str, Any]:
-    """The sites' values at which each predictor is about its value on every row."""
+def start_at(model: Regression, rough: Mapping[str, Units]) -> dict[str, Any]:
+    """The sites' values at which each of these parameters is about its estimate on every row."""
     start: dict[str, Any] = {}
-    for own, value in wanted:
+    if rough and "sigma" in model.scalars and model.scalars["sigma"][0].default_of:
+        start["sigma"] = START_NOISE  # Under much noise, a chain could leave the curve.
+    for name, units in rough.items():
+        own = model.predictors[name]
         start |= {g.site: np.zeros((g.levels, len(g.scale_priors))) for g in own.groupings}
         if priors := own.coefficient_priors:
-            eta = np.broadcast_to((value - own.origin) / own.unit, len(own.design))
+            eta = np.broadcast_to((units.centre - own.origin) / own.unit, len(own.design))
             lower, _, _, upper = np.array(list(map(_outline, priors))).T
             beta = np.clip(np.linalg.lstsq(own.design, eta)[0], lower, upper)
             sites = vector_sites(f"beta{own.suffix}", priors).items()

@@ -64,7 +64,9 @@ class PredictorBuilder:
             raise InputError("formula: an ordinal model's thresholds are its intercept. Keep it.")
         self._origin, self._unit = units.centre if self._intercept else 0.0, units.unit
         offset = self._design.total(terms.offsets) if terms.offsets else 0.0
-        scope = Scope(shared, parameter, self._unit, offset + self._origin)
+        scope = Scope(
+            shared, parameter, self._unit, offset + self._origin, self._intercept and not thresholds
+        )
         self._prefix, self._keys, self._parameter = scope.prefix, scope.keys, parameter
 
         fixed = FixedColumns.of(self._design, terms)
@@ -80,15 +82,16 @@ class PredictorBuilder:
             for (name, k), own in zip(names.items(), each.tolist(), strict=True)
         ]
         suffix, cuts = self._prefix and f"_{parameter}", threshold_names(thresholds)
-        self.reported: list[Reported] = [
-            Coefficients(list(names), cuts, scope.beta, scaling, self._unit, self._origin)
-        ]
         scope.columns.update(zip(names, enumerate(scaling.scale[first:]), strict=True))
         effects = {self._prefix + part.name: part.effect(scope) for part in fixed.parts}
         groupings: list[Grouping] = []
         for term in terms.groups:
             groupings.append(grouping(term, scope, groupings))
-        self.reported += effects.values()
+        # An effect may move the intercept, so the coefficients come last.
+        self.reported: list[Reported] = [
+            *effects.values(),
+            Coefficients(list(names), cuts, scope.beta, scaling, self._unit, self._origin),
+        ]
         self.model = LinearPredictor(
             scaling.apply(fixed.matrix[:, kept])[:, first:],
             priors,

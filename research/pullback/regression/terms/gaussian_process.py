@@ -86,7 +86,7 @@ class Sines(Part):
         default = rescaled(_between(min(max(self.finest / 2, self.gap), 0.5), 1), self.length)
         length = choose([f"lscale({name})", *scope.keys("lscale")], SCALE, default)
         priors = rescaled(sd, 1 / scope.unit), rescaled(length, 1 / self.length)
-        return Process(name, self, *priors, scope.shared.suffix("gp"), scope.unit)
+        return Process(name, self, *priors, scope.shared.suffix("gp"), scope)
 
     def root_density(self, length: Any, xp: Any) -> Any:
         """The root of the spectral density at each frequency, for a process of variance 1."""
@@ -101,14 +101,17 @@ class Sines(Part):
 
 @dataclass(frozen=True, eq=False)
 class Process(Effect):
-    """Its sites are `sdgp`, `lscale` and `zgp`, each followed by `suffix`."""
+    """Its sites are `sdgp`, `lscale` and `zgp`, each followed by `suffix`.
+
+    The data cannot tell its level from an intercept, so in the model the intercept has that level.
+    """
 
     name: str
     sines: Sines
     sd_prior: Prior
     length_prior: Prior
     suffix: str
-    unit: float
+    scope: Scope
 
     @property
     def parameters(self) -> list[str]:
@@ -122,12 +125,16 @@ class Process(Effect):
         length = sample_scalar(f"lscale{self.suffix}", self.length_prior)
         standard = dist.Normal().expand([self.sines.basis.shape[1]]).to_event(1)
         z = numpyro.sample(f"zgp{self.suffix}", standard)
-        return eta + jnp.matmul(self.sines.basis, sd * self.sines.root_density(length, jnp) * z)
+        basis = self.sines.basis - self.scope.has_intercept * self.sines.basis.mean(axis=0)
+        return eta + jnp.matmul(basis, sd * self.sines.root_density(length, jnp) * z)
 
     def in_user_units(self, draws: Draws) -> Draws:
         sd, length, z = (draws.pop(site + self.suffix) for site in ("sdgp", "lscale", "zgp"))
-        weights = self.unit * sd[..., None] * self.sines.root_density(length[..., None], np) * z
-        values = self.unit * sd, self.sines.length * length, weights
+        weights = sd[..., None] * self.sines.root_density(length[..., None], np) * z
+        if self.scope.has_intercept:
+            beta = draws[self.scope.beta] = draws[self.scope.beta].copy()
+            beta[..., 0] -= weights @ self.sines.basis.mean(axis=0)
+        values = self.scope.unit * sd, self.sines.length * length, self.scope.unit * weights
         return dict(zip([*self.parameters, f"b({self.name})"], values, strict=True))
 
     def doubts(self, draws: Draws) -> list[str]:

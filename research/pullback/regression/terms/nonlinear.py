@@ -20,24 +20,10 @@ _OPERATORS: dict[type, str] = {
     ast.Sub: "subtract",
     ast.Mult: "multiply",
     ast.Div: "divide",
-    ast.Pow: "power",
     ast.USub: "negative",
     ast.UAdd: "positive",
 }
-_ALIKE = (
-    "abs",
-    "cos",
-    "exp",
-    "expm1",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "sin",
-    "sqrt",
-    "tan",
-    "tanh",
-)
+_ALIKE = ("abs", "cos", "exp", "expm1", "log", "log10", "log1p", "log2", "sin", "tan", "tanh")
 # NumPy's name for each function, and its number of arguments.
 _FUNCTIONS = {name: (name, 1) for name in _ALIKE} | {"I": ("positive", 1), "ifelse": ("where", 3)}
 _FUNCTIONS |= dict.fromkeys(("pmin", "fmin"), ("minimum", 2))
@@ -76,6 +62,11 @@ class NonLinear(Special):
             return lambda data, values: values[name]
         called = function_of(node) or ""
         match node:
+            case ast.BinOp(left, ast.Pow(), right):
+                base, exponent = self._read(left), self._read(right)
+                return lambda *given: _power(base(*given), exponent(*given))
+            case ast.Call(ast.Name("sqrt"), [operand], []):
+                return self._read(ast.BinOp(operand, ast.Pow(), ast.Constant(0.5)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return self._applied(_OPERATORS[type(op)], [left, right])
             case ast.UnaryOp(op, operand):
@@ -88,7 +79,9 @@ class NonLinear(Special):
                 self.require(not jumps, "a condition cannot hold a parameter. Use pmin or pmax")
                 return self._applied(_FUNCTIONS[called][0], operands)
         listed = ", ".join([*_FUNCTIONS, *_INVERSE_LINKS])
-        raise self.error(f"{text_of(node)} is not supported. Parameters take + - * / ^, {listed}")
+        raise self.error(
+            f"{text_of(node)} is not supported. Parameters take + - * / ^, sqrt, {listed}"
+        )
 
     def _varies(self, node: ast.expr) -> bool:
         return not set(names_in(node)).isdisjoint(self.parameters)
@@ -101,6 +94,14 @@ class NonLinear(Special):
             return getattr(xp, function)(*(own(data, values) for own in nodes))
 
         return node
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """A zero base, as of a placebo's `(dose / half)^h`, stays out of the derivative."""
+    if isinstance(exponent, int):
+        return base**exponent
+    xp, zero = numpy_for(base + exponent), base == 0
+    return xp.where(zero, xp.where(exponent > 0, 0, np.inf), xp.where(zero, 1, base) ** exponent)
 
 
 @dataclass(frozen=True, eq=False)

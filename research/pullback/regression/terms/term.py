@@ -54,13 +54,15 @@ class Shared:
 class Scope:
     """The predictor that a term is added to: its `parameter`'s link is `origin + unit * eta`.
 
-    `columns` has each coefficient's position in the site `beta`, and the scale of its column.
+    `columns` has each coefficient's position in the site `beta`, and the scale of its column. If it
+    `has_intercept`, that is the first, and its prior applies at the other columns' means.
     """
 
     shared: Shared
     parameter: str
     unit: float
     origin: Any
+    has_intercept: bool
     columns: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     @property
