@@ -268,12 +268,14 @@ class Fit(Result):
         model = {"Family": layout.family, "Link": layout.link, "Rows": rows}
         terms = {k: v for own in layout.predictors.values() for k, v in own.terms.items()}
         model |= {f"Levels of {group.name}": len(group.levels) for group in layout.groups}
+        formula = layout.parsed()
+        place = "the predictors' means" if formula.mean.centred and not formula.inner else "zero"
         return [
             Heading(layout.formula),
             Fields(model),
             *([Table(pd.DataFrame(layout.columns), "Columns read")] if layout.columns else []),
             summary_table(self.summary()),
-            Heading("Priors (the intercept's applies at the predictors' means)"),
+            Heading(f"Priors (the intercept's applies at {place})"),
             Fields(compact(self.priors, terms)),
             Heading("Sampler"),
             *self.posterior.method_blocks(),
