@@ -11,12 +11,14 @@ from contextlib import contextmanager
 
 from pullback.ir.kernels.encoding import WIDTH
 from pullback.ir.kernels.operands import Operands
+from pullback.ir.kernels.products import totals
 from pullback.ir.kernels.running_sums import add_up
 from pullback.ir.kernels.values import (
     DOUBLE,
     Pointer,
     Value,
     Variable,
+    first_lanes,
     loop,
     when,
     where,
@@ -29,7 +31,10 @@ def copy_scalar(operands: Operands) -> None:
 
 def copy(operands: Operands) -> None:
     """out[:] = a, writing nothing past the end."""
-    out, read, length = operands.doubles(0), operands.stream(1), operands.length
+    _store_exactly(operands.doubles(0), operands.stream(1), operands.length)
+
+
+def _store_exactly(out: Pointer, read: Callable[[Value], Value], length: Value) -> None:
     whole = length & -WIDTH
     with loop(0, whole, WIDTH) as offset:
         out[offset] = read(offset)
@@ -102,6 +107,41 @@ def sum_runs(operands: Operands) -> None:
     out, source = operands.doubles(0), operands.doubles(1)
     with _runs(operands.indices(2)) as (position, row, length):
         out[position] = out[position] + add_up((source + row).lanes, length)
+
+
+def sum_short_runs(operands: Operands) -> None:
+    """`sum_runs` where each run fits in a vector and the targets follow each other.
+
+    Sums across lanes are what short runs cost, and `WIDTH` runs share theirs.
+    """
+    out, source, table = operands.doubles(0), operands.doubles(1), operands.indices(2)
+    count, out = table[0], out + table[1]
+    row = Variable(count.constant(0))
+
+    def lanes(run: Value) -> Value:
+        first, length = row.get(), table[run * 2 + 2]
+        row.add(length)
+        return where(first_lanes(length), source.lanes(first), 0.0)
+
+    with loop(0, count & -WIDTH, WIDTH) as run:
+        out[run] = out.lanes(run) + totals([lanes(run + ahead) for ahead in range(WIDTH)])
+    with loop(count & -WIDTH, count) as run:
+        out[run] = out[run] + lanes(run).total()
+
+
+def copy_ranges(operands: Operands) -> None:
+    """A gather whose index counts up for runs of rows, as in a part of a matrix."""
+    out, source = operands.doubles(0), operands.doubles(1)
+    with _runs(operands.indices(2)) as (position, row, length):
+        _store_exactly(out + row, (source + position).lanes, length)
+
+
+def sum_ranges(operands: Operands) -> None:
+    """A scatter whose index counts up for runs of rows."""
+    out, source = operands.doubles(0), operands.doubles(1)
+    with _runs(operands.indices(2)) as (position, row, length):
+        target, own = out + position, source + row
+        _store_exactly(target, lambda at: target.lanes(at) + own.lanes(at), length)
 
 
 def sum_groups(operands: Operands) -> None:

@@ -38,16 +38,16 @@ def matvec(operands: Operands) -> None:
     out, x, panels = operands.doubles(0), operands.doubles(1), operands.doubles(2)
     columns = operands.integer(3)
 
-    def rows(panel: Value, count: int) -> None:
-        sums = _zeros(columns, count)
+    count = (operands.length + (WIDTH - 1)) >> WIDTH.bit_length() - 1
+    with loop(0, count, 4) as first:
+        # Four sums take no longer than one, so the last panel stands in for those after it.
+        own = [where(first + ahead < count, first + ahead, count - 1) for ahead in range(4)]
+        sums, starts = _zeros(columns, 4), [panels + panel * columns * WIDTH for panel in own]
         with loop(0, columns) as column:
-            weight = x[column]
-            for ahead, total in enumerate(sums):
-                total.add(panels.lanes(((panel + ahead) * columns + column) * WIDTH) * weight)
-        for ahead, total in enumerate(sums):
-            out[(panel + ahead) * WIDTH] = total.get()
-
-    _in_fours((operands.length + (WIDTH - 1)) >> WIDTH.bit_length() - 1, rows)
+            for start, total in zip(starts, sums, strict=True):
+                total.add(start.lanes(column * WIDTH) * x[column])
+        for panel, total in zip(own, sums, strict=True):
+            out[panel * WIDTH] = total.get()
 
 
 def vecmat(operands: Operands) -> None:

@@ -38,13 +38,14 @@ def _convolve(f: Builder, eqn: Any, x: Tensor, kernel: Tensor) -> Tensor:
         steps = zip(eqn.params["rhs_dilation"], eqn.params["window_strides"], strict=True)
         reads = [grid[i] * gap + grid[rank + i] * stride for i, (gap, stride) in enumerate(steps)]
         read = padded(positions, zero, config)[:, :, *reads].reshape(batch, groups, depth, -1)
-        return read.transpose(1, 0, 3, 2).reshape(groups, rows, depth)
+        return read.transpose(1, 2, 0, 3).reshape(groups, depth, rows)
 
-    weights = transpose(f, Tensor(kernel.node, (groups, outputs // groups, depth)), [0, 2, 1])
-    y = product(f, move(f, patches, x, Tensor(f.const(0.0), ())), weights)
+    # With the positions last, the patches are shifted copies of the signal, made in whole vectors.
+    weights = Tensor(kernel.node, (groups, outputs // groups, depth))
+    y = product(f, weights, move(f, patches, x, Tensor(f.const(0.0), ())))
 
     def arranged(positions: np.ndarray) -> np.ndarray:
-        by_feature = positions.transpose(1, 0, 3, 2).reshape(batch, outputs, *extent)
+        by_feature = positions.transpose(2, 0, 1, 3).reshape(batch, outputs, *extent)
         return by_feature.transpose(np.argsort(result_axes))
 
-    return move(f, arranged, Tensor(y, (groups, batch, rows // batch, outputs // groups)))
+    return move(f, arranged, Tensor(y, (groups, outputs // groups, batch, rows // batch)))

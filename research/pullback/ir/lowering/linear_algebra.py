@@ -26,7 +26,7 @@ from pullback.ir.operations.decompositions import Eigh, Lu, Qr
 from pullback.ir.operations.matrices import parts
 from pullback.ir.operations.products import BLAS_PRODUCTS, Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
-from pullback.ir.operations.views import as_gather
+from pullback.ir.operations.views import as_gather, source
 
 
 def _is_a_hint(precision: Any) -> bool:
@@ -35,6 +35,8 @@ def _is_a_hint(precision: Any) -> bool:
         isinstance(precision, tuple) and all(isinstance(each, Precision) for each in precision)
     )
 
+
+_ASSEMBLED = 8  # the most terms of a product with an assembled matrix that are written out
 
 PRODUCT_PARAMETERS = {
     "precision": _is_a_hint,
@@ -66,7 +68,7 @@ def product(f: Builder, a: Tensor, b: Tensor) -> Node:
     (batch, m, k), n = a.shape, b.shape[2]
     times = functools.partial(elementwise, f, functools.partial(f, "mul"))
     if a.data is None or b.data is None:
-        if k <= SHORT:
+        if k <= SHORT or (k <= _ASSEMBLED and _is_assembled(a, b)):
             lefts = [Tensor(column, (batch, m, 1)) for column in columns(f, a.node, k)]
             rights = [move(f, lambda p, i=i: p[:, i : i + 1], b) for i in range(k)]
             plus = functools.partial(elementwise, f, functools.partial(f, "add"))
@@ -79,6 +81,16 @@ def product(f: Builder, a: Tensor, b: Tensor) -> Node:
         if n == 1 and (m == 1 or m * k < BLAS_PRODUCTS):  # `matmul` would fill one lane
             return row_sums(f, times(a, Tensor(b.node, (batch, 1, k))).node, k)
     return f.apply(Matmul(m, k, n), a.node, b.node)
+
+
+def _is_assembled(a: Tensor, b: Tensor) -> bool:
+    """Whether a vector of data weights the parts of a matrix, such as a solver's stages.
+
+    Written out, the product reads each part where it lies, and the matrix is never put together.
+    """
+    weights, matrix = sorted((a, b), key=lambda each: each.node.size)
+    is_vector = weights.node.size == a.shape[2] < matrix.node.size
+    return is_vector and weights.data is not None and source(matrix.node).op == "concat"
 
 
 @rule("cholesky")

@@ -27,8 +27,8 @@ SHARED = "(shared)"
 _STEPS = "a loop's steps"
 
 _PLAIN_NAMES = {
-    "indexing": "gather repeat_runs tile take",
-    "sums by group": "scatter sum_runs sum_groups sum_tiles put",
+    "indexing": "gather repeat_runs copy_ranges tile take",
+    "sums by group": "scatter sum_runs sum_short_runs sum_ranges sum_groups sum_tiles put",
     "matrix products": "matvec vecmat matmul",
     "triangular solves": "solve",
     "factorisations": "cholesky lu",

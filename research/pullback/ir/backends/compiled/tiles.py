@@ -32,6 +32,7 @@ _TILE = 4 * WIDTH
 _PANELS = range(0, _TILE, WIDTH)
 _LEAST_ROWS = 2 * _TILE
 _CACHED_CELLS = 2**16  # a larger matrix is taken to come from beyond the L2 cache
+_FETCHED_COLUMNS = 256  # wider tiles, fetched ahead, would push the one at work out of the cache
 _STACK_CELLS = 2**13  # that the fused loops of one function share
 _stacks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -130,9 +131,10 @@ class Tiles:
         readers = [each for each in self._buffers if each.places[2] == table]
         share = _PANELS[readers.index(product) :: len(readers)]
         later = matrix + (start + 3 * _TILE) * columns
+        fetches = table.slot.cells > _CACHED_CELLS and columns <= _FETCHED_COLUMNS
         with loop(0, start.constant(columns)) as column:
             yield column, [panel.lanes(column * WIDTH) for panel in panels]
-            for line in share if table.slot.cells > _CACHED_CELLS else ():
+            for line in share if fetches else ():
                 _prefetch(later + (column * _TILE + line))
 
 

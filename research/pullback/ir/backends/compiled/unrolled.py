@@ -18,8 +18,8 @@ from pullback.ir.operations.functions import OPERATIONS
 ALWAYS_UNROLLED = 2 * WIDTH
 _MOST_PRODUCTS = 64  # vector multiplications in a matrix product
 _MOST_STEPS = 2 * WIDTH  # of what goes one number at a time
-_GATHERS = ("gather", "repeat_runs", "tile")
-_SCATTERS = ("scatter", "sum_runs", "sum_groups", "sum_tiles")
+_GATHERS = ("gather", "repeat_runs", "copy_ranges", "tile")
+_SCATTERS = ("scatter", "sum_runs", "sum_short_runs", "sum_ranges", "sum_groups", "sum_tiles")
 
 
 def write(cells: Cells, instruction: Instruction) -> None:
