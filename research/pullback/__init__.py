@@ -3,7 +3,9 @@
 Each name loads its module on first use, so that importing the package costs almost nothing.
 """
 
+import gc
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
@@ -64,7 +66,21 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _PUBLIC:
         raise AttributeError(f"module 'pullback' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"pullback.{_PUBLIC[name]}"), name)
+    return getattr(_imported(f"pullback.{_PUBLIC[name]}"), name)
+
+
+def _imported(module: str) -> Any:
+    """Without the garbage collector, which would spend a fifth of the time scanning JAX again."""
+    # Python itself freezes a few hundred objects. More mean that the caller tunes the collector.
+    if module in sys.modules or not gc.isenabled() or gc.get_freeze_count() > 1000:
+        return importlib.import_module(module)
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # together they move everything to the oldest generation, unscanned
+        gc.enable()
 
 
 def __dir__() -> list[str]:

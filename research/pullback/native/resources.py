@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from pullback.errors import InputError
 
 _SMALL = 2**24  # bytes that are granted without asking the system
@@ -19,6 +17,8 @@ def usable_cores() -> int:
 
 def available_bytes() -> int:
     """What this process can still take, by the machine's memory, its container's and `ulimit`."""
+    import psutil
+
     process = psutil.Process()
     used, room = process.memory_info(), [psutil.virtual_memory().available]
     if psutil.LINUX:

@@ -3,22 +3,29 @@
 Every function takes (scalars, chains, draws) and works on all the scalars at once.
 """
 
+import functools
+
 import numpy as np
 from scipy.special import ndtri
 
+from pullback.native.pool import in_threads
+
 MIN_DRAWS = 4
-BLOCK_CELLS = 1 << 17  # draws handled at a time, which keeps the temporaries in cache
+BLOCK_CELLS = 1 << 16  # draws handled at a time, which keeps the temporaries in cache
 COLUMNS = ("mean", "sd", "q5", "q50", "q95", "mcse_mean", "ess_bulk", "ess_tail", "r_hat")
 
 
 def describe(draws: np.ndarray) -> np.ndarray:
-    """(scalars, len(COLUMNS)). A constant or non-finite scalar gets NaN diagnostics."""
+    """(scalars, len(COLUMNS)), on every core. A constant or non-finite one has NaN diagnostics."""
     table = np.full((len(draws), len(COLUMNS)), np.nan)
     block = max(1, BLOCK_CELLS // (draws.shape[1] * draws.shape[2]))
-    with np.errstate(all="ignore"):
-        for start in range(0, len(draws), block):
-            rows = slice(start, start + block)
+
+    def fill(start: int) -> None:
+        rows = slice(start, start + block)
+        with np.errstate(all="ignore"):
             _describe(np.ascontiguousarray(draws[rows], dtype=float), table[rows])
+
+    list(in_threads(functools.partial(fill, start) for start in range(0, len(draws), block)))
     return table
 
 
@@ -53,7 +60,10 @@ def _describe(draws: np.ndarray, out: np.ndarray) -> None:
     halves = _split(draws[varying])
     low, high = (out[varying, column][:, None, None] for column in (2, 4))
     scores = _normal_scores(halves)
-    median = np.median(halves.reshape(len(halves), -1), axis=1)[:, None, None]
+    if draws.shape[2] % 2:  # the halves lack each chain's middle draw
+        median = np.median(halves.reshape(len(halves), -1), axis=1)[:, None, None]
+    else:
+        median = ordered[varying, flat.shape[1] // 2 - 1 :][:, :2].mean(axis=1)[:, None, None]
     out[varying, 5] = out[varying, 1] / np.sqrt(_ess(halves))
     out[varying, 6] = _ess(scores)
     out[varying, 7] = np.fmin(_ess(1.0 * (halves <= low)), _ess(1.0 * (halves <= high)))
@@ -82,10 +92,14 @@ def _normal_scores(draws: np.ndarray) -> np.ndarray:
     first = np.flatnonzero(opens)
     ties = np.diff(first, append=len(ordered))
     twice_rank = 2 * (first % count) + ties + 1
-    quantiles = ndtri((np.arange(2 * count + 1) / 2 - 0.375) / (count + 0.25))
     scores = np.empty(len(ordered))
-    scores[order] = np.repeat(quantiles[twice_rank], ties)
+    scores[order] = np.repeat(_by_twice_rank(count)[twice_rank], ties)
     return scores.reshape(draws.shape)
+
+
+@functools.lru_cache(1)
+def _by_twice_rank(count: int) -> np.ndarray:
+    return ndtri((np.arange(2 * count + 1) / 2 - 0.375) / (count + 0.25))
 
 
 def _r_hat(draws: np.ndarray) -> np.ndarray:
