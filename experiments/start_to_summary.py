@@ -3,9 +3,10 @@
     python experiments/start_to_summary.py --rounds 5
     python experiments/start_to_summary.py Pullback NumPyro
 
-Each runs 2 chains of 1,000 + 1,000 in parallel and summarises every parameter with its own
-library. One untimed round comes first and fills the disk caches. No peer says when its warm-up
-ends, so that is timed by a second run once the clock has stopped.
+Each runs 2 chains of 1,000 + 1,000 in parallel and summarises them with its own library.
+`imports` only imports NumPyro and pandas, and `Pullback+empty` has an empty cache, as after
+installing. One untimed round comes first and fills the disk caches. No peer says when its warm-up
+ends, so that is timed by a second run once the clock has stopped, unless `--no-split`.
 """
 
 import argparse
@@ -25,8 +26,8 @@ PHASES = ["import", "lower or compile", "warm-up", "sampling", "summary"]
 class Clock:
     """Laps since the parent started this process."""
 
-    def __init__(self, started):
-        self.seconds, self._last = {}, started
+    def __init__(self, started, splits):
+        self.seconds, self._last, self.splits = {}, started, splits
 
     def lap(self, phase):
         now = time.time()
@@ -38,7 +39,19 @@ class Clock:
         self.seconds[target] = self.seconds.get(target, 0.0) + seconds
 
 
-def pullback(clock, data, seed, folder):
+def imports(clock, data, seed, folder):
+    import numpyro  # noqa: F401
+    import pandas  # noqa: F401
+
+    clock.lap("import")
+
+
+def pullback(clock, data, seed, folder, cold=False):
+    import numpyro  # noqa: F401  (a script has it before it asks Pullback for anything)
+    import pandas  # noqa: F401
+
+    if cold:
+        os.environ["PULLBACK_CACHE"] = str(folder / f"cache {seed}")
     from pullback import lower, sample
     from pullback.models.radon import model
 
@@ -47,7 +60,7 @@ def pullback(clock, data, seed, folder):
     clock.lap("lower or compile")
     posterior = sample(density, chains=2, seed=seed, progress=False)
     clock.lap("sampling")
-    posterior.summary()
+    repr(posterior)
     clock.lap("summary")
     clock.move(posterior.seconds["warmup"], "sampling", "warm-up")
 
@@ -72,6 +85,8 @@ def numpyro(clock, data, seed, folder, cached=False):
     summary(draws)
     clock.lap("summary")
 
+    if not clock.splits:
+        return
     # `run` compiles and samples in one call. The same transitions, compiled first, split it.
     kernel = NUTS(model)
     state = kernel.init(jax.random.key(seed), 1000, model_kwargs=data)
@@ -91,7 +106,8 @@ def _peer(clock, kind, data, seed, summarise):
     clock.lap("sampling")
     summarise(peer.result)
     clock.lap("summary")
-    clock.move(peer.sample(seed, draws=1).seconds, "sampling", "warm-up")
+    if clock.splits:
+        clock.move(peer.sample(seed, draws=1).seconds, "sampling", "warm-up")
 
 
 def stanli(clock, data, seed, folder):
@@ -111,7 +127,9 @@ def nutpie(clock, data, seed, folder):
 
 
 CONTENDERS = {
+    "imports": imports,
     "Pullback": pullback,
+    "Pullback+empty": lambda *args: pullback(*args, cold=True),
     "NumPyro": numpyro,
     "NumPyro+cache": lambda *args: numpyro(*args, cached=True),  # JAX's compilation cache on disk
     "stanli": stanli,
@@ -119,21 +137,26 @@ CONTENDERS = {
 }
 
 
-def child(name, seed, folder, started):
-    clock, folder = Clock(float(started)), Path(folder)
+def child(name, seed, folder, splits, started):
+    clock, folder = Clock(float(started), splits == "True"), Path(folder)
     CONTENDERS[name](clock, dict(np.load(folder / "radon.npz")), int(seed), folder)
     print(json.dumps(clock.seconds))
 
 
-def measure(name, seed, folder):
-    command = [sys.executable, __file__, "--child", name, str(seed), folder, str(time.time())]
+def measure(name, seed, folder, splits):
+    command = [sys.executable, __file__, "--child", *map(str, (name, seed, folder, splits))]
+    command.append(str(time.time()))
     # Without bytecode on disk, as pip leaves it, every import would compile its source.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise SystemExit(f"{name} failed:\n{done.stderr}")
     seconds = json.loads(done.stdout.splitlines()[-1])
-    return {"sampler": name, **{p: seconds[p] for p in PHASES}, "total": sum(seconds.values())}
+    return {
+        "sampler": name,
+        **{p: seconds.get(p, 0) for p in PHASES},
+        "total": sum(seconds.values()),
+    }
 
 
 def main():
@@ -144,12 +167,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CONTENDERS)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-split", dest="splits", action="store_false")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "radon.npz"), **pb.radon().kwargs)
         names = args.names or list(CONTENDERS)
-        rows = [measure(name, seed, folder) for seed in range(args.rounds + 1) for name in names]
-    runs = pd.DataFrame(rows[len(names) :]).groupby("sampler", sort=False)
+        for name in sorted(set(names) - {"Pullback+empty", "NumPyro"}):  # these keep nothing
+            measure(name, args.rounds, folder, False)
+        rows = [measure(n, seed, folder, args.splits) for seed in range(args.rounds) for n in names]
+    runs = pd.DataFrame(rows).groupby("sampler", sort=False)
     table = runs.median().assign(least=runs.total.min(), most=runs.total.max())
     table["over the first"] = table.total / table.total.iloc[0]
     print(f"Median seconds over {args.rounds} rounds")

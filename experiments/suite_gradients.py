@@ -23,25 +23,29 @@ from pullback.measure.timer import timed
 DATA_AWARE = ("merge_rows", "sufficient_statistics", "sort_rows")
 
 
-def probe_points(density):
-    posterior = pb.sample(density, chains=1, warmup=100, draws=16, progress=False)
+# From a random start, a solver's first hundred transitions can take minutes.
+STARTS = {"lotka_volterra": {"theta": np.array([0.55, 0.028, 0.8, 0.024]), "z_init": [33.0, 6.0]}}
+
+
+def probe_points(density, init=None):
+    posterior = pb.sample(density, 1, 100, 16, init=init, max_depth=6, progress=False)
     draws = ({site: posterior.draws[site][0, i] for site in density.sites} for i in range(16))
     return np.array([density.unconstrain(draw, np.zeros(density.size)) for draw in draws])
 
 
-def measure(name):
+def measure(name, seconds):
     model, kwargs = suite.load(name)
     density = pb.lower(model, **kwargs)
     compile_seconds = timed(density.native)[1]  # before sampling leaves the code in a cache
-    points = probe_points(density)
-    figures = pb.profile(density, points=points, seconds=0.3).to_dict()
+    points = probe_points(density, STARTS.get(name))
+    figures = pb.profile(density, points=points, seconds=seconds).to_dict()
     machines = {
         "on": density.native(),
         "off": density.with_passes(**dict.fromkeys(DATA_AWARE, False)).native(),
     }
     timings = pb.time_contenders(
         {key: lambda count, m=m: m.run_rows(points, count) for key, m in machines.items()},
-        seconds=0.15,
+        seconds=seconds / 2,
     )
     slower = timings["off"].median / timings["on"].median
     return figures | {
@@ -54,7 +58,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(suite.NAMES))
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each contender")
+    parser.add_argument("--here", action="store_true", help="all in this process, which is quicker")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
@@ -62,9 +67,9 @@ def main():
     for name in args.names or suite.NAMES:
         if not args.here:
             command = [sys.executable, __file__, name, "--out", args.out, "--here"]
-            subprocess.run(command, check=True)
+            subprocess.run([*command, "--seconds", str(args.seconds)], check=True)
             continue
-        figures = measure(name)
+        figures = measure(name, args.seconds)
         (args.out / f"{name}.gradient.json").write_text(json.dumps(figures))
         print(
             f"{name}: {figures['compiled_us']:.3g} µs, {figures['compiled_speedup']:.2f} times XLA"

@@ -67,7 +67,7 @@ def print_table(frame, cells):
 
 
 def plot(frame):
-    figure = Figure(figsize=(10, 8.5), dpi=100, layout="constrained")
+    figure = Figure(figsize=(10, 11), dpi=100, layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     frame = frame.sort_values("compiled_speedup")
     left.plot(frame["compiled_speedup"], frame.index, "o", label="compiled")
