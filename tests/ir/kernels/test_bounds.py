@@ -144,7 +144,7 @@ CASES = {
     "tile": (lambda f, n: gathered(f, periods(n)), SHORT + MIDDLING),
     "tile, short": (lambda f, n: gathered(f, np.arange(3 * n) % 3), SHORT + MIDDLING),
     "scatter": (lambda f, n: scattered(f, f.rng.integers(min(n, 99), size=n)), SIZES),
-    "sum_runs": (lambda f, n: scattered(f, runs(n) % 99), SIZES),
+    "sum_runs": (lambda f, n: scattered(f, 2 * runs(n) % 99), SIZES),
     "sum_short_runs": (lambda f, n: scattered(f, np.arange(n) * 3 // 11), SIZES),
     "copy_ranges": (lambda f, n: gathered(f, (np.arange(n) + 3) % 29), SIZES),
     "sum_ranges": (lambda f, n: scattered(f, (np.arange(n) + 3) % 29), SIZES),
