@@ -13,6 +13,7 @@ import numpy as np
 from pullback.bayes.posterior import diagnostics
 from pullback.bayes.posterior.deferred import shapes_of
 from pullback.display.blocks import Table
+from pullback.display.progress import progress
 from pullback.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ Sites = str | Sequence[str] | None
 
 SHOWN_ROWS = 40
 BATCH_CELLS = 1 << 20
+SILENT_CELLS = 1 << 24  # fewer draws are summarised without a progress bar
 _FORMATS = {"mcse_mean": ".2g", "ess_bulk": ",.0f", "ess_tail": ",.0f", "r_hat": ".3f"}
 
 
@@ -116,7 +118,7 @@ class Scalars:
         import pandas as pd
 
         shares = interval(level)
-        rows = self._map(diagnostics.describe, np.empty((0, len(diagnostics.COLUMNS))))
+        rows = self._map(diagnostics.describe, np.empty((0, len(diagnostics.COLUMNS))), shown=True)
         table = pd.DataFrame(rows, self.index(), list(diagnostics.COLUMNS))
         if level == 0.9:
             return table
@@ -135,12 +137,16 @@ class Scalars:
         site = int(self._offsets.searchsorted(number, side="right")) - 1
         return site, number - int(self._offsets[site])
 
-    def _map(self, function: Callable[[np.ndarray], np.ndarray], empty: np.ndarray) -> np.ndarray:
-        results = [empty]
-        for array in self._arrays:
-            batch = max(1, BATCH_CELLS // (array.shape[0] * array.shape[1]))
-            for first in range(0, array.shape[2], batch):
-                results.append(function(np.moveaxis(array[:, :, first : first + batch], 2, 0)))
+    def _map(
+        self, function: Callable[[np.ndarray], np.ndarray], empty: np.ndarray, shown: bool = False
+    ) -> np.ndarray:
+        results, is_long = [empty], sum(array.size for array in self._arrays) > SILENT_CELLS
+        with progress("summarising", len(self), shown and is_long) as bar:
+            for array, start in zip(self._arrays, self._offsets.tolist(), strict=False):
+                batch = max(1, BATCH_CELLS // (array.shape[0] * array.shape[1]))
+                for first in range(0, array.shape[2], batch):
+                    bar.update(start + first)
+                    results.append(function(np.moveaxis(array[:, :, first : first + batch], 2, 0)))
         return np.concatenate(results)
 
 

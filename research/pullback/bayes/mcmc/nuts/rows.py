@@ -19,8 +19,8 @@ _DOUBLES = Vector(types.float64, LANES)
 
 def inner_kernel(function: Any) -> Any:
     """Without Numba's runtime a kernel can neither allocate nor count references."""
-    unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    dispatcher: Any = numba.njit(_nrt=False, error_model="numpy", **unwrapped)(function)
+    options: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    dispatcher: Any = numba.njit(error_model="numpy", **options)(function)
     # Else Numba compiles it again for each constant row that it is called with.
     typed = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
