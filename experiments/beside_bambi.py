@@ -61,6 +61,9 @@ MODELS = {
         None,
     ),
     "gp_2d": ("MASS", "topo", "z ~ gp(x, y)", "gaussian", "z ~ hsgp(x, y, m=12, c=3.4)", None),
+    "exponential": ("survival", "cancer", "time ~ age + sex", "exponential", None, None),
+    "hurdle_gamma": ("wooldridge", "mroz", "hours ~ educ + age", "hurdle_gamma", None, None),
+    "exgaussian": ("Stat2Data", "AudioVisual", "ResponseTime ~ Stimulus", "exgaussian", None, None),
 }
 
 

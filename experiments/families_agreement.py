@@ -33,6 +33,11 @@ ordinal <- function(link) {
 }
 survreg <- function(...) summary(survival::survreg(..., data=d))$table
 Surv <- survival::Surv
+maximum <- function(terms, start) {
+  control <- list(fnscale=-1, parscale=abs(start), reltol=1e-12, maxit=1000)
+  o <- optim(start, function(v) sum(terms(v)), method='BFGS', control=control, hessian=TRUE)
+  cbind(o$par, sqrt(diag(solve(-o$hessian))))
+}
 """
 
 
@@ -102,6 +107,9 @@ TABLES = {
     "NMES1988": ("AER", None),
     "housing": ("MASS", None),
     "mroz": ("wooldridge", None),
+    "sleepstudy": ("lme4", None),
+    "AudioVisual": ("Stat2Data", None),
+    "CASchools": ("AER", lambda t: t.assign(y=t.lunch / 100)),
     "BCG": ("HSAUR", trials),
     "mcycle": ("MASS", None),
     "ChickWeight": ("datasets", lambda t: t.assign(Diet="diet " + t.Diet.astype(str))),
@@ -233,6 +241,51 @@ CASES = {
         in_r(
             "rbind(table(lm(log(hours) ~ educ + age, d, hours > 0)), "
             "table(glm(hours == 0 ~ educ + kidslt6, binomial, d)))"
+        ),
+    ),
+    "hurdle_gamma": (
+        "mroz",
+        "hours ~ educ + age; hu ~ educ + kidslt6",
+        "hurdle_gamma",
+        in_r(
+            "rbind(table(glm(hours ~ educ + age, Gamma('log'), d, subset=hours > 0)), "
+            "table(glm(hours == 0 ~ educ + kidslt6, binomial, d)))"
+        ),
+    ),
+    "exponential, cens": (
+        "cancer",
+        SURVIVAL,
+        "exponential",
+        in_r(SURVREG.format("exponential") + "[1:4, ]"),
+    ),
+    "zero_one_inflated_beta": (
+        "CASchools",
+        "y ~ log(income) + english; zoi ~ log(income)",
+        "zero_one_inflated_beta",
+        in_r(
+            "end <- d$y %in% 0:1; "
+            "rbind(table(mgcv::gam(y ~ log(income) + english, mgcv::betar(), d[!end, ])), "
+            "table(glm(end ~ log(income), binomial, d)))"
+        ),
+    ),
+    "exgaussian": (
+        "AudioVisual",
+        "ResponseTime ~ Stimulus",
+        "exgaussian",
+        in_r(
+            "maximum(function(v) {m <- v[1] + v[2] * (d$Stimulus == 'visual'); "
+            "z <- (d$ResponseTime - m + v[4]) / v[3]; "
+            "r <- v[3] / v[4]; r^2 / 2 - r * z + pnorm(z - r, log=TRUE) - log(v[4])}, "
+            "c(200, 90, 30, 70))[1:2, ]"
+        ),
+    ),
+    "shifted_lognormal": (
+        "sleepstudy",
+        "Reaction ~ Days",
+        "shifted_lognormal",
+        in_r(
+            "maximum(function(v) dlnorm(d$Reaction - v[4], v[1] + v[2] * d$Days, v[3], "
+            "log=TRUE), c(5.3, 0.04, 0.2, 50))[1:2, ]"
         ),
     ),
     "cumulative, weights": ("housing", SATISFACTION, "cumulative", in_r("ordinal('logistic')")),

@@ -64,7 +64,7 @@ def mean_units(
     if seen.weights is not None and np.count_nonzero(seen.weights) > 1:
         weights = seen.weights / seen.weights.mean()
     if family.of_logs:
-        y = np.log(y - sum(p.typical * y.min() for p in family.parameters if p.is_shift))
+        y = np.log(y - _shift(y) if any(p.is_shift for p in family.parameters) else y)
     shifted = y - offset if link == "identity" else y
     spread = _spread(shifted, weights, seen)
     if not spread and not discrete:
@@ -87,6 +87,14 @@ def mean_units(
     slope = 1 / mean**2 if link == "inverse" else 0.5 / np.sqrt(mean)
     centre = LINKS[link].apply(mean) - np.mean(weights * offset)
     return Units(float(centre), float(slope * spread)), spread
+
+
+def _shift(y: np.ndarray) -> float:
+    """That which puts the logarithms' median midway between their ends, or 0."""
+    low, middle, high = np.quantile(y, [0, 0.5, 1])
+    if not low < middle < (low + high) / 2:
+        return 0.0
+    return max(0.0, float(low - (middle - low) ** 2 / (low + high - 2 * middle)))
 
 
 def _spread(y: np.ndarray, weights: np.ndarray, seen: Observation) -> float:
