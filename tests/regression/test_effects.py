@@ -191,3 +191,9 @@ def test_dates_are_compared_and_plotted_as_dates():
     found = fit.contrasts("day", ["2024-02-01", "2024-03-01"]).loc["day", "2024-03-01 - 2024-02-01"]
     np.testing.assert_allclose(found, described(29 * fit.posterior.draws["day"]))
     assert "Mar" in [tick.get_text() for tick in fit.plot_effect("day").axes[0].get_xticklabels()]
+
+
+@pytest.mark.slow
+def test_the_checks_plot_has_the_responses_own_categories():
+    plot = pb.fit("rating ~ x", TABLE, "cumulative", **QUICK).check(progress=False).plot()
+    assert [tick.get_text() for tick in plot.axes[0].get_xticklabels()] == ["1", "2", "3"]

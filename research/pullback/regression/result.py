@@ -71,6 +71,7 @@ class Fit(Result):
     def with_model(self, model: Callable[[], tuple[Specification, Draws]]) -> Fit:
         """This fit, given a function that is called on first need for its model and `latent`."""
         self.posterior.model = FittedFormula(self.posterior, self.layout.formula, model)
+        self.posterior.model.categories = self.categories
         return self
 
     def on_table(self, table: Callable[[], Source]) -> Fit:

@@ -33,6 +33,7 @@ class Fitted:
     """
 
     response: str | None = None  # what the user calls the data, if not by their site
+    categories: Sequence[str] = ()  # and their values, if those are codes
 
     def __init__(
         self,

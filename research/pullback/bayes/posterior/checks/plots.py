@@ -64,14 +64,17 @@ def _panels(samples: list[Sample], columns: int, width: float) -> tuple[Plot, An
 def _distribution(axes: Any, sample: Sample, label: str) -> None:
     data, drawn = sample.data, sample.drawn
     axes.set_xlabel(literal(sample.name))
-    if sample.kind != "continuous" and data.min() >= 0 and data.max() < BARS:
-        values = np.arange(data.max() + (2 if sample.kind == "count" else 1))
+    labels = list(map(literal, sample.categories))
+    if labels or (sample.kind != "continuous" and data.min() >= 0 and data.max() < BARS):
+        values = np.arange(len(labels) or data.max() + (2 if sample.kind == "count" else 1))
         shares = np.array([np.mean(drawn[:200] == value, axis=1) for value in values])
         low, high = np.quantile(shares, [0.05, 0.95], axis=1)
         axes.bar(values, high - low, 0.7, low, alpha=0.5, label=f"90% of {label}")
         axes.plot(values, [np.mean(data == value) for value in values], "k.", label="data")
         axes.set(ylabel="share", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
+        if labels:
+            axes.set_xticks(values, labels, rotation=90 * (sum(map(len, labels)) > 24))
     else:
         shares = np.linspace(0, 1, min(len(data), 200))
         finite = np.clip(np.nan_to_num(drawn[:CURVES]), -1e100, 1e100)

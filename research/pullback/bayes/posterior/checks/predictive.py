@@ -59,7 +59,7 @@ def prior_predictive(
     if any(len(response.data) > SAMPLE_VALUES for response in responses):
         summary += f", at {SAMPLE_VALUES:,} evenly spaced rows"
     samples = [
-        Sample(response.name, response.kind, own[0], sets[:CURVES].copy())
+        Sample(response.name, response.kind, own[0], sets[:CURVES].copy(), response.categories)
         for response, own, sets in zip(responses, data, drawn, strict=True)
     ]
     plot = Drawing("prior", (samples,))
@@ -151,7 +151,7 @@ def _are_means(block: Block) -> bool:
 
 def _sample(residuals: Residuals, block: Block, sets: np.ndarray) -> Sample:
     response, some = residuals.response, residuals.response.sample
-    sample = Sample(response.name, response.kind, block.data[0, some], sets)
+    sample = Sample(response.name, response.kind, block.data[0, some], sets, response.categories)
     if block.means is not None and residuals.has_means:
         both = (
             residuals.of(values[:1], block.means[:1])[0] for values in (block.data, block.drawn)

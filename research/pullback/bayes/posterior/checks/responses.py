@@ -48,6 +48,7 @@ class Response:
     units: np.ndarray | None
     predictors: Predictors
     is_multivariate: bool
+    categories: list[str]
 
     def block(self, blocks: dict[str, Block], copies: int) -> Block:
         """From its sites' blocks, in which each draw stands `copies` times in a row."""
@@ -154,6 +155,7 @@ class Responses(list[Response]):
             None if units is None else units[place],
             {name: own.take(place) for name, own in predictors.items()},
             bool(np.any(rows[1:] == rows[:-1])),
+            list(fitted.categories),
         )
 
 

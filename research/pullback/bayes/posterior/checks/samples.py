@@ -22,6 +22,7 @@ class Sample:
     kind: Kind
     data: np.ndarray
     drawn: np.ndarray
+    categories: list[str]
     at_one_draw: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
     along: pd.DataFrame | None = None
     pit: np.ndarray | None = None
