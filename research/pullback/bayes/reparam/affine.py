@@ -159,6 +159,12 @@ class Expansion:
     def __getitem__(self, node: Node) -> Entries:
         return self._entries[node]
 
+    def spread(self, sides: tuple[Node, Node]) -> tuple[Entries, Entries]:
+        """Those of a product's two sides, with a row for each of its elements."""
+        size = max(side.size for side in sides)
+        found = {side: self._of(side, size, 0) for side in sides}
+        return found[sides[0]], found[sides[1]]
+
     def _of(self, node: Node, size: int, depth: int) -> Entries:
         """Sums without variables are opened too, since their rows have few symbols among them."""
         if node in self._entries:

@@ -13,28 +13,39 @@ approximation costs efficiency only.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from pullback.bayes.reparam import affine
 from pullback.bayes.reparam.affine import NO_VARIABLE, Entries, Expansion, Symbols, TooCostly
-from pullback.bayes.reparam.conditional import Conditional, plan
+from pullback.bayes.reparam.conditional import Conditional, plan, require_narrow
 from pullback.bayes.reparam.coordinates import program_of, run_rows
+from pullback.bayes.reparam.fixed_basis import FixedBasis, without_wide_rows
 from pullback.bayes.reparam.marginal import slopes
-from pullback.bayes.reparam.quadratic import collect
-from pullback.bayes.reparam.structure import is_linear, jointly_polynomial
+from pullback.bayes.reparam.quadratic import Product, collect
+from pullback.bayes.reparam.structure import factors, is_linear, jointly_polynomial
 from pullback.bayes.reparam.target import Target, listed
 from pullback.ir.graph import Node, between
+from pullback.ir.operations.elementwise import Elementwise
 
 _FOLLOWED = 48  # parameters in a predictor that the effects' means follow; others are averaged
+_LONG = 32  # entries of a site of known scale, from which its correlations are taken out
+
+
+class Budget(NamedTuple):
+    """The nanoseconds that centring may add to a gradient with little loss, and at most."""
+
+    cheap: float
+    most: float
 
 
 class Residual(NamedTuple):
-    """Near its peak, a prior is -precision * node² / 2."""
+    """Near its peak, a prior is -precision / 2 times the product of the two `sides`."""
 
-    node: Node
+    sides: tuple[Node, Node]
     precision: Node
 
 
@@ -47,15 +58,27 @@ class _Predictor(NamedTuple):
     parts: np.ndarray
 
 
-def location_scale_sites(joint: Target, among: Sequence[str]) -> dict[str, list[Residual]]:
-    """Those of unknown scale that can be centred together. None is another's scale."""
-    found = {name: _residuals(joint, name) for name in among if name in joint.effects}
+def location_scale_sites(joint: Target, among: Sequence[str]) -> list[str]:
+    """Those that can be centred together. None is another's scale.
+
+    They have an unknown scale, or are long and have a prior that links their entries.
+    """
+    joint = joint.linearised(np.zeros(joint.point.size))
+    large = [name for name in among if name in joint.effects or joint.sites[name].size >= _LONG]
+    found = {name: _residuals(joint, name) for name in large}
+    found = {n: own for n, own in found.items() if n in joint.effects or _links(joint, n, own)}
     residuals = [each for own in found.values() for each in own]
     leaves = [joint.sites[name] for name in joint.largest_first() if found.get(name)]
     scales = set(between(leaves, [each.precision for each in residuals]))
     leaves = [leaf for leaf in leaves if leaf not in scales]
-    kept = jointly_polynomial(leaves, [each.node for each in residuals], degree=1)
-    return {name: own for name, own in found.items() if joint.sites[name] in kept}
+    kept = jointly_polynomial(leaves, [side for r in residuals for side in r.sides], degree=1)
+    return [name for name in found if joint.sites[name] in kept]
+
+
+def _links(joint: Target, name: str, residuals: Sequence[Residual]) -> bool:
+    leaf = joint.sites[name]
+    nodes = between([leaf], [side for each in residuals for side in each.sides])
+    return any(n is not leaf and not isinstance(n.operation, Elementwise) for n in nodes)
 
 
 def _residuals(joint: Target, name: str) -> list[Residual]:
@@ -64,42 +87,40 @@ def _residuals(joint: Target, name: str) -> list[Residual]:
     linear, kernels = {joint.sites[name]}, []
     for node in between(linear, prior):
         varying = [arg in linear for arg in node.args]
-        if any(varying) and node.op in ("square", "abs"):
+        if factors(node, linear) or (any(varying) and node.op == "abs"):
             kernels.append(node)
         elif any(varying) and is_linear(node, varying):
             linear.add(node)
     peak = {kernel: f.zeros(kernel.size) for kernel in kernels}
     return [
-        Residual(kernel.args[0], f("square", w) if kernel.op == "abs" else f("mul", w, -2.0))
-        for kernel, w in zip(
-            kernels, f.substitute(slopes(joint, prior, kernels), peak), strict=True
-        )
+        Residual((k.args[0], k.args[-1]), f("square", w) if k.op == "abs" else f("mul", w, -2.0))
+        for k, w in zip(kernels, f.substitute(slopes(joint, prior, kernels), peak), strict=True)
     ]
 
 
 def centre(
-    joint: Target,
-    target: Target,
-    sites: dict[str, list[Residual]],
-    points: np.ndarray,
-    budget: float,
+    joint: Target, target: Target, sites: Sequence[str], points: np.ndarray, budget: Budget
 ) -> tuple[Target, Node]:
     """`target` with `sites` centred, and its leaves in terms of the old ones.
 
     `joint` is the target before anything was integrated out, and `points` are the model's vectors.
-    Raises `TooCostly` if no form of it fits the `budget`, in nanoseconds for a gradient.
+    Raises `TooCostly` if no form of it fits the `budget`.
     """
-    joint = joint.with_own_builder()
+    joint = joint.with_own_builder().linearised(points.mean(axis=0))
     target = dataclasses.replace(target, f=joint.f)
     f, symbols, leaves = joint.f, Symbols(joint.f), [joint.sites[name] for name in sites]
-    own = {number for name in sites for number in joint.priors[name]}
-    others = [term for number, term in enumerate(joint.terms) if number not in own]
+    # A prior that two sites share is counted once.
+    residuals = list({r.sides: r for name in sites for r in _residuals(joint, name)}.values())
+    sides = [side for each in residuals for side in each.sides]
+    own = set(between(sides, [term for name in sites for term in joint.prior(name)]))
+    others = [term for term in joint.terms if term not in own]
     nodes = _predictors(leaves, others)
-    residuals = [each for group in sites.values() for each in group]
-    expansion = Expansion(symbols, leaves, [*nodes, *(each.node for each in residuals)])
-    priors = [(expansion[each.node], each.precision) for each in residuals]
+    expansion = Expansion(symbols, leaves, [*nodes, *sides])
+    products = [Product(*expansion.spread(each.sides), each.precision) for each in residuals]
     predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
-    conditional = _affordable(symbols, leaves, priors, predictors, budget)
+    conditional = _affordable(
+        symbols, leaves, products, predictors, budget, lambda node: _at(joint, [node], points)
+    )
 
     standard = [f.placeholder(leaf.size) for leaf in leaves]
     gone = {
@@ -164,11 +185,9 @@ def _measure(
     )
     free = [f.placeholder(node.size) for node in nodes]
     gradient = slopes(joint, f.substitute(terms, dict(zip(nodes, free, strict=True))), free)
-    inputs = list(joint.sites.values())
-    x = points[:, np.concatenate([joint.positions[name] for name in joint.sites])]
-    outputs = run_rows(program_of(joint, inputs, [*nodes, atoms]), x)
+    outputs = _at(joint, [*nodes, atoms], points)
     values, parts = outputs[:, : -atoms.size], outputs[:, -atoms.size :].mean(axis=0)[atom]
-    program = program_of(joint, [*inputs, *free], gradient)
+    program, x = program_of(joint, [*joint.sites.values(), *free], gradient), joint.own(points)
     with np.errstate(all="ignore"):
         steps = np.random.default_rng(0).choice([-1.0, 1.0], values.shape) * values.std(axis=0)
         here, there = (run_rows(program, np.hstack([x, v])) for v in (values, values + steps))
@@ -180,26 +199,39 @@ def _measure(
     return list(map(_Predictor, predictors.values(), *columns))
 
 
+def _at(joint: Target, nodes: Sequence[Node], points: np.ndarray) -> np.ndarray:
+    return run_rows(program_of(joint, list(joint.sites.values()), nodes), joint.own(points))
+
+
 def _affordable(
     symbols: Symbols,
     leaves: Sequence[Node],
-    priors: Sequence[tuple[Entries, Node]],
+    priors: Sequence[Product],
     predictors: Sequence[_Predictor],
-    budget: float,
-) -> Conditional:
-    """The data's precision between all effects if that is cheap, or within sites, or none."""
+    budget: Budget,
+    evaluate: Callable[[Node], np.ndarray],
+) -> Conditional | FixedBasis:
+    """The data's precision between all effects if that is cheap, or within sites, or none.
+
+    Each is factored in every gradient if that is cheap, and else once.
+    """
     f, sizes = symbols.f, [leaf.size for leaf in leaves]
     size = sum(sizes)
+    priors, wide = without_wide_rows(priors)
     for groups in (None, np.repeat(np.arange(len(sizes)), sizes), np.arange(size)):
-        try:
+        with suppress(TooCostly):
             data = [_misfit(symbols, each, groups) for each in predictors]
-            squares = [*priors, *((entries, f.const(precision)) for entries, precision in data)]
-            quadratic = collect(symbols, size, squares)
+            products = [*priors, *(Product(rows, rows, f.const(weight)) for rows, weight in data)]
+            require_narrow(products, 8 * budget.most)
+            quadratic = collect(symbols, size, products)
             shift = affine.stacked([quadratic.shift, *_slopes(predictors)])
             quadratic = quadratic._replace(shift=affine.merged(shift))
-            return Conditional(symbols, quadratic, plan(quadratic, budget))
-        except TooCostly:
-            continue
+            if not wide:
+                with suppress(TooCostly):
+                    return Conditional(symbols, quadratic, plan(quadratic, budget.cheap))
+            with suppress(TooCostly):
+                return FixedBasis(symbols, quadratic, wide, evaluate, budget.most)
+            return Conditional(symbols, quadratic, plan(quadratic, budget.most))
     raise TooCostly
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from pullback.bayes.model.density import Density
 from pullback.bayes.reparam import centring
 from pullback.bayes.reparam.affine import TooCostly
+from pullback.bayes.reparam.centring import Budget
 from pullback.bayes.reparam.coordinates import (
     Coordinates,
     Transformed,
@@ -21,19 +22,32 @@ from pullback.bayes.reparam.marginal import integrate_out
 from pullback.bayes.reparam.target import Target, as_written, gradient_cost
 
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
-# Centring is tried if the effects leave some other parameter this many times less variance than
-# it has, and kept if it promises this gain in effective draws per second.
-_TIGHTER, _WORTHWHILE = 4.0, 1.15
-_MORE = 10_000.0  # nanoseconds that centring may add to a gradient, beyond what it could repay
+_TIGHTER = 4.0  # times less variance than it has, which the others leave a hindered parameter
+# Early draws have seen little of a funnel, so they understate what centring gains. It is kept
+# unless they promise under this share of the effective draws per second.
+_KEPT = 0.7
+_MISFIT = 1.6  # the factor by which a tenth of the centred effects miss unit scale, to learn again
+# Nanoseconds: that centring may add to any gradient; of a run's set-up, for each of its gradients;
+# to build the coordinates, for each number of the data.
+_MORE, _SET_UP, _TO_BUILD = 20_000.0, 3000.0, 2000.0
+_UNNOTICED = 3e7  # nanoseconds of building
 _FEW, _CHEAP = 10, 5000.0  # parameters, and nanoseconds for a gradient
 _LONG, _LARGEST_PART = 20_000.0, 1e8  # nanoseconds for a gradient; a term of the log density
 
 
+class Lesson(NamedTuple):
+    """All that centred coordinates are made from: some of the model's vectors, and a budget."""
+
+    points: np.ndarray
+    budget: Budget
+
+
 class Centred(NamedTuple):
-    """`enter` maps a point of the coordinates that the run began in to these."""
+    """`enter` maps rows of the model's vectors to these coordinates."""
 
     coordinates: Coordinates
     enter: Callable[[np.ndarray], np.ndarray]
+    lesson: Lesson
 
 
 class Geometry:
@@ -46,7 +60,7 @@ class Geometry:
             Transformed(joint, effects) if joint.notes else Untransformed(density, effects)
         )
         self.coordinates: Coordinates = self._plain
-        self._sites = {}
+        self._sites = []
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))
             if self._target is not joint:
@@ -54,7 +68,7 @@ class Geometry:
             self._sites = centring.location_scale_sites(joint, list(self._target.sites))
         sites = self._target.sites.items()
         self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
-        self.may_centre = bool(self._sites) and not self._is_effect.all()
+        self.may_centre = bool(self._sites)
         # Where a funnel must remain, refining steps would hide its divergences.
         self.refines_steps = self.may_centre or self._target is not joint
         if not self.may_centre:
@@ -79,18 +93,27 @@ class Geometry:
             return True
         return new.agrees_with(density, np.array([start[new.positions] for start in starts]))
 
-    def may_gain_by_centring(
-        self, positions: np.ndarray, gradients: np.ndarray, diverged: bool
+    def is_worth_centring(
+        self,
+        current: Coordinates,
+        positions: np.ndarray,
+        gradients: np.ndarray,
+        hindered: bool,
+        remaining: float,
     ) -> bool:
-        """Whether warm-up draws show anything that centring might cure."""
-        return diverged or self._steps(positions, gradients)[0] ** 2 > _TIGHTER
+        """Whether to build coordinates from these draws, with so many gradients `remaining`.
 
-    def _steps(self, positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-        """How many steps each parameter that is no effect needs to cross its range, most first.
-
-        The variance of its gradient is its precision given all the rest, which sets the step.
+        `hindered` says that the transitions diverged or were long.
         """
-        return np.sort((positions.std(axis=0) * gradients.std(axis=0))[~self._is_effect])[::-1]
+        if current is not self.coordinates:
+            misfit = np.abs(np.log(gradients.std(axis=0)[self._is_effect] + 1e-300))
+            if np.quantile(misfit, 0.9) < np.log(_MISFIT):
+                return False
+        program = self.coordinates.program
+        data = len(program.constants) + max(term.size for term in self._joint.terms)
+        hindered |= _steps(positions, gradients).max() ** 2 > _TIGHTER
+        affordable = (0.2 if hindered else 0.02) * remaining * gradient_cost(program)
+        return _TO_BUILD * data < _UNNOTICED + affordable
 
     def _cheapest_at(self, positions: np.ndarray) -> Target:
         """The expanded form of an integral over long data, if it loses no digits that matter."""
@@ -102,37 +125,60 @@ class Geometry:
         exact = np.abs(parts).max() < _LARGEST_PART
         return dataclasses.replace(target, terms=target.expanded) if exact else target
 
-    def centred(self, positions: np.ndarray, gradients: np.ndarray) -> Centred | None:
-        """Coordinates learned from warm-up draws, if they pay."""
+    def learn(
+        self, current: Coordinates, positions: np.ndarray, gradients: np.ndarray, steps: float
+    ) -> Centred | None:
+        """Coordinates from warm-up draws in the `current` ones, unless they look worse than those.
+
+        `steps` is the length of the trajectories that led to the draws.
+        """
         chosen = np.linspace(0, len(positions) - 1, min(_COMPARED, len(positions))).astype(int)
         positions, gradients = positions[chosen], gradients[chosen]
-        few = positions[:: max(1, len(positions) // _MEASURED)]
-        points = self.coordinates.restore(few, np.random.default_rng(0))[0]
-        cost, old = gradient_cost(self.coordinates.program), self._cheapest_at(few)
-        before = self._steps(positions, gradients)
+        points = current.restore(positions, np.random.default_rng(0))[0]
+        before, cost = _steps(positions, gradients), gradient_cost(self.coordinates.program)
+        most = max(4, 2 * before.max(), steps / 8) * cost + _MORE
+        budget = Budget(4 * cost + _MORE, max(most, 2 * gradient_cost(current.program)))
         try:
-            budget = 2 * before[0] * cost + _MORE
-            target, inverse = centring.centre(self._joint, old, self._sites, points, budget)
+            new = self.centred(Lesson(points[:: max(1, len(points) // _MEASURED)], budget))
         except TooCostly:
             return None
-        new, way_in = Transformed(target), program_of(old, list(old.sites.values()), [inverse])
-        run = new.native(gradients=1).run
-        values, slopes = zip(*map(run, run_rows(way_in, positions)), strict=True)
-        if not np.isfinite(values).all() or not np.isfinite(slopes).all():
+        moved = new.enter(points)
+        total, slopes = new.coordinates.native(gradients=1).run_rows(moved)
+        if not np.isfinite(total) or not np.isfinite(slopes).all():
             return None
-        step = 2.0 * positions.shape[1]  # what the sampler itself takes
-        dearer = (gradient_cost(new.program) + step) / (cost + step)
-        after, tenth = self._steps(positions, np.array(slopes)), max(1, len(before) // 10)
-        # The slowest of many is largely noise in so few draws, so the slowest tenth counts too.
-        gain = max(before[0] / after[0], before[:tenth].sum() / after[:tenth].sum())
-        if not gain > _WORTHWHILE * dearer**0.5:
-            return None
+        rest = 2.0 * positions.shape[1] + _SET_UP  # with what the sampler itself takes
+        dearer = (gradient_cost(new.coordinates.program) + rest) / (
+            gradient_cost(current.program) + rest
+        )
+        gain = self._gain(before, _steps(moved, slopes))
+        print("learn", round(gain, 2), round(dearer, 2), budget, gradient_cost(new.coordinates.program), steps)
+        return new if gain > _KEPT * dearer**0.5 else None
 
-        def enter(position: np.ndarray) -> np.ndarray:
-            own, pilots = run_rows(way_in, np.array([position, positions[-1]]))
-            return np.array(own if np.isfinite(new.native(gradients=1).run(own)[0]) else pilots)
+    def _gain(self, before: np.ndarray, after: np.ndarray) -> float:
+        """The most by which the effects got easier, or the slowest of the other parameters."""
+        effects = self._is_effect
+        gains = [np.median(before[effects]) / np.median(after[effects])]
+        if len(slowest := np.flatnonzero(~effects)[np.argsort(-before[~effects])]):
+            # The slowest of many is largely noise in so few draws, so the slowest tenth counts too.
+            tenth = max(1, len(slowest) // 10)
+            others = np.sort(after[~effects])[::-1]
+            gains += [before[slowest[:n]].sum() / others[:n].sum() for n in (1, tenth)]
+        return float(max(gains))
 
-        return Centred(new, enter)
+    def centred(self, lesson: Lesson) -> Centred:
+        """The same lesson always gives the same coordinates. Raises `TooCostly`."""
+        old = self._cheapest_at(self._target.own(lesson.points))
+        target, inverse = centring.centre(self._joint, old, self._sites, *lesson)
+        way_in = program_of(old, list(old.sites.values()), [inverse])
+        return Centred(Transformed(target), lambda rows: run_rows(way_in, old.own(rows)), lesson)
+
+
+def _steps(positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """How many steps each parameter needs to cross its range.
+
+    The variance of its gradient is its precision given all the rest, which sets the step.
+    """
+    return np.asarray(positions.std(axis=0) * gradients.std(axis=0))
 
 
 def geometry_of(density: Density, reparameterize: bool, starts: Sequence[np.ndarray]) -> Geometry:

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback.bayes.reparam.affine import NO_VARIABLE, Symbols, join
-from pullback.bayes.reparam.ordering import Ordering, find_ordering
-from pullback.bayes.reparam.quadratic import Quadratic
+from pullback.bayes.reparam.affine import NO_VARIABLE, Symbols, TooCostly, join
+from pullback.bayes.reparam.ordering import Ordering, dense_cost, find_ordering
+from pullback.bayes.reparam.quadratic import Product, Quadratic
 from pullback.ir.graph import Node
 from pullback.ir.operations.products import Matmul
 from pullback.ir.operations.triangular import Cholesky, Solve
 
 _ENTRY, _SYMBOL = 0.3, 3.0  # rough nanoseconds in a gradient: an entry of Q or b, and a product
+_ANY = 5000.0  # under which a dense matrix's price is no guide to that of its rounds
 
 
 class _Eliminated(NamedTuple):
@@ -24,6 +25,12 @@ class _Eliminated(NamedTuple):
     diagonal: Node
     multipliers: Node
     mean: Node  # if all later variables are zero
+
+
+def require_narrow(products: Sequence[Product], budget: float) -> None:
+    """A row that joins many variables makes them dense. That shows before anything is built."""
+    if dense_cost(max(each.widths().max(initial=0) for each in products)) > 2 * budget + _ANY:
+        raise TooCostly
 
 
 def plan(quadratic: Quadratic, budget: float) -> Ordering:

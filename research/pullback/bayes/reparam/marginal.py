@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.bayes.reparam.affine import Expansion, Symbols, TooCostly
-from pullback.bayes.reparam.conditional import Conditional, plan
+from pullback.bayes.reparam.conditional import Conditional, plan, require_narrow
 from pullback.bayes.reparam.ordering import Ordering
-from pullback.bayes.reparam.quadratic import Quadratic, collect
-from pullback.bayes.reparam.structure import jointly_polynomial
+from pullback.bayes.reparam.quadratic import Product, Quadratic, collect
+from pullback.bayes.reparam.structure import factors, jointly_polynomial
 from pullback.bayes.reparam.target import Target, listed
 from pullback.ir.graph import Node, between, order
 from pullback.ir.transforms.reverse import vjp
@@ -46,7 +46,7 @@ def integrate_out(target: Target, cost: float) -> Target:
     normal = [
         names[leaf]
         for leaf in jointly_polynomial(list(names), target.terms, degree=2)
-        if any(node.op == "square" for node in between([leaf], target.prior(names[leaf])))
+        if _products([leaf], target.prior(names[leaf]))
     ]
     effects = [name for name in normal if name in target.effects]
     if not effects:
@@ -67,20 +67,26 @@ def integrate_out(target: Target, cost: float) -> Target:
     return _integrated(target, symbols, choice) if choice else target
 
 
+def _products(leaves: Sequence[Node], terms: Sequence[Node]) -> dict[Node, tuple[Node, Node]]:
+    varying = dict.fromkeys(between(leaves, terms))
+    return {node: sides for node in varying if (sides := factors(node, varying))}
+
+
 def _attempt(target: Target, symbols: Symbols, names: list[str], budget: float) -> _Choice | None:
     f, leaves = target.f, [target.sites[name] for name in names]
     size, whole = (sum(leaf.size for leaf in each) for each in (leaves, target.sites.values()))
     budget *= min(1, 3 * size / whole)  # what remains may be as hard as the whole was
     if size == whole:
         return None
-    squares = [node for node in between(leaves, target.terms) if node.op == "square"]
+    squares = _products(leaves, target.terms)
     adjoints = slopes(target, target.terms, [*squares, *leaves])
     try:
-        residuals = Expansion(symbols, leaves, [square.args[0] for square in squares])
+        residuals = Expansion(symbols, leaves, [side for both in squares.values() for side in both])
         weighted = [
-            (residuals[square.args[0]], f("mul", weight, -2.0))
-            for square, weight in zip(squares, adjoints, strict=False)
+            Product(*residuals.spread(sides), f("mul", weight, -2.0))
+            for sides, weight in zip(squares.values(), adjoints, strict=False)
         ]
+        require_narrow(weighted, budget)
         quadratic = collect(symbols, residuals.size, weighted)
         slope = f.concat(adjoints[len(squares) :])
         return _Choice(names, quadratic, plan(quadratic, budget), slope)

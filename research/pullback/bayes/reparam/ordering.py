@@ -33,26 +33,34 @@ class Ordering(NamedTuple):
     cost: float
 
 
-def _dense_cost(size: int) -> float:
+def dense_cost(size: int) -> float:
     return 500.0 + 12.0 * size**2 + 0.05 * size**3
 
 
+def unlinked(
+    size: int, among: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which variables have less degree than all that they are linked to, and the degrees."""
+    degree = np.bincount(np.append(low, high), minlength=size)
+    priority = 2 * degree
+    priority[among[1::2]] += 1  # among equals, every other one
+    free = np.zeros(size, bool)
+    free[among] = True
+    free[np.where(priority[low] <= priority[high], high, low)] = False
+    return free, degree
+
+
 def find_ordering(size: int, rows: np.ndarray, columns: np.ndarray, budget: float) -> Ordering:
-    """For entries above the diagonal at these places. Each pivot has less degree than its peers."""
+    """For entries above the diagonal at these places."""
     low, high, _ = distinct(rows[rows != columns], columns[rows != columns])
     taken: list[tuple[np.ndarray, ...]] = []
     left, cost = np.arange(size), 0.0
     while len(left):
-        degree = np.bincount(np.append(low, high), minlength=size)
-        priority = 2 * degree
-        priority[left[1::2]] += 1  # among equals, every other one
-        free = np.zeros(size, bool)
-        free[left] = True
-        free[np.where(priority[low] <= priority[high], high, low)] = False
+        free, degree = unlinked(size, left, low, high)
         chosen = np.flatnonzero(free)
         price = _ROUND + np.sum(_PIVOT + _UPDATE * degree[chosen] * (degree[chosen] + 3) / 2)
-        if _dense_cost(len(left)) < price * len(left) / len(chosen) / 2:
-            cost += _dense_cost(len(left))
+        if dense_cost(len(left)) < price * len(left) / len(chosen) / 2:
+            cost += dense_cost(len(left))
             break
         cost += price
         if cost > budget or len(taken) == _MAX_ROUNDS:

@@ -1,4 +1,4 @@
-"""Weighted squares of affine functions, collected as -u' Q u / 2 + b' u."""
+"""Weighted products of affine functions, collected as -u' Q u / 2 + b' u."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,14 +29,31 @@ class Quadratic(NamedTuple):
     shift: Entries
 
 
-def collect(symbols: Symbols, size: int, squares: Sequence[tuple[Entries, Node]]) -> Quadratic:
-    """Of the sum of -precision * residual² / 2 over the rows of each (residual, precision)."""
+class Product(NamedTuple):
+    """The sum over rows of -precision * left * right / 2. In a square, `left` is `right`."""
+
+    left: Entries
+    right: Entries
+    precision: Node
+
+    def widths(self) -> np.ndarray:
+        """For each row of a square, how many variables it joins."""
+        if self.left is not self.right:
+            return np.zeros(0, int)
+        own = self.left.take(self.left.variable != NO_VARIABLE)
+        return np.bincount(distinct(own.row, own.variable)[0])
+
+
+def collect(symbols: Symbols, size: int, products: Sequence[Product]) -> Quadratic:
+    """Of the sum of the products."""
     lefts, rights, rows = [], [], 0
-    for residual, precision in squares:
-        left = residual.take(residual.variable != NO_VARIABLE)
-        lefts.append(symbols.times(left, precision, left.row)._replace(row=left.row + rows))
-        rights.append(residual._replace(row=residual.row + rows))
-        rows += int(residual.row.max(initial=-1)) + 1
+    for one, other, precision in products:
+        sides = [(one, one)] if one is other else [(one, other), (other, one)]
+        for left, right in sides:
+            left = symbols.times(own := left.take(left.variable != NO_VARIABLE), precision, own.row)
+            lefts.append(left._replace(row=left.row + rows, weight=left.weight / len(sides)))
+            rights.append(right._replace(row=right.row + rows))
+            rows += int(max(left.row.max(initial=-1), right.row.max(initial=-1))) + 1
     left, right = stacked(lefts), stacked(rights)
     if (
         np.bincount(left.row, minlength=rows) @ np.bincount(right.row, minlength=rows)

@@ -9,7 +9,7 @@ from pullback.ir.traits import Trait
 _PRODUCT = Trait.SCALES_FIRST | Trait.SCALES_SECOND
 
 
-def _is_linear_in(node: Node, position: int) -> bool:
+def is_linear_in(node: Node, position: int) -> bool:
     """Whether the node is an affine function of this operand while the others are held."""
     scales = Trait.SCALES_SECOND if position else Trait.SCALES_FIRST
     return bool(node.traits & (Trait.LINEAR | scales))
@@ -20,13 +20,21 @@ def is_linear(node: Node, varying: Iterable[bool]) -> bool:
     positions = [position for position, varies in enumerate(varying) if varies]
     if Trait.LINEAR in node.traits:
         return True
-    return len(positions) == 1 and _is_linear_in(node, positions[0])
+    return len(positions) == 1 and is_linear_in(node, positions[0])
+
+
+def factors(node: Node, varying: Container[Node]) -> tuple[Node, Node] | None:
+    """The two sides of a square, or of a product of two `varying` nodes."""
+    if node.op in ("square", "mul") and all(arg in varying for arg in node.args):
+        return node.args[0], node.args[-1]
+    return None
 
 
 def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: int) -> list[Node]:
     """Leaves in which, together, every root has at most this degree, which is 1 or 2.
 
-    Degree 2 must come from `square`. Of two leaves that multiply each other, the earlier is kept.
+    Degree 2 must come from `square`, or from a `mul` with the same leaves on both sides. Of two
+    leaves that otherwise multiply each other, the earlier is kept.
     """
     reads: dict[Node, int] = defaultdict(int, {leaf: 1 << i for i, leaf in enumerate(leaves)})
     squared: dict[Node, int] = defaultdict(int)
@@ -38,10 +46,14 @@ def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: in
             if node.op == "square" and degree == 2:
                 excluded |= squared[arg]
                 squared[node] = reads[arg]
-            elif not _is_linear_in(node, position):
+            elif not is_linear_in(node, position):
                 excluded |= reads[arg]
         if node.traits & _PRODUCT:
-            products.add((reads[node.args[0]], reads[node.args[1]]))
+            a, b = (reads[arg] for arg in node.args)
+            shared = a & b if node.op == "mul" and degree == 2 else 0
+            excluded |= squared[node] & shared
+            squared[node] |= shared
+            products |= {(a & ~shared, b), (a, b & ~shared)}
     chosen = 0
     for leaf in leaves:
         trial = chosen | reads[leaf]

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.bayes.model.density import Density
+from pullback.bayes.reparam.priors import plainly, priors_among, summands
 from pullback.bayes.reparam.structure import of_unknown_scale
 from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import walk
 from pullback.ir.codegen.program import Program
 from pullback.ir.graph import Node, order
+from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
 
 _IMPUTED = "_unobserved"  # how NumPyro's `obs_mask` ends the name of its latent site
@@ -25,7 +27,8 @@ class Target:
 
     `point` is the model's own flat vector, and `gaps` add up to the model's log density there less
     this one. Both may also read `noise`, which is standard normal. `positions` says where in the
-    model's vector a site's leaf lies, and `priors` which of the terms are the site's own.
+    model's vector a site's leaf lies, and `priors` which of the terms are the site's prior.
+    The prior of a site in `bounded` is placed on that function of its leaf.
     """
 
     f: Builder
@@ -38,6 +41,7 @@ class Target:
     noise: Sequence[Node] = ()
     notes: Sequence[str] = ()
     expanded: Sequence[Node] = ()  # the same sum as `terms`, in a form that can lose digits
+    bounded: Mapping[str, Node] = dataclasses.field(default_factory=dict)
 
     def with_own_builder(self) -> "Target":
         """So that threads can share a target, and what one builds never depends on another's."""
@@ -52,6 +56,20 @@ class Target:
         priors = {leaf: self.prior(name) for name, leaf in self.sites.items()}
         found = of_unknown_scale(priors, self.terms)
         return {name: leaf for name, leaf in self.sites.items() if leaf in found}
+
+    def linearised(self, point: np.ndarray) -> "Target":
+        """An approximation in which the `bounded` sites follow their tangents at `point`."""
+        f, tangents = self.f, {}
+        for name, node in self.bounded.items():
+            leaf, at = self.sites[name], f.const(point[self.positions[name]])
+            (slope,) = vjp(f, [node], [f.const(np.ones(node.size))], [leaf])
+            value, slope = f.substitute([node, slope], {leaf: at})
+            tangents[node] = f("add", f("mul", f("sub", leaf, at), slope), value)
+        return self.substituted(tangents) if tangents else self
+
+    def own(self, points: np.ndarray) -> np.ndarray:
+        """The leaves' entries, end to end, in rows of the model's vectors."""
+        return points[:, np.concatenate([self.positions[name] for name in self.sites])]
 
     def largest_first(self) -> list[str]:
         return sorted(self.sites, key=lambda name: -self.sites[name].size)
@@ -79,16 +97,25 @@ def as_written(density: Density) -> Target:
     sites, terms, passes = density.graph()
     f, traced, priors = Builder(passes), density.source.traced, dict[str, list[int]]()
     by_key = {key: term for key, term in terms.items() if term.size}
-    for number, (_, name) in enumerate(by_key):
-        priors.setdefault(name, []).append(number)
+    parts, others = list[Node](), list[int]()
+    for (_, name), term in zip(by_key, plainly(f, list(by_key.values())), strict=True):
+        for part in [term] if name in sites else summands(term):
+            (priors.setdefault(name, []) if name in sites else others).append(len(parts))
+            parts.append(part)
+    parts, bounded = prune(f, parts), {}
+    for name, (node, found) in priors_among(sites, [parts[number] for number in others]).items():
+        priors.setdefault(name, []).extend(others[number] for number in found)
+        if node is not sites[name]:
+            bounded[name] = node
     positions = {name: at.ravel() for name, at in traced.split(np.arange(traced.size)).items()}
     target = Target(
         f,
         sites,
         positions,
         {name: priors.get(name, []) for name in sites},
-        prune(f, list(by_key.values())),
+        parts,
         f.concat(list(sites.values())),
+        bounded={name: node for name, node in bounded.items() if not str(name).endswith(_IMPUTED)},
     )
     for name in sites:
         if str(name).endswith(_IMPUTED):
