@@ -24,6 +24,7 @@ _PUBLIC = {
     "load": "runs.load",
     "lower": "bayes.model.density",
     "optimize": "bayes.modes.optimize",
+    "pathfinder": "bayes.modes.pathfinder",
     "profile": "runs.instruments",
     "radon": "runs.model_source",
     "repeated": "measure.timer",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from pullback.bayes.model.density import lower as lower
     from pullback.bayes.modes.laplace import laplace as laplace
     from pullback.bayes.modes.optimize import optimize as optimize
+    from pullback.bayes.modes.pathfinder import pathfinder as pathfinder
     from pullback.bayes.posterior.advice import SamplingWarning as SamplingWarning
     from pullback.bayes.posterior.loo.compare import compare as compare
     from pullback.bayes.predictive.prior import sample_prior as sample_prior

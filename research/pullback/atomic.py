@@ -6,6 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pullback.errors import InputError
+
+LOCK = ".lock"
+_PATIENCE = 0.25  # seconds, for a lock that `is_locked` holds in passing
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -32,6 +37,36 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second writer out. The system frees the lock however the process ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / LOCK, timeout=_PATIENCE)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder} is in use by a run that is still going") from None
+    except (OSError, NotImplementedError):
+        pass  # Some network file systems have no locks.
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a writer holds the folder, or might on a system that cannot tell. Writes nothing."""
+    try:
+        import fcntl
+
+        with open(folder / LOCK, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 def _flush(path: Path) -> None:

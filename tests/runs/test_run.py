@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import pullback as pb
+from pullback.atomic import locked
 from pullback.data.files import data_hash
 
 
@@ -58,7 +59,7 @@ def test_bad_input_leaves_no_folder(toy):
 
 
 def test_a_run_in_use_is_left_alone(toy):
-    with pb.run(toy, out="r").folder.locked(), pytest.raises(pb.InputError, match="in use"):
+    with locked(pb.run(toy, out="r").path), pytest.raises(pb.InputError, match="in use"):
         pb.run("r", resume=True)
 
 

@@ -14,6 +14,8 @@ Engine = Literal["native", "xla"]
 MANY_LEVELS = 500
 MAX_DEPTH = 20
 MAX_DENSE_SIZE = 2000
+BUDGET = 20  # times the draws that an `ess` would need if they were independent, or `draws` if more
+MAY_GROW = ("draws", "ess", "max_draws", "threads")  # the settings that change no draw
 
 
 class SamplerSettings(Section):
@@ -22,6 +24,8 @@ class SamplerSettings(Section):
     chains: int = Field(4, ge=1, le=1024)
     warmup: int = Field(1000, ge=0, le=10**8)
     draws: int = Field(1000, ge=1, le=10**8)
+    ess: int | None = Field(None, ge=1, le=10**8)
+    max_draws: int | None = Field(None, ge=1, le=10**8)
     thin: int = Field(1, ge=1, le=10**6)
     target_accept: float = Field(0.8, gt=0, lt=1)
     max_depth: int = Field(10, ge=1, le=MAX_DEPTH)
@@ -35,6 +39,23 @@ class SamplerSettings(Section):
         if self.engine == "xla" and self.metric == "low_rank":
             raise ValueError("the xla engine has no low-rank metric; choose diagonal or dense")
         return self
+
+    @model_validator(mode="after")
+    def _budget_fits(self) -> Self:
+        if self.ess and self.engine == "xla":
+            raise ValueError("ess needs the native engine")
+        if self.max_draws and not self.ess:
+            raise ValueError("max_draws is the budget for an ess, so give one or set draws")
+        if self.max_draws and self.max_draws < self.draws:
+            raise ValueError(f"max_draws is less than the {self.draws:,} draws that are made first")
+        return self
+
+    @property
+    def most_draws(self) -> int:
+        """That a chain may keep."""
+        if not self.ess:
+            return self.draws
+        return self.max_draws or min(10**8, BUDGET * max(self.draws, self.ess // self.chains))
 
 
 class FitSettings(SamplerSettings):

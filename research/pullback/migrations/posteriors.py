@@ -62,3 +62,4 @@ def _fit_2_to_3(fit: Document) -> Document:
 
 
 FIT = Format(_fit_1_to_2, _fit_2_to_3)
+SAMPLING = Format()  # a checkpoint of NUTS

@@ -29,6 +29,7 @@ def fit(
     data2: Mapping[str, Any] | None = None,
     sample_prior: Literal["no", "only"] = "no",
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
     **sampler: Any,
 ) -> Fit:
     """Sample the model of a formula such as `y | weights(w) ~ s(x) + (1 | g); sigma ~ x`.
@@ -37,7 +38,7 @@ def fit(
     defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. `data2`
     has the matrix of each `gr(g, cov=A)`, as a DataFrame or a file with a column for each level.
     The other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
-    metric, reparameterize, engine and threads.
+    metric, reparameterize, engine, threads, ess, max_draws and checkpoint.
 
     A default prior that overrules the data is widened, and a note says so. With
     `sample_prior="only"` the draws come from the priors alone, so that the summary, predictions and
@@ -55,17 +56,23 @@ def fit(
         notify(note)
     if sample_prior == "only":
         return _as_fit(spec, from_prior(spec, (settings.chains, settings.draws), seed))
-    result = solve(spec, settings, seed, progress)
+    result = solve(spec, settings, seed, progress, checkpoint)
     result.posterior.announce()
     return result
 
 
-def solve(spec: Specification, settings: FitSettings, seed: int, progress: bool = True) -> Fit:
+def solve(
+    spec: Specification,
+    settings: FitSettings,
+    seed: int,
+    progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Fit:
     """Sample a formula's model. It leaves reporting the warnings to the caller."""
     levels = [len(group.levels) for group in spec.layout.groups]
     settings = settings.for_groups(min(levels, default=0))
-    posterior = run_sampler(spec.density, settings, seed, init=spec.start, progress=progress)
-    return _as_fit(*with_defaults_tested(spec, posterior, settings, seed, progress))
+    posterior = run_sampler(spec.density, settings, seed, None, spec.start, progress, checkpoint)
+    return _as_fit(*with_defaults_tested(spec, posterior, settings, seed, progress, checkpoint))
 
 
 def _as_fit(spec: Specification, posterior: Posterior) -> Fit:

@@ -6,9 +6,12 @@ all, as under separation. Short runs under far wider priors do, since only an es
 identify then stays put. The defaults are found by the sites' tags, whatever term they belong to.
 """
 
+import os
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -90,7 +93,12 @@ class Default:
 
 
 def with_defaults_tested(
-    spec: Specification, first: Posterior, settings: FitSettings, seed: int, progress: bool
+    spec: Specification,
+    first: Posterior,
+    settings: FitSettings,
+    seed: int,
+    progress: bool,
+    checkpoint: str | os.PathLike[str] | None,
 ) -> tuple[Specification, Posterior]:
     """The model and its posterior, or else those under wider defaults. Notes say what was found."""
     if first.interrupted or np.prod(first.shape) < LEAST_DRAWS:
@@ -108,7 +116,7 @@ def with_defaults_tested(
 
     result = spec, first
     try:
-        for _ in range(ROUNDS):
+        for number in range(ROUNDS):
             if not (factors := _needed(before, pulling, unbounded, trial)):
                 break
             wider = spec.widened(factors)
@@ -118,7 +126,10 @@ def with_defaults_tested(
             )
             if progress:
                 notify(f"Fitting again, with wider default priors for {_listed(factors, spec)}.")
-            again = run_sampler(wider.density, settings, seed, init=wider.start, progress=progress)
+            # By its factors, which more draws of the first run may change.
+            name = f"widened-{number}-{zlib.crc32(repr(sorted(factors.items())).encode()):08x}"
+            kept = Path(checkpoint, name) if checkpoint else None
+            again = run_sampler(wider.density, settings, seed, None, wider.start, progress, kept)
             after = defaults(wider, again)
             if not (followed := {n for n in factors if after[n].distance > 2.5 / MARGIN}):
                 result = wider, again

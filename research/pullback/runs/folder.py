@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pullback.atomic import is_locked
 from pullback.data.files import data_hash, read_json, write_text
 from pullback.display.records import jsonable
 from pullback.errors import InputError
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MANIFEST = "run.json"
-LOCK = ".lock"
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -57,9 +57,13 @@ class RunFolder:
         return os.fspath(self.path)
 
     def manifest(self) -> dict[str, Any]:
+        """What run.json holds. A "running" run that no process holds has the status "killed"."""
+        held = is_locked(self.path)  # asked before and after, as a run may start or end meanwhile
         manifest = RUN.read(self / MANIFEST)
         if not {"task", "status"} <= manifest.keys():
             raise InputError(f"{self / MANIFEST} is damaged: it names no task or status")
+        if manifest["status"] == "running" and not held and not is_locked(self.path):
+            return manifest | {"status": "killed"}
         return manifest
 
     def update(self, **entries: Any) -> None:
@@ -113,20 +117,3 @@ class RunFolder:
             status = self.manifest()["status"]
             raise InputError(f"{self.path} has no results: its status is {status!r}")
         return read_json(self / "results.json")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep a second writer out. The system frees the lock however the process ends."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self / LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"{self.path} is in use by a run that is still going") from None
-        except (OSError, NotImplementedError):
-            pass  # Some network file systems have no locks.
-        try:
-            yield
-        finally:
-            lock.release()

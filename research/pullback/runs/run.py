@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pullback.atomic import LOCK, locked
 from pullback.data.files import write_json, write_text
 from pullback.display.progress import notify
 from pullback.display.result import Result
@@ -18,7 +19,7 @@ from pullback.errors import InputError, RunFailed
 from pullback.native.xla_cache import cached_xla_programs
 from pullback.runs.config import config_text, config_values, load_config, source_name
 from pullback.runs.config_sources import Overrides, Source, flattened, run_folder_of, source_stem
-from pullback.runs.folder import LOCK, MANIFEST, Callback, RunFolder
+from pullback.runs.folder import MANIFEST, Callback, RunFolder
 from pullback.runs.provenance import code_of, hardware, versions
 from pullback.runs.stored import Run
 from pullback.runs.task import RunConfig, required, task_named
@@ -93,7 +94,7 @@ def execute(
     folder = RunFolder(make_folder(name, out), callbacks=callbacks)
     _check_free(folder, resume)  # before the lock leaves its file in a folder that is not ours
     cache = cached_xla_programs() if task.cache_xla else nullcontext()
-    with folder.locked(), redelivered_interrupts(), cache:
+    with locked(folder.path), redelivered_interrupts(), cache:
         _check_free(folder, resume)
         resume = resume and (folder / MANIFEST).exists()
         if resume:
@@ -119,8 +120,8 @@ def _check_free(folder: RunFolder, resume: bool) -> None:
 
 def _run_task(config: RunConfig, name: str, folder: RunFolder, resume: bool) -> Result:
     task, earlier = task_named(config.task), folder.manifest() if resume else {}
-    # Work that starts again leaves a finished run as it is, until it has finished too.
-    repeats = earlier.get("status") == "finished" and not task.resumable
+    # Work whose result is replaced whole leaves a finished run as it is, until it has finished too.
+    repeats = earlier.get("status") == "finished" and bool(task.saved_as or not task.resumable)
     start, status, message = time.monotonic(), "failed", None
     try:
         if not repeats:

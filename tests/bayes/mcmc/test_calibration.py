@@ -4,6 +4,7 @@ With parameters drawn from the prior and data from them, each parameter's rank a
 posterior draws is uniform. Several independent data sets can share one model, and one run.
 """
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -11,6 +12,7 @@ import pytest
 from scipy import stats
 
 import pullback as pb
+from pullback.bayes.reparam import centring, fixed_basis
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -89,3 +91,57 @@ def test_ranks_are_uniform_under_learned_centring():
     places = np.sum(drawn < np.vstack([tau, effects]), axis=0) * BINS // (DRAWS + 1)
     counts = [np.bincount(row, minlength=BINS) for row in places]
     assert stats.chisquare(counts, axis=1).pvalue.min() > 0.001
+
+
+def positive_walks(y):
+    """Each row is a walk from 1 that stays positive, with a known scale, written as a factor."""
+    level = numpyro.sample("level", dist.ImproperUniform(dist.constraints.positive, (), y.shape))
+    steps = jnp.diff(level, prepend=np.ones((len(y), 1)))
+    numpyro.factor("walk", dist.Normal(0, 0.4).log_prob(steps).sum())
+    numpyro.sample("y", dist.Poisson(5 * level), obs=y)
+
+
+def spatial_counts(y):
+    """Each row is a ring of linked effects with a soft sum to zero, and has its own scale."""
+    u = numpyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), y.shape))
+    numpyro.factor("ring", -jnp.sum((u - jnp.roll(u, 1, 1)) ** 2) / 2)
+    numpyro.factor("sum", -jnp.sum(u.sum(1) ** 2) / 2)
+    scale = numpyro.sample("scale", dist.LogNormal(-1, 0.3).expand([len(y), 1]))
+    numpyro.sample("y", dist.Poisson(5 * jnp.exp(scale * u)), obs=y)
+
+
+def simulated(model, rng, copies=16, length=12):
+    if model is positive_walks:
+        walks = 1 + rng.normal(0, 0.4, (20 * copies, length)).cumsum(1)
+        level = walks[walks.min(1) > 0][:copies]
+        return {"level": level}, rng.poisson(5 * level)
+    steps = np.eye(length) - np.roll(np.eye(length), 1, 1)
+    u = rng.multivariate_normal(np.zeros(length), np.linalg.inv(steps.T @ steps + 1), copies)
+    scale = rng.lognormal(-1, 0.3, (copies, 1))
+    return {"level": u, "scale": scale}, rng.poisson(5 * np.exp(scale * u))
+
+
+@pytest.mark.parametrize("model", [positive_walks, spatial_counts])
+@pytest.mark.parametrize(
+    "runs",
+    [pytest.param(6, marks=pytest.mark.slow), pytest.param(40, marks=pytest.mark.exhaustive)],
+)
+def test_ranks_are_uniform_in_a_fixed_basis_and_next_to_bounds(model, runs, monkeypatch):
+    def fixed(symbols, quadratic, wide, multipliers, budget, evaluate):
+        return fixed_basis.FixedBasis(symbols, quadratic, wide, multipliers, evaluate, np.inf)
+
+    monkeypatch.setattr(centring, "_factored", fixed)
+    monkeypatch.setattr(fixed_basis, "_ALL_DENSE", 2)
+    monkeypatch.setattr(fixed_basis, "_WIDE", 8)
+    monkeypatch.setattr("pullback.bayes.reparam.choice._KEPT", 0)
+    monkeypatch.setattr("pullback.bayes.reparam.choice._WORTHWHILE", 0)
+    monkeypatch.setattr("pullback.bayes.reparam.choice._UNNOTICED", np.inf)
+    places = []
+    for seed in range(runs):
+        truth, y = simulated(model, np.random.default_rng(seed))
+        posterior = pb.sample(pb.lower(model, y), 1, 300, DRAWS, seed, thin=4, max_depth=6)
+        assert "centre level" in posterior.notes[0]
+        own = [np.sum(posterior.draws[site][0] < v, axis=0) for site, v in truth.items()]
+        places.append(np.hstack(own) * BINS // (DRAWS + 1))
+    counts = [np.bincount(column, minlength=BINS) for column in np.vstack(places).T]
+    assert stats.chisquare(counts, axis=1).pvalue.min() > 2e-4

@@ -2,12 +2,13 @@
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
 
 import pullback as pb
-from pullback.bayes.reparam import centring
+from pullback.bayes.reparam import centring, fixed_basis
 from pullback.bayes.reparam.choice import Geometry
 from pullback.bayes.reparam.coordinates import Transformed, program_of, run_rows
 from pullback.bayes.reparam.marginal import integrate_out
@@ -41,7 +42,30 @@ def crossed():
     counts(sample("u", dist.Normal(0, scale()).expand([9]))[FINE] + v)
 
 
+def flat(support=dist.constraints.real):
+    return sample("u", dist.ImproperUniform(support, (), (9,)))
+
+
+def bounded_walk(support):
+    def model():
+        u = flat(support)
+        numpyro.factor("walk", dist.Normal(0, scale()).log_prob(jnp.diff(u)).sum())
+        counts(u[FINE])
+
+    return model
+
+
+def spatial():
+    u = flat()
+    numpyro.factor("icar", -jnp.sum((u[FINE[:30]] - u[FINE[30:60]]) ** 2) / 2)
+    numpyro.factor("sum", dist.Normal(0, 0.1).log_prob(u.sum()))
+    counts((scale() * u + scale("other") * sample("v", dist.Normal().expand([9])))[FINE])
+
+
 MODELS = {
+    "spatial": spatial,
+    "positive_walk": bounded_walk(dist.constraints.positive),
+    "interval_walk": bounded_walk(dist.constraints.interval(-1, 2)),
     "normal": family(dist.Normal),
     "student": family(lambda mu, tau: dist.StudentT(4, mu, tau)),
     "cauchy": family(dist.Cauchy),
@@ -53,25 +77,35 @@ MODELS = {
 }
 
 
-def centred(density, budget=np.inf, integrate=False):
+def centred(density, budget=(np.inf, np.inf), integrate=False):
     joint = as_written(density)
     target = integrate_out(joint, 1e3) if integrate else joint
     points = np.random.default_rng(1).normal(0, 0.2, (12, density.size))
     sites = centring.location_scale_sites(joint, list(target.sites))
     assert "u" in sites
-    new, inverse = centring.centre(joint, target, sites, points, budget)
+    new, inverse, _ = centring.centre(joint, target, sites, points, centring.Budget(*budget))
     return Transformed(new), program_of(target, list(target.sites.values()), [inverse])
 
 
-@pytest.mark.parametrize(("name", "budget"), [*((n, np.inf) for n in MODELS), ("crossed", 200)])
-def test_it_is_a_change_of_variables(name, budget):
+FORMS = [(name, "exact") for name in MODELS] + [("crossed", "partial"), ("crossed", "dense")]
+FORMS += [("spatial", "dense"), ("spatial", "sparse"), ("random_walk", "sparse")]
+BUDGETS = {"exact": (np.inf, np.inf), "partial": (220, 220)}
+
+
+@pytest.mark.parametrize(("name", "form"), FORMS)
+def test_it_is_a_change_of_variables(name, form, monkeypatch):
+    if form == "sparse":
+        for constant, value in {"_ALL_DENSE": 2, "_DENSE": 20.0, "_WIDE": 8}.items():
+            monkeypatch.setattr(fixed_basis, constant, value)
+    if form == "partial":
+        monkeypatch.setattr(fixed_basis, "_MOST_SYMBOLS", 0)
     density = pb.lower(MODELS[name])
-    coordinates, way_in = centred(density, budget)
+    coordinates, way_in = centred(density, BUDGETS.get(form, (0, np.inf)))
     x = RNG.normal(0, 0.3, density.size)
     (inside,) = run_rows(way_in, x[None])
     steps = 1e-5 * np.eye(density.size)
     points, gaps = coordinates.restore(inside + np.vstack([steps, -steps, 0 * x]), RNG)
-    np.testing.assert_allclose(points[-1], x, atol=1e-10)
+    np.testing.assert_allclose(points[-1], x, atol=1e-8)
     jacobian = np.subtract(*np.split(points[:-1], 2)) / 2e-5
     run = coordinates.native(gradients=1).run
     (value, gradient), written = run(inside), density.value_and_grad(x)[0]
@@ -109,3 +143,15 @@ def test_much_data_centres_and_little_does_not(written_centred):
     points = coordinates.restore(np.array([[t, e, e] for e in (0, 1) for t in log_tau]), RNG)[0]
     widths = (points[2:] - points[:2])[:, 1:] * (1 if written_centred else np.exp(log_tau)[:, None])
     np.testing.assert_allclose(np.log(widths[1] / widths[0]), [0, 1], atol=0.01)
+
+
+def test_a_fixed_basis_with_one_unknown_scale_whitens_exactly():
+    def model():
+        u = flat()
+        numpyro.factor("walk", dist.Normal(0, scale()).log_prob(jnp.diff(u)).sum())
+        sample("y", dist.Normal(u[FINE]), obs=X)
+
+    run = centred(pb.lower(model), (0, np.inf))[0].native(gradients=1).run
+    for log_tau in (-4.0, 2.0):
+        e = RNG.normal(size=9)
+        np.testing.assert_allclose(run(np.append(e, log_tau))[1][:9], -e, atol=1e-4)

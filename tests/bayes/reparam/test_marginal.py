@@ -124,7 +124,29 @@ def far_from_zero():
     sample("y", dist.Normal(u[FINE], scale("sigma")), obs=1e7 + Y)
 
 
+def walk(prior):
+    def model():
+        u = sample("u", dist.ImproperUniform(dist.constraints.real, (), (18,)))
+        prior(u, scale())
+        observe(u[FINE])
+
+    return model
+
+
+STEPS = np.diff(np.eye(18), axis=0)
+WALKS = {
+    "as_a_factor": lambda u, s: numpyro.factor(
+        "walk", dist.Normal(u[:-1], s).log_prob(u[1:]).sum()
+    ),
+    "as_observed_steps": lambda u, s: sample("walk", dist.Normal(0, s), obs=jnp.diff(u, 2)),
+    "as_a_quadratic_form": lambda u, s: numpyro.factor("walk", -u @ (STEPS.T @ STEPS) @ u / s),
+    "as_seasonal_sums": lambda u, s: numpyro.factor(
+        "walk", -jnp.sum(jnp.convolve(u, jnp.ones(4), "valid") ** 2) / s - jnp.sum(u[:3] - Y[:3])
+    ),
+}
+
 EXACT = {
+    **{name: (walk(prior), "u") for name, prior in WALKS.items()},
     "centred": (centred, "u"),
     "scaled_after_indexing": (scaled_after_indexing, "beta u"),
     "unequal_errors": (unequal_errors, "u"),
@@ -196,6 +218,7 @@ LOOKALIKES = {
     "non_linear": lambda u: observe(u[FINE] + 0.01 * jnp.tanh(u[OTHER])),
     "squared": lambda u: observe(u[FINE] ** 2),
     "times_itself": lambda u: observe(u[FINE] * u[OTHER]),
+    "cubed_in_a_factor": lambda u: (observe(u[FINE]), numpyro.factor("f", -(u**2) * u[::-1] / 99)),
     "divides": lambda u: observe(scale("top") / u[FINE]),
     "clipped": lambda u: observe(jnp.maximum(u[FINE], -50)),
     "second_likelihood": lambda u: (

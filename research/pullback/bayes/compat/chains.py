@@ -17,7 +17,7 @@ import numpy as np
 from pullback.bayes.compat.kernel import LoweredKernel
 from pullback.bayes.compat.states import Fields, Stop, fields_of
 from pullback.bayes.compat.tuning import Blocks, Tuning
-from pullback.bayes.mcmc.native_engine import Tuned, Watch
+from pullback.bayes.mcmc.job import Tuned, Watch
 from pullback.bayes.mcmc.nuts.chain import Adapts
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.record import STATS, Nuts

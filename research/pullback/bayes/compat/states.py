@@ -14,7 +14,7 @@ from numpyro.infer.hmc_util import warmup_adapter
 
 from pullback.bayes.compat.kernel import LoweredKernel
 from pullback.bayes.compat.tuning import Sites, Tuning, stacked
-from pullback.bayes.mcmc.native_engine import Tuned
+from pullback.bayes.mcmc.job import Tuned
 from pullback.bayes.model.density import Density
 
 Fields = dict[str, np.ndarray]

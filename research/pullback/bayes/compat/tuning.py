@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pullback.bayes.compat.kernel import LoweredKernel
-from pullback.bayes.mcmc.native_engine import Tuned
+from pullback.bayes.mcmc.job import Tuned
 from pullback.bayes.mcmc.nuts.chain import Adapts, Chain
 from pullback.bayes.mcmc.nuts.metric import SMALL, Metric
 from pullback.bayes.reparam.choice import geometry_of

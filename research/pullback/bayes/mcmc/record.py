@@ -19,6 +19,7 @@ STATS = (
 )
 MIN_E_BFMI = 0.3
 MAX_SATURATED = 0.01
+STUCK = 0.25  # of the target acceptance
 
 
 @dataclass(kw_only=True, eq=False)
@@ -49,7 +50,8 @@ class Nuts(Method):
         return np.asarray(grouped.any(axis=2)) if grouped.dtype == bool else grouped[:, :, -1]
 
     def refit(self, request: Refit) -> Any:
-        options = self.settings.model_dump() | _shortened(self.settings, request.purpose)
+        options = self.settings.model_dump(exclude={"ess", "max_draws"})
+        options |= _shortened(self.settings, request.purpose)
         init = request.init(options["chains"])
         # By its public name, since the engines that `sample` calls import this module.
         return pullback.sample(
@@ -95,6 +97,7 @@ class Nuts(Method):
                 "prior nor the data depend on some entries, so the chains wander and the posterior "
                 "is improper. Give them a proper prior, or take them out of the model."
             )
+        cause = self._on_stuck_chains() or cause
         found = list(self.warnings)
         if self.interrupted:
             found.append(
@@ -103,7 +106,23 @@ class Nuts(Method):
             )
         if self.divergences:
             found.append(self._on_divergences(draws, labels))
-        return [*found, cause] if cause else [*found, *self._on_trajectories(), *symptoms]
+        if cause:
+            return [*found, cause]
+        tails = advice.on_tails(draws, labels, self, examined)
+        return [*found, *self._on_trajectories(), *symptoms, *tails]
+
+    def _on_stuck_chains(self) -> str | None:
+        accept = self.stats["accept"].mean(axis=1)
+        stuck = np.flatnonzero(accept < STUCK * self.settings.target_accept)
+        if not len(stuck) or not self.settings.warmup or self.stats["accept"].shape[1] < 20:
+            return None
+        others = f", as are {len(stuck) - 1} more" if len(stuck) > 1 else ""
+        return (
+            f"Chain {stuck[0]} is stuck{others}: it accepts {accept[stuck[0]]:.1%} of its steps, "
+            "so it is where the density is far sharper than warm-up found. Its draws are not the "
+            "posterior's. Try a higher target_accept or another seed, or a prior that keeps the "
+            "parameters away from where plot_trace() shows it."
+        )
 
     @property
     def _is_saturated(self) -> bool:

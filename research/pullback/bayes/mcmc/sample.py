@@ -1,11 +1,14 @@
 """`sample`: NUTS on a lowered model."""
 
+import os
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.bayes.mcmc.native_engine import Tuned, Watch, run_native
+from pullback.bayes.mcmc.checkpoint import opened
+from pullback.bayes.mcmc.job import Request, Tuned, Watch
+from pullback.bayes.mcmc.native_engine import run_native
 from pullback.bayes.mcmc.nuts.workspace import TRANSITION
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
@@ -34,6 +37,9 @@ def sample(
     draws: int = 1000,
     seed: int = 0,
     *,
+    ess: int | None = None,
+    max_draws: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     thin: int = 1,
     sites: Sequence[str] | None = None,
     init: Init = None,
@@ -45,24 +51,48 @@ def sample(
     threads: int | None = None,
     progress: bool = True,
 ) -> Posterior:
-    """Draw from the posterior of `density = lower(model, ...)`.
-
-    Each chain adapts for `warmup` transitions and then keeps `draws`, one in every `thin`, of the
-    latent and deterministic `sites` (all by default). `init` gives constrained starts for any
-    sites, as one dict or a list with one per chain. A seed gives the same draws on any number of
-    `threads`. `engine="xla"` runs NumPyro's NUTS instead.
-
-    Gaussian effects are integrated out and other effects centred as far as their data call for,
-    where that pays; the draws are still those of the model's own sites. `reparameterize=False`
-    samples the coordinates as written.
+    """Draw from a posterior with NUTS.
 
     Ctrl-C returns the draws so far, marked `interrupted`; if there are none it is raised as
     usual. Signs that the draws cannot be trusted are issued as `SamplingWarning`s.
+
+    Args:
+        density: The result of `lower(model, ...)`.
+        chains: How many chains to run.
+        warmup: The transitions of each chain that adapt the sampler, and are not kept.
+        draws: How many each chain keeps, or with `ess` at least.
+        seed: Gives the same draws on any number of threads, however many follow them.
+        ess: Go on until every scalar has this bulk and tail ESS, and R-hat is within its limit.
+        max_draws: The budget for `ess`, in draws a chain. By default it is 20 times `draws`, or 20
+            times `ess / chains` if that is more.
+        checkpoint: A folder that keeps the run as it goes. The same call continues it, after a
+            kill or to more draws. Another model, other data or other settings are refused.
+        thin: Keep one transition in so many.
+        sites: The latent and deterministic sites to keep; all by default.
+        init: Constrained starts for any sites, as one dict or a list with one for each chain.
+        target_accept: Higher means smaller steps and fewer divergences.
+        max_depth: A trajectory has under 2 to this power of steps.
+        metric: The kind of mass matrix.
+        reparameterize: Integrate out Gaussian effects and centre others, where that pays. The
+            draws are still those of the model's own sites.
+        engine: `"xla"` runs NumPyro's NUTS instead.
+        threads: How many chains run at once; all of them by default, up to 32.
+        progress: Show a bar, if the run lasts long enough.
+
+    Returns:
+        The draws by site, with their diagnostics.
+
+    Example:
+        >>> posterior = pb.sample(pb.lower(pb.radon()), ess=1000)
+        >>> bool(posterior.summary().ess_bulk.min() >= 1000)
+        True
     """
     values = {
         "chains": chains,
         "warmup": warmup,
         "draws": draws,
+        "ess": ess,
+        "max_draws": max_draws,
         "thin": thin,
         "target_accept": target_accept,
         "max_depth": max_depth,
@@ -73,7 +103,7 @@ def sample(
     }
     settings = validated(SamplerSettings, values, "sample")
     lowered = as_density(density, "sample")
-    posterior = run_sampler(lowered, settings, seed, sites, init, progress)
+    posterior = run_sampler(lowered, settings, seed, sites, init, progress, checkpoint)
     if isinstance(density, BoundModel):
         posterior.describe_table(density)
     posterior.announce()
@@ -87,6 +117,7 @@ def run_sampler(
     sites: Sequence[str] | None = None,
     init: Init = None,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
     tuned: list[Tuned | None] | None = None,
     watch: Watch | None = None,
 ) -> Posterior:
@@ -96,6 +127,8 @@ def run_sampler(
     """
     began = time.perf_counter()
     _check_request(density, settings, seed)
+    if checkpoint is not None and settings.engine != "native":
+        raise InputError('A checkpoint needs engine="native".')
     streams = np.random.SeedSequence(int(seed)).spawn(settings.chains)
     rngs = [np.random.Generator(np.random.SFC64(stream)) for stream in streams]
     starts = find_starts(density, init, rngs)
@@ -116,7 +149,11 @@ def run_sampler(
             )
             if progress:
                 notify(notes[-1])
-        posterior = run_native(density, settings, starts, rngs, kept, progress, tuned, watch)
+        given = isinstance(init, np.ndarray) or bool(init)
+        last_states = tuned or [None] * settings.chains
+        request = Request(settings, int(seed), starts, given, rngs, kept, last_states, watch)
+        with opened(checkpoint, density, settings, seed, list(kept), starts) as folder:
+            posterior = run_native(density, request, folder, progress)
     record = posterior.method
     if POINTS in kept:
         posterior = Posterior.of(density, with_deferred(density.source, posterior.draws), record)
@@ -161,5 +198,6 @@ def _kept_sites(
 def _check_memory(one_draw: dict[str, np.ndarray], settings: SamplerSettings) -> None:
     each = sum(value.nbytes for value in one_draw.values()) + settings.thin * TRANSITION.itemsize
     largest = max(one_draw, key=lambda name: one_draw[name].size)
-    advice = f"Keep fewer draws, or fewer sites (the largest is {largest!r})."
-    require_memory(settings.chains * settings.draws * each, "The draws", advice)
+    fewer = "Set a lower max_draws, or keep" if settings.ess else "Keep fewer draws, or"
+    advice = f"{fewer} fewer sites (the largest is {largest!r})."
+    require_memory(settings.chains * settings.most_draws * each, "The draws", advice)

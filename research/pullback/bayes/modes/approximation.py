@@ -39,16 +39,19 @@ class Approximation(Method):
         """
         native = density.native(gradients=len(points))
         log_p = np.array([native.run(x)[0] for x in points])
-        k, efficiency = _judge(log_p - log_q)
+        k, efficiency = judge(log_p - log_q)
         stats = {"log_density": log_p[None, :draws], "log_weight": (log_p - log_q)[None, :draws]}
         method = cls(stats=stats, pareto_k=k, efficiency=efficiency, **fields)
         if efficiency < MIN_EFFICIENCY or k > psis.k_limit(len(points)):
-            method.warnings.append(
-                f"The posterior is not close to this approximation (Pareto k {k:.2f}, efficiency "
-                f"{efficiency:.0%}), so do not trust these draws. Use pb.sample."
-            )
+            method.distrust()
         by_site = {name: rows[None] for name, rows in density.constrain(points[:draws]).items()}
         return Posterior.of(density, by_site, method)
+
+    def distrust(self) -> None:
+        self.warnings.append(
+            f"The posterior is not close to this approximation (Pareto k {self.pareto_k:.2f}, "
+            f"efficiency {self.efficiency:.0%}), so do not trust these draws. Use pb.sample."
+        )
 
     def description(self) -> str:
         return (
@@ -67,7 +70,7 @@ class Approximation(Method):
         }
 
 
-def _judge(log_ratios: np.ndarray) -> tuple[float, float]:
+def judge(log_ratios: np.ndarray) -> tuple[float, float]:
     """The Pareto k of importance ratios, and their effective sample size per draw."""
     if not np.isfinite(top := log_ratios.max()):
         return math.inf, 0.0

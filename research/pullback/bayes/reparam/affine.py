@@ -90,6 +90,11 @@ class Symbols(Elements):
             result[both] = self._each(self.f("mul", self.node(low), self.node(high)), labels)
         return result
 
+    def inverse(self, symbols: np.ndarray) -> np.ndarray:
+        distinct, labels = np.unique(symbols, return_inverse=True)
+        inverses = self._each(self.f("div", 1.0, self.node(distinct)), labels)
+        return np.where(symbols == self.one, self.one, inverses)
+
     def _each(self, node: Node, labels: np.ndarray) -> np.ndarray:
         return self.of(node)[labels % node.size]
 

@@ -21,17 +21,20 @@ import numpy as np
 
 from pullback.bayes.reparam import affine
 from pullback.bayes.reparam.affine import NO_VARIABLE, Entries, Expansion, Symbols, TooCostly
+from pullback.bayes.reparam.bounded import Straightened
 from pullback.bayes.reparam.conditional import Conditional, plan, require_narrow
 from pullback.bayes.reparam.coordinates import program_of, run_rows
 from pullback.bayes.reparam.fixed_basis import FixedBasis, without_wide_rows
 from pullback.bayes.reparam.marginal import slopes
-from pullback.bayes.reparam.quadratic import Product, collect
+from pullback.bayes.reparam.quadratic import Product, Quadratic, collect
 from pullback.bayes.reparam.structure import factors, is_linear, jointly_polynomial
 from pullback.bayes.reparam.target import Target, listed
-from pullback.ir.graph import Node, between
+from pullback.ir.graph import Node, between, order
 from pullback.ir.operations.elementwise import Elementwise
 
 _FOLLOWED = 48  # parameters in a predictor that the effects' means follow; others are averaged
+_FEW = 350  # effects, up to which the coefficients beside them are centred too
+_SHARED = 64  # effects in a typical row of a predictor
 _LONG = 32  # entries of a site of known scale, from which its correlations are taken out
 
 
@@ -63,7 +66,7 @@ def location_scale_sites(joint: Target, among: Sequence[str]) -> list[str]:
 
     They have an unknown scale, or are long and have a prior that links their entries.
     """
-    joint = joint.linearised(np.zeros(joint.point.size))
+    joint = Straightened(joint, np.zeros((1, joint.point.size))).linear
     large = [name for name in among if name in joint.effects or joint.sites[name].size >= _LONG]
     found = {name: _residuals(joint, name) for name in large}
     found = {n: own for n, own in found.items() if n in joint.effects or _links(joint, n, own)}
@@ -72,7 +75,28 @@ def location_scale_sites(joint: Target, among: Sequence[str]) -> list[str]:
     scales = set(between(leaves, [each.precision for each in residuals]))
     leaves = [leaf for leaf in leaves if leaf not in scales]
     kept = jointly_polynomial(leaves, [side for r in residuals for side in r.sides], degree=1)
-    return [name for name in found if joint.sites[name] in kept]
+    effects = [name for name in found if joint.sites[name] in kept]
+    few = effects and sum(joint.sites[name].size for name in effects) <= _FEW
+    return effects + _coefficients(joint, effects, among) if few else effects
+
+
+def _coefficients(joint: Target, effects: Sequence[str], among: Sequence[str]) -> list[str]:
+    """Small sites of known scale that are only added to the effects' predictors.
+
+    With few groups, an intercept and the groups' scale make a funnel of their own.
+    """
+    leaves, found = [joint.sites[name] for name in effects], list[str]()
+    theirs = set(order(term for name in effects for term in joint.prior(name)))
+    terms = [term for term in joint.terms if term not in theirs]
+    predictors, room = set(_predictors(leaves, terms)), _FOLLOWED
+    for name in [n for n in among if n not in joint.effects and n not in joint.bounded][:_FOLLOWED]:
+        leaf, prior = joint.sites[name], joint.prior(name)
+        if leaf in theirs or leaf.size > room or not _residuals(joint, name):
+            continue
+        others = [term for term in terms if term not in prior]
+        if between([leaf], others) and set(_predictors([*leaves, leaf], others)) == predictors:
+            found, leaves, terms, room = [*found, name], [*leaves, leaf], others, room - leaf.size
+    return found
 
 
 def _links(joint: Target, name: str, residuals: Sequence[Residual]) -> bool:
@@ -100,14 +124,16 @@ def _residuals(joint: Target, name: str) -> list[Residual]:
 
 def centre(
     joint: Target, target: Target, sites: Sequence[str], points: np.ndarray, budget: Budget
-) -> tuple[Target, Node]:
-    """`target` with `sites` centred, and its leaves in terms of the old ones.
+) -> tuple[Target, Node, bool]:
+    """`target` with `sites` centred, its leaves in terms of the old ones, and if that is whole.
 
     `joint` is the target before anything was integrated out, and `points` are the model's vectors.
     Raises `TooCostly` if no form of it fits the `budget`.
     """
-    joint = joint.with_own_builder().linearised(points.mean(axis=0))
-    target = dataclasses.replace(target, f=joint.f)
+    bounded = {name: node for name, node in joint.bounded.items() if name in sites}
+    straight = Straightened(dataclasses.replace(joint, bounded=bounded).with_own_builder(), points)
+    joint, points = straight.linear, straight.points
+    target = straight.applied(dataclasses.replace(target, f=joint.f))
     f, symbols, leaves = joint.f, Symbols(joint.f), [joint.sites[name] for name in sites]
     # A prior that two sites share is counted once.
     residuals = list({r.sides: r for name in sites for r in _residuals(joint, name)}.values())
@@ -117,8 +143,12 @@ def centre(
     nodes = _predictors(leaves, others)
     expansion = Expansion(symbols, leaves, [*nodes, *sides])
     products = [Product(*expansion.spread(each.sides), each.precision) for each in residuals]
+    # Effects that all share the rows, as a wide regression's do, gain nothing one by one.
+    rows = [Product(own := expansion[node], own, node) for node in nodes]
+    if shared := [each for each in rows if np.median(each.widths()) > _SHARED]:
+        require_narrow(shared, budget.most)
     predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
-    conditional = _affordable(
+    conditional, is_whole = _affordable(
         symbols, leaves, products, predictors, budget, lambda node: _at(joint, [node], points)
     )
 
@@ -144,8 +174,8 @@ def centre(
         gaps=[*moved.gaps, *(f("neg", each) for each in log_scales)],
         notes=[*target.notes, f"Learned in warm-up how far to centre {listed(list(sites))}."],
     )
-    pieces = target.pieces(leaves, inverse)
-    return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()])
+    pieces = target.pieces(leaves, *f.substitute([inverse], straight.inverse))
+    return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()]), is_whole
 
 
 def _predictors(leaves: Sequence[Node], terms: Sequence[Node]) -> list[Node]:
@@ -210,14 +240,12 @@ def _affordable(
     predictors: Sequence[_Predictor],
     budget: Budget,
     evaluate: Callable[[Node], np.ndarray],
-) -> Conditional | FixedBasis:
-    """The data's precision between all effects if that is cheap, or within sites, or none.
-
-    Each is factored in every gradient if that is cheap, and else once.
-    """
+) -> tuple[Conditional | FixedBasis, bool]:
+    """The data's precision between all effects if that is cheap, or within sites, or none."""
     f, sizes = symbols.f, [leaf.size for leaf in leaves]
     size = sum(sizes)
     priors, wide = without_wide_rows(priors)
+    multipliers = _multipliers(symbols, size, predictors)
     for groups in (None, np.repeat(np.arange(len(sizes)), sizes), np.arange(size)):
         with suppress(TooCostly):
             data = [_misfit(symbols, each, groups) for each in predictors]
@@ -226,13 +254,41 @@ def _affordable(
             quadratic = collect(symbols, size, products)
             shift = affine.stacked([quadratic.shift, *_slopes(predictors)])
             quadratic = quadratic._replace(shift=affine.merged(shift))
-            if not wide:
-                with suppress(TooCostly):
-                    return Conditional(symbols, quadratic, plan(quadratic, budget.cheap))
-            with suppress(TooCostly):
-                return FixedBasis(symbols, quadratic, wide, evaluate, budget.most)
-            return Conditional(symbols, quadratic, plan(quadratic, budget.most))
+            own = budget if groups is None else Budget(budget.cheap, budget.cheap)
+            return _factored(symbols, quadratic, wide, multipliers, own, evaluate), groups is None
     raise TooCostly
+
+
+def _factored(
+    symbols: Symbols,
+    quadratic: Quadratic,
+    wide: Sequence[Product],
+    multipliers: np.ndarray,
+    budget: Budget,
+    evaluate: Callable[[Node], np.ndarray],
+) -> Conditional | FixedBasis:
+    """In every gradient, which is exact, unless that is dear and once will do."""
+    ordering = None
+    with suppress(TooCostly):
+        ordering = plan(quadratic, budget.most)
+    if not ordering or wide or ordering.cost > budget.cheap:
+        with suppress(TooCostly):
+            fixed = FixedBasis(symbols, quadratic, wide, multipliers, evaluate, budget.most)
+            if fixed.is_close or not ordering or ordering.cost > 4 * budget.cheap:
+                return fixed
+    if not ordering:
+        raise TooCostly
+    return Conditional(symbols, quadratic, ordering)
+
+
+def _multipliers(symbols: Symbols, size: int, predictors: Sequence[_Predictor]) -> np.ndarray:
+    """For each variable, the symbol that it has in all the predictors, or else one."""
+    low, high = np.full(size, np.iinfo(int).max), np.full(size, -1)
+    for each in predictors:
+        _, variable, symbol, _ = each.entries.take(each.entries.variable != NO_VARIABLE)
+        np.minimum.at(low, variable, symbol)
+        np.maximum.at(high, variable, symbol)
+    return np.where(low == high, low, symbols.one)
 
 
 def _misfit(

@@ -19,6 +19,7 @@ from pullback.bayes.reparam.coordinates import (
     run_rows,
 )
 from pullback.bayes.reparam.marginal import integrate_out
+from pullback.bayes.reparam.plausible import TopPriors
 from pullback.bayes.reparam.target import Target, as_written, gradient_cost
 
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
@@ -26,7 +27,8 @@ _TIGHTER = 4.0  # times less variance than it has, which the others leave a hind
 # Early draws have seen little of a funnel, so they understate what centring gains. It is kept
 # unless they promise under this share of the effective draws per second.
 _KEPT = 0.7
-_MISFIT = 1.6  # the factor by which a tenth of the centred effects miss unit scale, to learn again
+_NEARLY_FREE, _WORTHWHILE = 1.6, 1.15  # times a gradient's cost; the least gain of a dearer form
+_MISFIT = 0.6  # in the mean or log scale of a tenth of the centred effects, to learn them again
 # Nanoseconds: that centring may add to any gradient; of a run's set-up, for each of its gradients;
 # to build the coordinates, for each number of the data.
 _MORE, _SET_UP, _TO_BUILD = 20_000.0, 3000.0, 2000.0
@@ -43,11 +45,15 @@ class Lesson(NamedTuple):
 
 
 class Centred(NamedTuple):
-    """`enter` maps rows of the model's vectors to these coordinates."""
+    """`enter` maps rows of the model's vectors to these coordinates.
+
+    They are `is_whole` if they take out all the correlations between the effects.
+    """
 
     coordinates: Coordinates
     enter: Callable[[np.ndarray], np.ndarray]
     lesson: Lesson
+    is_whole: bool
 
 
 class Geometry:
@@ -71,6 +77,8 @@ class Geometry:
         self.may_centre = bool(self._sites)
         # Where a funnel must remain, refining steps would hide its divergences.
         self.refines_steps = self.may_centre or self._target is not joint
+        # For a cheaper model, building the priors' program would take longer than it could save.
+        self._priors = TopPriors(joint) if gradient_cost(density.program) > _CHEAP else None
         if not self.may_centre:
             del self._joint, self._target  # the graph holds copies of the data
 
@@ -85,6 +93,14 @@ class Geometry:
         if self.coordinates is self._plain or not cheap:
             return 1
         return 1 if size > _FEW else max(3, 5 - size)
+
+    def plausible(self, start: np.ndarray) -> np.ndarray:
+        """A random start, as the model's vector, moved out of its priors' far tails."""
+        if not self._priors:
+            return start
+        moved, own = self._priors.nearer(start), self.coordinates
+        value, gradient = own.native(gradients=1).run(moved[own.positions])
+        return moved if np.isfinite(value) and np.isfinite(gradient).all() else start
 
     def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
@@ -106,8 +122,8 @@ class Geometry:
         `hindered` says that the transitions diverged or were long.
         """
         if current is not self.coordinates:
-            misfit = np.abs(np.log(gradients.std(axis=0)[self._is_effect] + 1e-300))
-            if np.quantile(misfit, 0.9) < np.log(_MISFIT):
+            misfit = np.abs([positions.mean(axis=0), np.log(gradients.std(axis=0) + 1e-300)])
+            if np.quantile(misfit[:, self._is_effect].max(axis=0), 0.9) < _MISFIT:
                 return False
         program = self.coordinates.program
         data = len(program.constants) + max(term.size for term in self._joint.terms)
@@ -136,23 +152,27 @@ class Geometry:
         positions, gradients = positions[chosen], gradients[chosen]
         points = current.restore(positions, np.random.default_rng(0))[0]
         before, cost = _steps(positions, gradients), gradient_cost(self.coordinates.program)
-        most = max(4, 2 * before.max(), steps / 8) * cost + _MORE
+        most = max(4, 2 * before[~self._is_effect].max(initial=0), steps / 8) * cost + _MORE
         budget = Budget(4 * cost + _MORE, max(most, 2 * gradient_cost(current.program)))
-        try:
-            new = self.centred(Lesson(points[:: max(1, len(points) // _MEASURED)], budget))
-        except TooCostly:
-            return None
-        moved = new.enter(points)
-        total, slopes = new.coordinates.native(gradients=1).run_rows(moved)
-        if not np.isfinite(total) or not np.isfinite(slopes).all():
-            return None
         rest = 2.0 * positions.shape[1] + _SET_UP  # with what the sampler itself takes
-        dearer = (gradient_cost(new.coordinates.program) + rest) / (
-            gradient_cost(current.program) + rest
-        )
-        gain = self._gain(before, _steps(moved, slopes))
-        print("learn", round(gain, 2), round(dearer, 2), budget, gradient_cost(new.coordinates.program), steps)
-        return new if gain > _KEPT * dearer**0.5 else None
+        for each in (budget, Budget(cost + _SET_UP, cost + _SET_UP)):
+            try:
+                new = self.centred(Lesson(points[:: max(1, len(points) // _MEASURED)], each))
+            except TooCostly:
+                break
+            moved, program = new.enter(points), new.coordinates.program
+            total, slopes = new.coordinates.native(gradients=1).run_rows(moved)
+            if not np.isfinite(total) or not np.isfinite(slopes).all():
+                break
+            gain = self._gain(before, _steps(moved, slopes))
+            if new.is_whole:
+                gain = max(gain, steps / whitened_steps(positions.shape[1]))
+            dearer = (gradient_cost(program) + rest) / (gradient_cost(current.program) + rest)
+            if gain > max(_KEPT * dearer**0.5, _WORTHWHILE * (dearer > _NEARLY_FREE)):
+                return new
+            if dearer < _NEARLY_FREE or not new.is_whole:  # no cheaper form is left
+                break
+        return None
 
     def _gain(self, before: np.ndarray, after: np.ndarray) -> float:
         """The most by which the effects got easier, or the slowest of the other parameters."""
@@ -168,9 +188,16 @@ class Geometry:
     def centred(self, lesson: Lesson) -> Centred:
         """The same lesson always gives the same coordinates. Raises `TooCostly`."""
         old = self._cheapest_at(self._target.own(lesson.points))
-        target, inverse = centring.centre(self._joint, old, self._sites, *lesson)
+        target, inverse, is_whole = centring.centre(self._joint, old, self._sites, *lesson)
         way_in = program_of(old, list(old.sites.values()), [inverse])
-        return Centred(Transformed(target), lambda rows: run_rows(way_in, old.own(rows)), lesson)
+        return Centred(
+            Transformed(target), lambda rows: run_rows(way_in, old.own(rows)), lesson, is_whole
+        )
+
+
+def whitened_steps(size: int) -> float:
+    """About how long a trajectory is on a posterior without correlations."""
+    return float(4 * size**0.25)
 
 
 def _steps(positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:

@@ -9,8 +9,12 @@ as in sparse NUTS (Monnahan et al., arXiv 2603.02437). Elsewhere only the diagon
 where m is the mean at the centre. Both d and r are linear in the symbols, so a gradient costs one
 sparse solve each way. The dense end of T, which is all of it in a small model, is turned so that it
 also diagonalises the A_k whose symbol varies most. With one unknown scale that is exact.
+
+A non-centred effect is first multiplied by its scale. The data's part of Q is then constant, and
+what the diagonal misses does not grow with the amount of data.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,7 +30,8 @@ _ROUND, _SPARSE, _DENSE = 200.0, 2.0, 0.15  # rough nanoseconds: a round, and an
 _ALL_DENSE = 400  # variables, up to which there are no sparse rounds
 _MOST_SYMBOLS = 64
 _WIDE, _MOST_WIDE = 64, 16  # variables in a row that would make the factor dense; such rows
-_NEXT = 0.03  # the say of each symbol in turning the basis, beside the one that varies more
+_STEADY = 0.25  # the relative spread of a symbol that the diagonal follows well enough
+_NEXT = 1e-3  # the say of each symbol in turning the basis, beside the one that varies more
 
 
 def without_wide_rows(priors: Sequence[Product]) -> tuple[list[Product], list[Product]]:
@@ -53,7 +58,9 @@ class _Round(NamedTuple):
 class FixedBasis:
     """As `Conditional`. `evaluate` gives a node's values at the warm-up's draws.
 
-    The `wide` squares stay out of the factor, and shrink their own directions after it.
+    `multipliers` has the symbol by which the data see each variable.
+    The `wide` squares stay out of the factor, and shrink their own directions after it. `is_close`
+    says that the symbols vary little, apart from one that the basis diagonalises.
     """
 
     def __init__(
@@ -61,11 +68,15 @@ class FixedBasis:
         symbols: Symbols,
         quadratic: Quadratic,
         wide: Sequence[Product],
+        multipliers: np.ndarray,
         evaluate: Callable[[Node], np.ndarray],
         budget: float,
     ) -> None:
         self._f = f = symbols.f
+        self._units = f.broadcast(symbols.node(units := symbols.inverse(multipliers)), len(units))
         size, precision, shift = quadratic
+        precision = _in_units(symbols, precision, units[precision.row], units[precision.variable])
+        shift = _in_units(symbols, shift, units[shift.row])
         if len(np.unique(precision.symbol)) > _MOST_SYMBOLS:
             raise TooCostly
         used = np.unique(np.append(precision.symbol, shift.symbol))
@@ -80,8 +91,9 @@ class FixedBasis:
         parts = [part[self._order][:, self._order] for part in parts]
 
         thin, thick = self._columns()
-        spread = values[:, scales].std(axis=0) / np.abs(values[:, scales]).mean(axis=0)
-        says = centre[scales] * _NEXT ** np.argsort(np.argsort(-np.nan_to_num(spread)))
+        spread = np.log(np.abs(values[:, scales]) + 1e-300).std(axis=0)
+        self.is_close = bool(np.sum(spread > _STEADY) <= (0 if self._rounds else 1))
+        says = centre[scales] * _NEXT ** np.argsort(np.argsort(-spread))
         varying = sum(say * part for say, part in zip(says, parts, strict=True))
         turn = np.linalg.eigh(thick.T @ (varying @ thick))[1]
         self._dense, thick = self._dense @ turn, thick @ turn
@@ -93,12 +105,14 @@ class FixedBasis:
         def whitened(columns: np.ndarray) -> np.ndarray:
             return np.concatenate([thin.T @ columns, thick.T @ columns])
 
-        rows = np.hstack([np.zeros((size, 0)), *(_rows(symbols, w, size, evaluate) for w in wide)])
+        rows = np.hstack([np.zeros((size, 0)), *(_rows(symbols, w, units, evaluate) for w in wide)])
         self._stiff, stiffness, _ = np.linalg.svd(whitened(rows[self._order]), full_matrices=False)
         self._shrink = (1 + stiffness**2) ** -0.5
 
         def shrunk(columns: np.ndarray) -> np.ndarray:
-            return np.asarray(columns + self._stiff * (self._shrink - 1) @ (self._stiff.T @ columns))
+            return np.asarray(
+                columns + self._stiff * (self._shrink - 1) @ (self._stiff.T @ columns)
+            )
 
         places = shift.row, np.searchsorted(used, shift.symbol)
         pulls = sparse.coo_array((shift.weight, places), (size, len(used))).toarray()[self._order]
@@ -108,7 +122,13 @@ class FixedBasis:
         diagonal = f.matvec(np.column_stack(diagonals), f.gather(node, scales))
         self._sd = f("div", 1.0, f("sqrt", diagonal))
         self._offset = f("mul", f.matvec(shrunk(whitened(pulls)), node), self._sd)
-        self.log_scales = [f("mul", f("log", diagonal), -0.5)]
+        own = np.concatenate([self._shrink, *(each.scale for each in self._rounds)])
+        fixed = f.const(np.log(own).sum() + np.linalg.slogdet(self._dense)[1])
+        self.log_scales = [
+            fixed,
+            f("mul", f("log", diagonal), -0.5),
+            f("log", f("abs", self._units)),
+        ]
 
     def value(self, standard: Node) -> Node:
         """The variables at these standard coordinates."""
@@ -119,12 +139,12 @@ class FixedBasis:
         for scale, pull in reversed(self._rounds):
             own = f("mul", f.slice(inner, end := end - len(scale), len(scale)), scale)
             later = f.concat([f("sub", own, self._times(pull, later)), later])
-        return f.gather(f("add", later, self._mean), np.argsort(self._order))
+        return f("mul", f.gather(f("add", later, self._mean), np.argsort(self._order)), self._units)
 
     def standard(self, value: Node) -> Node:
         """The inverse of `value`."""
         f, parts = self._f, []
-        later = f("sub", f.gather(value, self._order), self._mean)
+        later = f("sub", f.gather(f("div", value, self._units), self._order), self._mean)
         for scale, pull in self._rounds:
             own, later = f.slice(later, 0, len(scale)), f.slice(later, *pull.shape)
             parts.append(f("div", f("add", own, self._times(pull, later)), scale))
@@ -155,16 +175,21 @@ class FixedBasis:
         return f.scatter(parts, entries.row, matrix.shape[0])
 
 
+def _in_units(symbols: Symbols, entries: Entries, *units: np.ndarray) -> Entries:
+    return entries._replace(symbol=functools.reduce(symbols.product, units, entries.symbol))
+
+
 def _symmetric(upper: Entries, size: int) -> sparse.csr_array:
     matrix = sparse.csr_array((upper.weight, (upper.row, upper.variable)), (size, size))
     return sparse.csr_array(matrix + sparse.triu(matrix, 1).T)
 
 
 def _rows(
-    symbols: Symbols, square: Product, size: int, evaluate: Callable[[Node], np.ndarray]
+    symbols: Symbols, square: Product, units: np.ndarray, evaluate: Callable[[Node], np.ndarray]
 ) -> np.ndarray:
     """As columns, each row of a square times the root of its precision, at the centre."""
     f, entries = symbols.f, square.left.take(square.left.variable != NO_VARIABLE)
+    entries, size = _in_units(symbols, entries, units[entries.variable]), len(units)
     row, variable, symbol, weight = symbols.times(entries, f("sqrt", square.precision), entries.row)
     weight = weight * np.nan_to_num(evaluate(symbols.node(symbol)).mean(axis=0))
     rows, column = np.unique(row, return_inverse=True)
@@ -201,7 +226,5 @@ def _factored(
         raise TooCostly from None
     order = np.concatenate([*(own for own, _, _ in taken), left])
     rank = np.argsort(order)
-    rounds = [
-        each._replace(pull=each.pull[:, np.argsort(rank[later])]) for _, later, each in taken
-    ]
+    rounds = [each._replace(pull=each.pull[:, np.argsort(rank[later])]) for _, later, each in taken]
     return order, rounds, np.linalg.inv(lower).T

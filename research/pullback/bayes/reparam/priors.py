@@ -17,20 +17,16 @@ from pullback.ir.operations.elementwise import Elementwise
 from pullback.ir.operations.products import Matmul
 from pullback.ir.traits import Trait
 
-_FEWEST = 3  # entries of a site
+_FEWEST, _MOST_SUMMANDS = 3, 16  # entries of a site; parts into which a term is split
 
 
 def plainly(f: Builder, terms: Sequence[Node]) -> list[Node]:
-    """The terms with inner products as sums, less the tests of `log_prob` that cannot fail."""
+    """The terms with inner products as sums, less the guards that only overflow could trip."""
     made: dict[Node, Node] = {}
-    finite: set[Node] = set()  # barring overflow, at which a density is zero in any case
     for node in order(terms):
         args = [made.get(arg, arg) for arg in node.args]
-        keeps = node.traits & (Trait.LINEAR | Trait.KEEPS_FINITE | Trait.SCALES_SECOND)
-        if node.finite or (keeps and args and finite.issuperset(node.args)):
-            finite.add(node)
-        if node.op == "is_finite" and node.args[0] in finite and node.origin.source.in_log_prob():
-            made[node] = f.const(np.ones(node.size))
+        if node.op == "select" and _is_idle(args[0]) and np.all(args[2].value == -np.inf):
+            made[node] = f.broadcast(args[1], node.size)
         elif isinstance(node.operation, Matmul) and node.size == 1 and node.value is None:
             with f.at(node.origin):
                 made[node] = f.sum(f("mul", *args))
@@ -39,15 +35,22 @@ def plainly(f: Builder, terms: Sequence[Node]) -> list[Node]:
     return [made[term] for term in terms]
 
 
-def summands(term: Node) -> list[Node]:
+def _is_idle(test: Node) -> bool:
+    if test.op == "is_finite":
+        return test.args[0].finite
+    return test.op in ("and", "broadcast") and all(map(_is_idle, test.args))
+
+
+def summands(f: Builder, term: Node) -> list[Node]:
     """The parts of a total, such as one factor that holds both a prior and a likelihood."""
-    found, left = [], [term]
+    found, left = [], [(term, 1.0)]
     while left:
-        node = left.pop()
-        if node.op == "add" and node.size == 1:
-            left += node.args
+        node, sign = left.pop()
+        if node.op in ("add", "sub") and node.size == 1 and len(found) < _MOST_SUMMANDS:
+            left += [(node.args[0], sign), (node.args[1], sign if node.op == "add" else -sign)]
         else:
-            found.append(node)
+            with f.at(node.origin):
+                found.append(node if sign > 0 else f("neg", node))
     return found
 
 
@@ -60,7 +63,11 @@ def priors_among(
     """
     owners = _values({name: leaf for name, leaf in sites.items() if leaf.size >= _FEWEST}, terms)
     bits = {node: 1 << number for number, node in enumerate(owners)}
-    linear, squared, other = defaultdict(int, bits), defaultdict[Node, int](int), defaultdict[Node, int](int)
+    linear, squared, other = (
+        defaultdict(int, bits),
+        defaultdict[Node, int](int),
+        defaultdict[Node, int](int),
+    )
     data = _holding_data(terms)
     for node in between(owners, terms):
         kernel = 0

@@ -15,7 +15,6 @@ from pullback.ir.build import Builder
 from pullback.ir.codegen.instructions import walk
 from pullback.ir.codegen.program import Program
 from pullback.ir.graph import Node, order
-from pullback.ir.transforms.reverse import vjp
 from pullback.ir.transforms.rewrites.prune import prune
 
 _IMPUTED = "_unobserved"  # how NumPyro's `obs_mask` ends the name of its latent site
@@ -57,16 +56,6 @@ class Target:
         found = of_unknown_scale(priors, self.terms)
         return {name: leaf for name, leaf in self.sites.items() if leaf in found}
 
-    def linearised(self, point: np.ndarray) -> "Target":
-        """An approximation in which the `bounded` sites follow their tangents at `point`."""
-        f, tangents = self.f, {}
-        for name, node in self.bounded.items():
-            leaf, at = self.sites[name], f.const(point[self.positions[name]])
-            (slope,) = vjp(f, [node], [f.const(np.ones(node.size))], [leaf])
-            value, slope = f.substitute([node, slope], {leaf: at})
-            tangents[node] = f("add", f("mul", f("sub", leaf, at), slope), value)
-        return self.substituted(tangents) if tangents else self
-
     def own(self, points: np.ndarray) -> np.ndarray:
         """The leaves' entries, end to end, in rows of the model's vectors."""
         return points[:, np.concatenate([self.positions[name] for name in self.sites])]
@@ -97,9 +86,10 @@ def as_written(density: Density) -> Target:
     sites, terms, passes = density.graph()
     f, traced, priors = Builder(passes), density.source.traced, dict[str, list[int]]()
     by_key = {key: term for key, term in terms.items() if term.size}
+    factors = set(density.source.names("factor"))
     parts, others = list[Node](), list[int]()
     for (_, name), term in zip(by_key, plainly(f, list(by_key.values())), strict=True):
-        for part in [term] if name in sites else summands(term):
+        for part in summands(f, term) if name in factors else [term]:
             (priors.setdefault(name, []) if name in sites else others).append(len(parts))
             parts.append(part)
     parts, bounded = prune(f, parts), {}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from pullback.atomic import locked
 from pullback.data.files import data_hash, read_json, write_json
 from pullback.display.progress import notify
 from pullback.errors import InputError
@@ -89,7 +90,7 @@ def _paths(section: BaseModel, prefix: str) -> Iterator[tuple[str, Path]]:
 def _set_aside(run: Path) -> None:
     (run.parent / SUPERSEDED).mkdir(exist_ok=True)
     places = (run.parent / SUPERSEDED / f"{run.name}-{n}" for n in itertools.count(1))
-    with RunFolder(run).locked():
+    with locked(run):
         run.rename(next(place for place in places if not place.exists()))
     inputs_file(run).unlink(missing_ok=True)
 

@@ -16,7 +16,7 @@ from pullback.runs.folder import MANIFEST, RunFolder
 from pullback.runs.model_source import RADON_CSV
 from pullback.runs.prediction import predict
 from pullback.runs.task import RunConfig, Task
-from pullback.runs.tasks.sample import write_outputs
+from pullback.runs.tasks.sample import RESUMABLE, checkpoint_in, write_outputs
 from pullback.settings import Section
 
 if TYPE_CHECKING:
@@ -46,12 +46,12 @@ class Config(RunConfig):
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Fit:
-    """Fit. Resuming starts again, and the seed then repeats the draws that were kept."""
+    """Fit, or go on from the run's checkpoint."""
     from pullback.regression.fit import solve
 
     spec = _specification(config)
     folder.record_data(config.data.path or RADON_CSV)
-    result = solve(spec, config.sampler, config.seed)
+    result = solve(spec, config.sampler, config.seed, True, checkpoint_in(folder, config.sampler))
     write_outputs(result, result.posterior, folder)
     if not result.interrupted:
         _write_effects(result, config.effects, folder)
@@ -94,4 +94,6 @@ def _specification(config: Config) -> Specification:
     )
 
 
-TASK = Task(Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict)
+TASK = Task(
+    Config, run, load, gradcheck_targets, saved_as="fit.json", predict=predict, resumable=RESUMABLE
+)

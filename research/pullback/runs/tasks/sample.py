@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import Field
@@ -10,7 +11,7 @@ from pydantic import Field
 from pullback.atomic import replacing
 from pullback.bayes.mcmc.record import Nuts
 from pullback.bayes.posterior import store
-from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.bayes.sampler_settings import MAY_GROW, SamplerSettings
 from pullback.errors import InputError
 from pullback.runs.config import load_config
 from pullback.runs.folder import MANIFEST, RunFolder
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from pullback.bayes.model.bound import BoundModel
     from pullback.bayes.posterior.result import Posterior
     from pullback.regression.result import Fit
+
+
+RESUMABLE = tuple(f"sampler.{key}" for key in MAY_GROW)
 
 
 class SamplerConfig(SamplerSettings):
@@ -37,7 +41,7 @@ class Config(RunConfig):
 
 
 def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
-    """Sample. Resuming starts again, and the seed then repeats the draws that were kept."""
+    """Sample, or go on from the run's checkpoint."""
     from pullback.bayes.mcmc.sample import run_sampler
     from pullback.bayes.model.density import lower
 
@@ -46,10 +50,15 @@ def run(config: Config, folder: RunFolder, resume: bool) -> Posterior:
     chosen = config.sampler
     settings = SamplerSettings(**chosen.model_dump(exclude={"sites", "init"}))
     density = lower(bound.function, **bound.kwargs)
-    posterior = run_sampler(density, settings, config.seed, chosen.sites, chosen.init)
+    kept = checkpoint_in(folder, settings)
+    posterior = run_sampler(density, settings, config.seed, chosen.sites, chosen.init, True, kept)
     posterior.describe_table(bound)
     write_outputs(posterior, posterior, folder)
     return posterior
+
+
+def checkpoint_in(folder: RunFolder, settings: SamplerSettings) -> Path | None:
+    return folder / "checkpoint" if settings.engine == "native" else None
 
 
 def load(folder: RunFolder) -> Posterior:
@@ -99,5 +108,11 @@ def profile_config(source: object, config: Config) -> dict[str, Any]:
 
 
 TASK = Task(
-    Config, run, load, gradcheck_targets, saved_as="posterior.json", profile_config=profile_config
+    Config,
+    run,
+    load,
+    gradcheck_targets,
+    saved_as="posterior.json",
+    profile_config=profile_config,
+    resumable=RESUMABLE,
 )

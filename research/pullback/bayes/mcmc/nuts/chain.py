@@ -15,6 +15,8 @@ from pullback.bayes.sampler_settings import MetricKind
 
 # Shares of warm-up. The metric is refitted after each of REFITS, and is final after the last.
 REFITS = (0.05, 0.1, 0.2, 0.4, 0.85)
+# The deepest trees before the first refits. Until the metric is known, long ones are wasted.
+EARLY_DEPTHS = (6, 7, 8)
 
 _LogDensity = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 3)
 
@@ -40,6 +42,7 @@ class Chain:
 
     Its draws depend on `rng` alone. Setting `stop[0]` from another thread ends a call within one
     step. `watch`, if set, is shown each batch of transitions with its draws, in warm-up too.
+    `cost` is a gradient's, in nanoseconds, against which a richer metric's is weighed.
     """
 
     watch: Callable[[np.ndarray, np.ndarray], None] | None = None
@@ -54,11 +57,12 @@ class Chain:
         max_depth: int = 10,
         stop: np.ndarray | None = None,
         refine_steps: bool = False,
+        cost: float = 0.0,
     ) -> None:
         self.size = size = len(start)
         self._density = density  # owns the memory behind the context pointer
         self._rng = rng
-        self._stop = np.zeros(1, np.uint8) if stop is None else stop
+        self.stop = np.zeros(1, np.uint8) if stop is None else stop
         self._system = workspace.new_system(density.address, density.context, size, max_depth)
         self._states = np.zeros(1, workspace.STATE)
         self._state = state = self._states[0]
@@ -67,10 +71,9 @@ class Chain:
         state["jitter"] = workspace.JITTER
         self._restart, self._adapts, self._has_metric = workspace.RESTART_STEP, Adapts(), False
 
-        position, gradient = self._system.work[CURRENT], self._system.work[CURRENT + GRADIENT]
-        position[:size] = start
-        evaluate = _LogDensity(density.address)
-        state["log_density"] = evaluate(density.context, position.ctypes.data, gradient.ctypes.data)
+        self._max_depth, self._cost, self._has_moved = max_depth, cost, False
+        self._basis, self._variances = np.zeros((0, size)), np.zeros(0)
+        self._evaluate(start)
 
     @property
     def iteration(self) -> int:
@@ -101,11 +104,8 @@ class Chain:
 
     @property
     def metric(self) -> metrics.Metric:
-        system, size = self._system, self.size
-        gains = system.gains[workspace.INVERSE_METRIC]
-        return metrics.Metric(
-            np.array(system.work[SCALE, :size]), system.basis[:, :size], gains + 1
-        )
+        scale = np.array(self._system.work[SCALE, : self.size])
+        return metrics.Metric(scale, self._basis, self._variances)
 
     @property
     def rank(self) -> int:
@@ -130,16 +130,20 @@ class Chain:
             slope = np.abs(self.gradient)
             self._system.work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
         self._restart = workspace.RESTART_STEP
-        for share in REFITS if self._adapts.metric else ():
+        for stage, share in enumerate(REFITS if self._adapts.metric else ()):
+            self._state["max_depth"] = min([self._max_depth, *EARLY_DEPTHS[stage:]])
             length = int(share * count) - self.iteration
             window = min(length, max(recorded, metrics.window_length(metric, self.size)))
             mode = workspace.ADAPT_STEP | (0 if self.rank else workspace.ADAPT_DIAGONAL)
             self._adapt(length - window, mode, keep=False)
             record = metrics.Window(*self._adapt(window, mode, keep=True))
-            if self._stop[0]:
+            if self.stop[0]:
                 return
+            self._has_moved = False
             yield record
-            found = metrics.refit(metric, record, self.rank > 0)
+            if self._has_moved:
+                continue
+            found = metrics.refit(metric, record, self.rank > 0, self._cost)
             if found is not None and (self.rank or len(found.variances)):
                 self.set_metric(found)
         self._adapt(count - self.iteration, workspace.ADAPT_STEP | workspace.SYMMETRIC, keep=False)
@@ -158,6 +162,13 @@ class Chain:
         """Go on with another program for the same density."""
         self._density = density
         self._system = self._system._replace(address=density.address, context=density.context)
+        self._evaluate(self.position)
+
+    def move_to(self, position: np.ndarray, scale: np.ndarray) -> None:
+        """Between two stages of warm-up, start again from elsewhere with a diagonal metric."""
+        self._evaluate(position)
+        self.set_metric(metrics.Metric(scale, self._basis[:0], self._variances[:0]))
+        self._has_moved = True
 
     def take_over(
         self, metric: metrics.Metric, step_size: float, adapts: Adapts | None = None
@@ -174,6 +185,14 @@ class Chain:
             self._restart = workspace.RESTART_STEP
         self._state["counts"] = 0  # the diagonal's windows are stale if it ever adapts again
         self._system = workspace.with_metric(self._system, *metric)
+        self._basis, self._variances = metric.basis, metric.variances
+
+    def _evaluate(self, at: np.ndarray) -> None:
+        system = self._system
+        position, gradient = system.work[CURRENT], system.work[CURRENT + GRADIENT]
+        position[: self.size] = at
+        pointers = system.context, position.ctypes.data, gradient.ctypes.data
+        self._state["log_density"] = _LogDensity(system.address)(*pointers)
 
     def _adapt(self, count: int, mode: int, keep: bool) -> tuple[np.ndarray, ...]:
         positions, gradients = np.empty((2, count if keep or self.watch else 0, self.size))
@@ -185,12 +204,12 @@ class Chain:
         self, count: int, mode: int, thin: int, positions: np.ndarray, gradients: np.ndarray
     ) -> np.ndarray:
         transitions = np.zeros(count, TRANSITION)
-        if count == 0 or self._stop[0]:
+        if count == 0 or self.stop[0]:
             return transitions[:0]
         mode, self._restart = mode | self._restart, 0
         if not self._adapts.step_size:
             mode &= ~(workspace.RESTART_STEP | workspace.ADAPT_STEP)
-        buffers = (self._stop, transitions, positions, gradients)
+        buffers = (self.stop, transitions, positions, gradients)
         done = advance(self._system, self._rng, self._states, mode, thin, *buffers)
         if self.watch and done == count:
             self.watch(transitions, positions)

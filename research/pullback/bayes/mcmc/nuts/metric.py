@@ -7,6 +7,8 @@ Gaussian posterior that is its covariance exactly, from any draws that span the 
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,9 @@ BLOCK = 4  # neighbouring draws that are held out together
 # In a model that is not small, "auto" looks for directions after either sign of correlation, and
 # keeps them if their variances span this ratio. Lesser ones seldom repay their cost.
 LONG_TRAJECTORY, HIGH_INFLATION, WIDE_RATIO = 30.0, 20.0, 30.0
+# Where a refit costs less than its window's gradients did, lesser directions are kept too, until
+# they would add a fifth to a gradient. These are nanoseconds for each product, times those factors.
+REFIT_COST, DIRECTION_COST = 2.0, 2.0
 
 _blas_lock = threading.Lock()  # the number of BLAS threads belongs to the whole process
 
@@ -56,8 +61,10 @@ def window_length(kind: MetricKind, size: int) -> int:
     return {"auto": auto, "diagonal": 0, "low_rank": WINDOW, "dense": dense}[kind]
 
 
-def refit(kind: MetricKind, window: Window, has_directions: bool) -> Metric | None:
-    """The metric to go on with, or None to keep the present one."""
+def refit(
+    kind: MetricKind, window: Window, has_directions: bool, cost: float = 0.0
+) -> Metric | None:
+    """The metric to go on with, or None to keep the present one. A gradient takes `cost` ns."""
     draws, size = window.positions.shape
     if kind == "diagonal" or draws < MIN_DRAWS or (kind == "auto" and size == 1):
         return None
@@ -65,12 +72,15 @@ def refit(kind: MetricKind, window: Window, has_directions: bool) -> Metric | No
     if kind != "auto" or size <= SMALL:
         return estimate(positions, gradients, dense=kind == "dense")
 
-    slow = np.median(transitions["steps"]) > LONG_TRAJECTORY
-    if not (has_directions or slow or _inflation(positions, gradients) > HIGH_INFLATION):
+    steps, span = np.median(transitions["steps"]), min(size, 2 * draws)
+    is_cheap = REFIT_COST * size * span**2 < steps * cost * draws and draws >= WINDOW / 3
+    correlated = steps > LONG_TRAJECTORY or _inflation(positions, gradients) > HIGH_INFLATION
+    if not (has_directions or is_cheap or correlated):
         return None
     found = estimate(positions, gradients, dense=False)
     if found and found.variances.max(initial=1) < WIDE_RATIO * found.variances.min(initial=1):
-        return Metric(found.scale, found.basis[:0], found.variances[:0])
+        rank = int(cost / (DIRECTION_COST * size)) if is_cheap else 0
+        return Metric(found.scale, found.basis[:rank], found.variances[:rank])
     return found
 
 
@@ -83,8 +93,7 @@ def estimate(positions: np.ndarray, gradients: np.ndarray, dense: bool) -> Metri
     """
     if len(positions) < MIN_DRAWS:
         return None
-    # Idle BLAS threads spin on the chains' cores, and their number would change the rounding.
-    with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+    with one_blas_thread(), np.errstate(all="ignore"):
         scale = np.sqrt(positions.std(axis=0) / gradients.std(axis=0))
         if not np.all((scale > 0) & np.isfinite(scale)):
             return None
@@ -113,6 +122,13 @@ def _inflation(positions: np.ndarray, gradients: np.ndarray) -> float:
     """
     x, g = (np.abs(rows - rows.mean(axis=0)).mean(axis=0) for rows in (positions, gradients))
     return float(np.max(x * g) * np.pi / 2) ** 2
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Idle BLAS threads spin on the chains' cores, and their number would change the rounding."""
+    with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 @functools.cache

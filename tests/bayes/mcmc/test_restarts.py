@@ -1,0 +1,84 @@
+"""Chains that start badly, and the warnings on what the draws have missed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import pullback as pb
+from pullback.bayes.mcmc import restarts
+from pullback.bayes.reparam import choice
+
+pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+
+
+def two_modes(log_odds, width):
+    """The one at -1.5 has these odds, and in `rest` this width."""
+    x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
+    rest = numpyro.sample("rest", dist.ImproperUniform(dist.constraints.real, (), (10,)))
+    right = dist.Normal(1.5, 0.05).log_prob(x) + dist.Normal().log_prob(rest).sum()
+    left = dist.Normal(-1.5, 0.05).log_prob(x) + dist.Normal(0, width).log_prob(rest).sum()
+    numpyro.factor("density", jnp.logaddexp(right, left + log_odds))
+
+
+@pytest.fixture
+def dear(monkeypatch):
+    monkeypatch.setattr(restarts, "DEAR", 0)
+
+
+def test_chains_leave_a_negligible_mode_and_their_draws_are_exact(dear):
+    density = pb.lower(two_modes, -80.0, 1.0)
+    posterior = pb.sample(density, 8, 200, 200, thin=3)
+    assert posterior.notes and all(note.startswith("Restarted chain") for note in posterior.notes)
+    assert stats.kstest(posterior.draws["x"].ravel(), stats.norm(1.5, 0.05).cdf).pvalue > 1e-4
+    assert stats.kstest(posterior.draws["rest"].ravel(), stats.norm.cdf).pvalue > 1e-4
+    fewer = pb.sample(density, 3, 200, 20, thin=3, threads=1)
+    np.testing.assert_array_equal(fewer.draws["x"], posterior.draws["x"][:3, :20])
+
+
+@pytest.mark.parametrize(("log_odds", "width"), [(-3.0, 1.0), (0.0, 100.0)])
+def test_a_mode_with_mass_keeps_its_chains_however_low_it_is(dear, log_odds, width):
+    posterior = pb.sample(pb.lower(two_modes, log_odds, width), 8, 300, 300)
+    assert not posterior.notes
+    assert "different modes" in posterior.warnings[-1]
+
+
+def test_a_stalled_chain_is_restarted_even_from_a_given_start():
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.factor(
+            "ripples", jax.lax.stop_gradient(jnp.where(x > 20, jnp.sin(1e5 * x), 0.0) * 300)
+        )
+
+    posterior = pb.sample(pb.lower(model), 2, 300, 300, init=[{"x": 0.0}, {"x": 50.0}])
+    assert len(posterior.notes) == 1 and "chain 1" in posterior.notes[0]
+    assert "had stalled" in posterior.notes[0] and abs(posterior.draws["x"]).max() < 6
+
+
+def test_only_starts_far_out_in_a_prior_are_moved(monkeypatch):
+    def model():
+        length = numpyro.sample("length", dist.Weibull(8, 30))
+        numpyro.sample("u", dist.Normal(numpyro.sample("mu", dist.Normal()), length / 1000))
+
+    monkeypatch.setattr(choice, "_CHEAP", 0)
+    density, start = pb.lower(model), np.array([-1.5, -1.5, -1.5])
+    moved = density.constrain(choice.Geometry(density, False).plausible(start)[None])
+    assert [v.item() for v in moved.values()] == pytest.approx([8, -1.5, -1.5], rel=0.02)
+
+
+def test_a_stuck_chain_is_named():
+    posterior = pb.sample(pb.lower(lambda: numpyro.sample("x", dist.Normal())), 3, 100, 100)
+    posterior.stats["accept"][2] = 0.009
+    assert "Chain 2 is stuck: it accepts 0.9%" in posterior.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("prior", "heavy"),
+    [(dist.HalfCauchy(1), True), (dist.Exponential(1), False), (dist.StudentT(6), False)],
+)
+def test_a_tail_too_heavy_for_a_standard_deviation_is_reported(prior, heavy):
+    posterior = pb.sample(pb.lower(lambda: numpyro.sample("x", prior)))
+    assert any(text.startswith("x has a heavy tail") for text in posterior.warnings) == heavy

@@ -1,0 +1,63 @@
+"""`pathfinder`, against posteriors that are known exactly."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import pullback as pb
+
+
+def test_a_correlated_normal_in_unequal_units(tmp_path):
+    mean, sd = np.array([1.0, -20, 300, 0]), np.array([0.01, 1, 100, 3])
+    covariance = 0.9 ** np.abs(np.subtract.outer(range(4), range(4))) * np.outer(sd, sd)
+    density = pb.lower(lambda: numpyro.sample("x", dist.MultivariateNormal(mean, covariance)))
+    posterior = pb.pathfinder(density, 4000)
+    z = np.linalg.solve(np.linalg.cholesky(covariance), (posterior.draws["x"][0] - mean).T)
+    np.testing.assert_allclose(z @ z.T / 4000, np.eye(4), atol=0.12)
+    np.testing.assert_allclose(z.mean(axis=1), 0, atol=0.1)
+    assert not posterior.warnings and "Pathfinder" in str(posterior)
+    posterior.save(tmp_path)
+    assert pb.load(tmp_path).elbos == posterior.elbos
+
+
+def test_modes_get_their_mass_whatever_the_paths_that_found_them():
+    mixture = dist.MixtureSameFamily(
+        dist.Categorical(np.array([0.2, 0.8])), dist.Normal(np.array([-1, 2.0]), 0.1)
+    )
+    x = pb.pathfinder(pb.lower(lambda: numpyro.sample("x", mixture)), paths=16).draws["x"]
+    assert np.mean(x < 0) == pytest.approx(0.2, abs=0.04)
+
+
+def test_effects_are_integrated_out_and_the_result_is_a_whole_posterior():
+    y = np.random.default_rng(0).normal(0, 2, 60)
+
+    def model(y):
+        u = numpyro.sample(
+            "u", dist.Normal(0, numpyro.sample("tau", dist.LogNormal())).expand([60])
+        )
+        numpyro.sample("y", dist.Normal(u), obs=y)
+
+    posterior = pb.pathfinder(density := pb.lower(model, y))
+    tau = np.exp(grid := np.linspace(-2, 2, 400))
+    weights = stats.norm.pdf(y[:, None], 0, np.hypot(tau, 1)).prod(axis=0) * stats.norm.pdf(grid)
+    assert posterior.draws["tau"].mean() == pytest.approx(np.average(tau, weights=weights), 0.02)
+    point = np.append(np.log(posterior.draws["tau"][0, 0]), posterior.draws["u"][0, 0])
+    assert posterior.stats["log_density"][0, 0] == pytest.approx(density.value_and_grad(point)[0])
+    assert posterior.predict()["y"].shape == (1, 1000, 60)
+    assert np.isfinite(posterior.kfold(2).elpd)
+
+
+def test_a_poor_cover_is_a_warning_and_bad_requests_are_refused():
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand([30]))
+        numpyro.sample("y", dist.Normal(jnp.square(x), 0.1))
+
+    density = pb.lower(model)
+    with pytest.warns(pb.SamplingWarning, match="do not trust"):
+        pb.pathfinder(density, paths=2)
+    for options in ({"paths": 0}, {"draws": 1.5}, {"seed": -1}, {"init": {"z": 1}}):
+        with pytest.raises(pb.InputError, match=next(iter(options))):
+            pb.pathfinder(density, **options)
