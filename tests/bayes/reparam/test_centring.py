@@ -62,7 +62,15 @@ def spatial():
     counts((scale() * u + scale("other") * sample("v", dist.Normal().expand([9])))[FINE])
 
 
+def ordered_scales():
+    support = dist.constraints.positive_ordered_vector
+    scales = sample("scales", dist.ImproperUniform(support, (), (3,)))
+    numpyro.factor("prior", -scales / 5)
+    counts(sample("u", dist.Normal(0, scales[0]).expand([9]))[FINE] + X / scales[1])
+
+
 MODELS = {
+    "ordered_scales": ordered_scales,
     "spatial": spatial,
     "positive_walk": bounded_walk(dist.constraints.positive),
     "interval_walk": bounded_walk(dist.constraints.interval(-1, 2)),
@@ -78,7 +86,8 @@ MODELS = {
 
 
 def centred(density, budget=(np.inf, np.inf), integrate=False):
-    joint = as_written(density)
+    joint = Geometry(density, True)._joint if "scales" in density.sites else as_written(density)
+    assert list(joint.ordered) == [name for name in density.sites if name == "scales"]
     target = integrate_out(joint, 1e3) if integrate else joint
     points = np.random.default_rng(1).normal(0, 0.2, (12, density.size))
     sites = centring.location_scale_sites(joint, list(target.sites))

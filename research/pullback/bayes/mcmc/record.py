@@ -8,6 +8,7 @@ import numpy as np
 
 import pullback
 from pullback.bayes.mcmc.diagnose import ModelDiagnostics
+from pullback.bayes.mcmc.tails import on_tails
 from pullback.bayes.posterior import advice, diagnostics
 from pullback.bayes.posterior.draws import Draws, Labels
 from pullback.bayes.posterior.method import CALIBRATION_DRAWS, Method, Purpose, Refit
@@ -108,7 +109,7 @@ class Nuts(Method):
             found.append(self._on_divergences(draws, labels))
         if cause:
             return [*found, cause]
-        tails = advice.on_tails(draws, labels, self, examined)
+        tails = on_tails(draws, labels, self, examined)
         return [*found, *self._on_trajectories(), *symptoms, *tails]
 
     def _on_stuck_chains(self) -> str | None:

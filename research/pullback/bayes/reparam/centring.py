@@ -144,7 +144,7 @@ def centre(
     expansion = Expansion(symbols, leaves, [*nodes, *sides])
     products = [Product(*expansion.spread(each.sides), each.precision) for each in residuals]
     # Effects that all share the rows, as a wide regression's do, gain nothing one by one.
-    rows = [Product(own := expansion[node], own, node) for node in nodes]
+    rows = [Product(expansion[node], expansion[node], node) for node in nodes]
     if shared := [each for each in rows if np.median(each.widths()) > _SHARED]:
         require_narrow(shared, budget.most)
     predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
@@ -175,6 +175,7 @@ def centre(
         notes=[*target.notes, f"Learned in warm-up how far to centre {listed(list(sites))}."],
     )
     pieces = target.pieces(leaves, *f.substitute([inverse], straight.inverse))
+    pieces = straight.inverse | pieces
     return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()]), is_whole
 
 

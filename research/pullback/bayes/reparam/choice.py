@@ -10,6 +10,7 @@ import numpy as np
 from pullback.bayes.model.density import Density
 from pullback.bayes.reparam import centring
 from pullback.bayes.reparam.affine import TooCostly
+from pullback.bayes.reparam.bounded import positive_ordered
 from pullback.bayes.reparam.centring import Budget
 from pullback.bayes.reparam.coordinates import (
     Coordinates,
@@ -79,7 +80,10 @@ class Geometry:
         self.refines_steps = self.may_centre or self._target is not joint
         # For a cheaper model, building the priors' program would take longer than it could save.
         self._priors = TopPriors(joint) if gradient_cost(density.program) > _CHEAP else None
-        if not self.may_centre:
+        if self.may_centre:
+            others = [name for name in self._target.sites if name not in self._sites]
+            self._joint = dataclasses.replace(joint, ordered=positive_ordered(density, others))
+        else:
             del self._joint, self._target  # the graph holds copies of the data
 
     @functools.cached_property

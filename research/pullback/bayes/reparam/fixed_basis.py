@@ -200,7 +200,8 @@ def _factored(
     matrix: sparse.csr_array, budget: float
 ) -> tuple[np.ndarray, list[_Round], np.ndarray]:
     """The order of elimination, its rounds, and a root of the covariance of what is left."""
-    left, taken, cost = np.arange(matrix.shape[0]), [], 0.0
+    left, cost = np.arange(matrix.shape[0]), 0.0
+    taken: list[tuple[np.ndarray, np.ndarray, _Round]] = []
     while len(left) > (1 if taken else _ALL_DENSE):
         links = sparse.triu(matrix, 1).tocoo()
         free, degree = unlinked(len(left), np.arange(len(left)), links.row, links.col)

@@ -43,7 +43,7 @@ def _is_idle(test: Node) -> bool:
 
 def summands(f: Builder, term: Node) -> list[Node]:
     """The parts of a total, such as one factor that holds both a prior and a likelihood."""
-    found, left = [], [(term, 1.0)]
+    found, left = list[Node](), [(term, 1.0)]
     while left:
         node, sign = left.pop()
         if node.op in ("add", "sub") and node.size == 1 and len(found) < _MOST_SUMMANDS:

@@ -27,7 +27,8 @@ class Target:
     `point` is the model's own flat vector, and `gaps` add up to the model's log density there less
     this one. Both may also read `noise`, which is standard normal. `positions` says where in the
     model's vector a site's leaf lies, and `priors` which of the terms are the site's prior.
-    The prior of a site in `bounded` is placed on that function of its leaf.
+    The prior of a site in `bounded` is placed on that function of its leaf, and the sites in
+    `ordered` are positive and increasing.
     """
 
     f: Builder
@@ -41,6 +42,7 @@ class Target:
     notes: Sequence[str] = ()
     expanded: Sequence[Node] = ()  # the same sum as `terms`, in a form that can lose digits
     bounded: Mapping[str, Node] = dataclasses.field(default_factory=dict)
+    ordered: Sequence[str] = ()
 
     def with_own_builder(self) -> "Target":
         """So that threads can share a target, and what one builds never depends on another's."""
