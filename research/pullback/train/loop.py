@@ -161,7 +161,7 @@ class _Trainer:
             elif self.at.step + 1 < self.settings.warmup_steps:
                 rate += f", rising to {self.settings.lr:.3g}"
             self._say(
-                f"Training {steps:,} step(s) {rate}. "
+                f"Training {steps:,} step{'s' * (steps > 1)} {rate}. "
                 f"Set-up took {seconds:.1f} s, {self.compiling:.1f} s of it compiling."
             )
 

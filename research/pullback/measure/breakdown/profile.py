@@ -122,12 +122,12 @@ def _stages(parts: dict[str, Any]) -> list[dict[str, Any]]:
             return row(name, found["us"], "measured" + remark, found["spread"])
         return row(name, 0.0, "none" + remark)
 
-    clearing = f"; sums only (all cells: {parts['clearing_us']:.2f} µs)"
+    clearing = f"; the whole arena would take {parts['clearing_us']:.2f} µs"
     return [
         timed_row(Stage.CONSTRAIN),
-        row("arena allocation", 0.0, f"reused (a new one: {parts['allocating_us']:.2f} µs)"),
+        row("arena allocation", 0.0, f"reused; a new one takes {parts['allocating_us']:.2f} µs"),
         timed_row(Stage.FORWARD),
-        timed_row(Stage.GUARD, f"; input check fused (alone: {parts['input_check_us']:.2f} µs)"),
+        timed_row(Stage.GUARD, f"; the input's is in rest ({parts['input_check_us']:.2f} µs)"),
         timed_row(Stage.CLEAR, clearing),
         timed_row(Stage.BACKWARD),
         timed_row(FALLBACK_STAGE),

@@ -58,7 +58,7 @@ class Profile(Result):
         stages = self.to_frame()
         stages = pd.concat([stages, pd.DataFrame(totals, columns=stages.columns)])
         tables = {
-            "One evaluation": stages,
+            "One gradient in the interpreter, by stage": stages,
             "By site": self._table("sites"),
             "By kind of instruction": self._table("kinds"),
             "Against XLA, the baseline": self._engines(),
@@ -89,10 +89,16 @@ class Profile(Result):
 
     def _static(self) -> dict[str, Any]:
         f = self._figures
-        counts = ("observations", "parameters", "instructions", "arena_cells", "guards")
+        counts = {
+            "Observations": "observations",
+            "Parameters": "parameters",
+            "Instructions": "instructions",
+            "Numbers in scratch memory (the arena)": "arena_cells",
+            "Validity checks (guards)": "guards",
+        }
         fallback = [f"{site} ({primitive})" for site, primitive in f["residual"].items()]
         return {
-            **{name.replace("_", " ").capitalize(): f"{f[name]:,}" for name in counts},
+            **{label: f"{f[key]:,}" for label, key in counts.items()},
             "JAX fallback": ", ".join(fallback) or "none",
             **({"Passes off": ", ".join(f["passes_off"])} if f["passes_off"] else {}),
         }
@@ -144,7 +150,8 @@ class Profile(Result):
             f"Medians of {f['rounds']} alternating rounds at {f['points']} rotating points, "
             f"{where}; spread is the interquartile range. Differences are relative. Of "
             f"XLA's first gradient, {f['xla_initialize_seconds']:.2f} s is NumPyro's "
-            "initialize_model. Parts are the interpreter's, timed alone and scaled to add up.",
+            "initialize_model. The parts are timed one by one in the interpreter, and scaled to "
+            "add up to its total. The sampler runs the compiled program.",
         ]
         if not f["xla_is_finite"]:
             blocks.append(Note("NumPyro's result holds NaN, and those numbers were not compared."))

@@ -111,7 +111,8 @@ class Sweep(Result):
         table = self.each_run()
         if self.is_summarized:
             table = Table(readable(self.summary(), self._keys, self._baseline))
-        blocks: list[Block] = [Heading(f"Sweep {self.name}"), table]
+        title = "Sweep" if self.name == "sweep" else f"Sweep {self.name}"
+        blocks: list[Block] = [Heading(title), table]
         if shown:
             unknown = [name for name in self._show if name not in shown]
             blocks += [

@@ -49,7 +49,8 @@ def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Res
     callbacks = list(folder.callbacks)
     with ExitStack() as stack:
         if folder.writable:
-            size = f"{model.parameter_count:,} parameters on {mesh.size} device(s)"
+            devices = f"{mesh.size} devices" if mesh.size > 1 else "one device"
+            size = f"{model.parameter_count:,} parameters on {devices}"
             for line in (*training.notes, f"{training.data}. {size}."):
                 notify(line)
             if "step" not in folder.manifest() and settings.total_steps(1):
