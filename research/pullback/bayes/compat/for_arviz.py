@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax._src.core import eval_context
@@ -20,6 +20,8 @@ from numpyro.primitives import CondIndepStackFrame, apply_stack
 from pullback.bayes.compat.model import Noted, is_transformed, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
+
+_COLUMNS = 4
 
 
 class ModelOrRecord:
@@ -92,20 +94,18 @@ class Record:
         return {n: np.broadcast_to(np.asarray(found[n])[0], self._sites[n].shape) for n in names}
 
     def _terms_at(self, draw: list[Any]) -> Any:
-        """All are computed at once, and a callback looks up those of each draw."""
+        """All are computed at once, and those of ArviZ's traced draw are looked up by its value."""
         with _apart():
-            found = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
-            table, columns = jax.device_get((found, list(self._latent.values())))
-        rows = {_bits(row): index for index, row in enumerate(zip(*columns, strict=True))} or {
-            b"": 0
-        }
-        shapes = {name: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for name, v in table.items()}
-
-        def look_up(*values: Any) -> dict[str, np.ndarray]:
-            row = rows[_bits(values)]
-            return {name: terms[row] for name, terms in table.items()}
-
-        return jax.pure_callback(look_up, shapes, *draw)
+            table = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
+        row: Any = 0
+        if draw:
+            known = np.column_stack(
+                [np.asarray(v).reshape(len(v), -1) for v in self._latent.values()]
+            )
+            columns = _telling_columns(known)
+            own = jnp.concatenate([jnp.ravel(value) for value in draw])[columns]
+            row = jnp.argmax(jnp.all(own[:, None] == known[:, columns].T, axis=0))
+        return {name: terms[row] for name, terms in table.items()}
 
 
 class _Terms(dist.Distribution):
@@ -124,5 +124,9 @@ def _apart() -> Iterator[None]:
         yield
 
 
-def _bits(values: Any) -> bytes:
-    return b"".join(np.asarray(value).tobytes() for value in values)
+def _telling_columns(rows: np.ndarray) -> np.ndarray:
+    """A few columns, in which any two rows that differ do so."""
+    size, distinct = rows.shape[1], len({row.tobytes() for row in rows})
+    columns = np.unique(np.linspace(0, size - 1, min(size, _COLUMNS)).astype(int))
+    suffice = len({row.tobytes() for row in rows[:, columns]}) == distinct
+    return columns if suffice else np.arange(size)
