@@ -2,10 +2,10 @@
 
     python experiments/changed_import.py --rounds 3
 
-The script fits radon with varying intercepts in 4 chains of 1,000 + 1,000, prints the summary, draws
-from the prior and the posterior predictive, and gives it all to ArviZ for LOO. Each run is a fresh
-process, and they take turns. One untimed round comes first and fills the disk caches. NumPyro gets a
-device for each chain and no progress bar, which is its fastest setting.
+The script fits radon with varying intercepts in 4 chains of 1,000 + 1,000, prints the summary,
+draws from the prior and the posterior predictive, and gives it all to ArviZ for LOO. Each run is a
+fresh process, and they take turns. One untimed round comes first and fills the disk caches. NumPyro
+gets a device for each chain and no progress bar, which is its fastest setting.
 """
 
 import argparse

@@ -199,6 +199,10 @@ def test_warm_up_and_then_a_run_is_the_run():
     samples = jax.device_get(whole.get_samples())
     jax.tree.map(np.testing.assert_array_equal, parts.get_samples(), samples)
     np.testing.assert_array_equal(samples["ends"]["both"][1], samples["theta"][:, -1])
+    data = az.from_numpyro(whole, log_likelihood=True)
+    last = data["posterior"]["ends['both'][1]"].values
+    expected = stats.norm.logpdf(12, last, 10)
+    np.testing.assert_allclose(data["log_likelihood"]["y"][..., -1], expected, rtol=1e-5)
 
 
 def correlated():

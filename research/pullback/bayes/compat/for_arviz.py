@@ -11,13 +11,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax._src.core import eval_context
 from numpyro.primitives import CondIndepStackFrame, apply_stack
 
-from pullback.bayes.compat.model import Noted, is_transformed, without_handlers
+from pullback.bayes.compat.model import Noted, is_transformed, named_leaves, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
 
@@ -54,7 +55,7 @@ class Record:
     def __init__(
         self, model: Noted, sites: Mapping[str, SiteInfo], args: Any, kwargs: Any, samples: Any
     ) -> None:
-        self._model, self._event_dims = model.fn, model.event_dims
+        self._model, self._event_dims, self._has_samples = model.fn, model.event_dims, bool(samples)
         self._sites, self._args, self._kwargs = sites, args, kwargs
         self._latent = {
             name: samples[name] for name in with_role(sites, "latent") if name in samples
@@ -66,7 +67,7 @@ class Record:
             if name not in observed:
                 values[name] = self._state(name, "deterministic", None, 0.0)
         terms = functools.cache(lambda: self._terms_at([values[name] for name in self._latent]))
-        for name in observed:
+        for name in observed if self._has_samples else ():  # or ArviZ finds no draws to map over
             data = 0.0 if is_transformed() else self._data[name]
             self._state(name, "sample", _Terms(name, terms), data)
 
@@ -88,8 +89,10 @@ class Record:
     def _data(self) -> dict[str, np.ndarray]:
         names = with_role(self._sites, "observed", "factor")
         with _apart():
-            first = {name: np.asarray(draws)[:1] for name, draws in self._latent.items()}
-            draw = Predictive(self._model, first, num_samples=1, return_sites=names)
+            latent = {name: self._sites[name] for name in with_role(self._sites, "latent")}
+            first = {name: np.zeros((1, *site.shape), site.dtype) for name, site in latent.items()}
+            first |= {name: np.asarray(draws)[:1] for name, draws in self._latent.items()}
+            draw = Predictive(self._model, jax.device_put(first), num_samples=1, return_sites=names)
             found = draw(np.zeros(2, np.uint32), *self._args, **self._kwargs)
         return {n: np.broadcast_to(np.asarray(found[n])[0], self._sites[n].shape) for n in names}
 
@@ -106,6 +109,11 @@ class Record:
             own = jnp.concatenate([jnp.ravel(value) for value in draw])[columns]
             row = jnp.argmax(jnp.all(own[:, None] == known[:, columns].T, axis=0))
         return {name: terms[row] for name, terms in table.items()}
+
+
+def leaves_by_name(samples: dict[str, Any]) -> dict[str, Any]:
+    """With an entry for each leaf of a site that is a pytree, which ArviZ cannot hold."""
+    return {k: v for name, value in samples.items() for k, v in named_leaves(name, value).items()}
 
 
 class _Terms(dist.Distribution):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from numpyro.infer import hmc, mcmc
 from numpyro.util import nested_attrgetter
 
 from pullback.bayes.compat.chains import Chains
-from pullback.bayes.compat.for_arviz import Record
+from pullback.bayes.compat.for_arviz import Record, leaves_by_name
 from pullback.bayes.compat.kernel import NUTS, LoweredKernel
 from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, words_of
 from pullback.bayes.compat.states import OF_TRANSITIONS, Fields, Stop, stop_behind
@@ -160,6 +161,20 @@ class MCMC(mcmc.MCMC):
         if density.size:
             posterior.announce()
         return None
+
+    def get_samples(self, group_by_chain: bool = False) -> Any:
+        """The draws of the continuous latent sites and of the deterministic ones.
+
+        Args:
+            group_by_chain: Keep an axis for the chains, which are otherwise laid end to end.
+
+        Returns:
+            A dict by site, or for a `potential_fn` a pytree like `init_params`.
+        """
+        samples = super().get_samples(group_by_chain)
+        # ArviZ has no other way in, and would fail on a site that is a pytree.
+        for_arviz = sys._getframe(1).f_globals.get("__name__", "").startswith("arviz")
+        return leaves_by_name(samples) if for_arviz and isinstance(samples, dict) else samples
 
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print NumPyro's table of the draws.

@@ -52,9 +52,8 @@ class Noted(Messenger):
             self.kinds[name] = message["type"]
             self.event_dims[name] = list(message.get("infer", {}).get("event_dims", ()))
             if message["type"] == "deterministic" and not isinstance(message["value"], NUMBERS):
-                leaves, structure = jax.tree.flatten_with_path(message["value"])
-                parts = {f"{name}{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
-                self.trees[name] = structure, list(parts)
+                parts = named_leaves(name, message["value"])
+                self.trees[name] = jax.tree.structure(message["value"]), list(parts)
                 for part, leaf in parts.items():
                     numpyro.deterministic(part, leaf)
         if review := self._review:
@@ -74,6 +73,12 @@ class Noted(Messenger):
             else values[name]
             for name in names
         }
+
+
+def named_leaves(name: str, tree: Any) -> dict[str, Any]:
+    """As `effects['low']` and `pair[0]`."""
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return {f"{name}{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
 
 
 def is_beyond_pullback(error: InputError) -> bool:
