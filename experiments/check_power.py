@@ -147,6 +147,8 @@ def cases(rng):
         "categorical": formula("y ~ x + z", choice, "categorical"),
         "a smooth": formula("y ~ s(x)", np.sin(2 * x) + 0.5 * noise),
         "a model of the spread": formula("y ~ x; sigma ~ x", line + noise * np.exp(0.5 * x)),
+        "autoregressive errors": formula("y ~ x + ar(t)", line + series, t=np.arange(ROWS)),
+        "two responses": formula("mvbind(y, v) ~ x", line + noise, v=50 * (noise + z)),
         "a tight prior": formula("y ~ x", line + noise, priors={"x": "normal(0.5, 0.02)"}),
         "censored": survival(np.exp(line) * rng.weibull(1.5, ROWS)),
         "truncated": truncated(line + noise),

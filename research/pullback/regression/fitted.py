@@ -23,7 +23,7 @@ class FittedFormula(Fitted):
     ) -> None:
         super().__init__(posterior.method, lambda: self.spec.density, posterior.draws)
         self._open = functools.cache(model)
-        self.response = formula.partition("~")[0].partition("|")[0].strip()
+        self._left = formula.partition("~")[0].partition("|")[0].strip()
 
     @property
     def spec(self) -> Specification:
@@ -48,6 +48,9 @@ class FittedFormula(Fitted):
     def column(self, name: str) -> Any:
         design = self.spec.design
         return design.table.select((), [name])[name].reindex(design.rows)
+
+    def responses(self) -> list[str]:
+        return [own.text for own in self.spec.layout.parsed().response.joint] or [self._left]
 
     def predictors(self) -> dict[str, Any]:
         design, sides = self.spec.design, read_formulas(self.spec.layout.formula)[0]

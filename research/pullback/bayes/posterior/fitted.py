@@ -32,8 +32,7 @@ class Fitted:
     has a subclass that speaks in its table's rows, columns and units. `memo` keeps slow results.
     """
 
-    response: str | None = None  # what the user calls the data, if not by their site
-    categories: Sequence[str] = ()  # and their values, if those are codes
+    categories: Sequence[str] = ()  # the labels of the data, if their values are codes
 
     def __init__(
         self,
@@ -157,6 +156,10 @@ class Fitted:
                 "Pass an array with a label for each observation."
             )
         return known[name]
+
+    def responses(self) -> list[str]:
+        """What the user calls the one observed site, or each of its columns, if not by the site."""
+        return []
 
     def predictors(self) -> dict[str, Any] | None:
         """Each row's predictors and groups by name, if these are known. Groups are categorical."""

@@ -57,7 +57,8 @@ def _arrays(model: TracedModel) -> Iterator[tuple[str, Any]]:
     """The function's arguments, closure and globals by name, and the columns of their tables."""
     function, (args, kwargs), known = model.as_lowered, model.given, dict[str, Any]()
     with contextlib.suppress(TypeError, ValueError):
-        known |= inspect.signature(function).bind_partial(*args).arguments | kwargs
+        (bound := inspect.signature(function).bind_partial(*args, **kwargs)).apply_defaults()
+        known |= bound.arguments
         outside = inspect.getclosurevars(function)
         known = known | {**outside.globals, **outside.nonlocals} | known
     for name, value in known.items():
@@ -73,6 +74,8 @@ def _columns(name: str, value: Any, shape: tuple[int, ...]) -> Iterator[tuple[st
         return
     if (array := np.asarray(value)).dtype.kind not in "biuf":
         return
+    if array.ndim == 2 and array.shape[1:] == shape != array.shape[:1]:
+        array = array.T
     if array.shape == shape:
         yield name, array.ravel()
     elif array.shape[:1] == shape[:1] and array.ndim <= 2:

@@ -87,7 +87,10 @@ class Responses(list[Response]):
         for name in self._replicator.events:
             site = self._fitted.model.sites[name]
             groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
-        super().__init__(self._response(names, len(groups) == 1) for names in groups.values())
+        known = self._fitted.responses()
+        for names in groups.values():
+            own = known or [" to ".join(dict.fromkeys([names[0], names[-1]]))]
+            self.extend(self._response(names, name, k, len(own)) for k, name in enumerate(own))
         self._copies = 1 + max(int(response.picks[0].max()) for response in self)
         self.draw_count = draw_count(self._copies * self._replicator.cells)
 
@@ -123,7 +126,8 @@ class Responses(list[Response]):
                 yield results
                 bar.update(size * done)
 
-    def _response(self, names: list[str], alone: bool) -> Response:
+    def _response(self, names: list[str], name: str, column: int, columns: int) -> Response:
+        """Of these sites, or of one of so many columns of theirs."""
         fitted, events = self._fitted, [self._replicator.events[name] for name in names]
         rows, data, lower, upper, weights, trials = (
             np.concatenate([getattr(own, field) for own in events])
@@ -136,14 +140,14 @@ class Responses(list[Response]):
         elif names[0] in self._replicator.binary or np.all(trials == 1):
             kind = "binary"
         predictors = predictors_of(fitted, self._replicator, names[0]) if site.shape else {}
-        repeats, units = (weights > 0).astype(int), None
+        repeats, units = 1 * ((weights > 0) & (np.arange(len(data)) % columns == column)), None
         if site.discrete and _is_table(pd.DataFrame(predictors, range(len(data))), data, weights):
             repeats = np.minimum(weights, max(1, MOST_REPEATED // len(data))).astype(int)
             units, weights = weights, weights / np.maximum(repeats, 1)
         place = np.repeat(np.arange(len(data)), repeats)
         copy = np.arange(len(place)) - np.repeat(np.cumsum(repeats) - repeats, repeats)
         return Response(
-            (alone and fitted.response) or " to ".join(dict.fromkeys([names[0], names[-1]])),
+            name,
             kind,
             names,
             (copy, place),
