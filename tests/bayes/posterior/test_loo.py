@@ -13,8 +13,10 @@ from scipy.special import logsumexp
 
 import pullback as pb
 from pullback.bayes.model import outputs
-from pullback.bayes.posterior.loo import psis
+from pullback.bayes.posterior.loo import estimate, psis
+from pullback.bayes.posterior.loo.groups import group_codes
 from pullback.bayes.posterior.loo.log_sums import log_sum_exp
+from pullback.bayes.posterior.loo.observations import Observations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -271,3 +273,39 @@ def test_a_prior_in_a_factor_is_no_part_of_the_rows_and_masked_rows_are_not_expo
     exported = posterior.to_arviz().log_likelihood
     np.testing.assert_allclose(exported["y"], posterior.log_likelihood()["y"])
     assert exported["first_unmasked"].shape == (1, 200, 2)
+
+
+def own_effects(group, y, sort=False):
+    order = np.argsort(group) if sort else slice(None)
+    mean = numpyro.sample("mean", dist.Normal(0, 3))
+    effect = numpyro.sample("effect", dist.Normal(0, 2).expand([len(y), 3]))
+    numpyro.sample("y", dist.Normal(mean + effect[group[order]], 0.02).to_event(1), obs=y[order])
+
+
+@pytest.mark.slow
+def test_a_row_that_pins_its_own_effect_is_scored_by_stepping_stones(monkeypatch):
+    y = np.random.default_rng(0).normal(0, 2, (2, 3))
+    posterior = pb.sample(pb.lower(own_effects, np.arange(2), y), chains=2, progress=False)
+    both, one = (stats.multivariate_normal(cov=9 + 4.0004 * np.eye(n)) for n in (6, 3))
+    exact = both.logpdf(y.ravel()) - one.logpdf(y[::-1])
+
+    monkeypatch.setattr(estimate, "affordable", lambda *_: 20)
+    np.testing.assert_allclose(posterior.kfold(2).pointwise, exact, atol=1.0)
+    monkeypatch.setattr(estimate, "affordable", lambda *_: 0)
+    assert "probably too low" in " ".join(posterior.kfold(2).warnings)
+
+
+@pytest.mark.slow
+def test_groups_follow_the_terms_or_are_refused():
+    def table(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
+
+    def codes(groups, *model):
+        return group_codes(Observations(pb.laplace(pb.lower(*model), 200).fitted), groups)
+
+    y = np.random.default_rng(0).normal(size=(3, 3))
+    assert codes([0, 0, 1], table, y[:2]).tolist() == [0, 0, 1, 0, 0, 1]
+    with pytest.raises(pb.InputError, match="either axis"):
+        codes([0, 0, 1], table, y)
+    with pytest.raises(pb.InputError, match="another order"):
+        codes("group", own_effects, np.array([2, 0, 1]), y, True)

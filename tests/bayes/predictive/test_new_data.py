@@ -327,3 +327,27 @@ def test_a_missing_predictor_gives_a_likelihood_of_nan_in_its_row_alone(kind):
     with pytest.warns(UserWarning, match=r"y\[1\] has draws that are NaN"):
         terms = fitted(kind).log_likelihood(kind, np.arange(3), x, np.ones(3, int))["y"]
     assert np.isnan(terms[..., 1]).all() and np.isfinite(terms[..., ::2]).all()
+
+
+@slow
+def test_rows_along_a_later_axis_get_new_effects():
+    def model(x, y=None):
+        b = numpyro.sample("b", dist.Normal().expand([len(x)]))
+        e = numpyro.sample("e", dist.Normal().expand([x.shape[1]]))
+        numpyro.sample("y", dist.Normal(b @ x + numpyro.deterministic("own", e), 0.01), obs=y)
+
+    x = np.stack([X, X**2])
+    assert_standard_normal(pb.laplace(pb.lower(model, x, Y), 400).predict(0 * x)["own"])
+
+
+@slow
+def test_new_rows_of_a_fitted_group_are_scored_with_its_discrete_effect():
+    def model(group, y=None):
+        shift = numpyro.sample("shift", dist.Normal(0, 1e-3))
+        z = numpyro.sample("z", dist.Bernoulli(0.5).expand([3]))
+        numpyro.sample("y", dist.Normal(shift + 4 * z[group]), obs=y)
+
+    group = np.arange(12) % 3
+    posterior = pb.laplace(pb.lower(model, group, 4.0 * (group == 2)), 50)
+    terms = posterior.log_likelihood(np.array([0, 2]), np.array([4.0, 4.0]))["y"]
+    np.testing.assert_allclose(terms.mean((0, 1)), [-8.919, -0.919], atol=0.01)

@@ -90,7 +90,7 @@ class Record:
         names = with_role(self._sites, "observed", "factor")
         with _apart():
             latent = {name: self._sites[name] for name in with_role(self._sites, "latent")}
-            first = {name: np.zeros((1, *site.shape), site.dtype) for name, site in latent.items()}
+            first: dict[str, Any] = {n: np.zeros((1, *s.shape), s.dtype) for n, s in latent.items()}
             first |= {name: np.asarray(draws)[:1] for name, draws in self._latent.items()}
             draw = Predictive(self._model, jax.device_put(first), num_samples=1, return_sites=names)
             found = draw(np.zeros(2, np.uint32), *self._args, **self._kwargs)

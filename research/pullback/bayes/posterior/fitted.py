@@ -132,7 +132,8 @@ class Fitted:
         names = model.names("observed", "factor")
         cells = sum(math.prod(self.shape + model.sites[name].batch_shape) for name in names)
         require_memory(8 * cells, "The log likelihood", "loo() and kfold() work in pieces.")
-        terms = model.log_likelihood(names, latent)
+        as_drawn = new and new.given_discrete
+        terms = model.at("term", names, latent) if as_drawn else model.log_likelihood(names, latent)
         if new:
             mark_missing(terms, model, latent)
             warn_of_nan(terms, new.missing)

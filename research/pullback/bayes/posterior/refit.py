@@ -25,15 +25,14 @@ from pullback.ir.passes import Passes
 MOST_REFITS, REFIT_SECONDS = 10, 30.0
 
 
-def without(model: TracedModel, left_out: Mapping[str, np.ndarray]) -> Density:
-    """With these elements of its sites masked. A group that has no rows left stays in the model."""
+def weighted(model: TracedModel, weights: Mapping[str, np.ndarray]) -> Density:
+    """With these sites' terms multiplied. A weight of zero masks a row, and its group stays."""
 
-    def masked(name: str, term: Any) -> Any:
-        shape = model.sites[name].batch_shape
-        out = np.isin(np.arange(math.prod(shape)), left_out[name]).reshape(shape)
-        return jnp.where(out, 0.0, term)
+    def times(name: str, term: Any) -> Any:
+        masked = jnp.where(weights[name] == 0, 0.0, term)
+        return masked if np.isin(weights[name], (0, 1)).all() else masked * weights[name]
 
-    return _variant(model, terms=dict.fromkeys(left_out, masked))
+    return _variant(model, terms=dict.fromkeys(weights, times))
 
 
 def with_power(model: TracedModel, sites: list[str], power: float) -> Density:
@@ -55,9 +54,9 @@ def refit(fitted: Fitted, density: Density, seed: int, purpose: Purpose) -> Fitt
     return posterior.fitted  # type: ignore[no-any-return]
 
 
-def affordable(method: Method) -> int:
+def affordable(method: Method, most: int = MOST_REFITS) -> int:
     """The refits that are made unasked, judged by the time that the first run took."""
-    return min(MOST_REFITS, int(REFIT_SECONDS / (method.seconds.get("total") or REFIT_SECONDS)))
+    return min(most, int(REFIT_SECONDS / (method.seconds.get("total") or REFIT_SECONDS)))
 
 
 def _variant(

@@ -39,6 +39,7 @@ class NewData:
 
     `known` has the draws that apply to its latent sites. The other sites are to be `drawn`, and so
     are the later steps of those in a scan that have `begun` with so many known ones.
+    With `given_discrete`, other rows share a fitted discrete site, which is then not summed out.
     `missing` names an argument that has a NaN, where the fitted one had none.
     """
 
@@ -65,6 +66,8 @@ class NewData:
             self.known |= {name: data for (_, name), data in found.items()}
         self.begun = {n: v.shape[1] for n, v in self.known.items() if not fits(v, sites[n])}
         self.drawn = [name for name in names if name not in self.known or name in self.begun]
+        shared = (n for n in fitted.summed if n in self.known and not sites[n].in_scan)
+        self.given_discrete = bool(rows.changed | rows.resized) and any(shared)
 
     def for_likelihood(self) -> tuple[TracedModel, dict[str, np.ndarray]]:
         """The model with its terms, and draws of its latent sites: for new rows, seeded ones."""
@@ -77,14 +80,15 @@ class NewData:
         args, kwargs = self.arguments
         model = TracedModel(self._fitted.function, args, kwargs, self.precision)
         check_new_data(model.joint, self._fitted.joint)
+        summed = set() if self.given_discrete else set(model.summed)
         for name in model.names("observed", "factor"):
             has_discrete = ("term", name) not in model.traced.positions
-            if has_discrete and not model.is_summed_in(name) and set(self.drawn) & {*model.summed}:
+            if has_discrete and not model.is_summed_in(name) and set(self.drawn) & summed:
                 raise InputError(
                     f"A term of site {name!r} adds up over many discrete values, which have no "
                     "draws with these arguments. Observe it in a plate, without `to_event`."
                 )
-        if set(self.drawn) <= set(model.summed):
+        if set(self.drawn) <= summed:
             return model, {n: v for n, v in self.known.items() if n not in self.drawn}
         simulate = Simulator(self.model, self.drawn, begun=self.begun)
         return model, self.known | simulate(self.known, self._count, np.random.default_rng(0))

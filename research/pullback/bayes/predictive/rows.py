@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -70,13 +70,21 @@ class Rows:
         self._pairs = {place: (old[place], new[place]) for place in old if place in new}
         self.changed = {len(b) for a, b in self._pairs.values() if _differ(a, b)}
         self.resized = {len(b) for a, b in self._pairs.values() if len(a) != len(b)}
+        unlike = (b for a, b in self._pairs.values() if a.shape != b.shape or _differ(a, b))
+        self._later_axes = {size for array in unlike for size in array.shape[1:]}
         self._growth = functools.cache(self._doubled)
 
-    def growths(self, lengths: Collection[int], sites: Collection[str]) -> Iterator[Growth | None]:
-        """For each length that gives some of `sites` their rows. None if the model won't double."""
-        for growth in map(self._growth, sorted(lengths)):
-            if growth is None or any(map(growth.grows, sites)):
-                yield growth
+    def growths(self, lengths: Collection[int], sites: Collection[str]) -> list[Growth | None]:
+        """For each length that gives some of `sites` their rows. None if the model won't double.
+
+        Rows lie along the tables' first axes or, if those give the sites none, along later ones.
+        """
+        first = (self._growth(length, False) for length in sorted(lengths))
+        found = [each for each in first if each is None or any(map(each.grows, sites))]
+        if any(found) or not lengths:
+            return found
+        later = (self._growth(length, True) for length in sorted(self._later_axes))
+        return [each for each in later if each and any(map(each.grows, sites))] or found
 
     def changed_steps(self, before: int, after: int) -> str | None:
         """An argument that grew as a scan did, and is not the fitted one where they overlap."""
@@ -94,16 +102,16 @@ class Rows:
                 return str(place[0]) + "".join(f"[{key!r}]" for key in place[1:])
         return None
 
-    def _doubled(self, length: int) -> Growth | None:
+    def _doubled(self, length: int, any_axis: bool) -> Growth | None:
         """If tables alone cannot be doubled, an argument may state their length."""
 
         def twice(_: Place, part: Any) -> Any:
-            if not _is_table(part) or len(part) != length:
+            if not _is_table(part) or length not in np.shape(part)[: None if any_axis else 1]:
                 return None
             if isinstance(part, list | tuple):
                 return 2 * part
             rows = np.tile(np.arange(length), 2)
-            return part.iloc[rows] if is_pandas(part) else part[rows]
+            return part.take(rows, axis=np.shape(part).index(length))
 
         def stated(part: Any) -> Any:
             return 2 * part if isinstance(part, int | np.integer) and part == length else part

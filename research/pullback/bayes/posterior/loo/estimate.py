@@ -4,12 +4,12 @@ Draws from an approximation are weighted towards the posterior (Magnusson et al.
 """
 
 import copy
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pullback.bayes.posterior.diagnostics import plain_r_hat
 from pullback.bayes.posterior.draws import Sites, evenly
@@ -18,15 +18,18 @@ from pullback.bayes.posterior.loo import matching, psis
 from pullback.bayes.posterior.loo.blocks import over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
 from pullback.bayes.posterior.loo.events import events_of
+from pullback.bayes.posterior.loo.groups import group_codes
 from pullback.bayes.posterior.loo.observations import Observations
+from pullback.bayes.posterior.loo.tempering import FEWEST_DRAWS, effective_draws, tempered
 from pullback.bayes.posterior.method import Purpose
-from pullback.bayes.posterior.refit import affordable, refit, without
+from pullback.bayes.posterior.refit import affordable, refit, weighted
 from pullback.bayes.sampler_settings import check_count, check_seed
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
 
 MAX_R_HAT = 1.1  # of a held-out log likelihood
 SPREAD_DRAWS = 500
+MOST_STONES = 200
 # Moment matching ends after so many passes over the draws, or so many failures in a row.
 MOST_PASSES, MOST_FAILURES = 300, 5
 
@@ -62,7 +65,7 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     check_seed(seed)
     observations = Observations(fitted, sites)
     rows = np.arange(len(observations))
-    units = rows if groups is None else _group_codes(observations, groups)
+    units = rows if groups is None else group_codes(observations, groups)
     if (count := units.max() + 1) < 2:
         raise InputError("Cross-validation needs at least two observations, or two groups.")
     result = _blank(observations)
@@ -178,14 +181,21 @@ def _hold_out(
 ) -> None:
     """Set the elpd of each set of rows from a refit without them."""
     fitted, unmixed, doubted = observations.fitted, 0, list[str]()
+    stones, rough = affordable(fitted.method, MOST_STONES), []
+    seeds = itertools.islice(itertools.count(seed + len(held) + 1), stones)
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
-            own = observations.by_site(rows)
-            model = without(fitted.model, {p: own[n] for n in own for p in observations.parts[n]})
+            model = weighted(fitted.model, observations.weights_without(rows))
             again = refit(fitted, model, seed + done, purpose)
             doubted += again.method.warnings[:1]
-            result.pointwise[rows], r_hat = _predicted(observations, rows, again, len(rows) == 1)
-            result.refitted[rows] = True
+            means, draws, r_hat = _predicted(observations, rows, again, len(rows) == 1)
+            result.pointwise[rows], result.refitted[rows] = means, True
+            for row in rows[np.argsort(means)][draws[np.argsort(means)] < FEWEST_DRAWS]:
+                exact = not again.method.log_weights.any()
+                if exact and (elpd := tempered(observations, rows, row, again, seeds)) is not None:
+                    result.pointwise[row] = elpd
+                else:
+                    rough.append(row)
             unmixed += int(r_hat > MAX_R_HAT)
             bar.update(done)
     if len(lost := np.flatnonzero(np.isneginf(result.pointwise))):
@@ -194,6 +204,12 @@ def _hold_out(
             f"elpd is -inf, since no draw of a refit allows the held-out {result.names[lost[0]]}"
             f"{more}. The true value may be finite, but is too low for these draws to measure. "
             "Use more draws, or a distribution whose support does not depend on parameters."
+        )
+    if rough:
+        result.notes.append(
+            f"For {len(rough):,} held-out observations, such as {result.names[rough[0]]}, fewer "
+            f"than {FEWEST_DRAWS} draws of the refit count, so elpd is probably too low, perhaps "
+            "by far. If each has a latent variable of its own, integrate that out in the model."
         )
     if unmixed:
         result.notes.append(
@@ -206,29 +222,13 @@ def _hold_out(
 
 def _predicted(
     observations: Observations, rows: np.ndarray, by: Fitted, summed: bool
-) -> tuple[np.ndarray, float]:
-    """The log of each row's mean likelihood at the draws of a fit, and the rows' largest R-hat."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each row's log mean likelihood in a fit and its effective draws, and the largest R-hat."""
 
-    def work(_: slice, terms: np.ndarray) -> tuple[np.ndarray, float]:
+    def work(_: slice, terms: np.ndarray) -> tuple[np.ndarray, ...]:
         r_hat = plain_r_hat(terms.reshape(len(terms), *by.shape))  # NaN unless all are finite
-        return psis.log_mean(terms, by.method.log_weights), np.fmax.reduce(r_hat, initial=0.0)
+        return psis.log_mean(terms, by.method.log_weights), effective_draws(terms), r_hat
 
     found = [each for _, each in over_rows(observations, rows, work, by.latent, summed)]
-    return np.concatenate([means for means, _ in found]), max(r_hat for _, r_hat in found)
-
-
-def _group_codes(observations: Observations, groups: Any) -> np.ndarray:
-    """`groups` has a label for each term of the likelihood, or names data that have."""
-    fitted = observations.fitted
-    labels, parts = np.asarray(fitted.column(groups) if isinstance(groups, str) else groups), []
-    for name, elements in observations.elements.items():
-        shape = fitted.model.sites[name].batch_shape
-        if labels.shape != shape[: max(1, labels.ndim)]:
-            raise InputError(
-                f"groups has shape {labels.shape}, and the observations of {name!r} have {shape}."
-            )
-        parts.append(labels.ravel()[elements // (math.prod(shape) // labels.size)])
-    codes = pd.factorize(np.concatenate(parts))[0]
-    if codes.min() < 0:
-        raise InputError(f"groups has no label for {observations.name(int(codes.argmin()))}.")
-    return codes
+    means, draws, r_hats = map(np.concatenate, zip(*found, strict=True))
+    return means, draws, np.fmax.reduce(r_hats, initial=0.0)

@@ -60,6 +60,15 @@ class Observations:
         own = {n: self.element_of[rows[self.site_of[rows] == k]] for k, n in enumerate(self.sites)}
         return {name: elements for name, elements in own.items() if len(elements)}
 
+    def weights_without(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """For each term of the sites that have some of these `rows`: 0 at those, and else 1."""
+        weights = {}
+        for name, elements in self.by_site(rows).items():
+            for part in self.parts[name]:
+                weights[part] = np.ones(self.fitted.model.sites[part].batch_shape)
+                weights[part].flat[elements] = 0
+        return weights
+
     def terms(
         self,
         names: Sequence[str],
