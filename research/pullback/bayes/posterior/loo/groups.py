@@ -21,11 +21,8 @@ def group_codes(observations: Observations, groups: Any) -> np.ndarray:
     else:
         parts = observations.elements.items()
         own = np.concatenate([_spread(labels, n, shapes[n]).ravel()[at] for n, at in parts])
-    if (
-        isinstance(groups, str)
-        and not fitted.responses()
-        and (name := _reordered(fitted)) in shapes
-    ):
+    is_argument = isinstance(groups, str) and not fitted.responses()
+    if is_argument and (name := _reordered(fitted)) in shapes:
         raise InputError(
             f"Site {name!r} observes its data in another order than the arguments have them, so "
             f"{groups!r} does not label its terms. Pass an array of labels in the site's order."
