@@ -1,14 +1,12 @@
 """Every NumPyro distribution is native, fallback, summed out or refused by name, and never wrong.
 
-The table in docs/distributions.md is what this walk finds: a row that differs fails the test,
-with the row to put in its place.
+The exceptions that docs/numpyro.md lists are what this walk finds.
 """
 
 import re
 import warnings
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -19,7 +17,7 @@ import pullback as pb
 from ...reference import TOLERANCE, assert_agrees, assert_close, points
 from .distribution_cases import CLASSES, ROWS, fixed_data, instance
 
-PAGE = Path(__file__).parents[3] / "docs/distributions.md"
+PAGE = Path(__file__).parents[3] / "docs/numpyro.md"
 # NumPyro subtracts two probabilities near 1. test_tails.py holds the engine to mpmath there.
 LOSES_DIGITS = {"IntervalCensoredDistribution": 1e-7}
 
@@ -28,11 +26,12 @@ def status(density, site):
     return "fallback" if site in density.residual else "native"
 
 
-def documented(cell):
-    """A cell reads "native", or "native; fallback on JAX 0.12"."""
-    usual, _, exception = cell.partition("; ")
-    other, _, version = exception.partition(" on JAX ")
-    return other if version and jax.__version__.startswith(f"{version}.") else usual
+def documented(name):
+    """What the manual says of a class as a prior. It leaves out the suffix of a parametrisation."""
+    stem = re.sub("(Logits|Probs|2)$", "", name)
+    table = PAGE.read_text("utf-8").partition("| As a prior |")[2].partition("\n\n")[0]
+    rows = zip(("summed out", "refused", "data only"), table.splitlines()[2:], strict=True)
+    return next((fate for fate, row in rows if f"`{stem}`" in row), "native")
 
 
 def walk(name):
@@ -81,7 +80,4 @@ def test_distribution(name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = walk(name)
-    row = re.search(rf"^\| {name} \| (.+) \| (.+) \|$", PAGE.read_text("utf-8"), re.MULTILINE)
-    assert row and found == tuple(map(documented, row.groups())), (
-        f"| {name} | {' | '.join(found)} |"
-    )
+    assert found == ("native", documented(name))

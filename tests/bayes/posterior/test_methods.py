@@ -48,7 +48,7 @@ def test_a_laplace_approximation_is_a_posterior_and_says_what_it_is(tmp_path):
 
 
 def test_the_manuals_recipe_for_a_method_is_one_file_and_one_export(tmp_path, monkeypatch):
-    recipe = (ROOT / "docs/architecture.md").read_text().partition("### An inference method")[2]
+    recipe = (ROOT / "docs/development.md").read_text().partition("### An inference method")[2]
     (tmp_path / "spherical.py").write_text(re.search(r"```py\n(.*?)```", recipe, re.DOTALL)[1])
     monkeypatch.setattr(modes, "__path__", [*modes.__path__, str(tmp_path)])
     monkeypatch.setitem(pb._PUBLIC, "spherical", "bayes.modes.spherical")

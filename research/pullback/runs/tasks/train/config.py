@@ -1,4 +1,4 @@
-"""The keys of a `train` config. docs/problems.md explains them."""
+"""The keys of a `train` config. docs/training.md explains them."""
 
 from collections.abc import Mapping
 from pathlib import Path
