@@ -1,6 +1,7 @@
 site_name: Pullback
 use_directory_urls: false
 hooks: [docs/root_pages.py]
+extra_css: [style.css]
 exclude_docs: |
   *.py
   __pycache__/
@@ -29,6 +30,7 @@ plugins:
         python:
           paths: [research]
           options:
+            docstring_options: { returns_multiple_items: false }
             docstring_section_style: list
             heading_level: 3
             members_order: source

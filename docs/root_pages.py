@@ -1,5 +1,6 @@
-"""A hook for MkDocs that adds the two pages which live in the repository's root."""
+"""Hooks for MkDocs, which add the two pages of the repository's root and mend tables."""
 
+import re
 from pathlib import Path
 
 from mkdocs.structure.files import File
@@ -12,3 +13,8 @@ def on_files(files, config):
         text = (ROOT / name).read_text("utf-8").replace("](docs/", "](")
         files.append(File.generated(config, name, content=text))
     return files
+
+
+def on_page_content(html, **_):
+    """GitHub needs a bar in a table's code to be escaped, and MkDocs would show the backslash."""
+    return re.sub(r"<td.*?</td>", lambda cell: cell[0].replace("\\|", "|"), html)

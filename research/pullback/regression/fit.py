@@ -34,15 +34,31 @@ def fit(
 ) -> Fit:
     """Sample the model of a formula such as `y | weights(w) ~ s(x) + (1 | g); sigma ~ x`.
 
-    Formulas, families and links have the names and meanings of lme4 and brms. `priors` replaces
-    defaults by name, in the data's units: `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`. `data2`
-    has the matrix of each `gr(g, cov=A)`, as a DataFrame or a file with a column for each level.
-    The other keywords are those of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
-    metric, reparameterize, engine, threads, ess, max_draws and checkpoint.
+    Formulas, families and links have the names and meanings of lme4 and brms. A default prior that
+    overrules the data is widened, and a note says so.
 
-    A default prior that overrules the data is widened, and a note says so. With
-    `sample_prior="only"` the draws come from the priors alone, so that the summary, predictions and
-    plots show what those imply.
+    Args:
+        formula: The response and its terms. Other parameters' formulas follow a semicolon.
+        table: A DataFrame, or the path of a table. Rows that lack a used value are dropped.
+        family: The response's distribution, such as `"student"` or `"poisson"`.
+        seed: The random seed.
+        link: The link function, if not the family's default.
+        priors: Replacements for the defaults, by name and in the data's units:
+            `{"x": "normal(0, 1)", "sd": "half_normal(2)"}`.
+        data2: The matrix of each `gr(g, cov=A)`, as a DataFrame or a file with a column for each
+            level.
+        sample_prior: With `"only"` the draws come from the priors alone, so that the summary,
+            predictions and plots show what those imply.
+        progress: Show a bar, if the run lasts long enough.
+        checkpoint: A folder that keeps the run as it goes, as for `sample`.
+        **sampler: The options of `sample`: chains, warmup, draws, thin, target_accept, max_depth,
+            metric, reparameterize, engine, threads, ess and max_draws.
+
+    Returns:
+        The fit, with its `summary`, predictions and checks.
+
+    Examples:
+        >>> pb.fit("log_radon ~ floor + (1 | county)", homes, "student").summary()
     """
     settings = validated(FitSettings, sampler, "fit")
     check_seed(seed)

@@ -134,7 +134,7 @@ class Fit(Result):
             posterior odds. For `=` it is the Savage-Dickey Bayes factor, which is NaN if it would
             depend on a default prior.
 
-        Example:
+        Examples:
             >>> fit.hypothesis(["floor < 0", "exp(floor) < 0.6"])
         """
 

@@ -33,7 +33,7 @@ class NUTS(hmc.NUTS):
         step_size: In the model's own unconstrained coordinates, as `inverse_mass_matrix` is.
         dense_mass: Whether the metric is dense, or a list of the tuples of sites in dense blocks.
 
-    Example:
+    Examples:
         >>> kernel = NUTS(model, target_accept_prob=0.9, dense_mass=[("slope", "sd")])
     """
 

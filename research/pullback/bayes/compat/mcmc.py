@@ -57,7 +57,7 @@ class MCMC(mcmc.MCMC):
     Attributes:
         posterior: The last run as `pb.sample` would give it, or None if NumPyro made it.
 
-    Example:
+    Examples:
         >>> mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000, num_chains=4)
         >>> mcmc.run(jax.random.key(0), x, y)
         >>> mcmc.get_samples()["slope"].shape

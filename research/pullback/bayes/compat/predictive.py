@@ -45,7 +45,7 @@ class Predictive(util.Predictive):
         posterior_samples: Values of some sites, along leading axes. The other sites are drawn.
         infer_discrete: Draw the discrete latent sites given the data. It needs no funsor.
 
-    Example:
+    Examples:
         >>> Predictive(model, mcmc.get_samples())(jax.random.key(1), x)["y"].shape
         (4000, 6)
     """
@@ -163,7 +163,7 @@ def log_likelihood(
     Returns:
         For each observed site, its terms after the leading axes.
 
-    Example:
+    Examples:
         >>> log_likelihood(model, mcmc.get_samples(), x, y)["y"].shape
         (4000, 6)
     """

@@ -82,7 +82,7 @@ def sample(
     Returns:
         The draws by site, with their diagnostics.
 
-    Example:
+    Examples:
         >>> posterior = pb.sample(pb.lower(pb.radon()), ess=1000)
         >>> bool(posterior.summary().ess_bulk.min() >= 1000)
         True

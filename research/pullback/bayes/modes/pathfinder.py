@@ -79,7 +79,7 @@ def pathfinder(
         A posterior with one chain. Its `pareto_k` and `efficiency` say how well the proposals
         cover the posterior, and a poor cover is a `SamplingWarning`.
 
-    Example:
+    Examples:
         >>> posterior = pb.pathfinder(pb.lower(pb.radon()))
         >>> posterior.draws["sigma"].shape
         (1, 1000)

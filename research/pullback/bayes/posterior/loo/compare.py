@@ -36,8 +36,8 @@ def compare(models: Mapping[str, Any]) -> Comparison:
         InputError: If the models differ in their data, weights, censoring or folds, or if one gives
             a probability where the other's density cannot stand for one.
 
-    Example:
-        >>> pb.compare({"line": pb.fit("y ~ x", table), "curve": pb.fit("y ~ s(x)", table)})
+    Examples:
+        >>> pb.compare({"counties": fit, "one level": pb.fit("log_radon ~ floor", homes)})
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise InputError('compare takes two or more models by name: compare({"a": one, "b": two}).')
