@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 import pullback as pb
+from pullback.regression.bayes_factor import NotEstimable, linear_form, savage_dickey
 
 TABLE = pd.DataFrame({"y": [0.1, -0.3, 0.9, 0.5], "f": [*"aabb"], "x": [1, -1, 1, -1]})
 FORMULA, PRIORS = "y | se(0.5) ~ f + I(2 * x)", {"f": "normal(0, 1)"}
@@ -30,6 +31,32 @@ def test_the_evidence_is_that_of_the_exact_posterior(fit):
     np.testing.assert_allclose(
         found.loc["none", ["lower", "upper"]], exact.interval(0.95), atol=0.08
     )
+
+
+def test_a_bayes_factor_is_the_same_on_any_scale_and_only_bounded_in_a_far_tail(fit):
+    ratios = fit.hypothesis(["f[T.b] = 0", "exp(5 * f[T.b]) = 1"]).evidence_ratio
+    assert ratios.iloc[0] == pytest.approx(ratios.iloc[1], rel=1e-4)
+    with pytest.warns(UserWarning, match="is below about 0.0"):
+        assert fit.hypothesis("f[T.b] = -1.5").evidence_ratio.isna().all()
+
+
+def test_a_ratio_of_parameters_is_judged_as_their_difference_and_a_product_not_at_all():
+    points = np.random.default_rng(0).normal(size=(2000, 2))
+    linear = linear_form(lambda p: p[:, 0] / p[:, 1] - 2, points)
+    assert abs(np.corrcoef(linear(points), points @ [1, -2])[0, 1]) == pytest.approx(1)
+    with pytest.raises(NotEstimable, match="linear"):
+        linear_form(lambda p: p[:, 0] * p[:, 1], points)
+
+
+@pytest.mark.parametrize(
+    "prior", [stats.expon(), stats.halfnorm(0, 500), stats.laplace(), stats.norm(0, 1000)]
+)
+def test_the_bayes_factor_is_exact_where_a_prior_ends_peaks_or_is_flat(prior):
+    rng, grid, likelihood = np.random.default_rng(0), np.linspace(-3, 3, 6000), stats.norm(0.3, 0.3)
+    mass = np.cumsum(prior.pdf(grid) * likelihood.pdf(grid)) / 1000
+    posterior = np.interp(rng.uniform(0, mass[-1], 4000), mass, grid)
+    found = savage_dickey(posterior, prior.rvs(100_000, random_state=rng))
+    assert found == pytest.approx(likelihood.pdf(0) / mass[-1], rel=0.2)
 
 
 def test_no_bayes_factor_rests_on_a_default_prior(fit):

@@ -10,6 +10,7 @@ import pandas as pd
 
 from pullback.bayes.posterior.draws import Draws, interval
 from pullback.errors import InputError, nearest
+from pullback.regression.bayes_factor import NotEstimable, linear_form, savage_dickey
 from pullback.regression.formulas.expression import Expression
 from pullback.regression.formulas.syntax import read_formulas
 
@@ -54,13 +55,16 @@ class Claim:
             raise InputError(f"hypothesis: {text!r} is not about the rows of the fit's summary.")
         return cls(str(text), difference, parts[1][0], names)
 
-    def on(self, draws: Draws) -> np.ndarray:
-        values = self.difference.evaluate(
-            lambda key, _: draws[self.names[int(key[1:])]].ravel(), {}
-        )
-        if not np.isfinite(values).all():
-            raise InputError(f"hypothesis: {self.text!r} is not a finite number at some draws.")
-        return np.asarray(values)
+    def points(self, draws: Draws) -> np.ndarray:
+        """(draws, parameters), of those that it names."""
+        return np.column_stack([draws[self.names[int(key[1:])]].ravel() for key in self._keys])
+
+    def at(self, points: np.ndarray) -> np.ndarray:
+        return np.asarray(self.difference.evaluate(lambda k, _: points[:, self._keys.index(k)], {}))
+
+    @property
+    def _keys(self) -> list[str]:
+        return list(dict(self.difference.columns))
 
 
 def hypothesis(
@@ -76,9 +80,10 @@ def hypothesis(
     rows = {}
     for label, text in labelled.items():
         claim = Claim.read(text, names)
-        values = claim.on(draws)
+        if not np.isfinite(values := claim.at(claim.points(draws))).all():
+            raise InputError(f"hypothesis: {claim.text!r} is not a finite number at some draws.")
         if claim.relation == "=":
-            ratio = _savage_dickey(claim, values, priors())
+            ratio = _bayes_factor(claim, draws, priors())
             probability = ratio / (1 + ratio)
         else:
             probability = float(np.mean(values > 0 if claim.relation == ">" else values < 0))
@@ -94,23 +99,16 @@ def hypothesis(
     return pd.DataFrame(rows.values(), pd.Index(rows, name="hypothesis"), COLUMNS)
 
 
-def _savage_dickey(claim: Claim, values: np.ndarray, priors: tuple[Draws, Draws] | None) -> float:
-    """The Bayes factor for a difference of 0: its posterior density there, over its prior one."""
-    before, wider = map(claim.on, priors) if priors else (np.zeros(1), None)
-    if wider is None or not np.allclose(before, wider, 1e-6, 1e-9 * before.std()):
-        cause = "would be set by the width of a default prior. Give priors for its parameters."
-    elif not np.quantile(before, 0.002) - 1e-3 * before.std() < 0 < np.quantile(before, 0.998):
-        cause = "cannot be estimated, as the prior has next to no mass there."
-    else:
-        bounded = bool(before.min() >= 0)
-        return _density_at_zero(values, bounded) / _density_at_zero(before, bounded)
-    warnings.warn(f"The evidence ratio of {claim.text!r} {cause}", stacklevel=4)
-    return np.nan
-
-
-def _density_at_zero(values: np.ndarray, mirrored: bool) -> float:
-    """By a Gaussian kernel of Silverman's width. Values that end at 0 are `mirrored` there."""
-    values = np.append(values, -values) if mirrored else values
-    spread = min(values.std(), np.ptp(np.quantile(values, [0.25, 0.75])) / 1.34)
-    width = 0.9 * spread * len(values) ** -0.2
-    return float(np.mean(np.exp(-((values / width) ** 2) / 2)) / width / np.sqrt(2 * np.pi))
+def _bayes_factor(claim: Claim, draws: Draws, priors: tuple[Draws, Draws] | None) -> float:
+    """That of an equality, or NaN with a warning that says why."""
+    try:
+        before, wider = map(claim.points, priors) if priors else (np.zeros(1), None)
+        if wider is None or not np.allclose(before, wider, 1e-6, 1e-9 * before.std(axis=0)):
+            raise NotEstimable(
+                "would be set by the width of a default prior. Give priors for its parameters."
+            )
+        linear = linear_form(claim.at, before)
+        return savage_dickey(linear(claim.points(draws)), linear(before))
+    except NotEstimable as cause:
+        warnings.warn(f"The evidence ratio of {claim.text!r} {cause}", stacklevel=4)
+        return np.nan

@@ -131,8 +131,8 @@ class Fit(Result):
         Returns:
             A row for each claim: the `mean`, `sd`, `lower` and `upper` of its left side less its
             right, its `evidence_ratio` and its `probability`. For `<` and `>` the ratio is the
-            posterior odds. For `=` it is the Savage-Dickey Bayes factor, which is NaN if it would
-            depend on a default prior.
+            posterior odds. For `=` it is the Savage-Dickey Bayes factor, which is NaN, with a
+            warning, if it would depend on a default prior or too few draws lie near the point.
 
         Examples:
             >>> fit.hypothesis(["floor < 0", "exp(floor) < 0.6"])
