@@ -57,6 +57,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::pullback.SamplingWarning"), py
         ("Surv(stop, !c): weibull", "stop | cens(c) + trunc(ub=9): gamma"),
         ("Surv(stop, !c): weibull", None),
         ("t | weights(0.5): gamma", 0.5),
+        ("mvbind(t, r): gaussian", "mvbind(r, t): gaussian"),
     ],
 )
 def test_the_same_events_are_ranked_however_they_are_coded(one, other):

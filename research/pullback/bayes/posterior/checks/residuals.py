@@ -28,7 +28,7 @@ _MISSHAPEN = (
 _UNEVEN = "The spread changes with the mean. Transform the response, or model the scale."
 _DEPENDENT = (
     "Neighbouring rows are not independent. Model what orders them: a trend in time, a group, or "
-    "autoregressive errors."
+    "autoregressive errors, of a higher order if the model has them."
 )
 
 Codes = dict[tuple[str, ...], np.ndarray]

@@ -32,7 +32,7 @@ def mismatch(one: Elpd, other: Elpd) -> str | None:
         if sizes[0] != sizes[1]:
             return f"they were fitted to different data, of {sizes[0]:,} and {sizes[1]:,} values."
         assert a and b
-        if cause := _other_events(one, other, _as_counts(a), _as_counts(b)):
+        if cause := _other_events(one, other, *map(_as_counts, _in_one_order(a, b))):
             return cause
     if one.method != other.method or not np.array_equal(np.array(one.folds), np.array(other.folds)):
         return (
@@ -61,6 +61,16 @@ def _joined(estimate: Elpd) -> Events | None:
     numbers = [np.full(len(own.rows), k if own.shape else -1) for k, own in enumerate(sites)]
     categorical = any(own.categorical for own in sites)
     return Events((), np.concatenate(numbers), **arrays, categorical=categorical, unlike=None)
+
+
+def _in_one_order(a: Events, b: Events) -> tuple[Events, Events]:
+    """Values that are held out together, as a row's several responses are, may be in any order."""
+    one, other = (
+        dataclasses.replace(own, **{name: getattr(own, name)[order] for name in _COLUMNS})
+        for own, order in ((each, np.lexsort((each.values, each.rows))) for each in (a, b))
+    )
+    is_reordered = not _same(a.values, b.values).all() and _same(one.values, other.values).all()
+    return (one, other) if is_reordered else (a, b)
 
 
 def _as_counts(events: Events) -> Events:
