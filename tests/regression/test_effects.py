@@ -76,6 +76,8 @@ def test_plots_show_the_average_prediction_the_data_and_the_levels_names(fit):
     assert sorted(zip(*points.get_data(), strict=True)) == sorted(
         zip(TABLE.x, TABLE.y, strict=True)
     )
+    quarters = [text.get_text() for text in fit.plot_effect("g", by="x").legends[0].get_texts()]
+    assert len(quarters) == 4 and quarters[0].startswith(f"{TABLE.x.min():.5g} to ")
     medians = np.median(fit.posterior.draws["b(g:Intercept)"], axis=(0, 1))
     ticks = fit.plot_groups().axes[0].get_yticklabels()
     assert [tick.get_text() for tick in ticks] == [f"g{k + 1}" for k in np.argsort(medians)]

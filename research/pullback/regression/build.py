@@ -1,5 +1,6 @@
 """A formula and a table as a `Regression` in standard units, and its draws in the user's units."""
 
+import ast
 import functools
 import re
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
+from pullback.regression.formulas.functions import AVERAGES
+from pullback.regression.formulas.syntax import function_of, read_formulas
 from pullback.regression.layout import Layout
 from pullback.regression.least_squares import rough_units, start_at
 from pullback.regression.model import Regression
@@ -39,12 +42,18 @@ from pullback.regression.prior_choice import (
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior
 from pullback.regression.reported import Reported, Scalar
-from pullback.regression.response import ResponseData, read_response, response_columns
+from pullback.regression.response import (
+    ResponseData,
+    read_response,
+    response_columns,
+    without_weightless,
+)
 from pullback.regression.scaling import Units, mean_units, parameters_of
 from pullback.regression.terms.groups import CONCENTRATION, Grouping, tied
 from pullback.regression.terms.known_covariance import learn_covariances
 from pullback.regression.terms.term import WIDTH, Draws, Shared
 
+WEIGHED = "rows of weight 0 are left out"  # a mark in the design's state
 CHECKSUM_ROUNDING = 1e-11  # of a column's norm: a trip through a CSV file may change the last digit
 
 
@@ -74,7 +83,14 @@ class Specification:
         wanted = response_columns(left, kind)
         every = formula.mean, *formula.others.values()
         wanted += [column for terms in every for column in terms.columns()]
+        # In a series such a row is still the next one's past, and earlier formats kept it too.
+        is_series = any(special.serial for special in formula.mean.specials)
+        weighed = not is_series and (not stored or WEIGHED in stored.state["factors"])
+        if left.weights and weighed:
+            table = without_weightless(table, left.weights)
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})
+        if left.weights and weighed:
+            design.learnt(WEIGHED)
         learn_covariances(design, {g.cov for terms in every for g in terms.groups if g.cov}, data2)
         self._data2, inner = data2, formula.inner
         widths = stored.prior_widths if stored else widths or {}
@@ -91,7 +107,7 @@ class Specification:
         if cuts:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
             thresholds = prior, cuts
-        rough = rough_units(formula.nonlinear, shared, response, kind, link)
+        rough = rough_units(formula, shared, response, kind, link)
         self._builders: dict[str, PredictorBuilder] = {}
         for name, unit in (rough | units).items():
             terms, own_link = formula.predictor(name), "identity" if name in inner else link
@@ -162,8 +178,11 @@ class Specification:
         if own.rows != layout.rows:
             raise other_data(table, f"It used {layout.rows:,} rows, and these are {own.rows:,}.")
         for name, stored in layout.checksums.items():
-            tolerance = CHECKSUM_ROUNDING * np.linalg.norm(spec._columns.get(name, 0))
-            if not np.allclose(own.checksums.get(name, np.nan), stored, 0, tolerance):
+            values = spec._columns.get(name, np.full(1, np.nan))
+            tolerance = CHECKSUM_ROUNDING * np.linalg.norm(values)
+            # Earlier formats took a float32 column's binary values, and not its decimals.
+            readings = (_checksum(values.astype(kind)) for kind in (np.float64, np.float32))
+            if not any(np.allclose(sums, stored, 0, tolerance) for sums in readings):
                 raise other_data(table, f"The values of {name} differ, or their order does.")
         if (own.parameters, own.groups) != (layout.parameters, layout.groups):
             raise other_data(
@@ -229,6 +248,16 @@ class Specification:
         for spline, rows in self.design.beyond_knots.items():
             self.notes.append(f"{rows.sum():,} rows lie outside the bounds given to {spline}.")
         domain, left = self.model.family.domain, formula.response
+        weights, rights = self.model.observation.weights, read_formulas(formula.text)[0]
+        called = {function_of(node) for _, right in rights for node in ast.walk(right)}
+        if (
+            weights is not None
+            and np.ptp(weights)
+            and (used := [n for n in AVERAGES if n in called])
+        ):
+            self.notes.append(
+                f"As in R, {used[0]}() counts each row of the table once, whatever its weight."
+            )
         if domain in (REALS, OUTCOMES) and (not left.se or left.with_sigma):
             self.notes += [
                 f"Every row is its own level of {own.group.name}, so the data cannot tell its "

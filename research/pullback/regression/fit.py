@@ -12,8 +12,9 @@ from pullback.bayes.sampler_settings import FitSettings, check_seed
 from pullback.display.progress import notify
 from pullback.errors import InputError
 from pullback.regression.build import Specification
-from pullback.regression.prior_draws import from_prior
+from pullback.regression.prior_draws import PriorDraws, from_prior
 from pullback.regression.prior_widening import with_defaults_tested
+from pullback.regression.resolution import coarse_smooths
 from pullback.regression.result import Fit, own_table
 from pullback.settings import validated
 
@@ -97,4 +98,6 @@ def _as_fit(spec: Specification, posterior: Posterior) -> Fit:
     posterior.draws = spec.in_user_units(posterior.draws)
     posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
     posterior.method.warnings += spec.doubts(posterior.draws)
+    if not isinstance(posterior.method, PriorDraws):
+        posterior.method.warnings += coarse_smooths(spec, posterior.draws)
     return Fit(posterior, spec.layout, latent).with_model(lambda: (spec, latent))

@@ -3,32 +3,43 @@
 No rule on the columns tells that, and from a random start the sampler may never find the curve. So
 each parameter is taken as one number, and fitted by least squares from many starts. The result sets
 the default priors' widths, as the response's spread does in a linear model, and the chains' start.
+
+Curves that fit alike then may not do so once the parameters vary, as when a drug's rates of uptake
+and elimination trade places and only one differs between people. A linearised model chooses.
 """
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pullback.errors import InputError
 from pullback.regression.families.family import Family
+from pullback.regression.formulas.design import Design
 from pullback.regression.model import Regression
+from pullback.regression.parse import Formula
+from pullback.regression.predictor import FixedColumns
 from pullback.regression.priors import CONSTANT, KINDS, Prior, vector_sites
 from pullback.regression.response import ResponseData
 from pullback.regression.scaling import Units
-from pullback.regression.terms.nonlinear import Curve, NonLinear
+from pullback.regression.terms.expansion import Predictor
+from pullback.regression.terms.nonlinear import Curve
 from pullback.regression.terms.term import Shared
 
 STARTS, STEPS, MOST_ROWS = 100, 40, 200
+ALIKE, MOST_CURVES = 1.1, 8  # times the least sum of squares, and how many such are compared
+CLEARLY = 1.0  # the gain in log likelihood for which another curve replaces the first
 START_NOISE = 0.1  # of the response's spread
 NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
 
 
 def rough_units(
-    term: NonLinear | None, shared: Shared, response: ResponseData, family: Family, link: str
+    formula: Formula, shared: Shared, response: ResponseData, family: Family, link: str
 ) -> dict[str, Units]:
     """Each parameter's estimate, and the change in it that moves the curve by the data's spread."""
-    if term is None:
+    if (term := formula.nonlinear) is None:
         return {}
     if not (learnt := shared.design.learnt(f"units of {term.text}")):
         keys = ([f"{n}_Intercept", n, f"{n}_coefficients", "coefficients"] for n in term.parameters)
@@ -37,20 +48,43 @@ def rough_units(
             y = response.values / (1 if trials is None else trials)
             y = np.log(y) if family.of_logs else y
         (curve,), priors = term.parts(shared.design), list(map(shared.priors.given, keys))
-        learnt["units"] = _fitted(curve, y, link, priors).tolist()
+        predictors = [formula.predictor(name) for name in term.parameters]
+        learnt["units"] = _fitted(curve, y, link, priors, shared.design, predictors).tolist()
     return {name: Units(*own) for name, own in zip(term.parameters, learnt["units"], strict=True)}
 
 
-def _fitted(curve: Curve, y: np.ndarray, link: str, priors: list[Prior | None]) -> np.ndarray:
+def _fitted(
+    curve: Curve,
+    whole: np.ndarray,
+    link: str,
+    priors: list[Prior | None],
+    design: Design,
+    predictors: list[Predictor],
+) -> np.ndarray:
     """The user's `priors` bound the search, and choose between curves that fit alike."""
     rng = np.random.default_rng(0)
-    rows = rng.permutation(np.flatnonzero(np.isfinite(y)))[:MOST_ROWS]
-    y, noise = y[rows], y[rows].std() or 1.0
+    usable = rng.permutation(np.flatnonzero(np.isfinite(whole)))
+    y = whole[rows := usable[:MOST_ROWS]]
+    noise = y.std() or 1.0
     lower, centre, width, upper = np.array(list(map(_outline, priors))).T[..., None]
 
-    def residuals(values: np.ndarray) -> np.ndarray:
+    def residuals(values: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
         fitted = curve.at(dict(zip(curve.parameters, values, strict=True)), rows, link)
-        return np.vstack([(fitted - y[:, None]) / noise, (values - centre) / width])
+        return np.vstack([(fitted - whole[rows, None]) / noise, (values - centre) / width])
+
+    def chosen(curves: list[np.ndarray]) -> np.ndarray:
+        rows = _in_whole_groups(usable, design, predictors)[:MOST_ROWS]
+        ways = [(k, c) for k, own in enumerate(predictors) for c in _covariances(design, own, rows)]
+        if len(curves) == 1 or all(not np.ptp(c) for _, c in ways):
+            return curves[0]
+        on_rows, scores = functools.partial(residuals, rows=rows), []
+        for values in curves:
+            left, of_priors = np.split(on_rows(values)[:, 0], [len(rows)])
+            slopes = _slopes(on_rows, values)[0, : len(rows)].T
+            parts = [np.outer(slopes[k], slopes[k]) * c for k, c in ways]
+            scores.append(_log_likelihood(left, parts) - of_priors @ of_priors / 2)
+        scores[0] += CLEARLY
+        return curves[np.argmax(np.fmax(scores, -np.inf))]
 
     sizes = np.abs(curve.basis).mean(axis=0)
     sizes = np.r_[1, np.abs(y).max(), sizes[sizes > 0], 1 / sizes[sizes > 0]]
@@ -64,13 +98,60 @@ def _fitted(curve: Curve, y: np.ndarray, link: str, priors: list[Prior | None]) 
                 f"formula: {curve.name} is not finite at any values that were tried. Check it, or "
                 "give its parameters priors that say where they lie."
             )
-        best = values[:, [np.argmin(losses * (1 + 1e-4 * np.sum(values < 0, axis=0)))]]
+        best = chosen(_alike(values, losses * (1 + 1e-4 * np.sum(values < 0, axis=0))))
         spread = noise  # The priors weighed too much while all of y's spread counted as noise.
         noise *= max(residuals(best)[: len(y)].std(), 1e-3)
         best = _descended(residuals, best, lower, upper)[0]
         slopes = np.nan_to_num(_slopes(residuals, best)[0, : len(y)]) * noise / spread
         units = 1 / np.sqrt(np.mean(slopes**2, axis=0))
     return np.column_stack([best, np.where(np.isfinite(units), units, 1.0)])
+
+
+def _alike(values: np.ndarray, losses: np.ndarray) -> list[np.ndarray]:
+    """The distinct columns that fit about as well as the best, which comes first."""
+    found: list[np.ndarray] = []
+    for k in np.argsort(losses, kind="stable"):
+        is_new = not any(np.allclose(values[:, [k]], own, 0.1, 0) for own in found)
+        if is_new and losses[k] <= ALIKE * losses.min() + 1e-6:
+            found.append(values[:, [k]])
+    return found[:MOST_CURVES]
+
+
+def _in_whole_groups(rows: np.ndarray, design: Design, predictors: list[Predictor]) -> np.ndarray:
+    """The rows in an order whose start shows how they vary within groups and between them."""
+    terms = [term for own in predictors for term in own.groups]
+    if not terms:
+        return rows
+    codes = pd.Series(design.groups(terms[0].columns)[0][rows])
+    turns = codes.groupby(codes).cumcount() // (MOST_ROWS // 10)
+    return rows[np.lexsort((pd.factorize(codes)[0], turns))]
+
+
+def _covariances(design: Design, terms: Predictor, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """For each way in which a parameter varies, the covariance of these rows, up to a factor."""
+    fixed = FixedColumns.of(design, terms)
+    yield np.ones((len(rows), len(rows)))
+    for matrix in (fixed.matrix, *(part.basis for part in fixed.parts)):
+        scaled = (matrix[rows] - matrix[rows].mean(axis=0)) / (np.ptp(matrix, axis=0) + 1e-300)
+        yield scaled @ scaled.T
+    for term in terms.groups:
+        codes = design.groups(term.columns)[0][rows]
+        for column in design.matrix(term.effects)[1][rows].T:
+            yield np.outer(column, column) * (codes[:, None] == codes)
+
+
+def _log_likelihood(residuals: np.ndarray, parts: list[np.ndarray]) -> float:
+    """Of a normal whose covariance is the best mix of noise and these parts, by MM steps."""
+    if not np.isfinite(parts).all() or not 0 < (size := residuals @ residuals) < np.inf:
+        return -np.inf
+    kept = np.array([own / own.trace() for own in (np.eye(len(residuals)), *parts) if own.any()])
+    shares = np.full(len(kept), size / len(kept))
+    for _ in range(STEPS // 2):
+        inverse = np.linalg.inv(np.tensordot(shares, kept, 1))
+        solved = inverse @ residuals
+        shares *= np.sqrt(np.abs(kept @ solved @ solved / np.tensordot(kept, inverse)))
+        shares[0] = max(shares[0], NUDGE * size)
+    return float(np.linalg.slogdet(inverse)[1] - solved @ residuals) / 2
 
 
 def start_at(model: Regression, rough: Mapping[str, Units]) -> dict[str, Any]:

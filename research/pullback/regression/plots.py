@@ -12,6 +12,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 
 from pullback.bayes.posterior.draws import interval
+from pullback.data.tables.dates import as_date
 from pullback.display.figures import Plot, figure, literal
 from pullback.errors import InputError, nearest
 from pullback.regression.effects import Averages
@@ -40,6 +41,7 @@ def effect(averages: Averages, name: str, level: float) -> Plot:
     name, prediction = averages.named(name), averages.prediction
     if (several := prediction.layout.responses) and not prediction.options.parameter:
         raise InputError(f"A plot shows one response. Name it, as in parameter={several[0]!r}.")
+    averages = _in_quarters(averages)
     levels, seen = averages.levels(name), _observed(averages)
     if is_survival(prediction, seen and seen[1]) and len(levels or ()) <= MOST_CURVES:
         return _survival(averages, name, level, seen)
@@ -75,6 +77,22 @@ def effect(averages: Averages, name: str, level: float) -> Plot:
         _legend(plot, labels, _response_name(prediction) if categories else ", ".join(averages.by))
     plot.suptitle(f"Average prediction, with its {100 * level:g}% interval", fontsize=10)
     return plot
+
+
+def _in_quarters(averages: Averages) -> Averages:
+    """If `by` is a predictor with too many values for a curve each, its rows make four groups."""
+    if len(averages.cells) <= MOST_CURVES or len(averages.by) > 1:
+        return averages
+    name = averages.by[0]
+    if name not in averages.predictors or averages.levels(name):
+        return averages
+    values, other = averages.design.either(name), copy.copy(averages)
+    edges = np.quantile(values, [0.25, 0.5, 0.75], method="lower")
+    other.codes = np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
+    ranges = pd.Series(values).groupby(other.codes).agg(["min", "max"]).to_numpy()
+    spelt = as_date if averages.is_date(name) else "{:.5g}".format
+    other.cells = [(" to ".join(dict.fromkeys(map(spelt, ends))),) for ends in ranges]
+    return other
 
 
 def _survival(averages: Averages, name: str, level: float, seen: Observed | None) -> Plot:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.data.tables.labels import as_text
+from pullback.data.tables.table import DataTable
 from pullback.errors import InputError
 from pullback.regression.families.family import OUTCOMES, RANKS, Family, is_count
 from pullback.regression.families.observation import Observation
@@ -98,6 +99,16 @@ def read_weights(design: Design, expression: Expression) -> np.ndarray:
     weights = design.vector(expression, strict=True)
     _require(design, expression, weights, weights >= 0, "and a weight cannot be negative")
     return weights
+
+
+def without_weightless(table: DataTable, weights: Expression) -> DataTable:
+    """A row of weight 0 stands for no rows, so it must set no range, level, knot or prior."""
+    design = Design(table, weights.columns, {})
+    is_zero = np.asarray(weights.evaluate(design.column, {})) == 0
+    if is_zero.all() or not is_zero.any():
+        return table
+    note = f"Left out {is_zero.sum():,} of {len(table):,} rows, whose weight is 0."
+    return table.without(design.rows[is_zero], note)
 
 
 def counted(design: Design, expression: Expression, need: str) -> np.ndarray:

@@ -149,10 +149,14 @@ def leverage(matrix: np.ndarray, intercept: bool) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Columns enter the model as (x - centre) / scale. Any centring moves into column 0."""
+    """Columns enter the model as (x - centre) / scale. Any centring moves into column 0.
+
+    Where the columns are those of several terms, it moves into the first of each one's `blocks`.
+    """
 
     centre: np.ndarray
     scale: np.ndarray
+    blocks: tuple[slice, ...] = (slice(0, None),)
 
     @classmethod
     def of(cls, matrix: np.ndarray, centred: bool) -> "Scaling":
@@ -170,13 +174,17 @@ class Scaling:
     def undo(self, coefficients: np.ndarray) -> np.ndarray:
         """Coefficients of the scaled columns, on the last axis, as those of the original ones."""
         original = coefficients / self.scale
-        original[..., 0] -= original @ self.centre
+        for own in self.blocks:
+            original[..., own.start] -= original[..., own] @ self.centre[own]
         return original
 
     def redo(self, coefficients: np.ndarray) -> np.ndarray:
         """The inverse of `undo`."""
         scaled = coefficients * self.scale
-        scaled[..., 0] += coefficients @ self.centre
+        for own in self.blocks:
+            scaled[..., own.start] += (
+                coefficients[..., own] @ self.centre[own] * self.scale[own.start]
+            )
         return scaled
 
 

@@ -281,6 +281,8 @@ BODY = "site,dose,y\nA,1,10.5\nB,4,12\nA,2,9\nB,8,14.5\nA,6,11\nB,3,13\n"
         ",Total,70\n",
         "Std Dev,2.608,1.941\n",
         ",24,70\n",
+        "Overall,,70\n",
+        "World,24,70\n",
         ",4,11.667\n,2.608,1.941\n",
     ],
 )
@@ -291,6 +293,14 @@ def test_closing_summaries_are_no_data(read, closing, as_frame):
     )
     assert table.select(["dose", "y"])["y"].tolist() == [10.5, 12, 9, 14.5, 11, 13]
     assert "as a summary" in table.guesses[0] and not table.dropped_notes(6)
+
+
+@pytest.mark.parametrize("kind", ["float32", "Float32"])
+def test_narrow_floats_are_the_decimals_that_they_show(kind):
+    typed = [0.3, -1e-7, 0.0, 1234.567, 2.0**30]
+    table = read_table(pd.DataFrame({"x": typed}).astype(kind))
+    assert table.numbers("x").tolist() == typed
+    assert table.select([], labels=["x"])["x"][0] == "0.3"
 
 
 def test_subtotals_and_a_total_in_the_index_are_no_data(read):

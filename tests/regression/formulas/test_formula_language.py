@@ -45,6 +45,8 @@ def build(formula, source=TABLE, family="gaussian", priors=None):
         ("2 * k % 3", 2 * k % 3),
         ("x > 0 & log(x) < 0", (x > 0) & (x < 1)),
         ("ifelse(f == 'a', log(k, 2), pi)", np.where(f == "a", np.log2(k), np.pi)),
+        ("round(k / 2) + round(x, digits = 1)", np.round(k / 2) + np.round(x, 1)),
+        ("stats::qlogis(as.numeric(k) / 8)", np.log(k / (8 - k))),
         ("(x - mean(x)) / sd(x)", (x - x.mean()) / x.std(ddof=1)),
     ],
 )
@@ -78,6 +80,12 @@ def test_operators_have_the_precedence_of_r(expression, expected):
         ("0 + Intercept + f", "Intercept f[T.b]"),
         ("relevel(f, 'b')", "Intercept relevel(f,_'b')[T.a]"),
         ("cut(k, 2)", "Intercept cut(k,_2)[T.(4,7.01]]"),
+        ("0 + ordered(f)", "ordered(f)[a] ordered(f)[b]"),
+        (
+            "0 + interaction(f, g)",
+            " ".join(f"interaction(f,_g)[{a}.{b}]" for b in "pq" for a in "ab"),
+        ),
+        ("0 + poly(x, 2, raw=TRUE)", "poly(x,_2,_raw=TRUE)[1] poly(x,_2,_raw=TRUE)[2]"),
         ("y + x", "Intercept x"),
         (".", "Intercept x w k flag f[T.b] g[T.q]"),
         ("(. - K - flag - f - g)^2", "Intercept x w x:w"),
@@ -85,6 +93,17 @@ def test_operators_have_the_precedence_of_r(expression, expected):
 )
 def test_terms_expand_and_are_coded_as_in_r(terms, names):
     assert [name.replace(" ", "_") for name in design(terms)[0]] == names.split()
+
+
+def test_a_cut_at_quantiles_has_groups_of_one_size():
+    assert design("0 + cut(x, quantile(x))")[1].sum(axis=0).tolist() == [12] * 4
+    assert design("0 + cut(x, quantile(x, c(0, 1/3, 1)))")[1].sum(axis=0).tolist() == [16, 32]
+
+
+def test_new_dates_have_the_order_that_the_fitted_ones_showed():
+    layout = build("y ~ day", TABLE.assign(day=["02/01/1970", "25/01/1970"] * 24)).layout
+    new = layout.design(read_table(pd.DataFrame({"day": ["01/02/1970"]})), [("day", "any")])
+    assert new.column("day", "any").tolist() == [31]
 
 
 def test_a_comparison_and_a_files_true_and_false_are_logical_too(tmp_path):

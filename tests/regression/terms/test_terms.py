@@ -12,6 +12,7 @@ import pullback as pb
 from pullback.data.tables.table import read_table
 from pullback.regression.build import Specification
 from pullback.regression.predict import Options, Prediction, log_likelihood, predict_draws
+from pullback.regression.resolution import coarse_smooths
 
 RNG, ROWS = np.random.default_rng(0), 96
 TABLE = pd.DataFrame({"x": RNG.uniform(0, 6, ROWS), "w": RNG.normal(20, 3, ROWS)}).assign(
@@ -52,7 +53,7 @@ def predicted(spec, draws, table=TABLE, **options):
     return predict_draws(Prediction(spec.layout, draws, Options(**options)), table)
 
 
-@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.parametrize("formula", [*FORMULAS, "mvbind(y, v) ~ (1 + I(t + 2000) | p | g)"])
 @pytest.mark.one_in(2)
 def test_the_reported_draws_predict_the_mean_that_the_model_has(formula):
     spec = build(formula)
@@ -92,6 +93,36 @@ def test_a_monotonic_effect_takes_its_shares_of_the_whole_range():
     assert stats.kstest(draws["simo(mo(o))[1]"][0], stats.beta(6, 2).cdf).pvalue > 1e-3
     with pytest.raises(pb.InputError, match="top is not one of"):
         predicted(spec, draws, new.assign(o="top"))
+
+
+def test_a_monotonic_effect_of_numbers_has_a_step_for_each_that_occurs():
+    spec = build("y ~ mo(k)", table=TABLE.assign(k=TABLE.k**4))
+    values = dict(zip(spec.layout.parameters, [0, 10, 1, 0.7, 0.2, 0.1], strict=True))
+    draws = {name: np.full((1, 1), value) for name, value in values.items()}
+    found = predicted(spec, draws, pd.DataFrame({"k": [16, 29, 81, 256, 625]}))
+    np.testing.assert_allclose(found[0], [0, 4.2, 21, 27, 30])
+
+
+@pytest.mark.parametrize("term", ["gp(x)", "s(x, w)"])
+def test_a_pattern_that_a_smooth_leaves_in_the_residuals_is_reported(term):
+    x, w, noise = np.random.default_rng(0).uniform(0, 9, (3, 400))
+    for size in (0, 9):
+        y = noise + size * np.sin(3 * x if "w" in term else 20 * x)
+        spec = build(f"y ~ {term}", table=pd.DataFrame({"x": x, "w": w, "y": y}))
+        flat = dict.fromkeys(spec.layout.parameters, np.zeros((1, 1)))
+        flat[f"b({term})"] = np.zeros((1, 1, 27 if "w" in term else 40))
+        assert len(coarse_smooths(spec, flat)) == bool(size)
+
+
+def test_a_row_of_weight_zero_changes_nothing():
+    table = TABLE.assign(n=1.0)
+    more = pd.concat([table, table[:1].assign(n=0.0, x=999.0, y=0.1, g="other")])
+    formula = "y | weights(n) ~ scale(w) + gp(x) + (1 | g)"
+    one, other = (build(formula, table=own, family="shifted_lognormal") for own in (table, more))
+    assert (one.layout.priors, one.layout.state) == (other.layout.priors, other.layout.state)
+    assert other.notes == ["Left out 1 of 97 rows, whose weight is 0."]
+    assert len(Specification.of_fit(other.layout, read_table(more), None).design) == ROWS
+    assert "whatever its weight" in build("y | weights(k) ~ scale(x)").notes[0]
 
 
 @pytest.mark.parametrize("inputs", [["x"], ["x", "w"]])
@@ -177,6 +208,15 @@ def test_tied_effects_have_their_correlation_in_old_levels_and_new():
     np.testing.assert_allclose(np.mean(mu * np.log(sigma) * cor, axis=0), 1.5 / 3, atol=0.08)
 
 
+def test_tied_slopes_of_a_year_have_the_priors_that_they_have_around_zero():
+    specs = [build(f"mvbind(y, v) ~ (1 + I(t + {shift}) | p | g)") for shift in (2000, -5.5)]
+    sites = {k: v[None] for k, v in pb.sample_prior(specs[0].density, draws=3).items()}
+    far, near = (spec.in_user_units(dict(sites)) for spec in specs)
+    np.testing.assert_allclose(predicted(specs[0], far), predicted(specs[1], near))
+    again = specs[0].with_effects(specs[0].without_effects(sites), far)
+    np.testing.assert_allclose(again["z0"], sites["z0"], atol=1e-6)
+
+
 def test_levels_have_the_known_covariance_even_with_no_rows(tmp_path):
     KIN.to_csv(tmp_path / "kin.csv")
     priors = {"sd": "constant(2)", "Intercept": "constant(0)"}
@@ -229,6 +269,16 @@ def test_a_non_linear_formula_starts_at_the_curve_in_any_units(curve, truth, fam
         assert start == pytest.approx(value, rel=0.01)
 
 
+@pytest.mark.parametrize(("varying", "fixed"), ["ab", "ba"])
+def test_of_two_curves_that_fit_alike_the_one_whose_groups_differ_is_taken(varying, fixed):
+    rng, x, g = np.random.default_rng(0), np.tile(np.geomspace(0.1, 20, 8), 8), np.arange(64) // 8
+    y = np.exp(-0.1 * x) + np.exp(-rng.lognormal(0.7, 0.5, 8)[g] * x) + rng.normal(0, 0.02, 64)
+    formula = f"y ~ exp(-a * x) + exp(-b * x); {varying} ~ (1 | g); {fixed} ~ 1; nl = TRUE"
+    spec = build(formula, table=pd.DataFrame({"x": x, "y": y, "g": g}))
+    start = spec.start[f"beta_{fixed}"] * spec.model.predictors[fixed].unit
+    assert start == pytest.approx(0.1, rel=0.1)
+
+
 def test_priors_choose_between_non_linear_curves_that_fit_alike():
     spec = build("v ~ a * x / (b^2 + x); a + b ~ 1; nl = TRUE", {"b": "normal(0, 2, ub=0)"})
     assert spec.layout.priors["b_Intercept"] == "normal(0, 2, ub=0)"
@@ -243,7 +293,8 @@ def test_priors_choose_between_non_linear_curves_that_fit_alike():
         ("y ~ te(x, w)", {}, r"write t2\(\)"),
         ("y ~ s(x, w, t)", {}, "one or two variables"),
         ("y ~ s(x, I(2 * x))", {}, "lie on a line"),
-        ("y ~ s(x, bs='re')", {}, "bs is 'tp', 'cr' or 'cc'"),
+        ("y ~ s(x, bs='re')", {}, r"as \(1 \| x\)"),
+        ("y ~ s(x, bs='ad')", {}, "bs is 'tp', 'cr' or 'cc'"),
         ("y ~ s(x, bs='cc', knots=c(0, 1))", {}, "beyond the knots"),
         ("y ~ gp(x, iso=FALSE)", {}, r"gp\(\) takes k"),
         ("y ~ mo(g)", {}, r"levels=c\('p', 'q'"),

@@ -40,9 +40,17 @@ def are_dates(cells: list[str]) -> bool:
     return 2 * sum(map(is_date, filled)) > len(filled)
 
 
-def read_dates(cells: list[str], refuse: Refusal) -> np.ndarray:
-    """The days of distinct cells, with NaN for the missing ones."""
-    written = _with_year_first(cells, refuse)
+def is_day_first(cells: list[str], otherwise: bool | None = None) -> bool | None:
+    """Points put the day first. With other marks, some number over 12 must show where it is."""
+    found = list(filter(None, map(_YEAR_LAST.fullmatch, cells)))
+    if any(parts[2] == "." or int(parts[1]) > 12 for parts in found):
+        return True
+    return False if any(int(parts[3]) > 12 for parts in found) else otherwise
+
+
+def read_dates(cells: list[str], refuse: Refusal, day_first: bool | None = None) -> np.ndarray:
+    """The days of distinct cells, with NaN for the missing ones. `day_first` settles a doubt."""
+    written = _with_year_first(cells, refuse, is_day_first(cells, day_first))
     texts = pd.Series([cell if is_date(cell) else None for cell in written], dtype=object)
     values = days(pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True))
     # The general parser is slow, and would read a 13th month as a day.
@@ -74,17 +82,14 @@ def _with_century(cell: str) -> str:
     return f"{cell[: parts.start('year')]}{_year(parts['year'])}{cell[parts.end('year') :]}"
 
 
-def _with_year_first(cells: list[str], refuse: Refusal) -> list[str]:
-    """Points put the day first. With other marks, some number over 12 must show where it is."""
+def _with_year_first(cells: list[str], refuse: Refusal, day_first: bool | None) -> list[str]:
     found = {
         code: parts for code, cell in enumerate(cells) if (parts := _YEAR_LAST.fullmatch(cell))
     }
-    day_first = any(parts[2] == "." or int(parts[1]) > 12 for parts in found.values())
-    month_first = any(int(parts[3]) > 12 for parts in found.values())
     written = list(map(_with_century, cells))
     for code, parts in found.items():
         first, second, year = int(parts[1]), int(parts[3]), _year(parts[4])
-        if not day_first and not month_first and first != second:
+        if day_first is None and first != second:
             raise refuse(code, "may have its day or its month first. Write dates as 2024-12-31.")
         month, day = (second, first) if day_first else (first, second)
         written[code] = f"{year:04}-{month:02}-{day:02}{parts[5] or ''}" if month <= 12 else ""

@@ -58,3 +58,15 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
         for cell in cells
     )
     return None if not balance else "." if balance > 0 else ","
+
+
+def as_typed(narrow: np.ndarray) -> np.ndarray:
+    """Floats of few bits as the short decimals that they stand for, so that 0.3 is not over 0.3."""
+    exact, digits = narrow.astype(np.float64), np.finfo(narrow.dtype).precision
+    found = exact
+    with np.errstate(all="ignore"):
+        for count in (digits + 1, digits):
+            scale = 10 ** np.maximum(count - 1 - np.floor(np.log10(np.abs(exact))), 0)
+            short = np.round(exact * scale) / scale
+            found = np.where(short.astype(narrow.dtype) == narrow, short, found)
+    return found

@@ -15,8 +15,9 @@ from pullback.data.tables.numbers import decimal_mark, plain_numbers, resembles_
 
 LAST_ROWS, FIRST_COLUMNS, FEWEST_ROWS, MOST_UNNAMED = 20, 64, 2, 3
 
+_ALL = r"(all|both|overall|combined|pooled)( .+)?|insgesamt|ensemble"
 _STATISTICS: dict[str, tuple[str, Callable[[np.ndarray], float]]] = {
-    "total": (r"(.+ )?(sub-?)?totaa?l[se]?( .+)?|sum|summe|gesamt\w*|somme|suma|all", np.sum),
+    "total": (rf"(.+ )?(sub-?)?totaa?l[se]?( .+)?|sum|summe|gesamt\w*|somme|suma|{_ALL}", np.sum),
     "mean": (r"(\w+ )?(means?|averages?)( .+)?|avg|mittelwert|moyenne|m[eé]dia|promedio", np.mean),
     "sd": (r"s\.?d|std?\.? ?(dev)?(\.[ps])?|standard dev\w*|stabw", lambda v: v.std(ddof=1)),
     "se": (r"s\.?e\.?m?|std?\.? ?err\w*|standard error", lambda v: v.std(ddof=1) / len(v) ** 0.5),
@@ -78,14 +79,16 @@ class SummaryRows:
         return any(found) and (kind in ("total", "mean") or 2 * sum(found) >= len(found))
 
     def _unnamed(self) -> list[int]:
-        """Every number must agree, in two columns. A mean alone may be a design's centre point."""
+        """Every number must agree, in two columns. A mean alone may be a design's centre point.
+
+        A row of sums may have any label, such as `World`.
+        """
         for start in range(max(self._count - MOST_UNNAMED, 5), self._count):
             body, kinds = np.arange(start), []
             for row in range(start, self._count):
                 filled = list(filter(None, self._last[row]))
-                if len(filled) < 2 or not all(map(resembles_number, filled)):
-                    break
-                exact = (k for k in _TELLING[:3] if self._all_agree(row, k, body))
+                possible = _TELLING[: 3 if all(map(resembles_number, filled)) else 1]
+                exact = (k for k in possible if self._all_agree(row, k, body))
                 if not (kind := next(exact, None)):
                     break
                 kinds.append(kind)

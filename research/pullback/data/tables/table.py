@@ -1,5 +1,6 @@
 """The one table reader. Cells stay text until a caller says which columns it uses, and as what."""
 
+import copy
 import functools
 import os
 import unicodedata
@@ -11,12 +12,13 @@ import pandas as pd
 
 from pullback.data.decoding import read_text
 from pullback.data.files import WORKBOOK_SUFFIXES, file_and_sheet
-from pullback.data.tables.dates import Refusal, are_dates, days, read_dates
+from pullback.data.tables.dates import Refusal, are_dates, days, is_day_first, read_dates
 from pullback.data.tables.delimited import split_cells
 from pullback.data.tables.formats import PARQUET_SUFFIXES, read_parquet, read_workbook
 from pullback.data.tables.labels import Column, as_labels, distinct, quantity_notes
 from pullback.data.tables.numbers import (
     MISSING,
+    as_typed,
     decimal_mark,
     plain_numbers,
     resembles_number,
@@ -67,6 +69,8 @@ class DataTable:
         guesses: Sentences for the user on each guess that could change a result: those about the
             file, and then those about the columns that `select` has read so far.
         in_days: "date" or "duration", for each column that `select` has turned into days.
+        day_first: For a column of dates like 01/06/1973, whether they start with the day. An entry
+            made before `select` holds where the cells do not show that.
     """
 
     def __init__(
@@ -83,10 +87,11 @@ class DataTable:
         self.columns = tuple(names)
         self.guesses = list(guesses)
         self.in_days: dict[str, str] = {}
+        self.day_first: dict[str, bool | None] = {}
         self._cells = columns
         self._unit, self._places, self._separator = unit, places, separator
         self._missing: dict[str, np.ndarray] = {}
-        self._is_summary = np.zeros(len(places), bool)
+        self._left_out = np.zeros(len(places), bool)
         self._set_summaries_aside()
 
     def __len__(self) -> int:
@@ -152,6 +157,13 @@ class DataTable:
         used = {name: complete[name].cat.remove_unused_categories() for name in labelled}
         return complete.assign(**used)
 
+    def without(self, rows: np.ndarray, note: str) -> "DataTable":
+        """The table with the rows at these positions left empty, and a note that says why."""
+        other = copy.copy(self)
+        other.guesses, other._missing = [*self.guesses, note], {}
+        other._left_out = self._left_out | np.isin(np.arange(len(self)), rows)
+        return other
+
     def dropped_notes(
         self, kept: int, missing: Mapping[str, np.ndarray] | None = None
     ) -> list[str]:
@@ -159,8 +171,8 @@ class DataTable:
 
         `missing` marks each column's gaps, by default as `select` found them.
         """
-        count = len(self) - int(self._is_summary.sum())
-        gaps = {n: np.sum(own & ~self._is_summary) for n, own in (missing or self._missing).items()}
+        count = len(self) - int(self._left_out.sum())
+        gaps = {n: np.sum(own & ~self._left_out) for n, own in (missing or self._missing).items()}
         listed = ", ".join(f"{gaps[name]:,} in {name}" for name in gaps if gaps[name])
         note = f"Dropped {count - kept:,} of {count:,} rows for a missing value: {listed}."
         return [note] if kept < count else []
@@ -181,7 +193,7 @@ class DataTable:
             self._cells, self._places if isinstance(self._places, pd.Index) else None
         )
         if rows := found.rows:
-            self._is_summary[rows] = True
+            self._left_out[rows] = True
             more = f" and {len(rows) - 1:,} more below it" if rows[1:] else ""
             self._guessed(f"Left out {self.where(rows[0])}{more}, as a summary of the rows above.")
         elif found.doubtful is not None:
@@ -194,11 +206,14 @@ class DataTable:
         column = self._cells[self.columns.index(self.find(name))]
         if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
             raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
-        if not self._is_summary.any():
+        size = getattr(column.dtype, "itemsize", 8)
+        if isinstance(column, pd.Series) and column.dtype.kind == "f" and size < 8:
+            column = pd.Series(as_typed(column.to_numpy(f"f{size}", na_value=np.nan)))
+        if not self._left_out.any():
             return column
         if isinstance(column, pd.Series):
-            return column.mask(self._is_summary)
-        return np.where(self._is_summary, "", column)
+            return column.mask(self._left_out)
+        return np.where(self._left_out, "", column)
 
     def _matches(self, name: str) -> list[str]:
         exact = [column for column in self.columns if column == name]
@@ -223,7 +238,8 @@ class DataTable:
             refuse = functools.partial(self._refusal, name, codes, cells)
             if are_dates(cells):
                 self.in_days[name] = "date"
-                return read_dates(cells, refuse)[codes]
+                self.day_first[name] = is_day_first(cells, self.day_first.get(name))
+                return read_dates(cells, refuse, self.day_first[name])[codes]
             if not numeric and _all_words(cells):
                 # Among words, "none" is an answer.
                 words = as_labels(column, missing=MISSING - {"none"})

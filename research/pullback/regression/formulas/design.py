@@ -210,12 +210,16 @@ class Design:
 
     def _read(self, name: str, role: Role) -> pd.Series:
         actual = self._types.get(name, role) if role == "any" else role
+        if order := self._factors.get(key := f"dates of {name}"):
+            self.table.day_first.setdefault(name, order["day first"])
         values = self.table.select(
             [name],
             labels=[name] if actual in ("factor", "group") else [],
             numeric=[name] if actual == "numeric" else [],
         )[name]
         is_text = isinstance(values.dtype, pd.CategoricalDtype)
+        if self._learning and (day_first := self.table.day_first.get(name)) is not None:
+            self.learnt(key)["day first"] = day_first
         if role == "any":
             self._types[name] = "factor" if is_text else "numeric"
         if is_text and role != "group":
@@ -236,7 +240,10 @@ class Design:
         names = [expression.text]
         if isinstance(values, dict) or np.ndim(values) == 2:
             fields = values if isinstance(values, dict) else getattr(metadata, "column_names", None)
-            names = [f"{expression.text}[{field}]" for field in fields or range(cells.shape[1])]
+            if not fields:  # Fits of earlier formats count from 0.
+                first = learnt.setdefault("first", int(self._learning))
+                fields = range(first, first + cells.shape[1])
+            names = [f"{expression.text}[{field}]" for field in fields]
         return Variable(
             lambda reduced: (names[1:], cells[:, 1:]) if reduced else (names, cells),
             len(names),

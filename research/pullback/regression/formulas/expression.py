@@ -117,6 +117,13 @@ class Expression:
             return self._releveled(node)
         if isinstance(node, ast.Call) and function_of(node) == "cut":
             return self._stateful("cut", node)
+        if isinstance(node, ast.Call) and function_of(node) == "interaction":
+            if len(node.args) < 2 or {option.arg for option in node.keywords} - {"drop"}:
+                raise InputError(
+                    f"formula: in {self.text!r}, interaction takes two factors or more."
+                )
+            factors = list(map(self._as_labels, node.args))
+            return lambda *given: known.interaction(*(own(*given) for own in factors))
         if isinstance(node, ast.Call) and _gives_labels(node):
             labels = self._labels(node)
             return lambda lookup, state: pd.Categorical(labels(lookup, state))
@@ -189,7 +196,7 @@ class Expression:
         name = (function_of(node) or "").removeprefix("np.")
         if name in known.STATEFUL:
             return self._stateful(name, node)
-        if name in (*known.BASES, *known.CATEGORICAL, "cut", "offset"):
+        if name in (*known.BASES, *known.CATEGORICAL, "cut", "interaction", "offset"):
             raise InputError(f"formula: in {self.text!r}, {name}(...) must stand on its own.")
         if name not in known.FUNCTIONS:
             alone = known.FUNCTIONS if node is self._tree else ()
@@ -200,6 +207,9 @@ class Expression:
         if name == "log" and len(node.args) + len(node.keywords) > 1:
             operands = self._all_of(node, ("x", "base"))
             return self._apply(lambda x, base: np.log(x) / np.log(base), operands)
+        if name == "round" and len(node.args) + len(node.keywords) > 1:
+            operands = self._all_of(node, ("x", "digits"))
+            return self._apply(lambda x, digits: np.round(x, int(digits)), operands)
         count = 2 if name in known.PAIRWISE else 1
         if len(node.args) != count or node.keywords:
             raise InputError(f"formula: in {self.text!r}, {name} takes {count} argument(s).")
@@ -231,8 +241,18 @@ class Expression:
             raise InputError(f"formula: {self.text!r} needs a column.")
         function: Callable[..., Any] = (known.STATEFUL | known.BASES | {"cut": cut})[name]
         values = self._number(node.args[0])
-        args = [known.constant_of(argument) for argument in node.args[1:]]
-        options = {str(option.arg): known.constant_of(option.value) for option in node.keywords}
+
+        def constant(given: ast.expr) -> Any:
+            if name != "cut" or not isinstance(given, ast.Call) or function_of(given) != "quantile":
+                return known.constant_of(given)
+            own = arguments_of(given, ("x", "probs", "na.rm"))
+            if "x" not in own or text_of(own["x"]) != text_of(node.args[0]):
+                raise InputError(f"formula: in {self.text!r}, quantile must be of what is cut.")
+            shares = known.constant_of(own["probs"]) if "probs" in own else np.linspace(0, 1, 5)
+            return functools.partial(np.quantile, q=shares)
+
+        args = list(map(constant, node.args[1:]))
+        options = {str(option.arg): constant(option.value) for option in node.keywords}
         sizes = [*args, options.get("degree"), options.get("df")]
         if any(option.startswith("_") for option in options):
             raise self._refuse("is not allowed.")
@@ -268,7 +288,7 @@ class Expression:
     def _as_labels(self, node: ast.expr) -> _Node:
         if name := name_of(node):
             return self._column(name, "factor")
-        if function_of(node) in (*known.CATEGORICAL, "cut") or _gives_labels(node):
+        if function_of(node) in (*known.CATEGORICAL, "cut", "interaction") or _gives_labels(node):
             return self._outermost(node)
         values = self._number(node)
         return lambda lookup, state: pd.Categorical(values(lookup, state)).rename_categories(_label)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from formulaic import transforms
 from formulaic.transforms import contrasts
+from scipy import special
 
 from pullback.errors import InputError
 from pullback.regression.formulas import learnt
@@ -18,16 +20,24 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*_NUMPY, "sin", "sqrt", "tan", "tanh")},
     "ceiling": np.ceil,
     "I": np.positive,
+    "as.numeric": np.positive,
+    "as.integer": np.trunc,
+    "round": np.round,
+    "qlogis": special.logit,
+    "plogis": special.expit,
+    "qnorm": special.ndtri,
+    "pnorm": special.ndtr,
 }
 PAIRWISE = {"minimum": np.minimum, "maximum": np.maximum, "pmin": np.minimum, "pmax": np.maximum}
 # These learn from the fitted rows. The bases give several columns, so they cannot be nested.
 STATEFUL = {"center": transforms.center, "scale": transforms.scale}
 STATEFUL |= {name: learnt.summary(getattr(np, name)) for name in ("mean", "median", "min", "max")}
 STATEFUL["sd"] = learnt.summary(functools.partial(np.std, ddof=1))
+AVERAGES = ("center", "scale", "mean", "median", "sd", "quantile", "poly")  # of unweighted rows
 SPLINES = {"bs": transforms.basis_spline, "cr": transforms.natural_cubic_spline}
 SPLINES["ns"] = learnt.natural_spline
 BASES = {"poly": transforms.poly, **SPLINES}
-CATEGORICAL = ("C", "factor", "as.factor", "relevel")
+CATEGORICAL = ("C", "factor", "as.factor", "ordered", "as.ordered", "relevel")
 CONTRASTS = {
     "treatment": contrasts.TreatmentContrasts,
     "sum": contrasts.SumContrasts,
@@ -35,7 +45,16 @@ CONTRASTS = {
     "diff": contrasts.DiffContrasts,
     "poly": contrasts.PolyContrasts,
 }
-FUNCTIONS = (*ELEMENTWISE, *PAIRWISE, *STATEFUL, *BASES, *CATEGORICAL, "cut", "ifelse")
+FUNCTIONS = (
+    *ELEMENTWISE,
+    *PAIRWISE,
+    *STATEFUL,
+    *BASES,
+    *CATEGORICAL,
+    "cut",
+    "ifelse",
+    "interaction",
+)
 
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
@@ -82,6 +101,15 @@ def constant_of(node: ast.expr) -> Any:
                 with np.errstate(all="ignore"):
                     return float(ARITHMETIC[type(op)](*map(float, sides)))
     raise InputError(f"formula: {text_of(node)} stands where a constant belongs.")
+
+
+def interaction(*factors: pd.Categorical) -> pd.Categorical:
+    """The combinations that occur, named and ordered as R's are."""
+    codes = np.column_stack([own.codes for own in reversed(factors)])
+    seen, found = np.unique(codes, axis=0, return_inverse=True)
+    names = (own.categories[k] for own, k in zip(factors, seen.T[::-1], strict=True))
+    labels = pd.Index(list(map(".".join, zip(*names, strict=True))))
+    return pd.Categorical.from_codes(np.where(codes.min(axis=1) < 0, -1, found.ravel()), labels)
 
 
 def if_else(test: Any, yes: Any, no: Any) -> Any:

@@ -54,11 +54,16 @@ def cut(
     _state: dict[str, Any],
     **options: Any,
 ) -> Any:
-    """R's `cut`, with its labels. A number of `breaks` divides the fitted rows' range equally."""
-    closed = options.pop("include.lowest", False)
+    """R's `cut`, with its labels. A number of `breaks` divides the fitted rows' range equally.
+
+    They may also be a function of the fitted rows, such as their quantiles.
+    """
+    closed = options.pop("include.lowest", callable(breaks))  # R would drop the least row.
     if options or not isinstance(labels, list | None):
         raise ValueError("it takes breaks, a list of labels, right and include.lowest")
     if not isinstance(breaks, list):
+        if not _state and callable(breaks):
+            _state["breaks"] = np.ravel(breaks(x)).tolist()
         if not _state:
             if not 2 <= breaks <= len(x) or not np.ptp(x):
                 raise ValueError("it needs two intervals or more, and values that differ")

@@ -15,7 +15,10 @@ MAX_DEPTH = 50
 
 QUOTED = r"""`[^`]*`|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?L?(?![\w.])"
-_TOKEN = re.compile(rf"{QUOTED}|{_NUMBER}|[\w.]+|%(?:%|/%|in%|\*%)|\*\*|//|\|\||&&|[<>=!]=|\S")
+_PACKAGE = r"(?:(?:base|stats|splines|survival|mgcv|brms)::)?"  # It is passed over.
+_TOKEN = re.compile(
+    rf"{_PACKAGE}({QUOTED}|{_NUMBER}|[\w.]+|%(?:%|/%|in%|\*%)|\*\*|//|\|\||&&|[<>=!]=|\S)"
+)
 
 _NOT, _COMPARISON, _SIGN, _POWER = 3, 4, 9, 10
 _BINARY: dict[str, tuple[int, ast.AST]] = {

@@ -163,10 +163,11 @@ class Grouping(Effect):
             named[name] = np.sum(root[..., i] * root[..., j], axis=-1) / sd[..., i] / sd[..., j]
         effects = np.moveaxis(draws.pop(self.site) @ standard, -1, 0)
         effects = effects if self.between is None else effects @ self.between.T
-        for effect, scale, centre in zip(effects, scaling.scale, scaling.centre, strict=True):
+        for effect, scale in zip(effects, scaling.scale, strict=True):
             effect *= self.unit / scale
-            if centre:
-                effects[0] -= centre * effect
+        for own in scaling.blocks:  # This is `scaling.undo`, without a copy of the draws.
+            for k in own.start + np.flatnonzero(scaling.centre[own]):
+                effects[own.start] -= scaling.centre[k] * effects[k]
         return named | dict(zip(group.effect_names, effects, strict=True))
 
     def standardised(self, reported: Draws, draws: Draws) -> np.ndarray:
@@ -194,15 +195,18 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
     cor_keys, sd_keys = (scope.keys(f"{sort}({group.name})", sort) for sort in ("cor", "sd"))
     # Centring leaves a correlated term's likelihood as it is, but moves the point at which
     # the priors speak. So it is done only where zero, as in a year, is far from the data.
-    centred = (
-        () in term.effects
-        and not term.tie
-        and bool(np.any(np.abs(matrix.mean(axis=0)[1:]) > FAR * matrix.std(axis=0)[1:]))
-        and not priors.given([group.sd_names[0], *sd_keys, *cor_keys])
-    )
-    if centred:
+    far = (np.abs(matrix.mean(axis=0)) > FAR * matrix.std(axis=0)) & (np.ptp(matrix, axis=0) > 0)
+    cor_keys = [f"cor({group.name})", "cor"] if term.tie else cor_keys
+    given = priors.given([group.sd_names[0], *sd_keys, *cor_keys])
+    if centred := bool(() in term.effects and far.any() and not given):
         shared.notes.append(
             f"The priors of {group.sd_names[0]} and {cor_keys[0]} apply at the predictors' means."
+        )
+    elif far.any() and (() in term.effects or term.tie):
+        name = columns[far.argmax()]
+        shared.notes.append(
+            f"The priors of {group.name}'s effects apply where {name} is 0, far from the data, and "
+            f"may hold its slopes near 0. For priors at its mean, write center({name})."
         )
     scaling, scale_priors = Scaling.of(matrix, centred), []
     scaling = replace(scaling, scale=scaling.scale * variance**0.5)
@@ -241,11 +245,15 @@ def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, G
                 "same cov and different effects."
             )
         scales = np.concatenate([own.scaling.scale / own.unit for own in block])
+        centres = np.concatenate([own.scaling.centre for own in block])
+        ends = itertools.accumulate((len(own.group.effects) for own in block), initial=0)
         whole = replace(
             block[0],
             scale_priors=[prior for own in block for prior in own.scale_priors],
             concentration=_concentration(group, [f"cor({group.name})", "cor"], priors),
-            scaling=Scaling(np.zeros(len(scales)), scales),
+            scaling=Scaling(
+                centres, scales, tuple(slice(*own) for own in itertools.pairwise(ends))
+            ),
             unit=1.0,
         )
         for own in block:

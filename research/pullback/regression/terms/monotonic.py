@@ -34,7 +34,10 @@ from pullback.regression.terms.term import (
 
 
 class Rank(SpecialVariable):
-    """The position from 0 of an ordered factor's level, or of a whole number from the least."""
+    """The position from 0 of an ordered factor's level, or of a whole number among those fitted.
+
+    A step for each number between those would let the prior hold the curve to a straight line.
+    """
 
     def _outermost(self, node: ast.expr) -> Any:
         if not isinstance(node, ast.Call) or len(node.args) != 1 or node.keywords:
@@ -55,12 +58,17 @@ class Rank(SpecialVariable):
         if isinstance(values, pd.Categorical):
             state.setdefault("levels", self.inner.levels or list(values.categories))
         elif "levels" not in state:
-            if np.ndim(values) != 1 or np.any(values % 1 != 0) or np.ptp(values) > MAX_BASIS:
-                raise ValueError(f"it takes ordered labels, or whole numbers within {MAX_BASIS}")
-            state["levels"] = list(range(int(values.min()), int(values.max()) + 1))
-        ranks = pd.Index(state["levels"]).get_indexer(pd.Index(np.asarray(values)))
+            if np.ndim(values) != 1 or np.any(values % 1 != 0) or len({*values}) > MAX_BASIS + 1:
+                raise ValueError(f"it takes ordered labels, or up to {MAX_BASIS + 1} whole numbers")
+            state["levels"] = list(map(int, np.unique(values)))
+        levels = state["levels"]
+        if not isinstance(levels[0], str) and np.all(
+            np.clip(values, levels[0], levels[-1]) == values
+        ):
+            return np.asarray(np.interp(values, levels, np.arange(len(levels))))
+        ranks = pd.Index(levels).get_indexer(pd.Index(np.asarray(values)))
         if ranks.min() < 0:
-            raise ValueError(f"{values[ranks.argmin()]} is not one of {state['levels']}")
+            raise ValueError(f"{values[ranks.argmin()]} is not one of {levels}")
         return ranks.astype(float)
 
 
@@ -88,7 +96,7 @@ class Monotonic(Special):
         one._node = lambda lookup, state: 1.0
         terms = tuple(tuple(one if v is rank else v for v in term) for term in self._fixed)
         names, matrix, owners = design.coded(terms)
-        taken = ranks[:, None] > np.arange(len(levels) - 1)
+        taken = np.clip(ranks[:, None] - np.arange(len(levels) - 1), 0, 1)
         own = (k for k, owner in enumerate(owners) if one in terms[owner])
         return [Steps(names[k], {}, taken * matrix[:, [k]]) for k in own]
 

@@ -31,6 +31,7 @@ class Smooth(Surface):
 
     def check_options(self) -> None:
         size, basis, ends = self.options.values()
+        self.require(basis != "re", f"write a group's effects as (1 | {self.inputs[0].text})")
         self.require(basis in _BASES, "the basis is not supported. bs is 'tp', 'cr' or 'cc'")
         self.require(not isinstance(size, list), "k is one number")
         if len(self.inputs) > 1:
