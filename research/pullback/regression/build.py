@@ -247,6 +247,8 @@ class Specification:
     def _note_doubts(self, formula: Formula) -> None:
         for spline, rows in self.design.beyond_knots.items():
             self.notes.append(f"{rows.sum():,} rows lie outside the bounds given to {spline}.")
+        if formula.nonlinear and sum(bool(formula.predictor(n).groups) for n in formula.inner) > 1:
+            self.notes += formula.nonlinear.far_notes(self.design)
         domain, left = self.model.family.domain, formula.response
         weights, rights = self.model.observation.weights, read_formulas(formula.text)[0]
         called = {function_of(node) for _, right in rights for node in ast.walk(right)}

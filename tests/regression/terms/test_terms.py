@@ -217,6 +217,14 @@ def test_tied_slopes_of_a_year_have_the_priors_that_they_have_around_zero():
     np.testing.assert_allclose(again["z0"], sites["z0"], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "terms", ["(1 | p | g) + (0 + year | p | g)", "a + b * year; a + b ~ (1 | p | g); nl = TRUE"]
+)
+def test_slopes_of_a_year_that_cannot_be_centred_get_a_note(terms):
+    spec = build(f"y ~ {terms}", table=TABLE.assign(year=TABLE.t + 2000))
+    assert "center(year)" in spec.notes[0]
+
+
 def test_levels_have_the_known_covariance_even_with_no_rows(tmp_path):
     KIN.to_csv(tmp_path / "kin.csv")
     priors = {"sd": "constant(2)", "Intercept": "constant(0)"}

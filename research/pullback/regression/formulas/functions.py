@@ -103,7 +103,7 @@ def constant_of(node: ast.expr) -> Any:
     raise InputError(f"formula: {text_of(node)} stands where a constant belongs.")
 
 
-def interaction(*factors: pd.Categorical) -> pd.Categorical:
+def interaction(*factors: pd.Categorical) -> Any:
     """The combinations that occur, named and ordered as R's are."""
     codes = np.column_stack([own.codes for own in reversed(factors)])
     seen, found = np.unique(codes, axis=0, return_inverse=True)
