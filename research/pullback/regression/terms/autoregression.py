@@ -43,7 +43,7 @@ class Autoregression(Special):
         self.require(response, "only the mean of a single response has residuals")
         assert response
         self.require(not {"cens", "trunc"} & {*response.names}, "cens() and trunc() do not apply")
-        self._response = response.value
+        self._response, self._weights = response.value, response.weights
 
     @property
     def columns(self) -> list[tuple[str, Role]]:
@@ -55,18 +55,21 @@ class Autoregression(Special):
         self.require(suits, "only the gaussian and student families with no link are supported")
 
     def parts(self, design: Design) -> list[Part]:
-        y, (series, time) = self._observed(design), self._places(design)
-        order = np.lexsort((time, series))
-        tied = order[1:][(np.diff(series[order]) == 0) & (np.diff(time[order]) == 0)]
+        y, (series, time) = _if_given(design, self._response), self._places(design)
+        # An observation of weight 0 is predicted, and is no other row's past.
+        is_past = np.isnan(y) | (_if_given(design, self._weights) != 0)
+        order = np.lexsort((is_past, time, series))
+        past = order[is_past[order]]
+        tied = past[1:][(np.diff(series[past]) == 0) & (np.diff(time[past]) == 0)]
         if len(tied) and not np.isnan(y).all():
             raise InputError(
                 f"{design.where(tied[0])}: an earlier row has the same time in {self.source}. If "
                 "there are several series, name their column as gr."
             )
-        steps = np.empty(len(y), int)
-        steps[order] = np.arange(len(y)) - np.searchsorted(series[order], series[order])
+        before = (np.cumsum(is_past[order]) - is_past[order])[np.argsort(order)]
+        steps = before - np.searchsorted(series[past], series)
         back = np.arange(1, self._order + 1)
-        earlier = order[np.maximum(np.argsort(order)[:, None] - back, 0)]
+        earlier = (past if len(past) else order)[np.maximum(before[:, None] - back, 0)]
         return [Lags(self.text, {}, 1.0 * (steps[:, None] >= back), earlier, steps, y)]
 
     def notes(self, design: Design, alone: set[str]) -> list[str]:
@@ -84,16 +87,19 @@ class Autoregression(Special):
             return series, design.vector(self._time)
         return series, np.argsort(np.lexsort((design.rows, series)))
 
-    def _observed(self, design: Design) -> np.ndarray:
-        """The response, which new rows need not have."""
-        table, response = design.table, self._response
-        if design.is_altered or not all(name in table for name, _ in response.columns):
-            return np.full(len(design), np.nan)
 
-        def column(name: str, role: Role) -> np.ndarray:
-            return table.numbers(name)[design.rows]
+def _if_given(design: Design, expression: Expression | None) -> np.ndarray:
+    """The response or its weight, which new rows need not have. NaN stands for what they lack."""
+    table = design.table
+    if not expression or design.is_altered or any(n not in table for n, _ in expression.columns):
+        return np.full(len(design), np.nan)
 
-        return np.asarray(response.evaluate(column, design.learnt(response.text)), float)
+    def column(name: str, role: Role) -> Any:
+        if role == "factor":
+            return table.select([name], labels=[name])[name].reindex(design.rows).array
+        return table.numbers(name)[design.rows]
+
+    return np.zeros(len(design)) + expression.evaluate(column, design.learnt(expression.text))
 
 
 @dataclass(frozen=True, eq=False)
