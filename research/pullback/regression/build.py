@@ -83,9 +83,7 @@ class Specification:
         wanted = response_columns(left, kind)
         every = formula.mean, *formula.others.values()
         wanted += [column for terms in every for column in terms.columns()]
-        # In a series such a row is still the next one's past, and earlier formats kept it too.
-        is_series = any(special.serial for special in formula.mean.specials)
-        weighed = not is_series and (not stored or WEIGHED in stored.state["factors"])
+        weighed = not stored or WEIGHED in stored.state["factors"]  # Earlier formats kept them.
         if left.weights and weighed:
             table = without_weightless(table, left.weights)
         self.design = design = stored.design(table, wanted) if stored else Design(table, wanted, {})

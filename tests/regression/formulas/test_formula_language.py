@@ -95,6 +95,26 @@ def test_terms_expand_and_are_coded_as_in_r(terms, names):
     assert [name.replace(" ", "_") for name in design(terms)[0]] == names.split()
 
 
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("I(o >= 'mid')", [[0], [1], [1]]),
+        ("I('mid' < o)", [[0], [0], [1]]),
+        ("ifelse(o == 'mid', 'a', o)", [[0, 1], [0, 0], [1, 0]]),
+        ("relevel(o, 2)", [[1, 0], [0, 0], [0, 1]]),
+        ("relevel(factor(o, c('high', 'mid', 'low')), 3)", [[0, 0], [0, 1], [1, 0]]),
+    ],
+)
+def test_new_labels_have_the_order_of_the_fitted_factor(term, expected):
+    levels = ["low", "mid", "high"]
+    table = TABLE.assign(o=pd.Categorical(levels * 16, levels, ordered=True))
+    layout = build(f"y ~ {term}", table).layout
+    mean = layout.parsed().mean
+    for label, row in zip(levels, expected, strict=True):
+        new = layout.design(read_table(pd.DataFrame({"o": [label]})), mean.columns())
+        assert new.matrix(mean.fixed)[1].tolist() == [[1, *row]]
+
+
 def test_a_cut_at_quantiles_has_groups_of_one_size():
     assert design("0 + cut(x, quantile(x))")[1].sum(axis=0).tolist() == [12] * 4
     assert design("0 + cut(x, quantile(x, c(0, 1/3, 1)))")[1].sum(axis=0).tolist() == [16, 32]
@@ -176,7 +196,8 @@ def test_a_sum_may_be_longer_than_the_stack():
         ("y | trials(k) ~ x", "not supported for gaussian"),
         ("Surv(y, x, type='interval2') ~ x", r"Write Surv\(time, event\)"),
         ("y ~ relevel(f, 'c')", "no level 'c'"),
-        ("y ~ relevel(f, 2)", "name the level"),
+        ("y ~ relevel(f, 3)", "position, from 1 to 2"),
+        ("y ~ I(f > 'a')", "f has no order"),
         ("y ~ cut(x, c(0, 1))", "not a finite number"),
         ("y ~ ifelse(flag, 'a', x)", "mixes labels"),
         ("y ~ I(min(x, 1))", "pmin"),

@@ -191,6 +191,15 @@ def test_autoregression_forecasts_from_the_rows_that_have_a_response():
     np.testing.assert_allclose(np.cov(paths.T), 9 * carried @ carried.T, atol=1.1)
 
 
+def test_a_row_of_weight_zero_is_no_other_rows_past():
+    table = pd.DataFrame({"t": [1, 2, 3, 3], "y": [4, -99, -99, 1], "n": [1, 0, 0, 1]})
+    spec = build("y | weights(n) ~ ar(t)", table=table)
+    assert spec.model.response.tolist() == [4, 1]
+    values = {"Intercept": 0.0, "sigma": 1.0, "ar[1]": 0.5}
+    draws = {name: np.full((1, 1), value) for name, value in values.items()}
+    np.testing.assert_allclose(predicted(spec, draws, table)[0], [0, 2, 2, 2])
+
+
 @pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 def test_an_effect_leaves_the_residuals_of_an_autoregression_alone():
     fit = pb.fit("y ~ t + ar(t, g)", TABLE, chains=1, warmup=50, draws=50, progress=False)

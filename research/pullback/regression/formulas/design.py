@@ -224,7 +224,8 @@ class Design:
             self._types[name] = "factor" if is_text else "numeric"
         if is_text and role != "group":
             absent = [v for v in values.cat.categories if v.lower() in MISSING - {"none"}]
-            return values[~values.isin(absent)]
+            values = values[~values.isin(absent)]
+            return values.cat.as_ordered() if self.table.is_ordered(name) else values
         return values
 
     def _variable(self, expression: Expression) -> Variable:

@@ -88,6 +88,8 @@ class Expression:
         try:
             with np.errstate(all="ignore"):
                 return self._node(lookup, state)
+        except InputError:
+            raise
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"formula: cannot compute {self.text}: {error}") from None
 
@@ -157,6 +159,10 @@ class Expression:
                 ast.Constant(str(label)), [ast.Eq() | ast.NotEq() as op], [ast.Name() as column]
             ):
                 return self._among(column, [label], isinstance(op, ast.Eq))
+            case ast.Compare(
+                left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op], [right]
+            ) if _is_label(left) or _is_label(right):
+                return self._in_order(type(op), left, right)
             case ast.Compare(left, [ast.In()], [right]):
                 return self._among(left, self._constants(right), True)
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
@@ -186,6 +192,24 @@ class Expression:
         return lambda lookup, state: (
             1.0 * (pd.Series(values(lookup, state)).isin(choices).to_numpy() == wanted)
         )
+
+    def _in_order(self, operator: type, *sides: ast.expr) -> _Node:
+        """An ordered factor against one of its levels, in the order that the fitted rows had."""
+        names = [name for side in sides if (name := name_of(side))]
+        if not names:
+            raise InputError(f"formula: in {self.text!r}, a label must be compared with a column.")
+        column = self._column(name := names[0], "factor")
+        labels = [side.value if isinstance(side, ast.Constant) else None for side in sides]
+
+        def compared(lookup: Lookup, state: dict[str, Any]) -> np.ndarray:
+            values, key = column(lookup, state), f"order of {name}"
+            if key not in state and not values.ordered:
+                raise ValueError(f"{name} has no order. Give an ordered Categorical, or use %in%.")
+            levels = state.setdefault(key, list(values.categories))
+            ranks = (_ranks(values if own is None else [own], levels, name) for own in labels)
+            return known.three_valued(operator, *ranks)
+
+        return compared
 
     def _spellings(self, choices: list[Any]) -> list[str]:
         """The labels that match: pandas spells a logical column's TRUE as True."""
@@ -224,6 +248,15 @@ class Expression:
         """An `ifelse` between labels. A row whose test is unknown gets none."""
         if isinstance(node, ast.Constant):
             return lambda lookup, state: _label(node.value)
+        if (name := name_of(node)) and not is_builtin(node) and name not in _TRUTHS:
+            column = self._column(name, "any")
+
+            def labels(lookup: Lookup, state: dict[str, Any]) -> pd.Categorical:
+                if not isinstance(values := column(lookup, state), pd.Categorical):
+                    raise ValueError(f"ifelse mixes labels with the numbers of {name}.")
+                return values
+
+            return labels
         if not isinstance(node, ast.Call) or function_of(node) != "ifelse":
             raise InputError(f"formula: in {self.text!r}, ifelse mixes labels with other values.")
         test, yes, no = self._all_of(node, ("test", "yes", "no"))
@@ -295,18 +328,32 @@ class Expression:
 
     def _releveled(self, node: ast.Call) -> _Node:
         inner, ref = self._all_of(node, ("x", "ref"))
-        if not node.args or not isinstance(first := known.constant_of(ref), str):
+        if not node.args or type(given := known.constant_of(ref)) not in (str, int):
             raise InputError(f'formula: in {self.text!r}, name the level, as in relevel(f, "b").')
         labels = self._as_labels(inner)
-        self.levels = self.levels and sorted(self.levels, key=first.__ne__)
+        listed, key = self.levels, f"first of {text_of(node)}"
+        self.levels = listed and sorted(listed, key=self._level(given, listed).__ne__)
 
         def releveled(lookup: Lookup, state: dict[str, Any]) -> pd.Categorical:
             values: pd.Categorical = labels(lookup, state)
-            if "levels" not in state and first not in values.categories:
-                raise ValueError(f"it has no level {first!r}.{nearest(first, values.categories)}")
-            return values.reorder_categories(sorted(values.categories, key=first.__ne__))
+            if "levels" not in state and key not in state:
+                state[key] = self._level(given, listed or list(values.categories))
+            first = state.get(key, given)
+            return values.reorder_categories(sorted(values.categories, key=lambda v: v != first))
 
         return releveled
+
+    def _level(self, given: str | int, levels: list[str]) -> str:
+        """The level with this name or, as in R, at this position from 1."""
+        if isinstance(given, int) and 1 <= given <= len(levels):
+            return levels[given - 1]
+        if isinstance(given, int):
+            hint = f" A number is a position, from 1 to {len(levels)}. Put a name in quotes."
+        elif given in levels:
+            return given
+        else:
+            hint = nearest(given, levels)
+        raise InputError(f"formula: {self.text} has no level {given!r}.{hint}")
 
     def _contrasts(self, node: ast.expr) -> Any:
         """`Sum` or `contr.sum` and their kin; `Treatment("b")` names the reference level."""
@@ -331,12 +378,22 @@ class Expression:
 
 def _gives_labels(node: ast.expr) -> bool:
     if not isinstance(node, ast.Call) or function_of(node) != "ifelse":
-        return (
-            isinstance(node, ast.Constant)
-            and isinstance(node.value, str)
-            and not is_date(node.value)
-        )
+        return _is_label(node)
     return any(map(_gives_labels, [*node.args[1:], *(option.value for option in node.keywords)]))
+
+
+def _is_label(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Constant) and isinstance(node.value, str) and not is_date(node.value)
+    )
+
+
+def _ranks(labels: Any, levels: list[str], name: str) -> np.ndarray:
+    ranks = pd.Index(levels).get_indexer(pd.Index(np.asarray(labels)))
+    if ranks.min() < 0:
+        label = labels[ranks.argmin()]
+        raise ValueError(f"no fitted row has {label!r} as {name}.{nearest(label, levels)}")
+    return ranks
 
 
 def _label(value: object) -> str:
