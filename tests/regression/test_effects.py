@@ -50,6 +50,7 @@ def test_a_contrast_sets_the_column_in_every_row(fit):
     np.testing.assert_allclose(
         ratio, described(average(TABLE[:7], x=1.5) / average(TABLE[:7], x=0))
     )
+    assert fit.contrasts("x", np.float32([0.1, 0.3])).equals(fit.contrasts("x", [0.1, 0.3]))
     one_level = fit.contrasts("f", table=TABLE[TABLE.f == "c"], groups=False)
     assert one_level.index.get_level_values("contrast").tolist() == ["b - a", "c - a"]
 

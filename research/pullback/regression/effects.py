@@ -15,6 +15,7 @@ import pandas as pd
 
 from pullback.data.tables.dates import as_date, is_date, read_dates
 from pullback.data.tables.labels import as_text
+from pullback.data.tables.numbers import as_typed
 from pullback.data.tables.table import DataTable
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas.expression import Expression, Role
@@ -222,6 +223,7 @@ class Averages:
                 raise InputError(f"{name} is a number, so give the values of it to compare.")
             return levels
         chosen = [values] if isinstance(values, str) or np.ndim(values) == 0 else list(values)
+        chosen = [float(as_typed(np.array(v))) if isinstance(v, np.float32) else v for v in chosen]
         if len(set(map(as_text, chosen))) < 2:
             raise InputError(f"A contrast needs two different values of {name}.")
         if isinstance(self.design.either(name), pd.Categorical):

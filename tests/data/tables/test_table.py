@@ -295,10 +295,10 @@ def test_closing_summaries_are_no_data(read, closing, as_frame):
     assert "as a summary" in table.guesses[0] and not table.dropped_notes(6)
 
 
-@pytest.mark.parametrize("kind", ["float32", "Float32"])
+@pytest.mark.parametrize("kind", ["float32", "Float32", "category"])
 def test_narrow_floats_are_the_decimals_that_they_show(kind):
-    typed = [0.3, -1e-7, 0.0, 1234.567, 2.0**30]
-    table = read_table(pd.DataFrame({"x": typed}).astype(kind))
+    typed = [0.3, -1e-7, 0.0, 1234.567, 2.0**30, 3e10]
+    table = read_table(pd.DataFrame({"x": np.float32(typed)}).astype(kind))
     assert table.numbers("x").tolist() == typed
     assert table.select([], labels=["x"])["x"][0] == "0.3"
 

@@ -66,7 +66,8 @@ def as_typed(narrow: np.ndarray) -> np.ndarray:
     found = exact
     with np.errstate(all="ignore"):
         for count in (digits + 1, digits):
-            scale = 10 ** np.maximum(count - 1 - np.floor(np.log10(np.abs(exact))), 0)
-            short = np.round(exact * scale) / scale
+            places = count - 1 - np.floor(np.log10(np.abs(exact)))
+            up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
+            short = np.round(exact * up / down) * down / up
             found = np.where(short.astype(narrow.dtype) == narrow, short, found)
     return found
