@@ -206,9 +206,9 @@ class DataTable:
         column = self._cells[self.columns.index(self.find(name))]
         if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
             raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
-        if isinstance(column, pd.Series) and isinstance(column.dtype, pd.CategoricalDtype):
-            if (levels := column.cat.categories).dtype == np.float32:
-                column = column.cat.rename_categories(as_typed(levels.to_numpy()).tolist())
+        levels = getattr(column.dtype, "categories", None)
+        if isinstance(column, pd.Series) and levels is not None and levels.dtype == np.float32:
+            column = column.cat.rename_categories(as_typed(levels.to_numpy()).tolist())
         size = getattr(column.dtype, "itemsize", 8)
         if isinstance(column, pd.Series) and column.dtype.kind == "f" and size < 8:
             column = pd.Series(as_typed(column.to_numpy(f"f{size}", na_value=np.nan)))
