@@ -44,7 +44,7 @@ def coarse_smooths(spec: Specification, draws: Draws) -> list[str]:
 
 def _neighbours(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of rows that follow each other along the last input, within strips of the first."""
-    strips = np.zeros(len(x))
+    strips = np.zeros(len(x), np.intp)
     if x.shape[1] > 1:
         edges = np.quantile(x[:, 0], np.linspace(0, 1, int(len(x) ** 0.5)))
         strips = np.searchsorted(edges, x[:, 0])
