@@ -12,6 +12,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 
 from pullback.bayes.posterior.draws import interval
+from pullback.bayes.streams import stream
 from pullback.data.tables.dates import as_date
 from pullback.display.figures import Plot, figure, literal
 from pullback.errors import InputError, nearest
@@ -248,7 +249,7 @@ def _draw_data(
         axes.plot(sums.x / sums["all"] + dodge, sums.y / sums["all"], "x", **look | {"alpha": 0.9})
         return
     points = points.sample(min(len(points), SHOWN_POINTS), random_state=0)
-    x = points.x + dodge + discrete * np.random.default_rng(0).uniform(-0.08, 0.08, len(points))
+    x = points.x + dodge + discrete * stream("jitter", 0).uniform(-0.08, 0.08, len(points))
     axes.plot(x[~points.censored], points.y[~points.censored], "o", markeredgewidth=0, **look)
     axes.plot(x[points.censored], points.y[points.censored], "+", **look | {"alpha": 0.8})
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from pullback.bayes.posterior.draws import interval
 from pullback.bayes.sampler_settings import check_seed
+from pullback.bayes.streams import stream
 from pullback.data.tables.table import read_table
 from pullback.errors import InputError, nearest
 from pullback.regression.families.family import SUCCESSES, Values
@@ -152,7 +153,7 @@ class PredictedRows:
     def responses(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """The same with the expected response, and with that or else a new observation."""
         family, options = self.prediction.family, self.prediction.options
-        rng = np.random.default_rng(options.seed)
+        rng = stream("predict", options.seed)
         for rows, values in self.parameters():
             size = (rows.stop - rows.start, self.prediction.count)
             if options.parameter is not None:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from pullback.bayes.posterior.draws import Draws
-from pullback.bayes.posterior.method import Method, generator
+from pullback.bayes.posterior.method import Method
 from pullback.bayes.posterior.result import Posterior
+from pullback.bayes.streams import stream
 from pullback.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def from_prior(spec: Specification, shape: tuple[int, int], seed: int) -> Poster
 
     model = spec.density.source
     simulate = Simulator(model.joint, model.names("latent"), model.names("deterministic"))
-    drawn = simulate({}, shape[0] * shape[1], generator(seed))
+    drawn = simulate({}, shape[0] * shape[1], stream("prior", seed))
     draws = {name: np.array(v).reshape(*shape, *v.shape[1:]) for name, v in drawn.items()}
     method = PriorDraws(stats={"log_density": np.full(shape, np.nan)}, seed=seed)
     return Posterior.of(spec.density, draws, method)

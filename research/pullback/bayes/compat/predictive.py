@@ -29,6 +29,7 @@ from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.predictive.new_data import output_arguments, zeros
 from pullback.bayes.predictive.simulate import Simulator
+from pullback.bayes.streams import stream
 from pullback.errors import InputError, Unsupported
 from pullback.ir.build import Builder
 from pullback.ir.passes import Passes
@@ -70,7 +71,7 @@ class Predictive(util.Predictive):
         """
         if _PYRO_STACK or is_transformed() or (self.guide and self.params and self.batch_ndims):
             return super().__call__(rng_key, *args, **kwargs)
-        rng, rest = np.random.default_rng(words_of(rng_key)), copy.copy(self)
+        rng, rest = stream("Predictive", words_of(rng_key)), copy.copy(self)
         if self.guide:
             guide_key, rng_key = jax.random.split(rng_key)
             rest.model, rest.guide, rest.return_sites = self.guide, None, ""  # for every site

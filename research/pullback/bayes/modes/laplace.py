@@ -10,9 +10,10 @@ from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
 from pullback.bayes.modes.approximation import JUDGED_DRAWS, Approximation
 from pullback.bayes.modes.search import MAX_HESSIAN_SIZE, continuous_density, search, searched
-from pullback.bayes.posterior.method import Refit, generator
+from pullback.bayes.posterior.method import Refit
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import check_count
+from pullback.bayes.streams import stream
 from pullback.errors import InputError
 from pullback.native.resources import require_memory
 
@@ -68,7 +69,7 @@ def laplace(
     peak, doubts = search(lowered, starts, init, seed)
     if not peak.converged or not peak.curvature or peak.is_flat:
         raise InputError(f"There is no Laplace approximation. {' '.join(doubts)}")
-    normals = generator(seed).normal(size=(max(draws, JUDGED_DRAWS), len(positions)))
+    normals = stream("laplace", seed).normal(size=(max(draws, JUDGED_DRAWS), len(positions)))
     points, log_q = np.tile(peak.x, (len(normals), 1)), -np.sum(normals**2, axis=1) / 2
     points[:, positions] += normals @ peak.curvature.root.T
     posterior = Laplace.posterior(

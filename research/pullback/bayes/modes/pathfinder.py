@@ -20,11 +20,12 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.modes.approximation import JUDGED_DRAWS, Approximation, judge
 from pullback.bayes.modes.search import continuous_density
 from pullback.bayes.posterior.loo import psis
-from pullback.bayes.posterior.method import Refit, generator
+from pullback.bayes.posterior.method import Refit
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.choice import geometry_of
 from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.bayes.streams import stream
 from pullback.bayes.verify.plain import Evaluated, PlainCheck, checked
 from pullback.errors import InputError
 from pullback.native.resources import require_memory
@@ -93,7 +94,7 @@ def pathfinder(
     starts = find_starts(lowered, init, np.random.default_rng(seed).spawn(paths))
 
     def run(density: Density, check: PlainCheck | None) -> Posterior:
-        geometry, rng = geometry_of(density, bool(check), starts), generator(seed)
+        geometry, rng = geometry_of(density, bool(check), starts), stream("pathfinder", seed)
         coordinates = geometry.coordinates
         native = coordinates.native(gradients=count + paths * ITERATIONS)
         firsts = np.array(

@@ -11,6 +11,7 @@ from pullback.bayes.posterior.draws import Labels
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.posterior.method import Method
+from pullback.bayes.streams import stream
 from pullback.errors import InputError, nearest
 
 Group = dict[str, np.ndarray]
@@ -40,7 +41,7 @@ def model_groups(fitted: Fitted, seed: int) -> dict[str, Group]:
     observed, count = model.names("observed"), math.prod(fitted.shape)
     if not observed:
         return groups
-    rngs = np.random.default_rng(seed).spawn(2)
+    rngs = stream("to_arviz", seed).spawn(2)
     try:
         groups["observed_data"] = fitted.observed
         if count * sum(data.size for data in fitted.observed.values()) > MOST_CELLS:

@@ -13,6 +13,7 @@ import numpy as np
 from pullback.bayes.posterior.draws import Draws, evenly, pooled
 from pullback.bayes.posterior.method import Method
 from pullback.bayes.sampler_settings import check_seed
+from pullback.bayes.streams import stream
 from pullback.errors import InputError, nearest
 from pullback.native.resources import require_memory
 
@@ -118,7 +119,7 @@ class Fitted:
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]
         simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), begun)
-        found = simulate(given, math.prod(self.shape), np.random.default_rng(seed))
+        found = simulate(given, math.prod(self.shape), stream("predict", seed))
         warn_of_nan(found, missing)
         return self.by_chain(found)
 

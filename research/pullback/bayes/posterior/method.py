@@ -130,11 +130,6 @@ class Method(ABC):
         return self.stats.get("log_weight", np.zeros(self.shape)).ravel()
 
 
-def generator(seed: int) -> np.random.Generator:
-    """For a method's draws. Predictions from them have other numbers, even with the same seed."""
-    return np.random.default_rng([seed, 1])
-
-
 def method_from_json(name: str, fields: dict[str, Any], stats: dict[str, np.ndarray]) -> Method:
     """The record of a stored posterior, whose method has this `name`."""
     if name not in _METHODS and name in pullback.__all__:

@@ -31,6 +31,7 @@ from pullback.bayes.model.unchanged import require_same
 from pullback.bayes.predictive.local import Locality, fits
 from pullback.bayes.predictive.rows import Arguments, Rows
 from pullback.bayes.predictive.simulate import Simulator
+from pullback.bayes.streams import stream
 from pullback.errors import InputError
 
 
@@ -91,7 +92,7 @@ class NewData:
         if set(self.drawn) <= summed:
             return model, {n: v for n, v in self.known.items() if n not in self.drawn}
         simulate = Simulator(self.model, self.drawn, begun=self.begun)
-        return model, self.known | simulate(self.known, self._count, np.random.default_rng(0))
+        return model, self.known | simulate(self.known, self._count, stream("new latent sites", 0))
 
     def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:
         """With zeros for the latent sites, which a replay replaces."""

@@ -9,6 +9,7 @@ from pullback.bayes.model.density import Density, as_density
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
 from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.bayes.streams import stream
 
 
 def prior_simulator(model: TracedModel, deterministic: bool = False) -> Simulator:
@@ -41,6 +42,6 @@ def sample_prior(
     if factors := model.names("factor"):
         listed = ", ".join(map(repr, factors))
         warnings.warn(f"Prior draws ignore the model's factors: {listed}.", stacklevel=2)
-    drawn = prior_simulator(model, deterministic=True)({}, int(draws), np.random.default_rng(seed))
+    drawn = prior_simulator(model, deterministic=True)({}, int(draws), stream("prior", seed))
     warn_of_nan(drawn)
     return drawn

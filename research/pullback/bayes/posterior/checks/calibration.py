@@ -18,6 +18,7 @@ from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.method import CALIBRATION_DRAWS, Method
 from pullback.bayes.posterior.refit import refit, with_data
 from pullback.bayes.predictive.prior import prior_simulator
+from pullback.bayes.streams import stream
 from pullback.display.blocks import Table
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
@@ -53,7 +54,7 @@ class _Refits:
 def calibration(
     fitted: Fitted, count: int, names: list[str], labels: Labels, seed: int, progress: bool
 ) -> Section:
-    model, rng = fitted.model, np.random.default_rng(seed)
+    model, rng = fitted.model, stream("calibration", seed)
     if model.names("factor") or not model.names("observed"):
         raise InputError("Calibration needs a model with observed sites and no factor.")
     if not all(site.replicable for site in model.sites.values()):

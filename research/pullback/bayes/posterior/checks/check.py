@@ -5,8 +5,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from pullback.bayes.posterior.checks import computation, predictive, priors
 from pullback.bayes.posterior.checks.report import Check, Section
 from pullback.bayes.posterior.checks.responses import Responses, draw_count
@@ -16,6 +14,7 @@ from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.bayes.streams import stream
 from pullback.errors import InputError, nearest
 
 CALIBRATION_REFITS, FEWEST_REFITS = 200, 10
@@ -31,7 +30,7 @@ class Checks:
         if sites is not None:
             fitted.likelihood_sites(sites)
         self.fitted, self.labels, self.sites = fitted, labels, sites
-        self.seed, self.progress, self.rng = seed, progress, np.random.default_rng(seed)
+        self.seed, self.progress, self.rng = seed, progress, stream("check", seed)
 
     def run(self, warnings: list[str], calibrate: int, parameters: Sites) -> Check:
         """See `Posterior.check`. The `warnings` are the posterior's."""

@@ -24,6 +24,7 @@ from pullback.bayes.posterior.loo.tempering import FEWEST_DRAWS, effective_draws
 from pullback.bayes.posterior.method import Purpose
 from pullback.bayes.posterior.refit import affordable, refit, weighted
 from pullback.bayes.sampler_settings import check_count, check_seed
+from pullback.bayes.streams import stream
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
 
@@ -70,7 +71,7 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
         raise InputError("Cross-validation needs at least two observations, or two groups.")
     result = _blank(observations)
     result.in_sample = _predicted(observations, rows, fitted, summed=True)[0]
-    result.folds = np.random.default_rng(seed).permutation(count)[units] % folds
+    result.folds = stream("folds", seed).permutation(count)[units] % folds
     result.groups = None if groups is None else units
     held = [rows[result.folds == fold] for fold in range(min(folds, count))]
     _hold_out(observations, held, "fold", result, seed, progress)
