@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pickle
+import re
 import warnings
 
 import arviz as az
@@ -106,6 +107,9 @@ def test_the_fields_are_numpyros():
     expected = numpyro.infer.util.potential_energy(model, (COUNTS,), {}, mcmc.last_state.z)
     assert mcmc.get_extra_fields()["potential_energy"][-1] == pytest.approx(float(expected), 1e-5)
     assert list(mcmc.get_samples()) == ["aside", "rate"]
+    others = mcmc.get_samples() | {"rate": rates + 1}
+    terms = infer.log_likelihood(mcmc.sampler.model, others, *mcmc._args, **mcmc._kwargs)["y"]
+    np.testing.assert_allclose(terms, stats.poisson.logpmf(COUNTS, rates[:, None] + 1), rtol=1e-4)
 
 
 def test_a_run_goes_on_from_warm_up_and_warms_again_for_other_data():
@@ -128,6 +132,52 @@ def test_a_run_goes_on_from_warm_up_and_warms_again_for_other_data():
         assert_is_the_posterior(each, y)
         warmed = each.posterior.gradients > each.posterior.stats["steps"].sum()
         assert warmed == (each is mcmc)
+
+
+def capped(cap):
+    numpyro.factor(
+        "cap", -0.5 * jnp.maximum(numpyro.sample("a", dist.Normal(50, 10)) - cap, 0) ** 2
+    )
+
+
+def floored(y):
+    numpyro.sample("y", dist.Uniform(0, numpyro.sample("a", dist.Normal(50, 10))), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("function", "old", "new", "bounds"),
+    [
+        (capped, 100.0, 62.0, (0, 67)),
+        (floored, 1.0, 35.0, (35, 120)),
+        (floored, 1e-3, 2.0, (2, 120)),
+    ],
+)
+def test_a_run_obeys_a_bound_that_has_moved_since_warm_up(function, old, new, bounds):
+    """It leaves the density as it was at the chain's point, or else rules that point out."""
+    mcmc = sampler(infer.NUTS(function, init_strategy=infer.init_to_value(values={"a": 55.0})))
+    mcmc.warmup(KEY, old)
+    if new == 2:
+        mcmc.post_warmup_state = mcmc.post_warmup_state._replace(z={"a": 1.0})
+    mcmc.run(KEY, new)
+    draws = np.asarray(mcmc.get_samples()["a"])
+    assert bounds[0] < draws.min() < draws.max() < bounds[1]
+    assert not any("program" in text for text in mcmc.posterior.warnings)
+
+
+def test_without_warm_up_the_tuning_of_a_state_serves_for_other_data():
+    first, second = sampler(), sampler(num_warmup=0)
+    first.warmup(KEY, COUNTS)
+    second.post_warmup_state = state = first.post_warmup_state
+    second.run(KEY, COUNTS + 1)
+    assert_is_the_posterior(second, COUNTS + 1)
+    assert second.last_state.adapt_state.step_size == state.adapt_state.step_size
+
+
+def test_advice_names_numpyros_options():
+    with pytest.warns(pb.SamplingWarning) as caught:
+        sampler(infer.NUTS(correlated, max_tree_depth=1), num_warmup=20, num_samples=50).run(KEY)
+    advised = re.findall(r"(\w+)=", " ".join(str(each.message) for each in caught))
+    assert advised and set(advised) <= set(inspect.signature(numpyro.infer.NUTS).parameters)
 
 
 def test_a_reparameterised_run_goes_on_exactly():
@@ -188,10 +238,16 @@ def schools(y=(28.0, 8, -3, 7, -1, 1, 18, 12)):
 
 def test_warm_up_and_then_a_run_is_the_run():
     whole, parts = (sampler(infer.NUTS(schools, max_tree_depth=2), num_chains=2) for _ in range(2))
-    whole.run(KEY, extra_fields=("num_steps",))
+    energies = "energy", "potential_energy"
+    whole.run(KEY, extra_fields=("num_steps", *energies))
     assert whole.get_extra_fields()["num_steps"].max() == 3 < whole.posterior.stats["steps"].max()
-    parts.warmup(KEY, collect_warmup=True, extra_fields=("i", "adapt_state.step_size"))
+    parts.warmup(KEY, collect_warmup=True, extra_fields=("i", "adapt_state.step_size", *energies))
     warm, fields = parts.get_samples(True), parts.get_extra_fields(True)
+    for own in fields, whole.get_extra_fields(True):  # half a chi-square, for ten parameters
+        kinetic = np.asarray(own["energy"] - own["potential_energy"])[:, 100::3].ravel()
+        assert stats.kstest(kinetic, stats.gamma(5).cdf).pvalue > 1e-3
+    for state in whole.last_state, parts.post_warmup_state:
+        assert (state.energy > state.potential_energy).all()
     assert warm["ends"]["first"].shape == (2, 300) and fields["i"][0].tolist() == [*range(1, 301)]
     assert len(np.unique(fields["adapt_state.step_size"][0])) > 250
     np.testing.assert_array_equal(np.asarray(warm["mu"])[:, -1], parts.post_warmup_state.z["mu"])

@@ -146,6 +146,60 @@ def test_discrete_sites_are_summed_out_or_inferred(natively):
     assert (found["z"] != other["z"]).any() and found.keys() == {"z", "y", "mean"}
 
 
+def switched(y, new=False):
+    kind = numpyro.sample("kind", dist.Bernoulli(0.5))
+    share = jnp.array([0.2, 0.8])[numpyro.sample("on", dist.Bernoulli(0.1 + 0.8 * kind))]
+    with numpyro.plate("row", len(y)):
+        z = numpyro.sample("z", dist.Bernoulli(share))
+        numpyro.sample("y", dist.Normal(3 * z, 1), obs=y)
+        if new:
+            numpyro.sample("new", dist.Normal(z))
+
+
+def test_discrete_sites_are_inferred_given_those_that_have_samples(natively):
+    draw = infer.Predictive(switched, {"on": np.repeat([0, 1], 4000)}, infer_discrete=True)
+    found, share = jax.device_get(natively(draw, KEY, Y)), np.array([[0.2], [0.8]])
+    high, low = share * stats.norm.pdf(Y, 3), (1 - share) * stats.norm.pdf(Y)
+    np.testing.assert_allclose(
+        found["z"].reshape(2, -1, 4).mean(1), high / (high + low), atol=0.035
+    )
+    np.testing.assert_allclose(found["kind"].reshape(2, -1).mean(1), [0.1, 0.9], atol=0.02)
+    with pytest.raises(pb.InputError, match="'new' has none"):
+        draw(KEY, Y, new=True)
+
+
+def test_discrete_sites_are_inferred_before_a_forecast_and_not_in_it():
+    def hidden(y, future=0):
+        def step(z, _):
+            z = numpyro.sample("z", dist.Bernoulli(0.1 + 0.8 * z))
+            return z, numpyro.sample("y", dist.Normal(3 * z))
+
+        with handlers.condition(data={"y": jnp.asarray(y, float)}):
+            scan(step, 0, None, length=len(y) + future)
+
+    draw = infer.Predictive(hidden, num_samples=2, infer_discrete=True, return_sites=["z"])
+    with pytest.raises(pb.InputError, match="second Predictive"):
+        draw(KEY, Y, future=2)
+    states = draw(KEY, Y)
+    assert jax.eval_shape(lambda: infer.Predictive(hidden, states)(KEY, Y, 2))["y"].shape == (2, 6)
+
+
+def test_no_draws_repeat_the_numbers_that_a_script_gets_for_the_same_seed():
+    def noisy(y=None):
+        mean = numpyro.sample("mean", dist.Normal(0, 0.01))
+        numpyro.sample("y", dist.Normal(mean).expand([500]), obs=y)
+
+    y = np.random.default_rng(0).normal(size=501)
+    density, zero = pb.lower(noisy, y[1:]), {"mean": np.zeros(1)}
+    fit = pb.laplace(density, draws=500)
+    rows = [
+        *(y[:-1], y[1:], fit.draws["mean"].ravel(), fit.predict()["y"][0, 0]),
+        pb.sample_prior(density, 1)["y"][0],
+        *(infer.Predictive(noisy, zero)(jax.random.key(k))["y"][0] for k in range(2)),
+    ]
+    assert np.abs(np.triu(np.corrcoef(rows), 1)).max() < 5 / np.sqrt(500)
+
+
 def test_a_guides_draws_are_the_samples():
     def guide(y):
         numpyro.sample("share", dist.Delta(numpyro.param("at", 0.5)))

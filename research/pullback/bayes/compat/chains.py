@@ -27,6 +27,7 @@ from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import SamplerSettings
+from pullback.bayes.streams import stream
 from pullback.errors import InputError, Unsupported
 from pullback.settings import validated
 
@@ -74,8 +75,11 @@ class Chains:
         history = _History(seeds[2])
         if count and target.density.size:
             changes = {"draws": 1, "thin": 1, "max_depth": int(self._warmup_depth)}
-            self._warmup = self._run(changes, seeds[1], [], init, tuned, collect and history).method
+            watch = history if collect else None
+            self._warmup = self._run(changes, seeds[1], [], init, tuned, watch).method
+            own = [[each.coordinates.native(gradients=1).run(each.position)[0]] for each in tuned]
             stats = self._warmup.stats
+            stats = stats | {"energy": _energy(stats, stats["energy"] + own, tuned, seeds[1])}
 
         @functools.cache
         def tunings() -> list[Tuning]:
@@ -89,19 +93,24 @@ class Chains:
 
         ended = [dataclasses.replace(each, adapts=adapts) for each in tuned]
         self._stop_at(ended, tunings, [*key, 0], fields_of(stats, count - 1))
-        points, transitions = history.last(count) if history.batches else self._at_rest(count)
+        batches = history.batches
+        points, transitions = _last(batches, count) if batches else self._at_rest(count)
         return points, fields_of(transitions, 0)
 
+    def resume_native(self, stop: Stop) -> bool:
+        """Go on with the chains of an earlier run, unless its density was another."""
+        self.target.points(stop.z)  # refuses other sites, or another number of chains
+        self.stop = dataclasses.replace(stop, target=self.target)
+        return stop.holds_for(self.target.density)
+
     def resume(self, state: Any) -> bool:
-        """Go on from a `Stop` or NumPyro's state, unless the density has changed under it."""
+        """Go on with the tuning in NumPyro's state, unless the density has changed at its `z`."""
         density, points = self.target.density, self.target.points(state.z)
-        if isinstance(state, Stop):
-            self.stop = dataclasses.replace(state, target=self.target)
-            return state.holds_for(density)
         if len(points) == 1:
             state = jax.tree.map(lambda v: np.asarray(v)[None], _without_keys(state))
         now = [-density.interpreted(x)[0] for x in points]
-        if self._settings.warmup and not np.allclose(now, state.potential_energy, 1e-4, 0.05):
+        has_changed = not np.allclose(now, state.potential_energy, 1e-4, 0.05)
+        if not np.isfinite(now).all() or (has_changed and self._settings.warmup):
             return False
         steps, matrices = state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix
         if matrices is None:  # as an earlier release pickled it
@@ -126,24 +135,28 @@ class Chains:
         stop, settings = self.stop, self._settings
         seed = int(np.random.SeedSequence([*key, 1]).generate_state(1)[0])
         tuned: list[Any] = list(stop.tuned)
-        longest, count = defaultdict[int, list[np.ndarray]](list), settings.draws * settings.thin
+        batches = defaultdict[int, list[Any]](list)
 
         def watch(chain: int, _: Coordinates, transitions: np.ndarray, rows: np.ndarray) -> None:
             """The record adds up the steps of the several trajectories behind one draw."""
-            longest[chain].append(transitions["steps"].reshape(len(rows), -1).max(axis=1))
+            by_draw = transitions.reshape(len(rows), -1)
+            kinetic = by_draw["energy"][:, -1] + by_draw["log_density"][:, -1]
+            batches[chain].append((by_draw["steps"].max(axis=1), kinetic))
 
         if self.target.density.size:
             starts = np.array([each.point for each in tuned])
             posterior = self._run({}, seed, sites, starts, tuned, watch)
-            steps = np.array([np.concatenate(longest[i])[-count:] for i in range(len(tuned))])
+            steps, kinetic = _last(batches, settings.draws * settings.thin)
+            energy = _energy(posterior.stats, kinetic, tuned, seed)
+            stats = posterior.stats | {"steps": steps, "energy": energy}
         else:
             posterior = self._without_parameters(seed, sites)
-            steps = posterior.stats["steps"]
+            stats = posterior.stats
         if self._warmup:
             _add_warmup(posterior.method, self._warmup)
         done = int(stop.last["i"][0, -1])
         before = max(done - settings.warmup, 0), stop.last["mean_accept_prob"][:, -1:]
-        fields = fields_of(posterior.stats | {"steps": steps}, done, *before)
+        fields = fields_of(stats, done, *before)
         ended = [dataclasses.replace(each, adapts=stop.tuned[0].adapts) for each in tuned]
         self.stop = Stop.at(self.target, ended, stop.dense, stop.tunings, [*key, 1], fields)
         return posterior, fields
@@ -171,7 +184,7 @@ class Chains:
         sites: list[str],
         init: Init,
         tuned: list[Any],
-        watch: Watch | Any,
+        watch: Watch | None,
     ) -> Posterior:
         density, settings = self.target.density, self._settings
         if tuned[0] and tuned[0].adapts:
@@ -180,7 +193,7 @@ class Chains:
         settings, kept = settings.model_copy(update=changes), sites or list(density.sites)[:1]
         progress = self._mcmc.progress_bar
         posterior = run_sampler(
-            density, settings, seed, kept, init, progress, tuned=tuned, watch=watch or None
+            density, settings, seed, kept, init, progress, tuned=tuned, watch=watch
         )
         if posterior.interrupted:
             self._mcmc.posterior = posterior if sites else None
@@ -224,16 +237,33 @@ class _History:
         repeats = len(transitions) // len(rows)
         own = transitions[repeats - 1 :: repeats].copy()
         own["log_density"] += gaps
+        own["energy"] += _kinetic_of_the_rest(points.shape[1] - rows.shape[1], len(own), rng) - gaps
         self.batches[chain].append((points, own))
 
-    def last(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """So many points and transitions of each chain."""
-        chains = [self.batches[chain] for chain in sorted(self.batches)]
-        points, transitions = (
-            np.array([np.concatenate([batch[part] for batch in own])[-count:] for own in chains])
-            for part in range(2)
-        )
-        return points, transitions
+
+def _last(batches: dict[int, list[Any]], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The last so many rows of each chain, from its batches, which are pairs of arrays."""
+    chains = [batches[chain] for chain in sorted(batches)]
+    first, second = (
+        np.array([np.concatenate([batch[part] for batch in own])[-count:] for own in chains])
+        for part in range(2)
+    )
+    return first, second
+
+
+def _energy(stats: Fields, kinetic: np.ndarray, tuned: Sequence[Tuned], seed: int) -> np.ndarray:
+    """The model's own potential plus the `kinetic` energy. The record's is in other coordinates."""
+    rngs = stream("momenta", seed).spawn(len(tuned))
+    rest = [
+        _kinetic_of_the_rest(len(each.point) - len(each.position), kinetic.shape[1], rng)
+        for each, rng in zip(tuned, rngs, strict=True)
+    ]
+    return np.asarray(kinetic + rest - stats["log_density"])
+
+
+def _kinetic_of_the_rest(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Parameters that are integrated out are drawn exactly, and so is their kinetic energy."""
+    return rng.gamma(size / 2, size=count)
 
 
 def _without_keys(state: Any) -> Any:

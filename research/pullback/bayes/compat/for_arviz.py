@@ -2,12 +2,14 @@
 
 ArviZ calls `mcmc.sampler.model(*mcmc._args)` three times: abstractly for the names of dimensions,
 eagerly for the data, and on each draw for the log likelihood. The second compiles each operation
-by itself, and the third fails if a site was summed out. So `_args` holds a `Record`, for which the
-kernel's model only states the run's sites, with their data and their terms.
+by itself, and the third fails if a site was summed out. So ArviZ finds a `Record` in `_args`, for
+which the kernel's model only states the run's sites, with their data and their terms. That holds
+for the run's own samples alone, so any other reader finds the real model and arguments.
 """
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,44 +20,38 @@ import numpyro.distributions as dist
 from jax._src.core import eval_context
 from numpyro.primitives import CondIndepStackFrame, apply_stack
 
-from pullback.bayes.compat.model import Noted, is_transformed, named_leaves, without_handlers
+from pullback.bayes.compat.model import is_transformed, named_leaves, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
 
 _COLUMNS = 4
 
 
-class ModelOrRecord:
+def is_read_by_arviz() -> bool:
+    """Whether the caller's caller is ArviZ, which has no other way to be given its own view."""
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("arviz"))
+
+
+def model_or_record(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The model itself, on any arguments but a `Record`."""
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.__wrapped__ = model
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Record):
-            return args[0].state_sites()
-        return self.__wrapped__(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(other == self.__wrapped__)
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__wrapped__,)
+    if args and isinstance(args[0], Record):
+        return args[0].state_sites()
+    return model(*args, **kwargs)
 
 
 class Record:
     """A model's `sites` on its arguments, and its `samples` with the chains end to end."""
 
     def __init__(
-        self, model: Noted, sites: Mapping[str, SiteInfo], args: Any, kwargs: Any, samples: Any
+        self,
+        model: Callable[..., Any],
+        event_dims: Mapping[str, list[str]],
+        sites: Mapping[str, SiteInfo],
+        args: Any,
+        kwargs: Any,
+        samples: Any,
     ) -> None:
-        self._model, self._event_dims, self._has_samples = model.fn, model.event_dims, bool(samples)
+        self._model, self._event_dims, self._has_samples = model, event_dims, bool(samples)
         self._sites, self._args, self._kwargs = sites, args, kwargs
         self._latent = {
             name: samples[name] for name in with_role(sites, "latent") if name in samples

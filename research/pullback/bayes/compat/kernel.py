@@ -15,7 +15,7 @@ from numpyro.infer.util import ParamInfo, _get_model_transforms
 from numpyro.primitives import apply_stack
 from numpyro.util import _validate_model
 
-from pullback.bayes.compat.for_arviz import ModelOrRecord
+from pullback.bayes.compat.for_arviz import is_read_by_arviz, model_or_record
 from pullback.bayes.compat.model import Noted, without_handlers
 from pullback.bayes.mcmc.starts import TRIES, Init, is_usable
 from pullback.bayes.model.density import Density, lower
@@ -37,12 +37,12 @@ class NUTS(hmc.NUTS):
         >>> kernel = NUTS(model, target_accept_prob=0.9, dense_mass=[("slope", "sd")])
     """
 
-    has_record = False
-
     @property
     def model(self) -> Any:
-        """After a native run, the model can also give ArviZ that run's record."""
-        return ModelOrRecord(self._model) if self.has_record else self._model
+        """For ArviZ, the model also takes the record of a native run."""
+        if self._model is not None and is_read_by_arviz():
+            return functools.partial(model_or_record, self._model)
+        return self._model
 
 
 class LoweredKernel:

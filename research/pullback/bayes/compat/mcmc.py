@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +12,25 @@ from numpyro.infer import hmc, mcmc
 from numpyro.util import nested_attrgetter
 
 from pullback.bayes.compat.chains import Chains
-from pullback.bayes.compat.for_arviz import Record, leaves_by_name
+from pullback.bayes.compat.for_arviz import Record, is_read_by_arviz, leaves_by_name
 from pullback.bayes.compat.kernel import NUTS, LoweredKernel
 from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, words_of
 from pullback.bayes.compat.states import OF_TRANSITIONS, Fields, Stop, stop_behind
+from pullback.bayes.mcmc.starts import is_usable
 from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.display.progress import notify
 from pullback.errors import InputError, Unsupported, nearest
 
 _OF_POINTS = ("z", "z_grad")
+_IN_NUMPYROS_WORDS = {
+    "max_depth=": "max_tree_depth=",
+    "target_accept": "target_accept_prob",
+    'metric="dense"': "dense_mass=True",
+    "reparameterize=True": "a warm-up with no given or fixed tuning",
+    "plot_pairs()": "mcmc.posterior.plot_pairs()",
+    "plot_trace()": "mcmc.posterior.plot_trace()",
+}
 
 
 class _State:
@@ -69,6 +77,7 @@ class MCMC(mcmc.MCMC):
     progress_bar: bool
     _like_key: Any = None
     _noticed = ""
+    _record: Callable[..., Record] | None = None
 
     @functools.wraps(mcmc.MCMC.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, sampler: Any, *, chain_method: Any = "parallel", **options: Any) -> None:
@@ -80,6 +89,18 @@ class MCMC(mcmc.MCMC):
             sampler, chain_method="sequential" if on_threads else chain_method, **options
         )
         self.chain_method = chain_method
+
+    @property
+    def _args(self) -> Any:
+        """The model's arguments. After a native run, ArviZ gets its record in their place."""
+        args = vars(self).get("_args", ())
+        if self._record and is_read_by_arviz():
+            return (self._record(args, self._kwargs, self.get_samples()),)
+        return args
+
+    @_args.setter
+    def _args(self, args: Any) -> None:
+        vars(self)["_args"], self._record = args, None
 
     def warmup(
         self,
@@ -143,9 +164,10 @@ class MCMC(mcmc.MCMC):
             return self._by_numpyro(chains, mcmc.MCMC.run, rng_key, args, kwargs | options)
         target, key = chains.target, self._first_key(rng_key)
         names, density = _kept(target, extra_fields), target.density
-        stop = state if isinstance(state, Stop) else stop_behind(state)
-        if state is None or not chains.resume(stop or state):
-            chains.warm(key, z)
+        if state is None or not self._resume(chains, state):
+            # New data may rule out the points at which the chains stopped.
+            ruled_out = state and not all(is_usable(density, x) for x in target.points(z))
+            chains.warm(key, init_params if ruled_out else z)
             key = chains.stop.keys(len(key))[0]
         needs_points = self.postprocess_fn or any(_root(n) in _OF_POINTS for n in extra_fields)
         sites = [part for name in names for part in target.model.parts(name)]
@@ -156,10 +178,12 @@ class MCMC(mcmc.MCMC):
         self._args, self._kwargs = args, kwargs
         self._collect(target, posterior.draws, names, fields, extra_fields, points)
         if target.has_sites and not self.postprocess_fn:
-            record = Record(target.model, density.source.sites, args, kwargs, self.get_samples())
-            self._args, self._kwargs, self.sampler.has_record = (record,), {}, True
+            model = target.model
+            self._record = functools.partial(
+                Record, model.fn, model.event_dims, density.source.sites
+            )
         if density.size:
-            posterior.announce()
+            posterior.announce(_IN_NUMPYROS_WORDS)
         return None
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
@@ -172,9 +196,8 @@ class MCMC(mcmc.MCMC):
             A dict by site, or for a `potential_fn` a pytree like `init_params`.
         """
         samples = super().get_samples(group_by_chain)
-        # ArviZ has no other way in, and would fail on a site that is a pytree.
-        for_arviz = sys._getframe(1).f_globals.get("__name__", "").startswith("arviz")
-        return leaves_by_name(samples) if for_arviz and isinstance(samples, dict) else samples
+        for_arviz = is_read_by_arviz() and isinstance(samples, dict)
+        return leaves_by_name(samples) if for_arviz else samples
 
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print NumPyro's table of the draws.
@@ -216,6 +239,13 @@ class MCMC(mcmc.MCMC):
                 raise
             return error
 
+    def _resume(self, chains: Chains, state: Any) -> bool:
+        """With the native chains behind a state if they still hold, or else with its tuning."""
+        stop = state if isinstance(state, Stop) else stop_behind(state)
+        if stop and chains.resume_native(stop):
+            return True
+        return not (stop and self.num_warmup) and chains.resume(self._warmup_state)
+
     def _by_numpyro(
         self, reason: InputError, method: Callable[..., None], key: Any, args: Any, kwargs: Any
     ) -> None:
@@ -227,7 +257,7 @@ class MCMC(mcmc.MCMC):
             self.sampler, chain_method=self.chain_method, progress_bar=self.progress_bar, **counts
         )
         self.chain_method, self.progress_bar = theirs.chain_method, theirs.progress_bar
-        self._warmup_state, self.posterior = self._warmup_state, None
+        self._warmup_state, self.posterior, self._record = self._warmup_state, None, None
         try:
             method(_twin(self, mcmc.MCMC), key, *args, **kwargs)
         except Exception as error:

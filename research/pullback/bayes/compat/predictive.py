@@ -6,6 +6,7 @@ Each traces the model once, as the script's own JAX would. `Unsupported` sends a
 import copy
 import dataclasses
 import functools
+import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 from numpyro.infer import util
 from numpyro.primitives import _PYRO_STACK, Messenger
 
@@ -36,6 +38,11 @@ from pullback.ir.passes import Passes
 
 Model = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_IN_TWO_STEPS = (
+    "To forecast or to draw other sites, infer the discrete ones on the observed data alone, and "
+    "add them to the samples of a second Predictive without infer_discrete."
+)
 
 
 class Predictive(util.Predictive):
@@ -79,10 +86,17 @@ class Predictive(util.Predictive):
             samples = util.Predictive.__call__(rest, guide_key, *args, **kwargs)
             rest = copy.copy(self)
             rest.guide, rest.posterior_samples = None, samples
-        return _or_else(
-            lambda: rest._draw(rng, (args, kwargs)),
-            lambda: util.Predictive.__call__(rest, rng_key, *args, **kwargs),
-        )
+        try:
+            return rest._draw(rng, (args, kwargs))
+        except InputError as error:
+            if not is_beyond_pullback(error):
+                raise
+            if rest.infer_discrete and not importlib.util.find_spec("funsor"):  # NumPyro needs it
+                raise InputError(
+                    f"infer_discrete=True cannot run this model: {str(error).rstrip('.')}. "
+                    + _IN_TWO_STEPS
+                ) from error
+        return util.Predictive.__call__(rest, rng_key, *args, **kwargs)
 
     def _draw(self, rng: np.random.Generator, arguments: Arguments) -> Any:
         """Discrete sites that it has inferred stay among the samples, for NumPyro to go on with."""
@@ -100,7 +114,10 @@ class Predictive(util.Predictive):
         latent = with_role(sites, "latent")
         if self.infer_discrete:
             if any(sites[name].discrete and name not in given for name in latent):
-                found = _discrete_draws(model, arguments, given, count, rng)
+                if (noted.preset | noted.keyed) - given.keys():
+                    raise Unsupported("the model draws or sets values by itself")
+                known = {n: sites[n].shape for n in latent if sites[n].discrete and n in given}
+                found = _discrete_draws(model, arguments, given, known, count, rng)
                 given |= found
                 self.posterior_samples = {**self.posterior_samples, **_shaped(found, shape)}
             self.infer_discrete, self.return_sites = False, wanted
@@ -171,17 +188,15 @@ def log_likelihood(
     samples = _arrays(posterior_samples)
     shapes = {np.shape(values)[:batch_ndims] for values in samples.values()} or {(1,) * batch_ndims}
 
-    def by_numpyro() -> Any:
-        options = {"parallel": parallel, "batch_ndims": batch_ndims}
-        return util.log_likelihood(model, samples, *args, **options, **kwargs)
-
-    def natively() -> Any:
-        (shape,), given = shapes, _flat(samples, batch_ndims)
-        return _shaped(pointwise(model, (args, kwargs), given, math.prod(shape)), shape)
-
-    if _PYRO_STACK or is_transformed() or len(shapes) > 1:
-        return by_numpyro()
-    return _or_else(natively, by_numpyro)
+    if not (_PYRO_STACK or is_transformed() or len(shapes) > 1):
+        try:
+            (shape,), given = shapes, _flat(samples, batch_ndims)
+            return _shaped(pointwise(model, (args, kwargs), given, math.prod(shape)), shape)
+        except InputError as error:
+            if not is_beyond_pullback(error):
+                raise
+    options = {"parallel": parallel, "batch_ndims": batch_ndims}
+    return util.log_likelihood(model, samples, *args, **options, **kwargs)
 
 
 def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> Values:
@@ -229,12 +244,33 @@ def _summed_out(model: TracedModel, given: Values, count: int) -> Values:
 
 
 def _discrete_draws(
-    function: Model, arguments: Arguments, given: Values, count: int, rng: np.random.Generator
+    function: Model,
+    arguments: Arguments,
+    given: Values,
+    known: Mapping[str, tuple[int, ...]],
+    count: int,
+    rng: np.random.Generator,
 ) -> Values:
-    """The discrete sites without samples, each drawn given one of the samples and the data."""
-    model = TracedModel(function, *arguments)
-    if not model.marginal or given.keys() & model.summed or model.traced.shapes.keys() - given:
-        raise Unsupported("it takes samples of all the continuous sites, and of no others")
+    """The discrete sites without samples, each drawn given one of the samples and the data.
+
+    `known` has the shapes of the discrete sites that have samples.
+    """
+
+    def conditioned(*args: Any, **kwargs: Any) -> Any:
+        """Those are observed, at values that come in as real parameters."""
+        flat = {n: dist.ImproperUniform(dist.constraints.real, (), s) for n, s in known.items()}
+        values = {n: numpyro.sample(f"{n} (given)", flat[n]).astype(int) for n in known}
+        return numpyro.handlers.condition(function, values)(*args, **kwargs)
+
+    model = TracedModel(conditioned, *arguments)
+    given = {**given, **{f"{name} (given)": given[name].astype(float) for name in known}}
+    for name in (name for name in model.traced.shapes if name not in given):
+        raise InputError(
+            f"infer_discrete=True takes samples of every continuous site that is not observed, and "
+            f"{name!r} has none. {_IN_TWO_STEPS}"
+        )
+    if not model.marginal:
+        raise Unsupported("it has no discrete site to sum out")
     values = model.joint.split(model.marginal.complete(_points(model, given, count), rng))
     return {name: values[name].astype(int) for name in model.summed}
 
@@ -281,15 +317,6 @@ def _traced_for_draws(model: Model, arguments: Arguments) -> Traced:
     view = at_values(traced, output_arguments)
     check_outputs(view.lower(Builder(Passes()), list(view.positions)).outputs)
     return traced
-
-
-def _or_else(natively: Callable[[], Any], by_numpyro: Callable[[], Any]) -> Any:
-    try:
-        return natively()
-    except InputError as error:
-        if not is_beyond_pullback(error):
-            raise
-    return by_numpyro()
 
 
 def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:

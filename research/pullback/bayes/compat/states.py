@@ -16,6 +16,7 @@ from pullback.bayes.compat.kernel import LoweredKernel
 from pullback.bayes.compat.tuning import Sites, Tuning, stacked
 from pullback.bayes.mcmc.job import Tuned
 from pullback.bayes.model.density import Density
+from pullback.bayes.model.unchanged import is_same
 
 Fields = dict[str, np.ndarray]
 """By NumPyro's names, (chains, transitions)."""
@@ -80,8 +81,11 @@ class Stop:
         return self.target.z(points if len(points) > 1 else points[0])
 
     def holds_for(self, density: Density) -> bool:
-        """Whether a density is, at every chain's point, the one that the chains were tuned for."""
-        if density.sites != self.target.density.sites:
+        """Whether a density is the one whose program the chains hold.
+
+        Its values at their points cannot tell alone: a bound that has moved leaves them the same.
+        """
+        if not is_same(density.source.joint, self.target.density.source.joint):
             return False
         now = (density.interpreted(each.point) for each in self.tuned)
         pairs = zip(now, self.values, strict=True)

@@ -62,12 +62,16 @@ def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
     return visit(function)  # type: ignore[no-any-return]
 
 
+def is_same(one: Traced, other: Traced) -> bool:
+    """Whether two traces have the same sites, operations and constants."""
+    pairs = itertools.zip_longest(_contents(one), _contents(other))
+    return one.sites == other.sites and all(itertools.starmap(_same, pairs))
+
+
 def require_same(trace: Callable[[], Traced], other: Traced) -> None:
-    """Refuses unless `trace` gives the sites, the operations and the constants of `other`."""
+    """Refuses unless `trace` gives the same as `other`."""
     try:
-        one = trace()
-        pairs = itertools.zip_longest(_contents(one), _contents(other))
-        if one.sites == other.sites and all(itertools.starmap(_same, pairs)):
+        if is_same(trace(), other):
             return
     except InputError:
         pass  # the other could be traced

@@ -110,9 +110,14 @@ class Posterior(Result):
         if self.model:
             self.labels = level_labels(self.model, bound.levels)
 
-    def announce(self) -> None:
-        """Issue the warnings of a quick review, as coming from the caller of the method."""
+    def announce(self, renamed: dict[str, str] | None = None) -> None:
+        """Issue the warnings of a quick review, as coming from the caller of the method.
+
+        `renamed` has that caller's own words for the options that they advise.
+        """
         for text in self.method.review(at_hand(self.draws), self.labels, quick=True):
+            for ours, theirs in (renamed or {}).items():
+                text = text.replace(ours, theirs)
             warnings.warn(text, advice.SamplingWarning, stacklevel=3)
 
     def __getattr__(self, name: str) -> Any:
