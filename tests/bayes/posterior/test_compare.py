@@ -82,3 +82,13 @@ def test_the_same_events_are_ranked_however_they_are_coded(one, other):
 def test_other_events_are_refused_with_the_reason(one, other, cause):
     with pytest.raises(pb.InputError, match=cause):
         pb.compare({"a": loo(one), "b": loo(other)})
+
+
+def test_the_same_sites_may_be_observed_in_another_order():
+    def model(order):
+        mean = numpyro.sample("mean", dist.Normal())
+        for name in order:
+            numpyro.sample(name, dist.Normal(mean), obs={"a": TIME[:15], "b": TIME[15:]}[name])
+
+    fits = {order: pb.laplace(pb.lower(model, order), 200) for order in ("ab", "ba")}
+    np.testing.assert_allclose(pb.compare(fits).to_frame()[["elpd_diff", "se_diff"]], 0, atol=1e-3)

@@ -42,6 +42,23 @@ def mismatch(one: Elpd, other: Elpd) -> str | None:
     return None
 
 
+def aligned(estimate: Elpd, model: Elpd) -> Elpd:
+    """With its sites in the order of the `model`'s, if they have the same names and need that."""
+    ours, theirs = list(estimate.events), list(model.events)
+    is_reordered = ours != theirs and set(ours) == set(theirs)
+    if not is_reordered or hides_data(estimate) or not mismatch(model, estimate):
+        return estimate
+    events = {name: estimate.events[name] for name in model.events}
+    order = np.concatenate([np.unique(own.rows) for own in events.values()])
+    rows = np.argsort(order)
+    return dataclasses.replace(
+        estimate,
+        names=[estimate.names[row] for row in order],
+        events={name: dataclasses.replace(e, rows=rows[e.rows]) for name, e in events.items()},
+        **{name: v[order] for name, v in vars(estimate).items() if isinstance(v, np.ndarray)},
+    )
+
+
 def hides_data(estimate: Elpd) -> bool:
     """Whether some of its observations are terms of a factor, whose data cannot be seen."""
     events = _joined(estimate)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pullback.bayes.posterior.loo.comparable import densities, hides_data, mismatch
+from pullback.bayes.posterior.loo.comparable import aligned, densities, hides_data, mismatch
 from pullback.bayes.posterior.loo.elpd import Elpd
 from pullback.display.blocks import Block, Heading, Note, Picture, Table
 from pullback.display.result import Result
@@ -48,6 +48,7 @@ def compare(models: Mapping[str, Any]) -> Comparison:
                 "result of loo() or kfold(). For a run, pass its .result."
             )
     estimates = {str(n): m if isinstance(m, Elpd) else m.loo() for n, m in models.items()}
+    estimates = {name: aligned(e, next(iter(estimates.values()))) for name, e in estimates.items()}
     for (first, one), (name, other) in itertools.combinations(estimates.items(), 2):
         if cause := mismatch(one, other):
             raise InputError(f"{first!r} and {name!r} cannot be compared: {cause}")
