@@ -67,15 +67,16 @@ def test_pieces_give_the_same_as_the_whole(posterior, monkeypatch):
 
 
 def test_rows_with_a_high_k_are_refitted_within_the_budget():
-    group = np.r_[GROUP[:-2], 6, 7]  # the last two rows alone decide their groups' effects
-    alone = pb.sample(pb.lower(grouped, Y, group, 4.0), **QUICK)
+    group = np.r_[GROUP[:-2], 6, 6]  # the last two rows pull their group's effect apart
+    y = np.r_[Y[:-2], -3.5, 3.5]
+    alone = pb.sample(pb.lower(grouped, y, group, 4.0), **QUICK)
     rough, one, all_ = (alone.loo(refits=count, moment_match=False) for count in (0, 1, None))
     rows = rough.unreliable
     assert len(rows) and set(rows) <= {22, 23} and "loo(refits=" in rough.warnings[0]
     assert list(np.flatnonzero(one.refitted)) == [rough.pareto_k.argmax()]
-    expected = exact(Y, np.arange(24), group, 4.0)[rows]
+    expected = exact(y, np.arange(24), group, 4.0)[rows]
     assert (rough.pointwise[rows] - expected).sum() > 0.3 and not all_.warnings
-    np.testing.assert_allclose(all_.pointwise[rows], expected, atol=0.15)
+    np.testing.assert_allclose(all_.pointwise[rows], expected, atol=0.6)
 
 
 def test_moment_matching_mends_an_outlier_without_a_refit():
@@ -282,16 +283,113 @@ def own_effects(group, y, sort=False):
     numpyro.sample("y", dist.Normal(mean + effect[group[order]], 0.02).to_event(1), obs=y[order])
 
 
-@pytest.mark.slow
-def test_a_row_that_pins_its_own_effect_is_scored_by_stepping_stones(monkeypatch):
+SE = np.linspace(0.05, 0.6, 24)
+
+
+def left_out_of(covariance, y=Y):
+    """Each element's log density given the others, under a normal distribution of mean zero."""
+    precision = np.linalg.inv(covariance)
+    return stats.norm.logpdf(precision @ y / np.diag(precision), 0, np.diag(precision) ** -0.5)
+
+
+def studies():
+    mean = numpyro.sample("mean", dist.Normal(0, 3))
+    with numpyro.plate("study", 24):
+        numpyro.sample("y", dist.Normal(numpyro.sample("effect", dist.Normal(mean)), SE), obs=Y)
+
+
+def indicators():
+    effects = numpyro.sample("effects", dist.Normal().expand([25]).to_event(1))
+    numpyro.sample("y", dist.Normal(np.c_[np.full(24, 3.0), np.eye(24)] @ effects, SE), obs=Y)
+
+
+def walk():
+    def step(last, row):
+        level = numpyro.sample("level", dist.Normal(last))
+        numpyro.sample("y", dist.Normal(level, row[1]), obs=row[0])
+        return level, None
+
+    scan(step, 0.0, (Y, SE))
+
+
+@pytest.mark.parametrize(
+    ("model", "covariance"),
+    [
+        (studies, 9 + np.eye(24)),
+        (indicators, 9 + np.eye(24)),
+        (walk, 1 + np.minimum.outer(np.arange(24), np.arange(24))),
+    ],
+)
+def test_a_latent_variable_of_one_row_is_integrated_out(model, covariance):
+    result = pb.sample(pb.lower(model), **QUICK).loo(refits=0)
+    np.testing.assert_allclose(result.pointwise, left_out_of(covariance + np.diag(SE**2)), atol=0.2)
+    assert not result.warnings and result.p < 6
+
+
+def test_a_poisson_with_a_gamma_rate_for_each_row_scores_as_the_negative_binomial():
+    counts = np.random.default_rng(0).negative_binomial(0.7, 0.05, 30)
+
+    def model():
+        shape = numpyro.sample("shape", dist.LogNormal())
+        rates = numpyro.sample("rates", dist.Gamma(shape, 0.05).expand([30]))
+        numpyro.sample("y", dist.Poisson(rates), obs=counts)
+
+    posterior = pb.sample(pb.lower(model), **QUICK)
+    terms = stats.nbinom.logpmf(counts[:, None], posterior.draws["shape"].ravel(), 0.05 / 1.05)
+    result, marginal = posterior.loo(), psis.left_out(terms, np.zeros(2000))
+    np.testing.assert_allclose([result.pointwise, result.in_sample], marginal[:2], atol=0.01)
+
+
+def test_a_formula_with_an_effect_for_each_row_scores_as_its_marginal_form():
+    table = pd.DataFrame({"y": Y, "se": SE, "row": np.arange(24)})
+    priors = {"Intercept": "normal(0, 3)", "sd": "exponential(1)"}
+    fit = pb.fit("y | se(se) ~ 1 + (1 | row)", table, priors=priors, **QUICK)
+    mean, sd = (fit.posterior.draws[name].ravel() for name in ("Intercept", "sd(row:Intercept)"))
+    terms = stats.norm.logpdf(Y[:, None], mean, np.hypot(sd, SE[:, None]))
+    expected = psis.left_out(terms, np.zeros(2000)).elpd
+    np.testing.assert_allclose(fit.loo().pointwise, expected, atol=0.01)
+
+
+def test_rows_whose_own_latent_variables_cannot_be_integrated_out_are_unreliable_at_any_k():
+    def model(y):
+        effects = numpyro.sample("effects", dist.Normal().expand([4, 8]))
+        numpyro.sample("y", dist.Normal(effects.sum(axis=1), 1.5), obs=y)
+
+    result = pb.sample(pb.lower(model, np.zeros(4)), **QUICK).loo(refits=1)
+    assert result.refitted.sum() == 1 and len(result.unreliable) == 3 and result.warnings
+    exact = stats.norm.logpdf(0, 0, 10.25**0.5)
+    assert result.pointwise[result.refitted] == pytest.approx(exact, abs=0.1)
+
+
+def test_a_held_out_row_has_several_latent_variables_integrated_out():
     y = np.random.default_rng(0).normal(0, 2, (2, 3))
     posterior = pb.sample(pb.lower(own_effects, np.arange(2), y), chains=2, progress=False)
     both, one = (stats.multivariate_normal(cov=9 + 4.0004 * np.eye(n)) for n in (6, 3))
     exact = both.logpdf(y.ravel()) - one.logpdf(y[::-1])
+    np.testing.assert_allclose(posterior.kfold(2).pointwise, exact, atol=0.15)
 
+
+@pytest.mark.slow
+def test_an_outlier_that_moves_a_mixture_is_scored_by_stepping_stones(monkeypatch):
+    y = np.array([0.3, -1.1, 0.5, 0.2, -0.4, 1.0, -0.7, 0.1, 3.2, 2.5, 3.4, 17.0])
+
+    def model():
+        mean = numpyro.sample("mean", dist.Normal(2, 2))
+        with numpyro.plate("row", 12):
+            numpyro.sample("y", dist.Normal(mean * numpyro.sample("z", dist.Bernoulli(0.3))), obs=y)
+
+    grid = np.linspace(-25, 25, 2001)[:, None]
+    terms = np.logaddexp(
+        np.log(0.7) + stats.norm.logpdf(y), np.log(0.3) + stats.norm.logpdf(y, grid)
+    )
+    rest = terms[:, :-1].sum(axis=1) + stats.norm.logpdf(grid[:, 0], 2, 2)
+    posterior = pb.sample(pb.lower(model), progress=False)
     monkeypatch.setattr(estimate, "affordable", lambda *_: 20)
-    np.testing.assert_allclose(posterior.kfold(2).pointwise, exact, atol=1.0)
+    result = posterior.loo(moment_match=False)
+    expected = logsumexp(rest + terms[:, -1]) - logsumexp(rest)
+    assert result.pointwise[-1] == pytest.approx(expected, abs=0.75)
     monkeypatch.setattr(estimate, "affordable", lambda *_: 0)
+    assert "Monte Carlo error" in " ".join(posterior.loo(refits=1, moment_match=False).warnings)
     assert "probably too low" in " ".join(posterior.kfold(2).warnings)
 
 

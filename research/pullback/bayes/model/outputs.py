@@ -14,6 +14,7 @@ from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
+from pullback.ir.graph import Node
 from pullback.ir.lowering.values import Tensor
 from pullback.ir.passes import Passes
 from pullback.ir.transforms.rewrites.prune import prune
@@ -50,6 +51,11 @@ class Outputs:
         self._by_jax = jax.jit(jax.vmap(traced.by_jax(self._others)))
         self._elements: np.ndarray | None = None
         self._program: Program | None = None
+
+    @property
+    def nodes(self) -> Mapping[Key, Node]:
+        """Those of the outputs that the IR computes."""
+        return self._native
 
     @property
     def cells(self) -> int:

@@ -19,8 +19,14 @@ from pullback.bayes.posterior.loo.blocks import over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
 from pullback.bayes.posterior.loo.events import events_of
 from pullback.bayes.posterior.loo.groups import group_codes
+from pullback.bayes.posterior.loo.integrated import OwnLatents
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.posterior.loo.tempering import FEWEST_DRAWS, effective_draws, tempered
+from pullback.bayes.posterior.loo.tempering import (
+    FEWEST_DRAWS,
+    MOST_ERROR,
+    effective_draws,
+    tempered,
+)
 from pullback.bayes.posterior.method import Purpose
 from pullback.bayes.posterior.refit import affordable, refit, weighted
 from pullback.bayes.sampler_settings import check_count, check_seed
@@ -31,6 +37,8 @@ from pullback.errors import InputError
 MAX_R_HAT = 1.1  # of a held-out log likelihood
 SPREAD_DRAWS = 500
 MOST_STONES = 200
+# A normal row whose own effect adds more to the effective parameters has a true k over 0.6.
+MOST_OWN_PARAMETERS = 0.2
 # Moment matching ends after so many passes over the draws, or so many failures in a row.
 MOST_PASSES, MOST_FAILURES = 300, 5
 
@@ -48,7 +56,7 @@ def loo(
     check_count("refits", refits, 0)
     check_seed(seed)
     observations = Observations(fitted, sites)
-    key = ("psis", *map(tuple, observations.parts.values()), *observations.left_out)
+    key = ("psis", *observations.key)
     if key not in fitted.memo:
         fitted.memo[key] = _by_importance(observations, progress)
     if moment_match and (key, "matched") not in fitted.memo:
@@ -76,6 +84,13 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     held = [rows[result.folds == fold] for fold in range(min(folds, count))]
     _hold_out(observations, held, "fold", result, seed, progress)
     return result
+
+
+def _own_latents(observations: Observations) -> OwnLatents:
+    memo, key = observations.fitted.memo, ("own latents", *observations.key)
+    if key not in memo:
+        memo[key] = OwnLatents(observations)
+    return memo[key]  # type: ignore[no-any-return]
 
 
 def _blank(observations: Observations) -> Elpd:
@@ -116,6 +131,15 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
         for span, found in over_rows(observations, np.arange(len(observations)), left_out):
             result.pointwise[span], result.in_sample[span], result.pareto_k[span] = found
             bar.update(span.stop)
+    own, latent = _own_latents(observations), observations.fitted.latent
+    pinned = own.rows[(result.in_sample - result.pointwise)[own.rows] > MOST_OWN_PARAMETERS]
+    result.pareto_k[pinned] = np.inf  # unless they can be integrated
+    blocks = own.over_rows(own.rows, latent, lambda terms: psis.left_out(terms, log_weights))
+    with progress_bar("integrating", len(own.rows), progress and len(own.rows) > 0) as bar:
+        done = 0
+        for rows, found in blocks:
+            result.pointwise[rows], result.in_sample[rows], result.pareto_k[rows] = found
+            bar.update(done := done + len(rows))
     result.pareto_k[_bounding(observations)] = np.inf
     return result
 
@@ -128,7 +152,7 @@ def _worst_first(result: Elpd) -> np.ndarray:
 def _matched(observations: Observations, plain: Elpd, progress: bool) -> Elpd:
     """It begins with the rows that are likeliest to be mended, and gives up where none is."""
     result, rows = copy.deepcopy(plain), _worst_first(plain)[::-1]
-    rows = rows[np.isfinite(plain.pareto_k[rows])]
+    rows = rows[np.isfinite(plain.pareto_k[rows]) & ~np.isin(rows, _own_latents(observations).rows)]
     if not len(rows) or not matching.applies(observations):
         return result
     matcher, failures = matching.Matcher(observations, result.k_limit), 0
@@ -182,7 +206,7 @@ def _hold_out(
 ) -> None:
     """Set the elpd of each set of rows from a refit without them."""
     fitted, unmixed, doubted = observations.fitted, 0, list[str]()
-    stones, rough = affordable(fitted.method, MOST_STONES), []
+    stones, rough, errors = affordable(fitted.method, MOST_STONES), [], dict[int, float]()
     seeds = itertools.islice(itertools.count(seed + len(held) + 1), stones)
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
@@ -193,8 +217,8 @@ def _hold_out(
             result.pointwise[rows], result.refitted[rows] = means, True
             for row in rows[np.argsort(means)][draws[np.argsort(means)] < FEWEST_DRAWS]:
                 exact = not again.method.log_weights.any()
-                if exact and (elpd := tempered(observations, rows, row, again, seeds)) is not None:
-                    result.pointwise[row] = elpd
+                if exact and (found := tempered(observations, rows, row, again, seeds)):
+                    result.pointwise[row], errors[row] = found
                 else:
                     rough.append(row)
             unmixed += int(r_hat > MAX_R_HAT)
@@ -210,7 +234,15 @@ def _hold_out(
         result.notes.append(
             f"For {len(rough):,} held-out observations, such as {result.names[rough[0]]}, fewer "
             f"than {FEWEST_DRAWS} draws of the refit count, so elpd is probably too low, perhaps "
-            "by far. If each has a latent variable of its own, integrate that out in the model."
+            "by far. Use more draws."
+        )
+    if uncertain := [row for row, error in errors.items() if error > MOST_ERROR]:
+        worst = max(uncertain, key=errors.__getitem__)
+        size = f"about {errors[worst]:.1f}" if errors[worst] < math.inf else "perhaps several units"
+        result.notes.append(
+            f"The elpd of {len(uncertain):,} held-out observations has a large Monte Carlo error "
+            f"({size} for {result.names[worst]}). The posterior is very different without them, "
+            "and may have several modes. Use more draws, or a model with heavier tails."
         )
     if unmixed:
         result.notes.append(
@@ -226,10 +258,16 @@ def _predicted(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each row's log mean likelihood in a fit and its effective draws, and the largest R-hat."""
 
-    def work(_: slice, terms: np.ndarray) -> tuple[np.ndarray, ...]:
+    def work(terms: np.ndarray) -> tuple[np.ndarray, ...]:
         r_hat = plain_r_hat(terms.reshape(len(terms), *by.shape))  # NaN unless all are finite
         return psis.log_mean(terms, by.method.log_weights), effective_draws(terms), r_hat
 
-    found = [each for _, each in over_rows(observations, rows, work, by.latent, summed)]
+    found = [
+        each for _, each in over_rows(observations, rows, lambda _, t: work(t), by.latent, summed)
+    ]
     means, draws, r_hats = map(np.concatenate, zip(*found, strict=True))
+    held_out = by is not observations.fitted
+    for some, each in _own_latents(observations).over_rows(rows, by.latent, work, held_out):
+        at = rows.searchsorted(some)
+        means[at], draws[at], r_hats[at] = each
     return means, draws, np.fmax.reduce(r_hats, initial=0.0)

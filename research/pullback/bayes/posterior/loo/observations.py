@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class Observations:
         self.element_of = np.concatenate(list(self.elements.values()))
         if not len(self):
             raise InputError("Every observation is masked, so there is nothing to predict.")
+
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        """Equal for the same choice among one model's sites."""
+        return *map(tuple, self.parts.values()), *self.left_out
 
     def __len__(self) -> int:
         return len(self.element_of)
