@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import pullback as pb
-from pullback.bayes.mcmc import restarts
+from pullback.bayes.mcmc import restarts, tails
 from pullback.bayes.reparam import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
@@ -44,6 +44,23 @@ def test_a_mode_with_mass_keeps_its_chains_however_low_it_is(dear, log_odds, wid
     posterior = pb.sample(pb.lower(two_modes, log_odds, width), 8, 300, 300)
     assert not posterior.notes
     assert "different modes" in posterior.warnings[-1]
+
+
+def test_a_correlated_mode_keeps_its_chains_before_they_have_learnt_its_width(dear, monkeypatch):
+    def model():
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (61,)))
+        pairs, gate = x[1:].reshape(30, 2) @ np.array([[1, 1], [1, -1]]) / 2**0.5, x[0]
+        widths = jnp.where(gate > 0, 0.02, np.array([7.0, 0.1]))
+        numpyro.factor("gate", dist.Normal(1, 0.01).log_prob(jnp.abs(gate)))
+        numpyro.factor("pairs", dist.Normal(0, widths).log_prob(pairs).sum())
+
+    def sides():
+        return pb.sample(density, 16, 60, 4, reparameterize=False).draws["x"][:, -1, 0] > 0
+
+    density = pb.lower(model)
+    found = sides()
+    monkeypatch.setattr(restarts, "MARGIN", np.inf)
+    assert found.tolist() == sides().tolist() and 0 < found.mean() < 1
 
 
 def test_a_stalled_chain_is_restarted_even_from_a_given_start():
@@ -82,3 +99,7 @@ def test_a_stuck_chain_is_named():
 def test_a_tail_too_heavy_for_a_standard_deviation_is_reported(prior, heavy):
     posterior = pb.sample(pb.lower(lambda: numpyro.sample("x", prior)))
     assert any(text.startswith("x has a heavy tail") for text in posterior.warnings) == heavy
+    # The same from quantiles, for chains that never get to the farthest 0.5%.
+    like = stats.halfcauchy if heavy else stats.gamma(0.1)
+    x = like.ppf(np.linspace(0, 0.995 if heavy else 0.9999, 4000)).reshape(4, 1000)
+    assert bool(tails.on_tails({"x": x}, {}, posterior.method, 1)) == heavy

@@ -31,6 +31,27 @@ def test_modes_get_their_mass_whatever_the_paths_that_found_them():
     assert np.mean(x < 0) == pytest.approx(0.2, abs=0.04)
 
 
+def two_even_modes(left):
+    x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (21,)))
+    right = dist.Normal().log_prob(x[1:]).sum()
+    numpyro.factor("gate", dist.Normal(1, 0.01).log_prob(jnp.abs(x[0])))
+    numpyro.factor("rest", jnp.where(x[0] > 0, right, left(x[1:]).sum()))
+
+
+def test_a_correlated_mode_gets_its_mass_beside_one_that_is_easy_to_fit():
+    def pairs(x):
+        turned = x.reshape(10, 2) @ np.array([[1, 1], [1, -1]]) / 2**0.5
+        return dist.Normal(0, np.array([7.0, 0.1])).log_prob(turned)
+
+    posterior = pb.pathfinder(pb.lower(two_even_modes, pairs))
+    assert np.mean(posterior.draws["x"][0, :, 0] > 0) == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_mode_that_no_normal_covers_is_a_warning_beside_one_that_is_covered():
+    with pytest.warns(pb.SamplingWarning, match="do not trust"):
+        pb.pathfinder(pb.lower(two_even_modes, dist.StudentT(0.3).log_prob))
+
+
 def test_effects_are_integrated_out_and_the_result_is_a_whole_posterior():
     y = np.random.default_rng(0).normal(0, 2, 60)
 

@@ -3,6 +3,9 @@
 Each iterate's estimate of the inverse Hessian defines a normal, and the one with the highest
 evidence lower bound (ELBO) is kept (Zhang, Carpenter, Gelman and Vehtari, arXiv 2108.03782). So a
 path that ends in the neck of a funnel still gives a normal from the bulk that it passed through.
+
+L-BFGS knows only a few directions, so that ELBO may be far below the log mass of a correlated mode.
+Before modes are compared, `refined` fits each one's whole covariance.
 """
 
 import math
@@ -20,15 +23,27 @@ Pair = tuple[np.ndarray, np.ndarray]  # a step, and the fall in the gradient ove
 HISTORY, SPACING = 12, 1.3  # steps that shape a normal; the ratio between the iterates judged
 CHOOSING, JUDGING = 4, 16  # pairs of opposite draws for an ELBO
 TRIALS, SETTLED = 30, 1e-6  # of a line search; a rise in log density that ends a path
+MOST_REFINED, ROUNDS, GAIN = 300, 25, 0.05  # parameters; a rise in ELBO that is worth a round
+RATES, GROWTH = (1.0, 0.3, 0.1), 25.0  # of a round; the most that it multiplies a variance by
+UNSEEN = 20.0  # log mass that may be missed for each unit of misfit, if the normal is not refined
 
 
 class Normal(NamedTuple):
-    """Its covariance is that of the `metric`. `height` is the mean log density at its draws."""
+    """Its covariance is that of the `metric`. `height` is the mean log density at its draws.
+
+    The log ratios of the density to the normal have the mean `elbo` and the variance `misfit`.
+    """
 
     mean: np.ndarray
     metric: Metric
     elbo: float = -math.inf
     height: float = -math.inf
+    misfit: float = 0.0
+
+    def most_mass(self) -> float:
+        """A generous estimate of its mode's log mass, once it has been through `refined`."""
+        size = len(self.mean)
+        return self.elbo + min(self.misfit, size) * (2 if size <= MOST_REFINED else UNSEEN)
 
     def draws(self, noise: np.ndarray) -> np.ndarray:
         """Rows of standard normal `noise` as draws."""
@@ -59,6 +74,42 @@ def best_normal(run: Run, start: np.ndarray, rng: np.random.Generator, iteration
         return _judged(run, best, rng.standard_normal((JUDGING, len(start))))
 
 
+def refined(run: Run, normal: Normal, rng: np.random.Generator) -> Normal:
+    """The normal after as many rounds of natural-gradient ascent as raise its ELBO."""
+    size = len(normal.mean)
+    with np.errstate(all="ignore"):
+        noise = rng.standard_normal((JUDGING, size))
+        normal = _judged(run, normal, noise)
+        for _ in range(ROUNDS if size <= MOST_REFINED else 0):
+            trials = (_judged(run, each, noise) for each in _ascents(run, normal, rng))
+            if not (better := next((t for t in trials if t.elbo > normal.elbo + GAIN), None)):
+                break
+            normal = better
+        return _judged(run, normal, rng.standard_normal((JUDGING, size)))
+
+
+def _ascents(run: Run, normal: Normal, rng: np.random.Generator) -> Iterator[Normal]:
+    """Ever shorter steps to the normal whose gradients are the regression of those at the draws."""
+    size = len(normal.mean)
+    root = normal._replace(mean=np.zeros(size)).draws(np.eye(size))
+    noise = rng.standard_normal((2 * size + JUDGING, size))
+    noise = np.vstack([noise, -noise])
+    values, gradients = map(np.array, zip(*map(run, normal.mean + noise @ root), strict=True))
+    kept = np.isfinite(values) & np.isfinite(slopes := gradients @ root.T).all(axis=1)
+    fit = np.linalg.lstsq(np.column_stack([np.ones(len(noise)), noise])[kept], slopes[kept])[0]
+    if not np.isfinite(np.square(fit).sum()):
+        return
+    precisions, vectors = np.linalg.eigh(-(fit[1:] + fit[1:].T) / 2)
+    for rate in RATES:
+        stretch = vectors / np.sqrt(np.maximum(1 - rate + rate * precisions, 1 / GROWTH))
+        factor = stretch.T @ root
+        scale = np.linalg.norm(factor, axis=0)
+        if np.isfinite(factor / scale).all():
+            _, widths, basis = np.linalg.svd(factor / scale)
+            metric = Metric(scale, basis, np.maximum(widths**2, 1e-12))
+            yield Normal(normal.mean + rate * fit[0] @ stretch @ factor, metric)
+
+
 def _judged(run: Run, normal: Normal, noise: np.ndarray) -> Normal:
     """Draws of zero density are left out, which gives the bound of a truncated normal."""
     rows = normal.draws(np.vstack([noise, -noise]))
@@ -67,7 +118,8 @@ def _judged(run: Run, normal: Normal, noise: np.ndarray) -> Normal:
     if not (kept := np.isfinite(ratios)).any():
         return normal._replace(elbo=-math.inf)
     elbo = ratios[kept].mean() + math.log(kept.mean())
-    return normal._replace(elbo=float(elbo), height=float(heights[kept].mean()))
+    height, misfit = float(heights[kept].mean()), float(ratios[kept].var())
+    return normal._replace(elbo=float(elbo), height=height, misfit=misfit)
 
 
 def _normals(run: Run, x: np.ndarray, iterations: int) -> Iterator[Normal]:

@@ -1,8 +1,9 @@
 """A chain that warm-up finds far below the posterior's mass starts again where the mass is.
 
 The measure is Pathfinder's best normal, from starts of its own. Other chains would not do, since a
-chain's draws must not depend on how many there are. A chain moves only if both its log density and
-the mass around it are far lower, so a second mode that matters keeps its chains and is reported.
+chain's draws must not depend on how many there are. A low log density only makes a chain suspect,
+since a wide mode is low too. A normal is then fitted around the chain, and if that has mass, the
+chain stays in its mode, so a second mode that matters keeps its chains and is reported.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 
 from pullback.bayes.mcmc.nuts.chain import Chain
 from pullback.bayes.mcmc.nuts.metric import Window, one_blas_thread
-from pullback.bayes.mcmc.paths import Normal, best_normal, entropy
+from pullback.bayes.mcmc.paths import Normal, Run, best_normal, entropy, refined
 from pullback.bayes.mcmc.starts import RADIUS
 from pullback.bayes.reparam.choice import Geometry
 from pullback.bayes.reparam.target import gradient_cost
@@ -56,17 +57,26 @@ class Restarts:
         height, margin = recent["log_density"].max(), MARGIN + math.sqrt(self._size)
         if not best or min(best.height, best.elbo - entropy(chain.metric)) < height + margin:
             return None
-        # Modes of like mass share the restarted chains.
-        peers = [each for each in self._normals if each.elbo > best.elbo - margin / 3]
-        normal, run = peers[index % len(peers)], self._coordinates.native(gradients=1).run
-        for start in normal.draws(np.random.default_rng(index).normal(size=(TRIES, self._size))):
-            value, gradient = run(start)
+        run, rng = self._counted(chain.stop), np.random.default_rng([index, stage])
+        # Draws that are no further than a step away do not stray into another mode.
+        near = chain.metric._replace(scale=chain.metric.scale * min(chain.step_size, 1.0))
+        with self._lock, one_blas_thread():
+            normal = refined(run, Normal(chain.position, near), rng)
+            if normal.most_mass() < best.elbo - margin:
+                # Modes of like mass share the restarted chains.
+                peers = [each for each in self._normals if each.elbo > best.elbo - margin / 3]
+                normal = peers[index % len(peers)]
+            elif normal.height < height + margin:
+                return None
+            starts = normal.draws(rng.standard_normal((TRIES, self._size)))
+            results = [run(start) for start in starts]
+        for start, (value, gradient) in zip(starts, results, strict=True):
             if value > normal.height - margin and np.isfinite(gradient).all():
                 chain.move_to(start, normal.metric.scale)
-                state = "had stalled" if collapsed else "was"
+                state, gap = "had stalled" if collapsed else "was", normal.height - height
                 return (
                     f"Restarted chain {index} after {chain.iteration:,} transitions of warm-up: it "
-                    f"{state} {best.height - height:,.0f} below Pathfinder's draws in log density."
+                    f"{state} {gap:,.0f} below Pathfinder's draws in log density."
                 )
         return None
 
@@ -82,13 +92,17 @@ class Restarts:
                 self._searched = True
         return self._normals
 
-    def _paths(self, stop: np.ndarray) -> Iterator[Normal]:
-        native, rng = self._coordinates.native(gradients=1), self._rng
+    def _counted(self, stop: np.ndarray) -> Run:
+        native = self._coordinates.native(gradients=1)
 
         def run(x: np.ndarray) -> tuple[float, np.ndarray]:
             self.gradients += 1
             return (-math.inf, 0 * x) if stop[0] else native.run(x)
 
+        return run
+
+    def _paths(self, stop: np.ndarray) -> Iterator[Normal]:
+        run, rng = self._counted(stop), self._rng
         for _ in range(MOST_PATHS):
             for point in islice(self._starts, TRIES):
                 value, gradient = run(start := point[self._coordinates.positions])

@@ -34,7 +34,7 @@ def on_tails(draws: Draws, labels: Labels, method: Method, examined: int) -> lis
         if not worst:
             return []
         distances = np.abs(rows[worst] - np.median(rows[worst], axis=1, keepdims=True))
-        k = psis.smoothed(np.log(distances))[1]
+        k = _tail_shape(np.log(distances))
     if not (heavy := np.flatnonzero(np.isfinite(k) & (k > MAX_TAIL_K))).size:
         return []
     first, *others = scalars.labels(numbers[worst[i]] for i in heavy)
@@ -45,3 +45,14 @@ def on_tails(draws: Draws, labels: Labels, method: Method, examined: int) -> lis
         f"variance.{also} The sd and the mean may be far off. Report quantiles, or use a prior "
         "with a lighter tail."
     ]
+
+
+def _tail_shape(logs: np.ndarray) -> np.ndarray:
+    """The Pareto k of each row of logarithms, raised halfway to Hill's estimate if that is higher.
+
+    The fit rests on the very farthest draws, which are those that a chain fails to reach. Hill's
+    estimate does not, but alone it takes a skewed distribution for one with a heavy tail.
+    """
+    tail = np.sort(logs, axis=1)[:, -logs.shape[1] // 20 :]
+    fitted, hill = psis.smoothed(logs)[1], np.mean(tail - tail[:, :1], axis=1)
+    return np.asarray(np.maximum(fitted, (fitted + hill) / 2))

@@ -1,8 +1,9 @@
 """`pathfinder`: draws from normal approximations along several paths of L-BFGS.
 
 See Zhang, Carpenter, Gelman and Vehtari (arXiv 2108.03782). The paths run on the density that NUTS
-would start with, so Gaussian effects are integrated out and then drawn exactly. The proposal is the
-mixture of the paths' normals, so a mode's weight does not depend on how many paths found it.
+would start with, so Gaussian effects are integrated out and then drawn exactly. The best normal of
+each mode is refined, and the proposal is their mixture, so a mode's weight does not depend on how
+many paths found it.
 """
 
 import time
@@ -13,7 +14,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pullback.bayes.mcmc.nuts.metric import one_blas_thread
-from pullback.bayes.mcmc.paths import Normal, best_normal
+from pullback.bayes.mcmc.paths import Normal, Run, best_normal, refined
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
@@ -31,7 +32,8 @@ from pullback.errors import InputError
 from pullback.native.resources import require_memory
 
 ITERATIONS = 1000
-NEGLIGIBLE = 20.0  # how far a path's ELBO may lie below the best before the path is left out
+NEGLIGIBLE = 10.0  # how far a mode's log mass may lie below the best before the mode is left out
+CLOSE = 2.0  # log ratios, or ELBOs, that differ by less are alike
 PROPOSED = 4  # for each draw
 MIN_EFFECTIVE = 200  # proposals
 
@@ -78,7 +80,7 @@ def pathfinder(
 
     Returns:
         A posterior with one chain. Its `pareto_k` and `efficiency` say how well the proposals
-        cover the posterior, and a poor cover is a `SamplingWarning`.
+        cover the posterior, or the mode that they cover worst. A poor cover is a `SamplingWarning`.
 
     Examples:
         >>> posterior = pb.pathfinder(pb.lower(pb.radon()))
@@ -105,14 +107,14 @@ def pathfinder(
             check.at_start(Evaluated(coordinates, firsts[0], *native.run(firsts[0])))
         with one_blas_thread():
             normals = [best_normal(native.run, first, rng, ITERATIONS) for first in firsts]
-            rows, log_q = _proposals(normals, count, rng)
+            rows, log_q, modes = _proposals(_modes(native.run, normals, rng), count, rng)
         log_p = np.array([native.run(row)[0] for row in rows])
         chosen = _resampled(log_p - log_q, draws, rng)
         if check:
             found = [Evaluated(coordinates, rows[i], *native.run(rows[i])) for i in chosen[:3]]
             check.at_draws(found, count)
         points, gaps = coordinates.restore(rows[chosen], rng)
-        record = _record(coordinates, normals, log_p - log_q, log_p[chosen] + gaps)
+        record = _record(coordinates, normals, log_p - log_q, modes, log_p[chosen] + gaps)
         by_site = {name: values[None] for name, values in density.constrain(points).items()}
         return Posterior.of(lowered, by_site, record)
 
@@ -126,16 +128,46 @@ def pathfinder(
     return posterior
 
 
+def _modes(run: Run, normals: Sequence[Normal], rng: np.random.Generator) -> list[list[Normal]]:
+    """For each mode that may have mass: its refined normal, and those of paths that are as good."""
+    modes: list[list[Normal]] = []
+
+    def mode_of(normal: Normal) -> list[Normal] | None:
+        """The first whose normal accounts for the density at this one's mean."""
+        height = run(normal.mean)[0]
+        for mode in modes:
+            ratio = height - mode[0].log_density(normal.mean[None])[0]
+            if ratio < mode[0].elbo + CLOSE * (1 + mode[0].misfit ** 0.5):
+                return mode
+        return None
+
+    for normal in sorted(normals, key=lambda each: -each.elbo):
+        if not np.isfinite(normal.elbo):
+            continue
+        if not (mode := mode_of(normal)):
+            fitted = refined(run, normal, rng)
+            if not (mode := mode_of(fitted)):
+                modes.append(mode := [fitted])
+        if normal.elbo > mode[0].elbo - CLOSE:
+            mode.append(normal)
+    best = max((mode[0].elbo for mode in modes), default=-np.inf)
+    return [mode for mode in modes if mode[0].most_mass() > best - NEGLIGIBLE]
+
+
 def _proposals(
-    normals: Sequence[Normal], count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draws from an even mixture of the normals that matter, and its log density at each."""
-    best = max(normal.elbo for normal in normals)
-    if not (kept := [normal for normal in normals if normal.elbo > best - NEGLIGIBLE]):
+    modes: Sequence[Sequence[Normal]], count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draws from a mixture that is even over the modes, its log density, and each draw's mode."""
+    if not modes:
         raise InputError("No path found a normal whose draws have a density. Use pb.sample.")
-    shape = -(-count // len(kept)), len(kept[0].mean)
-    rows = np.vstack([normal.draws(rng.standard_normal(shape)) for normal in kept])
-    return rows, logsumexp([normal.log_density(rows) for normal in kept], axis=0)
+    parts = [
+        (number, normal, -(-count // (len(modes) * len(mode))))
+        for number, mode in enumerate(modes)
+        for normal in mode
+    ]
+    rows = np.vstack([q.draws(rng.standard_normal((n, len(q.mean)))) for _, q, n in parts])
+    log_q = logsumexp([q.log_density(rows) + np.log(n) for _, q, n in parts], axis=0)
+    return rows, log_q, np.concatenate([np.full(n, number) for number, _, n in parts])
 
 
 def _resampled(log_ratios: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
@@ -146,9 +178,15 @@ def _resampled(log_ratios: np.ndarray, draws: int, rng: np.random.Generator) -> 
 
 
 def _record(
-    coordinates: Coordinates, normals: Sequence[Normal], log_ratios: np.ndarray, log_p: np.ndarray
+    coordinates: Coordinates,
+    normals: Sequence[Normal],
+    log_ratios: np.ndarray,
+    modes: np.ndarray,
+    log_p: np.ndarray,
 ) -> Pathfinder:
-    k, efficiency = judge(log_ratios)
+    # A mode that is covered poorly gets too little weight to show in the Pareto k of the whole.
+    ks, efficiencies = zip(*(judge(log_ratios[modes == m]) for m in np.unique(modes)), strict=True)
+    k, efficiency = max(ks), min(judge(log_ratios)[1], *efficiencies)
     record = Pathfinder(
         stats={"log_density": log_p[None]},
         pareto_k=k,
