@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -161,3 +163,15 @@ def test_separated_data_have_a_peak_under_a_vague_prior():
     mode = pb.optimize(pb.lower(model))
     assert mode.converged
     assert 2 * special.expit(-mode.values["b"]) == pytest.approx(mode.values["b"] / 1e6, rel=0.05)
+
+
+@pytest.mark.parametrize("counts", [[0, 3, 4], pytest.param([30, 40, 0], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("prior", [0.9, 1.0])
+def test_a_pole_on_a_bound_is_no_mode(counts, prior):
+    def model(counts):
+        shares = sample("shares", dist.Dirichlet(np.full(3, prior)))
+        sample("counts", dist.Multinomial(counts.sum(), shares), obs=counts)
+
+    with warnings.catch_warnings(action="ignore"):
+        mode = pb.optimize(pb.lower(model, np.array(counts)))
+    assert mode.converged == (prior == 1)

@@ -92,3 +92,14 @@ def test_the_same_sites_may_be_observed_in_another_order():
 
     fits = {order: pb.laplace(pb.lower(model, order), 200) for order in ("ab", "ba")}
     np.testing.assert_allclose(pb.compare(fits).to_frame()[["elpd_diff", "se_diff"]], 0, atol=1e-3)
+
+
+def test_data_that_agree_only_in_their_leading_digits_are_other_data():
+    def estimate(y):
+        def model():
+            numpyro.sample("y", dist.Normal(1.7e9 + numpyro.sample("m", dist.Normal())), obs=y)
+
+        return pb.laplace(pb.lower(model), 200).loo(refits=0, moment_match=False)
+
+    with pytest.raises(pb.InputError, match="different data"):
+        pb.compare({"a": estimate(1.7e9 + TIME), "b": estimate(1.7e9 + TIME / 4)})

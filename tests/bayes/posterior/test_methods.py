@@ -102,6 +102,26 @@ def test_other_data_are_refused_even_where_most_points_have_no_density(sites, tm
             pb.load(tmp_path, model=pb.lower(model, other))
 
 
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("reader", ["rare class", "deterministic", "threshold"])
+def test_load_refuses_data_that_the_draws_do_not_meet(reader, tmp_path):
+    def lowered(x):
+        def model(edges):
+            mean = numpyro.sample("mean", dist.Normal())
+            if reader == "rare class":
+                mean += x * numpyro.sample("z", dist.Bernoulli(1e-4))
+            elif reader == "deterministic":
+                numpyro.deterministic("scaled", x * mean)
+            numpyro.sample("y", dist.Normal(mean + (mean > edges[0])), obs=0.5)
+
+        return pb.lower(model, np.array([x if reader == "threshold" else 9.0]))
+
+    pb.sample(lowered(6.0), **QUICK).save(tmp_path)
+    assert pb.load(tmp_path, model=lowered(6.0)).model
+    with pytest.raises(pb.InputError, match="other data"):
+        pb.load(tmp_path, model=lowered(0.5 if reader == "rare class" else 7.0))
+
+
 @pytest.mark.parametrize("release", ["format_1", "format_2"])
 def test_a_stored_posterior_knows_its_model_even_when_saved_again(release, tmp_path):
     folder, names = ROOT / "tests/fixtures" / release, {}

@@ -351,3 +351,57 @@ def test_new_rows_of_a_fitted_group_are_scored_with_its_discrete_effect():
     posterior = pb.laplace(pb.lower(model, group, 4.0 * (group == 2)), 50)
     terms = posterior.log_likelihood(np.array([0, 2]), np.array([4.0, 4.0]))["y"]
     np.testing.assert_allclose(terms.mean((0, 1)), [-8.919, -0.919], atol=0.01)
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(5, marks=slow)])
+def test_rows_whose_number_is_stated_get_new_effects_in_the_likelihood(count):
+    def model(n, y):
+        with numpyro.plate("rows", n):
+            numpyro.sample("y", dist.Normal(numpyro.sample("e", dist.Normal()), 1), obs=y)
+
+    terms = pb.laplace(pb.lower(model, 12, 3 + X), 400).log_likelihood(count, np.zeros(count))
+    assert np.exp(terms["y"]).mean() == pytest.approx(stats.norm.pdf(0, 0, 2**0.5), rel=0.04)
+
+
+@slow
+def test_coefficients_stay_under_a_square_design_with_a_table_of_prior_scales():
+    def model(x, scales, y=None):
+        numpyro.sample("y", dist.Normal(x @ numpyro.sample("b", dist.Normal(0, scales))), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.eye(12), np.full(12, 5.0), Y), 100)
+    new = posterior.predict(2 * np.eye(12), np.full(12, 5.0))
+    assert_standard_normal(new["y"] - 2 * posterior.draws["b"])
+
+
+@slow
+def test_the_axis_whose_length_has_changed_holds_the_rows():
+    def model(y):
+        gene = numpyro.sample("gene", dist.Normal(0, 5).expand([len(y), 1]))
+        sample = numpyro.sample("sample", dist.Normal().expand(y.shape[1:]))
+        numpyro.sample("y", dist.Normal(gene + sample, 0.01), obs=y)
+
+    y = np.add.outer([5, -5, 2], X)
+    posterior = pb.laplace(pb.lower(model, y), 200)
+    with pytest.warns(UserWarning, match="'gene' keeps its draws"):
+        new = posterior.predict(y[:, :5] + 1)
+    assert_standard_normal((new["y"] - posterior.draws["gene"])[:, :, 0])
+    with pytest.warns(UserWarning, match="'gene' is drawn anew"):
+        posterior.predict(y + 1)
+
+
+@slow
+def test_a_latent_state_is_not_forecast_from_data_that_it_has_not_seen():
+    def model(y, future=0):
+        def step(level, _):
+            level = numpyro.sample("level", dist.Normal(level, 2))
+            return level, numpyro.sample("y", dist.Normal(level, 0.5))
+
+        with numpyro.handlers.condition(data={"y": jnp.asarray(y)}):
+            scan(step, 0.0, None, length=len(y) + future)
+
+    posterior = pb.laplace(pb.lower(model, Y), 400)
+    ahead = posterior.predict(Y, future=1)["y"][..., -1] - posterior.draws["level"][..., -1]
+    assert_standard_normal(ahead / np.hypot(2, 0.5))
+    for other in (np.r_[Y, 1.0], Y[:6], Y + 3):
+        with pytest.raises(pb.InputError, match="fit the model to them"):
+            posterior.predict(other, future=1)

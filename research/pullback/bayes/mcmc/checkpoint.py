@@ -16,8 +16,7 @@ import numpy as np
 
 from pullback.atomic import locked
 from pullback.bayes.model.density import Density
-from pullback.bayes.model.traced_model import same_checksum
-from pullback.bayes.posterior.fingerprint import fingerprint
+from pullback.bayes.posterior.fingerprint import fingerprint, same_fingerprint
 from pullback.bayes.sampler_settings import MAY_GROW, SamplerSettings
 from pullback.data.tensor_file import write_tensors
 from pullback.errors import InputError, cannot_write
@@ -85,7 +84,7 @@ def opened(
     asked = settings.model_dump(include=set(SamplerSettings.model_fields) - set(MAY_GROW))
     request = {
         "settings": asked | {"seed": int(seed), "sites": list(map(str, sites))},
-        "model": fingerprint(density, {})["checksum"],
+        "model": fingerprint(density, {}),
         "starts": [float(np.arcsinh(x) @ np.cos(np.arange(len(x)))) for x in starts],
     }
     try:
@@ -105,7 +104,7 @@ def opened(
 def _require_same(checkpoint: Checkpoint, stored: dict[str, Any], request: dict[str, Any]) -> None:
     if not request.keys() <= stored.keys():
         raise checkpoint.mismatch(f"has a damaged {MANIFEST}")
-    if not same_checksum(stored["model"], request["model"]):
+    if not same_fingerprint(stored["model"], request["model"]):
         raise checkpoint.mismatch("is of another model or other data")
     old, new = stored["settings"], request["settings"]
     if changes := [f"{k}={old.get(k)!r} and not {v!r}" for k, v in new.items() if old.get(k) != v]:

@@ -194,9 +194,11 @@ class TracedModel:
         shape, reads = self.sites[factor].batch_shape, inputs_read(self._at_values)["term", factor]
         return any(self.sites[name].shape[: len(shape)] == shape for name in reads)
 
-    def checksum(self, draws: Values) -> list[float]:
-        """Of all terms and data at some draws, for `same_checksum`."""
-        return _checksum(self._at_values, draws)
+    def terms_and_data(self, draws: Values) -> list[np.ndarray]:
+        """Those of every site at some draws, in the order of their names."""
+        keys = (key for key in self._at_values.positions if key[0] in ("term", "observed"))
+        outputs = Outputs(self._at_values, sorted(keys, key=str))
+        return list(outputs.at(draws, count_of(draws)).values())
 
     def check_unchanged(self) -> None:
         """Refuses if the function, run again on its arguments, is another model."""
@@ -220,22 +222,6 @@ class TracedModel:
         except (TypeError, ValueError):
             count = f"{math.prod(shape)} numbers in shape {shape}" if shape else "one number"
             raise InputError(f"site {name!r} takes {count}, not {value!r:.80}") from None
-
-
-def same_checksum(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    """Whether they differ by no more than rounding on another machine could make them."""
-    return bool(np.allclose(one, other, 0, 1e-8 * math.sqrt(one[0])))
-
-
-def _checksum(model: Traced, draws: Values) -> list[float]:
-    """The number of terms and data, and two sums of them with irregular weights."""
-    keys = sorted((key for key in model.positions if key[0] in ("term", "observed")), key=str)
-    found = Outputs(model, keys).at(draws, count_of(draws)).values()
-    numbers = np.concatenate([values.ravel() for values in found], dtype=float)
-    # On this scale, large numbers do not drown small ones, and those that are not finite count too.
-    numbers = np.arcsinh(np.nan_to_num(numbers, nan=math.pi))
-    angles = np.arange(len(numbers), dtype=float) ** 2
-    return [len(numbers), *(float(np.sum(numbers * wave(angles))) for wave in (np.cos, np.sin))]
 
 
 def _check_names(names: Sequence[str], known: Sequence[str], kind: str) -> None:

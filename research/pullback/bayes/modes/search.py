@@ -32,6 +32,7 @@ FLAT = 1e-8  # the least eigenvalue, with a unit diagonal, that differences of g
 SAME_HEIGHT = 1e-3
 # Unconstrained distances to which the farthest coordinates are drawn back. A sigmoid is 1 from 37.
 RETREATS, MOST_RETREATING = np.arange(0.0, 40, 2), 200
+NEAR_BOUND = (15.0, 20.0, 25.0)  # unconstrained, where a sigmoid still has digits
 # A plateau falls by under LEVEL on one side and over WALL on the other, at one of these numbers of
 # standard deviations. The short step sees one that a principal direction mixes with a true peak.
 LEVEL, WALL, STEPS = 1e-3, 2.0, (1.0, 0.01)
@@ -178,8 +179,28 @@ def _climb(native: Executable, x: np.ndarray) -> tuple[np.ndarray, bool, Curvatu
             if curvature.values[0] < -1e3 * FLAT:
                 continue
         if left < tolerance:
-            return x, True, curvature
+            return x, not _rises_until_rounding(native, x), curvature
     return x, False, curvature
+
+
+def _rises_until_rounding(native: Executable, x: np.ndarray) -> bool:
+    """Whether the climb ended only because some parameter can come no nearer to its bound.
+
+    Towards a mode on a bound the gains shrink. Towards a pole each step gains as much as the last.
+    """
+
+    def height(position: int, distance: float) -> float:
+        trial = x.copy()
+        trial[position] = np.copysign(distance, x[position])
+        return native.run(trial)[0]
+
+    top = native.run(x)[0]
+    for position in np.argsort(-abs(x))[: min(np.sum(abs(x) > NEAR_BOUND[-1]), MOST_RETREATING)]:
+        first, second = np.diff([height(position, distance) for distance in NEAR_BOUND])
+        beyond = height(position, abs(x[position]) + 5)
+        if first > LEVEL and 0.9 < second / first < 1.1 and not -np.inf < beyond < top - TOLERANCE:
+            return True
+    return False
 
 
 def _retreat(native: Executable, x: np.ndarray, height: float) -> np.ndarray | None:

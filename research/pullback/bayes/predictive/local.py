@@ -46,6 +46,13 @@ class Locality:
         if axes is None:
             return None
         if not axes:
+            if self._rows.lies_across(name) and not old.in_scan:
+                warnings.warn(
+                    f"Site {name!r} keeps its draws, since the data have other sizes only along a "
+                    "later axis, which is taken for the rows. If its elements stand for other "
+                    "units than the fitted ones, give those a site of their own.",
+                    stacklevel=5,
+                )
             return draws
         if old.in_scan and axes == [0]:
             changed = self._rows.changed_steps(old.shape[0], new.shape[0])
@@ -63,12 +70,14 @@ class Locality:
             if resized:
                 raise _other_size(name, old, new)
             return draws
-        if old.discrete or 0 in new.shape:
+        if 0 in new.shape:
             return None
+        if old.discrete:
+            return self._drawn_anew(name, axes)
         if resized and self._is_shared(name):
             raise _other_size(name, old, new)
         if not any(self._is_tied(name, axis) for axis in axes):
-            return None
+            return self._drawn_anew(name, axes)
         if resized:
             raise _other_size(name, old, new)
         self._check_distribution(name)
@@ -78,6 +87,37 @@ class Locality:
             stacklevel=5,
         )
         return draws
+
+    def check_conditioned(self, name: str, data: np.ndarray) -> None:
+        """Refuses `data` for the first steps of a scan, if they would move a latent state."""
+        fitted = self._fitted
+        if name not in fitted.names("observed"):
+            return
+        own = fitted.at("observed", [name], self._pair)[name][0]
+        if own.size == data.size and np.allclose(own.ravel(), data.ravel(), 1e-6, 0, True):
+            return
+        for state in fitted.names("latent"):
+            site = fitted.sites[state]
+            bears = site.in_scan and name in self._after([state])
+            if bears and (site.discrete or self._is_tied(state, 0)):
+                raise InputError(
+                    f"Site {name!r} is conditioned on other data than the fitted ones, and the "
+                    f"draws of the latent state {state!r} are given those. To forecast from these "
+                    "data, fit the model to them."
+                )
+
+    def _drawn_anew(self, name: str, axes: list[int]) -> None:
+        """Says so if nothing but the order of the axes tells the rows from the columns."""
+        if self._fitted.sites[name].shape != self._model.sites[name].shape:
+            return
+        moved, observed = self._moved(name, axes[0]), self._fitted.names("observed")
+        if any(each.sum() > 1 for site in observed for each in moved[site]):
+            warnings.warn(
+                f"Site {name!r} is drawn anew, since it follows the rows of data that have "
+                "changed. If the rows are the fitted units with other columns, index it by an "
+                f"argument, as in {name}[unit], to keep its draws.",
+                stacklevel=6,
+            )
 
     def _axes_of_new_rows(self, name: str) -> list[int] | None:
         """Those that run over rows whose data have changed. None if all of it is such a row's."""
@@ -136,18 +176,10 @@ class Locality:
     def _is_tied(self, name: str, axis: int) -> bool:
         """Whether an element along this axis bears on several rows, as it was fitted.
 
-        Some elements get the value of another draw, one at a time. Each may move the terms of one
-        row only, and a term of the whole site may not move with two.
+        Each may move the terms of one row only, and a term of the whole site may not move with two.
         """
-        size = self._fitted.sites[name].shape[axis]
-        tried = np.unique(np.linspace(0, size - 1, min(size, _ELEMENTS_TRIED)).astype(int))
-        draws = {site: pair[[0] * (1 + len(tried))] for site, pair in self._pair.items()}
-        for row, position in enumerate(tried, 1):
-            element = (slice(None),) * axis + (position,)
-            draws[name][row][element] = self._pair[name][1][element]
-        for terms in self._fitted_terms.at(draws, 1 + len(tried)).values():
-            moved = ~np.isclose(terms[1:], terms[0], 0, 0, equal_nan=True)
-            if terms[0].size == 1:
+        for moved in self._moved(name, axis).values():
+            if moved[0].size == 1:
                 if moved.sum() > 1:
                     return True
                 continue
@@ -155,6 +187,17 @@ class Locality:
                 if len(cells) and np.ptp(cells, axis=0).all():
                     return True
         return False
+
+    def _moved(self, name: str, axis: int) -> dict[str, np.ndarray]:
+        """Which terms of each site move as some elements in turn get the value of another draw."""
+        size = self._fitted.sites[name].shape[axis]
+        tried = np.unique(np.linspace(0, size - 1, min(size, _ELEMENTS_TRIED)).astype(int))
+        draws = {site: pair[[0] * (1 + len(tried))] for site, pair in self._pair.items()}
+        for row, position in enumerate(tried, 1):
+            element = (slice(None),) * axis + (position,)
+            draws[name][row][element] = self._pair[name][1][element]
+        terms = self._fitted_terms.at(draws, 1 + len(tried))
+        return {n: ~np.isclose(v[1:], v[0], 0, 0, equal_nan=True) for (_, n), v in terms.items()}
 
     @functools.cached_property
     def _view(self) -> Traced:

@@ -18,6 +18,7 @@ from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.arguments import nan_arguments
 from pullback.bayes.model.tracing.checks import check_new_data
+from pullback.bayes.model.tracing.containers import Arguments
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
 from pullback.bayes.model.tracing.precision import private_copy
@@ -29,7 +30,7 @@ from pullback.bayes.model.tracing.sites import (
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.unchanged import require_same
 from pullback.bayes.predictive.local import Locality, fits
-from pullback.bayes.predictive.rows import Arguments, Rows
+from pullback.bayes.predictive.rows import Rows
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.streams import stream
 from pullback.errors import InputError
@@ -59,11 +60,16 @@ class NewData:
         self.missing = rows.newly_missing()
         locality = Locality(fitted, self._pair, self.model, rows)
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
+        if keys := [key for key in view.positions if key[0] == "observed"]:
+            conditioned = Outputs(view, keys)
+            pair = {n: v for n, v in self._pair.items() if n in sites and fits(v, sites[n])}
+            for (_, name), data in conditioned.at(pair, 2).items():
+                locality.check_conditioned(name, data[0])
         kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
         self.known = {name: draws for name, draws in kept.items() if draws is not None}
-        if keys := [key for key in view.positions if key[0] == "observed"]:
+        if keys:
             whole = {n: draws for n, draws in self.known.items() if fits(draws, sites[n])}
-            found = Outputs(view, keys).at(whole, self._count)
+            found = conditioned.at(whole, self._count)
             self.known |= {name: data for (_, name), data in found.items()}
         self.begun = {n: v.shape[1] for n, v in self.known.items() if not fits(v, sites[n])}
         self.drawn = [name for name in names if name not in self.known or name in self.begun]

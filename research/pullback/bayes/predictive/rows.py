@@ -6,24 +6,25 @@ row, however its size is worked out, and leaves the groups and the columns as th
 
 import contextlib
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pullback.bayes.model.replay import mark_of
 from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.containers import Place, is_pandas, replacing_parts
+from pullback.bayes.model.tracing.containers import (
+    Arguments,
+    Place,
+    arrays_in,
+    is_table,
+    replacing_parts,
+)
 from pullback.bayes.model.tracing.traced import Traced
 from pullback.errors import InputError
 from pullback.ir.lowering.source import is_users
 from pullback.jaxprs.interpreter import nested
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Growth:
@@ -35,6 +36,16 @@ class Growth:
         (_, shapes), (self._places, after) = _statements(model), _statements(doubled)
         # Data of another length than the doubled tables hide that their distribution has grown.
         self._wider = {name for name in shapes if after.get(name, shapes[name]) != shapes[name]}
+        self._shapes = after
+
+    def is_partial(self, length: int) -> bool:
+        """Whether some data have doubled while their distribution still has `length` rows."""
+        return any(
+            sizes == (length, 2 * length)
+            for name, shape in self._shapes.items()
+            if name in self._after
+            for sizes in zip(shape[::-1], self._after[name].batch_shape[::-1], strict=False)
+        )
 
     def axes(self, name: str) -> list[int]:
         shapes = self._before[name].shape, self._after.get(name, self._before[name]).shape
@@ -55,7 +66,7 @@ class Rows:
     """Sets the `fitted` arguments beside the new `arguments`, for which `trace` gave `model`.
 
     `changed` has the lengths of the tables with other values, and `resized` of those with another
-    length.
+    length. A table that has kept its length, and not its width, has its rows along a later axis.
     """
 
     def __init__(
@@ -66,12 +77,16 @@ class Rows:
         trace: Callable[[Arguments], Traced],
     ) -> None:
         self._model, self._arguments, self._trace = model, arguments, trace
-        old, new = (_arrays(fitted.function, each) for each in (fitted.given, arguments))
+        old, new = (arrays_in(fitted.function, each) for each in (fitted.given, arguments))
         self._pairs = {place: (old[place], new[place]) for place in old if place in new}
         self.changed = {len(b) for a, b in self._pairs.values() if _differ(a, b)}
         self.resized = {len(b) for a, b in self._pairs.values() if len(a) != len(b)}
         unlike = (b for a, b in self._pairs.values() if a.shape != b.shape or _differ(a, b))
         self._later_axes = {size for array in unlike for size in array.shape[1:]}
+        wider = [(a, b) for a, b in self._pairs.values() if _has_other_width(a, b)]
+        self._across = {len(b) for _, b in wider}
+        sizes = (each for a, b in wider for each in zip(a.shape, b.shape, strict=True))
+        self._widths = {after for before, after in sizes if before != after}
         self._growth = functools.cache(self._doubled)
 
     def growths(self, lengths: Collection[int], sites: Collection[str]) -> list[Growth | None]:
@@ -79,18 +94,24 @@ class Rows:
 
         Rows lie along the tables' first axes or, if those give the sites none, along later ones.
         """
-        first = (self._growth(length, False) for length in sorted(lengths))
+        first = [self._growth(length, False) for length in sorted(set(lengths) - self._across)]
+        first += [self._growth(width, True) for width in sorted(self._widths)]
         found = [each for each in first if each is None or any(map(each.grows, sites))]
         if any(found) or not lengths:
             return found
         later = (self._growth(length, True) for length in sorted(self._later_axes))
         return [each for each in later if each and any(map(each.grows, sites))] or found
 
+    def lies_across(self, name: str) -> bool:
+        """Whether a site follows the first axis of a changed table whose rows are a later one."""
+        growths = (self._growth(length, False) for length in self._across & self.changed)
+        return any(each and each.grows(name) for each in growths)
+
     def changed_steps(self, before: int, after: int) -> str | None:
-        """An argument that grew as a scan did, and is not the fitted one where they overlap."""
+        """An argument with a scan's steps that is not the fitted one where they overlap."""
         for place, (old, new) in self._pairs.items():
             sizes = zip(old.shape, new.shape, strict=False)
-            grew = any(b - a == after - before and (a != b or a == before) for a, b in sizes)
+            grew = any(a == before or b - a == after - before != 0 for a, b in sizes)
             if grew and _differ(old, new):
                 return f"the argument {place[0]}"
         return None
@@ -103,24 +124,33 @@ class Rows:
         return None
 
     def _doubled(self, length: int, any_axis: bool) -> Growth | None:
-        """If tables alone cannot be doubled, an argument may state their length."""
+        """If tables alone cannot be doubled, an argument may state their length.
+
+        Failing that, those that are as they were fitted may have this length by chance.
+        """
+        kept = [b for a, b in self._pairs.values() if a.shape == b.shape and not _differ(a, b)]
 
         def twice(_: Place, part: Any) -> Any:
-            if not _is_table(part) or length not in np.shape(part)[: None if any_axis else 1]:
+            if not is_table(part) or length not in np.shape(part)[: None if any_axis else 1]:
                 return None
             if isinstance(part, list | tuple):
                 return 2 * part
             rows = np.tile(np.arange(length), 2)
             return part.take(rows, axis=np.shape(part).index(length))
 
+        def if_changed(place: Place, part: Any) -> Any:
+            is_kept = is_table(part) and any(np.array_equal(part, each) for each in kept)
+            return None if is_kept else twice(place, part)
+
         def stated(part: Any) -> Any:
             return 2 * part if isinstance(part, int | np.integer) and part == length else part
 
         args, kwargs = tables = replacing_parts(self._arguments, twice)
         counts = tuple(map(stated, args)), {key: stated(value) for key, value in kwargs.items()}
-        for arguments in (tables, counts):
+        for arguments in (tables, counts, replacing_parts(self._arguments, if_changed)):
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
-                return Growth(self._model, self._trace(arguments))
+                if not (growth := Growth(self._model, self._trace(arguments))).is_partial(length):
+                    return growth
         return None
 
 
@@ -139,32 +169,8 @@ def _statements(model: Traced) -> tuple[dict[str, Hashable], dict[str, tuple[int
     return places, shapes
 
 
-def _is_table(part: Any) -> bool:
-    """Whether it is an array, a column, a table or a list of numbers."""
-    if isinstance(part, list | tuple):
-        return bool(part) and all(isinstance(each, int | float | np.number) for each in part)
-    return (isinstance(part, np.ndarray | jax.Array) or is_pandas(part)) and np.ndim(part) > 0
-
-
-def _arrays(function: Callable[..., Any], arguments: Arguments) -> dict[Place, np.ndarray]:
-    """By their places, each of which starts with a parameter's name."""
-    found: dict[Place, np.ndarray] = {}
-
-    def note(place: Place, part: Any) -> None:
-        if is_pandas(part) and np.ndim(part) == 2:
-            found.update({(*place, column): np.asarray(v) for column, v in part.items()})
-        elif _is_table(part) and not jnp.issubdtype(_type_of(part), jax.dtypes.prng_key):
-            found[place] = np.asarray(part)
-
-    bound = inspect.signature(function).bind(*arguments[0], **arguments[1])
-    bound.apply_defaults()
-    for name, value in bound.arguments.items():
-        replacing_parts({name: value}, note)
-    return found
-
-
-def _type_of(part: Any) -> Any:
-    return part.dtype if isinstance(part, jax.Array) else float
+def _has_other_width(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.ndim == new.ndim and len(old) == len(new) and old.shape != new.shape
 
 
 def _has_nan(array: np.ndarray) -> bool:

@@ -3,14 +3,17 @@
 import copy
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Place = tuple[Hashable, ...]  # the keys, positions and attributes that lead to a part
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _NO_PARTS = (type, types.ModuleType, enum.Enum, np.ndarray, jax.Array)
 
@@ -86,3 +89,31 @@ def rebuilt(whole: Any, parts: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(new, name, value)  # it may be frozen
     return new
+
+
+def is_table(part: Any) -> bool:
+    """Whether it is an array, a column, a table or a list of numbers."""
+    if isinstance(part, list | tuple):
+        return bool(part) and all(isinstance(each, int | float | np.number) for each in part)
+    return (isinstance(part, np.ndarray | jax.Array) or is_pandas(part)) and np.ndim(part) > 0
+
+
+def arrays_in(function: Callable[..., Any], arguments: Arguments) -> dict[Place, np.ndarray]:
+    """By their places, each of which starts with a parameter's name."""
+    found: dict[Place, np.ndarray] = {}
+
+    def note(place: Place, part: Any) -> None:
+        if is_pandas(part) and np.ndim(part) == 2:
+            found.update({(*place, column): np.asarray(v) for column, v in part.items()})
+        elif is_table(part) and not jnp.issubdtype(_type_of(part), jax.dtypes.prng_key):
+            found[place] = np.asarray(part)
+
+    bound = inspect.signature(function).bind(*arguments[0], **arguments[1])
+    bound.apply_defaults()
+    for name, value in bound.arguments.items():
+        replacing_parts({name: value}, note)
+    return found
+
+
+def _type_of(part: Any) -> Any:
+    return part.dtype if isinstance(part, jax.Array) else float

@@ -133,9 +133,8 @@ def _other_events(one: Elpd, other: Elpd, a: Events, b: Events) -> str | None:
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Even if one passed through float32. What is not known contradicts nothing."""
     with np.errstate(over="ignore"):
-        return np.asarray(
-            (a.astype(np.float32) == b.astype(np.float32)) | np.isnan(a) | np.isnan(b)
-        )
+        rounded = (a.astype(np.float32) == b) | (a == b.astype(np.float32))
+    return np.asarray(rounded | np.isclose(a, b, 1e-13, 0) | np.isnan(a) | np.isnan(b))
 
 
 def _is_recoded(a: Events, b: Events, own: np.ndarray) -> bool:
