@@ -88,3 +88,9 @@ def test_a_large_fit_with_a_horseshoe_samples_again():
     terms = pb.load(STORED / "horseshoe_large", table=TABLE).log_likelihood()
     totals, expected = terms.sum(axis=1), sum(EXPECTED["horseshoe"]["log_likelihood"])
     assert abs(totals.mean() - expected) < totals.std()
+
+
+def test_a_fit_reads_float32_columns_as_it_did():
+    narrow = TABLE.assign(g=np.float32(TABLE.g / 10), x=np.float32(TABLE.x))
+    predicted = pb.load(STORED / "float32", table=narrow).predict(narrow)["mean"]
+    np.testing.assert_allclose(predicted, EXPECTED["float32"]["predictions"], rtol=1e-10)

@@ -176,11 +176,8 @@ class Specification:
         if own.rows != layout.rows:
             raise other_data(table, f"It used {layout.rows:,} rows, and these are {own.rows:,}.")
         for name, stored in layout.checksums.items():
-            values = spec._columns.get(name, np.full(1, np.nan))
-            tolerance = CHECKSUM_ROUNDING * np.linalg.norm(values)
-            # Earlier formats took a float32 column's binary values, and not its decimals.
-            readings = (_checksum(values.astype(kind)) for kind in (np.float64, np.float32))
-            if not any(np.allclose(sums, stored, 0, tolerance) for sums in readings):
+            tolerance = CHECKSUM_ROUNDING * np.linalg.norm(spec._columns.get(name, 0))
+            if not np.allclose(own.checksums.get(name, np.nan), stored, 0, tolerance):
                 raise other_data(table, f"The values of {name} differ, or their order does.")
         if (own.parameters, own.groups) != (layout.parameters, layout.groups):
             raise other_data(

@@ -62,6 +62,16 @@ def _from_frame(frame: pd.DataFrame, name: str) -> "DataTable":
     return DataTable(name, names, columns, "row", frame.index, ",")
 
 
+def _as_decimals(column: pd.Series) -> pd.Series:
+    levels = getattr(column.dtype, "categories", None)
+    if levels is not None and levels.dtype == np.float32:
+        return column.cat.rename_categories(as_typed(levels.to_numpy()).tolist())
+    size = getattr(column.dtype, "itemsize", 8)
+    if column.dtype.kind == "f" and size < 8:
+        return pd.Series(as_typed(column.to_numpy(f"f{size}", na_value=np.nan)))
+    return column
+
+
 class DataTable:
     """Named columns, and for each row the place where the user will find it.
 
@@ -71,7 +81,10 @@ class DataTable:
         in_days: "date" or "duration", for each column that `select` has turned into days.
         day_first: For a column of dates like 01/06/1973, whether they start with the day. An entry
             made before `select` holds where the cells do not show that.
+        reads_decimals: Whether a float32 is the decimal that it shows, and not its binary value.
     """
+
+    reads_decimals = True
 
     def __init__(
         self,
@@ -206,12 +219,8 @@ class DataTable:
         column = self._cells[self.columns.index(self.find(name))]
         if column.dtype == object and not all(map(pd.api.types.is_hashable, column)):
             raise InputError(f"{self.name}: column {name!r} holds lists or records, not values")
-        levels = getattr(column.dtype, "categories", None)
-        if isinstance(column, pd.Series) and levels is not None and levels.dtype == np.float32:
-            column = column.cat.rename_categories(as_typed(levels.to_numpy()).tolist())
-        size = getattr(column.dtype, "itemsize", 8)
-        if isinstance(column, pd.Series) and column.dtype.kind == "f" and size < 8:
-            column = pd.Series(as_typed(column.to_numpy(f"f{size}", na_value=np.nan)))
+        if isinstance(column, pd.Series) and self.reads_decimals:
+            column = _as_decimals(column)
         if not self._left_out.any():
             return column
         if isinstance(column, pd.Series):

@@ -35,16 +35,26 @@ class OldLayout(Layout):
 
     made_in_format: int = 2
 
+    def design(self, table: DataTable, columns: Iterable[tuple[str, Role]]) -> Design:
+        return super().design(_with_binary_floats(table), columns)
+
 
 class Format1Layout(OldLayout):
     def parsed(self) -> Formula:
         return Formula(self.formula, _response(self.formula), _predictor(self.formula), {})
 
     def design(self, table: DataTable, columns: Iterable[tuple[str, Role]]) -> Design:
-        return _Design(table, columns, copy.deepcopy(self.state))
+        return _Design(_with_binary_floats(table), columns, copy.deepcopy(self.state))
 
 
 OLD_LAYOUTS = {1: Format1Layout, 2: OldLayout}
+
+
+def _with_binary_floats(table: DataTable) -> DataTable:
+    """A float32 was taken at its binary value, in labels too."""
+    table = copy.copy(table)
+    table.reads_decimals = False
+    return table
 
 
 class _Design(Design):
