@@ -218,7 +218,8 @@ class Comparison:
             self.in_coordinates("integrated out", Transformed(target))
         if sites := centring.location_scale_sites(joint, list(target.sites)):
             with contextlib.suppress(TooCostly):
-                centred, _ = centring.centre(joint, target, sites, self.points, 10 * cost + 1e4)
+                budget = centring.Budget(cost, 10 * cost + 1e4)
+                centred, _ = centring.centre(joint, target, sites, self.points, budget)
                 self.in_coordinates("centred", Transformed(centred))
 
     def in_coordinates(self, label, coordinates):

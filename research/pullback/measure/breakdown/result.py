@@ -151,7 +151,8 @@ class Profile(Result):
             f"{where}; spread is the interquartile range. Differences are relative. Of "
             f"XLA's first gradient, {f['xla_initialize_seconds']:.2f} s is NumPyro's "
             "initialize_model. The parts are timed one by one in the interpreter, and scaled to "
-            "add up to its total. The sampler runs the compiled program.",
+            "add up to its total."
+            + (" The sampler runs the compiled program." if f.get("compiled_us") else ""),
         ]
         if not f["xla_is_finite"]:
             blocks.append(Note("NumPyro's result holds NaN, and those numbers were not compared."))
