@@ -298,6 +298,13 @@ def studies():
         numpyro.sample("y", dist.Normal(numpyro.sample("effect", dist.Normal(mean)), SE), obs=Y)
 
 
+def two_levels():
+    mean = numpyro.sample("mean", dist.Normal(0, 3))
+    with numpyro.plate("study", 24):
+        near = numpyro.sample("near", dist.Normal(numpyro.sample("far", dist.Normal(mean)), 0.3))
+        numpyro.sample("y", dist.Normal(near, SE), obs=Y)
+
+
 def indicators():
     effects = numpyro.sample("effects", dist.Normal().expand([25]).to_event(1))
     numpyro.sample("y", dist.Normal(np.c_[np.full(24, 3.0), np.eye(24)] @ effects, SE), obs=Y)
@@ -316,6 +323,7 @@ def walk():
     ("model", "covariance"),
     [
         (studies, 9 + np.eye(24)),
+        (two_levels, 9 + 1.09 * np.eye(24)),
         (indicators, 9 + np.eye(24)),
         (walk, 1 + np.minimum.outer(np.arange(24), np.arange(24))),
     ],

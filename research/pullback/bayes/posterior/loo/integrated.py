@@ -10,13 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from pullback.bayes.model.discrete.dependence import Dependence
-from pullback.bayes.model.discrete.variables import NONE, colour, pairs, tidy
+from pullback.bayes.model.discrete.variables import NONE, colour
 from pullback.bayes.model.outputs import chunks, count_of
 from pullback.bayes.model.tracing.traced import SUMMED
 from pullback.bayes.posterior.draws import Draws, evenly
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.posterior.loo.ownership import owners, read, summands
+from pullback.bayes.posterior.loo.ownership import owners, prior_of, read
 from pullback.bayes.posterior.loo.quadrature import MOST_DIMENSIONS, log_integral
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
@@ -109,45 +108,23 @@ class OwnLatents:
             return
         likelihood = self._numbered({part: nodes.pop(("term", part)) for part in self._parts})
         owner = owners(likelihood, traced.size)
-        if not len(own := np.flatnonzero(owner != NONE)):
+        if (owner == NONE).all():
             return
-        places = traced.split(owner)
-        leaves = [
-            p
-            for p, own in zip(lowered.params, (v for v in places.values() if v.size), strict=True)
-            if (own != NONE).any()
-        ]
-        total = f.sum(f.concat(list(nodes.values())))
-        prior = f.concat([f.const(0.0), *summands(f, total, leaves)])
-        scopes = Dependence(0, np.zeros(traced.size), 1 + (owner != NONE))([prior]).get(prior)
-        if scopes is None:
-            return
-        is_wide = (scopes >= traced.size).any(axis=1)
-        tied = owner[read([(prior, np.flatnonzero(is_wide))], traced.size)]
-        scopes = tidy(np.where(scopes != NONE, owner[scopes % traced.size], NONE))
-        scopes[is_wide] = NONE
-        elements, rows = pairs(scopes, np.arange(prior.size))
-        self._f, self._params = f, lowered.params
-        self._likelihood = (
-            f.concat([n for n, _ in likelihood]),
-            np.concatenate([r for _, r in likelihood]),
-        )
-        self._prior = f.gather(prior, elements), rows
+        prior = prior_of(f, f.sum(f.concat(list(nodes.values()))), owner, likelihood)
+        self._f, self._params, self._prior = f, lowered.params, (prior.terms, prior.rows)
+        parts, rows = zip(*likelihood, strict=True)
+        self._likelihood = f.concat(parts), np.concatenate(rows)
         xs = fitted.model.points(evenly(fitted.latent, _GUESS_DRAWS))
         low, self._centre, high = np.quantile(xs, [0.16, 0.5, 0.84], axis=0)
         self._scale = (high - low) / 2
 
-        own = own[np.argsort(owner[own], kind="stable")]
-        sizes, colours = (
-            np.bincount(owner[own], minlength=count),
-            colour(scopes, np.ones(count, int))[0],
-        )
-        rows = np.setdiff1d(rows[sizes[rows] <= MOST_DIMENSIONS], tied)
-        for size, each in np.unique(np.column_stack([sizes[rows], colours[rows]]), axis=0):
-            alike = rows[(sizes[rows] == size) & (colours[rows] == each)]
-            self._groups.append(
-                (alike, own[owner[own].searchsorted(alike) + np.arange(size)[:, None]])
-            )
+        inputs = np.argsort(prior.owner, kind="stable")
+        starts = prior.owner[inputs].searchsorted(np.arange(count + 1))
+        sizes, colours = np.diff(starts), colour(prior.scopes, np.ones(count, int))[0]
+        free = np.setdiff1d(prior.rows[sizes[prior.rows] <= MOST_DIMENSIONS], prior.tied)
+        for size, each in np.unique(np.column_stack([sizes[free], colours[free]]), axis=0):
+            alike = free[(sizes[free] == size) & (colours[free] == each)]
+            self._groups.append((alike, inputs[starts[alike] + np.arange(size)[:, None]]))
 
     def _block(
         self, rows: np.ndarray, inputs: np.ndarray, xs: np.ndarray, held_out: bool
