@@ -219,7 +219,7 @@ class Comparison:
         if sites := centring.location_scale_sites(joint, list(target.sites)):
             with contextlib.suppress(TooCostly):
                 budget = centring.Budget(cost, 10 * cost + 1e4)
-                centred, _ = centring.centre(joint, target, sites, self.points, budget)
+                centred, *_ = centring.centre(joint, target, sites, self.points, budget)
                 self.in_coordinates("centred", Transformed(centred))
 
     def in_coordinates(self, label, coordinates):

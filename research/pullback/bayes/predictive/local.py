@@ -72,12 +72,12 @@ class Locality:
             return draws
         if 0 in new.shape:
             return None
-        if old.discrete:
-            return self._drawn_anew(name, axes)
-        if resized and self._is_shared(name):
+        if resized and not old.discrete and self._is_shared(name):
             raise _other_size(name, old, new)
-        if not any(self._is_tied(name, axis) for axis in axes):
-            return self._drawn_anew(name, axes)
+        if old.discrete or not any(self._is_tied(name, axis) for axis in axes):
+            if not resized:
+                self._warn_if_crossed(name, axes[0])
+            return None
         if resized:
             raise _other_size(name, old, new)
         self._check_distribution(name)
@@ -106,11 +106,9 @@ class Locality:
                     "data, fit the model to them."
                 )
 
-    def _drawn_anew(self, name: str, axes: list[int]) -> None:
+    def _warn_if_crossed(self, name: str, axis: int) -> None:
         """Says so if nothing but the order of the axes tells the rows from the columns."""
-        if self._fitted.sites[name].shape != self._model.sites[name].shape:
-            return
-        moved, observed = self._moved(name, axes[0]), self._fitted.names("observed")
+        moved, observed = self._moved(name, axis), self._fitted.names("observed")
         if any(each.sum() > 1 for site in observed for each in moved[site]):
             warnings.warn(
                 f"Site {name!r} is drawn anew, since it follows the rows of data that have "

@@ -28,7 +28,7 @@ def model_comparison(results: Mapping[str, Any]) -> list[Part]:
     """A table for each set of models of the same data."""
     if len(results) < 2:
         return []
-    from pullback.bayes.posterior.loo.comparable import mismatch
+    from pullback.bayes.posterior.loo.comparable import aligned, mismatch
     from pullback.bayes.posterior.loo.compare import compare
 
     notes: list[Block] = []
@@ -40,7 +40,9 @@ def model_comparison(results: Mapping[str, Any]) -> list[Part]:
             notes.append(Note(f"{name} is not compared. {error}"))
             continue
         alike = (
-            n for n, own in sets.items() if not any(mismatch(e, estimate) for e in own.values())
+            n
+            for n, own in sets.items()
+            if not any(mismatch(e, aligned(estimate, e)) for e in own.values())
         )
         sets.setdefault(next(alike, name), {})[name] = estimate
     if len(sets) > 1:
