@@ -322,3 +322,43 @@ def test_a_cut_is_named_beside_a_kink():
 
     [culprit] = pb.gradcheck(loss, np.float32([0, 1, -1, 0])).culprits
     assert culprit.name == "stop_gradient"
+
+
+def test_cuts_that_cancel_each_other_are_not_named_beside_a_real_one():
+    def loss(w):
+        total = jnp.log(jnp.exp(w - lax.stop_gradient(w.max())).sum())
+        total += lax.stop_gradient(w.max())
+        return total + jnp.sum(w * lax.stop_gradient(w))
+
+    assert [cut.line for cut in pb.gradcheck(loss, W).culprits] == [
+        loss.__code__.co_firstlineno + 3
+    ]
+
+
+@pytest.mark.parametrize(
+    ("offset", "weight", "large"), [(0, 1e-10, 99), (1e9, 1, 99), (0, 3e-6, 5)]
+)
+def test_a_cut_in_a_small_term_is_named(monkeypatch, offset, weight, large):
+    def loss(held):
+        return lambda p: offset + jnp.sum(p[0] ** 2) + weight * jnp.sum(p[1] * held(p[1]))
+
+    monkeypatch.setattr(probes, "_LARGE", large)
+    [cut] = pb.gradcheck(loss(lax.stop_gradient), (W, W)).culprits
+    assert cut.name == "stop_gradient" and pb.gradcheck(loss(jnp.sin), (W, W)).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("low", [-1e9, np.finfo(np.float32).min])
+def test_a_huge_mask_neither_hides_a_wrong_rule_nor_blames_a_right_one(low):
+    def forgetful(args, g):
+        return (g - 0.9 * jax.nn.softmax(args[0]) * g.sum(-1, keepdims=True),)
+
+    def scores(w, diagonal):
+        return jnp.outer(w, w) + jnp.where(np.tri(4, k=diagonal, dtype=bool), 0, low)
+
+    wrong = with_backward(lambda x: jax.nn.log_softmax(x), forgetful)
+    [culprit] = pb.gradcheck(lambda w: wrong(scores(w, 0))[:, 0].sum(), W).culprits
+    assert culprit.name == "forgetful"
+    padded = pb.gradcheck(lambda w: jnp.sum(jax.nn.softmax(scores(w, -1)) @ w), W)
+    assert not padded.culprits
+    assert padded.passed if low == -1e9 else "additive mask" in padded.notes[0]

@@ -114,6 +114,20 @@ def test_a_kink_is_inconclusive_and_hides_no_error(kinked, precision):
     assert pb.gradcheck(lambda x: kinked(wrong(x)).sum(), np.zeros(12)).verdict == "failed"
 
 
+@pytest.mark.parametrize("length", [50, 200])
+def test_a_chaotic_loop_is_not_judged_by_its_trend(length):
+    def orbit(rate):
+        return jax.lax.scan(lambda h, _: (rate * h * (1 - h), h), 0.3, length=length)[1].mean()
+
+    check = pb.gradcheck(orbit, 3.9)
+    assert check.verdict == "inconclusive"
+    assert pb.gradcheck(lambda x: orbit(scaling_gradient(1.5)(x)), 3.9).culprits
+
+
+def test_a_gradient_that_is_far_too_large_is_not_taken_for_chaos():
+    assert pb.gradcheck(lambda x: jnp.sin(scaling_gradient(1e9)(x)), 0.3).counts["wrong"]
+
+
 def test_a_hopeless_scale_is_neither_wrong_nor_passed():
     check = pb.gradcheck(lambda x: 1e20 + jnp.sum(x**2), np.ones(9))
     assert (check.verdict, check.passed, check.counts["wrong"]) == ("inconclusive", False, 0)

@@ -2,7 +2,9 @@
 
 import inspect
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,10 +13,12 @@ from pullback.language import sources
 from pullback.language.variant import variant_shape
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.settings import CnnSettings
-from pullback.models.transformer import model
+from pullback.models.transformer import fast, gpu, model
+from pullback.models.transformer.reference import Reference
 from pullback.models.transformer.shape import Shape, init
 from pullback.runs.config import load_config
 from pullback.runs.report.costs import FLOPS, SECONDS, metrics_with_costs
+from pullback.runs.tasks.transformer import setup
 
 SETTINGS = """
 class Shape(Shape):
@@ -57,6 +61,26 @@ def test_a_variant_has_its_own_keys_defaults_and_tensors(variant):
         load_config("transformer", variant | {"model.penalti": 2}).model.shape()
     with pytest.raises(pb.InputError, match=r"unknown key 'model\.penalty'"):
         load_config("transformer", {"model.penalty": 2})
+
+
+@pytest.mark.parametrize("make", [Reference, fast.Fast, gpu.Gpu])
+def test_recorded_metrics_leave_out_padding(make):
+    def token_losses(ops, table, tokens, targets, shape):
+        x = ops.embed(table, tokens)
+        ops.record("square", lambda x: x @ x, x, weight=2.0)
+        ops.record("balance", lambda x, mean: x @ mean, x, ops.sequence_mean(x))
+        return np.zeros(targets.shape)
+
+    rng = np.random.default_rng(0)
+    table, tokens = rng.normal(size=(9, 8)).astype("f"), rng.integers(9, size=(2, 9))
+    weights = np.float32([[0, 0, 1, 0, 0, 0, 0, 0], [0, 1, 0, 0, 1, 1, 0, 0]])
+    shape = SimpleNamespace(variant=SimpleNamespace(token_losses=token_losses))
+    loss = setup.loss(shape, lambda _, *given: make(Shape(**SIZES), *given))
+    keys = jax.random.split(jax.random.key(0))
+    found = jax.jit(loss)(table, {"tokens": tokens, "weights": weights}, keys)
+    real = table[tokens[0, :3]], table[tokens[1, :6]]
+    np.testing.assert_allclose(found["loss"], [2 * (x**2).sum(1).mean() for x in real], 1e-5)
+    np.testing.assert_allclose(found["balance"], [(x.mean(0) ** 2).sum() for x in real], 1e-5)
 
 
 def test_classifiers_with_one_seed_share_their_common_layers():

@@ -1,9 +1,20 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
-from pullback.train.batches import Request, Share, load_ahead, shuffled, training_order
+from pullback.errors import InputError
+from pullback.train.batches import (
+    Request,
+    Share,
+    Unpadded,
+    evaluation_order,
+    load_ahead,
+    shuffled,
+    training_order,
+)
+from pullback.train.datasets import as_dataset
 from pullback.train.schedule import Plateau, learning_rate
 from pullback.train.settings import TrainSettings
 
@@ -52,3 +63,18 @@ def test_schedules(keys, rates):
     settings = TrainSettings(lr=1, **keys)
     found = [learning_rate(settings, step, 6, Plateau()) for step in range(6)]
     assert found == pytest.approx(rates, abs=1e-4)
+
+
+def test_integers_that_would_wrap_round_are_refused():
+    times = np.array([0, 1_700_000_000_000])
+    listed = as_dataset(list(times), "train")
+    with jax.enable_x64(False):
+        assert len(as_dataset(np.array([-(2**31), 2**31 - 1]), "train")) == 2
+        with pytest.raises(InputError, match=r"train\['time'\] holds integers .* int32"):
+            as_dataset({"time": times}, "train")
+        for share, prefetch in ((Share(2), 0), (Unpadded(2), 2)):
+            with pytest.raises(InputError, match="1,700,000,000,000"):
+                next(load_ahead(listed, evaluation_order(2, 2), share, prefetch))
+    with jax.enable_x64():
+        assert len(as_dataset(times, "train")) == 2
+        assert next(load_ahead(listed, evaluation_order(2, 2), Share(2), 2)).arrays[1] == times[1]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pullback.errors import InputError
-from pullback.train.datasets import Dataset
+from pullback.train.datasets import Dataset, check_integers
 
 _SHUFFLED_AT_ONCE = 1 << 14
 _FEISTEL_ROUNDS = 8
@@ -133,8 +133,14 @@ def load_ahead(
     data: Dataset, requests: Iterable[Request], share: Share | Unpadded, prefetch: int
 ) -> Generator[Batch, None, None]:
     """Load the batches in order, with at most `prefetch` waiting or under way in threads."""
+
+    def checked(batch: Batch) -> Batch:  # in the caller's thread, which has its x64 setting
+        for arrays in (batch.arrays, *(part for part, _ in batch.parts or ())):
+            check_integers(arrays, "batch")
+        return batch
+
     if not prefetch:
-        yield from (share.load(data, request) for request in requests)
+        yield from (checked(share.load(data, request)) for request in requests)
         return
     pool = ThreadPoolExecutor(prefetch, thread_name_prefix="pullback-load")
     queue: deque[Future[Batch]] = deque()
@@ -142,8 +148,8 @@ def load_ahead(
         for request in requests:
             queue.append(pool.submit(share.load, data, request))
             if len(queue) > prefetch:
-                yield queue.popleft().result()
+                yield checked(queue.popleft().result())
         while queue:
-            yield queue.popleft().result()
+            yield checked(queue.popleft().result())
     finally:
         pool.shutdown(cancel_futures=True)

@@ -48,6 +48,7 @@ class Arrays:
         if len(set(sizes.values())) != 1 or () in sizes.values():
             found = ", ".join(f"{at} has {n[0] if n else 'none'}" for at, n in sizes.items())
             raise InputError(f"{name} needs arrays with one row for each example: {found}")
+        check_integers(self.tree, name)
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.tree)[0])
@@ -85,6 +86,19 @@ def digest(splits: Mapping[str, Dataset]) -> str:
             for piece in np.array_split(x, 1 + (x.nbytes >> 26)):
                 total.update(piece.tobytes())
     return total.hexdigest()
+
+
+def check_integers(tree: Any, name: str) -> None:
+    """Refuse integers that would wrap round when JAX narrows them to 32 bits."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "iu" or not x.size:
+            continue
+        narrow = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        if narrow.dtype != x.dtype and (x.min() < narrow.min or x.max() > narrow.max):
+            raise InputError(
+                f"{_at(name, path)} holds integers from {x.min():,} to {x.max():,}, which do not "
+                f"fit JAX's {narrow.dtype}. Rescale them, leave them out, or turn on x64 mode"
+            )
 
 
 def _numeric(tree: Any, name: str) -> Any:

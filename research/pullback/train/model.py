@@ -163,7 +163,10 @@ class Model:
             return self._call(tensors, batch, len(rows), None)
         except InputError as error:  # the loss may be random by nature, as a VAE's is
             found = self._keyed(tensors, batch, rows, jax.random.key(0))
-            notify_once(f"Evaluating with a fixed key for each batch, since with None {error}")
+            notify_once(
+                "Evaluating with a fixed key for each batch, so `key is None` turns off no dropout "
+                f"or batch statistics there. With None {error}"
+            )
             return found
 
     def _call(

@@ -149,7 +149,8 @@ def _check_implementations(
         if objective.arithmetic.itemsize < np.dtype(check.precision).itemsize:
             check.notes.append(
                 f"{name} computes partly in {objective.arithmetic}, which blunts the check. "
-                "A callback, a kernel or an untraceable function keeps the types that it has."
+                "A callback, a kernel, an untraceable function or an operation on bits, as in "
+                "some of JAX's special functions, keeps the types that it has."
             )
     if written:
         _excuse([name for name, each in objectives.items() if each.as_written], expected[1], check)

@@ -5,16 +5,17 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
+from jax.extend.core import Literal
 
 from pullback.agreement import Tensors, dot, rms
 from pullback.jaxprs import source
-from pullback.jaxprs.interpreter import nested
+from pullback.jaxprs.interpreter import is_real, nested
 from pullback.jaxprs.nan import search
 from pullback.jaxprs.nan_report import NanReport
 from pullback.jaxprs.tape import Value
 from pullback.measure.gradcheck.cuts import Holding, cut_name, is_users_cut, why_zero
 from pullback.measure.gradcheck.objective import Objective
-from pullback.measure.gradcheck.probes import Probe, is_large, random_weights
+from pullback.measure.gradcheck.probes import ALL, Probe, is_large, random_weights
 from pullback.measure.gradcheck.program import Program, aligned
 from pullback.measure.gradcheck.recording import Recording, Suspect, suspect
 from pullback.measure.gradcheck.rules import Culprit, RuleCheck
@@ -22,6 +23,7 @@ from pullback.native.host import cpu_device
 from pullback.native.precision import in_precision
 
 _NEGLIGIBLE = 1e-6  # of the whole slope
+_ABSORBS = 1e15  # in float64, a number near 1 is lost when it is added to this
 
 
 class Diagnosis:
@@ -74,6 +76,12 @@ class Diagnosis:
             self._only = {}
         if _wrong(probes) and Suspect.LAST in present and not self.culprits:
             self.check_rules(Recording(self._program, Suspect.LAST, forward=self._forward))
+        if _wrong(probes) and not self.culprits and (huge := _huge_constant(self._program)):
+            self._note(
+                f"The function has a constant of {huge:.3g}. What is added to that is lost to "
+                "the value but not to the gradient, as in a row that is masked whole. If it is "
+                "an additive mask, use jnp.where instead."
+            )
         return probes
 
     def zeros(self, names: Collection[str]) -> dict[str, str]:
@@ -106,15 +114,21 @@ class Diagnosis:
             return None
         holding = Holding(self._program, [*self._point.values()], chosen)
         direction = self._direction(unclear & self._point.keys() or self._point)
-        step = self._objective.epsilon**0.4
+        if ALL in unclear:
+            direction = self._balanced(direction)
+        # The step is long enough for the miss to stand out from the rounding of a large value.
+        noise = 10 * self._objective.epsilon * abs(self._objective.value(self._point))
+        misses = (abs(p.analytic - p.numeric) for p in probes if p.status == "wrong")
+        step = max(
+            self._objective.epsilon**0.4, min(100 * noise / max(misses, default=math.inf), 1 / 64)
+        )
         sides = self._moved(direction, step), self._moved(direction, -step)
 
         def slope(held: list[int]) -> float:
             return (holding(held, *sides[0]) - holding(held, *sides[1])) / (2 * step)
 
         size = math.hypot(*(np.linalg.norm(self._gradient[n] * d) for n, d in direction.items()))
-        rounding = 10 * self._objective.epsilon * abs(self._objective.value(self._point)) / step
-        allowed = self._tolerance * size + rounding
+        allowed = self._tolerance * size + noise / step
         found = holding.explaining(slope, self._slope(direction), allowed, alone=not self.culprits)
         theirs = []
         for k, error in found.items():
@@ -140,6 +154,12 @@ class Diagnosis:
         moves = {n: random_weights(self._rng, x.shape) * np.float64(rms(x) or 1) for n, x in chosen}
         return {name: np.asarray(move * self._only.get(name, 1)) for name, move in moves.items()}
 
+    def _balanced(self, direction: Tensors) -> Tensors:
+        """Shrunk in the tensors with steep slopes, which would drown a fault in the others."""
+        norms = {n: float(np.linalg.norm(self._gradient[n] * d)) for n, d in direction.items()}
+        unit = max(min(norms.values()), max(norms.values()) / 1e4) or 1.0
+        return {name: d / max(norms[name] / unit, 1) for name, d in direction.items()}
+
     def _slope(self, direction: Tensors) -> float:
         slopes = (dot(self._gradient[name], d) for name, d in direction.items())
         return sum(filter(math.isfinite, slopes))
@@ -164,6 +184,16 @@ class Diagnosis:
 
 def _wrong(probes: list[Probe]) -> set[str]:
     return {each.tensor for each in probes if each.status == "wrong"}
+
+
+def _huge_constant(program: Program) -> float | None:
+    operands = (var for eqn in nested(program.closed.eqns) for var in eqn.invars)
+    literals = [var.val for var in operands if isinstance(var, Literal) and is_real(var.aval)]
+    for constant in (*literals, *filter(is_real, program.closed.consts)):
+        values = np.asarray(constant, np.float64)
+        if (huge := values[np.isfinite(values) & (np.abs(values) > _ABSORBS)]).size:
+            return float(huge[0])
+    return None
 
 
 def find_nan_in(program: Program, point: Tensors) -> NanReport:

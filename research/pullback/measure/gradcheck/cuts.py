@@ -3,6 +3,8 @@
 import collections
 import functools
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from pullback.native.precision import in_precision
 
 _LAX = inspect.getfile(jax.lax.stop_gradient)
 _ROUNDINGS = ("floor", "ceil", "round", "sign")
+_MOST_GROUPS = 100_000
 
 
 def cut_name(eqn: Any) -> str:
@@ -93,8 +96,8 @@ class Holding(Compiling):
         a cut hides, so if nothing else is wrong, the cuts must explain the difference `alone`.
         """
         free = slope([])
-        parts = {k: abs(free - slope([k])) for k in range(len(self.cuts))}
-        held = [k for k, part in parts.items() if part > allowed]
+        parts = {k: free - slope([k]) for k in range(len(self.cuts))}
+        held = [k for k, part in parts.items() if abs(part) > allowed]
         suspects = [k for k in held if _is_plainly_users(self.cuts[k])]
         miss = abs(slope(held) - claimed)
         for k in list(held):
@@ -103,7 +106,22 @@ class Holding(Compiling):
                 held, miss = others, without
         if miss > abs(free - claimed) / 10:
             held = [] if alone or abs(slope(suspects) - free) <= allowed else suspects
-        return {k: parts[k] / (abs(free) or parts[k]) for k in held}
+        held = _without_cancelling(held, parts, slope, allowed)
+        return {k: abs(parts[k] / (free or parts[k])) for k in held}
+
+
+def _without_cancelling(
+    held: list[int], parts: Mapping[int, float], slope: Callable[[list[int]], float], allowed: float
+) -> list[int]:
+    """Drop each group of cuts that together hide nothing, as a maximum taken off and put back."""
+    size, whole = 2, slope(held)
+    while size < len(held) and math.comb(len(held), size) <= _MOST_GROUPS:
+        for group in itertools.combinations(held, size):
+            if abs(sum(parts[k] for k in group)) <= allowed and set(group) <= set(held):
+                others = [k for k in held if k not in group]
+                held = others if abs(slope(others) - whole) <= allowed else held
+        size += 1
+    return held
 
 
 def _is_plainly_users(path: Path) -> bool:

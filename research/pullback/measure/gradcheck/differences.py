@@ -14,6 +14,7 @@ Status = Literal["agrees", "wrong", "inconclusive"]
 
 KINK = "kink: the slopes to the left and right differ"
 UNRESOLVED = "badly scaled: no step resolves the slope"
+ROUGH = "too sensitive: the function is not smooth even at the shortest steps"
 NO_ROOM = "the function is not finite on both sides"
 
 # Error estimates are rough, so a claim gets this many times the estimate.
@@ -22,6 +23,8 @@ _MARGIN = 4.0
 _RESOLUTION = 1e-3
 # Two slopes that differ by this many tolerances may be those on a stair and over the staircase.
 _STAIR = 1000
+# A wiggle counts if it is this many roundings of the value, and this part of its whole change.
+_WIGGLE_ROUNDINGS, _WIGGLE_PART = 1000, 1e-4
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,23 @@ def judge(
         return confirmed
     if len(differences) < 2:
         return Judgement("inconclusive", math.nan, steps[0], NO_ROOM)
-    return _explain(differences, claimed, allowed, max(tolerance, _RESOLUTION) * scale)
+    found = _explain(differences, claimed, allowed, max(tolerance, _RESOLUTION) * scale)
+    if found.status == "wrong" and _is_rough(line, differences, found.step):
+        return replace(found, status="inconclusive", reason=ROUGH)
+    return found
+
+
+def _is_rough(line: Line, differences: list[_Difference], step: float) -> bool:
+    """Whether the slope at `step` is only a trend through wiggles, as in a chaotic system.
+
+    Long steps agree with each other there, since the function is bounded. But shorter ones
+    scatter, where those of a smooth function would converge until rounding takes over.
+    """
+    *finer, fine, coarse = differences[: [d.step for d in differences].index(step) + 2]
+    change = max(d.step * max(abs(d.slope), abs(d.gap)) for d in differences)
+    least = max(_WIGGLE_ROUNDINGS * line.epsilon * abs(line.centre), _WIGGLE_PART * change)
+    truncation = _MARGIN * abs(fine.slope - coarse.slope)
+    return any(abs(d.slope - fine.slope) > truncation + least / d.step for d in finer)
 
 
 def _over_stairs(differences: list[_Difference], allowed: float) -> list[_Difference]:

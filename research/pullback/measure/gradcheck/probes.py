@@ -17,6 +17,7 @@ RMS_FLOOR = 1e-4
 ALL = "(all)"  # in place of a tensor's name, for a direction through all of them
 _NUDGE = 1e-3
 _LARGE = 1_000_000
+_ROUNDINGS = 100
 _SMALL, _GROSS = 1e-3, 1e-2  # entries under this part of their tensor's RMS may be off by so much
 
 
@@ -165,7 +166,7 @@ class _Prober:
         """Probes that show a gross error in entries which the others, or the floor, would drown."""
         gradient = self.gradient[name].ravel()
         entries = np.flatnonzero(np.abs(gradient) < max(_SMALL * self.rms[name], self.floor))
-        if not len(entries) or not self.rms[name]:
+        if not len(entries):
             return
         weights = np.random.default_rng(0).uniform(0.5, 1.5, gradient.size)
         np.copysign(weights, gradient, out=weights)  # uphill, so that their slopes add up
@@ -210,7 +211,12 @@ class _Prober:
         line, claimed = self._line(name, entries, weights)
         magnitude = _magnitude(tensor.ravel()[entries])
         size = abs(claimed) if own_scale else self.rms[name]
-        scale = max(size, self.floor / max(magnitude, 1.0))
+        floor = self.floor / max(magnitude, 1.0)
+        if own_scale and self.rms[name] < self.floor:
+            # A tensor that is small as a whole may be off only by the rounding of larger slopes.
+            rounding = _ROUNDINGS * self.epsilon * len(entries) * max(self.rms.values())
+            floor = min(floor, rounding / _GROSS) or floor
+        scale = max(size, floor)
         scale *= max(1.0, _GROSS / self.method.tolerance) if own_scale else 1.0
         found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
         if found.status == "wrong" and self._noise > line.input_noise:

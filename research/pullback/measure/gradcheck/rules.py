@@ -144,7 +144,8 @@ class _Rule:
         found = self._pull_back(*call.args, *seeds)
         results, adjoints = found[: len(seeds)], dict(zip(moves, found[len(seeds) :], strict=True))
         size = math.hypot(*map(_norm, seeds, centre))
-        noise = size + math.hypot(*(_norm(adjoints[i], call.args[i]) for i in moves))
+        moving = {i: np.where(move == 0, 0, call.args[i]) for i, move in moves.items()}
+        noise = size + math.hypot(*(_norm(adjoints[i], moving[i]) for i in moves))
 
         def along(moves: dict[int, np.ndarray]) -> tuple[Line, float]:
             """The function, weighted by the cotangents, and the slope that the rule claims."""
@@ -160,7 +161,7 @@ class _Rule:
             """The step that shows the derivative by these operands to be wrong, if one does."""
             line, claimed = along({i: moves[i] for i in chosen})
             scale = math.hypot(*(_norm(moves[i], adjoints[i]) for i in chosen))
-            stretch = max(rms(moves[i]) / (rms(call.args[i]) or 1) for i in chosen)
+            stretch = max(self._stretch(call.args[i], moves[i]) for i in chosen)
             if not stretch or not math.isfinite(claimed):  # a NaN is `find_nan`'s to place
                 return None
             powers = range(2, round(-0.6 * math.log2(self._epsilon)), 2)
@@ -181,6 +182,13 @@ class _Rule:
         slopes = [(c, (f.at(step) - f.at(-step)) / (2 * step)) for f, c in map(along, directions)]
         error, how = _described(*np.array([x for x in slopes if math.isfinite(x[1])]).T)
         return [self._culprit(", ".join(map(self._argument, wrong)), error, how)]
+
+    def _stretch(self, operand: np.ndarray, move: np.ndarray) -> float:
+        """The move's size over the operand's, without entries that hardly move, as a mask's."""
+        free = np.abs(move) * self._check.step > 100 * self._epsilon * np.abs(operand)
+        if free.any():
+            operand, move = np.asarray(operand)[free], move[free]
+        return rms(move) / (rms(operand) or 1)
 
     def _flipped(self, move: np.ndarray) -> np.ndarray:
         return np.where(self._check.rng.integers(2, size=move.shape, dtype=bool), move, -move)

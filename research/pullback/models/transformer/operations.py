@@ -19,6 +19,7 @@ class Operations(ABC):
         positions: Each token's place in its sequence, shaped as the tokens.
         keys: A random key for each sequence, which turns dropout on.
         remat: Whether to recompute each block on the way back, and not keep its activations.
+        real: Which tokens are not padding, shaped as the tokens, or None if none is.
         recorded: For each metric's name, every call's values and their part of the loss.
     """
 
@@ -27,6 +28,7 @@ class Operations(ABC):
     ) -> None:
         self.shape, self.keys, self.remat, self._dropouts = shape, keys, remat, 0
         self.positions: Any = np.broadcast_to(np.arange(tokens.shape[-1]), tokens.shape)
+        self.real: Array | None = None
         self.recorded: dict[str, list[tuple[Array, Array]]] = {}
 
     @abstractmethod
@@ -92,17 +94,33 @@ class Operations(ABC):
     def record(
         self, name: str, function: Callable[..., Array], *xs: Array, weight: float = 0.0
     ) -> None:
-        """Log the scalar `function` of each sequence's activations (T, features) as a metric.
+        """Log `function` of each token's activations (features,), averaged over its sequence.
 
-        Calls with one name are averaged. Training adds `weight` times that to its loss.
+        Padding is left out. Calls with one name are averaged. Training adds `weight` times that
+        to its loss.
         """
 
+        def of_token(*own: Array) -> Array:
+            return jnp.mean(widened(jnp.asarray(function(*own))))
+
         def noted(*xs: Array) -> Array:
-            values = jax.vmap(lambda *own: widened(jnp.mean(function(*own))))(*xs)
+            values = self._without_padding(jax.vmap(jax.vmap(of_token))(*xs))[:, 0]
             self.recorded.setdefault(name, []).append((values, weight * values))
             return xs[0]
 
         self.apply(noted, *xs)
+
+    def sequence_mean(self, x: Array) -> Array:
+        """At every position, the mean over the sequence's tokens, without padding.
+
+        It sees later tokens, so it is only for `record`, as in a loss that balances experts.
+        """
+        return self.apply(lambda x: jnp.broadcast_to(self._without_padding(x), x.shape), x)
+
+    def _without_padding(self, x: Array) -> Array:
+        """The mean (B, 1, ...) of `x` (B, T, ...) over the real tokens."""
+        real = None if self.real is None else jnp.expand_dims(self.real, range(2, x.ndim))
+        return jnp.mean(x, 1, keepdims=True, where=real)
 
     def in_chunks(self, losses: Callable[[Array, Array], Array], x: Array, targets: Array) -> Array:
         """`losses(x, targets)`, which may be given some of the tokens at a time."""

@@ -137,6 +137,8 @@ def loss(shape: Shape, make: MakeOperations) -> Loss:
     def window_losses(params: Params, batch: Any, keys: Any) -> Mapping[str, jax.Array]:
         tokens, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
         ops = make(shape, tokens, keys)
+        if "weights" in batch:  # whatever follows the last target is padding
+            ops.real = jax.lax.cummax(jnp.asarray(batch["weights"]), 1, reverse=True) > 0
         losses = (shape.variant or decoder).token_losses(ops, params, tokens, targets, shape)
         metrics = {"loss": (losses * batch.get("weights", 1)).mean(1)}
         for name, calls in ops.recorded.items():
