@@ -316,6 +316,26 @@ def test_draws_by_rejection_are_checked_at_a_fixed_quantile(draw):
     assert [each.name for each in pb.gradcheck(loss(off_by(1.001)), W).culprits] == ["squash"]
 
 
+@pytest.mark.slow
+def test_a_rule_of_flax_is_put_at_its_backward_function():
+    import flax.linen as nn
+
+    def call(layer, x):
+        return layer(x)
+
+    def backward(pull_back, g):
+        return jax.tree.map(lambda each: 1.02 * each, pull_back(g))
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.custom_vjp(call, lambda *args: nn.vjp(call, *args), backward)(nn.Dense(1), x)
+
+    params = {"params": {"Dense_0": {"kernel": W[:, None], "bias": W[:1]}}}
+    [culprit] = pb.gradcheck(lambda p: Net().apply(p, X).sum(), params).culprits
+    assert (culprit.name, culprit.line) == ("call", backward.__code__.co_firstlineno)
+
+
 def test_a_cut_is_named_beside_a_kink():
     def loss(w):
         return jnp.sum(jax.nn.relu(w) + lax.stop_gradient(w) * w)

@@ -97,6 +97,9 @@ def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkey
     keys = variant | {"model.penalty": 5, "train.remat": True, "train.steps": 20}
     results = pb.run("transformer", keys, out="run").results
     assert results["validation_open"] < 0.1  # it starts at a half
+    for given, penalty in (({}, 5), ({"model.penalty": 1}, 1)):
+        tuned = load_config("transformer", variant | {"model.weights": "run"} | given)
+        assert setup.saved_model(tuned.model, 0).shape.penalty == penalty
     Path("variant.py").write_text("raise SystemExit('the edited file ran')")
     Path("executed").unlink()
     variant_shape.cache_clear()

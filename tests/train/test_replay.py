@@ -65,6 +65,15 @@ def test_a_tensor_that_fails_on_any_row_is_named_and_no_row_is(failure):
 
 
 @pytest.mark.slow
+def test_batch_statistics_put_no_blame_on_a_sound_row(failure):
+    def loss(params, batch, key):
+        h = batch * params["w"]
+        return (((h - h.mean(0)) / h.std(0)) ** 2).sum(1) + jnp.log(h[:, 2])
+
+    assert "from row 20 of" in failure(problem(loss, spoiled(20, 0)), batch_size=64)
+
+
+@pytest.mark.slow
 def test_a_bad_validation_row_is_named(failure):
     assert "row 61 of the validation" in failure(problem(squares, X, spoiled(61, np.inf)))
 

@@ -100,7 +100,7 @@ class _Replay:
         return not all(np.isfinite(each).all() for each in jax.tree.leaves(results))
 
     def located(self, part: _Part) -> tuple[NanReport, str]:
-        """The operation, and a sentence on the rows that fail with no other row beside them."""
+        """The operation, and a sentence on the rows that each spoil a batch of sound ones."""
         data, every = self._loaded(part), np.arange(len(part.indices))
         by_rows, varying = has_rows(data, len(every)), 0 if self._training else ()
         report = find_nan(self._loss, self.params, self._state, data, part.places, argnums=varying)
@@ -115,8 +115,12 @@ class _Replay:
                 self.params, _Part(part.indices[chosen], part.places[chosen], part.seed)
             )
 
-        found = [*itertools.islice(_singled_out(every, fails), _MOST_ROWS + 1)]
-        if not found or found == [*every[: _MOST_ROWS + 1]]:  # none does, or any does
+        # Beside sound rows, since a row alone can fail for being alone, as in batch statistics.
+        sound = next((piece for piece in _pieces(every) if not fails(piece)), None)
+        if sound is None:
+            return report, ""
+        spoiling = _singled_out(np.setdiff1d(every, sound), lambda own: fails(np.r_[sound, own]))
+        if not (found := [*itertools.islice(spoiling, _MOST_ROWS + 1)]):
             return report, ""
         rows = ", ".join(map(str, sorted(part.indices[found[:_MOST_ROWS]])))
         rows += " and more" * (len(found) > _MOST_ROWS)
@@ -124,6 +128,12 @@ class _Replay:
             report,
             f"It comes from row{'s' * (len(found) > 1)} {rows} of the {self._split} data. ",
         )
+
+
+def _pieces(places: np.ndarray) -> Iterator[np.ndarray]:
+    """The halves, the quarters and so on down to single places, and only a few of each size."""
+    for level in range(1, (len(places) - 1).bit_length() + 1):
+        yield from np.array_split(places, min(2**level, len(places)))[: _MOST_ROWS + 2]
 
 
 def _singled_out(places: np.ndarray, fails: Callable[[np.ndarray], bool]) -> Iterator[int]:

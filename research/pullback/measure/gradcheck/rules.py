@@ -200,8 +200,7 @@ class _Rule:
         body = self._traced(jaxpr_as_fun(body_of(self._eqn)))
         inside = Recording(body, Suspect.USER, Suspect.LIBRARY, forward=True)
         # It relies on an inner rule only if its own backward pass runs the line that calls that.
-        frames = (each for eqn in self._backward() for each in source.frames((eqn,)))
-        lines = {source.Line(each.file_name, each.line_num) for each in frames}
+        lines = _lines(self._backward())
         inside.sites = [site for site in inside.sites if source.line_of(site.path) in lines]
         return [*self._check.culprits(inside, call.args, after.args, self._path)]
 
@@ -228,7 +227,9 @@ class _Rule:
         rule, function = definitions(eqn) or (None, None)
         forward = [*nested([eqn])][1:]
         name, defined = _users_function(function, forward) or (source.name_of(eqn), None)
-        rule_name, line = _users_function(rule, self._backward()) or ("", defined or called)
+        # A pullback that the forward pass saved has that pass's lines, and not the rule's.
+        own = [each for each in self._backward() if not rule or called not in _lines([each])]
+        rule_name, line = _users_function(rule, own) or ("", defined or called)
         what = f"a derivative by {argument} that is off by {100 * error:.4g}%{how}"
         if not argument:
             what = f"another value than the function itself, by {100 * error:.4g}%"
@@ -237,6 +238,10 @@ class _Rule:
         place = ", ".join([*names[1:], f"at {line}"])
         text = f"The rule for {names[0]} ({place}) gives {what}. It is called at {called}."
         return Culprit(names[0], *line, error, argument, text)
+
+
+def _lines(eqns: Sequence[Any]) -> set[source.Line]:
+    return {source.Line(f.file_name, f.line_num) for eqn in eqns for f in source.frames((eqn,))}
 
 
 def _users_function(info: Any, eqns: Sequence[Any]) -> tuple[str, source.Line] | None:

@@ -41,15 +41,21 @@ class ModelConfig(Shape):
         return values
 
     def shape(self, inherited: Mapping[str, Any] | None = None) -> Shape:
-        """From the `inherited` keys, then those that are set, then the model's own defaults."""
+        """From the `inherited` keys, then those that are set, then the model's own defaults.
+
+        A variant's own key is inherited only if `source` still has it, and it is not set.
+        """
         kind = Shape
         if self.source:
             from pullback.language.variant import read_source, variant_shape
 
             kind = variant_shape(read_source(self.source), self.source)
         own = {*self.model_fields_set, *_FREE_KEYS} - {"source", "weights", "fast"}
-        values = {key: value for key, value in self if key in own and key not in (inherited or ())}
-        return validated(kind, {**(inherited or {}), **values}, str(self.source or "model"))
+        values = {key: value for key, value in self if key in own}
+        for key, value in (inherited or {}).items():
+            if key in Shape.model_fields or (key in kind.model_fields and key not in values):
+                values[key] = value
+        return validated(kind, values, str(self.source or "model"))
 
     def chosen_keys(self) -> set[str]:
         """The architecture's keys that the user set, and that saved weights must agree with."""

@@ -46,7 +46,7 @@ def saved_model(model: ModelConfig, seed: int) -> LanguageModel | None:
     shape = saved.shape.model_copy(update={"dropout": model.dropout})
     if model.source is None:
         return dataclasses.replace(saved, shape=shape)
-    shape = model.shape({key: getattr(shape, key) for key in Shape.model_fields})
+    shape = model.shape(dict(shape))
 
     def weights() -> Params:
         stored, sizes = saved.read_weights(), tensor_shapes(shape)
