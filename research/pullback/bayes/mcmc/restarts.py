@@ -62,6 +62,8 @@ class Restarts:
         near = chain.metric._replace(scale=chain.metric.scale * min(chain.step_size, 1.0))
         with self._lock, one_blas_thread():
             normal = refined(run, Normal(chain.position, near), rng)
+            if normal.most_mass() < best.elbo - margin:  # the chain may still be climbing its mode
+                normal = refined(run, best_normal(run, chain.position, rng, ITERATIONS), rng)
             if normal.most_mass() < best.elbo - margin:
                 # Modes of like mass share the restarted chains.
                 peers = [each for each in self._normals if each.elbo > best.elbo - margin / 3]
