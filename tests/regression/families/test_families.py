@@ -338,7 +338,10 @@ def test_a_truncated_response_is_scaled_predicted_and_drawn_within_its_bounds(na
     case, ys, (a, b) = pooled_quantiles(name, [0.2, 0.95])
     inside = (ys >= a) & (ys <= b)
     table = TABLE.assign(y=np.clip(ys[inside.argmax(axis=0), np.arange(ROWS)], a, b), most=b)
-    fit = pb.fit(f"y | trunc(lb={a}, ub=most) ~ x", table, name, **QUICK | {"draws": 1000})
+    # A lower bound hides where the distribution starts.
+    priors = {"ndt": f"normal({case.truth['ndt']}, 0.05, lb=0)"} if "ndt" in case.truth else None
+    options = QUICK | {"draws": 1000, "priors": priors}
+    fit = pb.fit(f"y | trunc(lb={a}, ub=most) ~ x", table, name, **options)
     assert_recovers(fit, case.truth)
     law, discrete = case.law(draw(fit, 7)), FAMILIES[name].domain.discrete
     mass = law.cdf(b) - law.cdf(a - discrete)

@@ -100,7 +100,7 @@ class MCMC(mcmc.MCMC):
 
     @_args.setter
     def _args(self, args: Any) -> None:
-        vars(self)["_args"], self._record = args, None
+        self.__dict__["_args"], self._record = args, None
 
     def warmup(
         self,
