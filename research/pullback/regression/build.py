@@ -51,7 +51,7 @@ from pullback.regression.response import (
 from pullback.regression.scaling import Units, mean_units, parameters_of
 from pullback.regression.terms.groups import CONCENTRATION, Grouping, tied
 from pullback.regression.terms.known_covariance import learn_covariances
-from pullback.regression.terms.term import WIDTH, Draws, Shared
+from pullback.regression.terms.term import WIDTH, Draws, Effect, Shared
 
 WEIGHED = "rows of weight 0 are left out"  # a mark in the design's state
 CHECKSUM_ROUNDING = 1e-11  # of a column's norm: a trip through a CSV file may change the last digit
@@ -215,10 +215,13 @@ class Specification:
         terms = (t for t in self.reported if isinstance(t, Grouping) and t.site not in draws)
         return draws | {term.site: term.standardised(reported, draws) for term in terms}
 
+    @property
+    def effects(self) -> list[Effect]:
+        return [effect for own in self.model.predictors.values() for effect in own.effects]
+
     def doubts(self, draws: Draws) -> list[str]:
         """What the draws, in the user's units, say against terms of the formula."""
-        effects = (effect for own in self.model.predictors.values() for effect in own.effects)
-        return [doubt for effect in effects for doubt in effect.doubts(draws)]
+        return [doubt for effect in self.effects for doubt in effect.doubts(draws)]
 
     def in_user_terms(self, note: str) -> str:
         """A note of the sampler's, with the formula's terms in place of the model's sites."""

@@ -97,6 +97,7 @@ def _as_fit(spec: Specification, posterior: Posterior) -> Fit:
     latent = spec.without_effects(posterior.draws)
     posterior.draws = spec.in_user_units(posterior.draws)
     posterior.method.notes = [*spec.notes, *map(spec.in_user_terms, posterior.notes)]
+    posterior.method.derived += [name for effect in spec.effects for name in effect.derived()]
     posterior.method.warnings += spec.doubts(posterior.draws)
     if not isinstance(posterior.method, PriorDraws):
         posterior.method.warnings += coarse_smooths(spec, posterior.draws)

@@ -138,6 +138,13 @@ def test_a_gaussian_process_has_the_covariance_of_its_kernel(inputs, kernel):
     np.testing.assert_allclose(root @ root.T, exact, atol=2e-3)
 
 
+@pytest.mark.slow
+def test_a_gaussian_process_samples_without_a_warning():
+    x, noise = np.random.default_rng(0).uniform(0, 10, (2, 150))
+    table = pd.DataFrame({"x": x, "y": np.sin(x) + noise / 10})
+    assert pb.fit("y ~ gp(x)", table, progress=False).warnings == []
+
+
 def test_a_gaussian_process_says_where_its_basis_fails():
     spec = build("y ~ gp(x, k=5, scale=FALSE)", {"lscale": "constant(0.5)"})
     draws = prior_draws(spec, 5)

@@ -137,6 +137,10 @@ class Process(Effect):
         values = self.scope.unit * sd, self.sines.length * length, self.scope.unit * weights
         return dict(zip([*self.parameters, f"b({self.name})"], values, strict=True))
 
+    def derived(self) -> list[str]:
+        """A high frequency's weight is next to nothing, over many orders of magnitude."""
+        return [f"b({self.name})"]
+
     def doubts(self, draws: Draws) -> list[str]:
         length, finest = np.median(draws[self.parameters[1]]), self.sines.finest * self.sines.length
         if length >= finest:

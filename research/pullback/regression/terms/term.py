@@ -104,6 +104,10 @@ class Effect:
         """What to call its sites in a note."""
         return {}
 
+    def derived(self) -> list[str]:
+        """Those of its draws that only follow from the others, and so get no warnings."""
+        return []
+
     def doubts(self, draws: Draws) -> list[str]:
         """What the draws, in the user's units, say against the term as it was written."""
         return []
