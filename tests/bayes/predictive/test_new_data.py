@@ -405,3 +405,50 @@ def test_a_latent_state_is_not_forecast_from_data_that_it_has_not_seen():
     for other in (np.r_[Y, 1.0], Y[:6], Y + 3):
         with pytest.raises(pb.InputError, match="fit the model to them"):
             posterior.predict(other, future=1)
+
+
+@pytest.mark.parametrize("hidden", ["by obs_mask", pytest.param("by mask", marks=slow)])
+def test_rows_that_were_masked_are_drawn_from_the_model_once_they_are_not(hidden):
+    def model(shown):
+        mean = numpyro.sample("mean", dist.Normal(100, 0.01))
+        with numpyro.plate("rows", 12):
+            if hidden == "by obs_mask":
+                return numpyro.sample("y", dist.Normal(mean), obs=100 + X, obs_mask=~shown)
+            with numpyro.handlers.mask(mask=shown):
+                z = numpyro.sample("z", dist.Bernoulli(1e-6))
+                return numpyro.sample("y", dist.Normal(mean + 10 * z), obs=100 + X)
+
+    posterior = pb.laplace(pb.lower(model, X > 0), 100)
+    assert_standard_normal(posterior.predict(np.ones(12, bool))["y"][..., X < 0] - 100)
+
+
+@slow
+def test_steps_that_no_data_saw_follow_new_covariates_and_other_data_make_a_new_series():
+    def model(drift, y):
+        def step(level, own):
+            return (numpyro.sample("level", dist.Normal(level + own, 2)),) * 2
+
+        numpyro.sample("y", dist.Normal(scan(step, 0.0, drift)[1][:12], 0.5), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, np.zeros(14), Y), 400)
+    level = posterior.predict(np.r_[np.zeros(12), 10, 0], Y)["level"]
+    np.testing.assert_array_equal(level[..., :12], posterior.draws["level"][..., :12])
+    assert_standard_normal((np.diff(level)[..., 11:] - [10, 0]) / 2)
+    for arguments in [(np.ones(14), Y), (np.zeros(14), -Y)]:
+        with pytest.warns(UserWarning, match="new series"):
+            level = posterior.predict(*arguments)["level"]
+        assert_standard_normal((np.diff(level, prepend=0) - arguments[0]) / 2)
+
+
+@slow
+def test_the_latent_variables_of_test_rows_follow_their_predictors():
+    def model(tested):
+        u = numpyro.sample("u", dist.Normal(np.r_[X, tested]))
+        numpyro.sample("next", dist.Normal(u[12:], 0.1))
+        numpyro.sample("y", dist.Normal(u[:12], 0.1), obs=Y)
+
+    posterior = pb.laplace(pb.lower(model, np.zeros(2)), 200)
+    new = posterior.predict(np.array([0.0, 20.0]))
+    np.testing.assert_array_equal(new["u"][..., :13], posterior.draws["u"][..., :13])
+    assert_standard_normal(new["u"][..., 13] - 20)
+    assert_standard_normal((new["next"] - new["u"][..., 12:]) / 0.1)

@@ -109,16 +109,16 @@ class Fitted:
         from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
 
         check_seed(seed)
-        model, given, drawn, begun = self.model.joint, self.latent, set[str](), dict[str, int]()
+        model, given, drawn, kept = self.model.joint, self.latent, set[str](), Draws()
         missing = None
         if args or kwargs:
             new = NewData(self.model, self.latent, (args, kwargs))
-            model, given, drawn, begun = new.model, new.known, set(new.drawn), new.begun
+            model, given, drawn, kept = new.model, new.known, set(new.drawn), new.kept
             missing = new.missing
         if drawn.isdisjoint(self.model.names("observed")):
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]
-        simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), begun)
+        simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), kept)
         found = simulate(given, math.prod(self.shape), stream("predict", seed))
         warn_of_nan(found, missing)
         return self.by_chain(found)

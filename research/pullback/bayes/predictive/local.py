@@ -59,11 +59,10 @@ class Locality:
             if resized and not changed and not old.in_reverse:
                 return draws[:, : new.shape[0]]
             if self._is_tied(name, 0):
-                cause = f"{changed} does not begin with the fitted values"
-                warnings.warn(
-                    f"Site {name!r} is drawn as a new series, and not from its fitted steps, since "
-                    f"{cause if changed else 'its scan runs backwards'}.",
-                    stacklevel=5,
+                cause = f"{changed} does not begin with the fitted values" if changed else None
+                backwards = resized and old.in_reverse
+                warn_of_new_series(
+                    name, cause or ("its scan runs backwards" if backwards else None)
                 )
             return None
         if self._is_indexed(name):
@@ -98,7 +97,7 @@ class Locality:
             return
         for state in fitted.names("latent"):
             site = fitted.sites[state]
-            bears = site.in_scan and name in self._after([state])
+            bears = site.in_scan and name in self.after([state])
             if bears and (site.discrete or self._is_tied(state, 0)):
                 raise InputError(
                     f"Site {name!r} is conditioned on other data than the fitted ones, and the "
@@ -145,7 +144,7 @@ class Locality:
         grown = [each for each in growths if each and each.axes(name)]
         return bool(grown) and all(is_indexed(name, each, self._pair) for each in grown)
 
-    def _after(self, names: Collection[str]) -> set[str]:
+    def after(self, names: Collection[str]) -> set[str]:
         """These sites, and those whose distribution depends on them, directly or through others."""
         found = set(names)
         for (_, site), reads in self._reads.items():
@@ -155,11 +154,22 @@ class Locality:
 
     def _observed_after(self, name: str) -> Collection[str]:
         observed = self._fitted.names("observed", "factor")
-        return self._after([name]).intersection(observed) or observed
+        return self.after([name]).intersection(observed) or observed
+
+    def has_other_data(self, name: str) -> bool:
+        """Whether changed arrays alter the term of an observation that a site bears on."""
+        keys = (
+            [("elementwise", n) for n in self._observed_after(name)] if self._rows.changed else []
+        )
+        return any(
+            not np.allclose(self._new_terms[key], self._terms_at_pair[key], 1e-6, 0, equal_nan=True)
+            for key in keys
+            if key in self._new_terms
+        )
 
     def _has_changed(self, names: Collection[str]) -> bool:
         """Whether the new arguments alter a term that these sites bear on."""
-        sites, after = self._model.sites, self._after(names)
+        sites, after = self._model.sites, self.after(names)
         keys = [key for key in self._reads if key[1] in after and key[1] in sites]
         if any(
             k != "elementwise" or sites[n].shape != self._fitted.sites[n].shape for k, n in keys
@@ -199,7 +209,7 @@ class Locality:
 
     @functools.cached_property
     def _view(self) -> Traced:
-        return at_values(self._fitted.joint, _output_elementwise)
+        return at_values(self._fitted.joint, output_elementwise)
 
     @functools.cached_property
     def _reads(self) -> dict[Key, set[str]]:
@@ -223,7 +233,7 @@ class Locality:
         same = {n for _, n in self._reads if n in sites and sites[n].shape == fitted.sites[n].shape}
         data = fitted.at("observed", fitted.names("observed"), self._pair)
         draws = {n: v for n, v in {**self._pair, **data}.items() if n in same and fits(v, sites[n])}
-        view = at_values(self._model, lambda s: _output_elementwise(s) if s.site in same else None)
+        view = at_values(self._model, lambda s: output_elementwise(s) if s.site in same else None)
         keys = [key for key in view.positions if key[0] == "elementwise"]
         return Outputs(view, keys).at({n: np.nan_to_num(v) for n, v in draws.items()}, 2)
 
@@ -237,6 +247,14 @@ class Locality:
             )
 
 
+def warn_of_new_series(name: str, cause: str | None = None) -> None:
+    warnings.warn(
+        f"Site {name!r} is drawn as a new series, and not from its fitted steps, since "
+        f"{cause or 'the arguments give those other data'}.",
+        stacklevel=6,
+    )
+
+
 def axes_where_only(moved: np.ndarray, expected: np.ndarray) -> list[int]:
     """The axes along which something moved, and nothing but what was `expected` to."""
     return [
@@ -246,7 +264,7 @@ def axes_where_only(moved: np.ndarray, expected: np.ndarray) -> list[int]:
     ]
 
 
-def _output_elementwise(statement: Statement) -> None:
+def output_elementwise(statement: Statement) -> None:
     """Its terms before any mask, and before `to_event` has added them up."""
     own = unvalidated(unwrapped(statement.distribution))
     shape = statement.shape[: len(statement.shape) - own.event_dim]

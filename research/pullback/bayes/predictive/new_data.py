@@ -29,9 +29,10 @@ from pullback.bayes.model.tracing.sites import (
 )
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.unchanged import require_same
-from pullback.bayes.predictive.local import Locality, fits
+from pullback.bayes.predictive.local import Locality, fits, warn_of_new_series
 from pullback.bayes.predictive.rows import Rows
 from pullback.bayes.predictive.simulate import Simulator
+from pullback.bayes.predictive.unseen import Elements, Unseen
 from pullback.bayes.streams import stream
 from pullback.errors import InputError
 
@@ -40,7 +41,7 @@ class NewData:
     """The function of `fitted` on new `arguments`, traced as `model`, at the pooled `latent` draws.
 
     `known` has the draws that apply to its latent sites. The other sites are to be `drawn`, and so
-    are the later steps of those in a scan that have `begun` with so many known ones.
+    are those of which only some elements are `kept`, such as the first steps of a scan.
     With `given_discrete`, other rows share a fitted discrete site, which is then not summed out.
     `missing` names an argument that has a NaN, where the fitted one had none.
     """
@@ -67,12 +68,17 @@ class NewData:
                 locality.check_conditioned(name, data[0])
         kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
         self.known = {name: draws for name, draws in kept.items() if draws is not None}
+        self.kept = self._seen_elements(locality, bool(rows.changed))
         if keys:
             whole = {n: draws for n, draws in self.known.items() if fits(draws, sites[n])}
             found = conditioned.at(whole, self._count)
             self.known |= {name: data for (_, name), data in found.items()}
-        self.begun = {n: v.shape[1] for n, v in self.known.items() if not fits(v, sites[n])}
-        self.drawn = [name for name in names if name not in self.known or name in self.begun]
+        for name in [n for n, draws in self.known.items() if not fits(draws, sites[n])]:
+            first, shape = self.known[name], sites[name].shape
+            later = [(0, 0), (0, shape[0] - first.shape[1]), *[(0, 0)] * len(shape[1:])]
+            self.known[name] = np.pad(first, later)
+            self.kept[name] = np.pad(np.ones(first.shape[1:], bool), later[1:])
+        self.drawn = [name for name in names if name not in self.known or name in self.kept]
         shared = (n for n in fitted.summed if n in self.known and not sites[n].in_scan)
         self.given_discrete = bool(rows.changed | rows.resized) and any(shared)
 
@@ -97,8 +103,34 @@ class NewData:
                 )
         if set(self.drawn) <= summed:
             return model, {n: v for n, v in self.known.items() if n not in self.drawn}
-        simulate = Simulator(self.model, self.drawn, begun=self.begun)
+        simulate = Simulator(self.model, self.drawn, kept=self.kept)
         return model, self.known | simulate(self.known, self._count, stream("new latent sites", 0))
+
+    def _seen_elements(self, locality: Locality, has_other_arrays: bool) -> Elements:
+        """Of the sites that have kept their size, those whose other elements are drawn again."""
+        fitted, sites = self._fitted.sites, self.model.sites
+        names = [n for n in self.known if fitted[n].shape == sites[n].shape]
+        unseen, again = Unseen(self._fitted, self._pair, self.model), Elements()
+        altered = unseen.altered(names)
+        for name in names:
+            if name in locality.after([n for n in self._pair if n not in self.known]):
+                found = unseen.with_descendants(name, np.ones(sites[name].shape, bool))
+                again |= found or {}
+            is_seen = False
+            if name in altered:
+                found = unseen.with_descendants(name, altered[name])
+                again |= {n: own | again.get(n, False) for n, own in (found or {}).items()}
+                is_seen = has_other_arrays and found is None
+            if sites[name].in_scan and (is_seen or locality.has_other_data(name)):
+                warn_of_new_series(name)
+                del self.known[name]
+            elif is_seen:
+                warnings.warn(
+                    f"Site {name!r} keeps its fitted draws, so it does not follow the arguments "
+                    "that give it another distribution. For new units, use a site of their own.",
+                    stacklevel=5,
+                )
+        return {name: ~own for name, own in again.items() if name in names and name in self.known}
 
     def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:
         """With zeros for the latent sites, which a replay replaces."""

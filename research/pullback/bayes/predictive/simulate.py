@@ -41,8 +41,8 @@ _STAND_IN = 0.5  # for a NaN parameter, whose draw is discarded: every sampler a
 class Simulator:
     """Gives the `drawn` sample sites and the `computed` deterministic ones of a traced model.
 
-    Every other latent site must be given, and every other observed site keeps its data. Of a drawn
-    site in a scan, so many first steps as it has `begun` are given too.
+    Every other latent site must be given, and every other observed site keeps its data. A drawn
+    site is given too if booleans of its shape say that some of its elements are `kept`.
     """
 
     def __init__(
@@ -50,12 +50,13 @@ class Simulator:
         model: Traced,
         drawn: Sequence[str],
         computed: Sequence[str] = (),
-        begun: Mapping[str, int] = {},
+        kept: Mapping[str, np.ndarray] = {},
     ) -> None:
         self._model, self._drawn, self._computed = model, list(drawn), list(computed)
         sites = self._sites = model.sites
         self._given = {n: sites[n].shape for n in with_role(sites, "latent") if n not in drawn}
-        self._given |= {name: (steps, *sites[name].shape[1:]) for name, steps in begun.items()}
+        self._given |= {name: sites[name].shape for name in kept}
+        self._kept = kept
         self._cells = sum(math.prod(sites[n].shape) for n in (*self._given, *drawn, *computed))
         observed = [name for name in drawn if sites[name].role == "observed"]
         if observed and model.marks != "all":
@@ -180,6 +181,8 @@ class Simulator:
             for name in names:
                 is_drawn = name in self._samplers
                 values[name] = self._draw(name, found, rng) if is_drawn else found["value", name]
+                if name in self._kept:
+                    values[name] = np.where(self._kept[name], given[name], values[name])
         return {name: values[name] for name in (*self._drawn, *self._computed)}
 
     def _draw(self, name: str, found: dict[Key, np.ndarray], rng: np.random.Generator) -> Any:
@@ -224,10 +227,9 @@ class Simulator:
             for number in (self._drawn.index(statement.site), *statement.steps):
                 key = jax.random.fold_in(key, number)
             value = jnp.asarray(_sample(statement, key))
-            if (first := inputs.get(statement.site)) is not None:
-                (step,) = statement.steps
-                known = first[jnp.minimum(step, len(first) - 1)].reshape(value.shape)
-                value = jnp.where(step < len(first), known, value)
+            if (name := statement.site) in self._kept:
+                kept, known = (statement.part(each) for each in (self._kept[name], inputs[name]))
+                value = jnp.where(kept.reshape(value.shape), known.reshape(value.shape), value)
             statement.value = value
             return statement.output("drawn", value)
 
