@@ -46,6 +46,9 @@ def test_a_ratio_of_parameters_is_judged_as_their_difference_and_a_product_not_a
     assert abs(np.corrcoef(linear(points), points @ [1, -2])[0, 1]) == pytest.approx(1)
     with pytest.raises(NotEstimable, match="linear"):
         linear_form(lambda p: p[:, 0] * p[:, 1], points)
+    for steps in (np.round, np.sign, lambda x: x - np.clip(x, -0.5, 0.5)):
+        with pytest.raises(NotEstimable):
+            linear_form(lambda p, f=steps: f(p[:, 0] - np.median(points[:, 0])), points)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 ROOTS, HALVINGS = 100, 60
 NEAREST, REACH = 100, 0.35  # Of the 100 draws nearest to a point, 10 lie within 0.1 of the way.
 WINDOW = 0.7  # the share of the posterior's draws that the ratio is fitted to
+PLATEAU = 1e-3  # A claim that holds exactly at this share of the draws is about a region.
 FLAT = 400  # A prior with fewer draws among those is flat there.
 
 
@@ -33,13 +34,14 @@ def linear_form(
     if np.allclose(columns(points) @ np.linalg.lstsq(columns(points), values)[0], values, 1e-8, 0):
         return difference
     below, above = (points[side][:ROOTS] for side in (values < 0, values > 0))
-    if len(below) and len(above):
+    if len(below) and len(above) and np.mean(values == 0) < PLATEAU:
         below, above = (np.resize(own, (ROOTS, len(centre))) for own in (below, above))
         for _ in range(HALVINGS):
             middle = (below + above) / 2
             is_above = difference(middle)[:, None] > 0
             below, above = np.where(is_above, below, middle), np.where(is_above, middle, above)
-        is_root = np.abs(difference(middle)) < 1e-6 * np.median(np.abs(values))  # and no pole
+        jumps = difference(above) - difference(below)
+        is_root = jumps < 1e-6 * np.median(np.abs(values))  # and no pole or step
         varies = np.append(np.ptp(points, axis=0) > 0, True)
         if len(roots := columns(middle[is_root])[:, varies]) > varies.sum():
             _, sizes, directions = np.linalg.svd(roots)

@@ -90,7 +90,7 @@ class Specification:
         if left.weights and weighed:
             design.learnt(WEIGHED)
         learn_covariances(design, {g.cov for terms in every for g in terms.groups if g.cov}, data2)
-        self._data2, inner = data2, formula.inner
+        self._data2, self._stored, inner = data2, stored, formula.inner
         widths = stored.prior_widths if stored else widths or {}
         given = with_class_b(priors, [*dict(wanted), *inner])
         choice = PriorChoice(given, len(design), widths, bool(stored))
@@ -190,7 +190,8 @@ class Specification:
         own, widths = self.layout, self.layout.prior_widths or {}
         widths = widths | {name: widths.get(name, 1) * by for name, by in factors.items()}
         model = own.formula, self.design.table, own.family, own.given_priors, own.link
-        return type(self)(*model, None, widths, self._data2)
+        stored = replace(self._stored, prior_widths=widths) if self._stored else None
+        return type(self)(*model, stored, widths, self._data2)
 
     @functools.cached_property
     def density(self) -> Density:

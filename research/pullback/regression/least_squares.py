@@ -6,6 +6,7 @@ the default priors' widths, as the response's spread does in a linear model, and
 
 Curves that fit alike then may not do so once the parameters vary, as when a drug's rates of uptake
 and elimination trade places and only one differs between people. A linearised model chooses.
+Where the groups' curves cancel out, so that no single one fits, some groups are fitted one by one.
 """
 
 import functools
@@ -31,6 +32,7 @@ from pullback.regression.terms.term import Shared
 STARTS, STEPS, MOST_ROWS = 100, 40, 200
 ALIKE, MOST_CURVES = 1.1, 8  # times the least sum of squares, and how many such are compared
 CLEARLY = 1.0  # the gain in log likelihood for which another curve replaces the first
+UNEXPLAINED, MOST_GROUPS = 0.8, 9  # Where one curve leaves this share, so many groups are fitted.
 START_NOISE = 0.1  # of the response's spread
 NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
 
@@ -49,7 +51,14 @@ def rough_units(
             y = np.log(y) if family.of_logs else y
         (curve,), priors = term.parts(shared.design), list(map(shared.priors.given, keys))
         predictors = [formula.predictor(name) for name in term.parameters]
-        learnt["units"] = _fitted(curve, y, link, priors, shared.design, predictors).tolist()
+        fit = functools.partial(_fitted, curve, link=link, priors=priors, design=shared.design)
+        units, left = fit(y, predictors=predictors)
+        if left > UNEXPLAINED * (variance := np.var(y[np.isfinite(y)])):
+            groups = _largest_groups(y, shared.design, predictors)
+            found = [(*fit(own, predictors=[]), np.nanvar(own)) for own in groups]
+            if found and np.mean([own_left for _, own_left, _ in found]) < left / 2:
+                units = np.median([own * [1, np.sqrt(variance / v)] for own, _, v in found], axis=0)
+        learnt["units"] = units.tolist()
     return {name: Units(*own) for name, own in zip(term.parameters, learnt["units"], strict=True)}
 
 
@@ -60,8 +69,11 @@ def _fitted(
     priors: list[Prior | None],
     design: Design,
     predictors: list[Predictor],
-) -> np.ndarray:
-    """The user's `priors` bound the search, and choose between curves that fit alike."""
+) -> tuple[np.ndarray, float]:
+    """Each parameter's estimate and unit, and the variance that the curve leaves.
+
+    The user's `priors` bound the search, and choose between curves that fit alike.
+    """
     rng = np.random.default_rng(0)
     usable = rng.permutation(np.flatnonzero(np.isfinite(whole)))
     y = whole[rows := usable[:MOST_ROWS]]
@@ -104,7 +116,22 @@ def _fitted(
         best = _descended(residuals, best, lower, upper)[0]
         slopes = np.nan_to_num(_slopes(residuals, best)[0, : len(y)]) * noise / spread
         units = 1 / np.sqrt(np.mean(slopes**2, axis=0))
-    return np.column_stack([best, np.where(np.isfinite(units), units, 1.0)])
+        left = np.sum((noise * residuals(best)[: len(y)]) ** 2) / max(len(y) - len(priors), 1)
+    return np.column_stack([best, np.where(np.isfinite(units), units, 1.0)]), float(left)
+
+
+def _largest_groups(y: np.ndarray, design: Design, predictors: list[Predictor]) -> list[np.ndarray]:
+    """For each, `y` with NaN in the other rows. Those of a group share all their parameters."""
+    columns = [design.groups(term.columns)[0] for own in predictors for term in own.groups]
+    columns += [FixedColumns.of(design, own).matrix for own in predictors]
+    for shared in (np.column_stack(columns), *columns):  # or else those of one term
+        codes = np.unique(shared, axis=0, return_inverse=True)[1].ravel()
+        counts = np.bincount(codes, np.isfinite(y))
+        largest = np.argsort(-counts, kind="stable")[:MOST_GROUPS]
+        if len(largest := largest[counts[largest] > len(predictors) + 1]) > 1:
+            groups = (np.where(np.isfinite(y) & (codes == code), y, np.nan) for code in largest)
+            return [own for own in groups if np.nanvar(own) > 0]
+    return []
 
 
 def _alike(values: np.ndarray, losses: np.ndarray) -> list[np.ndarray]:

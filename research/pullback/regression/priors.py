@@ -71,11 +71,16 @@ class Prior:
     default_of: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        parts = [f"{value:.4g}" for value in self.arguments]
+        """A given prior is exact. A default is rounded, but its centre only by 1% of its scale."""
+        parts = [f"{value:.{4 if self.default_of else 15}g}" for value in self.arguments]
+        if self.default_of and self.kind in KINDS and KINDS[self.kind].arguments[-2:] == _LOCATED:
+            centre, scale = self.arguments[-2:]
+            texts = (f"{centre:.{digits}g}" for digits in range(4, 18))
+            parts[-2] = next((t for t in texts if abs(float(t) - centre) <= scale / 100), parts[-2])
         if self.kind == HORSESHOE:
             parts = [f"{name}={part}" for name, part in zip(HORSESHOE_DEFAULTS, parts, strict=True)]
         ends = zip(("lb", "ub"), self.bounds, strict=True)
-        parts += [f"{name}={value:.4g}" for name, value in ends if math.isfinite(value)]
+        parts += [f"{name}={value:.15g}" for name, value in ends if math.isfinite(value)]
         return f"{self.kind}({', '.join(parts)})"
 
     @property

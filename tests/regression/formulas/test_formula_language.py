@@ -118,6 +118,8 @@ def test_new_labels_have_the_order_of_the_fitted_factor(term, expected):
 def test_a_cut_at_quantiles_has_groups_of_one_size():
     assert design("0 + cut(x, quantile(x))")[1].sum(axis=0).tolist() == [12] * 4
     assert design("0 + cut(x, quantile(x, c(0, 1/3, 1)))")[1].sum(axis=0).tolist() == [16, 32]
+    steps = design("0 + cut(x, quantile(x, seq(0, 1, by=0.25)))")[1]
+    assert steps.sum(axis=0).tolist() == [12] * 4
 
 
 def test_new_dates_have_the_order_that_the_fitted_ones_showed():

@@ -28,7 +28,7 @@ KIN = pd.DataFrame(9 * 0.6 ** np.abs(np.arange(9)[:, None] - np.arange(9)), LEVE
 FORMULAS = [
     "y ~ f + s(x, w, by=f, k=9)",
     "y ~ t2(x, w, k=c(5, 3), bs=c('cc', 'tp')) + (1 | g)",
-    "y ~ gp(x, k=20) + (1 | g)",
+    "y ~ gp(x, k=20) + gp(t, by=w, k=4) + (1 | g)",
     "y ~ mo(o) * f; sigma ~ mo(k)",
     "y ~ s(x, bs='cc', knots=c(0, 2 * pi)) + (1 | g) + ar(t, g, p=2)",
     "y ~ 0 + Intercept + ns(x, 3) + (1 | p | g); sigma ~ (1 | p | g)",
@@ -354,3 +354,66 @@ def test_priors_choose_between_non_linear_curves_that_fit_alike():
 def test_what_a_term_cannot_do_is_refused_by_name(formula, options, message):
     with pytest.raises(pb.InputError, match=message):
         build(formula, **options)
+
+
+def test_the_listed_priors_are_those_of_the_model_far_from_zero():
+    table = TABLE.assign(y=1700012345 + TABLE.y)
+    listed = build("y ~ x", {"x": "normal(1234.5678, 0.001)"}, table).layout.priors
+    centre = float(listed["Intercept"].removeprefix("normal(").split(",")[0])
+    assert centre == pytest.approx(table.y.mean(), abs=0.2)
+    assert listed["x"] == "normal(1234.5678, 0.001)"
+
+
+def test_a_process_has_the_same_prior_in_any_units_of_its_by():
+    found = []
+    for unit in (1, 1e-4):
+        spec = build("y ~ gp(x, by=w, k=5)", table=TABLE.assign(w=TABLE.w * unit))
+        (process,) = spec.effects
+        sites = {"beta": [0.0], "sigma": 1.0, "sdgp0": 1.0, "lscale0": 0.3, "zgp0": np.ones(5)}
+        draws = spec.in_user_units({n: np.array(v)[None, None] for n, v in sites.items()})
+        curve = draws["Intercept"][0] + process.sines.basis @ draws["b(gp(x):w)"][0, 0]
+        found.append([*process.sd_prior.arguments, unit * draws["sdgp(gp(x):w)"].item(), *curve])
+    np.testing.assert_allclose(*found)
+
+
+@pytest.mark.parametrize("terms", ["(1 | g)", "g"])
+def test_a_curve_is_found_when_its_groups_cancel_out(terms):
+    table = TABLE.assign(a=20 * (pd.factorize(TABLE.g)[0] - 3.5), x=TABLE.t + 0.5)
+    table["y"] = table.a * np.exp(-0.3 * table.x) + np.random.default_rng(0).normal(size=ROWS)
+    spec = build(f"y ~ a * exp(-b * x); a ~ {terms}; b ~ 1; nl = TRUE", table=table)
+    own = spec.model.predictors["b"]
+    assert own.unit * spec.start["beta_b"][0] == pytest.approx(0.3, abs=0.05) and own.unit < 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_a_growing_series_is_estimated_as_by_least_squares():
+    y = np.zeros(100)
+    for k, noise in enumerate(np.random.default_rng(1).normal(size=99)):
+        y[k + 1] = 1.06 * y[k] + noise
+    fit = pb.fit("y ~ 0 + ar()", pd.DataFrame({"y": y}), draws=200, progress=False)
+    expected = y[1:] @ y[:-1] / (y[:-1] @ y[:-1])
+    assert fit.summary()["mean"]["ar[1]"] == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+@pytest.mark.parametrize("rescor", ["TRUE", "FALSE"])
+def test_the_check_sees_a_correlation_that_the_model_lacks(rescor):
+    a, noise = np.random.default_rng(0).normal(size=(2, 100))
+    table = pd.DataFrame({"a": a, "b": a + noise})
+    fit = pb.fit(f"mvbind(a, b) ~ 1; rescor = {rescor}", table, draws=200, progress=False)
+    problems = fit.check(progress=False).problems
+    assert any("residual correlation with a" in p for p in problems) == (rescor == "FALSE")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+@pytest.mark.parametrize("each", [1, 2])
+def test_importance_sampling_is_not_trusted_for_a_row_with_its_own_related_level(each):
+    table = pd.DataFrame({"g": LEVELS * each, "y": TABLE.y[: 9 * each] - 50})
+    priors = {"sd": "constant(1)", "sigma": "constant(1)"}
+    formula = "y ~ 0 + (1 | gr(g, cov=A))"
+    fit = pb.fit(formula, table, priors=priors, data2={"A": KIN}, draws=200, progress=False)
+    loo = fit.loo(refits=0, moment_match=False, progress=False)
+    assert np.isinf(loo.pareto_k).tolist() == [each == 1] * len(table)

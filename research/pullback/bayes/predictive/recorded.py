@@ -21,6 +21,7 @@ class Recorded:
     A value is above the first of its `bounds` and at most the second, or is exact if they are
     equal or NaN. `atoms` are the values of a continuous distribution that have a probability.
     `within(positions)` is a sampler of the values at those positions, given their bounds.
+    `limits` are the ends at which it is truncated, if its support does not show them.
     """
 
     bounds: tuple[Any, Any] | None = None
@@ -28,6 +29,7 @@ class Recorded:
     trials: Any = None
     atoms: tuple[float, ...] = ()
     within: Callable[[np.ndarray], Sampler] | None = None
+    limits: tuple[Any, Any] | None = None
 
 
 def uncensored(distribution: dist.Distribution) -> dist.Distribution:

@@ -108,7 +108,8 @@ class Likelihood(HostDrawn):
             bounds = lower, upper
         ends = (getattr(self.support, end, None) for end in ("lower_bound", "upper_bound"))
         atoms = tuple(end for end in ends if end is not None)
-        return Recorded(bounds, seen.weights, seen.trials, atoms, within)
+        limits = None if seen.truncated is None else tuple(seen.truncated.T)
+        return Recorded(bounds, seen.weights, seen.trials, atoms, within, limits)
 
     @property
     def categorical(self) -> bool:

@@ -13,7 +13,9 @@ from scipy import special
 
 from pullback.errors import InputError
 from pullback.regression.formulas import learnt
-from pullback.regression.formulas.syntax import text_of
+from pullback.regression.formulas.syntax import arguments_of, text_of
+
+MAX_SEQUENCE = 10_000
 
 _NUMPY = ("abs", "ceil", "cos", "exp", "expm1", "floor", "log", "log10", "log1p", "log2")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -93,6 +95,8 @@ def constant_of(node: ast.expr) -> Any:
         case ast.Call(ast.Name("c"), items, []) | ast.List(items) | ast.Tuple(items):
             parts = map(constant_of, items)
             return [v for part in parts for v in (part if isinstance(part, list) else [part])]
+        case ast.Call(ast.Name("seq")):
+            return _sequence(node)
         case ast.UnaryOp(op, operand) if type(value := constant_of(operand)) in (int, float):
             return -value if isinstance(op, ast.USub) else value
         case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
@@ -101,6 +105,16 @@ def constant_of(node: ast.expr) -> Any:
                 with np.errstate(all="ignore"):
                     return float(ARITHMETIC[type(op)](*map(float, sides)))
     raise InputError(f"formula: {text_of(node)} stands where a constant belongs.")
+
+
+def _sequence(call: ast.Call) -> list[float]:
+    """R's `seq(from, to, by)`."""
+    given = {"by": ast.Constant(1)} | arguments_of(call, ("from", "to", "by"))
+    start, end, step = (constant_of(given[k]) if k in given else None for k in ("from", "to", "by"))
+    numbers = all(type(own) in (int, float) for own in (start, end, step))
+    if not numbers or not step or not 0 <= (steps := (end - start) / step) < MAX_SEQUENCE:
+        raise InputError(f"formula: write {text_of(call)} as seq(0, 10, by=2), with few steps.")
+    return [float(f"{start + k * step:.15g}") for k in range(int(steps + 1e-10) + 1)]
 
 
 def interaction(*factors: pd.Categorical) -> Any:

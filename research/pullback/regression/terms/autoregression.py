@@ -18,8 +18,8 @@ from pullback.regression.formulas.expression import Expression, Role
 from pullback.regression.formulas.functions import constant_of
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.formulas.syntax import arguments_of, name_of, text_of
-from pullback.regression.prior_choice import INTERCEPT, PriorRange
-from pullback.regression.priors import UNIFORM, Prior, sample_vector
+from pullback.regression.prior_choice import INTERCEPT
+from pullback.regression.priors import Prior, sample_vector
 from pullback.regression.terms.term import Draws, Effect, Estimates, OnRows, Part, Scope, Special
 
 MAX_ORDER = 50
@@ -112,10 +112,8 @@ class Lags(Part):
 
     def effect(self, scope: Scope) -> "Carry":
         names = [f"ar[{k + 1}]" for k in range(self.basis.shape[1])]
-        default, allowed = Prior("normal", (0, 1)), INTERCEPT
-        if len(names) == 1:
-            default, allowed = Prior(UNIFORM, (-1, 1)), PriorRange(INTERCEPT.kinds, (-1, 1))
-        priors = [scope.shared.priors.choose([name, "ar"], allowed, default) for name in names]
+        default = Prior("normal", (0, 1))  # Given its past, a series need not be stationary.
+        priors = [scope.shared.priors.choose([name, "ar"], INTERCEPT, default) for name in names]
         return Carry(names, priors, self, (self.response - scope.origin) / scope.unit)
 
     def added_to(self, eta: OnRows, estimates: Estimates) -> OnRows:

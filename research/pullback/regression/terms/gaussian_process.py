@@ -7,7 +7,7 @@ farthest two points are 1 apart, and the sines vanish at `c` from their centre.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -65,6 +65,11 @@ class GaussianProcess(Surface):
         length = 1.0 if scaled else learnt["span"]
         return [Sines("", {}, basis, frequencies, order, finest, gap, length)]
 
+    def multiplied(self, part: Part, by: np.ndarray, size: float) -> Part:
+        """As in brms, `sdgp` is that of the coefficient of `by`, in its units."""
+        assert isinstance(part, Sines)
+        return replace(part, basis=part.basis * by, by_size=size)
+
 
 @dataclass(frozen=True, eq=False)
 class Sines(Part):
@@ -78,14 +83,16 @@ class Sines(Part):
     finest: float
     gap: float
     length: float
+    by_size: float = 1.0
 
     def effect(self, scope: Scope) -> "Process":
         name, choose = scope.prefix + self.name, scope.shared.priors.choose
-        default = Prior("student_t", (3, 0, WIDTH * scope.unit))
+        unit = scope.unit / self.by_size
+        default = Prior("student_t", (3, 0, WIDTH * unit))
         sd = choose([f"sdgp({name})", *scope.keys("sdgp")], SCALE, default)
         default = rescaled(_between(min(max(self.finest / 2, self.gap), 0.5), 1), self.length)
         length = choose([f"lscale({name})", *scope.keys("lscale")], SCALE, default)
-        priors = rescaled(sd, 1 / scope.unit), rescaled(length, 1 / self.length)
+        priors = rescaled(sd, 1 / unit), rescaled(length, 1 / self.length)
         return Process(name, self, *priors, scope.shared.suffix("gp"), scope)
 
     def root_density(self, length: Any, xp: Any) -> Any:
@@ -126,10 +133,12 @@ class Process(Effect):
         standard = dist.Normal().expand([self.sines.basis.shape[1]]).to_event(1)
         z = numpyro.sample(f"zgp{self.suffix}", standard)
         basis = self.sines.basis - self.scope.has_intercept * self.sines.basis.mean(axis=0)
+        basis /= self.sines.by_size
         return eta + jnp.matmul(basis, sd * self.sines.root_density(length, jnp) * z)
 
     def in_user_units(self, draws: Draws) -> Draws:
         sd, length, z = (draws.pop(site + self.suffix) for site in ("sdgp", "lscale", "zgp"))
+        sd = sd / self.sines.by_size
         weights = sd[..., None] * self.sines.root_density(length[..., None], np) * z
         if self.scope.has_intercept:
             beta = draws[self.scope.beta] = draws[self.scope.beta].copy()

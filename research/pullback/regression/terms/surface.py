@@ -64,9 +64,13 @@ class Surface(Special):
                 free = {name + own: by * column for own, column in part.free.items()}
                 if size and self.by and self.is_centred and part is shape[0]:
                     free = {self.by.text: by} | free
-                basis = part.basis * (by[:, None] / (size if size and self.is_centred else 1))
-                found.append(replace(part, name=name + part.name, free=free, basis=basis))
+                named = replace(part, name=name + part.name, free=free)
+                found.append(self.multiplied(named, by[:, None], size or 1.0))
         return found
+
+    def multiplied(self, part: Part, by: np.ndarray, size: float) -> Part:
+        """The part times a column of this typical `size`, on which no default may depend."""
+        return replace(part, basis=part.basis * (by / size))
 
     def notes(self, design: Design, alone: set[str]) -> list[str]:
         if not self.by or not self.is_centred or alone >= dict(self.by.columns).keys():

@@ -1,5 +1,6 @@
 """Prior and posterior predictive checks. Replicates are measured in blocks, and not kept."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from pullback.bayes.posterior.checks.report import Drawing, Finding, Section
 from pullback.bayes.posterior.checks.residuals import LARGEST, TREND, Residuals
 from pullback.bayes.posterior.checks.responses import SAMPLE_VALUES, Response, Responses
 from pullback.bayes.posterior.checks.samples import CURVES, Sample, binned
-from pullback.bayes.posterior.checks.statistics import MAX_P, Measured, Statistic
+from pullback.bayes.posterior.checks.statistics import MAX_P, Measured, Statistic, Test
 from pullback.bayes.posterior.draws import Draws
 from pullback.display.blocks import Table
 
@@ -23,6 +24,7 @@ PILOT_DRAWS = 64
 VAGUE = 1000  # times the data's spread
 MIN_PIT_GAP = 0.05  # a smaller one is seen on long data, and matters little
 _MOST_LOG_WEIGHT = 6.0  # weights are truncated (Ionides 2008)
+_CORRELATED = "The responses depend on each other. Model that, as rescor = TRUE does."
 
 
 def prior_predictive(
@@ -136,7 +138,31 @@ def replicated(
         predicted, residual, weight, below, level = sums[k] / len(judged[0].drawn)
         pit = None if typical[k] is None else (below + rng.random(len(level)) * level) / weight
         found.append(Replicated(residuals[k], judged, samples[k], predicted, residual, pit))
+    if len(found) > 1 and len({tuple(response.sites) for response in responses}) == 1:
+        _add_correlations(found, responses, draws, rng)
     return found
+
+
+def _add_correlations(
+    found: list[Replicated], responses: Responses, draws: Draws, rng: np.random.Generator
+) -> None:
+    """Between the residuals of each two columns of one site."""
+
+    def directions(k: int, block: Block) -> np.ndarray:
+        """(data or replicate, draws, values), of length 1."""
+        own, weights = found[k].residuals, responses[k].weights
+        both = [own.scaling.clipped(own.of(y, block.means), weights) for y in block[:2]]
+        scaled = np.array(np.broadcast_arrays(*both)) * np.sqrt(1 if weights is None else weights)
+        return np.asarray(np.nan_to_num(scaled / np.linalg.norm(scaled, axis=2, keepdims=True)))
+
+    blocks = responses.over_draws(draws, responses.draw_count, directions, rng, None)
+    matrices = np.concatenate([np.einsum("isdv,jsdv->ijsd", own, own) for own in blocks], axis=-1)
+    pairs = list(itertools.combinations(range(len(found)), 2))
+    level = min(MAX_P, statistics.FALSE_ALARMS / (2 * len(pairs)))
+    for i, j in pairs:
+        other = responses[i].name
+        test = Test(f"residual correlation with {other}", _CORRELATED, _CORRELATED, (other,))
+        found[j].statistics.append(Statistic(test, matrices[i, j, 0], matrices[i, j, 1], level))
 
 
 def _are_means(block: Block) -> bool:

@@ -9,9 +9,11 @@ from pullback.bayes.posterior.loo.events import Events
 
 # A normal density below this has an sd over 0.57, and sums to 1 ± 0.004 over the whole numbers.
 MOST_DENSITY = 0.7
+# Where a density ends, its sum is not 1: each value next to the end moves elpd by up to about 0.5.
+MOST_AT_ENDS = 2
 FEWEST_RECODED = 5  # fewer values could differ by a constant through chance
 
-_COLUMNS = ("rows", "lower", "upper", "weights", "trials", "has_mass")
+_COLUMNS = ("rows", "lower", "upper", "weights", "trials", "has_mass", "least", "most")
 
 
 def mismatch(one: Elpd, other: Elpd) -> str | None:
@@ -92,8 +94,9 @@ def _in_one_order(a: Events, b: Events) -> tuple[Events, Events]:
 
 def _as_counts(events: Events) -> Events:
     """Intervals that each surround one whole number are those numbers."""
-    middle = events.upper - 0.5
-    if np.all(np.isfinite(middle)) and np.all((events.lower == middle - 0.5) & (middle % 1 == 0)):
+    lower = np.where(np.isneginf(events.lower), events.least, events.lower)
+    middle = np.where(np.isposinf(events.upper), events.most, events.upper) - 0.5
+    if np.all(np.isfinite(middle)) and np.all((lower == middle - 0.5) & (middle % 1 == 0)):
         return dataclasses.replace(events, lower=middle, upper=middle)
     return events
 
@@ -124,8 +127,9 @@ def _other_events(one: Elpd, other: Elpd, a: Events, b: Events) -> str | None:
             if dense.any() and not _is_like_mass(estimate, own_events, own, dense):
                 return (
                     f"one gives {first(dense)} a probability and the other a density, which can "
-                    "stand for a probability only if it is spread over several whole numbers. To "
-                    "round a continuous response y, write I(y - 0.5) | cens(2, y + 0.5)."
+                    "stand for a probability only if it is spread over several whole numbers and "
+                    "does not end next to the data. To round a continuous response y, write "
+                    "I(y - 0.5) | cens(2, y + 0.5), and move any trunc() outwards by 0.5."
                 )
     return None
 
@@ -174,6 +178,9 @@ def _is_like_mass(estimate: Elpd, events: Events, own: np.ndarray, dense: np.nda
     if np.any(values % 1) or steps.max() < 2 or np.gcd.reduce(steps.astype(np.int64)) != 1:
         return False
     dense = dense & (events.weights > 0)
+    at_ends = np.minimum(events.values - events.least, events.most - events.values) <= 1
+    if events.weights[dense & at_ends].sum() > MOST_AT_ENDS:
+        return False
     rows, weights = events.rows[dense], events.weights[dense]
     each = estimate.in_sample[rows] / weights / np.bincount(events.rows)[rows]
     return bool(np.all(each <= np.log(MOST_DENSITY)))

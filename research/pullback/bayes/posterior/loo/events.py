@@ -1,7 +1,9 @@
 """What each observed site's terms are the probability of: its values, censoring and weights."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +14,10 @@ import numpyro.distributions as dist
 from pullback.bayes.model.outputs import Outputs
 from pullback.bayes.model.replay import Statement, at_values, inputs_read
 from pullback.bayes.model.tracing.arguments import WRAPPERS, unwrapped
+from pullback.bayes.model.tracing.sites import SiteInfo
 from pullback.bayes.posterior.draws import Draws, evenly
 from pullback.bayes.posterior.loo.observations import Observations
-from pullback.bayes.predictive.recorded import Recorded, recorded
+from pullback.bayes.predictive.recorded import Recorded, recorded, uncensored
 
 _SAME_CHANCE = 1e-5  # a factor written in float32 is that close to the distribution's tail
 
@@ -25,8 +28,9 @@ class Events:
 
     A value is above `lower` and at most `upper`, or is exact where they are equal. They are NaN
     where a factor stands for it in a way that is not known. `rows` numbers its observation, and
-    `has_mass` says whether that has a probability, as opposed to a density. `unlike` is why the
-    site's draws cannot be set beside these data, if they cannot.
+    `has_mass` says whether that has a probability, as opposed to a density. A continuous
+    distribution ranges from `least` to `most`. `unlike` is why the site's draws cannot be set
+    beside these data, if they cannot.
     """
 
     shape: tuple[int, ...]
@@ -37,6 +41,8 @@ class Events:
     weights: np.ndarray
     trials: np.ndarray
     has_mass: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
     categorical: bool
     unlike: str | None
 
@@ -59,7 +65,7 @@ def events_of(observations: Observations) -> dict[str, Events]:
     def look(statement: Statement) -> None:
         if (name := statement.site) in names:
             declared[name] = own = recorded(statement.distribution, statement.value)
-            _output(statement, own, model.sites[name].scaled, len(observations.parts[name]) > 1)
+            _output(statement, own, model.sites[name], len(observations.parts[name]) > 1)
 
     traced = at_values(model.joint, look)
     keys = [key for key in traced.positions if key[0] in _KINDS and key[1] in names]
@@ -78,15 +84,28 @@ def events_of(observations: Observations) -> dict[str, Events]:
     return events
 
 
-_KINDS = ("lower", "upper", "weights", "trials", "kept", "log_prob", "cdf")
+_KINDS = ("lower", "upper", "weights", "trials", "kept", "log_prob", "cdf", "least", "most")
 
 
-def _output(statement: Statement, own: Recorded | None, scaled: bool, has_factor: bool) -> None:
+def _range(distribution: dist.Distribution, own: Recorded | None) -> Iterator[tuple[str, Any]]:
+    """The ends of a continuous distribution, where it has any."""
+    support = uncensored(distribution).support
+    support = getattr(support, "base_constraint", support)
+    limits = own.limits if own and own.limits else (None, None)
+    for kind, end, limit, inner in zip(
+        ("least", "most"), ("lower_bound", "upper_bound"), limits, (jnp.fmax, jnp.fmin), strict=True
+    ):
+        if ends := [each for each in (getattr(support, end, None), limit) if each is not None]:
+            yield kind, functools.reduce(inner, ends)
+
+
+def _output(statement: Statement, own: Recorded | None, site: SiteInfo, has_factor: bool) -> None:
     distribution, base = statement.distribution, unwrapped(statement.distribution)
     shape = statement.shape[: -1 if isinstance(base, dist.IntervalCensoredDistribution) else None]
     lower, upper = own.bounds if own and own.bounds else (None, None)
     arrays: dict[str, Any] = {"lower": lower, "upper": upper}
     arrays |= {"weights": own.weights, "trials": own.trials} if own else {}
+    arrays |= {} if site.discrete else dict(_range(distribution, own))
     while isinstance(distribution, WRAPPERS):
         if isinstance(distribution, dist.MaskedDistribution):
             events = (1,) * (distribution.event_dim - len(statement.shape) + len(shape))
@@ -99,7 +118,7 @@ def _output(statement: Statement, own: Recorded | None, scaled: bool, has_factor
     for kind, array in arrays.items():
         if array is not None:
             statement.output(kind, jnp.broadcast_to(jnp.asarray(array, float), shape))
-    if scaled:
+    if site.scaled:
         statement.output("log_prob", statement.distribution.log_prob(statement.value))
 
 
@@ -146,9 +165,11 @@ def _events(observations: Observations, name: str, own: Draws, declared: Recorde
         each.ravel()[positions] for each in (lower, upper, weights, flat("trials", np.nan))
     )
     has_mass = site.discrete | (lower != upper) | np.isin(lower, declared.atoms if declared else ())
-    return Events(
-        shape, positions, rows, lower, upper, weights, trials, has_mass, site.categorical, unlike
+    least, most = (
+        flat(kind, end).ravel()[positions] for kind, end in (("least", -np.inf), ("most", np.inf))
     )
+    columns = rows, lower, upper, weights, trials, has_mass, least, most
+    return Events(shape, positions, *columns, site.categorical, unlike)
 
 
 def _by_factor(site: str, factor: str) -> str:
