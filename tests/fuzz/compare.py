@@ -228,7 +228,7 @@ class Comparison:
         value, gradient = run(row)
         if value == -np.inf and "factor" in self.text:
             return  # a factor can make the effects' posterior improper
-        if value == -np.inf and label == "centred" and "ImproperUniform" in self.text:
+        if np.isinf(value) and label == "centred" and "ImproperUniform" in self.text:
             return  # so can a flat prior on an effect without rows, and warm-up then drops these
         self.outcome.met.append(f"compared: {label}")
         (point,), (gap,) = coordinates.restore(row[None], self.rng)

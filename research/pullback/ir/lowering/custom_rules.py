@@ -149,6 +149,12 @@ def _adds_nothing(eqn: Any) -> bool:
         return False
 
 
+def derivative_of(eqn: Any) -> Any:
+    """The jaxpr of a function with its rule, by all of its real operands."""
+    own = enumerate(eqn.invars)
+    return _traced(eqn, tuple(i for i, v in own if _is_real(v) and i >= eqn.params["num_consts"]))
+
+
 def _traced(eqn: Any, varying: tuple[int, ...], instead: Callable[..., Any] | None = None) -> Any:
     """The jaxpr from operands and tangents, or adjoints, to results and theirs, as JAX has it."""
     forward = eqn.primitive.name == "custom_jvp_call"

@@ -26,7 +26,9 @@ from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.bayes.model.tracing.vector_signs import with_float32_signs
 from pullback.bayes.model.tracing.widen import ModelWidening
+from pullback.ir.lowering.custom_rules import derivative_of
 from pullback.ir.lowering.values import Shape
+from pullback.jaxprs.interpreter import RULES, nested
 from pullback.native.precision import in_precision
 
 Function = Callable[[dict[str, Any]], dict[Key, Any]]
@@ -106,7 +108,11 @@ class Precision:
             traced = trace(function, shapes)
         if not self.x64:
             with attempt():  # libraries round their own constants before JAX is given them
-                digits.learn(Precision(True).as_it_is(function, shapes).jaxpr)
+                digits.learn(wide := Precision(True).as_it_is(function, shapes).jaxpr)
+                with in_precision():
+                    for eqn in nested(wide.jaxpr.eqns):
+                        if eqn.primitive.name in RULES:
+                            digits.learn(derivative_of(eqn))
         return self.widened(traced, digits)
 
     def widened(self, traced: Traced, digits: Callable[[Any], Any] = lambda x: x) -> Traced:
