@@ -110,27 +110,22 @@ class NewData:
         """Of the sites that have kept their size, those whose other elements are drawn again."""
         fitted, sites = self._fitted.sites, self.model.sites
         names = [n for n in self.known if fitted[n].shape == sites[n].shape]
-        unseen, again = Unseen(self._fitted, self._pair, self.model), Elements()
+        unseen = Unseen(self._fitted, self._pair, self.model)
         altered = unseen.altered(names)
         for name in names:
             if name in locality.after([n for n in self._pair if n not in self.known]):
-                found = unseen.with_descendants(name, np.ones(sites[name].shape, bool))
-                again |= found or {}
-            is_seen = False
-            if name in altered:
-                found = unseen.with_descendants(name, altered[name])
-                again |= {n: own | again.get(n, False) for n, own in (found or {}).items()}
-                is_seen = has_other_arrays and found is None
-            if sites[name].in_scan and (is_seen or locality.has_other_data(name)):
+                unseen.add(name, np.ones(sites[name].shape, bool))
+            is_stale = name in altered and not unseen.add(name, altered[name]) and has_other_arrays
+            if sites[name].in_scan and (is_stale or locality.has_other_data(name)):
                 warn_of_new_series(name)
                 del self.known[name]
-            elif is_seen:
+            elif is_stale:
                 warnings.warn(
                     f"Site {name!r} keeps its fitted draws, so it does not follow the arguments "
                     "that give it another distribution. For new units, use a site of their own.",
                     stacklevel=5,
                 )
-        return {name: ~own for name, own in again.items() if name in names and name in self.known}
+        return {n: ~own for n, own in unseen.found.items() if n in names and n in self.known}
 
     def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:
         """With zeros for the latent sites, which a replay replaces."""

@@ -25,6 +25,7 @@ class Unseen:
 
     def __init__(self, fitted: TracedModel, pair: Values, model: Traced) -> None:
         self._fitted, self._pair, self._model = fitted, pair, model
+        self.found = Elements()
 
     def altered(self, names: Collection[str]) -> Elements:
         """The elements of these sites that have another distribution, or have lost their mask."""
@@ -45,17 +46,18 @@ class Unseen:
             found[name] = self._spread(name, other) | self._spread(name, was_masked & ~is_masked)
         return {name: elements for name, elements in found.items() if elements.any()}
 
-    def with_descendants(self, name: str, elements: np.ndarray) -> Elements | None:
-        """These elements and all that depend on them, or None if an observation does."""
+    def add(self, name: str, elements: np.ndarray) -> bool:
+        """Adds these elements and all that depend on them, unless an observation does."""
         fitted, found = self._fitted, {name: elements}
         while True:
             found = {n: self._with_later_steps(n, own) for n, own in found.items()}
             moved = self._moved(found)
             if any(moved[n].any() for n in fitted.names("observed", "factor")):
-                return None
+                return False
             more = {n: moved[n] | found.get(n, False) for n in fitted.names("latent")}
             if sum(map(np.sum, more.values())) == sum(map(np.sum, found.values())):
-                return found
+                self.found |= {n: own | self.found.get(n, False) for n, own in found.items()}
+                return True
             found = {n: own for n, own in more.items() if own.any()}
 
     def _moved(self, elements: Elements) -> Elements:
