@@ -409,11 +409,15 @@ def test_the_check_sees_a_correlation_that_the_model_lacks(rescor):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
-@pytest.mark.parametrize("each", [1, 2])
-def test_importance_sampling_is_not_trusted_for_a_row_with_its_own_related_level(each):
-    table = pd.DataFrame({"g": LEVELS * each, "y": TABLE.y[: 9 * each] - 50})
-    priors = {"sd": "constant(1)", "sigma": "constant(1)"}
-    formula = "y ~ 0 + (1 | gr(g, cov=A))"
-    fit = pb.fit(formula, table, priors=priors, data2={"A": KIN}, draws=200, progress=False)
+@pytest.mark.parametrize("noise", ["", " + (1 | g)"])
+def test_loo_is_exact_for_rows_with_related_levels_of_their_own(noise):
+    table = pd.DataFrame({"g": LEVELS, "y": TABLE.y[:9] - 50})
+    priors = {"sd": "constant(1)", "sigma": "constant(0.3)"}
+    formula = f"y ~ 0 + (1 | gr(g, cov=A)){noise}"
+    fit = pb.fit(formula, table, priors=priors, data2={"A": KIN}, progress=False)
     loo = fit.loo(refits=0, moment_match=False, progress=False)
-    assert np.isinf(loo.pareto_k).tolist() == [each == 1] * len(table)
+    precision = np.linalg.inv(KIN + (0.09 + bool(noise)) * np.eye(9))
+    sd = np.diag(precision) ** -0.5
+    exact = stats.norm.logpdf(precision @ table.y * sd**2, 0, sd)
+    np.testing.assert_allclose(loo.pointwise, exact, atol=0.08)
+    assert not loo.warnings

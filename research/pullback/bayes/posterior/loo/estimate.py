@@ -14,7 +14,7 @@ import numpy as np
 from pullback.bayes.posterior.diagnostics import plain_r_hat
 from pullback.bayes.posterior.draws import Sites, evenly
 from pullback.bayes.posterior.fitted import Fitted
-from pullback.bayes.posterior.loo import matching, psis
+from pullback.bayes.posterior.loo import directions, matching, psis
 from pullback.bayes.posterior.loo.blocks import over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
 from pullback.bayes.posterior.loo.events import events_of
@@ -39,7 +39,6 @@ SPREAD_DRAWS = 500
 MOST_STONES = 200
 # A normal row whose own effect adds more to the effective parameters has a true k over 0.6.
 MOST_OWN_PARAMETERS = 0.2
-MOST_JACOBIAN = 1 << 23  # rows times parameters
 # Moment matching ends after so many passes over the draws, or so many failures in a row.
 MOST_PASSES, MOST_FAILURES = 300, 5
 
@@ -134,8 +133,11 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
             bar.update(span.stop)
     own, latent = _own_latents(observations), observations.fitted.latent
     pinned = np.flatnonzero(result.in_sample - result.pointwise > MOST_OWN_PARAMETERS)
-    if not np.isin(pinned, own.rows).all():
-        pinned = np.intersect1d(pinned, np.union1d(own.rows, _with_own_direction(observations)))
+    # The search is costly, and needless where the rows' own elements are most of the parameters.
+    is_explained = 2 * len(own.rows) > observations.fitted.model.traced.size
+    sought = np.setdiff1d(pinned, own.rows) if is_explained else pinned
+    directed = directions.with_own_direction(observations) if len(sought) else sought
+    pinned = np.intersect1d(pinned, np.union1d(own.rows, directed))
     result.pareto_k[pinned] = np.inf  # unless they can be integrated
     blocks = own.over_rows(own.rows, latent, lambda terms: psis.left_out(terms, log_weights))
     with progress_bar("integrating", len(own.rows), progress and len(own.rows) > 0) as bar:
@@ -143,6 +145,12 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
         for rows, found in blocks:
             result.pointwise[rows], result.in_sample[rows], result.pareto_k[rows] = found
             bar.update(done := done + len(rows))
+    if len(directed):
+        rows, terms = directions.integrated(observations, own.rows)
+        if len(rows):
+            result.pointwise[rows], result.in_sample[rows], k = psis.left_out(terms, log_weights)
+            # Moment matching would go back to the plain terms, so only a refit may mend these.
+            result.pareto_k[rows] = np.where(k > result.k_limit, np.inf, k)
     result.pareto_k[_bounding(observations)] = np.inf
     return result
 
@@ -197,32 +205,6 @@ def _bounding(observations: Observations) -> np.ndarray:
     with np.errstate(all="ignore"):
         count, which = np.sum([v for _, v in over_rows(observations, rows, ruled_out, draws)], 0)
     return np.unique(which[count == 1])
-
-
-def _with_own_direction(observations: Observations) -> np.ndarray:
-    """The rows whose term some combination of the parameters moves, while it moves no other's.
-
-    That is a latent variable of the row's own in other coordinates, as in `cholesky @ z`. Such a
-    row has a leverage of 1 in the terms' Jacobian.
-    """
-    model, rows = observations.fitted.model, np.arange(len(observations))
-    if not 0 < len(rows) * (size := model.traced.size) <= MOST_JACOBIAN:
-        return rows[:0]
-    draws = evenly(observations.fitted.latent, SPREAD_DRAWS)
-    xs = model.points(draws)
-    if not len(xs := xs[np.isfinite(xs).all(axis=1)]):
-        return rows[:0]
-    # Random directions span as much as the axes do, and no more are needed than there are rows.
-    count = min(size, len(rows))
-    steps = 1e-4 * xs.std(axis=0) * np.random.default_rng(0).normal(size=(count, size))
-    draws = {name: np.repeat(values[:1], 2 * count, axis=0) for name, values in draws.items()}
-    draws |= model.constrain(xs[0] + np.r_[steps, -steps], list(model.traced.shapes))
-    with np.errstate(all="ignore"):
-        blocks = over_rows(observations, rows, lambda _, t: t[:, :count] - t[:, count:], draws)
-        slopes = np.vstack([block for _, block in blocks])
-        slopes = np.nan_to_num(slopes / np.linalg.norm(slopes, axis=1, keepdims=True))
-    vectors, sizes, _ = np.linalg.svd(slopes, full_matrices=False)
-    return rows[np.sum(vectors[:, sizes > 1e-7] ** 2, axis=1) > 1 - 1e-6]
 
 
 def _hold_out(
