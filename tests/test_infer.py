@@ -204,6 +204,18 @@ def test_starts_decide_between_two_wells():
     assert signs(init_strategy=infer.init_to_value(values={"x": -2.0})) == [-1] * 6
     assert signs({"x": np.array([2.0, -2, -2, 2, 2, -2])}) == [1, -1, -1, 1, 1, -1]
 
+    mcmc = sampler(infer.NUTS(wells), num_samples=5)
+    mcmc.warmup(KEY, init_params={"x": 2.0})
+    mcmc.post_warmup_state.z["x"] = -2.0
+    mcmc.run(KEY)
+    assert np.asarray(mcmc.get_samples()["x"]).max() < 0
+
+
+def test_no_draw_is_rounded_onto_a_bound():
+    mcmc = sampler(infer.NUTS(lambda: numpyro.sample("share", dist.Beta(1, 0.1))))
+    mcmc.run(KEY)
+    assert 1 - 1e-6 < np.asarray(mcmc.get_samples()["share"]).max() < 1
+
 
 def test_a_potential_function_keeps_its_tree():
     def potential(z):

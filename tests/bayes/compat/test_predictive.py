@@ -73,9 +73,15 @@ def test_draws_follow_the_samples_and_the_key(natively):
     assert not np.any(found["sd"] == other["sd"])
 
 
-def test_small_draws_stay_inside_their_support(natively):
-    draw = infer.Predictive(lambda: numpyro.sample("x", dist.Gamma(0.01, 1)), num_samples=100)
-    assert np.asarray(natively(draw, KEY)["x"]).min() > 0
+def test_draws_stay_inside_their_support(natively):
+    def extreme():
+        numpyro.sample("x", dist.Gamma(0.01, 1))
+        numpyro.sample("shares", dist.Dirichlet(np.full(2, 0.001)))
+        numpyro.deterministic("log", jnp.log1p(-numpyro.sample("share", dist.Beta(1, 0.01))))
+
+    found = jax.device_get(natively(infer.Predictive(extreme, num_samples=100), KEY))
+    assert np.isfinite(found.pop("log")).all()
+    assert all(v.min() > 0 and (name == "x" or v.max() < 1) for name, v in found.items())
 
 
 def walk():
@@ -95,6 +101,10 @@ def normal():
         (handlers.substitute(normal, {"x": 1.0}), {}),
         (handlers.block(normal, hide=["x"]), {}),
         (handlers.seed(normal, 0), {}),
+        (
+            lambda: numpyro.sample("k", dist.Poisson(3)),
+            {"posterior_samples": {"k": np.ones(2) / 2}},
+        ),
         (walk, {"posterior_samples": {"x": np.zeros((2, 1))}}),
         (normal, {"posterior_samples": {"x": np.zeros((2, 5))}}),
         (normal, {"posterior_samples": {"x": np.full(2, np.inf)}}),
@@ -181,6 +191,8 @@ def test_discrete_sites_are_inferred_before_a_forecast_and_not_in_it():
     with pytest.raises(pb.InputError, match="second Predictive"):
         draw(KEY, Y, future=2)
     states = draw(KEY, Y)
+    with pytest.raises(pb.InputError, match="all 4 steps of site 'z'"):
+        infer.Predictive(hidden, {"z": states["z"][:, :2]}, infer_discrete=True)(KEY, Y)
     assert jax.eval_shape(lambda: infer.Predictive(hidden, states)(KEY, Y, 2))["y"].shape == (2, 6)
 
 
@@ -207,3 +219,38 @@ def test_a_guides_draws_are_the_samples():
     options = {"guide": guide, "params": {"at": 0.01}, "num_samples": 4000, "infer_discrete": True}
     found = infer.Predictive(mixture, **options)(KEY, np.array([1.5]))
     assert np.asarray(found["z"]).mean() == pytest.approx(0.01, abs=0.008)
+
+
+def test_discrete_sites_are_summed_out_at_samples_on_a_bound():
+    def bounded(y):
+        numpyro.sample("unrelated", dist.HalfNormal())
+        z = numpyro.sample("z", dist.Categorical(numpyro.sample("w", dist.Dirichlet(np.ones(3)))))
+        numpyro.sample("below", dist.Uniform(0, 1 + z))
+        numpyro.sample("y", dist.Normal(z), obs=y)
+
+    samples = {"unrelated": np.zeros(2), "w": np.array([[0, 1.0, 0], [0.5, 0, 0.5]])}
+    samples["below"] = np.array([2.0, 1.5])  # the second rules out z = 0
+    draw = infer.Predictive(bounded, samples, infer_discrete=True)
+    assert draw(KEY, -1.0)["z"].tolist() == [1, 2]
+    terms = infer.log_likelihood(bounded, samples, -1.0)["y"]
+    np.testing.assert_allclose(terms, stats.norm.logpdf(-1, [1, 2]), rtol=1e-6)
+    samples["below"][1] = 3.5
+    with pytest.raises(pb.InputError, match="'z' cannot be drawn given sample 1"):
+        infer.Predictive(bounded, samples, infer_discrete=True)(KEY, -1.0)
+
+
+def test_samples_replace_parameters_data_and_deterministic_sites_in_a_sum():
+    def shifted():
+        shift = numpyro.deterministic("shift", numpyro.sample("x", dist.Normal()))
+        z = numpyro.sample("z", dist.Bernoulli(numpyro.param("share", 0.1)))
+        numpyro.sample("y", dist.Normal(shift * z), obs=0.0)
+
+    values = {"x": 1.0, "shift": 3.0, "share": 0.7, "y": 2.0}
+    samples = {name: np.full(4000, value) for name, value in values.items()}
+    high, low = 0.7 * stats.norm.pdf(1), 0.3 * stats.norm.pdf(2)
+    terms = infer.log_likelihood(shifted, samples | {"shift": np.zeros(4000)})["y"]
+    np.testing.assert_allclose(terms, np.log(high + low), rtol=1e-6)
+    draw = infer.Predictive(
+        shifted, samples | {"x": np.zeros(4000)}, infer_discrete=True, condition_deterministic=True
+    )
+    assert np.mean(draw(KEY)["z"]) == pytest.approx(high / (high + low), abs=0.025)

@@ -14,7 +14,7 @@ from numpyro.util import nested_attrgetter
 from pullback.bayes.compat.chains import Chains
 from pullback.bayes.compat.for_arviz import Record, is_read_by_arviz, leaves_by_name
 from pullback.bayes.compat.kernel import NUTS, LoweredKernel
-from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, words_of
+from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, narrowed, words_of
 from pullback.bayes.compat.states import OF_TRANSITIONS, Fields, Stop, stop_behind
 from pullback.bayes.mcmc.starts import is_usable
 from pullback.bayes.model.density import Density
@@ -291,6 +291,7 @@ class MCMC(mcmc.MCMC):
     ) -> None:
         """Sets what `get_samples` and `get_extra_fields` give."""
         points, shape = functools.cache(points), self._thinned(fields["i"]).shape
+        draws = {n: narrowed(v) if n in target.density.sites else v for n, v in draws.items()}
         found = {"z": target.tree(target.model.joined(draws, names))}
         if self.postprocess_fn:
             values = jax.lax.map(self.postprocess_fn, target.z(_pooled(points())))

@@ -102,6 +102,23 @@ def without_handlers() -> Iterator[None]:
         _PYRO_STACK[:] = outer
 
 
+def narrowed(draws: np.ndarray) -> np.ndarray:
+    """Real draws in JAX's precision, none of them rounded onto a whole number.
+
+    That may be the end of a support, from which NumPyro too keeps a relative distance of `eps`.
+    """
+    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    with np.errstate(over="ignore"):
+        rounded = draws.astype(limits.dtype)
+    rounded[np.abs(rounded) < limits.tiny] = 0  # as XLA takes them
+    moved = (rounded == np.rint(rounded)) & (rounded != draws) & np.isfinite(rounded)
+    whole = rounded[moved]
+    rounded[moved] += np.sign(draws[moved] - whole) * np.maximum(
+        abs(whole) * limits.eps, limits.tiny
+    )
+    return rounded
+
+
 def words_of(rng_key: Any) -> np.ndarray:
     """The bits of a key, or of each of several."""
     try:

@@ -18,7 +18,13 @@ import numpyro.distributions as dist
 from numpyro.infer import util
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from pullback.bayes.compat.model import Noted, is_beyond_pullback, is_transformed, words_of
+from pullback.bayes.compat.model import (
+    Noted,
+    is_beyond_pullback,
+    is_transformed,
+    narrowed,
+    words_of,
+)
 from pullback.bayes.model.outputs import Outputs, Values
 from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
@@ -113,11 +119,18 @@ class Predictive(util.Predictive):
             ]
         latent = with_role(sites, "latent")
         if self.infer_discrete:
-            if any(sites[name].discrete and name not in given for name in latent):
+            discrete = [name for name in latent if sites[name].discrete]
+            for name in given.keys() & discrete:
+                if sites[name].in_scan and given[name].shape[1:2] != sites[name].shape[:1]:
+                    raise InputError(
+                        f"infer_discrete=True takes samples of all {sites[name].shape[0]} steps of "
+                        f"site {name!r}, or of none. {_IN_TWO_STEPS}"
+                    )
+            if set(discrete) - given.keys():
                 if (noted.preset | noted.keyed) - given.keys():
                     raise Unsupported("the model draws or sets values by itself")
-                known = {n: sites[n].shape for n in latent if sites[n].discrete and n in given}
-                found = _discrete_draws(model, arguments, given, known, count, rng)
+                used = {name: given[name] for name in self._substituted(noted, given)}
+                found = _discrete_draws(model, arguments, used, sites, count, rng)
                 given |= found
                 self.posterior_samples = {**self.posterior_samples, **_shaped(found, shape)}
             self.infer_discrete, self.return_sites = False, wanted
@@ -136,20 +149,25 @@ class Predictive(util.Predictive):
         values |= {name: _narrowed(values[name], sites[name]) for name in drawn}
         return _shaped(noted.joined(given | values, wanted), shape)
 
+    def _substituted(self, noted: Noted, given: Values) -> list[str]:
+        """The names of those samples that NumPyro puts into the model."""
+        own = vars(self)  # NumPyro has renamed this option
+        conditions = own.get("condition_deterministic") or not own.get("exclude_deterministic", 1)
+        kinds = noted.kinds.items()
+        return [n for n, kind in kinds if n in given and (conditions or kind != "deterministic")]
+
     def _require_the_same(
         self, noted: Noted, sites: Mapping[str, SiteInfo], given: Values, wanted: Sequence[str]
     ) -> None:
         """That a replay gives each site the value that NumPyro's handlers would."""
-        own = vars(self)  # NumPyro has renamed this option
-        conditions = own.get("condition_deterministic") or not own.get("exclude_deterministic", 1)
         latent = with_role(sites, "latent")
-        for name in given.keys() & noted.kinds.keys():
-            if noted.kinds[name] == "deterministic" and not conditions:
-                continue
+        for name in self._substituted(noted, given):
             if name not in latent or sites[name].in_reverse or not np.isfinite(given[name]).all():
                 raise Unsupported(f"a replay cannot set site {name!r}")
             if given[name].shape[1:] != sites[name].shape:
                 raise Unsupported(f"the samples of site {name!r} have another shape than it")
+            if sites[name].discrete and given[name].dtype.kind not in "iu":
+                raise Unsupported(f"the samples of the discrete site {name!r} are not integers")
         if noted.draws_keys or (noted.preset | noted.keyed) - given.keys():
             raise Unsupported("the model draws or sets values by itself")
         if wanted and not {noted.kinds[name] for name in wanted} <= {"sample", "deterministic"}:
@@ -202,11 +220,17 @@ def log_likelihood(
 def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> Values:
     """`log_likelihood` for `count` samples along one axis."""
     missing: dict[str, bool] = {}
+    others: list[str] = []  # parameters and data, which samples can replace too
 
     def terms(bound: Model, inputs: dict[str, Any]) -> dict[Key, Any]:
-        values = {n: x if given[n].dtype.kind == "f" else x.astype(int) for n, x in inputs.items()}
+        values = {name: _typed_like(given[name], x) for name, x in inputs.items()}
         with_values = numpyro.handlers.substitute(bound, values)
         messages = handlers.run_model(with_values, value_of)
+        others.extend(
+            name
+            for name, site in messages.items()
+            if name in given and site["type"] != "deterministic" and not handlers.is_latent(site)
+        )
         return {
             ("term", name): site["fn"].log_prob(site["value"])
             for name, site in messages.items()
@@ -225,7 +249,7 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
     for name in (name for name, is_discrete in missing.items() if not is_discrete):
         raise InputError(f"log_likelihood: site {name!r} is not observed and has no samples.")
     if missing:
-        return _summed_out(TracedModel(_Unscaled(model), *arguments), given, count)
+        return _summed_out(*_with_inputs(_Unscaled(model), arguments, given, others), count)
     read = {name: given[name] for name in set().union(*inputs_read(traced).values())}
     if not all(np.isfinite(values).all() for values in read.values()):
         raise Unsupported("some samples are not finite")
@@ -235,11 +259,10 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
 
 def _summed_out(model: TracedModel, given: Values, count: int) -> Values:
     """A term that adds up over many discrete values is taken at a draw of them instead."""
-    names, xs = model.names("observed", "factor"), _points(model, given, count)
+    names, free = model.names("observed", "factor"), model.marginal_of_values.traced.positions
     latent = {name: given[name] for name in model.traced.shapes}
-    free = model.traced.positions
     if not latent or not all(model.is_summed_in(n) or ("term", n) in free for n in names):
-        latent |= model.constrain(xs, model.summed)
+        latent |= model.marginal_of_values.draws(latent, count)
     return model.log_likelihood(names, latent)
 
 
@@ -247,44 +270,62 @@ def _discrete_draws(
     function: Model,
     arguments: Arguments,
     given: Values,
-    known: Mapping[str, tuple[int, ...]],
+    sites: Mapping[str, SiteInfo],
     count: int,
     rng: np.random.Generator,
 ) -> Values:
-    """The discrete sites without samples, each drawn given one of the samples and the data.
-
-    `known` has the shapes of the discrete sites that have samples.
-    """
-
-    def conditioned(*args: Any, **kwargs: Any) -> Any:
-        """Those are observed, at values that come in as real parameters."""
-        flat = {n: dist.ImproperUniform(dist.constraints.real, (), s) for n, s in known.items()}
-        values = {n: numpyro.sample(f"{n} (given)", flat[n]).astype(int) for n in known}
-        return numpyro.handlers.condition(function, values)(*args, **kwargs)
-
-    model = TracedModel(conditioned, *arguments)
-    given = {**given, **{f"{name} (given)": given[name].astype(float) for name in known}}
-    for name in (name for name in model.traced.shapes if name not in given):
+    """The discrete sites without samples, each drawn given one of the samples and the data."""
+    latent = with_role(sites, "latent")
+    continuous = [name for name in latent if not sites[name].discrete]
+    for name in (name for name in continuous if name not in given):
         raise InputError(
             f"infer_discrete=True takes samples of every continuous site that is not observed, and "
             f"{name!r} has none. {_IN_TWO_STEPS}"
         )
+    others = [name for name in given if name not in continuous]
+    model, given = _with_inputs(function, arguments, given, others, observed=latent)
     if not model.marginal:
         raise Unsupported("it has no discrete site to sum out")
-    values = model.joint.split(model.marginal.complete(_points(model, given, count), rng))
-    return {name: values[name].astype(int) for name in model.summed}
+    return model.marginal_of_values.draws(given, count, rng)
 
 
-def _points(model: TracedModel, given: Values, count: int) -> np.ndarray:
-    continuous = {name: given[name] for name in model.traced.shapes}
-    for name, values in continuous.items():
-        if values.shape[1:] != model.sites[name].shape:
+def _with_inputs(
+    function: Model,
+    arguments: Arguments,
+    given: Values,
+    others: Sequence[str],
+    observed: Sequence[str] = (),
+) -> tuple[TracedModel, Values]:
+    """The model with a continuous site for each of the `others` too, and the samples by site.
+
+    Those of them that are named in `observed` become so, and the rest keep their role.
+    """
+    inputs = {name: f"{name} (given)" for name in others}
+
+    def with_inputs(*args: Any, **kwargs: Any) -> Any:
+        values = {}
+        for name, own in inputs.items():
+            flat = dist.ImproperUniform(dist.constraints.real, (), given[name].shape[1:])
+            values[name] = _typed_like(given[name], numpyro.sample(own, flat))
+        data = {name: values.pop(name) for name in observed if name in values}
+        with numpyro.handlers.substitute(data=values), numpyro.handlers.condition(data=data):
+            return function(*args, **kwargs)
+
+    model = TracedModel(with_inputs if inputs else function, *arguments)
+    samples = {inputs.get(name, name): values for name, values in given.items()}
+    for name in model.traced.shapes:
+        if (shape := samples[name].shape[1:]) != model.sites[name].shape:
             raise InputError(
-                f"Each sample of site {name!r} has shape {values.shape[1:]}, and with these "
+                f"Each sample of site {name!r} has shape {shape}, and with these "
                 f"arguments the site has shape {model.sites[name].shape}."
             )
-    blank = np.zeros((count, model.traced.size))
-    return model.points(continuous, blank) if continuous else blank
+    return model, samples
+
+
+def _typed_like(samples: np.ndarray, real: Any) -> Any:
+    """Every input of a trace is real, and the model must see its samples' kind of number."""
+    kind = samples.dtype.kind
+    return real if kind == "f" else real.astype(bool if kind == "b" else int)
 
 
 class _Unscaled(Messenger):
@@ -320,16 +361,11 @@ def _traced_for_draws(model: Model, arguments: Arguments) -> Traced:
 
 
 def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:
-    """In JAX's precision, without rounding a draw onto the end of its support at 0 or 1."""
-    dtype = jax.dtypes.canonicalize_dtype(site.dtype)
-    if not draws.size:
-        return draws
-    if site.discrete:
-        if draws.dtype.kind == "f" or np.abs(draws).max() > np.iinfo(dtype).max:
-            raise Unsupported("a count is missing, or too large for JAX's integers")
-    elif draws.min() > 0:
-        limits = np.finfo(dtype)
-        return np.clip(draws, limits.tiny, 1 - limits.epsneg if draws.max() < 1 else np.inf)
+    if not site.discrete:
+        return narrowed(draws)
+    largest = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+    if draws.size and (draws.dtype.kind == "f" or np.abs(draws).max() > largest):
+        raise Unsupported("a count is missing, or too large for JAX's integers")
     return draws
 
 

@@ -27,7 +27,7 @@ OF_TRANSITIONS = (
 )
 
 # A state must be plain arrays, so the chains behind one are found by the id of its counter.
-_BEHIND: dict[int, tuple["Stop", Any, Any]] = {}
+_BEHIND: dict[int, tuple["Stop", list[Any]]] = {}
 
 
 def fields_of(stats: Any, done: int, averaged: int = 0, mean: Any = 0.0) -> Fields:
@@ -100,7 +100,7 @@ class Stop:
         """As NumPyro's sampler would leave it, and can go on from it."""
         with eval_context():
             state = self._state(like_key)
-        _BEHIND[id(state.i)] = self, state.z, state.adapt_state
+        _BEHIND[id(state.i)] = self, _position_and_tuning(state)
         weakref.finalize(state.i, _BEHIND.pop, id(state.i))
         return state
 
@@ -132,5 +132,10 @@ class Stop:
 
 def stop_behind(state: Any) -> Stop | None:
     """The native chains of a state that was made here, unless its position or tuning is another."""
-    stop, z, adapted = _BEHIND.get(id(getattr(state, "i", None)), (None, None, None))
-    return stop if stop and state.z is z and state.adapt_state is adapted else None
+    stop, made = _BEHIND.get(id(getattr(state, "i", None)), (None, []))
+    return stop if stop and [*map(id, _position_and_tuning(state))] == [*map(id, made)] else None
+
+
+def _position_and_tuning(state: Any) -> list[Any]:
+    """The arrays, which cannot be edited in place as the dicts that hold them can."""
+    return jax.tree.leaves((state.z, state.adapt_state))

@@ -151,12 +151,18 @@ class TracedModel:
                 totals[name][rows] = terms.sum(axis=tuple(range(1, terms.ndim)))
         return totals
 
+    @functools.cached_property
+    def marginal_of_values(self) -> Marginal:
+        """`marginal` as a function of the continuous sites' constrained values."""
+        assert self.marginal
+        return self.marginal.of_values()
+
     def is_summed_in(self, name: str) -> bool:
         """Whether discrete sites are summed out of each of this site's terms, one by one.
 
         They are not if it depends on none, or if a term is itself a sum over many of their values.
         """
-        return bool(self.marginal and name in self.marginal.pointwise)
+        return bool(self.marginal and name in self.marginal_of_values.pointwise)
 
     def log_likelihood(
         self, names: Sequence[str], draws: Values, elements: np.ndarray | None = None
@@ -168,9 +174,10 @@ class TracedModel:
         summed = [name for name in names if self.is_summed_in(name)]
         others = [name for name in names if name not in summed]
         terms = self.at("term", others, draws, elements) if others else {}
-        if self.marginal and summed:
-            xs = self.points(draws)
-            terms |= {name: self.marginal.terms(name, xs, elements) for name in summed}
+        if summed:
+            marginal = self.marginal_of_values
+            xs = marginal.points(draws, count_of(draws))
+            terms |= {name: marginal.terms(name, xs, elements) for name in summed}
         return {name: terms[name] for name in names}
 
     def observations(self, name: str, draws: Values) -> np.ndarray:

@@ -26,6 +26,15 @@ def _gamma(rng: Rng, size: Shape, shape: np.ndarray, rate: np.ndarray) -> np.nda
     return np.maximum(rng.gamma(shape, 1 / rate, size), np.finfo(float).tiny)
 
 
+def _inside_unit_interval(shares: np.ndarray) -> np.ndarray:
+    """Small concentrations give shares that round to 0 or 1. NumPyro clips them too."""
+    return np.clip(shares, np.finfo(float).tiny, 1 - np.finfo(float).eps)
+
+
+def _beta(rng: Rng, size: Shape, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return _inside_unit_interval(rng.beta(a, b, size))
+
+
 def _gamma_poisson(rng: Rng, size: Shape, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
     return poisson(rng, size, _gamma(rng, size, shape, rate))
 
@@ -35,13 +44,14 @@ def _binomial(rng: Rng, size: Shape, count: np.ndarray, share: np.ndarray) -> np
 
 
 def _categorical(rng: Rng, size: Shape, shares: np.ndarray) -> np.ndarray:
-    return np.sum(rng.random((*size, 1)) > np.cumsum(shares, axis=-1)[..., :-1], axis=-1)
+    sums = np.cumsum(shares, axis=-1)
+    return np.sum(rng.random((*size, 1)) * sums[..., -1:] > sums[..., :-1], axis=-1)
 
 
 def _dirichlet(rng: Rng, size: Shape, concentration: np.ndarray) -> np.ndarray:
     """In logarithms, since Gamma(a) = Gamma(a + 1) U^(1/a) underflows for a small a."""
     logs = np.log(rng.gamma(concentration + 1, 1, size)) - rng.exponential(1, size) / concentration
-    return softmax(logs, axis=-1)
+    return _inside_unit_interval(softmax(logs, axis=-1))
 
 
 def _multivariate_normal(rng: Rng, size: Shape, loc: np.ndarray, root: np.ndarray) -> np.ndarray:
@@ -72,7 +82,7 @@ _SAMPLERS: dict[Any, tuple[str, Sampler]] = {
     dist.Gamma: ("concentration rate", _gamma),
     dist.InverseGamma: ("concentration rate", lambda r, n, a, b: 1 / _gamma(r, n, a, b)),
     dist.Weibull: ("scale concentration", lambda r, n, s, k: s * r.weibull(k, n)),
-    dist.Beta: ("concentration1 concentration0", lambda r, n, a, b: r.beta(a, b, n)),
+    dist.Beta: ("concentration1 concentration0", _beta),
     dist.BernoulliProbs: ("probs", lambda r, n, p: r.random(n) < p),
     dist.BernoulliLogits: ("logits", lambda r, n, x: r.random(n) < expit(x)),
     dist.BinomialProbs: ("total_count probs", _binomial),

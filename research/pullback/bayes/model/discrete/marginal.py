@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -21,8 +23,10 @@ from pullback.bayes.model.discrete.contraction import Contraction
 from pullback.bayes.model.discrete.duplicates import originals
 from pullback.bayes.model.discrete.tables import Tables
 from pullback.bayes.model.discrete.variables import Variables
-from pullback.bayes.model.outputs import Outputs, chunks
+from pullback.bayes.model.outputs import Outputs, Values, chunks
+from pullback.bayes.model.replay import Inputs, Statement, inputs_read, replay, set_to_input
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
+from pullback.errors import InputError
 from pullback.ir.build import Builder
 from pullback.ir.lowering.values import Opaque, Tensor
 from pullback.ir.passes import Passes
@@ -43,7 +47,8 @@ class Marginal:
         with in_precision():
             tables = Tables(joint, self._variables)
             self._shapes, self._spread = tables.continuous, tables.spread
-            self._factors, self._tables = tables.factors, trace(tables, self._shapes)
+            self._factors = tables.factors
+            self._tables = dataclasses.replace(trace(tables, self._shapes), clamps=joint.clamps)
         self._joint, self._programs = joint, dict[tuple[str, bool], Outputs]()
         self.pointwise = [n for n in self._factors if n not in (*joint.shapes, *tables.taken_apart)]
         self._originals = self._find_originals()
@@ -58,7 +63,31 @@ class Marginal:
             found: dict[Key, Any] = {("term", name): self._whole(tables)}
             return found | ({("prior", name): prior(tables)} if prior else {})
 
-        self.traced = self._trace(sums)
+        self.traced, self._sum = self._trace(sums), ("term", name)
+
+    def of_values(self) -> "Marginal":
+        """The same of constrained values, since one on a bound has no unconstrained value."""
+        return Marginal(dataclasses.replace(_of_values(self._joint), clamps=self._tables.clamps))
+
+    def points(self, values: Values, count: int) -> np.ndarray:
+        """The flat vectors of `count` values of each input."""
+        xs = np.empty((count, self.traced.size))
+        for name, piece in self.traced.split(xs).items():
+            piece[...] = values[name]
+        return xs
+
+    def draws(self, values: Values, count: int, rng: np.random.Generator | None = None) -> Values:
+        """The discrete sites, drawn given each of `count` values of the inputs."""
+        xs, sites = self.points(values, count), self._variables.sites
+        sums = Outputs(self.traced, [self._sum]).at(values, count)[self._sum]
+        for row in np.flatnonzero(~np.isfinite(sums)):
+            raise InputError(
+                f"The discrete sites {', '.join(map(repr, sites))} cannot be drawn given sample "
+                f"{row}: summed over their values, the log density is {sums[row]}. Is an "
+                "observation impossible there, or a sample outside its support?"
+            )
+        found = self._joint.split(self.complete(xs, rng))
+        return {name: found[name].astype(int) for name in sites}
 
     def _contraction(self, sites: Collection[str]) -> Contraction:
         factors = {name: self._factors[name] for name in sites}
@@ -162,3 +191,26 @@ class Marginal:
             logits = conditionals(xs[rows])
             states[rows] = draw_states(self._whole, [logits[key] for key in keys], uniforms[rows])
         return np.hstack([xs, *[variables.lows + states] * 2])
+
+
+def _of_values(joint: Traced) -> Traced:
+    """The joint density of constrained values. They rule out states whose support lacks them."""
+    reads = inputs_read(joint)
+    continuous = [name for name in joint.shapes if name in joint.sites and name not in joint.finite]
+
+    def visit(statement: Statement, inputs: Inputs) -> None:
+        set_to_input(statement, joint, inputs)
+        if statement.site in continuous and reads["value", statement.site] & joint.finite.keys():
+            support = statement.distribution.support
+            if any(isinstance(end, jax.core.Tracer) for end in jax.tree.leaves(support)):
+                statement.output("inside", support(statement.value))
+
+    def finish(outputs: dict[Key, Any]) -> dict[Key, Any]:
+        for name in continuous:
+            if (inside := outputs.pop(("inside", name), None)) is not None:
+                term = outputs["term", name]
+                outputs["term", name] = jnp.where(inside.reshape(term.shape), term, -np.inf)
+        return {key: value for key, value in outputs.items() if key[0] != "jacobian"}
+
+    shapes = {**joint.shapes, **{name: joint.sites[name].shape for name in continuous}}
+    return dataclasses.replace(replay(joint, shapes, visit, finish), finite=joint.finite)
