@@ -174,6 +174,9 @@ def test_discrete_sites_are_inferred_given_those_that_have_samples(natively):
         found["z"].reshape(2, -1, 4).mean(1), high / (high + low), atol=0.035
     )
     np.testing.assert_allclose(found["kind"].reshape(2, -1).mean(1), [0.1, 0.9], atol=0.02)
+    terms = infer.log_likelihood(switched, {"on": np.arange(2)}, Y)
+    assert terms.keys() == {"y"}
+    np.testing.assert_allclose(terms["y"], np.log(high + low), rtol=1e-6)
     with pytest.raises(pb.InputError, match="'new' has none"):
         draw(KEY, Y, new=True)
 
@@ -254,3 +257,18 @@ def test_samples_replace_parameters_data_and_deterministic_sites_in_a_sum():
         shifted, samples | {"x": np.zeros(4000)}, infer_discrete=True, condition_deterministic=True
     )
     assert np.mean(draw(KEY)["z"]) == pytest.approx(high / (high + low), abs=0.025)
+
+
+@pytest.mark.slow
+def test_discrete_sites_are_inferred_in_a_backward_scan():
+    def backwards(y):
+        def step(_, y):
+            shift = numpyro.sample("x", dist.Normal()) + numpyro.sample("k", dist.Bernoulli(0.5))
+            low = numpyro.deterministic("low", shift + numpyro.sample("z", dist.Bernoulli(0.5)))
+            return None, numpyro.sample("y", dist.Uniform(low, low + 1), obs=y)
+
+        scan(step, None, y, reverse=True)
+
+    samples, y = {"x": jnp.array([[0.0, 5]]), "k": jnp.array([[1, 0]])}, np.array([2.5, 5.5])
+    found = infer.Predictive(backwards, samples, infer_discrete=True)(KEY, y)
+    assert found["z"].tolist() == [[1, 0]] and found["low"].tolist() == [[2, 5]]

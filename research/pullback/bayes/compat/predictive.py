@@ -130,9 +130,8 @@ class Predictive(util.Predictive):
                 if (noted.preset | noted.keyed) - given.keys():
                     raise Unsupported("the model draws or sets values by itself")
                 used = {name: given[name] for name in self._substituted(noted, given)}
-                found = _discrete_draws(model, arguments, used, sites, count, rng)
-                given |= found
-                self.posterior_samples = {**self.posterior_samples, **_shaped(found, shape)}
+                given |= _discrete_draws(model, arguments, used, sites, count, rng)
+                self.posterior_samples = _shaped(_in_order_of_steps(given, sites), shape)
             self.infer_discrete, self.return_sites = False, wanted
         wanted = [name for name in noted.kinds if name in wanted]
         self._require_the_same(noted, sites, given, wanted)
@@ -166,8 +165,8 @@ class Predictive(util.Predictive):
                 raise Unsupported(f"a replay cannot set site {name!r}")
             if given[name].shape[1:] != sites[name].shape:
                 raise Unsupported(f"the samples of site {name!r} have another shape than it")
-            if sites[name].discrete and given[name].dtype.kind not in "iu":
-                raise Unsupported(f"the samples of the discrete site {name!r} are not integers")
+            if given[name].dtype.kind not in ("iu" if sites[name].discrete else "f"):
+                raise Unsupported(f"the samples of site {name!r} have another type than it")
         if noted.draws_keys or (noted.preset | noted.keyed) - given.keys():
             raise Unsupported("the model draws or sets values by itself")
         if wanted and not {noted.kinds[name] for name in wanted} <= {"sample", "deterministic"}:
@@ -220,17 +219,18 @@ def log_likelihood(
 def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> Values:
     """`log_likelihood` for `count` samples along one axis."""
     missing: dict[str, bool] = {}
-    others: list[str] = []  # parameters and data, which samples can replace too
+    sites, used = dict[str, SiteInfo](), list[str]()
 
     def terms(bound: Model, inputs: dict[str, Any]) -> dict[Key, Any]:
         values = {name: _typed_like(given[name], x) for name, x in inputs.items()}
         with_values = numpyro.handlers.substitute(bound, values)
         messages = handlers.run_model(with_values, value_of)
-        others.extend(
-            name
-            for name, site in messages.items()
-            if name in given and site["type"] != "deterministic" and not handlers.is_latent(site)
-        )
+        if missing:
+            sites.update(describe(messages))
+            used.extend(
+                n for n in given if n in messages and messages[n]["type"] != "deterministic"
+            )
+            return {}
         return {
             ("term", name): site["fn"].log_prob(site["value"])
             for name, site in messages.items()
@@ -249,7 +249,15 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
     for name in (name for name, is_discrete in missing.items() if not is_discrete):
         raise InputError(f"log_likelihood: site {name!r} is not observed and has no samples.")
     if missing:
-        return _summed_out(*_with_inputs(_Unscaled(model), arguments, given, others), count)
+        try:
+            samples = {name: given[name] for name in used}
+            summed, inputs = _with_inputs(_Unscaled(model), arguments, samples, sites)
+            return _summed_out(summed, with_role(sites, "observed", "factor"), inputs, count)
+        except InputError as error:  # NumPyro cannot do it either
+            raise InputError(
+                f"log_likelihood has no samples of {', '.join(map(repr, missing))}, and cannot sum "
+                f"the discrete sites out: {error}"
+            ) from None
     read = {name: given[name] for name in set().union(*inputs_read(traced).values())}
     if not all(np.isfinite(values).all() for values in read.values()):
         raise Unsupported("some samples are not finite")
@@ -257,9 +265,9 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
     return {name: values for (_, name), values in found.items()}
 
 
-def _summed_out(model: TracedModel, given: Values, count: int) -> Values:
+def _summed_out(model: TracedModel, names: Sequence[str], given: Values, count: int) -> Values:
     """A term that adds up over many discrete values is taken at a draw of them instead."""
-    names, free = model.names("observed", "factor"), model.marginal_of_values.traced.positions
+    free = model.marginal_of_values.traced.positions
     latent = {name: given[name] for name in model.traced.shapes}
     if not latent or not all(model.is_summed_in(n) or ("term", n) in free for n in names):
         latent |= model.marginal_of_values.draws(latent, count)
@@ -275,31 +283,27 @@ def _discrete_draws(
     rng: np.random.Generator,
 ) -> Values:
     """The discrete sites without samples, each drawn given one of the samples and the data."""
-    latent = with_role(sites, "latent")
-    continuous = [name for name in latent if not sites[name].discrete]
-    for name in (name for name in continuous if name not in given):
+    for name in (n for n in with_role(sites, "latent") if not sites[n].discrete and n not in given):
         raise InputError(
             f"infer_discrete=True takes samples of every continuous site that is not observed, and "
             f"{name!r} has none. {_IN_TWO_STEPS}"
         )
-    others = [name for name in given if name not in continuous]
-    model, given = _with_inputs(function, arguments, given, others, observed=latent)
+    model, given = _with_inputs(function, arguments, given, sites)
     if not model.marginal:
         raise Unsupported("it has no discrete site to sum out")
     return model.marginal_of_values.draws(given, count, rng)
 
 
 def _with_inputs(
-    function: Model,
-    arguments: Arguments,
-    given: Values,
-    others: Sequence[str],
-    observed: Sequence[str] = (),
+    function: Model, arguments: Arguments, given: Values, sites: Mapping[str, SiteInfo]
 ) -> tuple[TracedModel, Values]:
-    """The model with a continuous site for each of the `others` too, and the samples by site.
+    """The model with a continuous site for each of the samples, and those by that site's name.
 
-    Those of them that are named in `observed` become so, and the rest keep their role.
+    A discrete site with samples is observed at them. They also replace parameters and data.
     """
+    latent = with_role(sites, "latent")
+    others = {n: v for n, v in given.items() if n not in latent or sites[n].discrete}
+    given = {**given, **_in_order_of_steps(others, sites)}
     inputs = {name: f"{name} (given)" for name in others}
 
     def with_inputs(*args: Any, **kwargs: Any) -> Any:
@@ -307,7 +311,7 @@ def _with_inputs(
         for name, own in inputs.items():
             flat = dist.ImproperUniform(dist.constraints.real, (), given[name].shape[1:])
             values[name] = _typed_like(given[name], numpyro.sample(own, flat))
-        data = {name: values.pop(name) for name in observed if name in values}
+        data = {name: values.pop(name) for name in latent if name in values}
         with numpyro.handlers.substitute(data=values), numpyro.handlers.condition(data=data):
             return function(*args, **kwargs)
 
@@ -320,6 +324,11 @@ def _with_inputs(
                 f"arguments the site has shape {model.sites[name].shape}."
             )
     return model, samples
+
+
+def _in_order_of_steps(samples: Values, sites: Mapping[str, SiteInfo]) -> Values:
+    """A backward scan stacks its steps in reverse, but NumPyro's handlers read samples forwards."""
+    return {n: v[:, ::-1] if n in sites and sites[n].in_reverse else v for n, v in samples.items()}
 
 
 def _typed_like(samples: np.ndarray, real: Any) -> Any:
