@@ -28,7 +28,7 @@ KIN = pd.DataFrame(9 * 0.6 ** np.abs(np.arange(9)[:, None] - np.arange(9)), LEVE
 FORMULAS = [
     "y ~ f + s(x, w, by=f, k=9)",
     "y ~ t2(x, w, k=c(5, 3), bs=c('cc', 'tp')) + (1 | g)",
-    "y ~ gp(x, k=20) + gp(t, by=w, k=4) + (1 | g)",
+    "y ~ gp(x, k=20) + gp(t, by=w, k=20) + (1 | g)",
     "y ~ mo(o) * f; sigma ~ mo(k)",
     "y ~ s(x, bs='cc', knots=c(0, 2 * pi)) + (1 | g) + ar(t, g, p=2)",
     "y ~ 0 + Intercept + ns(x, 3) + (1 | p | g); sigma ~ (1 | p | g)",

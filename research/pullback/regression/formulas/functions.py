@@ -109,8 +109,9 @@ def constant_of(node: ast.expr) -> Any:
 
 def _sequence(call: ast.Call) -> list[float]:
     """R's `seq(from, to, by)`."""
-    given = {"by": ast.Constant(1)} | arguments_of(call, ("from", "to", "by"))
-    start, end, step = (constant_of(given[k]) if k in given else None for k in ("from", "to", "by"))
+    given = {"from": ast.Constant(None), "to": ast.Constant(None), "by": ast.Constant(1)}
+    named = given | arguments_of(call, list(given))
+    start, end, step = map(constant_of, named.values())
     numbers = all(type(own) in (int, float) for own in (start, end, step))
     if not numbers or not step or not 0 <= (steps := (end - start) / step) < MAX_SEQUENCE:
         raise InputError(f"formula: write {text_of(call)} as seq(0, 10, by=2), with few steps.")
