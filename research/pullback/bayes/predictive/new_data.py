@@ -94,8 +94,8 @@ class NewData:
         model = TracedModel(self._fitted.function, args, kwargs, self.precision)
         check_new_data(model.joint, self._fitted.joint)
         summed = set() if self.given_discrete else set(model.summed)
-        for name in model.names("observed", "factor"):
-            has_discrete = ("term", name) not in model.traced.positions
+        for name in model.names("observed", "factor") if summed else ():
+            has_discrete = ("term", name) not in model.marginal_of_values.traced.positions
             if has_discrete and not model.is_summed_in(name) and set(self.drawn) & summed:
                 raise InputError(
                     f"A term of site {name!r} adds up over many discrete values, which have no "

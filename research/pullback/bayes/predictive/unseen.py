@@ -6,6 +6,7 @@ the old prior, so they are drawn again, whatever the site's size and however it 
 
 import functools
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class Unseen:
                 other = np.where(other == first, first == 0, other)
             draws[name][1] = np.where(own, other, first)
         differ = {
-            key: ~np.isclose(*terms, 0, 0, equal_nan=True)
+            key: ~np.isclose(terms[0], terms[1], 0, 0, equal_nan=True)
             for key, terms in self._all_terms.at(draws, 2).items()
         }
         return {
@@ -90,7 +91,7 @@ class Unseen:
         order = slice(None, None, -1 if site.in_reverse else 1)
         return np.logical_or.accumulate(elements[order])[order]
 
-    def _spread(self, name: str, of_terms: np.ndarray) -> np.ndarray:
+    def _spread(self, name: str, of_terms: Any) -> np.ndarray:
         """From the site's terms to its elements."""
         site = self._fitted.sites[name]
         shape = of_terms.shape if site.role == "factor" else site.shape
