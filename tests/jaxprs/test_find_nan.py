@@ -156,3 +156,20 @@ def test_forward_mode_sees_a_gradient_whose_entries_cancel():
         return lax.while_loop(lambda state: state[0] < 5, step, (0, w[0] - w[1]))[1]
 
     assert pb.find_nan(loss, jnp.ones(2), argnums=-1).cause == "overflow"
+
+
+@pytest.mark.parametrize("mask", [jnp.log, lambda keep: jnp.where(keep, 0, -jnp.inf)])
+def test_an_overflow_is_blamed_and_not_the_mask_that_it_meets(mask):
+    def loss(w):
+        return jax.nn.logsumexp(mask(jnp.arange(2.0)) + jnp.exp(100 * w))
+
+    report = pb.find_nan(loss, jnp.ones(2))
+    assert (report.operation, report.cause) == ("exp", "overflow")
+
+
+def test_an_empty_segment_is_told_from_an_infinite_member():
+    def total(w, ids, shift):
+        return jax.ops.segment_max(w + jnp.full(2, shift), ids, 2).sum()
+
+    assert pb.find_nan(total, jnp.ones(2), np.array([0, 0]), 0).cause == "empty segment"
+    assert pb.find_nan(total, jnp.ones(2), np.array([0, 1]), np.inf).cause != "empty segment"

@@ -356,7 +356,7 @@ def test_cuts_that_cancel_each_other_are_not_named_beside_a_real_one():
 
 
 @pytest.mark.parametrize(
-    ("offset", "weight", "large"), [(0, 1e-10, 99), (1e9, 1, 99), (0, 3e-6, 5)]
+    ("offset", "weight", "large"), [(0, 1e-10, 99), (1e9, 1, 99), (0, 3e-6, 5), (0, 3e-8, 5)]
 )
 def test_a_cut_in_a_small_term_is_named(monkeypatch, offset, weight, large):
     def loss(held):
@@ -382,3 +382,33 @@ def test_a_huge_mask_neither_hides_a_wrong_rule_nor_blames_a_right_one(low):
     padded = pb.gradcheck(lambda w: jnp.sum(jax.nn.softmax(scores(w, -1)) @ w), W)
     assert not padded.culprits
     assert padded.passed if low == -1e9 else "additive mask" in padded.notes[0]
+
+
+@pytest.mark.parametrize("large", [1, 99])
+def test_a_small_kink_does_not_excuse_a_gradient_far_outside_both_its_slopes(monkeypatch, large):
+    def loss(softplus):  # written out, it has the slope 0 at zero, and not 1/2
+        return lambda w: softplus(w).sum() + 1e-3 * jnp.abs(w).sum()
+
+    def written_out(z):
+        return jax.nn.relu(z) + jnp.log1p(jnp.exp(-jax.nn.relu(z) - jax.nn.relu(-z)))
+
+    monkeypatch.setattr(probes, "_LARGE", large)
+    assert pb.gradcheck(loss(written_out), jnp.zeros(3)).verdict == "failed"
+    assert pb.gradcheck(loss(jax.nn.softplus), jnp.zeros(3)).passed
+
+
+def test_kinks_behind_the_zero_scale_of_a_residual_branch_are_no_fault():
+    skip, branch, weights = np.random.default_rng(0).normal(size=(3, 30, 8))
+
+    def loss(scale):
+        return jnp.sum(weights * jax.nn.relu(np.maximum(skip, 0) + scale * branch))
+
+    assert pb.gradcheck(loss, np.zeros(8)).passed
+
+
+def test_a_wrong_rule_is_named_beside_a_far_larger_term():
+    def loss(factor):
+        return lambda w: 1e11 * jnp.sum(w**2) + off_by(factor)(w).sum()
+
+    assert [each.name for each in pb.gradcheck(loss(1.1), W).culprits] == ["squash"]
+    assert pb.gradcheck(loss(1.0), W).passed

@@ -23,6 +23,11 @@ INFINITE_MASK = Cause(
     "An infinite constant met another, or zero, as in a softmax whose whole row is masked. "
     "Mask with a large finite number, or pass where= to the softmax.",
 )
+EMPTY_SEGMENT = Cause(
+    "empty segment",
+    "The maximum or minimum of a segment without members is infinite. "
+    "Replace it before it is used: jnp.where(counts > 0, result, 0).",
+)
 OVERFLOW = Cause("overflow", "The result is too large for its type. Rescale, or use a wider type.")
 
 _EXP = Cause(

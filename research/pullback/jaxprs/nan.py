@@ -152,7 +152,10 @@ def _report(found: list[Element], derivative: Derivative) -> NanReport:
         culprit = (computed or steps or found)[-1]
         is_data = bool(end.value.name or end.at)
         nans = [each for each in steps if np.isnan(each.number)]
-        if nans and np.isinf(end.number) and (end.number < 0 or not is_data):
+        reader = culprit.path[-1].primitive.name.replace("-", "_") if culprit.path else ""
+        if reader in ("scatter_max", "scatter_min") and _fills(end, culprit):
+            cause = causes.EMPTY_SEGMENT
+        elif nans and np.isinf(end.number) and (end.number < 0 or not is_data):
             culprit, cause = nans[-1], causes.INFINITE_MASK
         elif is_data:
             cause = causes.DATA
@@ -200,6 +203,13 @@ def _report(found: list[Element], derivative: Derivative) -> NanReport:
         cause=cause.kind if cause else "",
         advice=cause.advice if cause else "",
     )
+
+
+def _fills(constant: Element, scatter: Element) -> bool:
+    """Whether it is the infinity that the scatter's result starts from."""
+    assert scatter.value.step
+    start = trail(Element(scatter.value.step.operands[0], scatter.at), np.isinf)
+    return bool(start) and start[-1].value is constant.value and not constant.value.name
 
 
 def _unused_branch(steps: list[Element], derivative: Derivative) -> source.Line | None:

@@ -275,10 +275,19 @@ def _cause(result: Element, marks: Marks) -> Element | None:
         if name == "select_n":
             return operands[1 + int(operands[0].number)]
         suspects = [each for each in operands if marked(each.number, marks).size]
+        if np.isnan(number) and len(suspects) > 1 and all(np.isinf(x.number) for x in suspects):
+            return min(suspects, key=_likeness_to_a_mask)
         return min(suspects, key=lambda x: (x.number == x.number, x.number != number), default=None)
     cause = _by_elimination(result, np.isnan) if np.isnan(number) else None
     cause = cause or _by_elimination(result, marks)
     return cause or (_by_elimination(result, marks, alone=True) if marks is not_finite else None)
+
+
+def _likeness_to_a_mask(infinity: Element) -> tuple[bool, bool, bool]:
+    """A mask is given and not computed, or else is a log of zero, and is usually negative."""
+    origin = (trail(infinity, not_finite) or [infinity])[-1]
+    is_log = bool(origin.path) and origin.path[-1].primitive.name in ("log", "log1p")
+    return not origin.path, is_log, bool(origin.number.real < 0)
 
 
 def _by_elimination(result: Element, marks: Marks, alone: bool = False) -> Element | None:

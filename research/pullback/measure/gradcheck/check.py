@@ -28,7 +28,7 @@ _LOSES_DIGITS = (
     "The engine rewrites it, and the verdict rests on central differences of the engine's value."
 )
 _JOINTLY = (
-    "With over a million parameters, all tensors were probed along one direction. "
+    "With over a million parameters, the tensors were probed together, along a few directions. "
     "Give `probes` to probe each by itself."
 )
 
@@ -164,7 +164,7 @@ def _diagnose(
     def probe(held: Objective) -> list[Probe]:
         return probe_objective(held, gradient, check.method, seed, name)
 
-    if check.probes[name][0].tensor == ALL and _JOINTLY not in check.notes:
+    if any(each.tensor == ALL for each in check.probes[name]) and _JOINTLY not in check.notes:
         check.notes.append(_JOINTLY)
     if not objective.program:
         return

@@ -22,7 +22,6 @@ from pullback.measure.gradcheck.rules import Culprit, RuleCheck
 from pullback.native.host import cpu_device
 from pullback.native.precision import in_precision
 
-_NEGLIGIBLE = 1e-6  # of the whole slope
 _ABSORBS = 1e15  # in float64, a number near 1 is lost when it is added to this
 
 
@@ -52,7 +51,7 @@ class Diagnosis:
         for name, g in self._gradient.items():
             np.copysign(uphill[name], g, out=uphill[name], where=g != 0)
         step, slope = self._objective.epsilon**0.5, self._slope(uphill)
-        check = RuleCheck(self._program, step, _NEGLIGIBLE * slope, self._tolerance, self._rng)
+        check = RuleCheck(self._program, step, slope, self._tolerance, self._rng)
         for found in check.culprits(recording, [*self._point.values()], self._moved(uphill, step)):
             self._add(found)
 

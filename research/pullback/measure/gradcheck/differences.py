@@ -29,10 +29,13 @@ _WIGGLE_ROUNDINGS, _WIGGLE_PART = 1000, 1e-4
 
 @dataclass(frozen=True)
 class Judgement:
+    """On a kink, the slopes to the left and right are within `spread` of `numeric`."""
+
     status: Status
     numeric: float
     step: float
     reason: str = ""
+    spread: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,8 @@ def _explain(
     ratio = coarse.step / fine.step
     jump = abs(ratio * fine.gap - coarse.gap) / (ratio - 1)
     if jump > max(4 * _MARGIN * fine.rounding, allowed, abs(fine.gap) / 2):
-        return Judgement("inconclusive", fine.slope, fine.step, KINK)
+        spread = abs(fine.gap) / 2 + allowed + uncertainty(best)
+        return Judgement("inconclusive", fine.slope, fine.step, KINK, spread)
     # A kink close by bends every step that crosses it, and the finest steps know better.
     finer_agrees = any(
         d.step < fine.step and abs(d.slope - claimed) + _MARGIN * d.rounding < miss / 2

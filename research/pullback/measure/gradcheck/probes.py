@@ -9,15 +9,20 @@ import numpy as np
 
 from pullback.agreement import Tensors, dot, rms, value_noise
 from pullback.display.progress import progress
-from pullback.measure.gradcheck.differences import KINK, Line, Status, judge
+from pullback.measure.gradcheck.differences import KINK, Judgement, Line, Status, judge
 from pullback.measure.gradcheck.objective import Objective
 from pullback.measure.gradcheck.program import aligned
 
 RMS_FLOOR = 1e-4
-ALL = "(all)"  # in place of a tensor's name, for a direction through all of them
+ALL = "(all)"  # in place of a tensor's name, for a direction through many of them
 _NUDGE = 1e-3
 _LARGE = 1_000_000
 _ROUNDINGS = 100
+_BAND = 64  # tensors share a direction if the norms of their gradients are within this factor
+# Kinks that partly cancel, as ReLUs behind a zero weight do, put a sound gradient outside both
+# one-sided slopes, but rarely by this many times the widest kink of the tensor.
+_BEYOND_KINK = 10
+_OUTSIDE = "the gradient lies far outside the slopes to the left and right of a kink"
 _SMALL, _GROSS = 1e-3, 1e-2  # entries under this part of their tensor's RMS may be off by so much
 
 
@@ -25,7 +30,7 @@ _SMALL, _GROSS = 1e-3, 1e-2  # entries under this part of their tensor's RMS may
 class Method:
     """`step` is None for a ladder of steps with a random direction per tensor.
 
-    With `jointly`, a large network gets one direction through all its tensors instead.
+    With `jointly`, a large network gets a few directions that its tensors share instead.
     """
 
     entries: int
@@ -36,7 +41,10 @@ class Method:
 
 @dataclass(frozen=True)
 class Probe:
-    """`index` is None for a random direction. `nearby` probes are at a slightly moved point."""
+    """`index` is None for a random direction. `nearby` probes are at a slightly moved point.
+
+    On a kink, the slopes to the left and right are within `spread` of `numeric`.
+    """
 
     tensor: str
     shape: tuple[int, ...]
@@ -47,6 +55,7 @@ class Probe:
     step: float
     status: Status
     reason: str
+    spread: float = 0.0
     nearby: bool = False
 
 
@@ -114,15 +123,38 @@ class _Prober:
         probes: list[Probe] = []
         with progress(f"checking {label}", len(names)) as bar:
             for done, name in enumerate(names, 1):
-                probes += [self._all_tensors()] if name == ALL else self._tensor(name)
+                probes += self._all_tensors() if name == ALL else self._alone(name)
                 bar.update(done)
         return probes
 
-    def _all_tensors(self) -> Probe:
-        """Along one direction, to whose slope each tensor adds about as much as any other."""
-        point, gradient = self.objective.point, self.gradient
+    def _alone(self, name: str) -> list[Probe]:
+        """A kink excuses only a miss of about its own size."""
+        probes = [*self._tensor(name)]
+        spread = max((p.spread for p in probes if p.index is not None), default=0.0)
+        return [
+            replace(p, status="wrong", reason=_OUTSIDE)
+            if p.index is not None and _is_beyond_kink(p, spread)
+            else p
+            for p in probes
+        ]
+
+    def _all_tensors(self) -> Iterator[Probe]:
+        """A direction for each band of tensors, so that no steep one drowns a flat one."""
+        point = self.objective.point
         norms = {name: self.rms[name] * math.sqrt(x.size) for name, x in point.items()}
-        unit = max(min(norms.values()), max(norms.values()) / 64) or self.floor
+        while norms:
+            least = max(norms.values()) / _BAND
+            band = {n: x for n, x in norms.items() if not max(x, self.floor) < least}
+            norms = {n: x for n, x in norms.items() if n not in band}
+            if _is_beyond_kink(probe := self._together(band)):  # which one direction cannot judge
+                yield from (each for name in band for each in self._alone(name))
+            else:
+                yield probe
+
+    def _together(self, norms: dict[str, float]) -> Probe:
+        """Along one direction, to whose slope each of these tensors adds about as much."""
+        point, gradient = {name: self.objective.point[name] for name in norms}, self.gradient
+        unit = max(min(norms.values()), self.floor)
         shrunk = {name: 2.0 ** -round(math.log2(max(norms[name] / unit, 1))) for name in point}
         weights = {name: random_weights(self.rng, x.shape) for name, x in point.items()}
         moved = {name: aligned(x.shape, x.dtype) for name, x in point.items()}
@@ -131,17 +163,20 @@ class _Prober:
             for name, x in point.items():
                 np.multiply(weights[name], np.float64(distance * shrunk[name]), out=moved[name])
                 moved[name] += x
-            return self.objective.value(moved)
+            return self.objective.value({**self.objective.point, **moved})
 
         claimed = sum(shrunk[name] * dot(gradient[name], weights[name]) for name in point)
         noise = self.epsilon * math.hypot(*(norms[name] * rms(x) for name, x in point.items()))
         # The steps are short, since any longer one takes some unit of a ReLU across its kink.
-        steps = [2.0**-power for power in (27, 30, 24, 21)]
+        # They grow only as far as the rounding of the value demands.
+        resolving = self.epsilon * abs(self.centre) / (self.method.tolerance * unit)
+        first = 2.0 ** math.ceil(math.log2(min(max(2.0**-27, resolving), 2.0**-12)))
+        steps = [first * factor for factor in (1, 1 / 8, 8, 64)]
         line = Line(at, self.centre, self.epsilon, noise)
-        found = judge(line, claimed, unit, self.method.tolerance, steps)
+        found = self._judge(line, claimed, unit, steps)
         error, size = abs(claimed - found.numeric) / unit, sum(x.size for x in point.values())
         figures = (claimed, found.numeric, error, found.step, found.status, found.reason)
-        return Probe(ALL, (size,), None, *figures)
+        return Probe(ALL, (size,), None, *figures, found.spread)
 
     def _tensor(self, name: str) -> Iterator[Probe]:
         gradient = self.gradient[name].ravel()
@@ -218,13 +253,7 @@ class _Prober:
             floor = min(floor, rounding / _GROSS) or floor
         scale = max(size, floor)
         scale *= max(1.0, _GROSS / self.method.tolerance) if own_scale else 1.0
-        found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
-        if found.status == "wrong" and self._noise > line.input_noise:
-            # An ill-conditioned function rounds by far more than its size suggests.
-            line = replace(line, input_noise=self._noise)
-            found = judge(line, claimed, scale, self.method.tolerance, self._steps(magnitude))
-        if found.status == "inconclusive" and self._is_only_rounding:
-            found = judge(line, claimed, RMS_FLOOR, self.method.tolerance, self._steps(magnitude))
+        found = self._judge(line, claimed, scale, self._steps(magnitude))
         index = tuple(map(int, np.unravel_index(entries[0], tensor.shape)))
         return Probe(
             tensor=name,
@@ -236,7 +265,18 @@ class _Prober:
             step=found.step,
             status=found.status,
             reason=found.reason,
+            spread=found.spread,
         )
+
+    def _judge(self, line: Line, claimed: float, scale: float, steps: list[float]) -> Judgement:
+        found = judge(line, claimed, scale, self.method.tolerance, steps)
+        if found.status == "wrong" and self._noise > line.input_noise:
+            # An ill-conditioned function rounds by far more than its size suggests.
+            line = replace(line, input_noise=self._noise)
+            found = judge(line, claimed, scale, self.method.tolerance, steps)
+        if found.status == "inconclusive" and self._is_only_rounding:
+            found = judge(line, claimed, RMS_FLOOR, self.method.tolerance, steps)
+        return found
 
     def _steps(self, magnitude: float) -> list[float]:
         if step := self.method.step:
@@ -246,6 +286,12 @@ class _Prober:
         exponent = round(math.log2(max(magnitude, 1e-12)))
         ladder = range(max(exponent, 0) - 6, min(exponent, 0) - 29, -2)
         return [2.0**power for power in sorted(ladder, key=lambda power: abs(power + 18))]
+
+
+def _is_beyond_kink(probe: Probe, spread: float = 0.0) -> bool:
+    """`spread` is that of the widest kink in the tensor's other probes."""
+    miss = abs(probe.analytic - probe.numeric)
+    return probe.spread > 0 and miss > _BEYOND_KINK * max(probe.spread, spread)
 
 
 def _magnitude(values: np.ndarray) -> float:

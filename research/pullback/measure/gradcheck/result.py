@@ -12,7 +12,7 @@ from pullback.agreement import Comparison
 from pullback.display.blocks import Block, Code, Fields, Heading, Note, Table
 from pullback.display.result import Result
 from pullback.jaxprs.source import Line
-from pullback.measure.gradcheck.probes import Method, Probe
+from pullback.measure.gradcheck.probes import ALL, Method, Probe
 from pullback.measure.gradcheck.rules import Culprit
 
 _SEVERITY = {"agrees": 0, "inconclusive": 1, "wrong": 2}
@@ -194,6 +194,8 @@ def _by_tensor(probes: Sequence[Probe]) -> dict[str, list[Probe]]:
 def _confirmed(probes: Sequence[Probe]) -> bool:
     """The direction speaks for every entry; failing that, most single entries must agree."""
     agreeing = [probe for probe in probes if probe.status == "agrees"]
+    if probes and probes[0].tensor == ALL:  # each direction is through other tensors
+        return len(agreeing) == len(probes)
     return any(probe.index is None for probe in agreeing) or 2 * len(agreeing) > len(probes)
 
 

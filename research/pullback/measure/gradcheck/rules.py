@@ -29,6 +29,9 @@ from pullback.measure.gradcheck.recording import (
 )
 
 _DIRECTIONS = 6  # over which the size of an error is measured
+# A slope does not count below this part of both the whole slope and the one that the rule would
+# have with a derivative of 1. Nor does it where its error would be the whole slope's rounding.
+_NEGLIGIBLE, _ROUNDING = 1e-6, 1e-9
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,11 @@ class Culprit:
 
 @dataclass(frozen=True)
 class RuleCheck:
-    """`step` leads from the point to a second one, and a slope below `floor` does not count."""
+    """`step` leads from the point to a second one, along which the whole function has `slope`."""
 
     program: Program
     step: float
-    floor: float
+    slope: float
     tolerance: float
     rng: np.random.Generator
     _compiled: dict[Any, Compiled] = field(default_factory=dict)
@@ -146,6 +149,8 @@ class _Rule:
         size = math.hypot(*map(_norm, seeds, centre))
         moving = {i: np.where(move == 0, 0, call.args[i]) for i, move in moves.items()}
         noise = size + math.hypot(*(_norm(adjoints[i], moving[i]) for i in moves))
+        own = math.sqrt(sum(map(dot, seeds, seeds))) * max(map(rms, moves.values()))
+        floor = max(_NEGLIGIBLE * min(own, check.slope), _ROUNDING * check.slope)
 
         def along(moves: dict[int, np.ndarray]) -> tuple[Line, float]:
             """The function, weighted by the cotangents, and the slope that the rule claims."""
@@ -166,11 +171,11 @@ class _Rule:
                 return None
             powers = range(2, round(-0.6 * math.log2(self._epsilon)), 2)
             steps = [2.0**-n / stretch for n in sorted(powers, key=lambda n: abs(n - 18))]
-            found = judge(line, claimed, max(scale, check.floor), check.tolerance, steps)
+            found = judge(line, claimed, max(scale, floor), check.tolerance, steps)
             return found.step if found.status == "wrong" else None
 
         gap = math.hypot(*map(_norm, seeds, map(np.subtract, results, centre)))
-        if gap > max(check.tolerance, 100 * self._epsilon) * size + check.tolerance * check.floor:
+        if gap > max(check.tolerance, 100 * self._epsilon) * size + check.tolerance * floor:
             return [self._culprit("", gap / size if size else 1.0, "")]
         if not (step := telling_step([*moves])):
             return []
