@@ -152,6 +152,14 @@ def test_an_optimizer_may_keep_its_rate_in_its_state(rule):
     assert run.params == pytest.approx(-(0.1 + 0.2 + 0.3) if warmup else w)
 
 
+@pytest.mark.parametrize("setting", [{"train.warmup_steps": 2}, {"train.schedule": "cosine"}])
+def test_a_schedule_is_refused_if_the_optimizer_reads_its_rate_only_at_the_start(setting):
+    data = np.ones(2, "f")
+    problem = pb.Problem(lambda key: 0.0, lambda w, x, key: w * x, data, optimizer=optax.rprop)
+    with pytest.raises(pb.InputError, match=f"{next(iter(setting))} would have no effect"):
+        pb.run(problem, {"train.steps": 3} | setting)
+
+
 def test_matrices_are_known_by_their_use():
     attention, x = nn.MultiHeadDotProductAttention(2), np.ones((2, 3, 4), "f")
     shapes = {"w": (2, 4, 4), "b": (2, 4), "c": (2, 4), "v": (2, 4, 4), "experts": (5, 4, 4)}

@@ -92,3 +92,29 @@ def test_an_optimizer_that_skips_such_gradients_goes_on(tmp_path):
     skipping = problem(loss, spoiled(50, 0), optimizer=optax.apply_if_finite(optax.sgd(0.01), 3))
     run = pb.run(skipping, {"train.batch_size": 8, "train.epochs": 1}, out=tmp_path / "run")
     assert 0.9 < run.params["w"][0] < 0.97
+
+
+@pytest.mark.slow
+def test_the_state_passes_from_one_micro_batch_to_the_next(failure):
+    def loss(params, state, batch, key):
+        return batch @ params * jnp.sqrt(state), state - 1
+
+    stateful = pb.Problem(lambda key: (jnp.ones(3), jnp.float32(0.5)), loss, X, stateful=True)
+    message = failure(stateful, accumulate=2)
+    assert "at step 1." in message and "sqrt(-0.5) is nan" in message
+
+
+@pytest.mark.slow
+def test_a_loss_for_one_device_is_replayed_on_each_share(failure):
+    def loss(params, batch, key):
+        return squares(params, batch, key) * batch[:, 2] / batch[:, 2].sum()
+
+    one_row = problem(loss, spoiled(np.arange(1, 64), 0), per_device=True)
+    assert "div(0, 0) is nan" in failure(one_row, batch_size=64, devices=2)
+
+
+@pytest.mark.slow
+def test_a_nan_of_the_optimizers_own_is_not_called_divergence(failure):
+    message = failure(problem(squares, X, optimizer=optax.adam(1e-9, eps=0.0)))
+    assert "optimizer's update made offset not finite" in message
+    assert "diverged" not in message and "train.lr" not in message and ".py" not in message

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pullback.errors import InputError
 from pullback.train import muon
@@ -61,6 +62,25 @@ class Optimizer:
                 )
         needed = settings.weight_decay or settings.optimizer == "muon"
         self._matrices = model.matrices(settings.batch_size) if needed else {}
+        if self._own is not None and (settings.warmup_steps or settings.schedule != "constant"):
+            self._require_a_changeable_rate()
+
+    def _require_a_changeable_rate(self) -> None:
+        def step(lr: jax.Array, state: Any, trainable: Params) -> Any:
+            here = (jnp.zeros(()), trainable)
+            return self.step(lr, state, trainable, here, lambda there: (here[0], there))
+
+        names = trained_names(self._model, self._settings.freeze)
+        trainable = {name: self._model.tensors[name] for name in names}
+        state = jax.eval_shape(self.init, trainable)
+        jaxpr = jax.make_jaxpr(step)(jnp.zeros(()), state, trainable).jaxpr
+        _, (reads_rate, *_) = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        if not reads_rate:
+            key = "warmup_steps" if self._settings.warmup_steps else "schedule"
+            raise InputError(
+                f"train.{key} would have no effect, since the problem's optimizer does not read "
+                "the learning rate after it has started"
+            )
 
     def init(self, trainable: Params) -> Any:
         """The problem's own rule may start its state from the rate, as Rprop does."""

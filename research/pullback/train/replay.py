@@ -1,6 +1,7 @@
 """Why training met a NaN: the step is run again, on the weights that it started from."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ import numpy as np
 
 from pullback.jaxprs.nan import find_nan
 from pullback.jaxprs.nan_report import NanReport
-from pullback.train.batches import Request, has_rows
-from pullback.train.devices import rows_per_device
+from pullback.train.batches import Request, Unpadded, has_rows
+from pullback.train.devices import AXIS, rows_per_device
 from pullback.train.model import Model, as_one_device
 from pullback.train.problem import Params
 from pullback.train.step import Stepper
@@ -20,6 +21,10 @@ from pullback.train.step import Stepper
 _MOST_ROWS = 6
 # Evidence of divergence: the loss's rise over its first value, and the largest weight's growth.
 _RISE, _GROWTH, _GROWTH_WITH_OVERFLOW = 3, 1000, 10
+_BY_THE_OPTIMIZER = (
+    "The optimizer's update made {} not finite, though the loss was finite. "
+    "Look for a division by zero in it, as with eps=0 and a gradient of zero."
+)
 
 
 def explain(
@@ -38,13 +43,16 @@ def explain(
     first = {name: first[name] for name in stepper.trained}
     replay = _Replay(stepper, split, training)
     report, rows, growth = NanReport(False), "", _GROWTH
+    # A step whose loss or gradient is not finite changes no weight, so these are an update's doing.
+    spoiled = [n for n, x in replay.params.items() if _is_finite(first[n]) and not _is_finite(x)]
     try:
-        parts = replay.micro_batches(requests)
-        if part := next((each for each in parts if replay.fails(replay.params, each)), None):
+        if spoiled:
+            rows = _BY_THE_OPTIMIZER.format(spoiled[0] + " and more" * (len(spoiled) > 1))
+        elif part := replay.first_failure(requests):
             report, rows = replay.located(part)
             if report.cause == "overflow" and not replay.fails(first, part):
                 growth = _GROWTH_WITH_OVERFLOW
-        why = f"{rows}{report.sentence()}" or "It did not happen again on one device."
+        why = f"{rows}{report.sentence()}" or "It did not happen again in the replay."
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         why = f"It could not be replayed: {error}"
     evidence, before, now = [], _largest(first), _largest(replay.params)
@@ -58,11 +66,15 @@ def explain(
 
 
 class _Part(NamedTuple):
-    """Examples that the loss sees together: their rows of the data, and places in the step."""
+    """Examples that the loss sees together: their rows of the data, and places in the step.
+
+    `state` is the untrained tensors as the micro-batch before left them.
+    """
 
     indices: np.ndarray
     places: np.ndarray
     seed: int | None
+    state: Params
 
 
 class _Replay:
@@ -76,34 +88,62 @@ class _Replay:
         self._state = {name: np.asarray(x) for name, x in stepper.weights().items()}
         self.params = {name: self._state.pop(name) for name in stepper.trained}
         self._key: Any = np.asarray(stepper.optimizer_state()["key"])
-        self._compiled = jax.jit(jax.value_and_grad(self._loss) if training else self._loss)
+        with_gradient = jax.value_and_grad(self._loss_and_state, has_aux=True)
+        self._compiled = jax.jit(with_gradient if training else self._loss_and_state)
+        share = stepper.share
+        self._shares = stepper.mesh.size if isinstance(share, Unpadded) and share.share else 1
 
     def _loss(self, params: Params, state: Params, data: Any, places: Any) -> jax.Array:
+        return self._loss_and_state(params, state, data, places)[0]
+
+    def _loss_and_state(
+        self, params: Params, state: Params, data: Any, places: Any
+    ) -> tuple[jax.Array, Params]:
+        """A loss that is written for one device gets each share. The state is the first one's."""
         key = jax.random.wrap_key_data(self._key, impl="threefry2x32") if self._training else None
-        given = jax.tree.map(jnp.asarray, (state | params, data, places))
-        return as_one_device(self._stepper.model.metrics, *given, key)[0]["loss"].mean()
+        tensors, *batch = jax.tree.map(jnp.asarray, (state | params, data, places))
+        metrics = functools.partial(self._stepper.model.metrics, tensors, key=key)
+        if self._shares == 1 or len(places) % self._shares:
+            found, after = as_one_device(metrics, *batch)
+        else:
+            shares = jax.tree.map(lambda x: x.reshape(self._shares, -1, *x.shape[1:]), batch)
+            found, after = jax.vmap(metrics, axis_name=AXIS)(*shares)
+            after = jax.tree.map(lambda x: x[0], after)
+        return found["loss"].mean(), after
 
     def _loaded(self, part: _Part) -> Any:
         return self._stepper.model.problem.splits[self._split].load(part.indices, part.seed)
 
-    def micro_batches(self, requests: Iterable[Request]) -> Iterator[_Part]:
+    def first_failure(self, requests: Iterable[Request]) -> _Part | None:
         stepper, size = self._stepper, self._stepper.settings.batch_size
         if stepper.model.problem.separable:
             size = rows_per_device(stepper.mesh, stepper.settings)
         for indices, seed in requests:
             places = np.arange(len(indices), dtype=np.int32)
-            for own in np.split(places, range(size, len(places), size)):
-                yield _Part(indices[own], own, seed)
+            after: Params = {}
+            for k, own in enumerate(np.split(places, range(size, len(places), size))):
+                # Each device passes its state through its own micro-batches, in training only.
+                follows = self._training and k % stepper.settings.accumulate
+                part = _Part(indices[own], own, seed, self._state | (after if follows else {}))
+                finite, after = self._run(self.params, part)
+                if not finite:
+                    return part
+        return None
 
     def fails(self, params: Params, part: _Part) -> bool:
-        results = self._compiled(params, self._state, self._loaded(part), part.places)
-        return not all(np.isfinite(each).all() for each in jax.tree.leaves(results))
+        return not self._run(params, part)[0]
+
+    def _run(self, params: Params, part: _Part) -> tuple[bool, Params]:
+        """Whether the loss and any gradient are finite, and the next state."""
+        results = self._compiled(params, part.state, self._loaded(part), part.places)
+        (loss, after), gradient = results if self._training else (results, {})
+        return all(map(_is_finite, [loss, *gradient.values()])), after
 
     def located(self, part: _Part) -> tuple[NanReport, str]:
         """The operation, and a sentence on the rows that each spoil a batch of sound ones."""
         data, every = self._loaded(part), np.arange(len(part.indices))
         by_rows, varying = has_rows(data, len(every)), 0 if self._training else ()
-        report = find_nan(self._loss, self.params, self._state, data, part.places, argnums=varying)
+        report = find_nan(self._loss, self.params, part.state, data, part.places, argnums=varying)
         if by_rows and report.input.startswith("data"):  # its index is in the batch, so far
             index = [int(part.indices[report.index[0]]), *report.index[1:]]
             report.summary = report.summary.replace(str(list(report.index)), str(index), 1)
@@ -111,9 +151,8 @@ class _Replay:
         def fails(chosen: np.ndarray) -> bool:
             if by_rows:  # a copy stands in for the others, so that nothing compiles again
                 chosen = np.where(np.isin(every, chosen), every, chosen[0])
-            return self.fails(
-                self.params, _Part(part.indices[chosen], part.places[chosen], part.seed)
-            )
+            fewer = part._replace(indices=part.indices[chosen], places=part.places[chosen])
+            return self.fails(self.params, fewer)
 
         # Beside sound rows, since a row alone can fail for being alone, as in batch statistics.
         sound = next((piece for piece in _pieces(every) if not fails(piece)), None)
@@ -144,5 +183,10 @@ def _singled_out(places: np.ndarray, fails: Callable[[np.ndarray], bool]) -> Ite
             yield from _singled_out(half, fails)
 
 
+def _is_finite(array: Any) -> bool:
+    return bool(np.isfinite(array).all())
+
+
 def _largest(tensors: Params) -> float:
-    return float(np.max([np.abs(x).max(initial=0) for x in tensors.values()]))
+    """Of the finite entries."""
+    return float(max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in tensors.values()))
