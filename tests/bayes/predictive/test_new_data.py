@@ -452,3 +452,27 @@ def test_the_latent_variables_of_test_rows_follow_their_predictors():
     np.testing.assert_array_equal(new["u"][..., :13], posterior.draws["u"][..., :13])
     assert_standard_normal(new["u"][..., 13] - 20)
     assert_standard_normal((new["next"] - new["u"][..., 12:]) / 0.1)
+
+
+@slow
+def test_a_mask_changes_neither_the_other_rows_of_a_mixture_nor_its_own_predictions():
+    def model(shown):
+        mean = numpyro.sample("mean", dist.Normal(0, 1e-4))
+        with numpyro.plate("rows", len(shown)), numpyro.handlers.mask(mask=shown):
+            z = numpyro.sample("z", dist.Bernoulli(0.1))
+            numpyro.sample("y", dist.Normal(mean + 4 * z), obs=2 + X[: len(shown)])
+
+    posterior = pb.laplace(pb.lower(model, X > 0), 400)
+    assert posterior.predict()["y"][..., X < 0].mean() == pytest.approx(0.4, abs=0.1)
+    exact = np.log(0.9 * stats.norm.pdf(2 + X) + 0.1 * stats.norm.pdf(X - 2))
+    terms = posterior.log_likelihood(np.ones(12, bool))["y"]
+    np.testing.assert_allclose(terms[0, 0], exact, atol=0.01)
+
+
+@slow
+def test_large_counts_have_their_spread_when_xla_draws_them():
+    def model():
+        rate = 1e9 + numpyro.sample("shift", dist.Normal())
+        numpyro.sample("y", dist.ZeroInflatedPoisson(1e-9, rate), obs=np.full(20, 10**9))
+
+    assert_standard_normal((pb.laplace(pb.lower(model), 100).predict()["y"] - 1e9) / 1e9**0.5)

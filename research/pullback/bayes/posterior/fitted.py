@@ -107,6 +107,7 @@ class Fitted:
         from pullback.bayes.model.tracing.sites import with_role
         from pullback.bayes.predictive.new_data import NewData
         from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
+        from pullback.bayes.predictive.unseen import Unseen
 
         check_seed(seed)
         model, given, drawn, kept = self.model.joint, self.latent, set[str](), Draws()
@@ -115,6 +116,10 @@ class Fitted:
             new = NewData(self.model, self.latent, (args, kwargs))
             model, given, drawn, kept = new.model, new.known, set(new.drawn), new.kept
             missing = new.missing
+        elif self.model.summed:
+            unseen = Unseen(self.model, evenly(self.latent, 2), model)
+            unseen.add_masked(self.model.summed)
+            drawn, kept = set(unseen.found), {n: ~own for n, own in unseen.found.items()}
         if drawn.isdisjoint(self.model.names("observed")):
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]

@@ -131,6 +131,13 @@ class Locality:
                 axes.update(growth.axes(name))
         return sorted(axes) if axes and self._has_changed([name]) else []
 
+    def serves_new_rows(self, name: str) -> bool:
+        """Whether other rows than the fitted ones read a site that is not one for each row."""
+        lengths = self._rows.changed | self._rows.resized
+        growths = self._rows.growths(lengths, self._observed_after(name))
+        is_local = any(each and each.grows(name) for each in growths)
+        return bool(growths) and (not is_local or self._is_indexed(name))
+
     def _is_shared(self, name: str) -> bool:
         """Whether more rows are known to leave its size as it is."""
         lengths = self._rows.changed | self._rows.resized

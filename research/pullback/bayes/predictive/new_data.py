@@ -80,7 +80,7 @@ class NewData:
             self.kept[name] = np.pad(np.ones(first.shape[1:], bool), later[1:])
         self.drawn = [name for name in names if name not in self.known or name in self.kept]
         shared = (n for n in fitted.summed if n in self.known and not sites[n].in_scan)
-        self.given_discrete = bool(rows.changed | rows.resized) and any(shared)
+        self.given_discrete = any(map(locality.serves_new_rows, shared))
 
     def for_likelihood(self) -> tuple[TracedModel, dict[str, np.ndarray]]:
         """The model with its terms, and draws of its latent sites: for new rows, seeded ones."""
@@ -125,6 +125,7 @@ class NewData:
                     "that give it another distribution. For new units, use a site of their own.",
                     stacklevel=5,
                 )
+        unseen.add_masked([n for n in names if fitted[n].discrete])
         return {n: ~own for n, own in unseen.found.items() if n in names and n in self.known}
 
     def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:

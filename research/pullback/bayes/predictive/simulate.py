@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from pullback.bayes.model.outputs import Outputs, Values, chunks
 from pullback.bayes.model.replay import (
@@ -35,6 +36,7 @@ from pullback.native.resources import require_memory
 
 Drawn = dict[str, np.ndarray]
 _SEED = "random:seed"  # an input that is no site
+_LARGE_RATE = 1e4  # from which a corrected normal is a Poisson distribution to six digits
 _STAND_IN = 0.5  # for a NaN parameter, whose draw is discarded: every sampler accepts it
 
 
@@ -263,8 +265,25 @@ def _element(name: str, index: np.ndarray) -> str:
     return f"{name}[{','.join(map(str, index))}]" if len(index) else f"site {name!r}"
 
 
+class _Poisson(dist.Poisson):
+    """JAX draws counts in float32, which gives large ones the wrong spread."""
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        small = super().sample(key, sample_shape)
+        z = jax.random.normal(key, small.shape)
+        large = jnp.round(self.rate * (1 + z / jnp.sqrt(self.rate)) + (z**2 - 1) / 6)
+        return jnp.where(self.rate > _LARGE_RATE, large.astype(small.dtype), small)
+
+
 def _sample(statement: Statement, key: Any) -> Any:
-    distribution, shape = statement.distribution, statement.shape
+    def is_poisson(part: Any) -> bool:
+        return type(part) is dist.Poisson
+
+    def widened(part: Any) -> Any:
+        return _Poisson(part.rate, validate_args=False) if is_poisson(part) else part
+
+    distribution = jax.tree.map(widened, statement.distribution, is_leaf=is_poisson)
+    shape = statement.shape
     try:
         return distribution.expand(shape[: len(shape) - distribution.event_dim]).sample(key)
     except NotImplementedError:

@@ -61,6 +61,13 @@ class Unseen:
                 return True
             found = {n: own for n, own in more.items() if own.any()}
 
+    def add_masked(self, names: Collection[str]) -> None:
+        """Adds the masked elements of these discrete sites, whose draws are uniform."""
+        for name in names:
+            masked = self._all_terms.at(self._pair, 2)["masked", name].all(axis=0)
+            if masked.any():
+                self.add(name, self._spread(name, masked))
+
     def _moved(self, elements: Elements) -> Elements:
         """The elements whose terms move as these get other values."""
         draws = {name: pair[[0, 0]] for name, pair in self._pair.items()}
