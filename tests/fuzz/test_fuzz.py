@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,29 @@ from . import campaign, compare, grammar, models, sizes
 def test_a_random_model_agrees_with_xla(seed):
     outcome = compare.check(seed)
     assert not outcome.faults and not outcome.skipped
+
+
+@pytest.mark.slow
+def test_centring_takes_no_precision_from_the_gradient_of_a_loop():
+    source = """
+        data = {}
+
+        def model():
+            scale = sample("scale", dist.Normal())
+            v = sample("v", dist.Normal(0, jnp.exp(scale)).expand([12]))
+            moves = jax.nn.log_softmax(jnp.diag(1 + v**2) * scale)
+
+            def step(alpha, a):
+                alpha = special.logsumexp(alpha[:, None] + moves, 0) + a
+                return jax.nn.log_softmax(alpha), special.logsumexp(alpha)
+
+            rows = scale * np.cos(np.arange(600.0).reshape(50, 12))
+            numpyro.factor("f", lax.scan(step, jnp.zeros(12), rows)[1] ** 2)
+    """
+    text = models.source(0).partition("rng =")[0] + textwrap.dedent(source)
+    with mock.patch.dict(compare.SHARES, reparameterised=1):
+        outcome = compare.check(0, text)
+    assert "compared: centred" in outcome.met and not outcome.faults
 
 
 @pytest.mark.slow

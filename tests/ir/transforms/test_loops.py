@@ -266,3 +266,11 @@ def test_a_map_is_cut_down_before_it_is_vectorised():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200e6 and not density.residual
+
+
+def test_a_loop_whose_states_do_not_fit_in_memory_is_refused():
+    def mixed(start):
+        return lax.fori_loop(0, 300_000, lambda _, x: jnp.sin(x + x.mean()), start)
+
+    with pytest.raises(pb.InputError, match=r"carries 300,000 numbers.*GB of memory"):
+        pb.lower(as_model(mixed, (300_000,)))

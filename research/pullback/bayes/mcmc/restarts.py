@@ -66,7 +66,7 @@ class Restarts:
                 normal = refined(run, best_normal(run, chain.position, rng, ITERATIONS), rng)
             if normal.most_mass() < best.elbo - margin:
                 # Modes of like mass share the restarted chains.
-                peers = [each for each in self._normals if each.elbo > best.elbo - margin / 3]
+                peers = [each for each in self._normals if each.elbo >= best.elbo - margin / 3]
                 normal = peers[index % len(peers)]
             elif normal.height < height + margin:
                 return None

@@ -31,6 +31,7 @@ from pullback.bayes.reparam.structure import factors, is_linear, jointly_polynom
 from pullback.bayes.reparam.target import Target, listed
 from pullback.ir.graph import Node, between, order
 from pullback.ir.operations.elementwise import Elementwise
+from pullback.ir.transforms.loops import Loop
 
 _FOLLOWED = 48  # parameters in a predictor that the effects' means follow; others are averaged
 _FEW = 350  # effects, up to which the coefficients beside them are centred too
@@ -115,6 +116,12 @@ def _residuals(joint: Target, name: str) -> list[Residual]:
             kernels.append(node)
         elif any(varying) and is_linear(node, varying):
             linear.add(node)
+    # The sampler differentiates the precision, and the gradient of a loop has no gradient.
+    kernels = [
+        kernel
+        for kernel in kernels
+        if not any(isinstance(node.operation, Loop) for node in between([kernel], prior))
+    ]
     peak = {kernel: f.zeros(kernel.size) for kernel in kernels}
     return [
         Residual((k.args[0], k.args[-1]), f("square", w) if k.op == "abs" else f("mul", w, -2.0))

@@ -16,6 +16,9 @@ from pullback.ir.operations.products import transposed
 from pullback.ir.operations.sums import Cumsum
 from pullback.ir.traits import Trait
 from pullback.ir.transforms.reverse import total, vjp
+from pullback.native.resources import require_memory
+
+_BYTES_PER_STATE = 32  # each is kept, with its adjoint and what is computed from it
 
 
 class Loop(Operation):
@@ -301,6 +304,9 @@ def close(
 def _loop(recurrence: Recurrence, carries: Sequence[Carry]) -> list[History]:
     f, rows, length = recurrence.f, recurrence.rows, recurrence.length
     placeholders = tuple(carry.placeholder for carry in carries)
+    width = sum(each.size for each in placeholders)
+    what = f"A loop that carries {width:,} numbers through {length:,} iterations"
+    require_memory(_BYTES_PER_STATE * width * length, what, "Carry less, or take fewer steps.")
     # A row that is one number throughout, such as an adjoint of zero, can fold.
     uniform = {r: f.broadcast(s.args[0], r.size) for r, s in rows.items() if s.op == "broadcast"}
     updates = f.substitute([carry.update for carry in carries], uniform)
