@@ -54,6 +54,7 @@ def greedy(model, prompts, tokens):
     return np.transpose(list(steps)).tolist()
 
 
+@pytest.mark.slow
 def test_a_ragged_batch_follows_the_uncached_logits_also_past_the_context(model):
     prompts = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (1, 9, 20)]
     for batch in prompts[:2], prompts[1:]:

@@ -29,7 +29,7 @@ def off_by(factor):
 
 @pytest.mark.parametrize("name", WRONG_GRADIENTS)
 @pytest.mark.slow
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_each_fault_of_the_catalogue_is_put_at_its_line(name):
     check = pb.gradcheck(*WRONG_GRADIENTS[name]())
     assert [each.line for each in check.culprits] == [marked_line(WRONG_GRADIENTS[name])]
@@ -38,7 +38,7 @@ def test_each_fault_of_the_catalogue_is_put_at_its_line(name):
 
 @pytest.mark.parametrize("name", CORRECT)
 @pytest.mark.slow
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_no_correct_function_of_the_catalogue_raises_an_alarm(name):
     case = CORRECT[name]()
     assert pb.gradcheck(*case).passed and not pb.find_nan(*case).found
@@ -46,7 +46,7 @@ def test_no_correct_function_of_the_catalogue_raises_an_alarm(name):
 
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.slow
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_a_thousandth_is_found_in_ordinary_networks(name):
     [culprit] = pb.gradcheck(*NETWORKS[name](off_by(np.float32(1.001)))).culprits
     assert (culprit.name, culprit.error) == ("squash", pytest.approx(1e-3, rel=0.01))

@@ -192,6 +192,7 @@ def test_pytorch_weights_bring_their_preprocessing_and_classes(tmp_path):
         pb.run("vgg16", {"model.weights": str(tmp_path)}, out=tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_commands_on_a_run_that_has_moved_away_from_its_data(cli, config, trained, tmp_path):
     run, data = shutil.copytree(trained.path, tmp_path / "run"), config["data"]["path"]
     (run / "config.toml").write_text((run / "config.toml").read_text().replace(data, "gone"))
@@ -247,7 +248,7 @@ def test_a_missing_gpu_is_bad_input(cli, tmp_path, monkeypatch):
     assert done.returncode == 2 and "no GPU" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradcheck_command(cli):
     done = cli("gradcheck", "cnn")
     assert done.exit_code == 0 and "conv2.weight" in done.stdout
@@ -288,6 +289,7 @@ def test_arrays_are_classified_as_their_files_are(trained, config):
         trained.evaluate((pixels, [0, 1]))
 
 
+@pytest.mark.slow
 def test_training_on_arrays_can_be_scored_later_at_its_best_checkpoint(tmp_path, cli):
     labels = np.tile([3, 7], 20)
     images = np.random.default_rng(0).random((40, 4, 4)) / 2 + (labels == 7)[:, None, None] / 2

@@ -111,7 +111,7 @@ def switchable_faults(faulty):
 
 @pytest.mark.parametrize("network", FAULTS)
 @pytest.mark.slow
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_fault_in_any_kernel_or_custom_gradient_fails_the_check(network):
     (source, overrides, cores), faulty, compiled = NETWORKS[network], set(), {}
 

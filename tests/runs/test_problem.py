@@ -86,6 +86,7 @@ def test_a_run_equals_a_plain_optax_loop_and_logs_its_gradient_norm():
         pb.run(other, keys | {"train.steps": 6}, out="run", resume=True)
 
 
+@pytest.mark.slow
 def test_a_line_search_sees_the_loss_of_all_devices():
     run = pb.run(linear(optimizer=optax.lbfgs()), WHOLE | {"train.steps": 12, "train.devices": 2})
     assert_close(run.params["layers"], [(np.array([1, -2, 0.5]), 3)], atol=1e-3)
@@ -106,6 +107,7 @@ class Module:
         return cls(*parts)
 
 
+@pytest.mark.slow
 def test_state_passes_through_devices_micro_batches_and_a_resume():
     start = Module(jnp.ones(3), jnp.tanh, np.arange(3))
 
@@ -170,6 +172,7 @@ def test_a_config_names_the_source_and_gives_its_arguments(cli):
     assert "Did you mean 'slope'" in cli("run", "mine.toml", "model.slop=1").stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_function_notices_an_edit_to_its_loss():
     def scores(factor):
         def problem(scale=1):

@@ -105,6 +105,7 @@ def test_twenty_steps_equal_seven_and_thirteen_with_a_trained_vocabulary(tmp_pat
     assert pb.language_model(tmp_path / "parts").tokenizer.size == 300
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_an_export_and_leaves_frozen_parts(trained, tmp_path, cli):
     assert cli("export", trained, tmp_path / "llama").exit_code == 0
     keys = {k: v for k, v in TINY.items() if not k.startswith("model.")}
@@ -154,6 +155,7 @@ def test_a_variant_trains_with_dropout_and_scores_and_generates_without(tmp_path
     assert done.exit_code == 2 and "no key for model.mlp" in done.stderr
 
 
+@pytest.mark.slow
 def test_divergence_exits_with_one_and_names_the_step(tmp_path, cli):
     done = cli("run", "transformer", *ARGUMENTS, "train.lr=1e30", "--out", tmp_path / "run")
     assert done.exit_code == 1 and "diverged" in done.stderr and "at step" in done.stderr
@@ -200,7 +202,7 @@ def test_the_small_model_is_checked_on_three_paths_with_every_native_kernel(cli)
     assert {probe["target"] for probe in report["probes"]} == {"reference", "fast", "decoding"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_second_run_finds_every_large_program_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PULLBACK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")

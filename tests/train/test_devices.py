@@ -44,7 +44,7 @@ def test_a_gpu_gets_no_cpu_kernel_or_option_and_infers_in_full_precision(monkeyp
     assert "HIGHEST" in backend.jit_inference(lambda x: x @ x).lower(x).as_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_suspended_run_is_not_taken_for_a_stuck_one():
     done = subprocess.run([sys.executable, "-c", ONE_DEVICE_PAUSES], capture_output=True, text=True)
     assert done.returncode == 0 and "stuck" not in done.stderr, done.stderr

@@ -188,6 +188,7 @@ def test_a_model_that_fails_is_reported_with_its_line():
     assert dist.Distribution.validate_args.__module__.startswith("numpyro")
 
 
+@pytest.mark.slow
 def test_refits_see_new_data_and_keep_no_memory():
     y = np.zeros(2000)
 

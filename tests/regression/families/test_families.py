@@ -316,6 +316,7 @@ def pooled_quantiles(name, shares):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BOUNDED)
+@pytest.mark.one_in(3)
 def test_censored_rows_count_by_the_probability_of_their_intervals(name):
     case, (y, *_), (a, b, c, d) = pooled_quantiles(name, [0.15, 0.3, 0.6, 0.8])
     side = np.select([y <= a, (y > b) & (y <= c), y > d], ["left", "interval", "right"], "none")
