@@ -63,7 +63,7 @@ def script(library, clock, data, seed):
 
 
 def child(library, seed, path, started):
-    clock = Clock(float(started))
+    clock = Clock(float(started), splits=False)
     elpd = script(library, clock, dict(np.load(path)), int(seed))
     print(json.dumps({**clock.seconds, "total": sum(clock.seconds.values()), "elpd": elpd}))
 

@@ -24,7 +24,10 @@ DATA_AWARE = ("merge_rows", "sufficient_statistics", "sort_rows")
 
 
 # From a random start, a solver's first hundred transitions can take minutes.
-STARTS = {"lotka_volterra": {"theta": np.array([0.55, 0.028, 0.8, 0.024]), "z_init": [33.0, 6.0]}}
+STARTS = {
+    "lotka_volterra": {"theta": np.array([0.55, 0.028, 0.8, 0.024]), "z_init": [33.0, 6.0]},
+    "patients": {"rates": [1.0, 0.6, 2.0], "sd": 0.3},
+}
 
 
 def probe_points(density, init=None):

@@ -68,7 +68,8 @@ def print_table(frame, cells):
 
 def plot(frame):
     figure = Figure(figsize=(10, 11), dpi=100, layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    panels = figure.subplots(1, 1 + ("Pullback" in frame), sharey=True, squeeze=False)[0]
+    left, right = panels[0], panels[-1]
     frame = frame.sort_values("compiled_speedup")
     left.plot(frame["compiled_speedup"], frame.index, "o", label="compiled")
     left.plot(frame["plain_speedup"], frame.index, "x", color="grey", label="rewrites off")
@@ -76,9 +77,9 @@ def plot(frame):
     for label, marker in zip(SAMPLERS[1:], "os^", strict=True):
         if label in frame:
             right.plot(frame["Pullback"] / frame[label], frame.index, marker, label=label)
-    left.set_title("Gradient speed over XLA's")
     right.set_title("ESS per second over each peer's")
-    for axis in (left, right):
+    left.set_title("Gradient speed over XLA's")
+    for axis in panels:
         axis.set_xscale("log")
         axis.xaxis.set_major_formatter("{x:g}")
         axis.axvline(1, color="black", linewidth=0.8)

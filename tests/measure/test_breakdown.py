@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import suite
 
 import pullback as pb
 from pullback.ir.operations.functions import OPERATIONS
@@ -114,3 +115,12 @@ def test_bad_input(cli, words, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = cli("profile", *words)
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.exhaustive
+def test_solvers_inside_a_scan_are_timed_with_it():
+    model, data = suite.load("patients")
+    density = pb.lower(model, **data)
+    point = density.unconstrain({"rates": [1.0, 0.6, 2.0], "sd": 0.3}, np.zeros(density.size))
+    kinds = pb.profile(density, points=[point, point + 0.1], seconds=0.01).to_dict()["kind"]
+    assert max(kinds, key=lambda row: row["us"])["kind"] == "while loop"

@@ -132,11 +132,14 @@ def _stage(instruction: Instruction) -> str:
 
 
 def _grouped(program: Program, key: Callable[[Instruction], str]) -> dict[str, set[int]]:
-    """A loop that ends on a condition cannot be run in part, so it counts as one instruction."""
+    """A loop that ends on a condition cannot be run in part, so it counts as one instruction.
+
+    So does a loop around it, since on the stale inputs of another iteration it might never end.
+    """
     stand_ins = {
         each: Instruction("while loop", 1, (), region.origin)
         for region in reversed([*regions(program.body)])
-        if region.condition
+        if region.condition or any(inner.condition for inner in regions(region.body))
         for each, _ in walk(region.body)
     }
     groups = defaultdict(set)
