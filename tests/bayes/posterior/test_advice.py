@@ -41,7 +41,8 @@ def test_divergences_are_placed_and_plotted(tmp_path):
     runs = [pb.sample(density, seed=seed, reparameterize=False) for seed in range(8)]
     placed = [run for run in runs if "Half are where tau is under" in run.warnings[0]]
     assert len(placed) > 4 and sum("calm" in run.warnings[0] for run in runs) < 2
-    posterior, said = placed[0], placed[0].warnings[0]
+    posterior = min(placed, key=lambda run: run.draws["tau"].min())  # the deepest in the funnel
+    said = posterior.warnings[0]
     assert "reparameterize=True, which adapts u" in said
     assert "calm" not in said and "variance" not in said
     corner = posterior.plot_pairs().axes[-4]

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Draws = dict[str, np.ndarray]
 """By site, (chains, draws, ...). Pooled draws have the chains end to end on one axis."""
+Fingerprint = dict[str, list[float]]
+"""Checksums by which stored draws know their model."""
 Sites = str | Sequence[str] | None
 
 SHOWN_ROWS = 40

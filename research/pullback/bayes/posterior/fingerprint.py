@@ -4,8 +4,7 @@ import numpy as np
 
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.tracing.containers import arrays_in
-from pullback.bayes.posterior.draws import Draws, evenly, pooled
-from pullback.bayes.posterior.fitted import Fingerprint
+from pullback.bayes.posterior.draws import Draws, Fingerprint, evenly, pooled
 from pullback.bayes.posterior.method import Method
 
 COMPARED_DRAWS = 9

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback.bayes.posterior.draws import Draws, evenly, pooled
+from pullback.bayes.posterior.draws import Draws, Fingerprint, evenly, pooled
 from pullback.bayes.posterior.method import Method
 from pullback.bayes.sampler_settings import check_seed
 from pullback.bayes.streams import stream
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from pullback.bayes.model.bound import BoundModel
     from pullback.bayes.model.density import Density
     from pullback.bayes.model.traced_model import TracedModel
-
-Fingerprint = dict[str, list[float]]
 
 
 class Fitted:

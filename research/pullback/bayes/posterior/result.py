@@ -19,6 +19,7 @@ from pullback.bayes.posterior.deferred import at_hand, shapes_of
 from pullback.bayes.posterior.draws import (
     SHOWN_ROWS,
     Draws,
+    Fingerprint,
     Labels,
     Scalars,
     Sites,
@@ -27,7 +28,7 @@ from pullback.bayes.posterior.draws import (
     smallest_sites,
     summary_table,
 )
-from pullback.bayes.posterior.fitted import Fingerprint, Fitted
+from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.level_axes import level_labels, with_plates
 from pullback.bayes.posterior.method import Method, method_from_json
 from pullback.display.blocks import Block, Fields, Heading, Note

@@ -26,6 +26,7 @@ from pullback.bayes.model.replay import (
     set_to_input,
 )
 from pullback.bayes.model.tracing.arguments import nan_arguments, requirements, unwrapped
+from pullback.bayes.model.tracing.containers import replacing_parts
 from pullback.bayes.model.tracing.sites import with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.predictive.host_drawn import LARGEST_COUNT
@@ -276,13 +277,10 @@ class _Poisson(dist.Poisson):
 
 
 def _sample(statement: Statement, key: Any) -> Any:
-    def is_poisson(part: Any) -> bool:
-        return type(part) is dist.Poisson
+    def widened(_: Any, part: Any) -> Any:
+        return _Poisson(part.rate, validate_args=False) if type(part) is dist.Poisson else None
 
-    def widened(part: Any) -> Any:
-        return _Poisson(part.rate, validate_args=False) if is_poisson(part) else part
-
-    distribution = jax.tree.map(widened, statement.distribution, is_leaf=is_poisson)
+    distribution = replacing_parts(statement.distribution, widened)
     shape = statement.shape
     try:
         return distribution.expand(shape[: len(shape) - distribution.event_dim]).sample(key)
