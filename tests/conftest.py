@@ -42,6 +42,8 @@ def pytest_terminal_summary(terminalreporter, exitstatus):
 def pytest_collection_modifyitems(items):
     lists = defaultdict(list)
     for item in items:
+        if not TURN.has_slow_tests_of(item.path.name):
+            item.add_marker("other_half")
         peer = item.get_closest_marker("peer")
         if peer or item.get_closest_marker("exhaustive"):
             extra = "".join(peer.args) if peer else "exhaustive"

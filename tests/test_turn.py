@@ -70,3 +70,9 @@ def test_the_turn_follows_the_source_and_chooses_the_tests(tmp_path):
     run("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "First")
     number = int(run("git", "write-tree", "--prefix=research")[:4], 16)
     assert run(sys.executable, "tests/turn.py").split()[0] == str(number)
+
+
+def test_every_files_slow_tests_have_one_of_two_turns():
+    files = [f"test_{number}.py" for number in range(40)]
+    one, other = ({f for f in files if turn.Turn(n).has_slow_tests_of(f)} for n in (5, 1029))
+    assert one ^ other == set(files) and min(len(one), len(other)) > 10

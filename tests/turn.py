@@ -7,6 +7,7 @@ chooses another. As a script, this prints the turn for `.ci/run`.
 
 import os
 import subprocess
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ EXTRAS = ("R", "transformers", "timm", "exhaustive")
 
 @dataclass(frozen=True)
 class Turn:
-    """Its three choices are digits of the number, so that every combination of them comes up."""
+    """Its choices are digits of the number, so that every combination of them comes up."""
 
     number: int
 
@@ -27,6 +28,10 @@ class Turn:
     @property
     def extra(self):
         return EXTRAS[self.number // len(SUITES) % len(EXTRAS)]
+
+    def has_slow_tests_of(self, file):
+        """Half of the files. This digit lies above those of all the shares."""
+        return zlib.crc32(file.encode()) % 2 == self.number // 1024 % 2
 
     def share(self, cases, one_in):
         """Every nth case, and at least one."""
