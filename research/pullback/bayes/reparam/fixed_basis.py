@@ -77,7 +77,7 @@ class FixedBasis:
         size, precision, shift = quadratic
         precision = _in_units(symbols, precision, units[precision.row], units[precision.variable])
         shift = _in_units(symbols, shift, units[shift.row])
-        if len(np.unique(precision.symbol)) > _MOST_SYMBOLS:
+        if not 0 < len(np.unique(precision.symbol)) <= _MOST_SYMBOLS:
             raise TooCostly
         used = np.unique(np.append(precision.symbol, shift.symbol))
         values = evaluate(node := f.broadcast(symbols.node(used), len(used)))
