@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from start_to_summary import Clock
+from start_to_summary import Clock, print_medians
 
 LIBRARIES = ["pullback", "numpyro"]
 
@@ -91,10 +91,7 @@ def main():
         seeds = range(args.warm, args.rounds + 1)
         rows = [measure(library, seed, path) for seed in seeds for library in LIBRARIES]
     runs = pd.DataFrame(rows[-args.rounds * len(LIBRARIES) :]).groupby("library", sort=False)
-    table = runs.median().assign(least=runs.total.min(), most=runs.total.max())
-    table["over the first"] = table.total / table.total.iloc[0]
-    print(f"Median seconds over {args.rounds} rounds")
-    print(table.to_string(float_format="{:.2f}".format))
+    print_medians(runs, args.rounds)
 
 
 if __name__ == "__main__":

@@ -159,6 +159,13 @@ def measure(name, seed, folder, splits):
     }
 
 
+def print_medians(runs, rounds):
+    table = runs.median().assign(least=runs.total.min(), most=runs.total.max())
+    table["over the first"] = table.total / table.total.iloc[0]
+    print(f"Median seconds over {rounds} rounds")
+    print(table.to_string(float_format="{:.2f}".format))
+
+
 def main():
     import pandas as pd
 
@@ -176,10 +183,7 @@ def main():
             measure(name, args.rounds, folder, False)
         rows = [measure(n, seed, folder, args.splits) for seed in range(args.rounds) for n in names]
     runs = pd.DataFrame(rows).groupby("sampler", sort=False)
-    table = runs.median().assign(least=runs.total.min(), most=runs.total.max())
-    table["over the first"] = table.total / table.total.iloc[0]
-    print(f"Median seconds over {args.rounds} rounds")
-    print(table.to_string(float_format="{:.2f}".format))
+    print_medians(runs, args.rounds)
 
 
 if __name__ == "__main__":
