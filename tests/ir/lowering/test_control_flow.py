@@ -142,6 +142,22 @@ def test_newton_iterations_have_the_implicit_gradient():
     assert_matches(ours, points(ours), by_xla(pb.lower(as_model(root, (6,))), points(ours)))
 
 
+def test_what_a_solver_tests_and_then_steps_from_is_computed_once():
+    def solve(f, start):
+        return lax.while_loop(lambda y: jnp.abs(f(y)).max() > 1e-13, lambda y: y - f(y), start)
+
+    def logarithm(a):
+        return lax.custom_root(
+            lambda y: 1 - a / jnp.exp(y), jnp.ones(20), solve, lambda g, y: y / g(jnp.ones(20))
+        )
+
+    # The second solver starts from the first one's result.
+    ours = pb.lower(as_model(lambda x: logarithm(2 + logarithm(2 + x * x)), (20,)))
+    exact = pb.lower(as_model(lambda x: jnp.log(2 + jnp.log(2 + x * x)), (20,)))
+    assert_matches(ours, points(ours), by_xla(exact, points(ours)))
+    assert str(ours.program).count("= exp[20]") == 4  # once in each loop, and once at its root
+
+
 def halvings(x):
     """It never ends from a negative number."""
     return lax.while_loop(lambda y: (y > 1) | (y <= 0), lambda y: y / 2, x)

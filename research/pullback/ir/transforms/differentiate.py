@@ -11,6 +11,7 @@ from pullback.ir.graph import Node, Origin, Stage, order
 from pullback.ir.operations.leaves import Param
 from pullback.ir.operations.with_gradient import without_surrogates
 from pullback.ir.passes import Passes
+from pullback.ir.transforms.commoning import carry_common_values
 from pullback.ir.transforms.reverse import add_shares, vjp
 from pullback.ir.transforms.rewrites import totals
 from pullback.ir.transforms.rewrites.dense_covariance import dense_covariance
@@ -42,6 +43,8 @@ def differentiate(f: Builder, terms: Sequence[Node], params: Sequence[Node]) -> 
         gradient = add_shares(f, [*shares], sum(param.size for param in params))
     value = totals.guarded(f, total, objective.guards)
     value, gradient = without_surrogates(f, [value, gradient])
+    if f.passes.identities:
+        value, gradient = carry_common_values(f, [value, gradient])
     f.after_pass("reverse", [value, gradient])
     return Differentiated(value, gradient, objective.guards)
 
