@@ -17,6 +17,8 @@ from scipy import stats
 
 import pullback as pb
 from pullback import infer
+from pullback.bayes.compat import arviz_hook
+from pullback.bayes.compat.keys import first_chains_words
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.bayes.posterior.advice.SamplingWarning")
 KEY = jax.random.key(0)
@@ -323,13 +325,48 @@ def mixture(y):
 
 def test_arviz_gets_the_likelihood_with_discrete_sites_summed_out():
     mcmc = sampler(numpyro.infer.NUTS(mixture), num_samples=50, num_chains=2)
-    mcmc.run(KEY, COUNTS)
+    mcmc.run(KEY, y := COUNTS + 0.1)
+    mcmc.get_samples()["share"] = np.zeros(100)  # which leaves those by chain as they are
     data = az.from_numpyro(pickle.loads(pickle.dumps(mcmc)), log_likelihood=True)
     share = data["posterior"]["share"].values[..., None]
-    expected = np.log(share * stats.norm.pdf(COUNTS, 3) + (1 - share) * stats.norm.pdf(COUNTS))
+    expected = np.log(share * stats.norm.pdf(y, 3) + (1 - share) * stats.norm.pdf(y))
     np.testing.assert_allclose(data["log_likelihood"]["y"], expected, rtol=1e-5)
     assert data["log_likelihood"]["y"].dims == ("chain", "draw", "row")
-    assert mcmc.sampler.model == mixture
+    np.testing.assert_array_equal(data["observed_data"]["y"], y)
+    assert mcmc.sampler.model is mixture and mcmc._args[0] is y
+
+
+def test_a_reader_that_is_imported_after_the_run_gets_its_view(tmp_path, monkeypatch):
+    source = "class Reader:\n    def __init__(self, *runs):\n        self.runs = runs\n"
+    (tmp_path / "late_reader.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(arviz_hook._READERS, "late_reader", "Reader")
+    run = type("Run", (), {"_for_arviz": lambda self: "view"})()
+    assert importlib.import_module("late_reader").Reader(run, 3).runs == ("view", 3)
+
+
+@pytest.mark.parametrize(
+    "key", [jax.random.key(2**31 - 5), jax.random.PRNGKey(7), jax.random.key(1, impl="rbg")]
+)
+def test_the_first_chain_has_numpyros_key(key):
+    for _ in range(2):  # a split key has bits in both words
+        words, key = first_chains_words(key, 3), jax.random.split(key, 3)[0]
+        np.testing.assert_array_equal(words, jax.random.key_data(key))
+
+
+@pytest.mark.slow
+def test_the_kernels_functions_work_after_a_native_run():
+    def scaled(y):
+        numpyro.sample("y", dist.Normal(0, numpyro.sample("sd", dist.HalfNormal())), obs=y)
+
+    mcmc = sampler(kernel := numpyro.infer.NUTS(scaled), num_samples=10)
+    mcmc.run(KEY, 1.0)
+    state, last = mcmc.last_state, mcmc.get_samples()["sd"][-1]
+    assert kernel.postprocess_fn((1.0,), {})(state.z)["sd"] == pytest.approx(float(last), rel=1e-5)
+    mcmc.run(KEY, 1.0)
+    potential = kernel._potential_fn_gen(1.0)(state.z)
+    assert potential == pytest.approx(float(state.potential_energy), rel=1e-5)
+    assert jax.eval_shape(lambda: mcmc.sampler.sample(state, (1.0,), {})).z.keys() == {"sd"}
 
 
 def test_a_model_without_continuous_sites_needs_no_sampler():
@@ -363,9 +400,39 @@ def subsampled(y):
         numpyro.sample("x", dist.Normal())
 
 
+def counting():
+    numpyro.primitives.mutable("calls", 0)
+    numpyro.sample("x", dist.Normal())
+
+
+def with_own_postprocessing():
+    kernel = infer.NUTS(model)
+    kernel.postprocess_fn = lambda *arguments: abs
+    sampler(kernel).run(KEY, COUNTS)
+
+
+def resumed(**fields):
+    mcmc, blank = sampler(), dict.fromkeys(numpyro.infer.hmc.HMCState._fields)
+    mcmc.post_warmup_state = numpyro.infer.hmc.HMCState(**blank | fields)
+    mcmc.run(KEY, COUNTS)
+
+
 @pytest.mark.parametrize(
     ("named", "call"),
     [
+        ("handler scale", lambda: numpyro.handlers.scale(sampler().run, 2.0)(KEY, COUNTS)),
+        ("mutable", lambda: sampler(infer.NUTS(counting)).run(KEY)),
+        ("own postprocess_fn", with_own_postprocessing),
+        ("still adapts", lambda: resumed(i=0)),
+        ("momentum", lambda: resumed(i=300, r={})),
+        ("(3,)", lambda: sampler(num_chains=2).run(np.zeros((3, 2), np.uint32), COUNTS)),
+        ("~z.rate", lambda: sampler(postprocess_fn=dict).run(KEY, extra_fields=["~z.rate"])),
+        (
+            "find_heuristic",
+            lambda: sampler(infer.NUTS(model, find_heuristic_step_size=True), num_warmup=0).run(
+                KEY
+            ),
+        ),
         ("is HMC", lambda: sampler(infer.HMC(model)).run(KEY, COUNTS)),
         ("kinetic_fn", lambda: sampler(infer.NUTS(model, kinetic_fn=max)).run(KEY, COUNTS)),
         ("subsamples", lambda: sampler(infer.NUTS(subsampled)).run(KEY, COUNTS)),

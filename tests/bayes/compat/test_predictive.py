@@ -1,5 +1,7 @@
 """`Predictive` and `log_likelihood` beside NumPyro's, and beside exact results."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +86,19 @@ def test_draws_stay_inside_their_support(natively):
     assert all(v.min() > 0 and (name == "x" or v.max() < 1) for name, v in found.items())
 
 
+def test_a_key_gives_the_same_draws_whichever_sites_are_returned(natively):
+    def wide():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.sample("after", dist.Normal(x))
+        numpyro.deterministic("copies", x + np.zeros(5000))  # so many that they come in pieces
+
+    x, copies = (
+        np.asarray(natively(infer.Predictive(wide, num_samples=1000, return_sites=[n]), KEY)[n])
+        for n in ("x", "copies")
+    )
+    np.testing.assert_array_equal(copies[:, 0], x)
+
+
 def walk():
     scan(lambda x, _: (numpyro.sample("x", dist.Normal(x)), None), 0.0, None, length=3)
 
@@ -98,6 +113,7 @@ def normal():
         (lambda: numpyro.deterministic("x", jax.random.normal(numpyro.prng_key())), {}),
         (lambda: numpyro.sample("x", dist.Normal(), rng_key=KEY), {}),
         (lambda: numpyro.sample("x", dist.Poisson(1e12)), {}),
+        (lambda: numpyro.deterministic("d", -numpyro.sample("x", dist.LogNormal(1e3))), {}),
         (handlers.substitute(normal, {"x": 1.0}), {}),
         (handlers.block(normal, hide=["x"]), {}),
         (handlers.seed(normal, 0), {}),
@@ -115,6 +131,24 @@ def normal():
 def test_numpyro_draws_where_a_replay_would_mean_something_else(function, options, monkeypatch):
     monkeypatch.setattr(util, "soft_vmap", lambda *args: "NumPyro's")
     assert infer.Predictive(function, num_samples=2, **options)(KEY) == "NumPyro's"
+
+
+def test_samples_in_a_list_are_refused_and_not_drawn_again():
+    samples = {"x": [5.0, 5.0], "d": np.zeros(2)}
+    with pytest.raises(pb.InputError, match="'x' must be one array"):
+        infer.Predictive(normal, samples)(KEY)
+    with pytest.raises(pb.InputError, match="'z' must be one array"):
+        infer.log_likelihood(mixture, {"share": np.full(1, 0.5), "z": [Y > 0]}, Y)
+
+
+def test_a_guide_may_have_a_network_as_its_parameter():
+    def guide():
+        numpyro.param("layers", [(np.ones((2, 3)), np.ones(3)), ()])
+        numpyro.sample("x", dist.Delta(2.0))
+
+    found = jax.eval_shape(lambda: util.Predictive(normal, guide=guide, num_samples=1)(KEY))
+    ours = infer.Predictive(normal, guide=guide, num_samples=1)(KEY)
+    assert types(ours) == types(found) and ours["d"].tolist() == [2]
 
 
 def test_an_index_out_of_range_is_refused():
@@ -194,6 +228,10 @@ def test_discrete_sites_are_inferred_before_a_forecast_and_not_in_it():
     with pytest.raises(pb.InputError, match="second Predictive"):
         draw(KEY, Y, future=2)
     states = draw(KEY, Y)
+    draw.model = handlers.substitute(hidden, {"z": jnp.ones(4, int)})
+    if not importlib.util.find_spec("funsor"):
+        with pytest.raises(pb.InputError, match="sets values by itself"):
+            draw(KEY, Y)
     with pytest.raises(pb.InputError, match="all 4 steps of site 'z'"):
         infer.Predictive(hidden, {"z": states["z"][:, :2]}, infer_discrete=True)(KEY, Y)
     assert jax.eval_shape(lambda: infer.Predictive(hidden, states)(KEY, Y, 2))["y"].shape == (2, 6)

@@ -1,15 +1,13 @@
-"""What `az.from_numpyro` needs of a native run.
+"""The model that `az.from_numpyro` is given for a native run.
 
-ArviZ calls `mcmc.sampler.model(*mcmc._args)` three times: abstractly for the names of dimensions,
-eagerly for the data, and on each draw for the log likelihood. The second compiles each operation
-by itself, and the third fails if a site was summed out. So ArviZ finds a `Record` in `_args`, for
-which the kernel's model only states the run's sites, with their data and their terms. That holds
-for the run's own samples alone, so any other reader finds the real model and arguments.
+ArviZ calls a run's model three times: abstractly for the names of dimensions, eagerly for the data,
+and on each draw for the log likelihood. The second compiles each operation by itself, and the third
+fails if a site was summed out. A `Record` only states the run's sites, with their data and their
+terms. That holds for the run's own samples alone, so no other reader is ever given one.
 """
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,23 +18,14 @@ import numpyro.distributions as dist
 from jax._src.core import eval_context
 from numpyro.primitives import CondIndepStackFrame, apply_stack
 
-from pullback.bayes.compat.model import is_transformed, named_leaves, without_handlers
+from pullback.bayes.compat.model import is_transformed, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
+from pullback.bayes.model.tracing.handlers import run_model
+from pullback.bayes.model.tracing.precision import attempt
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
+from pullback.bayes.predictive.new_data import zeros
 
 _COLUMNS = 4
-
-
-def is_read_by_arviz() -> bool:
-    """Whether the caller's caller is ArviZ, which has no other way to be given its own view."""
-    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("arviz"))
-
-
-def model_or_record(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The model itself, on any arguments but a `Record`."""
-    if args and isinstance(args[0], Record):
-        return args[0].state_sites()
-    return model(*args, **kwargs)
 
 
 class Record:
@@ -57,7 +46,7 @@ class Record:
             name: samples[name] for name in with_role(sites, "latent") if name in samples
         }
 
-    def state_sites(self) -> None:
+    def __call__(self) -> None:
         values, observed = {}, with_role(self._sites, "observed", "factor")
         for name in self._sites:
             if name not in observed:
@@ -83,14 +72,28 @@ class Record:
 
     @functools.cached_property
     def _data(self) -> dict[str, np.ndarray]:
-        names = with_role(self._sites, "observed", "factor")
+        """As the model was given them, or else as it computes them at the first draw."""
+        names, found = with_role(self._sites, "observed", "factor"), dict[str, Any]()
+
+        def look() -> None:
+            sites = run_model(lambda: self._model(*self._args, **self._kwargs), zeros)
+            values = {name: sites[name]["value"] for name in names}
+            found.update({n: v for n, v in values.items() if not isinstance(v, jax.core.Tracer)})
+
+        with _apart(), attempt():
+            jax.make_jaxpr(look)()
+        if computed := [name for name in names if name not in found]:
+            found |= self._at_first_draw(computed)
+        return {name: np.broadcast_to(found[name], self._sites[name].shape) for name in names}
+
+    def _at_first_draw(self, names: list[str]) -> dict[str, np.ndarray]:
+        latent = {name: self._sites[name] for name in with_role(self._sites, "latent")}
+        first: dict[str, Any] = {n: np.zeros((1, *s.shape), s.dtype) for n, s in latent.items()}
+        first |= {name: draws[:1] for name, draws in self._latent.items()}
         with _apart():
-            latent = {name: self._sites[name] for name in with_role(self._sites, "latent")}
-            first: dict[str, Any] = {n: np.zeros((1, *s.shape), s.dtype) for n, s in latent.items()}
-            first |= {name: np.asarray(draws)[:1] for name, draws in self._latent.items()}
             draw = Predictive(self._model, jax.device_put(first), num_samples=1, return_sites=names)
             found = draw(np.zeros(2, np.uint32), *self._args, **self._kwargs)
-        return {n: np.broadcast_to(np.asarray(found[n])[0], self._sites[n].shape) for n in names}
+        return {name: np.asarray(found[name])[0] for name in names}
 
     def _terms_at(self, draw: list[Any]) -> Any:
         """All are computed at once, and those of ArviZ's traced draw are looked up by its value."""
@@ -98,18 +101,11 @@ class Record:
             table = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
         row: Any = 0
         if draw:
-            known = np.column_stack(
-                [np.asarray(v).reshape(len(v), -1) for v in self._latent.values()]
-            )
+            known = np.column_stack([v.reshape(len(v), -1) for v in self._latent.values()])
             columns = _telling_columns(known)
             own = jnp.concatenate([jnp.ravel(value) for value in draw])[columns]
             row = jnp.argmax(jnp.all(own[:, None] == known[:, columns].T, axis=0))
         return {name: terms[row] for name, terms in table.items()}
-
-
-def leaves_by_name(samples: dict[str, Any]) -> dict[str, Any]:
-    """With an entry for each leaf of a site that is a pytree, which ArviZ cannot hold."""
-    return {k: v for name, value in samples.items() for k, v in named_leaves(name, value).items()}
 
 
 class _Terms(dist.Distribution):

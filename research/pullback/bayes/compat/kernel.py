@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax._src.core import eval_context
 from numpyro import handlers
 from numpyro.infer import hmc, init_to_uniform, init_to_value
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
@@ -15,7 +17,6 @@ from numpyro.infer.util import ParamInfo, _get_model_transforms
 from numpyro.primitives import apply_stack
 from numpyro.util import _validate_model
 
-from pullback.bayes.compat.for_arviz import is_read_by_arviz, model_or_record
 from pullback.bayes.compat.model import Noted, without_handlers
 from pullback.bayes.mcmc.starts import TRIES, Init, is_usable
 from pullback.bayes.model.density import Density, lower
@@ -37,23 +38,66 @@ class NUTS(hmc.NUTS):
         >>> kernel = NUTS(model, target_accept_prob=0.9, dense_mass=[("slope", "sd")])
     """
 
-    @property
-    def model(self) -> Any:
-        """For ArviZ, the model also takes the record of a native run."""
-        if self._model is not None and is_read_by_arviz():
-            return functools.partial(model_or_record, self._model)
-        return self._model
+    def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> Any:
+        """NumPyro's own transition from `state`, for the model on these arguments."""
+        self._initialise_if_deferred()
+        return super().sample(state, model_args, model_kwargs)
+
+    def get_constrain_fn(self, *args: Any, **kwargs: Any) -> Any:
+        """NumPyro's own function from `z` to the sites' values, with NumPyro's arguments."""
+        self._initialise_if_deferred()
+        return super().get_constrain_fn(*args, **kwargs)
+
+    def _initialise_if_deferred(self) -> None:
+        if isinstance(self._postprocess_fn, _Deferred):
+            self._postprocess_fn.initialise()
+
+
+@dataclass(eq=False)
+class _Deferred:
+    """Stands for the function of this `name` that NumPyro's `init` leaves in a kernel."""
+
+    kernel: Any
+    name: str
+    init_arguments: tuple[Any, ...]
+
+    def initialise(self) -> None:
+        with without_handlers(), eval_context():
+            self.kernel.init(jax.random.key(0), *self.init_arguments)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self.kernel, self.name) is self:
+            self.initialise()
+        return getattr(self.kernel, self.name)(*args, **kwargs)
+
+
+def defer_initialisation(kernel: Any, num_warmup: int, args: Any, kwargs: Any) -> None:
+    """NumPyro's run initialises the kernel, without which `postprocess_fn` is the identity.
+
+    That takes longer than a native run, so it waits until one of the kernel's functions is called.
+    """
+    for name in "_postprocess_fn", "_potential_fn_gen":
+        setattr(kernel, name, _Deferred(kernel, name, (num_warmup, None, args, kwargs)))
+
+
+def _require_native(kernel: Any, num_warmup: int) -> None:
+    if type(kernel) is not NUTS:
+        raise Unsupported(f"the kernel is {type(kernel).__name__}, and Pullback's is NUTS")
+    for name in vars(kernel).keys() & dir(NUTS):
+        raise Unsupported(f"the kernel has its own {name}")
+    if kernel._kinetic_fn is not euclidean_kinetic_energy:
+        raise Unsupported("the kernel has its own kinetic_fn")
+    if kernel._find_heuristic_step_size and kernel._adapt_step_size and not num_warmup:
+        raise Unsupported("find_heuristic_step_size is to choose the step, with no warm-up")
 
 
 class LoweredKernel:
     """A kernel's density on some arguments. `Unsupported` says why only NumPyro can run it."""
 
-    def __init__(self, kernel: Any, args: Any, kwargs: Any, like: Any, chains: int) -> None:
+    def __init__(self, mcmc: Any, args: Any, kwargs: Any, like: Any) -> None:
         """`like` is a `z` of all chains, which a potential function needs for its shapes."""
-        if type(kernel) is not NUTS:
-            raise Unsupported(f"the kernel is {type(kernel).__name__}, and Pullback's is NUTS")
-        if kernel._kinetic_fn is not euclidean_kinetic_energy:
-            raise Unsupported("the kernel has its own kinetic_fn")
+        kernel, chains = mcmc.sampler, mcmc.num_chains
+        _require_native(kernel, mcmc.num_warmup)
         strategy = kernel._init_strategy
         self._strategy = strategy if isinstance(strategy, functools.partial) else strategy()
         self._chains, self._structure = chains, None
@@ -61,6 +105,8 @@ class LoweredKernel:
         if self.has_sites:
             self.model = Noted(kernel._model, self._warn_as_numpyro)
             self.density = lower(self.model, *args, **kwargs)
+            if "mutable" in self.model.kinds.values():  # NumPyro keeps what one run leaves there
+                raise Unsupported("the model has a mutable site")
             return
         if like is None:
             raise InputError("Valid value of `init_params` must be provided with `potential_fn`.")
@@ -101,7 +147,7 @@ class LoweredKernel:
         if strategy.func is init_to_uniform and strategy.keywords.get("radius", 2) == 2:
             return None
         if strategy.func is init_to_value:
-            values = strategy.keywords["values"]
+            values = strategy.keywords.get("values", {})
             return {name: values[name] for name in self.density.sites if name in values}
         rngs = np.random.default_rng(seed).spawn(self._chains)
         return np.array([_start(self.density, strategy, rng) for rng in rngs])

@@ -1,5 +1,6 @@
 """NumPyro's `MCMC`, which goes to the native sampler where it can, and else to NumPyro's own."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -7,14 +8,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro import handlers
 from numpyro.diagnostics import print_summary
 from numpyro.infer import hmc, mcmc
+from numpyro.primitives import _PYRO_STACK
 from numpyro.util import nested_attrgetter
 
+from pullback.bayes.compat import arviz_hook
 from pullback.bayes.compat.chains import Chains
-from pullback.bayes.compat.for_arviz import Record, is_read_by_arviz, leaves_by_name
-from pullback.bayes.compat.kernel import NUTS, LoweredKernel
-from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, narrowed, words_of
+from pullback.bayes.compat.for_arviz import Record
+from pullback.bayes.compat.kernel import NUTS, LoweredKernel, defer_initialisation
+from pullback.bayes.compat.keys import first_chains_words
+from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, named_leaves, narrowed
 from pullback.bayes.compat.states import OF_TRANSITIONS, Fields, Stop, stop_behind
 from pullback.bayes.mcmc.starts import is_usable
 from pullback.bayes.model.density import Density
@@ -31,6 +36,8 @@ _IN_NUMPYROS_WORDS = {
     "plot_pairs()": "mcmc.posterior.plot_pairs()",
     "plot_trace()": "mcmc.posterior.plot_trace()",
 }
+
+arviz_hook.install()
 
 
 class _State:
@@ -90,18 +97,6 @@ class MCMC(mcmc.MCMC):
         )
         self.chain_method = chain_method
 
-    @property
-    def _args(self) -> Any:
-        """The model's arguments. After a native run, ArviZ gets its record in their place."""
-        args = vars(self).get("_args", ())
-        if self._record and is_read_by_arviz():
-            return (self._record(args, self._kwargs, self.get_samples()),)
-        return args
-
-    @_args.setter
-    def _args(self, args: Any) -> None:
-        self.__dict__["_args"], self._record = args, None
-
     def warmup(
         self,
         rng_key: Any,
@@ -120,16 +115,16 @@ class MCMC(mcmc.MCMC):
         self._warmup_state = None
         options = {"extra_fields": extra_fields, "init_params": init_params}
         wanted = extra_fields if collect_warmup else ()
-        chains = self._chains(args, kwargs, init_params, wanted, ["adapt_state.step_size"])
-        if isinstance(chains, InputError):
-            call = mcmc.MCMC.warmup
-            return self._by_numpyro(
-                chains, call, rng_key, args, kwargs | options | {"collect_warmup": collect_warmup}
-            )
+        try:
+            self._require_native(wanted, "adapt_state.step_size")
+            chains, key = self._chains(rng_key, args, kwargs, init_params)
+        except InputError as error:
+            options["collect_warmup"] = collect_warmup
+            return self._by_numpyro(error, mcmc.MCMC.warmup, rng_key, args, kwargs | options)
         names = _kept(chains.target, wanted)
-        points, fields = chains.warm(self._first_key(rng_key), init_params, collect_warmup)
-        self._last_state = self._warmup_state = chains.stop
-        self._args, self._kwargs = args, kwargs
+        points, fields = chains.warm(key, init_params, collect_warmup)
+        self._finish(chains, rng_key, args, kwargs)
+        self._warmup_state = chains.stop
         if collect_warmup:
             target, points = chains.target, self._thinned(points)
             flat = _pooled(points)
@@ -158,11 +153,13 @@ class MCMC(mcmc.MCMC):
         """
         state = vars(self)["_warmup_state"]
         z = init_params if state is None else getattr(state, "z", None)
-        chains = self._chains(args, kwargs, z, extra_fields, ["adapt_state"])
-        if isinstance(chains, InputError):
+        try:
+            self._require_native(extra_fields, "adapt_state")
+            chains, key = self._chains(rng_key, args, kwargs, z)
+        except InputError as error:
             options = {"extra_fields": extra_fields, "init_params": init_params}
-            return self._by_numpyro(chains, mcmc.MCMC.run, rng_key, args, kwargs | options)
-        target, key = chains.target, self._first_key(rng_key)
+            return self._by_numpyro(error, mcmc.MCMC.run, rng_key, args, kwargs | options)
+        target = chains.target
         names, density = _kept(target, extra_fields), target.density
         if state is None or not self._resume(chains, state):
             # New data may rule out the points at which the chains stopped.
@@ -173,9 +170,9 @@ class MCMC(mcmc.MCMC):
         sites = [part for name in names for part in target.model.parts(name)]
         sites += [*density.source.summed, *(density.sites if needs_points else ())]
         posterior, fields = chains.draw(key, list(dict.fromkeys(sites)))
-        self._last_state, self.posterior = chains.stop, posterior
+        self._finish(chains, rng_key, args, kwargs)
+        self.posterior = posterior
         points = functools.partial(_unconstrained, density, posterior)
-        self._args, self._kwargs = args, kwargs
         self._collect(target, posterior.draws, names, fields, extra_fields, points)
         if target.has_sites and not self.postprocess_fn:
             model = target.model
@@ -185,19 +182,6 @@ class MCMC(mcmc.MCMC):
         if density.size:
             posterior.announce(_IN_NUMPYROS_WORDS)
         return None
-
-    def get_samples(self, group_by_chain: bool = False) -> Any:
-        """The draws of the continuous latent sites and of the deterministic ones.
-
-        Args:
-            group_by_chain: Keep an axis for the chains, which are otherwise laid end to end.
-
-        Returns:
-            A dict by site, or for a `potential_fn` a pytree like `init_params`.
-        """
-        samples = super().get_samples(group_by_chain)
-        for_arviz = is_read_by_arviz() and isinstance(samples, dict)
-        return leaves_by_name(samples) if for_arviz else samples
 
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print NumPyro's table of the draws.
@@ -209,8 +193,8 @@ class MCMC(mcmc.MCMC):
         if not isinstance(stop := vars(self)["_last_state"], Stop):  # which is dear to read
             return super().print_summary(prob, exclude_deterministic)  # type: ignore[no-any-return]
         samples = self.get_samples(group_by_chain=True)
-        if stop.target.has_sites and exclude_deterministic and isinstance(samples, dict):
-            samples = {name: v for name, v in samples.items() if name in stop.target.density.sites}
+        if exclude_deterministic and isinstance(samples, dict) and isinstance(z := stop.z, dict):
+            samples = {name: v for name, v in samples.items() if name in z}
         print_summary(jax.device_get(samples), prob=prob)
         print(f"Number of divergences: {np.asarray(self._states['diverging']).sum()}")
         return None
@@ -222,22 +206,52 @@ class MCMC(mcmc.MCMC):
     def _compile(self, rng_key: Any, *args: Any, **kwargs: Any) -> None:
         """Nothing is compiled ahead of a run."""
 
-    def _chains(
-        self, args: Any, kwargs: Any, z: Any, fields: Sequence[str], adapted: Sequence[str]
-    ) -> Chains | InputError:
-        """Or why NumPyro must run this. `adapted` is what can be kept of `adapt_state`."""
-        try:
-            if is_transformed():
-                raise Unsupported("it is called under jit, vmap or another transformation")
-            known = (*OF_TRANSITIONS, *_OF_POINTS, *adapted, "~z")
-            for name in fields if type(self.sampler) is NUTS else ():
-                if name not in known and _root(name) not in known:
-                    raise Unsupported(f"the native sampler does not record {name!r}")
-            return Chains(self, LoweredKernel(self.sampler, args, kwargs, z, self.num_chains))
-        except InputError as error:
-            if not is_beyond_pullback(error):
-                raise
-            return error
+    def _for_arviz(self) -> "MCMC":
+        """A copy with a site for each leaf of a pytree, and a native run's record as its model."""
+        samples = jax.device_get(self.get_samples(group_by_chain=True))
+        if isinstance(samples, dict):
+            samples = {k: v for site in samples.items() for k, v in named_leaves(*site).items()}
+        view = object.__new__(MCMC)
+        vars(view).update(vars(self))
+        view._states = {self._sample_field: samples, **self.get_extra_fields(group_by_chain=True)}
+        view._states_flat = jax.tree.map(_pooled, {self._sample_field: samples})
+        if self._record:
+            view.sampler, view._args, view._kwargs = copy.copy(self.sampler), (), {}
+            view.sampler._model = self._record(self._args, self._kwargs, view.get_samples())
+        return view
+
+    def _require_native(self, fields: Sequence[str], adapted: str) -> None:
+        """Or say why NumPyro must run this. `adapted` is what can be kept of `adapt_state`."""
+        if is_transformed():
+            raise Unsupported("it is called under jit, vmap or another transformation")
+        for handler in (each for each in _PYRO_STACK if type(each) is not handlers.seed):
+            raise Unsupported(f"it is called under the handler {type(handler).__name__}")
+        if type(self.sampler) is not NUTS:
+            return  # which is the better reason
+        known = [*OF_TRANSITIONS, *_OF_POINTS, adapted]
+        if self.sampler.model is not None and not self.postprocess_fn:
+            known.append("~z")
+        for name in fields:
+            if name not in known and _root(name) not in known:
+                raise Unsupported(f"the native sampler does not record {name!r}")
+        if (state := vars(self)["_warmup_state"]) is not None:
+            is_native = isinstance(state, Stop)
+            if np.min(state.last["i"] if is_native else state.i) < self.num_warmup:
+                raise Unsupported("post_warmup_state.i is under num_warmup, so it still adapts")
+            if not is_native and state.r is not None:
+                raise Unsupported("post_warmup_state holds a momentum")
+
+    def _chains(self, rng_key: Any, args: Any, kwargs: Any, z: Any) -> tuple[Chains, np.ndarray]:
+        """With the bits that seed them."""
+        target = LoweredKernel(self, args, kwargs, z)
+        return Chains(self, target), first_chains_words(rng_key, self.num_chains)
+
+    def _finish(self, chains: Chains, rng_key: Any, args: Any, kwargs: Any) -> None:
+        """Leaves behind what NumPyro's run would, and nothing of an earlier one."""
+        self._last_state, self._like_key = chains.stop, rng_key
+        self._args, self._kwargs, self.posterior, self._record = args, kwargs, None, None
+        if chains.target.has_sites:
+            defer_initialisation(self.sampler, self.num_warmup, args, kwargs)
 
     def _resume(self, chains: Chains, state: Any) -> bool:
         """With the native chains behind a state if they still hold, or else with its tuning."""
@@ -249,6 +263,8 @@ class MCMC(mcmc.MCMC):
     def _by_numpyro(
         self, reason: InputError, method: Callable[..., None], key: Any, args: Any, kwargs: Any
     ) -> None:
+        if not is_beyond_pullback(reason):
+            raise reason
         if str(reason) != self._noticed:
             self._noticed = str(reason)
             notify(f"NumPyro's own sampler runs this, since {self._noticed.rstrip('.')}.")
@@ -264,13 +280,6 @@ class MCMC(mcmc.MCMC):
             if isinstance(reason, Unsupported):
                 raise
             raise reason from error  # the model's code fails there too, and this names the line
-
-    def _first_key(self, rng_key: Any) -> np.ndarray:
-        """The first chain's bits seed the run, so that its draws are those of one chain alone."""
-        words, self._like_key = words_of(rng_key), rng_key
-        if words.ndim == 1 and self.num_chains > 1:
-            words = words_of(jax.random.split(rng_key, self.num_chains))
-        return words.reshape(-1, words.shape[-1])[0]  # type: ignore[no-any-return]
 
     def _thinned(self, values: np.ndarray) -> np.ndarray:
         """A flag is set if any transition since the last draw set it."""

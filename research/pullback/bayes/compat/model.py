@@ -39,6 +39,8 @@ class Noted(Messenger):
     def process_message(self, message: Site) -> None:
         if message["type"] == "prng_key" and message["value"] is None:
             self.draws_keys = True
+        elif message["type"] == "control_flow":  # whose body is cut off from the handlers around it
+            message["kwargs"]["substitute_stack"].append(("substitute", self.process_message))
         elif is_latent(message) and not message.get("_control_flow_done"):
             if message["value"] is not None:
                 self.preset.add(message["name"])
@@ -58,7 +60,7 @@ class Noted(Messenger):
                     numpyro.deterministic(part, leaf)
         if review := self._review:
             self._review = None
-            review(messages, self.preset)
+            review(messages, self.preset & messages.keys())
         return result
 
     def parts(self, name: str) -> list[str]:
@@ -117,13 +119,3 @@ def narrowed(draws: np.ndarray) -> np.ndarray:
         abs(whole) * limits.eps, limits.tiny
     )
     return rounded
-
-
-def words_of(rng_key: Any) -> np.ndarray:
-    """The bits of a key, or of each of several."""
-    try:
-        return np.asarray(jax.random.key_data(rng_key))
-    except TypeError:
-        raise InputError(
-            f"This takes a key such as jax.random.key(0) first, not {rng_key!r:.60}."
-        ) from None

@@ -18,13 +18,8 @@ import numpyro.distributions as dist
 from numpyro.infer import util
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from pullback.bayes.compat.model import (
-    Noted,
-    is_beyond_pullback,
-    is_transformed,
-    narrowed,
-    words_of,
-)
+from pullback.bayes.compat.keys import words_of
+from pullback.bayes.compat.model import Noted, is_beyond_pullback, is_transformed, narrowed
 from pullback.bayes.model.outputs import Outputs, Values
 from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
@@ -67,10 +62,12 @@ class Predictive(util.Predictive):
     posterior_samples: Any
     return_sites: Any
     infer_discrete: bool
+    _trees: Sequence[str] = ()
 
     @functools.wraps(util.Predictive.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Model, posterior_samples: Any = None, **options: Any) -> None:
-        super().__init__(model, posterior_samples and _arrays(posterior_samples), **options)
+        arrays, self._trees = _arrays_and_trees(posterior_samples or {})
+        super().__init__(model, posterior_samples and arrays, **options)
 
     def __call__(self, rng_key: Any, *args: Any, **kwargs: Any) -> Any:
         """Draw once for each of the samples.
@@ -82,16 +79,18 @@ class Predictive(util.Predictive):
         Returns:
             The `return_sites`, by default the deterministic sites and those without samples.
         """
-        if _PYRO_STACK or is_transformed() or (self.guide and self.params and self.batch_ndims):
-            return super().__call__(rng_key, *args, **kwargs)
-        rng, rest = stream("Predictive", words_of(rng_key)), copy.copy(self)
-        if self.guide:
+        rest, has_guide = copy.copy(self), self.guide is not None
+        rest.model = _deterministic_at(self.model, self._trees)
+        if _PYRO_STACK or is_transformed() or (has_guide and self.params and self.batch_ndims):
+            return util.Predictive.__call__(rest, rng_key, *args, **kwargs)
+        rng = stream("Predictive", words_of(rng_key))
+        if has_guide:
             guide_key, rng_key = jax.random.split(rng_key)
-            rest.model, rest.guide, rest.return_sites = self.guide, None, ""  # for every site
-            rest.infer_discrete = False
-            samples = util.Predictive.__call__(rest, guide_key, *args, **kwargs)
-            rest = copy.copy(self)
-            rest.guide, rest.posterior_samples = None, samples
+            rest.guide = None
+            guide = copy.copy(rest)
+            guide.model, guide.infer_discrete = self.guide, False
+            guide.return_sites = ""  # for every site
+            rest.posterior_samples = util.Predictive.__call__(guide, guide_key, *args, **kwargs)
         try:
             return rest._draw(rng, (args, kwargs))
         except InputError as error:
@@ -139,10 +138,7 @@ class Predictive(util.Predictive):
         drawn, parts = [n for n in latent if n not in given], [*map(noted.parts, wanted)]
         computed = [name for own in parts for name in own if name not in latent]
         try:
-            simulate = Simulator(traced, drawn, computed)
-            if simulate.uses_xla:
-                raise Unsupported("a site has no sampler in NumPy")
-            values = simulate(given, count, rng)
+            values = _simulated(traced, drawn, computed, given, count, rng)
         except InputError as error:  # NumPyro goes on with a parameter that is out of range
             raise Unsupported(str(error)) from None
         values |= {name: _narrowed(values[name], sites[name]) for name in drawn}
@@ -202,7 +198,8 @@ def log_likelihood(
         >>> log_likelihood(model, mcmc.get_samples(), x, y)["y"].shape
         (4000, 6)
     """
-    samples = _arrays(posterior_samples)
+    samples, trees = _arrays_and_trees(posterior_samples)
+    model = _deterministic_at(model, trees)
     shapes = {np.shape(values)[:batch_ndims] for values in samples.values()} or {(1,) * batch_ndims}
 
     if not (_PYRO_STACK or is_transformed() or len(shapes) > 1):
@@ -369,6 +366,28 @@ def _traced_for_draws(model: Model, arguments: Arguments) -> Traced:
     return traced
 
 
+def _simulated(
+    traced: Traced,
+    drawn: Sequence[str],
+    computed: Sequence[str],
+    given: Values,
+    count: int,
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """In two steps, so that a key gives the same draws whichever sites are asked for."""
+    values: dict[str, np.ndarray] = {}
+    if drawn:
+        simulate = Simulator(traced, drawn)
+        if simulate.uses_xla:
+            raise Unsupported("a site has no sampler in NumPy")
+        values = simulate(given, count, rng)
+    if not all(np.isfinite(draws).all() for draws in values.values()):
+        raise Unsupported("the interpreter computes nothing from a draw that is not finite")
+    if computed:
+        values |= Simulator(traced, [], computed)({**given, **values}, count, rng)
+    return values
+
+
 def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:
     if not site.discrete:
         return narrowed(draws)
@@ -378,12 +397,26 @@ def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:
     return draws
 
 
-def _arrays(samples: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the deterministic sites that hold pytrees, on which NumPyro would fail."""
-    return {name: v for name, v in samples.items() if not isinstance(v, dict | tuple | list | None)}
+def _arrays_and_trees(samples: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """NumPyro fails on the pytrees that its own samples have for some deterministic sites."""
+    trees = [name for name, v in samples.items() if not jax.tree_util.all_leaves([v])]
+    return {name: v for name, v in samples.items() if name not in trees}, trees
+
+
+def _deterministic_at(model: Model, names: Sequence[str]) -> Model:
+    """The model, which refuses any other site of these names, since their samples are left out."""
+
+    def check(site: handlers.Site) -> None:
+        if site["name"] in names and site["type"] != "deterministic":
+            raise InputError(f"The samples of site {site['name']!r} must be one array.")
+
+    return numpyro.handlers.substitute(model, substitute_fn=check) if names else model
 
 
 def _flat(samples: Mapping[str, Any], axes: int) -> dict[str, np.ndarray]:
+    """With one leading axis."""
+    if not jax.tree_util.all_leaves(samples.values()):
+        raise Unsupported("a guide's parameter is a pytree")
     try:
         found = {name: np.asarray(values) for name, values in samples.items()}
     except TypeError as error:
