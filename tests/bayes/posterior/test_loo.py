@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,7 +14,7 @@ from scipy.special import logsumexp
 
 import pullback as pb
 from pullback.bayes.model import outputs
-from pullback.bayes.posterior.loo import estimate, psis
+from pullback.bayes.posterior.loo import directions, estimate, psis
 from pullback.bayes.posterior.loo.groups import group_codes
 from pullback.bayes.posterior.loo.log_sums import log_sum_exp
 from pullback.bayes.posterior.loo.observations import Observations
@@ -237,7 +238,10 @@ def test_a_row_that_bounds_a_parameter_is_refitted(largest):
     if largest < 2:
         assert result.pointwise[9] == pytest.approx(np.log(10 / 11 / largest**11), abs=0.3)
     else:
-        assert result.elpd == -np.inf and "allows the held-out y[9]" in repr(result)
+        assert result.elpd == -np.inf and "y[9], no draw of the refit" in result.warnings[0]
+        assert list(result.unreliable) == [9]
+        page = " ".join(repr(pb.compare({"a": result, "b": result})).split())
+        assert "ranking is not established. This rests on unreliable estimates for a, b" in page
 
 
 def test_censored_rows_in_a_factor_are_observations():
@@ -367,6 +371,65 @@ def test_rows_whose_own_latent_variables_cannot_be_integrated_out_are_unreliable
     assert result.refitted.sum() == 1 and len(result.unreliable) == 3 and result.warnings
     exact = stats.norm.logpdf(0, 0, 10.25**0.5)
     assert result.pointwise[result.refitted] == pytest.approx(exact, abs=0.1)
+
+
+def test_own_directions_are_flagged_where_they_are_too_many_to_integrate(monkeypatch):
+    root = np.linalg.cholesky(0.7 ** np.abs(np.subtract.outer(np.arange(18), np.arange(18))))
+    level = np.arange(24) % 18  # the first six levels have two rows
+
+    def model():
+        effects = root @ numpyro.sample("z", dist.Normal().expand([18]))
+        numpyro.sample("y", dist.Normal(effects[level], 0.6), obs=Y)
+
+    monkeypatch.setattr(directions, "MOST_JACOBIAN", 100)
+    result = pb.sample(pb.lower(model), **QUICK).loo(refits=0, moment_match=False)
+    is_pinned = result.in_sample - result.pointwise > estimate.MOST_OWN_PARAMETERS
+    is_alone = np.bincount(level)[level] == 1
+    assert (is_pinned & is_alone).any() and (is_pinned & ~is_alone).any()
+    np.testing.assert_array_equal(np.isinf(result.pareto_k), is_pinned & is_alone)
+
+
+@pytest.mark.parametrize(
+    "link", [abs, pytest.param(lambda z: 7 * jnp.cos(4 * z), marks=pytest.mark.slow)]
+)
+def test_each_peak_of_a_rows_own_latent_variable_counts_or_the_row_is_unreliable(link):
+    y, grid = 1 + np.abs(Y[:6, None]), np.linspace(-12, 12, 24_001)
+
+    def model():
+        z = numpyro.sample("z", dist.Normal(0.3, 2).expand([6, 1]))
+        numpyro.sample("y", dist.Normal(link(z), 0.02), obs=y)
+
+    result = pb.sample(pb.lower(model), **QUICK | {"draws": 100}).loo(refits=0)
+    joint = stats.norm.pdf(y, link(grid), 0.02) * stats.norm.pdf(grid, 0.3, 2)
+    if link is abs:
+        np.testing.assert_allclose(result.pointwise, np.log(joint.sum(axis=1) / 1000), atol=0.02)
+    else:
+        assert len(result.unreliable) == 6
+
+
+@pytest.mark.parametrize("nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_row_that_alone_rules_out_a_mode_is_unreliable_even_after_a_refit(nested):
+    squares = 4 + Y[:10] / 2
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(-1, 1))
+        numpyro.sample("sign", dist.Normal(mu, 0.25), obs=2.0)
+        numpyro.sample("squares", dist.Normal(mu**2), obs=squares)
+        if nested:
+            b = numpyro.sample("b", dist.Normal().expand([6]))
+            tau = numpyro.sample("tau", dist.HalfNormal())
+            numpyro.sample("y", dist.Normal(tau * b[GROUP]), obs=Y)
+
+    grid = np.linspace(-4, 4, 2001)
+    rest = stats.norm.logpdf(squares[:, None], grid**2).sum(axis=0) + stats.norm.logpdf(grid, -1)
+    expected = logsumexp(rest + stats.norm.logpdf(2, grid, 0.25)) - logsumexp(rest)
+    posterior = pb.sample(pb.lower(model), init={"mu": 2.0}, **QUICK)
+    assert list(posterior.loo(refits=0).unreliable) == [0]
+    result = posterior.loo(refits=1)
+    assert result.refitted[0] and list(result.unreliable) == [0]
+    roughly = float(result.warnings[0].partition("by roughly ")[2].split()[0])
+    assert roughly == pytest.approx(result.pointwise[0] - expected, abs=0.5)
+    assert not nested or 0 in posterior.kfold(2).unreliable
 
 
 def test_a_held_out_row_has_several_latent_variables_integrated_out():

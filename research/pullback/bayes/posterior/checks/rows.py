@@ -9,7 +9,7 @@ from pullback.bayes.posterior.checks.predictive import Replicated
 from pullback.bayes.posterior.checks.report import Drawing, Finding, Section
 from pullback.bayes.posterior.draws import evenly
 from pullback.bayes.posterior.loo import psis
-from pullback.bayes.posterior.loo.blocks import over_rows
+from pullback.bayes.posterior.loo.blocks import left_out, over_rows
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.display.blocks import Table
 from pullback.display.progress import progress as progress_bar
@@ -34,15 +34,7 @@ class Influence:
         self.rows, self.k_limit = np.arange(len(observations)), psis.k_limit(draws)
         if len(self.rows) > MOST_ROWS:
             self.rows = self._screened(progress)
-
-        def left_out(span: slice, terms: np.ndarray) -> psis.LeftOut:
-            if not (finite := np.isfinite(terms).all(axis=1)).all():
-                name = observations.name(self.rows[span][finite.argmin()])
-                raise InputError(f"The log likelihood of {name} is not finite at every draw.")
-            return psis.left_out(terms, fitted.method.log_weights)
-
-        found = [each for _, each in over_rows(observations, self.rows, left_out)]
-        self.elpd, _, self.k = np.concatenate(found, axis=1)
+        self.elpd, _, self.k = left_out(observations, self.rows)
         self.high = int(np.sum(self.k > self.k_limit))
 
     @property

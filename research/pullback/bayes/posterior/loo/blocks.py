@@ -9,7 +9,10 @@ import numpy as np
 
 from pullback.bayes.model.outputs import Outputs, chunks, count_of
 from pullback.bayes.posterior.draws import Draws
+from pullback.bayes.posterior.loo import psis
 from pullback.bayes.posterior.loo.observations import Observations
+from pullback.display.progress import progress as progress_bar
+from pullback.errors import InputError
 from pullback.native.pool import in_threads
 
 T = TypeVar("T")
@@ -41,6 +44,28 @@ def over_rows(
             yield functools.partial(job, slice(done, done := done + count), terms)
 
     return in_threads(jobs())
+
+
+def terms_at(observations: Observations, rows: np.ndarray, draws: Draws) -> np.ndarray:
+    """All the blocks as one, for few rows or few draws."""
+    return np.vstack([terms for _, terms in over_rows(observations, rows, lambda _, t: t, draws)])
+
+
+def left_out(observations: Observations, rows: np.ndarray, progress: bool = False) -> psis.LeftOut:
+    """PSIS for ascending `rows`."""
+
+    def work(span: slice, terms: np.ndarray) -> psis.LeftOut:
+        if not (finite := np.isfinite(terms).all(axis=1)).all():
+            name = observations.name(rows[span][finite.argmin()])
+            raise InputError(f"The log likelihood of {name} is not finite at every draw.")
+        return psis.left_out(terms, observations.fitted.method.log_weights)
+
+    found = np.empty((3, len(rows)))
+    with progress_bar("LOO", len(rows), progress) as bar:
+        for span, block in over_rows(observations, rows, work):
+            found[:, span] = block
+            bar.update(span.stop)
+    return psis.LeftOut(*found)
 
 
 def _blocks(

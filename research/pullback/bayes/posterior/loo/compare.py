@@ -64,10 +64,11 @@ class Comparison(Result):
     def to_frame(self) -> pd.DataFrame:
         """Each model's elpd and its difference from the best, with their standard errors."""
         best = next(iter(self.estimates.values()))
-        rows = [
-            (e.elpd, e.se, e.elpd - best.elpd, e.se_of(e.pointwise - best.pointwise), e.p)
-            for e in self.estimates.values()
-        ]
+        with np.errstate(invalid="ignore"):  # an elpd may be -inf
+            rows = [
+                (e.elpd, e.se, e.elpd - best.elpd, e.se_of(e.pointwise - best.pointwise), e.p)
+                for e in self.estimates.values()
+            ]
         index = pd.Index(list(self.estimates), name="model")
         return pd.DataFrame(rows, index, ["elpd", "se", "elpd_diff", "se_diff", "p"])
 
@@ -104,11 +105,15 @@ class Comparison(Result):
 
     def blocks(self) -> list[Block]:
         table, (best, estimate) = self.to_frame(), next(iter(self.estimates.items()))
-        close = -table["elpd_diff"] < np.maximum(SMALL_DIFFERENCE, 2 * table["se_diff"])
-        if rivals := ", ".join(table.index[close][1:]):
+        gaps, errors = -table["elpd_diff"], table["se_diff"]
+        if not np.isfinite(errors).all():
+            verdict = "The differences have no standard error, so the ranking is not established."
+        elif rivals := ", ".join(table.index[gaps < np.maximum(SMALL_DIFFERENCE, 2 * errors)][1:]):
             verdict = f"{best} predicts best, but the data do not tell it from {rivals}."
         else:
             verdict = f"{best} predicts best, by more than two standard errors."
+        if unsure := [name for name, e in self.estimates.items() if len(e.unreliable)]:
+            verdict += f" This rests on unreliable estimates for {', '.join(unsure)}."
         return [
             Heading(f"Model comparison: {estimate.method}, {len(estimate.names):,} observations"),
             Table(table, formats=dict.fromkeys(table.columns, ",.1f"), index=True),

@@ -45,10 +45,20 @@ class Names(Sequence[str]):
 class Elpd(Result):
     """The expected log predictive density of new data, and its part from each observation.
 
-    `in_sample` is each observation's log predictive density given all the data. `pareto_k` is that
-    of the importance weights, even where the row was then moment `matched` or `refitted`; K-fold
-    has NaN. `groups` numbers the groups that were left out whole. `events` are what each
-    observed site scores.
+    Attributes:
+        names: The observations. Each array has an entry for each of them.
+        pointwise: The log predictive density without the observation, or without its fold.
+        in_sample: The log predictive density given all the data.
+        pareto_k: That of the importance weights, even if the row was then matched or refitted. It
+            is infinite where they are known to fail, and NaN for K-fold.
+        refitted: Whether the estimate comes from a refit.
+        matched: Whether it comes from moment matching.
+        doubtful: Whether a refit failed to establish it. The warnings say why.
+        k_limit: The highest k at which so many draws give a reliable estimate.
+        events: What each observed site scores, by which `compare` knows what it may rank.
+        folds: For K-fold, the observation's fold.
+        groups: The number of its group, if groups were held out whole.
+        notes: The warnings other than that of a high k.
     """
 
     names: Sequence[str]
@@ -57,6 +67,7 @@ class Elpd(Result):
     pareto_k: np.ndarray
     refitted: np.ndarray
     matched: np.ndarray
+    doubtful: np.ndarray
     k_limit: float
     events: dict[str, Events]
     folds: np.ndarray | None = None
@@ -78,8 +89,12 @@ class Elpd(Result):
 
     @property
     def unreliable(self) -> np.ndarray:
-        """The observations whose k is too high and that were neither matched nor refitted."""
-        return np.flatnonzero((self.pareto_k > self.k_limit) & ~self.matched & ~self.refitted)
+        """The positions of the observations whose estimate is not established."""
+        return np.flatnonzero(self._is_unmended | self.doubtful)
+
+    @property
+    def _is_unmended(self) -> np.ndarray:
+        return np.asarray((self.pareto_k > self.k_limit) & ~self.matched & ~self.refitted)
 
     @property
     def method(self) -> str:
@@ -89,7 +104,7 @@ class Elpd(Result):
 
     @property
     def warnings(self) -> list[str]:
-        if not len(rows := self.unreliable):
+        if not len(rows := np.flatnonzero(self._is_unmended)):
             return self.notes
         worst, needed = rows[self.pareto_k[rows].argmax()], len(rows) + self.refitted.sum()
         return [
@@ -131,6 +146,7 @@ class Elpd(Result):
             columns |= {name: getattr(self, name) for name in ("pareto_k", "refitted", "matched")}
         else:
             columns["fold"] = self.folds
+        columns["unreliable"] = self._is_unmended | self.doubtful
         return pd.DataFrame(columns, pd.Index(self.names[:], name="observation"))
 
     def to_dict(self) -> dict[str, Any]:

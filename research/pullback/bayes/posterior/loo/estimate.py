@@ -6,16 +6,16 @@ Draws from an approximation are weighted towards the posterior (Magnusson et al.
 import copy
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pullback.bayes.posterior.diagnostics import plain_r_hat
-from pullback.bayes.posterior.draws import Sites, evenly
+from pullback.bayes.posterior.draws import Sites
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo import directions, matching, psis
-from pullback.bayes.posterior.loo.blocks import over_rows
+from pullback.bayes.posterior.loo.blocks import left_out, over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
 from pullback.bayes.posterior.loo.events import events_of
 from pullback.bayes.posterior.loo.groups import group_codes
@@ -27,6 +27,7 @@ from pullback.bayes.posterior.loo.tempering import (
     effective_draws,
     tempered,
 )
+from pullback.bayes.posterior.loo.unvisited import MOST_OVERSTATED, Unvisited
 from pullback.bayes.posterior.method import Purpose
 from pullback.bayes.posterior.refit import affordable, refit, weighted
 from pullback.bayes.sampler_settings import check_count, check_seed
@@ -34,8 +35,9 @@ from pullback.bayes.streams import stream
 from pullback.display.progress import progress as progress_bar
 from pullback.errors import InputError
 
+T = TypeVar("T")
+
 MAX_R_HAT = 1.1  # of a held-out log likelihood
-SPREAD_DRAWS = 500
 MOST_STONES = 200
 # A normal row whose own effect adds more to the effective parameters has a true k over 0.6.
 MOST_OWN_PARAMETERS = 0.2
@@ -86,10 +88,11 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     return result
 
 
-def _own_latents(observations: Observations) -> OwnLatents:
-    memo, key = observations.fitted.memo, ("own latents", *observations.key)
+def _kept(make: Callable[[Observations], T], observations: Observations) -> T:
+    """Made once for a fit."""
+    memo, key = observations.fitted.memo, (make, *observations.key)
     if key not in memo:
-        memo[key] = OwnLatents(observations)
+        memo[key] = make(observations)
     return memo[key]  # type: ignore[no-any-return]
 
 
@@ -112,6 +115,7 @@ def _blank(observations: Observations) -> Elpd:
         pareto_k=np.full(count, np.nan),
         refitted=np.zeros(count, bool),
         matched=np.zeros(count, bool),
+        doubtful=np.zeros(count, bool),
         k_limit=psis.k_limit(draws),
         events=events_of(observations),
         notes=notes,
@@ -119,27 +123,29 @@ def _blank(observations: Observations) -> Elpd:
 
 
 def _by_importance(observations: Observations, progress: bool) -> Elpd:
-    result, log_weights = _blank(observations), observations.fitted.method.log_weights
+    result, unvisited = _blank(observations), _kept(Unvisited, observations)
+    plain = left_out(observations, np.arange(len(observations)), progress)
+    result.pointwise[:], result.in_sample[:], result.pareto_k[:] = plain
+    _integrate(observations, result, progress)
+    result.pareto_k[unvisited.bounding_rows()] = np.inf
+    result.pareto_k[unvisited.rows_that_hide_a_mode(result.pointwise, plain.in_sample)] = np.inf
+    return result
 
-    def left_out(span: slice, terms: np.ndarray) -> psis.LeftOut:
-        if not (finite := np.isfinite(terms).all(axis=1)).all():
-            name = result.names[span.start + int(finite.argmin())]
-            raise InputError(f"The log likelihood of {name} is not finite at every draw.")
-        return psis.left_out(terms, log_weights)
 
-    with progress_bar("LOO", len(observations), progress) as bar:
-        for span, found in over_rows(observations, np.arange(len(observations)), left_out):
-            result.pointwise[span], result.in_sample[span], result.pareto_k[span] = found
-            bar.update(span.stop)
-    own, latent = _own_latents(observations), observations.fitted.latent
+def _integrate(observations: Observations, result: Elpd, progress: bool) -> None:
+    """Integrate out the rows' own latent variables. Where that fails, k becomes infinite."""
+    fitted, own = observations.fitted, _kept(OwnLatents, observations)
+    log_weights, xs = fitted.method.log_weights, _kept(Unvisited, observations).xs
     pinned = np.flatnonzero(result.in_sample - result.pointwise > MOST_OWN_PARAMETERS)
     # The search is costly, and needless where the rows' own elements are most of the parameters.
-    is_explained = 2 * len(own.rows) > observations.fitted.model.traced.size
+    is_explained = 2 * len(own.rows) > fitted.model.traced.size
     sought = np.setdiff1d(pinned, own.rows) if is_explained else pinned
-    directed = directions.with_own_direction(observations) if len(sought) else sought
-    pinned = np.intersect1d(pinned, np.union1d(own.rows, directed))
-    result.pareto_k[pinned] = np.inf  # unless they can be integrated
-    blocks = own.over_rows(own.rows, latent, lambda terms: psis.left_out(terms, log_weights))
+    directed = (
+        directions.with_own_direction(observations, xs) if sought.size * xs.size else sought[:0]
+    )
+    result.pareto_k[np.intersect1d(pinned, np.union1d(own.rows, directed))] = np.inf
+    result.pareto_k[own.integrable] = np.inf
+    blocks = own.over_rows(own.rows, fitted.latent, lambda terms: psis.left_out(terms, log_weights))
     with progress_bar("integrating", len(own.rows), progress and len(own.rows) > 0) as bar:
         done = 0
         for rows, found in blocks:
@@ -151,8 +157,6 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
             result.pointwise[rows], result.in_sample[rows], k = psis.left_out(terms, log_weights)
             # Moment matching would go back to the plain terms, so only a refit may mend these.
             result.pareto_k[rows] = np.where(k > result.k_limit, np.inf, k)
-    result.pareto_k[_bounding(observations)] = np.inf
-    return result
 
 
 def _worst_first(result: Elpd) -> np.ndarray:
@@ -163,8 +167,9 @@ def _worst_first(result: Elpd) -> np.ndarray:
 def _matched(observations: Observations, plain: Elpd, progress: bool) -> Elpd:
     """It begins with the rows that are likeliest to be mended, and gives up where none is."""
     result, rows = copy.deepcopy(plain), _worst_first(plain)[::-1]
-    rows = rows[np.isfinite(plain.pareto_k[rows]) & ~np.isin(rows, _own_latents(observations).rows)]
-    if not len(rows) or not matching.applies(observations):
+    own, is_weighted = _kept(OwnLatents, observations), observations.fitted.method.log_weights.any()
+    rows = rows[np.isfinite(plain.pareto_k[rows]) & ~np.isin(rows, own.rows)]
+    if not len(rows) or is_weighted or not observations.is_continuous:
         return result
     matcher, failures = matching.Matcher(observations, result.k_limit), 0
     with progress_bar("matching moments", len(rows), progress) as bar:
@@ -179,34 +184,6 @@ def _matched(observations: Observations, plain: Elpd, progress: bool) -> Elpd:
     return result
 
 
-def _bounding(observations: Observations) -> np.ndarray:
-    """The rows that alone rule out some values of the parameters, as the largest of a uniform does.
-
-    Without such a row the posterior has mass where there are no draws to weight. They show when the
-    draws are spread to twice their distance from their mean.
-    """
-    model, rows = observations.fitted.model, np.arange(len(observations))
-    if not model.traced.size:
-        return rows[:0]
-    draws = evenly(observations.fitted.latent, SPREAD_DRAWS)
-    xs = model.points(draws)
-    xs = xs[np.isfinite(xs).all(axis=1)]
-    if not len(xs):
-        return rows[:0]
-    draws = {name: values[: len(xs)] for name, values in draws.items()}
-    draws |= model.constrain(2 * xs - xs.mean(axis=0), list(model.traced.shapes))
-
-    def ruled_out(span: slice, terms: np.ndarray) -> np.ndarray:
-        """For each draw, how many of these rows rule it out, and the sum of their numbers."""
-        out = ~np.isfinite(terms)
-        some = out.any(axis=1)
-        return np.stack([out[some].sum(axis=0), rows[span][some] @ out[some]])
-
-    with np.errstate(all="ignore"):
-        count, which = np.sum([v for _, v in over_rows(observations, rows, ruled_out, draws)], 0)
-    return np.unique(which[count == 1])
-
-
 def _hold_out(
     observations: Observations,
     held: Sequence[np.ndarray],
@@ -216,69 +193,70 @@ def _hold_out(
     progress: bool,
 ) -> None:
     """Set the elpd of each set of rows from a refit without them."""
-    fitted, unmixed, doubted = observations.fitted, 0, list[str]()
-    stones, rough, errors = affordable(fitted.method, MOST_STONES), [], dict[int, float]()
+    fitted, warned = observations.fitted, list[str]()
+    errors, r_hats, overstated = np.zeros((3, len(observations)))
+    is_rough, stones = np.zeros(len(observations), bool), affordable(fitted.method, MOST_STONES)
     seeds = itertools.islice(itertools.count(seed + len(held) + 1), stones)
     with progress_bar("refitting", len(held), progress) as bar:
         for done, rows in enumerate(held, 1):
             model = weighted(fitted.model, observations.weights_without(rows))
             again = refit(fitted, model, seed + done, purpose)
-            doubted += again.method.warnings[:1]
-            means, draws, r_hat = _predicted(observations, rows, again, len(rows) == 1)
+            warned += again.method.warnings[:1]
+            means, draws, r_hats[rows] = _predicted(observations, rows, again, len(rows) == 1)
             result.pointwise[rows], result.refitted[rows] = means, True
             for row in rows[np.argsort(means)][draws[np.argsort(means)] < FEWEST_DRAWS]:
                 exact = not again.method.log_weights.any()
                 if exact and (found := tempered(observations, rows, row, again, seeds)):
                     result.pointwise[row], errors[row] = found
                 else:
-                    rough.append(row)
-            unmixed += int(r_hat > MAX_R_HAT)
+                    is_rough[row] = True
+            overstated[rows] = _kept(Unvisited, observations).overstated_by(again, rows)
             bar.update(done)
-    if len(lost := np.flatnonzero(np.isneginf(result.pointwise))):
-        more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
-        result.notes.append(
-            f"elpd is -inf, since no draw of a refit allows the held-out {result.names[lost[0]]}"
-            f"{more}. The true value may be finite, but is too low for these draws to measure. "
-            "Use more draws, or a distribution whose support does not depend on parameters."
-        )
-    if rough:
-        result.notes.append(
-            f"For {len(rough):,} held-out observations, such as {result.names[rough[0]]}, fewer "
-            f"than {FEWEST_DRAWS} draws of the refit count, so elpd is probably too low, perhaps "
-            "by far. Use more draws."
-        )
-    if uncertain := [row for row, error in errors.items() if error > MOST_ERROR]:
-        worst = max(uncertain, key=errors.__getitem__)
-        size = f"about {errors[worst]:.1f}" if errors[worst] < math.inf else "perhaps several units"
-        result.notes.append(
-            f"The elpd of {len(uncertain):,} held-out observations has a large Monte Carlo error "
-            f"({size} for {result.names[worst]}). The posterior is very different without them, "
-            "and may have several modes. Use more draws, or a model with heavier tails."
-        )
-    if unmixed:
-        result.notes.append(
-            f"In {unmixed} of {len(held)} refits the chains disagree about a held-out observation "
-            f"(R-hat over {MAX_R_HAT}), so elpd is rough. Fit with more warm-up and draws."
-        )
-    if doubted:
-        result.notes.append(f"In {len(doubted)} of {len(held)} refits: {doubted[0]}")
+    largest = errors.max()
+    size = f"up to about {largest:.1f}" if largest < math.inf else "perhaps several units"
+    doubts = {
+        "no draw of the refit allows the value, so elpd is -inf. The true value may be finite, but "
+        "is too low for these draws to measure. Use more draws, or a distribution whose support "
+        "does not depend on parameters.": np.isneginf(result.pointwise),
+        f"fewer than {FEWEST_DRAWS} draws of the refit count, so elpd is probably too low, perhaps "
+        "by far. Use more draws.": is_rough,
+        f"elpd has a large Monte Carlo error, of {size}. The posterior is very different without "
+        "them, and may have several modes. Use more draws, or a model with heavier tails.": (
+            errors > MOST_ERROR
+        ),
+        f"the refit's chains disagree (R-hat over {MAX_R_HAT}), so elpd is rough. Fit with more "
+        "warm-up and draws.": r_hats > MAX_R_HAT,
+        "the posterior without them has a mode that the refit did not reach, so elpd is too high, "
+        f"by roughly {overstated.max():.1f} for the worst. If that mode is implausible, rule it "
+        "out by the priors.": overstated > MOST_OVERSTATED,
+    }
+    for text, doubtful in doubts.items():
+        if doubtful.any():
+            result.doubtful |= doubtful
+            result.notes.append(
+                f"For {doubtful.sum():,} of the held-out observations, such as "
+                f"{result.names[doubtful.argmax()]}, {text}"
+            )
+    if warned:
+        result.notes.append(f"In {len(warned)} of {len(held)} refits: {warned[0]}")
 
 
 def _predicted(
     observations: Observations, rows: np.ndarray, by: Fitted, summed: bool
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Each row's log mean likelihood in a fit and its effective draws, and the largest R-hat."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's log mean likelihood in a fit, with its effective draws and its R-hat."""
 
     def work(terms: np.ndarray) -> tuple[np.ndarray, ...]:
         r_hat = plain_r_hat(terms.reshape(len(terms), *by.shape))  # NaN unless all are finite
-        return psis.log_mean(terms, by.method.log_weights), effective_draws(terms), r_hat
+        weights = by.method.log_weights
+        return psis.log_mean(terms, weights), effective_draws(terms + weights), r_hat
 
     found = [
         each for _, each in over_rows(observations, rows, lambda _, t: work(t), by.latent, summed)
     ]
     means, draws, r_hats = map(np.concatenate, zip(*found, strict=True))
     held_out = by is not observations.fitted
-    for some, each in _own_latents(observations).over_rows(rows, by.latent, work, held_out):
+    for some, each in _kept(OwnLatents, observations).over_rows(rows, by.latent, work, held_out):
         at = rows.searchsorted(some)
         means[at], draws[at], r_hats[at] = each
-    return means, draws, np.fmax.reduce(r_hats, initial=0.0)
+    return means, draws, r_hats

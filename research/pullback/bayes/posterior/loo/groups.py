@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pullback.bayes.model.tracing.containers import is_pandas, replacing_parts
+from pullback.bayes.model.tracing.containers import arrays_in
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.errors import InputError
@@ -48,20 +48,13 @@ def _spread(labels: np.ndarray, name: str, shape: tuple[int, ...]) -> np.ndarray
 
 def _reordered(fitted: Fitted) -> str | None:
     """An observed site whose data are those of an argument, but of none in the same order."""
-    arrays: list[np.ndarray] = []
-
-    def note(_: Any, part: Any) -> None:
-        if is_pandas(part) and np.ndim(part) == 2:
-            arrays.extend(np.asarray(column) for _, column in part.items())
-        elif hasattr(part, "__array__"):
-            arrays.append(np.asarray(part))
+    arrays = arrays_in(fitted.model.function, fitted.model.given).values()
 
     def same(a: np.ndarray, b: np.ndarray) -> bool:
         return np.allclose(a, b, 1e-6, 0, equal_nan=True)
 
-    replacing_parts(fitted.model.given, note)
     for name, data in fitted.observed.items():
-        alike = [a for a in arrays if a.ndim and a.shape == data.shape and a.dtype.kind in "fiub"]
+        alike = [a for a in arrays if a.shape == data.shape and a.dtype.kind in "fiub"]
         sources = [a for a in alike if same(np.sort(a, None), np.sort(data, None))]
         if sources and not any(same(a, data) for a in sources):
             return name

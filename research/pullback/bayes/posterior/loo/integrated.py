@@ -16,7 +16,7 @@ from pullback.bayes.model.tracing.traced import SUMMED
 from pullback.bayes.posterior.draws import Draws, evenly
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.posterior.loo.ownership import owners, prior_of, read
-from pullback.bayes.posterior.loo.quadrature import MOST_DIMENSIONS, log_integral
+from pullback.bayes.posterior.loo.quadrature import MOST_DIMENSIONS, Which, log_integral
 from pullback.ir.backends.interpreter import Interpreter
 from pullback.ir.build import Builder
 from pullback.ir.codegen.program import Program, build_program
@@ -52,6 +52,11 @@ class OwnLatents:
         self.rows = np.unique(found[continuous & (found != NONE)])
         if len(self.rows) and not model.summed:
             self._plan()
+
+    @property
+    def integrable(self) -> np.ndarray:
+        """The rows for which `over_rows` tries."""
+        return np.concatenate([self.rows[:0], *(own for own, _ in self._groups)])
 
     def over_rows(
         self,
@@ -139,18 +144,22 @@ class OwnLatents:
         used = np.r_[inputs.ravel(), shared]
         programs = self._program(prior, used), self._program(joint, used)
 
+        def own_of(points: np.ndarray) -> np.ndarray:
+            return np.moveaxis(points[:, : inputs.size].reshape(len(points), *inputs.shape), 1, 0)
+
         def terms() -> np.ndarray:
             points = np.ascontiguousarray(xs[:, used])
-            own = np.moveaxis(points[:, : inputs.size].reshape(len(xs), *inputs.shape), 1, 0)
-            drawn, start = own.copy(), np.broadcast_to(self._centre[inputs][:, None], own.shape)
+            drawn, centre = own_of(points).copy(), self._centre[inputs][:, None]
+            start = np.broadcast_to(centre, drawn.shape)
 
             def integral(program: Program, through: np.ndarray | None) -> np.ndarray:
                 interpreter = Interpreter(program)
 
-                def density(values: np.ndarray) -> np.ndarray:
+                def density(which: Which, values: np.ndarray) -> np.ndarray:
                     # The interpreter skips a point that is not finite, for all of its rows.
-                    own[...] = np.where(finite := np.isfinite(values), values, start)
-                    found = interpreter.run_rows(points)[1]
+                    some, finite = points[which], np.isfinite(values)
+                    own_of(some)[...] = np.where(finite, values, centre)
+                    found = interpreter.run_rows(some)[1]
                     return np.where(finite.all(axis=0) & (found < np.inf), found, -np.inf)
 
                 return log_integral(density, start, self._scale[inputs][:, None], through)

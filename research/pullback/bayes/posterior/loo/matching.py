@@ -12,7 +12,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from pullback.bayes.posterior.loo import psis
-from pullback.bayes.posterior.loo.blocks import over_rows
+from pullback.bayes.posterior.loo.blocks import terms_at
 from pullback.bayes.posterior.loo.log_sums import log_sum_exp
 from pullback.bayes.posterior.loo.observations import Observations
 
@@ -48,13 +48,6 @@ class _Weighted(NamedTuple):
     term: np.ndarray
     weights: np.ndarray
     k: float
-
-
-def applies(observations: Observations) -> bool:
-    """Whether the draws are the posterior's own, and each term a function of continuous sites."""
-    fitted, parts = observations.fitted, [p for own in observations.parts.values() for p in own]
-    is_continuous = not fitted.model.summed or all(map(fitted.model.is_summed_in, parts))
-    return is_continuous and fitted.density.size > 0 and not fitted.method.log_weights.any()
 
 
 class Matcher:
@@ -104,9 +97,7 @@ class Matcher:
     def _weighted(
         self, row: int, xs: np.ndarray, density: np.ndarray, proposal: np.ndarray
     ) -> _Weighted:
-        model = self._fitted.model
-        draws = self._fitted.latent | model.constrain(xs, list(model.traced.shapes))
-        ((_, term),) = over_rows(self._observations, np.array([row]), lambda _, t: t[0], draws)
+        (term,) = terms_at(self._observations, np.array([row]), self._observations.draws_at(xs))
         with np.errstate(invalid="ignore"):
             ratios = density - term - proposal
         # Where the row itself rules a point out, the density without it is not known.

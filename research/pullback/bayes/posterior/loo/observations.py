@@ -54,6 +54,12 @@ class Observations:
         """Equal for the same choice among one model's sites."""
         return *map(tuple, self.parts.values()), *self.left_out
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether there are continuous sites, and each term is a function of those alone."""
+        model, parts = self.fitted.model, [part for own in self.parts.values() for part in own]
+        return model.traced.size > 0 and (not model.summed or all(map(model.is_summed_in, parts)))
+
     def __len__(self) -> int:
         return len(self.element_of)
 
@@ -73,6 +79,12 @@ class Observations:
                 weights[part] = np.ones(self.fitted.model.sites[part].batch_shape)
                 weights[part].flat[elements] = 0
         return weights
+
+    def draws_at(self, xs: np.ndarray) -> Draws:
+        """The latent sites at unconstrained points. Discrete ones have some of the fit's draws."""
+        model, latent = self.fitted.model, self.fitted.latent
+        discrete = {n: latent[n][np.arange(len(xs)) % len(latent[n])] for n in model.summed}
+        return discrete | model.constrain(xs, list(model.traced.shapes))
 
     def terms(
         self,

@@ -1,18 +1,56 @@
-"""Many integrals of a few dimensions at once, by a lattice rule around each one's mode.
+"""Many integrals of a few dimensions at once, by a lattice rule around each one's peaks.
 
 Points have the shape (dimensions, draws, rows), and a log density gives (draws, rows).
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-LogDensity = Callable[[np.ndarray], np.ndarray]
+Which = np.ndarray | slice
+LogDensity = Callable[[Which, np.ndarray], np.ndarray]
+"""Of the draws that some points belong to, and those points."""
 
 MOST_DIMENSIONS = 6
 _GENERATOR = 17797  # of a Korobov lattice that can be doubled (Hickernell et al., SISC 22, 2000)
 _FEWEST_POINTS, _MOST_POINTS, _MOST_SWEEPS = 16, 256, 20
 _TOLERANCE, _WORST = 0.05, 0.5  # of the error in a log integral, as root mean square over the draws
+_MOST_PEAKS, _SEARCHED_DRAWS = 4, 3
+_DISTANCES = 2 * 1.3 ** np.arange(40)  # in standard deviations, at which another peak is sought
+_LEAST_MASS, _MOST_WEIGHT = 0.01, 4.0  # of a peak that needs no lattice, relative to the main one
+
+
+class _Peak(NamedTuple):
+    """Nearly a mode, and triangular axes in which the curvature there is nearly the identity."""
+
+    mode: np.ndarray
+    axes: np.ndarray
+    height: np.ndarray
+    settled: np.ndarray
+
+    @property
+    def widths(self) -> np.ndarray:
+        return np.moveaxis(np.diagonal(self.axes), -1, 0)
+
+    @property
+    def log_volume(self) -> np.ndarray:
+        return np.asarray(np.log(self.widths).sum(axis=0))
+
+    def at(self, draws: np.ndarray) -> "_Peak":
+        return _Peak(*(field[..., draws, :] for field in self))
+
+    def coordinates(self, points: np.ndarray) -> np.ndarray:
+        found, offset = np.empty(points.shape), points - self.mode
+        for k in reversed(range(len(self.axes))):
+            found[k] = offset[k] / self.axes[k, k]
+            offset = offset - found[k] * self.axes[k]
+        return found
+
+    def log_cauchy(self, points: np.ndarray) -> np.ndarray:
+        """The log density of the lattice's points."""
+        return np.asarray(_log_cauchy(self.coordinates(points)) - self.log_volume)
 
 
 def log_integral(
@@ -20,26 +58,31 @@ def log_integral(
 ) -> np.ndarray:
     """NaN for the rows where the rule does not settle. `start` and `scale` are rough guesses.
 
-    The lattice is mapped through a Cauchy distribution and shifted at random, so the integral is
+    A lattice is mapped through a Cauchy distribution and shifted at random, so the integral is
     unbiased. Given a draw from each integrand, it passes `through` that, and then the integral's
-    reciprocal is unbiased, which is what an importance weight needs.
+    reciprocal is unbiased, which is what an importance weight needs. Several peaks have a lattice
+    each, and their points are weighted as draws from the mixture.
     """
     with np.errstate(all="ignore"):
-        mode, axes = _laplace(density, start, scale)
-        if through is None:
-            shift = np.random.default_rng(0).random(mode.shape)
+        peaks, has_more = _peaks(density, start, scale)
+        if through is None or len(peaks) > 1:
+            shifts = np.random.default_rng(0).random((len(peaks), *start.shape))
         else:
-            shift = np.arctan(_coordinates(axes, through - mode)) / np.pi
-        generator = np.array([_GENERATOR**k % _MOST_POINTS for k in range(len(mode))])
+            shifts = np.arctan(peaks[0].coordinates(through))[None] / np.pi
+        generator = np.array([_GENERATOR**k % _MOST_POINTS for k in range(len(start))])
+        volumes = [peak.log_volume for peak in peaks]
+
+        def log_weight(k: int, fraction: float) -> np.ndarray:
+            t = np.tan(np.pi * (shifts[k] + (fraction * generator % 1)[:, None, None]))
+            points = peaks[k].mode + np.einsum("jk...,j...->k...", peaks[k].axes, t)
+            others = [peak.log_cauchy(points) for peak in peaks if peak is not peaks[k]]
+            proposal = functools.reduce(np.logaddexp, others, _log_cauchy(t) - volumes[k])
+            return np.asarray(density(slice(None), points) - proposal)
 
         def log_mean(fractions: np.ndarray) -> np.ndarray:
-            values = np.empty((len(fractions), *mode.shape[1:]))
-            for value, fraction in zip(values, fractions, strict=True):
-                t = np.tan(np.pi * (shift + (fraction * generator % 1)[:, None, None]))
-                value[...] = density(mode + np.einsum("jk...,j...->k...", axes, t))
-                value += np.log(np.prod(np.pi * (1 + t * t), axis=0))
+            values = np.array([log_weight(k, at) for k in range(len(peaks)) for at in fractions])
             top = np.nan_to_num(values.max(axis=0), neginf=0)
-            return np.asarray(top + np.log(np.exp(values - top).mean(axis=0)))
+            return np.asarray(top + np.log(np.exp(values - top).sum(axis=0) / len(fractions)))
 
         count = _FEWEST_POINTS // 2
         total = log_mean(np.arange(count) / count)
@@ -48,18 +91,67 @@ def log_integral(
             error = np.sqrt(np.mean(np.tanh((total - between) / 2) ** 2, axis=0))
             total, count = np.logaddexp(total, between) - np.log(2), 2 * count
             if count == _MOST_POINTS or not (error > _TOLERANCE).any():
-                break
-        volume = sum(np.log(axes[k, k]) for k in range(len(axes)))
-        return np.where(error < _WORST, total + volume, np.nan)
+                return np.where((error < _WORST) & ~has_more, total, np.nan)
+
+
+def _log_cauchy(t: np.ndarray) -> np.ndarray:
+    return np.asarray(-np.log(np.prod(np.pi * (1 + t * t), axis=0)))
+
+
+def _peaks(
+    density: LogDensity, start: np.ndarray, scale: np.ndarray
+) -> tuple[list[_Peak], np.ndarray]:
+    """As many as the row with the most has, and the rows that have still more.
+
+    At a few draws, it climbs from wherever the density rises again along the first peak's axes.
+    """
+    whole, rows = functools.partial(density, slice(None)), np.arange(start.shape[2])
+    first, eye = _laplace(whole, start, scale), np.eye(len(start))
+    steps = np.tile(np.kron(np.r_[eye, -eye], _DISTANCES[:, None]), (_SEARCHED_DRAWS, 1))
+    draws = np.linspace(0, start.shape[1] - 1, _SEARCHED_DRAWS, dtype=int)
+    draws = draws.repeat(len(steps) // _SEARCHED_DRAWS)
+    origin = first.at(draws)
+    points = origin.mode + np.einsum("nj,jknr->knr", steps, origin.axes)
+    heights = density(draws, points).reshape(-1, len(_DISTANCES), len(rows))
+    rises = (np.diff(heights, axis=1, prepend=np.inf) > 0.01).any(axis=2).ravel()
+    if not rises.any():
+        return [first], np.zeros(len(rows), bool)
+    draws, origin = draws[rises], first.at(draws[rises])
+    found = _laplace(functools.partial(density, draws), points[:, rises], origin.widths)
+
+    def followed(peak: _Peak, chosen: np.ndarray) -> _Peak:
+        """Each row's chosen one, at every draw."""
+        begin = np.broadcast_to(peak.mode[:, None, chosen, rows], start.shape)
+        return _laplace(whole, begin, peak.widths[:, None, chosen, rows])
+
+    peaks = [first]
+    while True:
+        missed = _missed_mass(found, [peak.at(draws) for peak in peaks])
+        if not (has_more := missed.any(axis=0)).any() or len(peaks) == _MOST_PEAKS:
+            return peaks, has_more
+        if len(peaks) == 1:  # From between two peaks, the draws may have gone to either.
+            peaks = [followed(origin, missed.argmax(axis=0))]
+        either = (np.where(has_more, *pair) for pair in zip(found, origin, strict=True))
+        peaks.append(followed(_Peak(*either), missed.argmax(axis=0)))
+
+
+def _missed_mass(found: _Peak, peaks: list[_Peak]) -> np.ndarray:
+    """That of the peaks `found`, over the main one's. 0 if it is slight, or the lattices see it."""
+
+    def log_weight(peak: _Peak) -> np.ndarray:
+        proposals = [each.log_cauchy(peak.mode) for each in peaks]
+        return np.asarray(peak.height - np.logaddexp.reduce(proposals))
+
+    main = np.max([peak.height + peak.log_volume for peak in peaks], axis=0)
+    mass = np.exp(found.height + found.log_volume - main)
+    weight = np.exp(log_weight(found) - np.max(list(map(log_weight, peaks)), axis=0))
+    return np.where(found.settled & (mass > _LEAST_MASS) & (weight > _MOST_WEIGHT), mass, 0)
 
 
 def _laplace(
-    density: LogDensity, start: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Nearly the mode, and triangular axes in which the curvature there is nearly the identity.
-
-    Newton's method along conjugate directions, with differences over about a standard deviation.
-    """
+    density: Callable[[np.ndarray], np.ndarray], start: np.ndarray, scale: np.ndarray
+) -> _Peak:
+    """Newton's method along conjugate directions, with differences over a standard deviation."""
     mode, axes = start.copy(), np.zeros((len(start), *start.shape))
     for k, axis in enumerate(axes):
         axis[k] = scale[k]
@@ -86,13 +178,4 @@ def _laplace(
             settled &= (np.abs(step) < 1) & (curvature > 0.4) & (curvature < 2.5)
         if settled.mean(axis=0).min() > 0.95:
             break
-    return mode, axes
-
-
-def _coordinates(axes: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """How far along each of the triangular `axes` an `offset` lies."""
-    found = np.empty(offset.shape)
-    for k in reversed(range(len(axes))):
-        found[k] = offset[k] / axes[k, k]
-        offset = offset - found[k] * axes[k]
-    return found
+    return _Peak(mode, axes, top, settled)
