@@ -198,9 +198,8 @@ def _tally(residuals: Residuals, block: Block, typical: np.ndarray | None) -> _T
         measured.append(
             residuals.measured(values, own, cells) | statistics.of_values(response, values)
         )
-    sums[0] = (block.means if block.means is not None and residuals.has_means else block.drawn).sum(
-        0
-    )
+    expected = block.means if block.means is not None and residuals.has_means else block.drawn
+    sums[0] = expected.sum(axis=0)
     sums[1] = own.mean(axis=0) * len(block.drawn)
     if block.terms is not None:
         logs = typical - block.terms

@@ -59,8 +59,12 @@ class Section:
 
 @dataclass(repr=False, eq=False)
 class Check(Result):
-    """`sections` by name. It has `passed` if the fit to the data was checked, and none of them
-    found a problem."""
+    """What `check` found.
+
+    Attributes:
+        sections: Each check's summary, findings and table, by its name.
+        passed: Whether the fit to the data was checked, and no check found a problem.
+    """
 
     sections: dict[str, Section]
 
@@ -82,7 +86,14 @@ class Check(Result):
         return found
 
     def plot(self, name: str = FIT) -> Plot:
-        """The picture of one check."""
+        """The picture of one check.
+
+        Args:
+            name: "posterior predictive", "prior predictive", "rows" or "calibration".
+
+        Returns:
+            A Matplotlib figure.
+        """
         plots = {name: each.plot for name, each in self.sections.items() if each.plot}
         if name not in plots:
             raise InputError(f"There is no picture of {name!r}.{nearest(str(name), plots)}")
@@ -111,7 +122,7 @@ class Check(Result):
         return blocks
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each check."""
+        """A row for each check, with its `status`, `summary` and `findings`."""
         rows = [
             (each.status, each.summary, " ".join(finding.text for finding in each.findings))
             for each in self.sections.values()

@@ -75,9 +75,8 @@ class Bins:
     def __init__(self, codes: Codes, weights: np.ndarray) -> None:
         self.along, sizes = list(codes), [int(own.max()) + 1 for own in codes.values()]
         self._sizes, self._starts = np.array(sizes), np.cumsum([0, *sizes[:-1]])
-        cells = np.column_stack(list(codes.values())).astype(np.int32) + self._starts.astype(
-            np.int32
-        )
+        cells = np.column_stack(list(codes.values())).astype(np.int32)
+        cells += self._starts
         ends = np.arange(0, cells.size + 1, len(sizes))
         entries = np.repeat(weights, len(sizes)), cells.ravel(), ends
         self._sums, self._weights = sparse.csc_array(entries, (sum(sizes), len(weights))), weights
@@ -149,9 +148,8 @@ class Residuals:
         if residuals.shape[1] < 3:
             return found
         if kind in ("count", "continuous"):
-            found[Test(LARGEST, OVER if kind == "count" else TAILS)] = self.sizes(residuals).max(
-                axis=1
-            )
+            advice = OVER if kind == "count" else TAILS
+            found[Test(LARGEST, advice)] = self.sizes(residuals).max(axis=1)
         if kind == "count" and self.has_means:
             found[Test("dispersion", OVER, UNDER)] = average(residuals * residuals, weights)
         clipped = [self.scaling.clipped(residuals, weights)]

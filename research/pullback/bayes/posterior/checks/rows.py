@@ -43,10 +43,8 @@ class Influence:
 
     def _screened(self, progress: bool) -> np.ndarray:
         observations, rows = self.observations, self.rows
-        draws, moments = (
-            evenly(observations.fitted.latent, SCREENING_DRAWS),
-            np.empty((2, len(rows))),
-        )
+        draws = evenly(observations.fitted.latent, SCREENING_DRAWS)
+        moments = np.empty((2, len(rows)))
         blocks = over_rows(observations, rows, lambda _, t: (-t.var(axis=1), t.mean(axis=1)), draws)
         with progress_bar("rows", len(rows), progress) as bar:
             for span, found in blocks:
@@ -80,7 +78,7 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
     if influence.high:
         text = (
             f"The fit leans heavily on {listed(by_k[: influence.high])} (Pareto k over "
-            f"{influence.k_limit:.2f}). Make sure of these values. loo() refits without them."
+            f"{influence.k_limit:.2f}). Make sure of these values. loo() corrects for this."
         )
         findings.append(Finding(text, problem=False))
     chosen = list(dict.fromkeys([*outliers[:SHOWN], *np.argsort(elpd)[:SHOWN], *by_k[:SHOWN]]))

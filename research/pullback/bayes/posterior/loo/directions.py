@@ -39,6 +39,8 @@ def with_own_direction(observations: Observations, xs: np.ndarray) -> np.ndarray
         around = model.constrain(xs[0] + np.r_[moves, -moves], list(model.traced.shapes))
         return _slopes(observations, around)
 
+    if not xs.size:
+        return np.empty(0, int)
     if count * size <= MOST_JACOBIAN:
         # Random directions span as much as the axes do, and no more are needed than there are rows.
         return np.flatnonzero(_inverse(slopes(min(size, count))).any(axis=1))

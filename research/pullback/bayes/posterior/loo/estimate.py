@@ -140,9 +140,7 @@ def _integrate(observations: Observations, result: Elpd, progress: bool) -> None
     # The search is costly, and needless where the rows' own elements are most of the parameters.
     is_explained = 2 * len(own.rows) > fitted.model.traced.size
     sought = np.setdiff1d(pinned, own.rows) if is_explained else pinned
-    directed = (
-        directions.with_own_direction(observations, xs) if sought.size * xs.size else sought[:0]
-    )
+    directed = directions.with_own_direction(observations, xs) if len(sought) else sought
     result.pareto_k[np.intersect1d(pinned, np.union1d(own.rows, directed))] = np.inf
     result.pareto_k[own.integrable] = np.inf
     blocks = own.over_rows(own.rows, fitted.latent, lambda terms: psis.left_out(terms, log_weights))
@@ -235,7 +233,7 @@ def _hold_out(
             result.doubtful |= doubtful
             result.notes.append(
                 f"For {doubtful.sum():,} of the held-out observations, such as "
-                f"{result.names[doubtful.argmax()]}, {text}"
+                f"{result.names[int(doubtful.argmax())]}, {text}"
             )
     if warned:
         result.notes.append(f"In {len(warned)} of {len(held)} refits: {warned[0]}")

@@ -128,7 +128,7 @@ def _peaks(
     while True:
         missed = _missed_mass(found, [peak.at(draws) for peak in peaks])
         if not (has_more := missed.any(axis=0)).any() or len(peaks) == _MOST_PEAKS:
-            return peaks, has_more
+            return peaks, np.asarray(has_more)
         if len(peaks) == 1:  # From between two peaks, the draws may have gone to either.
             peaks = [followed(origin, missed.argmax(axis=0))]
         either = (np.where(has_more, *pair) for pair in zip(found, origin, strict=True))
