@@ -99,12 +99,16 @@ def test_a_process_over_the_rows_is_never_taken_for_one_at_other_rows():
         numpyro.sample("y", dist.Normal(jnp.cumsum(steps) + x, 0.01), obs=y)
 
     at_places, in_time = (pb.laplace(pb.lower(model, X, Y), 50) for model in (process, walk))
-    with pytest.raises(pb.InputError, match="'f' has another distribution"):
-        at_places.predict(2 * X)
-    with pytest.raises(pb.InputError, match="write it with scan"):
-        in_time.predict(np.zeros(15))
-    with pytest.warns(UserWarning, match="'steps' keeps its draws"):
-        assert abs(in_time.predict(X + 1)["y"] - Y - 1).max() < 0.1
+    for posterior, site in ((at_places, "f"), (in_time, "steps")):
+        for x in (2 * X, np.zeros(15)):
+            with pytest.raises(pb.InputError, match=rf"keep_sites=\['{site}'\]"):
+                posterior.predict(x)
+    with pytest.raises(pb.InputError, match="cannot be continued"):
+        at_places.predict(np.r_[X, 4], keep_sites="f")
+    assert abs(in_time.predict(X + 1, keep_sites="steps")["y"] - Y - 1).max() < 0.1
+    longer = in_time.predict(np.r_[X, 0, 0])
+    assert abs(longer["y"][..., :12] - Y).max() < 0.1
+    assert_standard_normal(longer["steps"][..., 12:])
 
 
 def random_walk(drift, y=None):
@@ -130,8 +134,9 @@ def test_a_latent_scan_goes_on_from_its_fitted_steps(walk):
 @slow
 def test_a_scan_over_other_data_is_a_new_series_and_a_shorter_one_its_beginning(walk):
     assert_standard_normal((walk.predict(X[:5])["y"] - walk.draws["level"][..., :5]) / 0.5)
-    with pytest.warns(UserWarning, match="new series.*argument drift"):
-        new = walk.predict(-X)
+    with pytest.raises(pb.InputError, match="'level' has its size from the argument drift"):
+        walk.predict(-X)
+    new = walk.predict(-X, redraw_sites="level")
     assert_standard_normal((np.diff(new["level"], prepend=0) + X) / 2)
 
 
@@ -297,7 +302,7 @@ def test_effects_that_an_argument_indexes_stay_even_if_the_rows_give_their_numbe
     posterior = pb.laplace(pb.lower(people, read, person, X, Y), 50)
     assert abs(posterior.predict(read, person, X + 1)["y"] - Y - 1).max() < 0.1
     assert abs(posterior.predict(read, person[::-1], X[::-1])["y"] - Y[::-1]).max() < 0.1
-    with pytest.raises(pb.InputError, match="Keep its size"):
+    with pytest.raises(pb.InputError, match=r"keep_sites=\['u', 'v'\]"):
         posterior.predict(read, person[:5], X[:5])
 
 
@@ -374,7 +379,7 @@ def test_coefficients_stay_under_a_square_design_with_a_table_of_prior_scales():
 
 
 @slow
-def test_the_axis_whose_length_has_changed_holds_the_rows():
+def test_either_axis_may_hold_the_rows_while_the_first_keeps_its_length():
     def model(y):
         gene = numpyro.sample("gene", dist.Normal(0, 5).expand([len(y), 1]))
         sample = numpyro.sample("sample", dist.Normal().expand(y.shape[1:]))
@@ -382,11 +387,12 @@ def test_the_axis_whose_length_has_changed_holds_the_rows():
 
     y = np.add.outer([5, -5, 2], X)
     posterior = pb.laplace(pb.lower(model, y), 200)
-    with pytest.warns(UserWarning, match="'gene' keeps its draws"):
-        new = posterior.predict(y[:, :5] + 1)
+    for other in (y[:, :5] + 1, y + 1):
+        with pytest.raises(pb.InputError, match=r"either of its axes.*keep_sites=\['gene'\]"):
+            posterior.predict(other)
+    new = posterior.predict(y[:, :5] + 1, keep_sites="gene")
     assert_standard_normal((new["y"] - posterior.draws["gene"])[:, :, 0])
-    with pytest.warns(UserWarning, match="'gene' is drawn anew"):
-        posterior.predict(y + 1)
+    assert_standard_normal(posterior.predict(y[:2] + 1)["gene"] / 5)
 
 
 @slow
@@ -435,8 +441,9 @@ def test_steps_that_no_data_saw_follow_new_covariates_and_other_data_make_a_new_
     np.testing.assert_array_equal(level[..., :12], posterior.draws["level"][..., :12])
     assert_standard_normal((np.diff(level)[..., 11:] - [10, 0]) / 2)
     for arguments in [(np.ones(14), Y), (np.zeros(14), -Y)]:
-        with pytest.warns(UserWarning, match="new series"):
-            level = posterior.predict(*arguments)["level"]
+        with pytest.raises(pb.InputError, match="redraw_sites"):
+            posterior.predict(*arguments)
+        level = posterior.predict(*arguments, redraw_sites="level")["level"]
         assert_standard_normal((np.diff(level, prepend=0) - arguments[0]) / 2)
 
 
@@ -476,3 +483,72 @@ def test_large_counts_have_their_spread_when_xla_draws_them():
         numpyro.sample("y", dist.ZeroInflatedPoisson(1e-9, rate), obs=np.full(20, 10**9))
 
     assert_standard_normal((pb.laplace(pb.lower(model), 100).predict()["y"] - 1e9) / 1e9**0.5)
+
+
+def level_by_length(times, y=None):
+    def step(level, _):
+        return (numpyro.sample("level", dist.Normal(level, 2)),) * 2
+
+    numpyro.sample("y", dist.Normal(scan(step, 0.0, None, len(times))[1], 0.5), obs=y)
+
+
+def by_label(labels, y=None):
+    effects_of(np.zeros(len(labels)), y)
+
+
+def fixed_size(x, y=None):
+    with numpyro.plate("rows", 12):
+        numpyro.sample("y", dist.Normal(x + numpyro.sample("effect", dist.Normal()), 1), obs=y)
+
+
+def described_groups(z, y=None):
+    raw = numpyro.sample("raw", dist.Normal().expand([len(z)]))
+    numpyro.sample("y", dist.Normal((z + raw)[np.arange(len(Y)) % 3]), obs=y)
+
+
+def coded_inside(labels, y=None):
+    names, codes = np.unique(labels, return_inverse=True)
+    level = numpyro.sample("level", dist.Normal().expand([len(names)]))
+    numpyro.sample("y", dist.Normal(level[codes]), obs=y)
+
+
+def measured(w, y=None):
+    true = numpyro.sample("true", dist.Normal().expand([len(w)]))
+    numpyro.sample("w", dist.Normal(true), obs=w)
+    numpyro.sample("y", dist.Normal(true), obs=y)
+
+
+def shifted_groups(shift, y=None):
+    mean = numpyro.sample("mean", dist.Normal())
+    level = numpyro.sample("level", dist.Normal(mean + shift).expand([3]))
+    numpyro.sample("y", dist.Normal(level[np.arange(len(Y)) % 3]), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "old", "new", "site"),
+    [
+        (level_by_length, np.arange(12), np.arange(12, 24), "level"),
+        (fixed_size, X, X + 1, "effect"),
+        pytest.param(described_groups, np.zeros(3), np.ones(3), "raw", marks=slow),
+        pytest.param(coded_inside, list("abc") * 4, list("abz"), "level", marks=slow),
+        pytest.param(measured, X, X[:5] + 1, "true", marks=slow),
+        pytest.param(shifted_groups, 0.0, 1.0, "level", marks=slow),
+    ],
+)
+def test_what_the_arguments_leave_open_is_refused_until_the_caller_says(model, old, new, site):
+    posterior = pb.laplace(pb.lower(model, old, Y), 100)
+    with pytest.raises(pb.InputError, match=rf"keep_sites=\['{site}'\].*redraw_sites"):
+        posterior.predict(new)
+    assert site in posterior.predict(new, redraw_sites=site)
+    assert site not in posterior.predict(new, keep_sites=site)
+
+
+@slow
+def test_rows_with_other_labels_are_new_though_the_model_only_counts_them():
+    posterior = pb.laplace(pb.lower(by_label, list("abcdefghijkl"), Y), 100)
+    assert abs(posterior.predict(list("abcdefghijkl"))["y"] - Y).max() < 0.1
+    assert_standard_normal(posterior.predict(list("mnopqrstuvwx"))["y"] / 3)
+
+
+def test_a_site_can_be_drawn_anew_for_the_fitted_data(rows):
+    assert_standard_normal(rows.predict(redraw_sites="effect")["effect"] / 3)

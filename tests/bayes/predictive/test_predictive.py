@@ -77,8 +77,13 @@ def test_log_likelihood_of_fitted_and_new_data(posterior):
 
 
 def test_arguments_that_do_not_suit_the_draws_are_refused(posterior):
-    with pytest.raises(pb.InputError, match=r"'level' has shape \(5,\), and its draws have \(4,\)"):
-        posterior.predict(GROUP, X, groups=5)
+    with pytest.raises(pb.InputError, match=r"keep_sites=\['level'\]"):
+        posterior.predict(GROUP + 1, X, groups=5)
+    level = posterior.predict(GROUP + 1, X, groups=5, keep_sites="level")["level"]
+    np.testing.assert_array_equal(level[..., :4], posterior.draws["level"])
+    assert_standard_normal(level[..., 4] / posterior.draws["tau"])
+    with pytest.raises(pb.InputError, match="'mean' is not a latent site"):
+        posterior.predict(redraw_sites="mean")
     with pytest.raises(pb.InputError, match="'y' is not observed"):
         posterior.log_likelihood(GROUP, X)
     with pytest.raises(pb.InputError, match="index"):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback.bayes.posterior.draws import Draws, Fingerprint, evenly, pooled
+from pullback.bayes.posterior.draws import Draws, Fingerprint, Sites, evenly, pooled
 from pullback.bayes.posterior.method import Method
 from pullback.bayes.sampler_settings import check_seed
 from pullback.bayes.streams import stream
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pullback.bayes.model.bound import BoundModel
     from pullback.bayes.model.density import Density
     from pullback.bayes.model.traced_model import TracedModel
+    from pullback.bayes.model.tracing.containers import Arguments
+    from pullback.bayes.predictive.new_data import NewData
 
 
 class Fitted:
@@ -101,37 +103,28 @@ class Fitted:
         found = model.at("observed", model.names("observed"), evenly(self.latent, 1))
         return {name: np.broadcast_to(v[0], model.sites[name].shape) for name, v in found.items()}
 
-    def predict(self, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> Draws:
+    def predict(self, arguments: Arguments, keep: Sites, redraw: Sites, seed: int) -> Draws:
         from pullback.bayes.model.tracing.sites import with_role
-        from pullback.bayes.predictive.new_data import NewData
         from pullback.bayes.predictive.simulate import Simulator, warn_of_nan
-        from pullback.bayes.predictive.unseen import Unseen
 
         check_seed(seed)
         model, given, drawn, kept = self.model.joint, self.latent, set[str](), Draws()
-        missing = None
-        if args or kwargs:
-            new = NewData(self.model, self.latent, (args, kwargs))
+        if new := self._new_data(arguments, keep, redraw, for_likelihood=False):
             model, given, drawn, kept = new.model, new.known, set(new.drawn), new.kept
-            missing = new.missing
-        elif self.model.summed:
-            unseen = Unseen(self.model, evenly(self.latent, 2), model)
-            unseen.add_masked(self.model.summed)
-            drawn, kept = set(unseen.found), {n: ~own for n, own in unseen.found.items()}
         if drawn.isdisjoint(self.model.names("observed")):
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]
         simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), kept)
         found = simulate(given, math.prod(self.shape), stream("predict", seed))
-        warn_of_nan(found, missing)
+        warn_of_nan(found, new.missing if new else None)
         return self.by_chain(found)
 
-    def log_likelihood(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draws:
+    def log_likelihood(self, arguments: Arguments, keep: Sites, redraw: Sites) -> Draws:
         """Discrete latent sites are summed out: a term is then given the other observations."""
-        from pullback.bayes.predictive.new_data import NewData, mark_missing
+        from pullback.bayes.predictive.new_data import mark_missing
         from pullback.bayes.predictive.simulate import warn_of_nan
 
-        new = NewData(self.model, self.latent, (args, kwargs)) if args or kwargs else None
+        new = self._new_data(arguments, keep, redraw, for_likelihood=True)
         model, latent = new.for_likelihood() if new else (self.model, self.latent)
         names = model.names("observed", "factor")
         cells = sum(math.prod(self.shape + model.sites[name].batch_shape) for name in names)
@@ -142,6 +135,19 @@ class Fitted:
             mark_missing(terms, model, latent)
             warn_of_nan(terms, new.missing)
         return self.by_chain(terms)
+
+    def _new_data(
+        self, arguments: Arguments, keep: Sites, redraw: Sites, for_likelihood: bool
+    ) -> NewData | None:
+        """None if the fitted draws serve as they are. Masked discrete ones do not, to predict."""
+        from pullback.bayes.predictive.new_data import NewData
+        from pullback.bayes.predictive.reuse import Choices
+
+        if not (any(arguments) or keep or redraw or (self.model.summed and not for_likelihood)):
+            return None
+        kept, redrawn = ([n] if isinstance(n, str) else list(n or ()) for n in (keep, redraw))
+        choices = Choices(kept, redrawn, for_likelihood)
+        return NewData(self.model, self.latent, arguments if any(arguments) else None, choices)
 
     def reported(self, draws: Draws) -> Draws:
         """Draws of all the model's sites, under the names and in the units of the summary."""

@@ -56,8 +56,6 @@ def _is_of(plate: str | None, column: str, known: Mapping[str | None, str]) -> b
 
 def _indexed(fitted: Fitted, levels: Mapping[str, list[str]]) -> list[tuple[str, int, str]]:
     """(site, axis, column), by changing every other level's elements to those of another draw."""
-    from pullback.bayes.predictive.local import axes_where_only
-
     model, codes = fitted.model, fitted.density.kwargs
     latent = model.names("latent")
     if not set(latent) <= fitted.draws.keys():
@@ -78,9 +76,18 @@ def _indexed(fitted: Fitted, levels: Mapping[str, list[str]]) -> list[tuple[str,
     found = []
     for row, (name, axis, column) in enumerate(trials, 1):
         rows, odd_levels = np.asarray(codes[column]) % 2, np.arange(len(levels[column])) % 2
-        if any(axes_where_only(v[row] != v[0], rows == 1) == [0] for v in terms):
+        if any(_axes_where_only(v[row] != v[0], rows == 1) == [0] for v in terms):
             found.append((name, axis, column))
             for other, v in values:
-                axes = axes_where_only(v[row] != v[0], odd_levels == 1)
+                axes = _axes_where_only(v[row] != v[0], odd_levels == 1)
                 found += [(other, k, column) for k in axes[:1]]
     return found
+
+
+def _axes_where_only(moved: np.ndarray, expected: np.ndarray) -> list[int]:
+    """The axes along which something moved, and nothing but what was `expected` to."""
+    return [
+        axis
+        for axis, size in enumerate(moved.shape)
+        if size == len(expected) and moved.any() and not moved.compress(~expected, axis).any()
+    ]

@@ -170,20 +170,52 @@ class Posterior(Result):
         rows = draws.reshape(math.prod(self.shape), len(index))
         return pd.DataFrame({v: (rows == v).mean(axis=0) for v in np.unique(rows).tolist()}, index)
 
-    def predict(self, *args: Any, seed: int = 0, **kwargs: Any) -> Draws:
-        """Posterior predictive draws for the model's arguments, as {site: (chains, draws, ...)}.
+    def predict(
+        self,
+        *args: Any,
+        seed: int = 0,
+        keep_sites: Sites = None,
+        redraw_sites: Sites = None,
+        **kwargs: Any,
+    ) -> Draws:
+        """Draw from the posterior predictive distribution.
 
-        With no arguments, they are replicates of the fitted data. Deterministic sites are included.
-        If the arguments leave some data out, the rest are held fixed; if not, all are drawn anew.
+        A latent site keeps its draws, unless it has an element for each row of an argument that has
+        changed. Where the arguments leave that open, the error names the sites to choose for.
+
+        Args:
+            *args: The model's arguments. With none, the fitted data are replicated. If they leave
+                some data out, the rest are held fixed; if not, all are drawn anew.
+            seed: The random seed.
+            keep_sites: Latent sites whose elements are the fitted ones, by position. Any further
+                elements, such as new groups, are drawn from the prior.
+            redraw_sites: Latent sites to draw from the prior, given the other sites. So are the
+                sites that depend on them, unless they are in `keep_sites`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            An array of shape (chains, draws, ...) for each drawn or deterministic site.
+
+        Examples:
+            >>> in_new_groups = posterior.predict(group, x, redraw_sites="level")["y"]
         """
-        return self.fitted.predict(args, kwargs, seed)
+        return self.fitted.predict((args, kwargs), keep_sites, redraw_sites, seed)
 
-    def log_likelihood(self, *args: Any, **kwargs: Any) -> Draws:
-        """Each observation's term of the log density, as {site: (chains, draws, ...)}.
+    def log_likelihood(
+        self, *args: Any, keep_sites: Sites = None, redraw_sites: Sites = None, **kwargs: Any
+    ) -> Draws:
+        """Compute each observation's term of the log density, at each draw.
 
-        It is that of the fitted data, unless the model's arguments are given.
+        Args:
+            *args: The model's arguments, with the data to score. With none, the fitted data.
+            keep_sites: Latent sites whose elements are the fitted ones, as for `predict`.
+            redraw_sites: Latent sites to draw from the prior, as for `predict`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            An array of shape (chains, draws, ...) for each observed site and factor.
         """
-        return self.fitted.log_likelihood(args, kwargs)
+        return self.fitted.log_likelihood((args, kwargs), keep_sites, redraw_sites)
 
     def loo(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -29,12 +29,12 @@ from pullback.bayes.model.tracing.sites import (
 )
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.unchanged import require_same
-from pullback.bayes.predictive.local import Locality, fits, warn_of_new_series
+from pullback.bayes.predictive.reuse import Choices, Reuse
 from pullback.bayes.predictive.rows import Rows
 from pullback.bayes.predictive.simulate import Simulator
-from pullback.bayes.predictive.unseen import Elements, Unseen
+from pullback.bayes.predictive.terms import Terms, resized
 from pullback.bayes.streams import stream
-from pullback.errors import InputError
+from pullback.errors import InputError, nearest
 
 
 class NewData:
@@ -44,55 +44,54 @@ class NewData:
     are those of which only some elements are `kept`, such as the first steps of a scan.
     With `given_discrete`, other rows share a fitted discrete site, which is then not summed out.
     `missing` names an argument that has a NaN, where the fitted one had none.
+    Without `arguments` the model is the fitted trace, and the function is not run.
     """
 
-    def __init__(self, fitted: TracedModel, latent: Values, arguments: Arguments) -> None:
-        self._fitted, self._count = fitted, count_of(latent)
+    def __init__(
+        self, fitted: TracedModel, latent: Values, arguments: Arguments | None, choices: Choices
+    ) -> None:
+        self._fitted, self._count, self._redraw = fitted, count_of(latent), choices.redraw
         self._pair = {name: draws[[0, -1]] for name, draws in latent.items()}
-        fitted.check_unchanged()
-        self.precision = dataclasses.replace(fitted.precision)
-        self.arguments = private_copy(arguments)
-        self.model = self._trace(self.arguments)
-        with warnings.catch_warnings(action="ignore"):
-            require_same(lambda: self._trace(self.arguments, fitted.as_lowered), self.model)
-        view = at_values(self.model, output_arguments)
-        check_new_data(view, fitted.joint)
-        rows = Rows(fitted, self.model, self.arguments, self._trace)
-        self.missing = rows.newly_missing()
-        locality = Locality(fitted, self._pair, self.model, rows)
+        self._terms = Terms(fitted.joint, fitted.names("latent", "observed", "factor"))
+        self.model, self.arguments, rows = fitted.joint, None, None
+        if arguments:
+            fitted.check_unchanged()
+            self.precision = dataclasses.replace(fitted.precision)
+            self.arguments = own = private_copy(arguments)
+            self.model = self._trace(own)
+            with warnings.catch_warnings(action="ignore"):
+                require_same(lambda: self._trace(own, fitted.as_lowered), self.model)
+            check_new_data(at_values(self.model, output_arguments), fitted.joint)
+            rows = Rows(fitted, self._terms, own, self._trace)
+        self.missing = rows.newly_missing() if rows else None
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
-        if keys := [key for key in view.positions if key[0] == "observed"]:
-            conditioned = Outputs(view, keys)
-            pair = {n: v for n, v in self._pair.items() if n in sites and fits(v, sites[n])}
-            for (_, name), data in conditioned.at(pair, 2).items():
-                locality.check_conditioned(name, data[0])
-        kept = {name: locality.kept(name, latent[name]) for name in names if name in latent}
-        self.known = {name: draws for name, draws in kept.items() if draws is not None}
-        self.kept = self._seen_elements(locality, bool(rows.changed))
-        if keys:
-            whole = {n: draws for n, draws in self.known.items() if fits(draws, sites[n])}
-            found = conditioned.at(whole, self._count)
-            self.known |= {name: data for (_, name), data in found.items()}
-        for name in [n for n, draws in self.known.items() if not fits(draws, sites[n])]:
-            first, shape = self.known[name], sites[name].shape
-            later = [(0, 0), (0, shape[0] - first.shape[1]), *[(0, 0)] * len(shape[1:])]
-            self.known[name] = np.pad(first, later)
-            self.kept[name] = np.pad(np.ones(first.shape[1:], bool), later[1:])
+        _check_choices(choices, latent.keys(), names)
+        conditioned = [n for n in self.model.names("observed") if n in names]
+        for name, data in self._conditioned(conditioned, self._pair, 2).items():
+            self._check_conditioned(name, data[0])
+
+        reuse = Reuse(fitted, self._terms, self._pair, self.model, rows, choices)
+        self.known = {n: resized(latent[n], (self._count, *sites[n].shape)) for n in reuse.kept}
+        self.kept = {name: own for name, own in reuse.kept.items() if not own.all()}
+        for name, data in self._conditioned(conditioned, self.known, self._count).items():
+            self.known[name] = resized(data, (self._count, *sites[name].shape))
+            self.kept[name] = resized(np.ones(data.shape[1:], bool), sites[name].shape)
         self.drawn = [name for name in names if name not in self.known or name in self.kept]
-        shared = (n for n in fitted.summed if n in self.known and not sites[n].in_scan)
-        self.given_discrete = any(map(locality.serves_new_rows, shared))
+        self.given_discrete = any(reuse.serves_new_rows(n) for n in fitted.summed if n in names)
 
     def for_likelihood(self) -> tuple[TracedModel, dict[str, np.ndarray]]:
         """The model with its terms, and draws of its latent sites: for new rows, seeded ones."""
         for name in self.drawn:
-            if name not in self._pair:
+            if name not in self._pair and name not in self._redraw:
                 raise InputError(
                     f"With these arguments site {name!r} is not observed and has no draws, so "
-                    "there is no likelihood. Pass its data."
+                    "there is no likelihood. Pass its data or, if it is latent, name it in "
+                    "redraw_sites."
                 )
-        args, kwargs = self.arguments
-        model = TracedModel(self._fitted.function, args, kwargs, self.precision)
-        check_new_data(model.joint, self._fitted.joint)
+        model = self._fitted
+        if self.arguments:
+            model = TracedModel(model.function, *self.arguments, self.precision)
+            check_new_data(model.joint, self._fitted.joint)
         summed = set() if self.given_discrete else set(model.summed)
         for name in model.names("observed", "factor") if summed else ():
             has_discrete = ("term", name) not in model.marginal_of_values.traced.positions
@@ -106,27 +105,32 @@ class NewData:
         simulate = Simulator(self.model, self.drawn, kept=self.kept)
         return model, self.known | simulate(self.known, self._count, stream("new latent sites", 0))
 
-    def _seen_elements(self, locality: Locality, has_other_arrays: bool) -> Elements:
-        """Of the sites that have kept their size, those whose other elements are drawn again."""
-        fitted, sites = self._fitted.sites, self.model.sites
-        names = [n for n in self.known if fitted[n].shape == sites[n].shape]
-        unseen = Unseen(self._fitted, self._pair, self.model)
-        altered = unseen.altered(names)
-        for name in names:
-            if name in locality.after([n for n in self._pair if n not in self.known]):
-                unseen.add(name, np.ones(sites[name].shape, bool))
-            is_stale = name in altered and not unseen.add(name, altered[name]) and has_other_arrays
-            if sites[name].in_scan and (is_stale or locality.has_other_data(name)):
-                warn_of_new_series(name)
-                del self.known[name]
-            elif is_stale:
-                warnings.warn(
-                    f"Site {name!r} keeps its fitted draws, so it does not follow the arguments "
-                    "that give it another distribution. For new units, use a site of their own.",
-                    stacklevel=5,
+    def _conditioned(self, names: list[str], draws: Values, count: int) -> Values:
+        """The data that these sites have for the first steps of their scan."""
+        if not names:
+            return {}
+        whole = {n: v for n, v in draws.items() if n in self.model.sites}
+        whole = {n: v for n, v in whole.items() if v.shape[1:] == self.model.sites[n].shape}
+        outputs = Outputs(at_values(self.model), [("observed", name) for name in names])
+        return {name: data for (_, name), data in outputs.at(whole, count).items()}
+
+    def _check_conditioned(self, name: str, data: np.ndarray) -> None:
+        """Refuses `data` for the first steps of a scan, if they would move a latent state."""
+        fitted = self._fitted
+        if name not in fitted.names("observed"):
+            return
+        own = fitted.at("observed", [name], self._pair)[name][0]
+        if own.size == data.size and np.allclose(own.ravel(), data.ravel(), 1e-6, 0, True):
+            return
+        for state in fitted.names("latent"):
+            site = fitted.sites[state]
+            bears = site.in_scan and name in self._terms.after(state)
+            if bears and self._terms.ties({state: np.indices(site.shape)[0]}):
+                raise InputError(
+                    f"Site {name!r} is conditioned on other data than the fitted ones, and the "
+                    f"draws of the latent state {state!r} are given those. To forecast from these "
+                    "data, fit the model to them."
                 )
-        unseen.add_masked([n for n in names if fitted[n].discrete])
-        return {n: ~own for n, own in unseen.found.items() if n in names and n in self.known}
 
     def _trace(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Traced:
         """With zeros for the latent sites, which a replay replaces."""
@@ -138,6 +142,10 @@ class NewData:
             sites.update(describe(messages))
             computed = with_role(sites, "deterministic")
             found: dict[Key, Any] = {("value", n): messages[n]["value"] for n in computed}
+            # A replay finds no statement of these, from which to work out their terms.
+            unmarked = with_role(sites, "factor", "factor" if marks == "all" else "observed")
+            for name in unmarked:
+                found["term", name] = messages[name]["fn"].log_prob(messages[name]["value"])
             return found | {("observed", n): v for n, v in forecast.data.items() if n in sites}
 
         with failures_explained():
@@ -145,6 +153,18 @@ class NewData:
                 lambda marks: self.precision.trace(functools.partial(outputs, marks), {})
             )
         return dataclasses.replace(traced, sites=sites, marks=marks)
+
+
+def _check_choices(choices: Choices, fitted: Collection[str], latent: Collection[str]) -> None:
+    options = ("keep_sites", choices.keep, fitted), ("redraw_sites", choices.redraw, latent)
+    for option, names, known in options:
+        for name in set(names).difference(known):
+            raise InputError(
+                f"{option}: {name!r} is not a latent site. Those are {', '.join(map(repr, known))}."
+                f"{nearest(str(name), known)}"
+            )
+    for name in set(choices.keep).intersection(choices.redraw):
+        raise InputError(f"Site {name!r} is in both keep_sites and redraw_sites.")
 
 
 def mark_missing(terms: Values, model: TracedModel, latent: Values) -> None:

@@ -1,187 +1,264 @@
-"""How new arguments differ from the fitted ones, and which sites grow with their rows.
-
-The model is traced with the rows of its tables given twice. That doubles whatever is made for each
-row, however its size is worked out, and leaves the groups and the columns as they were.
-"""
+"""How new arguments differ from the fitted ones, and along which axes their rows lie."""
 
 import contextlib
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
-from pullback.bayes.model.replay import mark_of
 from pullback.bayes.model.traced_model import TracedModel
-from pullback.bayes.model.tracing.containers import (
-    Arguments,
-    Place,
-    arrays_in,
-    is_table,
-    replacing_parts,
-)
+from pullback.bayes.model.tracing.containers import Arguments, Place, is_pandas, parts_of, rebuilt
 from pullback.bayes.model.tracing.traced import Traced
+from pullback.bayes.predictive.growth import Growth
+from pullback.bayes.predictive.terms import Terms
 from pullback.errors import InputError
-from pullback.ir.lowering.source import is_users
-from pullback.jaxprs.interpreter import nested
 
 
-class Growth:
-    """What becomes of the sites of `model` in `doubled`, which has twice the rows."""
+@dataclass(frozen=True)
+class Change:
+    """An axis of an `argument` that has changed, with its fitted `length` and what grows with it.
 
-    def __init__(self, model: Traced, doubled: Traced) -> None:
-        self.model, self.doubled = model, doubled
-        self._before, self._after = model.sites, doubled.sites
-        (_, shapes), (self._places, after) = _statements(model), _statements(doubled)
-        # Data of another length than the doubled tables hide that their distribution has grown.
-        self._wider = {name for name in shapes if after.get(name, shapes[name]) != shapes[name]}
-        self._shapes = after
+    The argument `differs` if it does not begin as the fitted one did. The axis `is_rows` if it runs
+    over the observations. The growths `across` it are those of other axes that may do so as well.
+    """
 
-    def is_partial(self, length: int) -> bool:
-        """Whether some data have doubled while their distribution still has `length` rows."""
-        return any(
-            sizes == (length, 2 * length)
-            for name, shape in self._shapes.items()
-            if name in self._after
-            for sizes in zip(shape[::-1], self._after[name].batch_shape[::-1], strict=False)
-        )
-
-    def axes(self, name: str) -> list[int]:
-        shapes = self._before[name].shape, self._after.get(name, self._before[name]).shape
-        return [axis for axis, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b]
-
-    def loop(self, name: str) -> set[str]:
-        """The sites of its sample statement, if a Python loop now makes more of them."""
-        own = {other for other, place in self._places.items() if place == self._places.get(name)}
-        return own if own - self._before.keys() else set()
-
-    def grows(self, name: str) -> bool:
-        return name in self._before and bool(
-            name in self._wider or self.axes(name) or self.loop(name)
-        )
+    argument: str
+    length: int
+    growth: Growth
+    differs: bool
+    is_resized: bool
+    is_rows: bool
+    across: tuple[Growth, ...] = ()
 
 
 class Rows:
-    """Sets the `fitted` arguments beside the new `arguments`, for which `trace` gave `model`.
-
-    `changed` has the lengths of the tables with other values, and `resized` of those with another
-    length. A table that has kept its length, and not its width, has its rows along a later axis.
-    """
+    """Sets the `fitted` model, with its `terms`, beside new `arguments`. `trace` traces any."""
 
     def __init__(
         self,
         fitted: TracedModel,
-        model: Traced,
+        terms: Terms,
         arguments: Arguments,
         trace: Callable[[Arguments], Traced],
     ) -> None:
-        self._model, self._arguments, self._trace = model, arguments, trace
-        old, new = (arrays_in(fitted.function, each) for each in (fitted.given, arguments))
+        self._fitted, self._terms, self._trace = fitted, terms, trace
+        self._given = _bound(fitted.function, fitted.given)
+        old, new = _arrays(self._given), _arrays(_bound(fitted.function, arguments))
         self._pairs = {place: (old[place], new[place]) for place in old if place in new}
-        self.changed = {len(b) for a, b in self._pairs.values() if _differ(a, b)}
-        self.resized = {len(b) for a, b in self._pairs.values() if len(a) != len(b)}
-        unlike = (b for a, b in self._pairs.values() if a.shape != b.shape or _differ(a, b))
-        self._later_axes = {size for array in unlike for size in array.shape[1:]}
-        wider = [(a, b) for a, b in self._pairs.values() if _has_other_width(a, b)]
-        self._across = {len(b) for _, b in wider}
-        sizes = (each for a, b in wider for each in zip(a.shape, b.shape, strict=True))
-        self._widths = {after for before, after in sizes if before != after}
+        # In another kind of container, a table is the fitted one only if it has the same values.
+        moved = [v for at, v in new.items() if at not in old and v.ndim and self._was_given(at)]
+        lost = {place: v for place, v in old.items() if place not in new and v.ndim}
+        if not all(any(_is_same(each, v) for v in lost.values()) for each in moved):
+            others = (at for at, v in lost.items() if not any(_is_same(v, m) for m in moved))
+            self._pairs |= {place: (old[place], np.zeros(())) for place in others}
+        self._changed = {at: pair for at, pair in self._pairs.items() if not _is_same(*pair)}
         self._growth = functools.cache(self._doubled)
+        self.growth_of_changed = functools.cache(self._with_changed_doubled)
 
-    def growths(self, lengths: Collection[int], sites: Collection[str]) -> list[Growth | None]:
-        """For each length that gives some of `sites` their rows. None if the model won't double.
-
-        Rows lie along the tables' first axes or, if those give the sites none, along later ones.
-        """
-        first = [self._growth(length, False) for length in sorted(set(lengths) - self._across)]
-        first += [self._growth(width, True) for width in sorted(self._widths)]
-        found = [each for each in first if each is None or any(map(each.grows, sites))]
-        if any(found) or not lengths:
-            return found
-        later = (self._growth(length, True) for length in sorted(self._later_axes))
-        return [each for each in later if each and any(map(each.grows, sites))] or found
-
-    def lies_across(self, name: str) -> bool:
-        """Whether a site follows the first axis of a changed table whose rows are a later one."""
-        growths = (self._growth(length, False) for length in self._across & self.changed)
-        return any(each and each.grows(name) for each in growths)
-
-    def changed_steps(self, before: int, after: int) -> str | None:
-        """An argument with a scan's steps that is not the fitted one where they overlap."""
-        for place, (old, new) in self._pairs.items():
-            sizes = zip(old.shape, new.shape, strict=False)
-            grew = any(a == before or b - a == after - before != 0 for a, b in sizes)
-            if grew and _differ(old, new):
-                return f"the argument {place[0]}"
-        return None
+    def changes(self, with_counts: bool) -> list[Change]:
+        """Those of the tables and, `with_counts`, of whole numbers that may state a length."""
+        found = []
+        for place, (old, new) in self._changed.items():
+            if old.ndim:
+                found += self._of_table(_named(place), old, new)
+            elif with_counts and old > 0:
+                growth = self._growth(int(old))
+                found.append(
+                    Change(_named(place), int(old), growth, False, True, bool(growth.data))
+                )
+        return found
 
     def newly_missing(self) -> str | None:
         """An argument with a NaN, where the fitted one had none."""
-        for place, (old, new) in self._pairs.items():
-            if _has_nan(new) and not _has_nan(old):
-                return str(place[0]) + "".join(f"[{key!r}]" for key in place[1:])
-        return None
+        pairs = self._pairs.items()
+        return next((_named(at) for at, (a, b) in pairs if _has_nan(b) and not _has_nan(a)), None)
 
-    def _doubled(self, length: int, any_axis: bool) -> Growth | None:
-        """If tables alone cannot be doubled, an argument may state their length.
+    @functools.cached_property
+    def relabelled(self) -> dict[str, str]:
+        """The sites with an element for each label of a column that has new ones, and its name."""
+        found = {}
+        for place, (old, new) in self._changed.items():
+            if old.ndim == new.ndim == 1 and (relabel := _relabelling(place, old, new)):
+                sites = self._traced(relabel).sites
+                grown = (
+                    n for n, s in self._fitted.sites.items() if sites.get(n, s).shape != s.shape
+                )
+                found |= dict.fromkeys(grown, _named(place))
+        return found
 
-        Failing that, those that are as they were fitted may have this length by chance.
-        """
-        kept = [b for a, b in self._pairs.values() if a.shape == b.shape and not _differ(a, b)]
+    def _was_given(self, place: Place) -> bool:
+        return self._given.arguments[str(place[0])] is not None
 
-        def twice(_: Place, part: Any) -> Any:
-            if not is_table(part) or length not in np.shape(part)[: None if any_axis else 1]:
-                return None
-            if isinstance(part, list | tuple):
-                return 2 * part
-            rows = np.tile(np.arange(length), 2)
-            return part.take(rows, axis=np.shape(part).index(length))
+    def _of_table(self, argument: str, old: np.ndarray, new: np.ndarray) -> Iterator[Change]:
+        """The rows are the first axis that runs over observations, and any other may be."""
+        resized = {a for a, b in zip(old.shape, new.shape, strict=False) if a != b}
+        differs = _differ(old, new)
+        rows = next((n for n in old.shape if self._growth(n).data), len(old))
 
-        def if_changed(place: Place, part: Any) -> Any:
-            is_kept = is_table(part) and any(np.array_equal(part, each) for each in kept)
-            return None if is_kept else twice(place, part)
+        def change(length: int, is_rows: bool, *across: Growth) -> Change:
+            growth = self._growth(length)
+            is_rows &= bool(growth.data)
+            return Change(argument, length, growth, differs, length in resized, is_rows, across)
 
-        def stated(part: Any) -> Any:
-            return 2 * part if isinstance(part, int | np.integer) and part == length else part
-
-        args, kwargs = tables = replacing_parts(self._arguments, twice)
-        counts = tuple(map(stated, args)), {key: stated(value) for key, value in kwargs.items()}
-        for arguments in (tables, counts, replacing_parts(self._arguments, if_changed)):
-            with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
-                if not (growth := Growth(self._model, self._trace(arguments))).is_partial(length):
-                    return growth
-        return None
-
-
-def _statements(model: Traced) -> tuple[dict[str, Hashable], dict[str, tuple[int, ...]]]:
-    """Each site's place in the user's code, with the calls that led there, and its batch shape."""
-    places: dict[str, Hashable] = {}
-    shapes = {}
-    for eqn in nested(model.jaxpr.jaxpr.eqns):
-        if mark := mark_of(eqn):
-            stack, shapes[mark.site] = eqn.source_info.traceback, tuple(mark.template.batch_shape)
-            places[mark.site] = tuple(
-                (code, stack.code_addr2location(code, offset))
-                for code, offset in zip(*stack.raw_frames(), strict=True)
-                if is_users(code.co_filename)
+        if rows in resized:
+            yield change(rows, True)
+        elif differs:
+            others = {n: self._growth(n) for n in old.shape if n != rows}
+            across = (
+                g for n, g in others.items() if g.adds_observations() or (g.data and n in resized)
             )
-    return places, shapes
+            yield change(rows, True, *across)
+        yield from (change(length, rows not in resized) for length in sorted(resized - {rows}))
+
+    def _doubled(self, length: int) -> Growth:
+        """If the tables alone give no more data, an argument may state their length.
+
+        Failing that, those that have not changed may have this length by chance.
+        """
+        attempts = [
+            lambda: self._attempt(length, lambda place, part: np.ndim(part) > 0),
+            lambda: self._attempt(length, lambda place, part: True),
+            lambda: self.growth_of_changed(length),
+        ]
+        tried = []
+        for attempt in attempts:
+            tried.append(attempt())
+            if tried[-1].data:
+                return tried[-1]
+        latent = self._fitted.names("latent")
+        return next((each for each in tried[::-1] if any(map(each.grows, latent))), tried[0])
+
+    def _with_changed_doubled(self, length: int) -> Growth:
+        return self._attempt(length, lambda at, _: any(c[: len(at)] == at for c in self._changed))
+
+    def _attempt(self, length: int, is_chosen: Callable[[Place, Any], bool]) -> Growth:
+        def twice(place: Place, part: Any) -> Any:
+            return _twice(part, length) if is_chosen(place, part) else part
+
+        model = self._fitted.joint
+        growth = Growth(model, self._terms, self._traced(twice))
+        return Growth(model, self._terms, model) if growth.is_partial(length) else growth
+
+    def _traced(self, replace: Callable[[Place, Any], Any]) -> Traced:
+        """With parts of the fitted arguments replaced. The fitted trace, if the model objects."""
+        parts = _replacing(self._given.arguments, replace)
+        bound = inspect.BoundArguments(self._given.signature, parts)
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
+            return self._trace((bound.args, bound.kwargs))
+        return self._fitted.joint
 
 
-def _has_other_width(old: np.ndarray, new: np.ndarray) -> bool:
-    return old.ndim == new.ndim and len(old) == len(new) and old.shape != new.shape
+def _bound(function: Callable[..., Any], arguments: Arguments) -> inspect.BoundArguments:
+    bound = inspect.signature(function).bind(*arguments[0], **arguments[1])
+    bound.apply_defaults()
+    return bound
+
+
+def _replacing(arguments: Any, replace: Callable[[Place, Any], Any]) -> Any:
+    """With each table and whole number replaced, at every place where it stands."""
+    done: dict[int, tuple[Any, Any]] = {}  # it holds each part, so that no id is used again
+
+    def visit(place: Place, part: Any) -> Any:
+        if _is_table(part) or (isinstance(part, int | np.integer) and not isinstance(part, bool)):
+            return replace(place, part)
+        if id(part) not in done:
+            done[id(part)] = part, part  # for a part that holds itself
+            old = parts_of(part)
+            new = {key: visit((*place, key), value) for key, value in old.items()}
+            if any(new[key] is not old[key] for key in old):
+                done[id(part)] = part, rebuilt(part, new)
+        return done[id(part)][1]
+
+    return visit((), arguments)
+
+
+def _arrays(bound: inspect.BoundArguments) -> dict[Place, np.ndarray]:
+    """The tables' columns and the whole numbers, by places that start with a parameter's name."""
+    found: dict[Place, np.ndarray] = {}
+
+    def note(place: Place, part: Any) -> Any:
+        if is_pandas(part) and np.ndim(part) == 2:
+            found.update({(*place, column): np.asarray(v) for column, v in part.items()})
+        else:
+            found[place] = np.asarray(part)
+        return part
+
+    _replacing(bound.arguments, note)
+    return found
+
+
+def _is_table(part: Any) -> bool:
+    """Whether it is an array, a column, a data frame, or a list of numbers, labels or rows."""
+    if isinstance(part, jax.Array):
+        return part.ndim > 0 and not jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key)
+    if isinstance(part, tuple):
+        return bool(part) and not hasattr(part, "_fields") and all(map(np.isscalar, part))
+    if isinstance(part, list | range) and part:
+        if all(isinstance(each, dict) and all(map(np.isscalar, each.values())) for each in part):
+            return True
+        with contextlib.suppress(ValueError, TypeError):  # its items have unlike shapes
+            return np.asarray(part).dtype != object
+    return (isinstance(part, np.ndarray) or is_pandas(part)) and np.ndim(part) > 0
+
+
+def _twice(part: Any, length: int) -> Any:
+    """A table with its first axis of this `length` repeated, or twice a number that states it."""
+    if not (shape := np.shape(part)):
+        return 2 * part if part == length else part
+    if length not in shape[: 1 if is_pandas(part) else None]:
+        return part
+    if isinstance(part, list | tuple | range):
+        if len(part) == length:
+            return 2 * (list(part) if isinstance(part, range) else part)
+        return [_twice(each, length) for each in part]
+    return part.take(np.tile(np.arange(length), 2), axis=shape.index(length))
+
+
+def _relabelling(place: Place, old: np.ndarray, new: np.ndarray) -> Callable[..., Any] | None:
+    """If the `new` rows have other labels, what changes the number of labels in the `old` ones."""
+    is_number = old.dtype.kind == "f" and (old % 1).any()
+    if is_number or not len(old) or not isinstance(old[0], Hashable):
+        return None
+    counts = Counter(old.tolist())
+    if (label := next((each for each in new.tolist() if each not in counts), None)) is None:
+        return None
+    labels, (commonest, count) = old.tolist(), counts.most_common(1)[0]
+    labels[labels.index(commonest)] = label if count > 1 else labels[-1]
+
+    def relabel(at: Place, part: Any) -> Any:
+        if at == place[:-1] and is_pandas(part):
+            part = part.copy()
+            part[place[-1]] = labels
+        elif at == place:
+            return type(part)(labels) if is_pandas(part) or type(part) is list else np.array(labels)
+        return part
+
+    return relabel
+
+
+def _named(place: Place) -> str:
+    return str(place[0]) + "".join(f"[{key!r}]" for key in place[1:])
 
 
 def _has_nan(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
+def _is_same(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and not _differ(old, new)
+
+
 def _differ(old: np.ndarray, new: np.ndarray) -> bool:
     """Where they overlap. A trip through float32 changes nothing."""
     if old.ndim != new.ndim:
         return True
-    overlap = tuple(map(slice, np.minimum(old.shape, new.shape)))
+    overlap = (*map(slice, np.minimum(old.shape, new.shape)), ...)
     old, new = old[overlap], new[overlap]
     if old.dtype.kind in "fiub" and new.dtype.kind in "fiub":
         narrow = np.float32 in (old.dtype, new.dtype)

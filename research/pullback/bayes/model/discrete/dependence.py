@@ -41,9 +41,9 @@ class Dependence:
         self._first, self._lows, self._counts = first, lows, counts
         self._wide: dict[int, np.ndarray] = {}
 
-    def __call__(self, roots: Iterable[Node]) -> Scopes:
-        """The scopes of those nodes that read any variable."""
-        return self._through(order(roots), {}, lambda node: node.value)
+    def __call__(self, roots: Iterable[Node], given: Scopes | None = None) -> Scopes:
+        """The scopes of those nodes that read any variable. Those of some inputs may be `given`."""
+        return self._through(order(roots), dict(given or {}), lambda node: node.value)
 
     def everything(self, variables: np.ndarray, size: int) -> np.ndarray:
         """The scopes of `size` elements that may each read all of `variables`."""
