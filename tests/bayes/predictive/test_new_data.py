@@ -100,7 +100,7 @@ def test_a_process_over_the_rows_is_never_taken_for_one_at_other_rows():
 
     at_places, in_time = (pb.laplace(pb.lower(model, X, Y), 50) for model in (process, walk))
     for posterior, site in ((at_places, "f"), (in_time, "steps")):
-        for x in (2 * X, np.zeros(15)):
+        for x in (2 * X, np.arange(15.0)):
             with pytest.raises(pb.InputError, match=rf"keep_sites=\['{site}'\]"):
                 posterior.predict(x)
     with pytest.raises(pb.InputError, match="cannot be continued"):
@@ -506,6 +506,12 @@ def described_groups(z, y=None):
     numpyro.sample("y", dist.Normal((z + raw)[np.arange(len(Y)) % 3]), obs=y)
 
 
+def surveyed_groups(w, y=None):
+    level = numpyro.sample("level", dist.Normal().expand([len(w)]))
+    numpyro.sample("w", dist.Normal(level), obs=w)
+    numpyro.sample("y", dist.Normal(level[np.arange(len(Y)) % 3]), obs=Y)
+
+
 def coded_inside(labels, y=None):
     names, codes = np.unique(labels, return_inverse=True)
     level = numpyro.sample("level", dist.Normal().expand([len(names)]))
@@ -531,6 +537,7 @@ def shifted_groups(shift, y=None):
         (fixed_size, X, X + 1, "effect"),
         pytest.param(described_groups, np.zeros(3), np.ones(3), "raw", marks=slow),
         pytest.param(coded_inside, list("abc") * 4, list("abz"), "level", marks=slow),
+        pytest.param(surveyed_groups, np.zeros(3), np.ones(3), "level", marks=slow),
         pytest.param(measured, X, X[:5] + 1, "true", marks=slow),
         pytest.param(shifted_groups, 0.0, 1.0, "level", marks=slow),
     ],

@@ -21,16 +21,16 @@ from pullback.jaxprs.interpreter import nested
 class Growth:
     """What becomes of the sites of `model`, whose `terms` these are, in `doubled`.
 
-    If the model cannot be doubled, that is the model itself, and nothing grows.
+    `data` names the observed sites and factors that grow. If doubling has `failed`, `doubled` is
+    the model itself, and nothing grows.
     """
 
     def __init__(self, model: Traced, terms: Terms, doubled: Traced) -> None:
         self._before, self._terms, self._doubled = model.sites, terms, doubled
         self._after, self.failed = doubled.sites, doubled is model
         (_, self._old_batches), (self._places, self._batches) = map(_statements, (model, doubled))
-        self.data = [
-            name for name in with_role(model.sites, "observed", "factor") if self.grows(name)
-        ]
+        self._all_data = with_role(model.sites, "observed", "factor")
+        self.data = [name for name in self._all_data if self.grows(name)]
         self.is_tied = functools.cache(self._is_tied)
         self.is_indexed = functools.cache(self._is_indexed)
 
@@ -87,13 +87,17 @@ class Growth:
         else:
             added = {name: np.ones(self._after[name].shape, bool)}
             added[name][tuple(map(slice, self._before[name].shape))] = False
-        readers = self._terms.after(name).intersection(self.data)
+        readers = self._terms.after(name).intersection(self._all_data)
         try:
             reached = self._doubled_terms.reached(added, within=False) if readers else {}
         except InputError:
             return None
-        answers = {reached.keys().isdisjoint(self.loop(each) or [each]) for each in readers}
-        return None if len(answers) > 1 else any(answers)
+        by_index = {
+            each for each in readers if reached.keys().isdisjoint(self.loop(each) or [each])
+        }
+        if (growing := readers.intersection(self.data)) and growing <= by_index:
+            return True
+        return None if by_index else False
 
     @functools.cached_property
     def _doubled_terms(self) -> Terms:
