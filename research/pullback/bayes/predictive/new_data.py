@@ -90,7 +90,8 @@ class NewData:
                 )
         model = self._fitted
         if self.arguments:
-            model = TracedModel(model.function, *self.arguments, self.precision)
+            args, kwargs = self.arguments
+            model = TracedModel(model.function, args, kwargs, self.precision)
             check_new_data(model.joint, self._fitted.joint)
         summed = set() if self.given_discrete else set(model.summed)
         for name in model.names("observed", "factor") if summed else ():

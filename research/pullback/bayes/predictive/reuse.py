@@ -201,7 +201,7 @@ class Reuse:
         for name in names if left_out and held and not self._choices.for_likelihood else ():
             new_data = {n for n in held if name not in self.kept or self._is_resized(n)}
             has_new = name not in self.kept or not self._overlap(name).all()
-            if has_new and math.prod(self._new[name].shape) and self._terms.after(name) & new_data:
+            if has_new and 0 not in self._new[name].shape and self._terms.after(name) & new_data:
                 reached = self._terms.reached(self._whole([name])).keys()
                 if reached & left_out and (ignored := sorted(reached & new_data)):
                     reason = f"would be drawn without regard to the new data of {ignored[0]!r}"

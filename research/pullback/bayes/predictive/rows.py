@@ -63,7 +63,7 @@ class Rows:
 
     def changes(self, with_counts: bool) -> list[Change]:
         """Those of the tables and, `with_counts`, of whole numbers that may state a length."""
-        found = []
+        found: list[Change] = []
         for place, (old, new) in self._changed.items():
             if old.ndim:
                 found += self._of_table(_named(place), old, new)
@@ -82,7 +82,7 @@ class Rows:
     @functools.cached_property
     def relabelled(self) -> dict[str, str]:
         """The sites with an element for each label of a column that has new ones, and its name."""
-        found = {}
+        found: dict[str, str] = {}
         for place, (old, new) in self._changed.items():
             if old.ndim == new.ndim == 1 and (relabel := _relabelling(place, old, new)):
                 sites = self._traced(relabel).sites
@@ -258,7 +258,7 @@ def _differ(old: np.ndarray, new: np.ndarray) -> bool:
     """Where they overlap. A trip through float32 changes nothing."""
     if old.ndim != new.ndim:
         return True
-    overlap = (*map(slice, np.minimum(old.shape, new.shape)), ...)
+    overlap: Any = (*map(slice, np.minimum(old.shape, new.shape)), ...)
     old, new = old[overlap], new[overlap]
     if old.dtype.kind in "fiub" and new.dtype.kind in "fiub":
         narrow = np.float32 in (old.dtype, new.dtype)

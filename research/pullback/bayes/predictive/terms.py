@@ -54,7 +54,7 @@ class Terms:
         found = Outputs(self._view, keys).at(draws, 2) if keys else {}
         terms = {name: values for (kind, name), values in found.items() if kind != "masked"}
         return {
-            name: (own, found.get(("masked", name), np.zeros(own.shape)).all(axis=0))
+            name: (own, np.asarray(found.get(("masked", name), np.zeros(own.shape)).all(axis=0)))
             for name, own in terms.items()
         }
 
