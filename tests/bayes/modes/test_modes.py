@@ -175,3 +175,41 @@ def test_a_pole_on_a_bound_is_no_mode(counts, prior):
     with warnings.catch_warnings(action="ignore"):
         mode = pb.optimize(pb.lower(model, np.array(counts)))
     assert mode.converged == (prior == 1)
+
+
+@pytest.mark.parametrize(("rows", "columns", "penalty"), [(40, 100, 3.0), (30, 2100, 15.0)])
+def test_a_lasso_meets_its_conditions_of_optimality(rows, columns, penalty):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, columns)) * 10 ** rng.uniform(-2, 0.3, columns)
+    y = 3 * x[:, :5].sum(axis=1) + rng.normal(size=rows)
+
+    def model():
+        b = sample("b", dist.Laplace(0, 1 / penalty).expand([columns]))
+        sample("y", dist.Normal(x @ b), obs=y)
+
+    mode = pb.optimize(density := pb.lower(model), starts=2)
+    b = mode.values["b"]
+    slopes = x.T @ (y - x @ b)
+    assert mode.converged and 0 < np.count_nonzero(b) < rows
+    np.testing.assert_allclose(slopes[b != 0], penalty * np.sign(b[b != 0]), atol=1e-3)
+    assert np.abs(slopes[b == 0]).max() < penalty
+    with pytest.raises(pb.InputError, match=r"on a kink|limited to"):
+        pb.laplace(density, starts=1)
+
+
+def test_a_large_model_is_climbed_in_any_units_and_its_plateau_is_no_peak():
+    rng = np.random.default_rng(0)
+    units, means = 10 ** rng.uniform(-5, 5, 2100), rng.normal(size=2100)
+
+    def model(plateau):
+        z = sample("z", dist.Normal(means * units, units))
+        sample("total", dist.Normal((z / units).sum(), 10), obs=220.0)
+        if plateau:
+            separated()
+
+    mode = pb.optimize(pb.lower(model, False), starts=1)
+    assert mode.converged
+    exact = means + (220 - means.sum()) / 2200
+    np.testing.assert_allclose(mode.values["z"] / units, exact, atol=1e-4)
+    with pytest.warns(UserWarning, match="level off"):
+        assert not pb.optimize(pb.lower(model, True), starts=1).converged

@@ -9,7 +9,8 @@ from pullback.bayes.mcmc.starts import Init
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
 from pullback.bayes.modes.approximation import JUDGED_DRAWS, Approximation
-from pullback.bayes.modes.search import MAX_HESSIAN_SIZE, continuous_density, search, searched
+from pullback.bayes.modes.climb import MAX_HESSIAN_SIZE
+from pullback.bayes.modes.search import continuous_density, search, searched
 from pullback.bayes.posterior.method import Refit
 from pullback.bayes.posterior.result import Posterior
 from pullback.bayes.sampler_settings import check_count
@@ -69,6 +70,11 @@ def laplace(
     peak, doubts = search(lowered, starts, init, seed)
     if not peak.converged or not peak.curvature or peak.is_flat:
         raise InputError(f"There is no Laplace approximation. {' '.join(doubts)}")
+    if not peak.curvature.scale.all():
+        raise InputError(
+            "There is no Laplace approximation. The peak lies on a kink, as a lasso's does, so it "
+            "has no curvature. Use pb.sample."
+        )
     normals = stream("laplace", seed).normal(size=(max(draws, JUDGED_DRAWS), len(positions)))
     points, log_q = np.tile(peak.x, (len(normals), 1)), -np.sum(normals**2, axis=1) / 2
     points[:, positions] += normals @ peak.curvature.root.T
