@@ -151,6 +151,8 @@ def grouped(read, codes, mask=True):
         lambda x, i: jnp.take(x, i),
         lambda x, i: each(SLICES["subscript"], x, i),
         lambda x, i: scanned(SLICES["subscript"], x, i),
+        lambda x, i: lax.scan(lambda last, code: (code, x[last]), i[0], i)[1],
+        lambda x, i: lax.scan(lambda c, g: ((g, c[1] * x[c[0]]), c[1]), (0, 1.0), i.astype(int))[1],
         lambda x, i: jnp.zeros(3).at[i].add(Y) @ x,
         lambda x, i: lax.fori_loop(0, 12, lambda k, m: m.at[k].set(x[jnp.asarray(i)[k]]), Y),
         lambda x, i: jnp.stack([x[jnp.asarray(i)[k]] for k in range(12)]),
@@ -168,8 +170,11 @@ def test_a_missing_category_is_refused_where_the_last_level_has_no_rows():
         factor("y", free("x", 3)[codes] * Y)
 
     codes = pd.Categorical(["a", "b", None] * 4, categories=["a", "b", "c"]).codes
+    for given in (codes, pd.Series(codes)):
+        with pytest.raises(pb.InputError, match="hold -1"):
+            pb.lower(model, given)
     with pytest.raises(pb.InputError, match="hold -1"):
-        pb.lower(model, codes)
+        pb.lower(lambda table: model(table.g.to_numpy()), pd.DataFrame({"g": codes}))
 
 
 def test_other_uses_of_minus_one_are_kept():
@@ -184,6 +189,8 @@ def test_other_uses_of_minus_one_are_kept():
         factor("literal", x[-1] * x[11])
         factor("steps", sum(x[t] * x[t - 1] for t in np.arange(12)))
         factor("counted", lax.fori_loop(0, 12, lambda t, total: total + x[t] * x[t - 1], 0.0))
+        earlier = lambda last, code: (code, jnp.where(last < 0, 0.0, x[:3][last]))  # noqa: E731
+        factor("carried", lax.scan(earlier, -1, FROM_ONE - 1)[1])
         factor("one by one", sum(x[:3][code] * (code >= 0) for code in CODES))
 
     agreeing(model)

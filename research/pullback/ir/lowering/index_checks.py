@@ -221,7 +221,8 @@ def _wrapping(eqn: Any, args: Sequence[Value], origin: Origin) -> tuple[Tensor, 
     if not (isinstance(shifted, Tensor) and shifted.bounds):
         return None
     (low, high), size = index.bounds, shifted.bounds[0] - index.bounds[0]
-    if not math.isfinite(size) or not (low == -1 or low == high == size - 1):
+    # The bounds of what a loop carries are loose, so its values decide once they are known.
+    if not 0 < size < math.inf or not (low <= -1 or low == high == size - 1):
         return None
     return (index, int(size)) if any(file in _ON_BEHALF for file, _ in _calls(origin)) else None
 

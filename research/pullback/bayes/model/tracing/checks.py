@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from pullback.bayes.model.tracing.containers import Place, replacing_parts
+from pullback.bayes.model.tracing.containers import Place, is_pandas, is_table, replacing_parts
 from pullback.bayes.model.tracing.traced import SUMMED, Key, Lowered, Traced
 from pullback.errors import InputError
 from pullback.ir.build import Builder
@@ -39,7 +38,10 @@ def check_codes(traced: Traced, arguments: Any) -> None:
     found: list[bool] = []
 
     def note(_: Place, part: Any) -> None:
-        if isinstance(part, np.ndarray | jax.Array) and part.dtype in (np.int8, np.int16):
+        if is_pandas(part) and np.ndim(part) == 2:
+            for _, column in part.items():
+                note((), column)
+        elif is_table(part) and getattr(part, "dtype", None) in (np.int8, np.int16):
             found.append(np.asarray(part).min(initial=0) == -1 and 0 in np.asarray(part))
 
     replacing_parts(arguments, note)
