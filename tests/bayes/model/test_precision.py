@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 from jax.experimental.ode import odeint
 from jax.random import uniform
+from jax.scipy.sparse.linalg import cg
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 from scipy import stats
@@ -62,7 +63,30 @@ def in_branch(b, y):
     return lax.cond(b > 0, lambda y: 1.0 * (y >= 0.7), lambda y: 0 * y, jnp.minimum(y, 0.7))
 
 
+def infused(b, y):
+    """The data reach the solver's function as an argument, and its adjoint as a residual."""
+    return odeint(
+        lambda z, t, k, y: jnp.floor(y / 0.1) - k * z**2 / 9, 0 * TENTHS, TENTHS[:2], b, y
+    )
+
+
+def linear_system(b, y):
+    return cg(lambda v: (b + jnp.floor(y / 0.1)) * v, jnp.ones(30), tol=1e-7)[0]
+
+
+def root(b, y):
+    def solve(function, start):
+        return start - function(start) / b
+
+    return lax.custom_root(
+        lambda z: b * z - jnp.floor(y / 0.1), 0 * TENTHS, solve, lambda _, v: v / b
+    )
+
+
 DECISIONS = {
+    "odeint": (infused, TENTHS),
+    "cg": (linear_system, TENTHS),
+    "custom_root": (root, TENTHS),
     "at least": (lambda b, y: y >= 0.7, jnp.asarray(SHORT)),
     "NumPy's own": (lambda b, y: y >= 0.7, SHORT),
     "equal": (lambda b, y: jnp.asarray(y) == 0.3, SHORT),

@@ -7,6 +7,7 @@ see that twin, so the arithmetic keeps its digits.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from pullback.native.precision import in_precision
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
 # A loop might never end in float32, and a replay puts other values where a site's are named.
 _NOT_BEFOREHAND = ("while", "call_hi_primitive", "name")
+_SOLVERS = (*RULES, "custom_linear_solve")  # and any other function with a derivative rule
 _NOISE = 1e-3  # a float64 number this much smaller than its twin is zero, up to rounding
 _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
@@ -75,25 +77,46 @@ class ModelWidening(Widening):
             return closed
         return self.retraced(closed)
 
-    def decides(self, jaxpr: Any, is_data: Sequence[bool], outer: Author = Author.USER) -> bool:
-        """Whether it may hold a decision on data, given which of its inputs are data."""
+    def decides(
+        self,
+        jaxpr: Any,
+        is_data: Sequence[bool],
+        outer: Author = Author.USER,
+        by_user: bool = False,
+    ) -> bool:
+        """Whether it may hold a decision on data, given which of its inputs are data.
+
+        With `by_user`, a decision counts only in the user's code or in what that calls.
+        """
         flags = is_data if len(is_data) == len(jaxpr.invars) else [any(is_data)] * len(jaxpr.invars)
         varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if not flag}
         varying = set(_inexact(varying))
         for eqn in jaxpr.eqns:
             reads = [isinstance(var, Literal) or var not in varying for var in eqn.invars]
-            if self._decides(eqn, reads, outer):
+            if self._decides(eqn, reads, outer, by_user):
                 return True
             varying.update(() if all(reads) else _inexact(eqn.outvars))
         return False
 
-    def _decides(self, eqn: Any, is_data: Sequence[bool], outer: Author) -> bool:
+    def _decides(
+        self, eqn: Any, is_data: Sequence[bool], outer: Author, by_user: bool = False
+    ) -> bool:
         name = eqn.primitive.name
         if name in CALLS + CONTROL:
             author, flags = author_of(eqn, outer), is_data[name == "cond" :]
-            return any(self.decides(each, flags, author) for each in jaxprs_in_params(eqn.params))
+            by_user = by_user and author is not Author.USER
+            bodies = jaxprs_in_params(eqn.params)
+            return any(self.decides(each, flags, author, by_user) for each in bodies)
+        if name in _SOLVERS:
+            # A solver's or a special function's own tests only keep it accurate.
+            bodies = jaxprs_in_params(eqn.params)
+            return any(is_data) and any(
+                self.decides(b, is_data, Author.ARRAYS, True) for b in bodies
+            )
         whole = name in _ROUNDINGS or any(_kind(var) in "biu" for var in eqn.outvars)
-        if not whole or not all(is_data) or name in ("is_finite", *RULES):
+        if not whole or not all(is_data) or name == "is_finite":
+            return False
+        if by_user and author_of(eqn, outer) is not Author.USER:
             return False
         if not any(_kind(var) == "f" and self._type(var) != np.float64 for var in eqn.invars):
             return False
@@ -106,10 +129,10 @@ class ModelWidening(Widening):
 
     def run(self, closed: Any, *args: Any) -> list[Any]:
         """With none of the inputs taken for data."""
-        return self._plainly(closed, self.author, *args)
+        return self._wide(closed, self.author, [*map(_Value, args)])
 
-    def _plainly(self, closed: Any, author: Author, *args: Any) -> list[Any]:
-        return [value.wide for value in self._run(closed, [*map(_Value, args)], author, False)]
+    def _wide(self, closed: Any, author: Author, args: Sequence[_Value]) -> list[Any]:
+        return [value.wide for value in self._run(closed, args, author, False)]
 
     def _run(self, closed: Any, args: Sequence[_Value], outer: Author, twins: bool) -> list[_Value]:
         """With `twins`, the results have theirs."""
@@ -166,6 +189,8 @@ class ModelWidening(Widening):
     def _equation(self, eqn: Any, args: list[_Value], outer: Author, twins: bool) -> list[_Value]:
         name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
         decides, draws = self._decides(eqn, is_data, outer), all(is_data) and _reads_key(eqn)
+        if name in _SOLVERS and decides:
+            return self._solved(eqn, args, author_of(eqn, outer))
         opens = name in CALLS + CONTROL and not draws and (decides or twins or self.opens(eqn))
         known = self._by_xla(eqn, args) if twins or (decides and opens) else None
         if opens and (rebuilt := self._rebuilt(eqn, args, author_of(eqn, outer), twins)):
@@ -223,7 +248,7 @@ class ModelWidening(Widening):
 
     def _apply(self, eqn: Any, outer: Author, args: list[Any]) -> list[Any]:
         if eqn.primitive.name in RULES and self.opens(eqn):
-            return self._with_rule(eqn, author_of(eqn, outer))(*args)
+            return self._with_rule(eqn, author_of(eqn, outer), False)(*map(_Value, args))
         return replace(self, author=outer).equation(eqn, args)
 
     def _rebuilt(self, eqn: Any, args: list[_Value], author: Author, twins: bool) -> Any:
@@ -245,57 +270,72 @@ class ModelWidening(Widening):
             return _while(eqn, runs(params["cond_jaxpr"]), runs(params["body_jaxpr"]), args)
         return None
 
-    def _with_rule(self, eqn: Any, author: Author) -> Callable[..., list[Any]]:
-        """The function and its derivative rule, each traced as it was written and then widened."""
+    def _solved(self, eqn: Any, args: list[_Value], author: Author) -> list[_Value]:
+        """The results of one of `_SOLVERS`, whose body is given the twins of its operands."""
+        if eqn.primitive.name in RULES:
+            results = self._with_rule(eqn, author, True)(*args)
+        else:
+            results = _linear_solve(eqn, lambda closed, *a: self._wide(closed, author, a), args)
+        is_data = all(arg.twin is not None for arg in args)
+        return [
+            _Value(x, _rounded(x, self._type(var)) if is_data and _kind(var) == "f" else None)
+            for x, var in zip(results, eqn.outvars, strict=True)
+        ]
+
+    def _with_rule(self, eqn: Any, author: Author, twins: bool) -> Callable[..., list[Any]]:
+        """The function and its derivative rule, each traced as it was written and then widened.
+
+        It takes a `_Value` for each operand. With `twins`, the backward pass is given them too.
+        """
         body = eqn.params["call_jaxpr"]
         avals = [var.aval for var in eqn.invars]
         real = [i for i, var in enumerate(eqn.invars) if _kind(var) in "fc"]
         real = [i for i in real if i >= eqn.params["num_consts"]]
 
-        def function(*args: Any) -> list[Any]:
-            return self._plainly(body, author, *args)
+        def function(*args: _Value) -> list[Any]:
+            return self._wide(body, author, args)
 
         def of_real(args: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[Any]]:
             return with_some(lambda *a: bind(eqn, a), args, real), [args[i] for i in real]
 
-        def widened(narrow: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., Any], Any]:
+        def traced(narrow: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
             with in_precision(self.traced_x64):
-                closed, results = jax.make_jaxpr(narrow, return_shape=True)(*shapes)
-
-            def in_float64(*args: Any) -> Any:
-                flat = self._plainly(closed, author, *jax.tree.leaves(args))
-                return jax.tree.unflatten(jax.tree.structure(results), flat)
-
-            return in_float64, results
+                return jax.make_jaxpr(narrow, return_shape=True)(*shapes)
 
         function.__name__ = function.__qualname__ = opened(body).debug_info.func_name
         if eqn.primitive.name == "custom_jvp_call":
 
-            def jvp(args: Any, tangents: Any) -> Any:
-                return jax.jvp(*of_real(args), tangents)
+            def jvp(args: Sequence[_Value], tangents: Sequence[_Value]) -> Any:
+                closed, _ = traced(
+                    lambda a, t: jax.jvp(*of_real(a), t), avals, [avals[i] for i in real]
+                )
+                found = self._wide(closed, author, [*args, *(_Value(tangents[i][0]) for i in real)])
+                return found[: len(eqn.outvars)], found[len(eqn.outvars) :]
 
             forward = jax.custom_jvp(function)
-            forward.defjvp(
-                lambda args, tangents: widened(jvp, avals, [avals[i] for i in real])[0](
-                    args, [tangents[i] for i in real]
-                )
-            )
+            forward.defjvp(jvp)
             return forward
 
         @functools.cache
-        def halves() -> tuple[Callable[..., Any], Callable[..., Any]]:
-            first, (results, rest) = widened(
+        def halves() -> tuple[Any, Any]:
+            first, (results, rest) = traced(
                 lambda *a: jax.vjp(of_real(a)[0], *of_real(a)[1]), *avals
             )
             seeds = [jax.typeof(each).to_tangent_aval() for each in results]
-            return first, widened(lambda pull_back, seeds: pull_back(seeds), rest, seeds)[0]
+            return first, traced(lambda pull_back, seeds: pull_back(seeds), rest, seeds)[0]
 
-        def backward(rest: Any, seeds: Any) -> tuple[Any, ...]:
-            adjoints = dict(zip(real, halves()[1](rest, seeds), strict=True))
+        def with_residuals(*args: _Value) -> tuple[list[Any], list[_Value]]:
+            found, count = self._run(halves()[0], args, author, twins), len(eqn.outvars)
+            rest = [value if twins else _Value(value.wide) for value in found[count:]]
+            return [value.wide for value in found[:count]], rest
+
+        def backward(rest: list[_Value], seeds: list[Any]) -> tuple[Any, ...]:
+            found = self._wide(halves()[1], author, [*rest, *map(_Value, seeds)])
+            adjoints = dict(zip(real, map(_Value, found), strict=True))
             return tuple(map(adjoints.get, range(len(avals))))
 
         reverse = jax.custom_vjp(function)
-        reverse.defvjp(lambda *args: halves()[0](*args), backward)
+        reverse.defvjp(with_residuals, backward)
         return reverse
 
 
@@ -363,6 +403,27 @@ def _while(
     )
     ends_on_data = jax.eval_shape(test, *starts)[0].twin is not None
     return _with_twins(finals, [ends_on_data and each for each in kept])
+
+
+def _linear_solve(eqn: Any, run: Callable[..., list[Any]], args: list[_Value]) -> list[Any]:
+    """The operands are the constants of each of four jaxprs, and then the right-hand side."""
+    jaxprs, rest, parts = eqn.params["jaxprs"], iter(args), {}
+    for name, count in eqn.params["const_lengths"]._asdict().items():
+        parts[name] = getattr(jaxprs, name), *itertools.islice(rest, count)
+    right = [value.wide for value in rest]
+
+    def solver(name: str) -> Callable[[Any, list[Any]], Any]:
+        def solve(_: Any, vector: list[Any]) -> tuple[list[Any], list[Any]]:
+            found = run(*parts[name], *map(_Value, vector))
+            return found[: len(right)], found[len(right) :]
+
+        return solve
+
+    transposed = solver("transpose_solve") if jaxprs.transpose_solve else None
+    solution, others = jax.lax.custom_linear_solve(
+        lambda x: solver("matvec")(None, x)[0], right, solver("solve"), transposed, has_aux=True
+    )
+    return [*solution, *others]
 
 
 def _staying_data(update: Callable[..., Any], starts: Sequence[_Value], *more: Any) -> list[bool]:
