@@ -52,7 +52,15 @@ def test_constant_and_non_finite_scalars_get_no_diagnostics_and_disturb_no_other
     draws[0], draws[1, 0, 0], draws[2, 1, 5] = 1.0, np.nan, np.inf
     table = describe(draws)
     assert np.isnan(table["r_hat"][:3]).all()
+    assert np.isnan(table["q50"][1]) and table["q50"][2] == np.median(draws[2])
     assert table["r_hat"][3] == describe(draws[3:])["r_hat"]
+
+
+def test_draws_of_any_size_are_described_alike():
+    draws, units = np.random.default_rng(0).normal(size=(2, 100)), np.array([1, 1e-200, 1e200])
+    table = describe(units[:, None, None] * draws)
+    np.testing.assert_allclose(table["sd"], units * draws.std(ddof=1))
+    np.testing.assert_allclose(np.array(table["mcse_mean"]) / units, table["mcse_mean"][0])
 
 
 def test_e_bfmi_is_two_for_independent_energies_and_small_for_sticky_ones():

@@ -12,6 +12,7 @@ from pullback.native.pool import in_threads
 
 MIN_DRAWS = 4
 BLOCK_CELLS = 1 << 16  # draws handled at a time, which keeps the temporaries in cache
+_SAFE_EXPONENT = 400  # of two: beyond it squares may overflow or vanish, so draws are rescaled
 COLUMNS = ("mean", "sd", "q5", "q50", "q95", "mcse_mean", "ess_bulk", "ess_tail", "r_hat")
 
 
@@ -50,10 +51,16 @@ def e_bfmi(energy: np.ndarray) -> np.ndarray:
 def _describe(draws: np.ndarray, out: np.ndarray) -> None:
     flat = draws.reshape(len(draws), -1)
     ordered = np.sort(flat, axis=1)
+    exponents = np.frexp(abs(ordered[:, [0, -1]]).max(axis=1))[1]
+    if abs(exponents).max() > _SAFE_EXPONENT:
+        _describe(np.ldexp(draws, -exponents[:, None, None]), out)
+        out[:, :6] = np.ldexp(out[:, :6], exponents[:, None])
+        return
     out[:, 0] = flat.mean(axis=1)
     if flat.shape[1] > 1:
         out[:, 1] = flat.std(axis=1, ddof=1)
     out[:, 2:5] = np.column_stack([_quantile(ordered, share) for share in (0.05, 0.5, 0.95)])
+    out[np.isnan(ordered[:, -1]), 2:5] = np.nan  # sorting took a NaN for the largest draw
     varying = (ordered[:, 0] < ordered[:, -1]) & np.isfinite(out[:, 0])
     if draws.shape[2] < MIN_DRAWS or not varying.any():
         return

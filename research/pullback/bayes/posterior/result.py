@@ -84,7 +84,7 @@ class Posterior(Result):
         """The inverse of `to_stored`."""
         method = method_from_json(document["method"], document["record"], groups["stats"])
         method.facts()  # which fails if a statistic is missing
-        draws = {name: groups["draws"][name] for name in document["sites"]}
+        draws = {name: groups["draws"][str(name)] for name in document["sites"]}
         labels = Labels(**document["labels"])
         return cls(draws, method, labels, document["levels"], document["fingerprint"])
 
