@@ -18,7 +18,7 @@ from numpyro.infer import reparam
 
 import pullback as pb
 
-from ...reference import agreeing, assert_agrees, assert_close, points, unknown_sine
+from ...reference import agreeing, assert_agrees, assert_close, free, points, unknown_sine
 
 RNG = np.random.default_rng(0)
 X, Y, GROUP = RNG.normal(size=60), RNG.normal(size=60), RNG.integers(7, size=60)
@@ -173,6 +173,59 @@ def test_pandas_columns_and_float32_arrays_are_taken_as_float64():
         assert pb.lower(schools, given, sigma=2.0).value_and_grad(x)[0] == pytest.approx(
             expected.value_and_grad(x)[0], rel=1e-14
         )
+
+
+def scaled_by(function):
+    def model(*args):
+        sample("y", dist.Normal(free("b") * jnp.asarray(function(*args))), obs=Y[:4])
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, other: (x - x.mean()) / x.std(),
+        lambda x, other: x - other,
+        lambda x, other: other[np.arange(4)],
+        lambda x, other: x.values * other.iloc[0],
+    ],
+)
+def test_a_pandas_column_means_what_it_does_in_the_script(function):
+    columns = pd.Series([1.0, 2, 4, 8]), pd.Series([3.0, 1, 0, 5], [3, 1, 0, 2])
+    _, gradient = pb.lower(scaled_by(function), *columns).value_and_grad([0.0])
+    assert gradient == pytest.approx(Y[:4] @ np.asarray(function(*columns)))
+
+
+def test_unsigned_data_are_widened_unless_their_width_has_a_meaning():
+    pixels = np.array([0, 1, 200, 255], np.uint8)
+    for function in (
+        lambda y: ~y,
+        lambda y: ~jnp.asarray(y),
+        lambda y: y / np.iinfo(y.dtype).max,
+        lambda y: 2 * y - 1,
+    ):
+        with pytest.raises(pb.InputError, match="type uint8"):
+            pb.lower(scaled_by(function), pixels)
+    for function in (lambda y: y / 255, lambda y: ~(y > 1), lambda y: jnp.arange(256.0)[y]):
+        _, gradient = pb.lower(scaled_by(function), pixels).value_and_grad([0.0])
+        assert gradient == pytest.approx(Y[:4] @ np.asarray(function(pixels.astype(int))))
+
+
+def test_running_a_model_several_times_does_not_change_its_arguments():
+    def halved(x):
+        x /= 2
+        return x
+
+    def by_row(rows):
+        mean = free("mean")
+        for i, y in rows:
+            sample(f"y{i}", dist.Normal(mean), obs=y)
+
+    _, gradient = pb.lower(scaled_by(halved), X[:4]).value_and_grad([0.0])
+    assert gradient == pytest.approx(Y[:4] @ X[:4] / 2)
+    with pytest.raises(pb.InputError, match="'y0' was gone"):
+        pb.lower(by_row, enumerate(Y[:2]))
 
 
 def test_constrain_and_unconstrain():

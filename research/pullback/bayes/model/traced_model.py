@@ -15,6 +15,7 @@ from pullback.bayes.model.discrete.marginal import Marginal
 from pullback.bayes.model.outputs import Outputs, Values, chunks, count_of
 from pullback.bayes.model.replay import Inputs, Statement, at_values, inputs_read, replay
 from pullback.bayes.model.tracing.checks import check_codes
+from pullback.bayes.model.tracing.conversions import with_meaning_kept
 from pullback.bayes.model.tracing.model import trace_in_suitable_precision, trace_model
 from pullback.bayes.model.tracing.precision import Precision, callers_precision, private_copy
 from pullback.bayes.model.tracing.sites import Role, with_role
@@ -56,7 +57,7 @@ class TracedModel:
         if precision:
             self.joint = joint or trace_model(bind(precision), precision)
         else:
-            caller = callers_precision(self.given)
+            caller = with_meaning_kept(callers_precision(self.given), function, self.given)
             self.joint, precision = trace_in_suitable_precision(bind, caller)
         self.precision, self.bound = precision, bind(precision)
         self.args, self.kwargs = self.bound.args, self.bound.kwargs
@@ -96,7 +97,7 @@ class TracedModel:
 
     def constrain(self, xs: np.ndarray, sites: Sequence[str] | None) -> dict[str, np.ndarray]:
         known = self.joint.names("value")
-        names = known if sites is None else list(sites)
+        names = known if sites is None else [sites] if isinstance(sites, str) else list(sites)
         if POINTS in names:
             names.remove(POINTS)
             return self.constrain(xs, names) | {POINTS: xs}

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -48,20 +49,10 @@ def abstractly() -> Iterator[None]:
                 original(self, strict)
 
         with (
-            replaced(Distribution, "validate_args", validate_args),
-            replaced(SineBivariateVonMises, "norm_const", property(log_normaliser)),
+            mock.patch.object(Distribution, "validate_args", validate_args),
+            mock.patch.object(SineBivariateVonMises, "norm_const", property(log_normaliser)),
         ):
             yield
-
-
-@contextlib.contextmanager
-def replaced(owner: type, name: str, attribute: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, attribute)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def _validate_with_numpy(distribution: Distribution) -> None:

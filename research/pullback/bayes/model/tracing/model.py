@@ -108,6 +108,11 @@ def _with_terms(sites: dict[str, SiteInfo], traced: Traced) -> dict[str, SiteInf
         elif ("term", name) in traced.positions:
             summed = len(site.shape) - traced.aval(("term", name)).ndim
             found[name] = dataclasses.replace(site, event_dim=max(site.event_dim, summed))
+        elif not (site.role == "factor" and str(name).endswith("_factor")):
+            raise InputError(
+                f"site {name!r} was gone when the model ran a second time. Does it use up an "
+                "iterator, such as a `zip`? Pass a list."
+            )
     return found
 
 

@@ -45,7 +45,9 @@ class Bound:
     kwargs: dict[str, Any]
 
     def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        """On copies, since it is run several times and may change its arguments in place."""
+        args, kwargs = private_copy((self.args, self.kwargs))
+        return self.function(*args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +55,14 @@ class Precision:
     """How one lowered model is traced. Under each of these its functions read their globals anew.
 
     `x64` is the setting of the caller's JAX, and `float32_data` says whether an argument is
-    narrower than float64. `as_caller` models are traced in the caller's precision.
+    narrower than float64. `as_caller` models are traced in the caller's precision. A numeric
+    pandas column reaches the model as an array, unless it `keeps_columns`.
     """
 
     x64: bool
     float32_data: bool = False
     as_caller: bool = False
+    keeps_columns: bool = False
 
     @property
     def callers(self) -> "Precision":
@@ -79,8 +83,14 @@ class Precision:
 
     def bind(self, function: Callable[..., Any], args: Any, kwargs: Any) -> "Bound":
         """The model on its arguments, in the types that it is traced on."""
-        args, kwargs = _map_arrays(_callers if self.as_caller else _widened, (args, kwargs))
-        return Bound(function, args, kwargs)
+        return Bound(function, *map_arrays(self.converted, (args, kwargs)))
+
+    def converted(self, array: Any, widens: bool = True) -> Any:
+        """One array or column among the arguments, as the model is given it."""
+        array = np.array(array) if is_pandas(array) and not self.keeps_columns else array
+        if not widens or not isinstance(array.dtype, np.dtype):
+            return array
+        return _callers(array) if self.as_caller else widened(array)
 
     @contextlib.contextmanager
     def tracing(self, watch: Callable[[Any], None] | None = None) -> Iterator[None]:
@@ -144,7 +154,7 @@ class Precision:
 def callers_precision(arguments: Any) -> Precision:
     """That of JAX at this moment, for a model with these arguments."""
     types: list[Any] = []
-    _map_arrays(lambda array: types.append(array.dtype), arguments)
+    map_arrays(lambda x: types.append(np.asarray(x).dtype if is_pandas(x) else x.dtype), arguments)
     narrow = any(jax.dtypes.issubdtype(t, np.floating) and t.itemsize < 8 for t in types)
     return Precision(jax.dtypes.canonicalize_dtype(float) == np.float64, narrow)
 
@@ -158,28 +168,28 @@ def attempt() -> Iterator[None]:
 
 
 def private_copy(arguments: Any) -> Any:
-    """Arrays and tables are copied, in any container. A numeric pandas column becomes an array."""
+    """Arrays and tables are copied, in any container."""
 
     def copied(_: Any, part: Any) -> Any:
         if isinstance(part, np.ndarray) or (is_pandas(part) and hasattr(part, "copy")):
             return part.copy()
         return part if inspect.isroutine(part) else None
 
-    return replacing_parts(_map_arrays(lambda array: array, arguments), copied)
+    return replacing_parts(map_arrays(lambda array: array, arguments), copied)
 
 
-def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    """With `function` applied to each array and numeric column in plain dicts, lists and tuples."""
     if type(tree) is dict:  # JAX's trees would sort the keys
-        return {key: _map_arrays(function, value) for key, value in tree.items()}
+        return {key: map_arrays(function, value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(map(functools.partial(_map_arrays, function), tree))
-    if type(tree).__name__ == "Series" and np.asarray(tree).dtype.kind in "fiub":
-        tree = np.asarray(tree)
+        return type(tree)(map(functools.partial(map_arrays, function), tree))
+    is_column = type(tree).__name__ == "Series" and np.asarray(tree).dtype.kind in "fiub"
     is_array = type(tree) is np.ndarray or isinstance(tree, np.number | jax.Array)
-    return function(tree) if is_array else tree
+    return function(tree) if is_array or is_column else tree
 
 
-def _widened(array: Any) -> Any:
+def widened(array: Any) -> Any:
     """In their own type, counts would wrap in a distribution's `y + 1` or `-y`."""
     kind = getattr(array.dtype, "kind", "?")
     # What `jax.random.PRNGKey` and `split` return must stay as it is.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
-from pullback.bayes.model.tracing.arguments import WRAPPERS
+from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.handlers import Site
 from pullback.errors import InputError
 from pullback.ir.lowering.source import is_users
@@ -69,7 +69,4 @@ def _declared_axes(site: Site) -> set[int]:
 
 def _in_event(site: Site, axes: tuple[int, ...]) -> bool:
     """Whether one of them is an axis of a multivariate distribution's own."""
-    base = site["fn"]
-    while isinstance(base, WRAPPERS):
-        base = base.base_dist
-    return bool(max(axes) >= -base.event_dim)
+    return bool(max(axes) >= -unwrapped(site["fn"]).event_dim)

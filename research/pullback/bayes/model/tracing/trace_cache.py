@@ -10,12 +10,12 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 from jax._src.interpreters import partial_eval
 
 from pullback.bayes.model.tracing.authors import is_library
-from pullback.bayes.model.tracing.handlers import replaced
 
 _KEYS_KEPT = 32  # JAX never drops a trace by itself, and each key has about a hundred
 
@@ -49,5 +49,5 @@ def cached_under(key: object) -> Iterator[None]:
             _Shared.key = new_key()
         _NEW_TRACE(trace, debug_info, *args, **kwargs)
 
-    with _CONTEXT(key), replaced(partial_eval.DynamicJaxprTrace, "__init__", new_trace):
+    with _CONTEXT(key), mock.patch.object(partial_eval.DynamicJaxprTrace, "__init__", new_trace):
         yield
