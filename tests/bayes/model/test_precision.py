@@ -78,9 +78,10 @@ def root(b, y):
     def solve(function, start):
         return start - function(start) / b
 
-    return lax.custom_root(
-        lambda z: b * z - jnp.floor(y / 0.1), 0 * TENTHS, solve, lambda _, v: v / b
-    )
+    def gap(z):
+        return b * z - jnp.floor(y / 0.1)
+
+    return lax.custom_root(gap, 0 * TENTHS, solve, lambda _, v: v / b) ** 2 / 100
 
 
 DECISIONS = {

@@ -162,10 +162,15 @@ class Density:
         return array
 
     def native(self, *, gradients: float = math.inf, threads: int = 1) -> Executable:
-        """The fastest form of the program, for one caller that will take so many `gradients`.
+        """Give the density as a C function, for one thread to call.
 
-        `address` is `double f(void *context, double *x, double *gradient)`. It and `context` are
-        valid for as long as the returned object lives. `threads` share the work on long data.
+        Args:
+            gradients: How many gradients will be taken. For few, nothing is compiled.
+            threads: How many threads may share one gradient on long data.
+
+        Returns:
+            An object whose `address` is `double f(void *context, double *x, double *gradient)`.
+                That and its `context` are valid for as long as the object lives.
         """
         return self.backends.executable(gradients, threads)
 
@@ -178,25 +183,55 @@ class Density:
         return self._graph or _lower(Builder(self._passes), self.source.traced, self.keys)[0]
 
     def constrain(self, xs: Any, sites: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-        """The values of `sites`, by default all latent and deterministic ones, at rows of `xs`."""
+        """Turn unconstrained points into the values of the model's sites.
+
+        Args:
+            xs: An array with a flat vector in each row.
+            sites: The sites to compute. By default they are all latent and deterministic ones.
+
+        Returns:
+            For each site, an array of shape (points, ...).
+        """
         points = self._points(xs, 2)
         if not np.isfinite(points).all():
             raise InputError("only finite points can be constrained")
         return self.source.constrain(points, sites)
 
     def unconstrain(self, values: Mapping[str, Any], x: Any) -> np.ndarray:
-        """`x`, changed so that the named latent sites take the given constrained values."""
+        """Find the unconstrained point at which latent sites have given values.
+
+        Args:
+            values: A constrained value for some or all of the continuous latent sites.
+            x: The flat vector that supplies the other sites.
+
+        Returns:
+            A copy of `x` in which the named sites have been set.
+        """
         return self.source.unconstrain(values, self._points(x, 1))
 
     def explain(self, x: Any) -> str | None:
-        """Why the value or the gradient at `x` is not finite, or None if both are."""
+        """Say why the log density or its gradient is not finite at a point.
+
+        Args:
+            x: The flat vector of unconstrained parameters.
+
+        Returns:
+            A sentence that names the site, the operation and the line, or None if both are finite.
+        """
         value, gradient = self.value_and_grad(x)
         if math.isfinite(value) and np.isfinite(gradient).all():
             return None
         return self._explainer(self._points(x, 1))
 
     def with_passes(self, **switches: bool) -> "Density":
-        """The same density with some optimisation passes switched, to measure their worth."""
+        """Lower the density again with some optimisation passes switched, to measure their worth.
+
+        Args:
+            **switches: True or False for each pass that is to change, such as `identities=False`.
+
+        Returns:
+            A density that computes the same function.
+        """
         names = [field.name for field in dataclasses.fields(Passes)]
         for name in switches.keys() - names:
             raise InputError(f"{name!r} is not a pass.{nearest(name, names)}")
@@ -205,7 +240,7 @@ class Density:
 
     @functools.cached_property
     def prior(self) -> "Density":
-        """The latent sites' terms alone."""
+        """The density of the prior: the latent sites' terms, without those of the data."""
         return Density(self.source, self._passes, "prior")
 
     @functools.cached_property
@@ -216,9 +251,12 @@ class Density:
         return Density(self.source, self._passes, "no_jacobian")
 
     def as_jax(self) -> Callable[[Any], jax.Array]:
-        """The log density as a JAX function of the flat vector, for `jit`, `grad` and `vmap`.
+        """Give the log density as a JAX function, for use under `jit`, `grad` and `vmap`.
 
         XLA calls the machine code directly, on a CPU. Its memory is held until the process ends.
+
+        Returns:
+            A function from the flat vector of unconstrained parameters to the log density.
         """
         return self._as_jax
 

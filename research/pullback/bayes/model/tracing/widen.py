@@ -36,7 +36,6 @@ from pullback.native.precision import in_precision
 _ROUNDINGS = ("floor", "ceil", "round", "sign", "rem")
 # A loop might never end in float32, and a replay puts other values where a site's are named.
 _NOT_BEFOREHAND = ("while", "call_hi_primitive", "name")
-_SOLVERS = (*RULES, "custom_linear_solve")  # and any other function with a derivative rule
 _NOISE = 1e-3  # a float64 number this much smaller than its twin is zero, up to rounding
 _SAME = ()  # as a twin: the value depends on the data alone, and is its own
 
@@ -105,14 +104,11 @@ class ModelWidening(Widening):
         if name in CALLS + CONTROL:
             author, flags = author_of(eqn, outer), is_data[name == "cond" :]
             by_user = by_user and author is not Author.USER
-            bodies = jaxprs_in_params(eqn.params)
-            return any(self.decides(each, flags, author, by_user) for each in bodies)
-        if name in _SOLVERS:
+            inner = jaxprs_in_params(eqn.params)
+            return any(self.decides(each, flags, author, by_user) for each in inner)
+        if bodies := _solver_bodies(eqn):
             # A solver's or a special function's own tests only keep it accurate.
-            bodies = jaxprs_in_params(eqn.params)
-            return any(is_data) and any(
-                self.decides(b, is_data, Author.ARRAYS, True) for b in bodies
-            )
+            return any(self.decides(each, is_data, Author.ARRAYS, True) for each in bodies)
         whole = name in _ROUNDINGS or any(_kind(var) in "biu" for var in eqn.outvars)
         if not whole or not all(is_data) or name == "is_finite":
             return False
@@ -189,7 +185,7 @@ class ModelWidening(Widening):
     def _equation(self, eqn: Any, args: list[_Value], outer: Author, twins: bool) -> list[_Value]:
         name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
         decides, draws = self._decides(eqn, is_data, outer), all(is_data) and _reads_key(eqn)
-        if name in _SOLVERS and decides:
+        if decides and _solver_bodies(eqn):
             return self._solved(eqn, args, author_of(eqn, outer))
         opens = name in CALLS + CONTROL and not draws and (decides or twins or self.opens(eqn))
         known = self._by_xla(eqn, args) if twins or (decides and opens) else None
@@ -271,8 +267,8 @@ class ModelWidening(Widening):
         return None
 
     def _solved(self, eqn: Any, args: list[_Value], author: Author) -> list[_Value]:
-        """The results of one of `_SOLVERS`, whose body is given the twins of its operands."""
-        if eqn.primitive.name in RULES:
+        """The results of a solver, whose body is given the twins of its operands."""
+        if eqn.primitive.name != "custom_linear_solve":
             results = self._with_rule(eqn, author, True)(*args)
         else:
             results = _linear_solve(eqn, lambda closed, *a: self._wide(closed, author, a), args)
@@ -287,10 +283,16 @@ class ModelWidening(Widening):
 
         It takes a `_Value` for each operand. With `twins`, the backward pass is given them too.
         """
-        body = eqn.params["call_jaxpr"]
         avals = [var.aval for var in eqn.invars]
         real = [i for i, var in enumerate(eqn.invars) if _kind(var) in "fc"]
-        real = [i for i in real if i >= eqn.params["num_consts"]]
+        real = [i for i in real if i >= eqn.params.get("num_consts", 0)]
+
+        def traced(narrow: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
+            with in_precision(self.traced_x64):
+                return jax.make_jaxpr(narrow, return_shape=True)(*shapes)
+
+        if (body := eqn.params.get("call_jaxpr")) is None:
+            body = traced(lambda *a: eqn.primitive.to_lojax(*a, **eqn.params), *avals)[0]
 
         def function(*args: _Value) -> list[Any]:
             return self._wide(body, author, args)
@@ -298,12 +300,8 @@ class ModelWidening(Widening):
         def of_real(args: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[Any]]:
             return with_some(lambda *a: bind(eqn, a), args, real), [args[i] for i in real]
 
-        def traced(narrow: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
-            with in_precision(self.traced_x64):
-                return jax.make_jaxpr(narrow, return_shape=True)(*shapes)
-
         function.__name__ = function.__qualname__ = opened(body).debug_info.func_name
-        if eqn.primitive.name == "custom_jvp_call":
+        if eqn.primitive.name != "custom_vjp_call":
 
             def jvp(args: Sequence[_Value], tangents: Sequence[_Value]) -> Any:
                 closed, _ = traced(
@@ -337,6 +335,14 @@ class ModelWidening(Widening):
         reverse = jax.custom_vjp(function)
         reverse.defvjp(with_residuals, backward)
         return reverse
+
+
+def _solver_bodies(eqn: Any) -> list[Any]:
+    """The jaxprs of a solver, or of any other function that has a derivative rule."""
+    if eqn.primitive.name == "call_hi_primitive":  # as `custom_root` is from JAX 0.12
+        return [*jaxprs_in_params(eqn.params["_prim"].params)]
+    is_solver = eqn.primitive.name in (*RULES, "custom_linear_solve")
+    return [*jaxprs_in_params(eqn.params)] if is_solver else []
 
 
 def _inexact(variables: Iterable[Any]) -> list[Any]:
