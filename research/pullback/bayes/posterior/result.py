@@ -50,12 +50,19 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False, eq=False)
 class Posterior(Result):
-    """Constrained `draws` by site, each (chains, draws, ...), and the `method` that made them.
+    """The draws of a model's sites, from `sample`, `laplace` or `pathfinder`.
 
-    The method's attributes, such as `stats`, `divergences` and `pareto_k`, are the posterior's too.
-    `levels` has the names behind the codes of each label column, if the data came from a table.
-    `model` is not saved or pickled: `reopen_with` says how to supply it, and `fingerprint` is what
-    stored draws know it by. `parameters` are the sites that are plotted and checked by default.
+    The attributes of its method, such as `stats`, `divergences` and `pareto_k`, are its own too.
+
+    Attributes:
+        draws: Each site's constrained draws, of shape (chains, draws, ...).
+        method: The record of the run that made them.
+        labels: The names of the sites' axes, and of the positions along them.
+        levels: The names behind the codes of each label column, if the data came from a table.
+        fingerprint: Checksums by which stored draws recognise their model and data.
+        model: The model with its data, or None. It is not saved or pickled.
+        reopen_with: The argument of `load` that supplies a missing model, for error messages.
+        parameters: The sites that are plotted and checked by default.
     """
 
     draws: Draws
@@ -154,14 +161,27 @@ class Posterior(Result):
         return self.method.review(at_hand(self.draws), self.labels, quick=False)
 
     def summary(self, sites: Sites = None, level: float = 0.9) -> pd.DataFrame:
-        """A row per scalar, with the quantiles that bound the central interval of this `level`.
+        """Summarise the draws, with their convergence diagnostics.
 
-        Constants, such as a Cholesky factor's zeros, get NaN diagnostics.
+        Args:
+            sites: The sites to summarise. By default, all of them.
+            level: The probability of the central interval whose ends are given.
+
+        Returns:
+            A row for each scalar, with its mean, sd, quantiles, Monte Carlo error, effective sample
+                sizes and R-hat. A constant, such as a Cholesky factor's zero, has NaN diagnostics.
         """
         return self._scalars(list(self.draws) if sites is None else sites).summary(level)
 
     def probabilities(self, site: str) -> pd.DataFrame:
-        """A row per element of a discrete site, with the share of its draws at each value."""
+        """Give the posterior probability of each value of a discrete site.
+
+        Args:
+            site: The site's name.
+
+        Returns:
+            A row for each element and a column for each value, with the share of the draws.
+        """
         import pandas as pd
 
         index, draws = self._scalars(site).index(), self.draws[site]
@@ -226,11 +246,19 @@ class Posterior(Result):
         seed: int = 0,
         progress: bool = True,
     ) -> Elpd:
-        """Leave-one-out cross-validation of the observed `sites`, by PSIS.
+        """Estimate leave-one-out cross-validation by Pareto-smoothed importance sampling.
 
-        Where Pareto k is too high, `moment_match` moves the draws towards the posterior without
-        that observation. Where that fails, the model is fitted again without it, up to `refits`
-        times: by default 10, or fewer if they would take over 30 s.
+        Args:
+            refits: How many observations with too high a Pareto k may be left out of a new fit. By
+                default it is 10, or fewer if they would take over 30 s.
+            moment_match: Before a refit, try moving the draws towards the posterior without that
+                observation.
+            sites: The observed sites and factors whose terms count as observations.
+            seed: The random seed of the refits.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The expected log predictive density, in total and by observation, which `compare` takes.
         """
         from pullback.bayes.posterior.loo.estimate import loo
 
@@ -245,10 +273,18 @@ class Posterior(Result):
         seed: int = 0,
         progress: bool = True,
     ) -> Elpd:
-        """K-fold cross-validation, with a refit for each fold.
+        """Run K-fold cross-validation, with a refit for each fold.
 
-        `groups` labels each observation, or names a keyword argument of the model or a column of a
-        fit's table that does. Groups are then held out whole, to see how a new one is predicted.
+        Args:
+            folds: How many folds to make.
+            groups: A label for each observation, or the name of a model's argument or a fit's
+                column that has them. Groups are held out whole, to see how a new one is predicted.
+            sites: The observed sites and factors whose terms count as observations.
+            seed: Chooses the folds, and seeds the refits.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The expected log predictive density, in total and by observation, which `compare` takes.
         """
         from pullback.bayes.posterior.loo.estimate import kfold
 
@@ -265,9 +301,16 @@ class Posterior(Result):
     ) -> Check:
         """Check the draws, the model's fit to the data, and the influence of rows and priors.
 
-        `calibrate` asks for simulation-based calibration with so many refits, or 200 if True. It
-        and the priors' influence are shown for `parameters`: by default the top-level sites, or the
-        rows of a fit's summary. `sites` are the observed ones to check.
+        Args:
+            calibrate: Add simulation-based calibration with so many refits, or 200 if True.
+            parameters: The sites for which calibration and the priors' influence are shown. By
+                default they are the top-level sites, or the rows of a fit's summary.
+            sites: The observed sites to check. By default, all of them.
+            seed: The random seed of the replicates and refits.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The findings, each with what to do about it.
         """
         from pullback.bayes.posterior.checks.check import Checks
 
@@ -275,19 +318,41 @@ class Posterior(Result):
         return checks.run(self.warnings, calibrate, parameters or self.parameters)
 
     def plot_forest(self, sites: Sites = None, level: float = 0.9) -> Plot:
-        """Each scalar's median with its 50% interval, and that of this `level`."""
+        """Plot each scalar's median, with its 50% interval and a wider one.
+
+        Args:
+            sites: The sites to plot. By default, those of the printed summary.
+            level: The probability of the wider interval.
+
+        Returns:
+            A Matplotlib figure of up to 200 scalars.
+        """
         from pullback.bayes.posterior import plots
 
         return plots.forest(self._scalars(sites), interval(level))
 
     def plot_trace(self, sites: Sites = None) -> Plot:
-        """Each scalar's histogram and trace by chain, with divergences marked."""
+        """Plot each scalar's histogram and trace by chain, with divergences marked.
+
+        Args:
+            sites: The sites to plot. By default, those of the printed summary.
+
+        Returns:
+            A Matplotlib figure of up to 12 scalars.
+        """
         from pullback.bayes.posterior import plots
 
         return plots.trace(self._scalars(sites), self.method.diverging)
 
     def plot_pairs(self, sites: Sites = None) -> Plot:
-        """Up to five scalars against each other: first those in whose tails divergences gather."""
+        """Plot up to five scalars against each other, with divergences marked.
+
+        Args:
+            sites: The sites to choose from. Scalars in whose tails divergences gather come first.
+
+        Returns:
+            A Matplotlib figure.
+        """
         from pullback.bayes.posterior import plots
 
         scalars, numbers = advice.suspects(at_hand(self.draws), self.labels, self.method)
@@ -306,10 +371,17 @@ class Posterior(Result):
         predictive: bool = True,
         seed: int = 0,
     ) -> Any:
-        """The draws in the container of the installed ArviZ, with plates as dimensions.
+        """Convert the draws for ArviZ, with plates as dimensions.
 
-        If the model is at hand, `predictive` adds the data, the log likelihood, the prior and the
-        predictive draws. `coords` and `dims` are ArviZ's, and replace those found here.
+        Args:
+            coords: The labels along some dimensions, in place of those that Pullback found.
+            dims: The names of some sites' dimensions, likewise.
+            predictive: If the model is at hand, add the data, the log likelihood, the prior and the
+                predictive draws.
+            seed: The random seed of those draws.
+
+        Returns:
+            An `InferenceData` for ArviZ 0.x, and a `DataTree` from 1.0.
         """
         groups = {"posterior": self.draws, "sample_stats": sample_stats(self.method)}
         if predictive and self.model:
@@ -319,7 +391,12 @@ class Posterior(Result):
         return to_arviz(groups, labels, coords, dims, self.method.name)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the posterior into `folder`, for `pullback.load`."""
+        """Write the posterior, without its model and data, for `pullback.load`.
+
+        Args:
+            folder: Where to write it. The folder is made if it does not exist.
+            overwrite: Whether to replace a posterior or fit that the folder already holds.
+        """
         document, groups = self.to_stored()
         if self.model and self.model.is_open:
             document["labels"] = dataclasses.asdict(with_plates(self.labels, self.model))
