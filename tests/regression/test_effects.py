@@ -155,12 +155,27 @@ def test_a_slope_is_exact_where_there_is_one(term, name, derivative):
         ("I(x + 0.1 * (x > n))", "x", "jump"),
         ("x + offset(x %% 1)", "x", "jump"),
         ("x:I(x > 1)", "x", "jump"),
+        ("a * n^h; a + h ~ 1; nl = TRUE", "n", "no slope at some values of n"),
+        ("X + I(x^2)", "x", "spells one column as X and x"),
         ("sqrt(n)", "n", r"row 0: sqrt\(n\) has no slope where n is 0"),
     ],
 )
 def test_a_slope_through_a_step_is_refused_by_name(terms, name, message):
     with pytest.raises(pb.InputError, match=message):
         from_the_prior(f"y ~ {terms}", SKEWED).marginal_effects(name)
+
+
+def test_the_fitted_rows_decide_between_a_slope_and_a_contrast():
+    table = TABLE.assign(treated=1 * TABLE.flag, g=TABLE.g.mask(TABLE.x > 1))
+    fit = from_the_prior("y ~ x + treated + I(f == 'b') + (1 | g)", table, "bernoulli")
+    kept = table.dropna()
+    rows = kept[kept.flag & (kept.f == "a")][:2]
+    found = fit.marginal_effects(table=rows)
+    assert [key[1] for key in found.index] == ["slope", "1 - 0", "b - a", "c - a"]
+    gain = fit.predict_draws(rows) - fit.predict_draws(rows.assign(treated=0))
+    np.testing.assert_allclose(found.iloc[1], described(gain.mean(axis=1)))
+    fitted, given = (fit.marginal_effects(table=own, groups=False) for own in (None, kept))
+    np.testing.assert_allclose(fitted, given)
 
 
 def test_a_rate_model_plots_rates_under_the_levels_own_labels():
@@ -194,6 +209,8 @@ def test_dates_are_compared_and_plotted_as_dates():
     found = fit.contrasts("day", ["2024-02-01", "2024-03-01"]).loc["day", "2024-03-01 - 2024-02-01"]
     np.testing.assert_allclose(found, described(29 * fit.posterior.draws["day"]))
     assert "Mar" in [tick.get_text() for tick in fit.plot_effect("day").axes[0].get_xticklabels()]
+    with pytest.raises(pb.InputError, match="day must hold dates"):
+        fit.predict(pd.DataFrame({"day": [45000]}))
 
 
 @pytest.mark.slow

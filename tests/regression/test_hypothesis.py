@@ -77,6 +77,8 @@ def test_no_bayes_factor_rests_on_a_default_prior(fit):
         ("Intercept", "needs one of"),
         ("0 < Intercept < 1", "needs one of"),
         ("1 > 0", "not about the rows"),
+        ("sd(Intercept) > 0", "not about the rows"),
+        ("I(Intercept^2) > 0", "not about the rows"),
         ("open(Intercept) > 0", "cannot read"),
         ("log(Intercept) > 0", "not a finite number"),
     ],
@@ -84,6 +86,24 @@ def test_no_bayes_factor_rests_on_a_default_prior(fit):
 def test_a_claim_that_means_nothing_is_refused(fit, claim, message):
     with pytest.raises(pb.InputError, match=message):
         fit.hypothesis(claim)
+
+
+def test_a_row_may_be_spelt_as_in_the_formula():
+    drawn = pb.fit("y ~ x + I(x^2) + log(x+1)", TABLE.assign(x=range(4)), sample_prior="only")
+    found = drawn.hypothesis(["I(x^2) > 0", "log(x+1) > x"])["mean"]
+    means = drawn.summary()["mean"]
+    np.testing.assert_allclose(found, [means["I(x ** 2)"], means["log(x + 1)"] - means["x"]])
+
+
+@pytest.mark.slow
+def test_a_stored_fit_has_the_bayes_factor_of_its_raw_polynomial(tmp_path):
+    table, term = TABLE.assign(x=[-2, -1, 1, 2]), "poly(x, 2, raw=TRUE)"
+    made = pb.fit(f"y | se(0.5) ~ {term}", table, priors={term: "normal(0, 1)"}, progress=False)
+    made.save(tmp_path)
+    found = pb.load(tmp_path, table=table).hypothesis(f"{term}[1] = 0").evidence_ratio.item()
+    precision = 1 + table.x @ table.x / 0.25  # The line is orthogonal to the other columns.
+    exact = stats.norm(table.x @ table.y / 0.25 / precision, precision**-0.5)
+    assert found == pytest.approx(exact.pdf(0) / stats.norm.pdf(0), rel=0.25)
 
 
 def test_draws_from_the_priors_alone_predict_and_are_saved_but_not_scored(tmp_path):

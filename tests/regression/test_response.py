@@ -81,3 +81,12 @@ def test_a_date_is_a_predictor_in_days():
     ]
     assert design.described()[0]["values"] == "2024-02-28 to 2024-03-11"
     assert "day is counted in days since 1970-01-01" in design.notes()[0]
+
+
+@pytest.mark.parametrize(
+    "day", [pd.to_datetime(["2024-03-01", "2024-03-02"]), ["1.3.24", "2.3.24"]]
+)
+def test_dates_are_equal_however_they_are_spelt(day):
+    terms = parse("y ~ 0 + I(1 * (day == '2024-03-01')) + I(1 * (day %in% c('2024-03-02')))").mean
+    design = Design(read_table(pd.DataFrame({"day": day})), terms.columns(), {})
+    np.testing.assert_array_equal(design.matrix(terms.fixed)[1], np.eye(2))

@@ -28,7 +28,7 @@ from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.functions import AVERAGES
 from pullback.regression.formulas.syntax import function_of, read_formulas
 from pullback.regression.layout import Layout
-from pullback.regression.least_squares import rough_units, start_at
+from pullback.regression.least_squares import refuse_far_groups, rough_units, start_at
 from pullback.regression.model import Regression
 from pullback.regression.parse import Formula, parse
 from pullback.regression.predictor import PredictorBuilder
@@ -41,7 +41,7 @@ from pullback.regression.prior_choice import (
 )
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior
-from pullback.regression.reported import Reported, Scalar
+from pullback.regression.reported import Scalar
 from pullback.regression.response import (
     ResponseData,
     read_response,
@@ -106,6 +106,7 @@ class Specification:
             prior = choice.choose(["Intercept"], THRESHOLDS, Prior("student_t", (3, 0, WIDTH)))
             thresholds = prior, cuts
         rough = rough_units(formula, shared, response, kind, link)
+        refuse_far_groups(formula, shared, rough)
         self._builders: dict[str, PredictorBuilder] = {}
         for name, unit in (rough | units).items():
             terms, own_link = formula.predictor(name), "identity" if name in inner else link
@@ -123,16 +124,9 @@ class Specification:
         choice.check_all_used()
 
         predictors = {name: builder.model for name, builder in self._builders.items()}
-        self.model = Regression(
-            kind,
-            response.values,
-            predictors,
-            self._scalars,
-            response.observation,
-            thresholds,
-            rescor,
-        )
-        self.reported: list[Reported] = [Scalar(n, unit) for n, (_, unit) in self._scalars.items()]
+        y, seen = response.values, response.observation
+        self.model = Regression(kind, y, predictors, self._scalars, seen, thresholds, rescor)
+        self.reported: list[Effect] = [Scalar(n, unit) for n, (_, unit) in self._scalars.items()]
         self.reported += [rescor] if rescor else []
         for builder in self._builders.values():
             self.reported += builder.reported
@@ -140,7 +134,7 @@ class Specification:
         self.start = start_at(self.model, rough)
         """The values of some sites from which to sample."""
         self._columns = design.numbers()
-        if (censored := response.observation.censored) is not None:
+        if (censored := seen.censored) is not None:
             self._columns["cens()"] = np.where(np.isfinite(censored), censored, 0).ravel()
         coefficients = (n for own in self._builders.values() for n in own.layout.coefficients)
         first = filter(choice.chosen.get, ["Intercept", *coefficients, *self._scalars])
@@ -180,9 +174,7 @@ class Specification:
             if not np.allclose(own.checksums.get(name, np.nan), stored, 0, tolerance):
                 raise other_data(table, f"The values of {name} differ, or their order does.")
         if (own.parameters, own.groups) != (layout.parameters, layout.groups):
-            raise other_data(
-                table, "The levels of a factor or a group differ, or their order does."
-            )
+            raise other_data(table, "The levels of a factor or group differ, or their order does.")
         return spec
 
     def widened(self, factors: Mapping[str, float]) -> Self:
@@ -246,16 +238,11 @@ class Specification:
     def _note_doubts(self, formula: Formula) -> None:
         for spline, rows in self.design.beyond_knots.items():
             self.notes.append(f"{rows.sum():,} rows lie outside the bounds given to {spline}.")
-        if formula.nonlinear and sum(bool(formula.predictor(n).groups) for n in formula.inner) > 1:
-            self.notes += formula.nonlinear.far_notes(self.design)
         domain, left = self.model.family.domain, formula.response
         weights, rights = self.model.observation.weights, read_formulas(formula.text)[0]
         called = {function_of(node) for _, right in rights for node in ast.walk(right)}
-        if (
-            weights is not None
-            and np.ptp(weights)
-            and (used := [n for n in AVERAGES if n in called])
-        ):
+        used = [name for name in AVERAGES if name in called]
+        if used and weights is not None and np.ptp(weights):
             self.notes.append(
                 f"As in R, {used[0]}() counts each row of the table once, whatever its weight."
             )
@@ -289,20 +276,16 @@ def _units(
     bare: bool,
 ) -> tuple[dict[str, Units], dict[str, float]]:
     """The units of each mean's predictor, and of each parameter that is a scale."""
+    units, spreads = {}, {}
     if not family.responses:
         offset, text = design.total(formula.mean.offsets), formula.response.value.text
-        units, spread = mean_units(family, link, response, offset, text, bare)
-        return dict.fromkeys(means, units), {
-            p.name: spread for p in family.parameters if p.is_scale
-        }
-    found: tuple[dict[str, Units], dict[str, float]] = {}, {}
-    for name, sigma, values in zip(means, family.parameters, response.values.T, strict=True):
-        offset, own = (
-            design.total(formula.predictor(name).offsets),
-            replace(response, values=values),
-        )
-        found[0][name], found[1][sigma.name] = mean_units(family, link, own, offset, name, bare)
-    return found
+        shared, spread = mean_units(family, link, response, offset, text, bare)
+        spreads = {own.name: spread for own in family.parameters if own.is_scale}
+        return dict.fromkeys(means, shared), spreads
+    for name, sigma, y in zip(means, family.parameters, response.values.T, strict=True):
+        offset, own = design.total(formula.predictor(name).offsets), replace(response, values=y)
+        units[name], spreads[sigma.name] = mean_units(family, link, own, offset, name, bare)
+    return units, spreads
 
 
 def _parameters(

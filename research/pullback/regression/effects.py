@@ -39,7 +39,8 @@ def _expected(rows: PredictedRows) -> Iterator[tuple[slice, np.ndarray]]:
 class Averages:
     """A prediction averaged over a table's rows, within each combination of the `by` columns.
 
-    Rows count by the formula's `weights()`. With `observed`, they must have a response too.
+    Rows count by the formula's `weights()`. With `observed`, they are those that were fitted.
+    `more` has the columns that a row must have, beside those of the prediction.
     """
 
     def __init__(self, prediction: Prediction, table: DataTable, by: Names, observed: bool) -> None:
@@ -47,13 +48,18 @@ class Averages:
         left = prediction.response
         weighted = left.weights and all(name in table for name, _ in left.weights.columns)
         more: list[tuple[str, Role]] = [(name, "group") for name in self.by]
-        more += response_columns(left, prediction.family) if observed else []
         more += left.columns(["weights"]) if weighted else []
+        if observed:
+            more += response_columns(left, prediction.family)
+            more += [column for terms in prediction.terms.values() for column in terms.columns()]
+        self.more = more
         self.design = design = prediction.design(table, more)
         as_fitted = observed and len(design) == prediction.layout.rows  # The fit has said so.
         notes = [] if as_fitted else [*table.guesses, *table.dropped_notes(len(design))]
         self._warned: set[str] = set()
-        self._warn(*notes, *PredictedRows(prediction, design).marks.warnings)
+        marks = PredictedRows(prediction, design).marks
+        self._warn(*notes, *marks.warnings)
+        self._has_unknown = NOT_ESTIMABLE in marks.rows
         self.codes, self.cells = np.zeros(len(design), int), list[tuple[str, ...]]([()])
         if self.by:
             self.codes, self.cells = design.groups(self.by)
@@ -70,9 +76,12 @@ class Averages:
         """The formula's spelling of a column that the prediction depends on."""
         table, groups = self.design.table, self.prediction.options.groups
         used = [n for terms in self.prediction.terms.values() for n, _ in terms.columns(groups)]
-        for own in used:
-            if isinstance(name, str) and name in table and table.find(own) == table.find(name):
+        column = table.find(name) if isinstance(name, str) and name in table else None
+        match [own for own in dict.fromkeys(used) if table.find(own) == column]:
+            case [own]:
                 return own
+            case [one, other, *_]:
+                raise InputError(f"The formula spells one column as {one} and {other}. Choose one.")
         hint = nearest(str(name), used) or f" Its columns are {', '.join(dict.fromkeys(used))}."
         raise InputError(f"The formula has no predictor {name!r}.{hint}")
 
@@ -85,10 +94,7 @@ class Averages:
                     return list(learnt["levels"])
                 if learnt.get("logical"):
                     return [False, True]
-        values = self.design.either(name)
-        if isinstance(values, pd.Categorical):
-            return list(values.categories)
-        return np.unique(values).tolist() if len(np.unique(values)) == 2 else None
+        return self.design.levels(name)
 
     def is_date(self, name: str) -> bool:
         return self.design.table.in_days.get(name) == "date"
@@ -186,8 +192,11 @@ class Averages:
             compared = means[other] / means[base] if ratio else means[other] - means[base]
             yield name, f"{other} {'/' if ratio else '-'} {base}", compared
 
-    def marginal(self, name: str) -> Iterator[Effect]:
-        name = self.named(name)
+    def marginal(self, names: Names) -> Iterator[Effect]:
+        for name in self.predictors if names is None else _listed(names):
+            yield from self._marginal(self.named(name))
+
+    def _marginal(self, name: str) -> Iterator[Effect]:
         if self.levels(name):
             yield from self.contrasts(name, None)
             return
@@ -196,11 +205,16 @@ class Averages:
         above, below = (
             self.at(name, end, warn=False, factors=1 / np.subtract(*ends)) for end in ends
         )
+        if not np.isfinite(above - below).all() and not self._has_unknown:
+            raise InputError(
+                f"The curve has no slope at some values of {name}, as a power has none at 0. "
+                "Compare two of them with contrasts."
+            )
         yield name, "slope", above - below
 
-    def frame(self, effects: Sequence[Effect], level: float) -> pd.DataFrame:
+    def frame(self, found: Iterator[Effect], level: float) -> pd.DataFrame:
         """The effects' summary, with a row for each effect, `by` group and category."""
-        if not effects:
+        if not (effects := list(found)):
             raise InputError("The formula has no predictor, so there is no effect to give.")
         categories: list[tuple[str, ...]] = [(category,) for category in self.prediction.categories]
         keys = [
@@ -256,11 +270,6 @@ class Averages:
             if text not in self._warned:
                 self._warned.add(text)
                 warnings.warn(text, stacklevel=4)
-
-
-def marginal_effects(averages: Averages, names: Names, level: float) -> pd.DataFrame:
-    chosen = averages.predictors if names is None else _listed(names)
-    return averages.frame([effect for name in chosen for effect in averages.marginal(name)], level)
 
 
 def _number(value: Any) -> float | bool:

@@ -1,5 +1,6 @@
 """`Fit.hypothesis`: the evidence for a claim about the parameters, as brms gives it."""
 
+import ast
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,13 @@ from pullback.bayes.posterior.draws import Draws, interval
 from pullback.errors import InputError, nearest
 from pullback.regression.bayes_factor import NotEstimable, linear_form, savage_dickey
 from pullback.regression.formulas.expression import Expression
-from pullback.regression.formulas.syntax import read_formulas
+from pullback.regression.formulas.functions import STATEFUL
+from pullback.regression.formulas.syntax import function_of, read_formulas
 
 COLUMNS = ("mean", "sd", "lower", "upper", "evidence_ratio", "probability")
 
 _RELATION = re.compile(r"([<>]=?|==?)")
+_RESPELT = {"**": r"(?:\*\*|\^)", "'": "['\"]"}
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,15 @@ class Claim:
     @classmethod
     def read(cls, text: object, names: list[str]) -> "Claim":
         """The summary's names hold brackets and operators, so they are set aside before parsing."""
-        listed = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        marked = re.sub(
-            rf"`({listed})`|(?<![\w.])({listed})(?!\w|\.|\s*\()",
-            lambda found: f"`#{names.index(found[1] or found[2])}`",
-            str(text),
-        )
+        patterns = {name: _spellings(name) for name in sorted(names, key=len, reverse=True)}
+
+        def position(found: re.Match[str]) -> str:
+            typed = found[1] or found[2]
+            alike = (name for name, own in patterns.items() if re.fullmatch(own, typed))
+            return f"`#{names.index(typed if typed in names else next(alike))}`"
+
+        listed = "|".join(patterns.values())
+        marked = re.sub(rf"`({listed})`|(?<![\w.])({listed})(?!\w|\.|\s*\()", position, str(text))
         if len(parts := _RELATION.split(marked)) != 3 or not all(map(str.strip, parts)):
             raise InputError(f'hypothesis: {text!r} needs one of <, > and =, as in "x > 0".')
         for word in re.findall(r"(?<![\w.#])[^\W\d][\w.:]*+(?:\[[^\]]*\])?+(?!\s*\()", marked):
@@ -44,14 +50,16 @@ class Claim:
                 hint = nearest(word, names) or " Use the names of the summary's rows."
                 raise InputError(f"hypothesis: the fit has no parameter {word!r}.{hint}")
         try:
-            formulas, _ = read_formulas(f"y ~ I(({parts[0]}) - ({parts[2]}))")
-            difference = Expression(formulas[0][1])
+            tree = read_formulas(f"y ~ ({parts[0]}) - ({parts[2]})")[0][0][1]
+            difference = Expression(tree)
         except InputError:
             raise InputError(
                 f"hypothesis: cannot read {text!r}. It may hold the names of the summary's rows, "
                 "numbers, arithmetic and functions such as exp and abs."
             ) from None
-        if not difference.columns or not all(own[0] == "#" for own, _ in difference.columns):
+        # Such a call is a misspelt row, or else it would summarise the draws.
+        misspelt = {"I", *STATEFUL}.intersection(map(function_of, ast.walk(tree)))
+        if misspelt or {own[0] for own, _ in difference.columns} != {"#"}:
             raise InputError(f"hypothesis: {text!r} is not about the rows of the fit's summary.")
         return cls(str(text), difference, parts[1][0], names)
 
@@ -65,6 +73,14 @@ class Claim:
     @property
     def _keys(self) -> list[str]:
         return list(dict(self.difference.columns))
+
+
+def _spellings(name: str) -> str:
+    """A pattern for a row's name. A call may be typed as in the formula, such as `I(x^2)`."""
+    if "(" not in name:
+        return re.escape(name)
+    tokens = re.findall(r"\w+|\*\*|\S", name.strip())
+    return r"\s*".join(_RESPELT.get(token, re.escape(token)) for token in tokens)
 
 
 def hypothesis(
@@ -89,13 +105,8 @@ def hypothesis(
             probability = float(np.mean(values > 0 if claim.relation == ">" else values < 0))
             ratio = probability / (1 - probability) if probability < 1 else np.inf
         shares = interval((0.95 if claim.relation == "=" else 0.9) if level is None else level)
-        rows[label] = [
-            values.mean(),
-            values.std(),
-            *np.quantile(values, shares),
-            ratio,
-            probability,
-        ]
+        lower, upper = np.quantile(values, shares)
+        rows[label] = values.mean(), values.std(), lower, upper, ratio, probability
     return pd.DataFrame(rows.values(), pd.Index(rows, name="hypothesis"), COLUMNS)
 
 

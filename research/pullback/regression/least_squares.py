@@ -10,6 +10,7 @@ Where the groups' curves cancel out, so that no single one fits, some groups are
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ ALIKE, MOST_CURVES = 1.1, 8  # times the least sum of squares, and how many such
 CLEARLY = 1.0  # the gain in log likelihood for which another curve replaces the first
 UNEXPLAINED, MOST_GROUPS = 0.8, 9  # Where one curve leaves this share, so many groups are fitted.
 START_NOISE = 0.1  # of the response's spread
+FAR, COLLINEAR = 3.0, 0.995  # times a column's range, and the cosine of two parameters' slopes
 NUDGE = 1e-6  # of a value, for a derivative or to keep off a bound
 
 
@@ -60,6 +62,29 @@ def rough_units(
                 units = np.median([own * [1, np.sqrt(variance / v)] for own, _, v in found], axis=0)
         learnt["units"] = units.tolist()
     return {name: Units(*own) for name, own in zip(term.parameters, learnt["units"], strict=True)}
+
+
+def refuse_far_groups(formula: Formula, shared: Shared, rough: Mapping[str, Units]) -> None:
+    """In `a + b * year`, only the difference of a group's two effects could give it a slope.
+
+    Both would have to be huge, which the default priors forbid, so they would hide the slopes.
+    """
+    if (term := formula.nonlinear) is None:
+        return
+    (curve,), centres = term.parts(shared.design), {n: own.centre for n, own in rough.items()}
+    columns = zip(term.variables, curve.basis.T, strict=True)
+    far = [own.text for own, x in columns if 0 < FAR * np.ptp(x) < abs(x.mean())]
+    slopes = {}
+    for name in term.parameters:
+        if formula.predictor(name).groups and not shared.priors.given([f"{name}_sd", "sd"]):
+            moved = centres | {name: centres[name] + NUDGE * rough[name].unit}
+            slopes[name] = np.ravel(curve.at(moved) - curve.at(centres))
+    for (one, a), (other, b) in itertools.combinations(slopes.items(), 2):
+        if far and abs(a @ b) > COLLINEAR * np.linalg.norm(a) * np.linalg.norm(b):
+            raise term.error(
+                f"{far[0]} lies so far from 0 that the groups' effects on {one} and {other} cannot "
+                f"be told apart. Write center({far[0]}), or give priors for {one}_sd and {other}_sd"
+            )
 
 
 def _fitted(

@@ -11,9 +11,7 @@ from pullback.regression.layout import GroupLayout, PredictorLayout
 from pullback.regression.predictor import FixedColumns
 from pullback.regression.terms.expansion import Predictor
 from pullback.regression.terms.groups import GroupDraws
-from pullback.regression.terms.term import Estimates, OnRows
-
-Draws = Mapping[str, np.ndarray]
+from pullback.regression.terms.term import Draws, Estimates, OnRows
 
 NEW_GROUP, EXTRAPOLATED, NOT_ESTIMABLE = "new_group", "extrapolated", "not_estimable"
 

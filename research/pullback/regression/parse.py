@@ -97,9 +97,8 @@ def parse(
         raise InputError(f"formula: {repeated[0]} has two formulas.")
 
     notes = [f"The dot stands for {', '.join(dot)}."] if dot else []
-    if dot and isinstance(scope, DataTable):
-        for name in (name for predictor in (mean, *rest) for name in predictor.removed):
-            scope.find(name)  # A misspelling would leave the column in the model.
+    if isinstance(scope, DataTable):  # A stored fit keeps the reading that it had.
+        _refuse_slips(scope, response, [mean, *rest], bool(dot))
     fixed_columns = {name for name, _ in mean.columns(groups=False)}.intersection(dot)
     notes += [
         f"As in R, the dot makes {name} a predictor as well as a group. To avoid that, subtract it."
@@ -113,6 +112,26 @@ def parse(
     mean, others = dataclasses.replace(mean, fixed=fixed), dict(zip(names, rest, strict=True))
     rescor = options.get("rescor", bool(response.joint))
     return Formula(text, response, mean, others, dot, tuple(notes), tuple(builtins), curve, rescor)
+
+
+def _refuse_slips(
+    table: DataTable, response: ResponseTerms, predictors: Sequence[Predictor], has_dot: bool
+) -> None:
+    """What could be fitted, but not as it was meant."""
+    for predictor in predictors:
+        for name in predictor.removed if has_dot else ():
+            table.find(name)  # A misspelling would leave the column in the model.
+        for call in predictor.clashes:
+            raise InputError(
+                f"formula: {call} repeats another term. It can have one ar(), and a second smooth "
+                "of x needs a name of its own, as in gp(I(x))."
+            )
+    read = dict(response.columns() + [column for own in predictors for column in own.columns()])
+    for word in {"T", "F"}.intersection(read).difference(table.columns):
+        raise InputError(
+            f"formula: {table.name} has no column {word!r}. Write TRUE or FALSE in full, and a "
+            "column t or f in lower case."
+        )
 
 
 def _options(given: dict[str, ast.expr], joint: bool) -> dict[str, bool]:

@@ -11,14 +11,13 @@ import pandas as pd
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 
-from pullback.bayes.posterior.draws import interval
+from pullback.bayes.posterior.draws import Draws, interval
 from pullback.bayes.streams import stream
 from pullback.data.tables.dates import as_date
 from pullback.display.figures import Plot, figure, literal
 from pullback.errors import InputError, nearest
 from pullback.regression.effects import Averages
 from pullback.regression.layout import Layout
-from pullback.regression.linear import Draws
 from pullback.regression.predict import CHUNK_CELLS, Prediction, described
 from pullback.regression.response import ResponseData, read_response, response_columns
 from pullback.regression.survival import is_survival, kaplan_meier, lifetimes, surviving
@@ -100,9 +99,8 @@ def _survival(averages: Averages, name: str, level: float, seen: Observed | None
     """A curve for each level, or for the middle of each third of a number's values."""
     prediction, levels = averages.prediction, averages.levels(name)
     values = averages.design.either(name)
-    grid = (
-        levels or np.unique(np.quantile(values, [1 / 6, 1 / 2, 5 / 6], method="nearest")).tolist()
-    )
+    thirds = [1 / 6, 1 / 2, 5 / 6]
+    grid = levels or np.unique(np.quantile(values, thirds, method="nearest")).tolist()
     if seen:
         end = seen[1].values.max()
     else:
@@ -141,9 +139,8 @@ def _panels(averages: Averages, for_each_group: bool) -> tuple[Plot, Any]:
     panels = plot.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for axes in panels[count:]:
         axes.remove()
-    for axes, cell in zip(
-        panels, averages.cells if for_each_group and averages.by else (), strict=False
-    ):
+    titled = averages.cells if for_each_group and averages.by else ()
+    for axes, cell in zip(panels, titled, strict=False):
         axes.set_title(literal(f"{', '.join(averages.by)} = {', '.join(cell)}"), fontsize=9)
     return plot, panels[:count]
 
@@ -204,7 +201,7 @@ def _observed(averages: Averages) -> Observed | None:
     columns = response_columns(prediction.response, prediction.family)
     if prediction.options.parameter or not all(column in table for column, _ in columns):
         return None
-    design = prediction.design(table, [*columns, *((by, "group") for by in averages.by)])
+    design = prediction.design(table, [*columns, *averages.more])
     rows = np.searchsorted(averages.design.rows, design.rows)
     return rows, read_response(design, prediction.response, prediction.family)
 
@@ -272,10 +269,8 @@ def groups(layout: Layout, draws: Draws, name: str | None, level: float) -> Plot
         effects = {e: n for t in terms for e, n in zip(t.effects, t.effect_names, strict=True)}
         bounds = [_quantiles(draws[n], (low, 0.5, high)) for n in effects.values()]
         order = np.argsort(bounds[0][1])
-        rows, panels = (
-            np.arange(len(order)),
-            part.subplots(1, len(effects), sharey=True, squeeze=False)[0],
-        )
+        rows = np.arange(len(order))
+        panels = part.subplots(1, len(effects), sharey=True, squeeze=False)[0]
         for axes, label, (lower, median, upper) in zip(panels, effects, bounds, strict=True):
             axes.axvline(0, color="0.7", linewidth=0.8)
             axes.hlines(rows, lower[order], upper[order], linewidth=1)

@@ -21,9 +21,10 @@ from pullback.regression.formulas.design import Design
 from pullback.regression.formulas.expression import Role
 from pullback.regression.formulas.response_terms import ResponseTerms
 from pullback.regression.layout import Layout
-from pullback.regression.linear import NOT_ESTIMABLE, Draws, LinearDraws, Marks
+from pullback.regression.linear import NOT_ESTIMABLE, LinearDraws, Marks
 from pullback.regression.model import arranged
 from pullback.regression.response import counted, known_terms, read_response, response_columns
+from pullback.regression.terms.term import Draws
 
 CHUNK_CELLS = 1 << 21  # rows × draws held at a time
 COLUMNS = ("mean", "sd", "lower", "upper")

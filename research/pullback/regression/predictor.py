@@ -12,11 +12,11 @@ from pullback.regression.model import LinearPredictor
 from pullback.regression.prior_choice import COEFFICIENT, INTERCEPT
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior
-from pullback.regression.reported import Coefficients, Reported
+from pullback.regression.reported import Coefficients
 from pullback.regression.scaling import Scaling, Units, find_aliases, independent_columns, leverage
 from pullback.regression.terms.expansion import Predictor
 from pullback.regression.terms.groups import Grouping, grouping
-from pullback.regression.terms.term import WIDTH, Part, Scope, Shared
+from pullback.regression.terms.term import WIDTH, Effect, Part, Scope, Shared
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class PredictorBuilder:
         for term in terms.groups:
             groupings.append(grouping(term, scope, groupings))
         # An effect may move the intercept, so the coefficients come last.
-        self.reported: list[Reported] = [
+        self.reported: list[Effect] = [
             *effects.values(),
             Coefficients(list(names), cuts, scope.beta, scaling, self._unit, self._origin),
         ]

@@ -98,9 +98,7 @@ class PriorChoice:
     def check_all_used(self) -> None:
         for name, prior in self._given.items():
             if name not in self._asked:
-                usable = [
-                    key for key, allowed in self._asked.items() if prior.kind in allowed.kinds
-                ]
+                usable = [key for key, own in self._asked.items() if prior.kind in own.kinds]
                 listed = ", ".join(key for key in self._asked if "[" not in key)
                 hint = nearest(str(name), usable) or f" It has {listed}."
                 raise InputError(f"priors: the model has no parameter {name!r}.{hint}")
@@ -113,7 +111,7 @@ def with_class_b(given: Any, columns: Iterable[str]) -> Any:
     taken = tuple(f"_{name}" for name in columns)
 
     def spelt(key: str) -> str:
-        is_class = f"_{key}".endswith("_b") and not f"_{key}".endswith(taken)
+        is_class = f"_{key}".endswith("_b") and not f"_{key}".replace(":", "_").endswith(taken)
         return f"{key[:-1]}coefficients" if is_class else key
 
     if twice := [key for key in given if spelt(key) != key and spelt(key) in given]:

@@ -1,35 +1,27 @@
-"""How the model's sites, which are in standard units, become the parameters that a fit reports.
-
-Each record's `in_user_units` takes its sites out of the draws, to save memory, and gives its
-parameters. `site_names` says what to call its sites in a note.
-"""
+"""The parameters that belong to no special term, as a fit reports them in the user's units."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.regression.families.family import site_of
-from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.scaling import Scaling
 from pullback.regression.terms.term import Draws, Effect
 
 
 @dataclass(frozen=True)
-class Scalar:
+class Scalar(Effect):
     """A parameter of the family that has no predictor, such as `sigma`."""
 
     name: str
     unit: float
-
-    def site_names(self) -> dict[str, str]:
-        return {}
 
     def in_user_units(self, draws: Draws) -> Draws:
         return {self.name: self.unit * draws.pop(site_of(self.name))}
 
 
 @dataclass(frozen=True)
-class Coefficients:
+class Coefficients(Effect):
     """A predictor's coefficients. An ordinal model has `thresholds` in place of the intercept."""
 
     names: list[str]
@@ -55,6 +47,3 @@ class Coefficients:
         cuts = cuts - (beta[..., :1] + self.origin)
         named = {name: cuts[..., k] for k, name in enumerate(self.thresholds)}
         return named | {name: beta[..., k + 1] for k, name in enumerate(self.names)}
-
-
-Reported = Scalar | Coefficients | Effect | ResidualCorrelation

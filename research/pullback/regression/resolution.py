@@ -17,19 +17,21 @@ DRAWS, MOST_CORRELATION, STANDARD_ERRORS = 40, 0.25, 5.0
 def coarse_smooths(spec: Specification, draws: Draws) -> list[str]:
     """A warning for each smooth of the mean along which the residuals are correlated."""
     model, design = spec.model, spec.design
-    smooths = [own for own in spec.layout.parsed().mean.specials if isinstance(own, Surface)]
+    formula = spec.layout.parsed()
+    means = map(formula.predictor, [*(model.family.responses or ["mu"]), *formula.inner])
+    smooths = {s.text: s for own in means for s in own.specials if isinstance(s, Surface)}
     if not smooths or model.family.has_categories or model.observation.censored is not None:
         return []
     rows = PredictedRows(Prediction(spec.layout, draws, Options()).thinned(DRAWS), design)
-    means = np.concatenate([mean.mean(axis=1) for _, mean, _ in rows.responses()])
+    fitted = np.concatenate([mean.mean(axis=1) for _, mean, _ in rows.responses()])
     trials = model.observation.trials
-    residuals = model.response / (1 if trials is None else np.maximum(trials, 1)) - means
+    residuals = model.response / (1 if trials is None else np.maximum(trials, 1)) - fitted
     if not np.isfinite(residuals).all():
         return []
     # Shuffled, since rows with the same inputs may be in an order that means something else.
     order = np.random.default_rng(0).permutation(len(design))
     residuals, found = residuals.reshape(len(design), -1)[order], []
-    for smooth in smooths:
+    for smooth in smooths.values():
         x = np.column_stack([design.vector(own) for own in smooth.inputs])[order]
         one, other = _neighbours(x)
         correlation = max(_correlation(own[one], own[other]) for own in residuals.T)

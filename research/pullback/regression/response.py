@@ -158,8 +158,8 @@ def _labelled(
         need = f"and the {family.name} family needs labels or whole numbers"
         _require(design, response, numbers, numbers % 1 == 0, need)
         labels = pd.Categorical(numbers).rename_categories(as_text)
-    elif family.domain is RANKS and not design.learnt(text).get("levels", response.levels):
-        _check_order(design, response, list(labels.categories))
+    elif family.domain is RANKS and "levels" not in (learnt := design.learnt(text)):
+        learnt["levels"] = response.order_of(labels)
     labels = design.with_learnt_levels(response, labels)
     categories = list(labels.categories)
     most = 2 if family.domain is OUTCOMES else MAX_CATEGORIES
@@ -175,17 +175,6 @@ def _labelled(
     else:
         note = f"The reference category of {text} is {categories[0]!r}."
     return labels.codes.astype(np.int64), categories, [note]
-
-
-def _check_order(design: Design, response: Expression, labels: list[str]) -> None:
-    name = response.columns[0][0]
-    numbers = all(label.removeprefix("-").isdecimal() for label in labels)
-    if not numbers and not design.table.is_ordered(name):
-        raise InputError(
-            f"The cumulative family needs the order of {name}'s labels. List them from lowest to "
-            f"highest, as in factor({name}, levels=c({', '.join(map(repr, labels[:9]))})), or "
-            "give an ordered Categorical."
-        )
 
 
 def _events(design: Design, terms: ResponseTerms) -> np.ndarray:

@@ -19,7 +19,7 @@ from pullback.data.tables.table import DataTable, read_table
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.result import Result
 from pullback.migrations.posteriors import FIT
-from pullback.regression.effects import Averages, Names, marginal_effects
+from pullback.regression.effects import Averages, Names
 from pullback.regression.fitted import FittedFormula
 from pullback.regression.hypothesis import hypothesis
 from pullback.regression.layout import Layout
@@ -109,11 +109,25 @@ class Fit(Result):
         return self.layout.categories
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
-        """A row for each coefficient, standard deviation and correlation."""
+        """A row for each coefficient, standard deviation, correlation and other parameter.
+
+        Args:
+            level: The probability of the central interval.
+
+        Returns:
+            Each one's mean, standard deviation, quantiles and convergence diagnostics.
+        """
         return self.posterior.summary(self.layout.parameters, level)
 
     def group_effects(self, level: float = 0.9) -> pd.DataFrame:
-        """Each level's deviations from the coefficients, indexed by group, effect and level."""
+        """Each level's deviations from the coefficients, as lme4's `ranef` gives them.
+
+        Args:
+            level: The probability of the central interval.
+
+        Returns:
+            The columns of `summary`, indexed by group, effect and the group's level.
+        """
         groups = self.layout.groups
         rows = [(g.name, e, ":".join(own)) for g in groups for e in g.effects for own in g.levels]
         table = self.posterior.summary([name for g in groups for name in g.effect_names], level)
@@ -157,17 +171,25 @@ class Fit(Result):
         seed: int = 0,
         parameter: str | None = None,
     ) -> pd.DataFrame:
-        """The expected response for each row: `mean`, `sd` and the `lower` and `upper` bounds.
+        """The expected response for each row of a table.
 
-        With `noise`, the last three describe a new observation and not its mean. A group that the
-        fit has not seen gets seeded draws from the groups' distribution, shared by its rows;
-        `groups=False` sets all group effects to zero. A binomial fit gives probabilities, or
-        counts out of `trials` (a number or a column). A row with a missing value gives NaN.
-        A response in categories gets a row for each one's probability. `parameter` asks for one
-        of the family's, such as `sigma`, in place of the response.
+        Args:
+            table: A DataFrame or a path, with the formula's predictors.
+            level: The probability of the central interval.
+            noise: Let `sd`, `lower` and `upper` describe a new observation, and not its mean.
+            trials: A number or a column, to get a binomial fit's counts and not probabilities.
+            groups: Include the groups' effects. Those of a new group are drawn at random.
+            seed: The seed of the noise and of new groups' effects.
+            parameter: One to predict in place of the response, such as `"sigma"`.
 
-        Where the fitted data do not determine some row's prediction, there is a warning and a
-        further column that is 1 in those rows: `new_group`, `extrapolated` or `not_estimable`.
+        Returns:
+            `mean`, `sd`, `lower` and `upper` for each row, or for each of its categories or
+            responses. They are NaN where a value is missing. Rows that the fitted data do not
+            determine get a warning, and 1 in a column `new_group`, `extrapolated` or
+            `not_estimable`.
+
+        Examples:
+            >>> fit.predict(homes[:3], noise=True)
         """
         return predict(self._prediction(noise, trials, groups, seed, parameter), table, level)
 
@@ -181,9 +203,19 @@ class Fit(Result):
         seed: int = 0,
         parameter: str | None = None,
     ) -> np.ndarray:
-        """(draws, rows): what `predict` summarises. With `noise` they are new observations.
+        """The draws that `predict` summarises.
 
-        Probabilities of `categories` have a last axis, and a new observation is a position in them.
+        Args:
+            table: A DataFrame or a path, with the formula's predictors.
+            noise: Draw new observations, and not their means.
+            trials: A number or a column, to get a binomial fit's counts and not probabilities.
+            groups: Include the groups' effects. Those of a new group are drawn at random.
+            seed: The seed of the noise and of new groups' effects.
+            parameter: One to predict in place of the response, such as `"sigma"`.
+
+        Returns:
+            An array of (draws, rows). Several responses, or the probabilities of `categories`,
+            lie on a last axis. A new observation in categories is its position among them.
         """
         return predict_draws(self._prediction(noise, trials, groups, seed, parameter), table)
 
@@ -199,11 +231,24 @@ class Fit(Result):
     ) -> pd.DataFrame:
         """How the expected response changes with each named column, averaged over the rows.
 
-        A number gets its slope, and a factor each level's difference from the first. The rows are
-        those fitted, or `table`'s; `by` averages within the levels of other columns. An effect
-        that varies between groups is that of their population, unless `by` names the groups.
+        Args:
+            names: One or more predictors. The default is all of them.
+            table: The rows to average over. The default is those that were fitted.
+            by: One or more columns, within whose levels to average. An effect that varies between
+                groups is that of their population, unless this names the groups.
+            level: The probability of the central interval.
+            groups: Include the groups' effects.
+            parameter: One to use in place of the response, such as `"sigma"`.
+
+        Returns:
+            `mean`, `sd`, `lower` and `upper` of a number's slope. For a factor, or a column that
+            had two values in the fit, they are of each level less the first.
+
+        Examples:
+            >>> fit.marginal_effects("log_uranium", by="floor")
         """
-        return marginal_effects(self._averages(table, by, groups, parameter), names, level)
+        averages = self._averages(table, by, groups, parameter)
+        return averages.frame(averages.marginal(names), level)
 
     def contrasts(
         self,
@@ -220,10 +265,25 @@ class Fit(Result):
     ) -> pd.DataFrame:
         """The average response with a column at each of `values`, less that at the first.
 
-        `values` are a factor's levels by default. The other options are `marginal_effects`'s.
+        Args:
+            name: The column that is set in every row.
+            values: Two or more of its values. The default is a factor's levels.
+            table: The rows to average over. The default is those that were fitted.
+            pairwise: Compare all pairs of values.
+            ratio: Divide the averages, and do not subtract them.
+            by: One or more columns, within whose levels to average.
+            level: The probability of the central interval.
+            groups: Include the groups' effects.
+            parameter: One to use in place of the response, such as `"sigma"`.
+
+        Returns:
+            `mean`, `sd`, `lower` and `upper` of each comparison.
+
+        Examples:
+            >>> fit.contrasts("log_uranium", [-0.5, 0.5])
         """
         averages = self._averages(table, by, groups, parameter)
-        return averages.frame(list(averages.contrasts(name, values, pairwise, ratio)), level)
+        return averages.frame(averages.contrasts(name, values, pairwise, ratio), level)
 
     def plot_effect(
         self,
@@ -237,27 +297,57 @@ class Fit(Result):
     ) -> Plot:
         """The average response as a column goes over its range, drawn over the data.
 
-        A count with an exposure is drawn as a rate, and a censored time as survival curves.
+        Args:
+            name: The column on the horizontal axis.
+            table: The rows to average over. The default is those that were fitted.
+            by: One or more columns, whose levels each get a curve.
+            level: The probability of the band.
+            groups: Include the groups' effects.
+            parameter: One to draw in place of the response, such as `"sigma"`.
+
+        Returns:
+            A figure. It shows a count with an exposure as a rate, and a censored time as survival.
         """
         from pullback.regression import plots
 
         return plots.effect(self._averages(table, by, groups, parameter), name, level)
 
     def plot_groups(self, group: str | None = None, level: float = 0.9) -> Plot:
-        """Each level's deviations with their intervals, sorted and labelled."""
+        """Each level's deviations with their intervals, sorted and labelled.
+
+        Args:
+            group: The grouping to draw. The default is all of them.
+            level: The probability of the central interval.
+
+        Returns:
+            A figure, with a panel for each effect.
+        """
         from pullback.regression import plots
 
         return plots.groups(self.layout, self.posterior.draws, group, level)
 
     def log_likelihood(self, table: Source | None = None, *, seed: int = 0) -> np.ndarray:
-        """(draws, rows): the log density of each fitted row's response, or of each in `table`."""
+        """The log density of each row's response, times its weight.
+
+        Args:
+            table: Rows with their responses. The default is those that were fitted.
+            seed: The seed of new groups' effects.
+
+        Returns:
+            An array of (draws, rows), with NaN for a row of `table` that lacks a value.
+        """
         if table is None:
             (terms,) = self.posterior.log_likelihood().values()
             return pooled(terms)
         return log_likelihood(self._prediction(False, None, True, seed, None), table)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the fit, without its data, into `folder` for `pullback.load`."""
+        """Write the fit, without its data, for `pullback.load`.
+
+        Args:
+            folder: Where `fit.json` and the draws go.
+            overwrite: Replace a fit that is already there.
+        """
         document, groups = self.posterior.to_stored()
         document = FIT.stamped(document | {"layout": dataclasses.asdict(self.layout)})
         store.save(folder, MANIFEST, document, {**groups, "latent": self.latent}, overwrite)
@@ -310,9 +400,8 @@ class Fit(Result):
         self, table: Source | None, by: Names, groups: bool, parameter: str | None
     ) -> Averages:
         rows = self.spec.design.table if table is None else read_table(table)
-        return Averages(
-            self._prediction(False, None, groups, 0, parameter), rows, by, table is None
-        )
+        prediction = self._prediction(False, None, groups, 0, parameter)
+        return Averages(prediction, rows, by, table is None)
 
 
 def own_table(source: Source) -> DataTable:

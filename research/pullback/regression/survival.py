@@ -35,11 +35,9 @@ def lifetimes(response: ResponseData) -> pd.DataFrame | None:
     """Each row's `entry`, `time`, `event` and `weight`, unless some event's time is not known."""
     seen, time = response.observation, response.values
     ends = np.full(len(time), np.nan) if seen.censored is None else seen.censored[:, 1]
-    if np.isfinite(ends).any() or (
-        seen.truncated is not None and np.isfinite(seen.truncated[:, 1]).any()
-    ):
+    entry, latest = (-np.inf, np.inf) if seen.truncated is None else seen.truncated.T
+    if np.isfinite(ends).any() or np.isfinite(latest).any():
         return None
-    entry = -np.inf if seen.truncated is None else seen.truncated[:, 0]
     weight = 1.0 if seen.weights is None else seen.weights
     return pd.DataFrame({"entry": entry, "time": time, "event": np.isnan(ends), "weight": weight})
 

@@ -311,6 +311,20 @@ def test_subtotals_and_a_total_in_the_index_are_no_data(read):
     assert read_table(frame).select(["y"])["y"].tolist() == [1, 2, 4]
 
 
+@pytest.mark.parametrize(
+    "ends", [("Total,7\n", "Total,18\nNote,\n"), ("Mean,2.33\nSD,1.53\n", "Mean,6\nSD,2.65\n")]
+)
+def test_the_summaries_of_each_block_are_no_data(read, ends):
+    table = read("g,y\nA,1\nA,2\nA,4\n{}B,4\nB,5\nB,9\n{}".format(*ends))
+    assert table.select(["y"])["y"].tolist() == [1, 2, 4, 4, 5, 9]
+
+
+def test_a_rating_of_average_is_data_even_in_an_average_year():
+    ratings, years = ["Poor", "Good", "Average"] * 4, [2015, 2017, 2019, 2021] * 3
+    table = read_table(pd.DataFrame({"rating": ratings, "year": [*years[:-1], 2018]}))
+    assert len(table.select(["year"])) == 12 and not table.guesses
+
+
 @pytest.mark.parametrize("last", ["SD,5,12", "Max,8,14.5", "Total,5,12", ",4,11.667", "N,6,12"])
 def test_a_row_that_only_resembles_a_summary_is_data(read, last):
     table = read(BODY + last)

@@ -233,12 +233,35 @@ def test_tied_slopes_of_a_year_have_the_priors_that_they_have_around_zero():
     np.testing.assert_allclose(again["z0"], sites["z0"], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "terms", ["(1 | p | g) + (0 + year | p | g)", "a + b * year; a + b ~ (1 | p | g); nl = TRUE"]
-)
-def test_slopes_of_a_year_that_cannot_be_centred_get_a_note(terms):
-    spec = build(f"y ~ {terms}", table=TABLE.assign(year=TABLE.t + 2000))
-    assert "center(year)" in spec.notes[0]
+def test_slopes_of_a_year_that_cannot_be_centred_are_pointed_out():
+    table = TABLE.assign(year=TABLE.t + 2000, rise=special.expit(TABLE.t - 5) + TABLE.w / 100)
+    assert "center(year)" in build("y ~ (1 | p | g) + (0 + year | p | g)", table=table).notes[0]
+    groups = "a + b ~ (1 | p | g); nl = TRUE"
+    with pytest.raises(pb.InputError, match=r"center\(year\)"):
+        build(f"y ~ a + b * year; {groups}", table=table)
+    assert not build(f"y ~ a + b * year; {groups}", {"sd": "cauchy(0, 99)"}, table).notes
+    assert not build(f"rise ~ a * inv_logit(year - b); {groups}", table=table).notes
+
+
+def test_labels_that_are_numbers_or_periods_are_in_the_order_of_their_values():
+    months = pd.period_range("2001-08", periods=12, freq="M")
+    table = TABLE.assign(month=months[TABLE.t], text=TABLE.t.astype(str).astype("category"))
+    table["stage"] = pd.Categorical.from_codes(TABLE.t, [*"zyxwvutsrqpo"], ordered=True)
+    for formula in ("y ~ mo({})", "y ~ ar({}, g)"):
+        draws = prior_draws(spec := build(formula.format("t")), 2)
+        for time in ("month", "text", "stage"):
+            own = {name.replace("(t)", f"({time})"): v for name, v in draws.items()}
+            found = predicted(build(formula.format(time), table=table), own, table)
+            np.testing.assert_allclose(found, predicted(spec, draws))
+    ranks = build("text ~ 1", table=table, family="cumulative").model.response
+    np.testing.assert_array_equal(ranks, TABLE.t)
+    assert build("cut(x, 3) ~ 1", family="cumulative").model.response[TABLE.x.argmax()] == 2
+
+
+def test_each_formulas_cycle_has_its_own_ends():
+    spec = build("y ~ s(x, bs='cc', knots=c(0, 7)); sigma ~ s(x, bs='cc', knots=c(0, 9))")
+    found = predicted(spec, prior_draws(spec, 2), pd.DataFrame({"x": [1, 10]}), parameter="sigma")
+    np.testing.assert_allclose(found[:, 0], found[:, 1])
 
 
 def test_levels_have_the_known_covariance_even_with_no_rows(tmp_path):
@@ -322,6 +345,12 @@ def test_priors_choose_between_non_linear_curves_that_fit_alike():
         ("y ~ s(x, bs='cc', knots=c(0, 1))", {}, "beyond the knots"),
         ("y ~ gp(x, iso=FALSE)", {}, r"gp\(\) takes k"),
         ("y ~ mo(g)", {}, r"levels=c\('p', 'q'"),
+        ("y ~ mo(ifelse(x > 4, 'high', ifelse(x > 2, 'mid', 'low')))", {}, "have no order"),
+        ("y ~ gp(x) + gp(x, cov='matern32')", {}, "repeats another term"),
+        ("y ~ ar(t, g) + ar(x)", {}, "repeats another term"),
+        ("y ~ ar(g)", {}, "have no order"),
+        ("y ~ ifelse((x > 1) == T, w, 0)", {}, "TRUE or FALSE in full"),
+        ("y ~ (1 | p | f:g); sigma ~ (1 | p | g:f)", {}, "order of columns"),
         ("y ~ mo(x)", {}, "whole numbers"),
         ("y ~ mo(o):mo(t)", {}, "another mo"),
         ("y ~ k + mo(o)", {}, "determine it"),

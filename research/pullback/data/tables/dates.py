@@ -13,9 +13,9 @@ _DAY, _EPOCH = pd.Timedelta(days=1), pd.Timestamp(0, unit="s", tz="UTC")
 _TIME = r"(,?[ T]\d\d?:\d\d.*)?"
 _YEAR_FIRST = re.compile(rf"\d{{4}}([-/.])\d\d?\1\d\d?{_TIME}")
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d\d|\d{{4}}){_TIME}")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _IN_WORDS = re.compile(
-    rf"([a-z]+,? )?(\d\d?[-. ]*{_MONTH}|{_MONTH} \d\d?)[-, ]*(?<!\d)(?P<year>\d\d|\d{{4}}){_TIME}",
+    rf"([a-z]+,? )?(\d\d?[-. ]*{MONTH}|{MONTH} \d\d?)[-, ]*(?<!\d)(?P<year>\d\d|\d{{4}}){_TIME}",
     re.I,
 )
 _SAMPLE_CELLS = 200

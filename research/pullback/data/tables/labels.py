@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from pullback.data.tables.dates import MONTH
 from pullback.data.tables.numbers import MISSING, to_number
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+\.0)?")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_PERIOD = re.compile(r"\d{4}[-/ ]?[QWM]?\d[-/: \d]*")  # such as 2024-03 and 2024Q1
 _DATE = re.compile(
     rf"([a-z]+,? )?(\d+[-/.]\d+[-/.]\d|\d{{4}}[-/ ]?[qwm]\d|\d{{4}}[-/]\d\d$|\d+:\d\d|"
-    rf"\d*[-/. ]*{_MONTH}[-/, ]+\d)",
+    rf"\d*[-/. ]*{MONTH}[-/, ]+\d)",
     re.IGNORECASE,
 )
 _CURRENCY = r"[a-z]{0,3}[$¢-¥฿\u20a0-\u20cf]|usd|eur|gbp|chf|jpy|cny|inr|aud|cad|kr\.?|rs\.?"
@@ -47,12 +48,23 @@ def as_labels(column: Column, missing: Collection[str]) -> pd.Categorical:
     if isinstance(column, np.ndarray) and all(map(_WHOLE_WITH_POINT.fullmatch, cells)):
         cells = [cell.removesuffix(".0") for cell in cells]  # Integer ids, as pandas saves them.
     if isinstance(column.dtype, pd.CategoricalDtype):
-        ordered = [unicodedata.normalize("NFC", as_text(c)) for c in column.dtype.categories]
+        listed = [unicodedata.normalize("NFC", as_text(c)) for c in column.dtype.categories]
     else:
-        ordered = sorted(set(cells), key=_natural)
-    levels = [level for level in dict.fromkeys(ordered) if level.lower() not in missing]
+        listed = sorted(set(cells), key=_natural)
+    levels = [level for level in dict.fromkeys(listed) if level.lower() not in missing]
+    ordered = bool(getattr(column.dtype, "ordered", False))
     index: pd.Index = pd.Index(levels, dtype=str)
-    return pd.Categorical.from_codes(index.get_indexer(pd.Index(cells))[codes], index)
+    return pd.Categorical.from_codes(index.get_indexer(pd.Index(cells))[codes], index, ordered)
+
+
+def known_order(labels: pd.Categorical) -> list[str] | None:
+    """The levels from lowest to highest, if they are declared as ordered, or numbers or periods."""
+    levels = list(labels.categories)
+    if labels.ordered:
+        return levels
+    are_numbers = all(to_number(level, ".") is not None for level in levels)
+    are_periods = all(map(_PERIOD.fullmatch, levels))
+    return sorted(levels, key=_natural) if are_numbers or are_periods else None
 
 
 def _natural(label: str) -> tuple[bool, float, list[str], str]:

@@ -1,6 +1,7 @@
 """The rows of totals, means and the like with which people close a table. They are no data.
 
 A name alone proves nothing, since Total is a company and SD a state. The numbers must agree.
+A name that recurs may be a level, as Average is among ratings, so it needs more proof.
 """
 
 import functools
@@ -60,8 +61,14 @@ class SummaryRows:
             if not named:
                 break
             kinds[row] = named[0]
-        for start, (column, _) in sorted(kinds.items()):
+        for column in {column for column, _ in kinds.values()}:
+            if rows := self._closing_blocks(column):
+                return rows
+        for start, (column, kind) in sorted(kinds.items()):
             codes, labels = distinct(self._columns[column])
+            is_single = np.sum(codes == codes[start]) == 1
+            if not is_single and kind != "total":
+                continue
             subtotals = np.array([_kind(cell) == "total" for cell in labels])[codes[:start]]
             for skipped in (np.zeros(start, bool), subtotals):
                 body, below = np.flatnonzero(~skipped), [row for row in kinds if row >= start]
@@ -69,13 +76,31 @@ class SummaryRows:
                 if start in agreed and set(agreed.values()).intersection(_TELLING):
                     self.doubtful = None
                     return [*np.flatnonzero(skipped).tolist(), *range(start, self._count)]
-            if kinds[start][1] in ("total", "mean") and np.sum(codes == codes[start]) == 1:
+            if kind in ("total", "mean") and is_single:
                 self.doubtful = start
         return []
 
-    def _agrees(self, row: int, kind: str, body: np.ndarray) -> bool:
+    def _closing_blocks(self, column: int) -> list[int]:
+        """The rows that this column names, if each run of them summarises the block above it."""
+        codes, labels = distinct(self._columns[column])
+        kinds = np.array([_kind(cell) or "" for cell in labels])[codes]
+        named = kinds != ""
+        end = np.flatnonzero(named)[-1]
+        blocks = np.split(np.arange(end + 1), np.flatnonzero(named[:end] & ~named[1 : end + 1]) + 1)
+
+        def is_closed(block: np.ndarray) -> bool:
+            telling = (row for row in block if kinds[row] in _TELLING)
+            return any(self._agrees(row, kinds[row], block[~named[block]], True) for row in telling)
+
+        if len(blocks) > 1 and all(map(is_closed, blocks)):
+            return [*np.flatnonzero(named).tolist(), *range(end + 1, self._count)]
+        return []
+
+    def _agrees(self, row: int, kind: str, body: np.ndarray, strict: bool = False) -> bool:
         """One number is enough for a total or a mean, beside which there may be ratios."""
         found = [agrees for agrees in self._compared(row, kind, body, True) if agrees is not None]
+        if strict:
+            return 2 * sum(found) > len(found)
         return any(found) and (kind in ("total", "mean") or 2 * sum(found) >= len(found))
 
     def _unnamed(self) -> list[int]:
@@ -108,7 +133,8 @@ class SummaryRows:
         self, row: int, kind: str, body: np.ndarray, named: bool
     ) -> Iterator[bool | None]:
         """For each number in a row, whether it is that statistic. None if it cannot tell."""
-        for column, cell in enumerate(self._last[row]):
+        for column, cells in enumerate(self._columns):
+            cell = _text(cells.iloc[row] if isinstance(cells, pd.Series) else cells[row])
             if not resembles_number(cell) or np.isnan(value := self._numbers(column)[row]):
                 continue
             above = self._numbers(column)[body]

@@ -135,10 +135,6 @@ class DataTable:
             return False
         return _all_words(distinct(column)[1])
 
-    def is_ordered(self, name: str) -> bool:
-        """Whether a column is an ordered categorical, whose labels carry their own order."""
-        return bool(getattr(self._column(name).dtype, "ordered", False))
-
     def numbers(self, name: str) -> np.ndarray:
         """A column of numbers, with NaN where one is missing, as all may be."""
         return np.asarray(self._typed(name, self._column(name), True), float)
@@ -202,9 +198,8 @@ class DataTable:
         self.guesses += [note for note in notes if note not in self.guesses]
 
     def _set_summaries_aside(self) -> None:
-        found = SummaryRows(
-            self._cells, self._places if isinstance(self._places, pd.Index) else None
-        )
+        index = self._places if isinstance(self._places, pd.Index) else None
+        found = SummaryRows(self._cells, index)
         if rows := found.rows:
             self._left_out[rows] = True
             more = f" and {len(rows) - 1:,} more below it" if rows[1:] else ""
@@ -237,10 +232,8 @@ class DataTable:
         if isinstance(column, pd.Series) and column.dtype.kind in "biuf":
             values = column.to_numpy(np.float64, na_value=np.nan)
         elif isinstance(column, pd.Series) and column.dtype.kind in "mM":
-            values, self.in_days[name] = (
-                days(column),
-                "date" if column.dtype.kind == "M" else "duration",
-            )
+            self.in_days[name] = "date" if column.dtype.kind == "M" else "duration"
+            values = days(column)
         elif isinstance(column, pd.Series) and column.dtype.kind == "c":
             raise InputError(f"{self.name}: convert column {name!r} from {column.dtype} to numbers")
         elif isinstance(column, np.ndarray) and (plain := _plain(column)) is not None:
@@ -274,10 +267,8 @@ class DataTable:
         mark = own or self._decimal_mark
         values = np.full(len(cells), np.nan)
         for code, cell in enumerate(cells):
-            value = to_number(
-                cell, mark or ("," if self._separator == ";" and "," in cell else ".")
-            )
-            if value is None:
+            guess = "," if self._separator == ";" and "," in cell else "."
+            if (value := to_number(cell, mark or guess)) is None:
                 if cell.lower() in MISSING:
                     continue
                 advice = "" if numeric else " If the column holds labels, declare it as such."

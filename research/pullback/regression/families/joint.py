@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 from pullback.regression.families.continuous import GAUSSIAN, SIGMA
 from pullback.regression.families.family import Domain, Family, Values
 from pullback.regression.families.links import Linked, numpy_for
+from pullback.regression.terms.term import Draws, Effect
 
 VECTORS = Domain("numbers", np.isfinite, dist.constraints.real_vector, ("identity",))
 
@@ -48,7 +49,7 @@ def joint_family(names: Sequence[str]) -> Family:
 
 
 @dataclass(frozen=True)
-class ResidualCorrelation:
+class ResidualCorrelation(Effect):
     """The correlations between these responses' noise, under an LKJ prior. Its site is `rescor`."""
 
     responses: Sequence[str]
@@ -62,10 +63,7 @@ class ResidualCorrelation:
         lkj = dist.LKJCholesky(len(self.responses), self.concentration)
         return {name: Linked(v) for name, v in self._named(numpyro.sample("rescor", lkj)).items()}
 
-    def site_names(self) -> dict[str, str]:
-        return {}
-
-    def in_user_units(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def in_user_units(self, draws: Draws) -> Draws:
         return self._named(draws.pop("rescor"))
 
     def _named(self, root: Any) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class Design:
         if not len(self.rows):
             raise InputError(f"{table.name} has no row with a value in every column used")
         self._columns = {column: values.reindex(self.rows) for column, values in read.items()}
+        for name in {name for name, role in read if role != "group" and self._learning}:
+            self.learnt(f"column {name}")["levels"] = _levels(self.either(name))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -104,6 +106,12 @@ class Design:
         """A column as numbers if some term reads it so, and otherwise as labels."""
         read = [self.column(*column) for column in self._columns if column[0] == name]
         return min(read, key=lambda values: isinstance(values, pd.Categorical))
+
+    def levels(self, name: str) -> list[Any] | None:
+        """A column's labels or its two values, as the fitted rows had them. Others have none."""
+        values = self.either(name)
+        levels = self.learnt(f"column {name}").get("levels", _levels(values))
+        return levels if levels and pd.Series(values).isin(levels).all() else _labels(values)
 
     def values(self, expression: Expression, strict: bool = False) -> Any:
         """A variable's values: a categorical, a vector, or the columns of a basis.
@@ -210,22 +218,25 @@ class Design:
 
     def _read(self, name: str, role: Role) -> pd.Series:
         actual = self._types.get(name, role) if role == "any" else role
-        if order := self._factors.get(key := f"dates of {name}"):
-            self.table.day_first.setdefault(name, order["day first"])
+        fitted = self.learnt(f"column {name}")
+        self.table.day_first.setdefault(name, fitted.get("day first"))
         values = self.table.select(
             [name],
             labels=[name] if actual in ("factor", "group") else [],
             numeric=[name] if actual == "numeric" else [],
         )[name]
         is_text = isinstance(values.dtype, pd.CategoricalDtype)
-        if self._learning and (day_first := self.table.day_first.get(name)) is not None:
-            self.learnt(key)["day first"] = day_first
+        if not is_text:
+            fitted.setdefault("day first", self.table.day_first[name])
+            are_dates = self.table.in_days.get(name) == "date"
+            if fitted.setdefault("dates", are_dates) != are_dates:
+                kind = "dates" if fitted["dates"] else "numbers"
+                raise InputError(f"{self.table.name}: {name} must hold {kind}, as in the fit.")
         if role == "any":
             self._types[name] = "factor" if is_text else "numeric"
         if is_text and role != "group":
             absent = [v for v in values.cat.categories if v.lower() in MISSING - {"none"}]
-            values = values[~values.isin(absent)]
-            return values.cat.as_ordered() if self.table.is_ordered(name) else values
+            return values[~values.isin(absent)]
         return values
 
     def _variable(self, expression: Expression) -> Variable:
@@ -291,9 +302,8 @@ class Design:
             raise InputError(f"formula: {factor.text} has only the level {levels[0]!r}. Remove it.")
         base = getattr(factor.contrasts, "base", None)
         if isinstance(base, str) and base not in levels:
-            raise InputError(
-                f"formula: {factor.text} has no level {base!r}.{nearest(base, levels)}"
-            )
+            hint = nearest(base, levels)
+            raise InputError(f"formula: {factor.text} has no level {base!r}.{hint}")
         contrasts = factor.contrasts or TreatmentContrasts()
         codes = values.codes
 
@@ -304,6 +314,14 @@ class Design:
             return names, coding.to_numpy(float)[codes] * (codes >= 0)[:, None]
 
         return Variable(columns, len(levels), True, True, factor.position)
+
+
+def _labels(values: Any) -> list[Any] | None:
+    return list(values.categories) if isinstance(values, pd.Categorical) else None
+
+
+def _levels(values: Any) -> list[Any] | None:
+    return _labels(values) or (sorted(two.tolist()) if len(two := pd.unique(values)) == 2 else None)
 
 
 def _cells(values: Any) -> np.ndarray:

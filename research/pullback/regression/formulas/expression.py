@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pullback.data.tables.dates import is_date, read_dates
+from pullback.data.tables.labels import known_order
 from pullback.errors import InputError, nearest
 from pullback.regression.formulas import functions as known
 from pullback.regression.formulas.learnt import cut
@@ -93,6 +94,17 @@ class Expression:
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"formula: cannot compute {self.text}: {error}") from None
 
+    def order_of(self, values: pd.Categorical) -> list[str]:
+        """The levels of its `values` from lowest to highest. The alphabet is no such order."""
+        if levels := self.levels or known_order(values):
+            return levels
+        name = self.columns[0][0] if self.is_label else self.text
+        listed = ", ".join(map(repr, values.categories[:9]))
+        raise InputError(
+            f"formula: the labels of {name} have no order. List them from lowest to highest, as in "
+            f"factor({name}, levels=c({listed})), or give an ordered Categorical."
+        )
+
     def beyond_knots(self, lookup: Lookup, state: dict[str, Any]) -> np.ndarray | None:
         """For a spline that has been evaluated, the rows that lie outside its boundary knots."""
         if self._spline is None:
@@ -149,10 +161,7 @@ class Expression:
             case ast.Constant(str(text)) | ast.Call(
                 ast.Name("as.Date"), [ast.Constant(str(text))], []
             ) if is_date(text):
-                (day,) = read_dates(
-                    [text], lambda _, cause: InputError(f"formula: {text!r} {cause}")
-                )
-                return self._number(ast.Constant(float(day)))
+                return self._number(ast.Constant(_day(text)))
             case ast.Compare(
                 ast.Name() as column, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(label))]
             ) | ast.Compare(
@@ -185,7 +194,10 @@ class Expression:
         raise self._refuse("is not allowed.")
 
     def _among(self, node: ast.expr, choices: list[Any], wanted: bool) -> _Node:
-        if (name := name_of(node)) and any(isinstance(choice, str) for choice in choices):
+        # A column may spell a date in many ways, so dates are compared as days.
+        if all(is_date(text) and text[:4].isdigit() for text in map(str, choices)):
+            values, choices = self._number(node), list(map(_day, choices))
+        elif (name := name_of(node)) and any(isinstance(choice, str) for choice in choices):
             values, choices = self._column(name, "factor"), self._spellings(choices)
         else:
             values, choices = self._number(node), list(map(float, choices))
@@ -203,9 +215,8 @@ class Expression:
 
         def compared(lookup: Lookup, state: dict[str, Any]) -> np.ndarray:
             values, key = column(lookup, state), f"order of {name}"
-            if key not in state and not values.ordered:
+            if not (levels := state.setdefault(key, known_order(values))):
                 raise ValueError(f"{name} has no order. Give an ordered Categorical, or use %in%.")
-            levels = state.setdefault(key, list(values.categories))
             ranks = (_ranks(values if own is None else [own], levels, name) for own in labels)
             return known.three_valued(operator, *ranks)
 
@@ -386,6 +397,10 @@ def _is_label(node: ast.expr) -> bool:
     return (
         isinstance(node, ast.Constant) and isinstance(node.value, str) and not is_date(node.value)
     )
+
+
+def _day(text: str) -> float:
+    return float(read_dates([text], lambda _, cause: InputError(f"formula: {text!r} {cause}"))[0])
 
 
 def _ranks(labels: Any, levels: list[str], name: str) -> np.ndarray:

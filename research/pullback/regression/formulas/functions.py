@@ -40,6 +40,7 @@ SPLINES = {"bs": transforms.basis_spline, "cr": transforms.natural_cubic_spline}
 SPLINES["ns"] = learnt.natural_spline
 BASES = {"poly": transforms.poly, **SPLINES}
 CATEGORICAL = ("C", "factor", "as.factor", "ordered", "as.ordered", "relevel")
+_OTHERS = ("cut", "ifelse", "interaction")
 CONTRASTS = {
     "treatment": contrasts.TreatmentContrasts,
     "sum": contrasts.SumContrasts,
@@ -47,16 +48,7 @@ CONTRASTS = {
     "diff": contrasts.DiffContrasts,
     "poly": contrasts.PolyContrasts,
 }
-FUNCTIONS = (
-    *ELEMENTWISE,
-    *PAIRWISE,
-    *STATEFUL,
-    *BASES,
-    *CATEGORICAL,
-    "cut",
-    "ifelse",
-    "interaction",
-)
+FUNCTIONS = (*ELEMENTWISE, *PAIRWISE, *STATEFUL, *BASES, *CATEGORICAL, *_OTHERS)
 
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,

@@ -79,7 +79,7 @@ def cut(
     if len(names) != len(breaks) - 1 or not np.all(np.diff(breaks) > 0):
         raise ValueError("its breaks must differ, and be one more than its labels")
     codes[codes >= len(names)] = -1
-    found: Any = pd.Categorical.from_codes(codes, pd.Index(names))
+    found: Any = pd.Categorical.from_codes(codes, pd.Index(names), ordered=True)
     return found.remove_unused_categories()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pullback.errors import InputError
 from pullback.regression.formulas.expression import Expression, Role
+from pullback.regression.formulas.functions import constant_of
 from pullback.regression.formulas.syntax import (
     arguments_of,
     function_of,
@@ -27,7 +28,6 @@ _FIELDS = {
     "trunc": {"lb": "lb", "ub": "ub"},
 }
 _UNSUPPORTED = {"cat", "dec", "index", "mi", "rate", "subset", "thres", "vint", "vreal", "bhaz"}
-_TRUTHS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,11 @@ class ResponseTerms:
             cause = ", once by Surv()" if surv else ""
             raise InputError(f"formula: {max(names, key=names.count)}() is given twice{cause}.")
         given = {field: tree for call in calls for field, tree in _fields(call).items()}
-        sigma = text_of(given.pop("with_sigma", ast.Name("FALSE")))
-        if sigma not in _TRUTHS:
+        if not isinstance(sigma := constant_of(given.pop("with_sigma", ast.Constant(False))), bool):
             raise InputError(f"formula: in se(), sigma is TRUE or FALSE, not {sigma}.")
         value, *failures = map(Expression, parts)
         terms: dict[str, Any] = {field: Expression(tree) for field, tree in given.items()}
-        return cls(
-            value, next(iter(failures), None), names, with_sigma=_TRUTHS[sigma], surv=surv, **terms
-        )
+        return cls(value, next(iter(failures), None), names, with_sigma=sigma, surv=surv, **terms)
 
     def columns(self, fields: Collection[str] | None = None) -> list[tuple[str, Role]]:
         """The columns that these fields read; by default, all that a fitted row must have."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pullback.errors import InputError
 from pullback.regression.families.family import Family
@@ -83,9 +84,13 @@ class Autoregression(Special):
 
     def _places(self, design: Design) -> tuple[np.ndarray, np.ndarray]:
         series = design.groups(self._series)[0] if self._series else np.zeros(len(design), int)
-        if self._time:
-            return series, design.vector(self._time)
-        return series, np.argsort(np.lexsort((design.rows, series)))
+        if not self._time or design.is_altered:
+            return series, np.argsort(np.lexsort((design.rows, series)))
+        if isinstance(time := design.values(self._time), pd.Categorical):
+            levels = self._time.order_of(time)
+            self.require(set(time.categories) <= set(levels), "the levels must list every time")
+            return series, time.set_categories(levels).codes.astype(int)
+        return series, design.vector(self._time)
 
 
 def _if_given(design: Design, expression: Expression | None) -> np.ndarray:

@@ -31,6 +31,7 @@ class Predictor:
     """The linear predictor of one parameter. `removed` names the columns that follow a minus.
 
     Unless it is `centred`, its intercept is a coefficient like any other, whose prior applies at 0.
+    `clashes` lists the calls that it lacks because another of its terms has their name.
     """
 
     fixed: Terms
@@ -39,6 +40,7 @@ class Predictor:
     removed: tuple[str, ...] = ()
     specials: tuple[Special, ...] = ()
     centred: bool = True
+    clashes: tuple[str, ...] = ()
 
     def variables(self, groups: bool = True) -> list[Expression]:
         """Those of its terms, with or without the effects of the grouping terms."""
@@ -66,8 +68,6 @@ def expand(node: ast.expr, dot: Sequence[str], response: ResponseTerms | None = 
     variables = dict.fromkeys(itertools.chain(*fixed))
     specials = [v.special(fixed) for v in variables if isinstance(v, SpecialVariable)]
     specials += sorted(expansion.specials.values(), key=lambda special: special.serial)
-    if sum(special.serial for special in specials) > 1:
-        raise InputError("formula: it can have only one term for its residuals.")
     return Predictor(
         fixed,
         tuple(expansion.offsets.values()),
@@ -75,6 +75,7 @@ def expand(node: ast.expr, dot: Sequence[str], response: ResponseTerms | None = 
         tuple(expansion.removed),
         tuple(specials),
         not expansion.named_intercept,
+        tuple(expansion.clashes),
     )
 
 
@@ -90,6 +91,7 @@ class _Expansion:
         self.groups: dict[object, GroupTerm] = {}
         self.specials: dict[str, Special] = {}
         self.removed: list[str] = []
+        self.clashes: list[str] = []
         self._dot, self._response = dot, response
         self._variables: dict[str, Expression] = {}
         self._work = 0
@@ -141,7 +143,8 @@ class _Expansion:
                         "takes a factor f as in f + s(x, by=f)."
                     )
                 special = kind(node, self._response)
-                self.specials.setdefault(special.text, special)
+                if self.specials.setdefault(special.text, special).source != special.source:
+                    self.clashes.append(special.source)
                 return []
             case ast.Call() if (name := function_of(node)) in UNSUPPORTED:
                 cause = f"the term {name}() of brms or mgcv is not supported"

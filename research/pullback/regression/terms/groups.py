@@ -7,7 +7,7 @@ indexed, so that no indicator matrix is ever built.
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,7 +88,7 @@ class GroupLayout:
         pairs = itertools.combinations(enumerate(self.effects), 2)
         return {(i, j): f"cor({self.name}:{a},{b})" for (i, a), (j, b) in pairs}
 
-    def covariance_root(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+    def covariance_root(self, draws: Draws) -> np.ndarray:
         """(chains, draws, effects, effects): an R for which R R' is the effects' covariance."""
         sd = np.stack([draws[name] for name in self.sd_names], axis=-1)
         correlation = np.tile(np.eye(len(self.effects)), (*sd.shape[:-1], 1, 1))
@@ -214,19 +214,8 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
         prior = priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)))
         scale_priors.append(rescaled(prior, scale))
     concentration = None if term.tie else _concentration(group, cor_keys, priors)
-    scaled, suffix = scaling.apply(matrix), shared.suffix("z")
-    return Grouping(
-        term,
-        group,
-        codes,
-        scaled,
-        scale_priors,
-        concentration,
-        suffix,
-        scaling,
-        scope.unit,
-        between,
-    )
+    standard = scaling.apply(matrix), scale_priors, concentration
+    return Grouping(term, group, codes, *standard, shared.suffix("z"), scaling, scope.unit, between)
 
 
 def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, Grouping]:
@@ -234,26 +223,26 @@ def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, G
     blocks: dict[object, list[Grouping]] = {}
     for own in groupings:
         if own.term.tie:
-            blocks.setdefault((own.term.tie, own.term.columns), []).append(own)
+            blocks.setdefault((own.term.tie, frozenset(own.term.columns)), []).append(own)
     found = {}
     for block in blocks.values():
         group = replace(block[0].group, effects=[e for own in block for e in own.group.effects])
         _check(group)
-        if len({own.term.cov for own in block}) > 1 or len({*group.effects}) < len(group.effects):
+        kinds = {(own.term.columns, own.term.cov) for own in block}
+        if len(kinds) > 1 or len({*group.effects}) < len(group.effects):
             raise InputError(
                 f"formula: the terms of {group.name} that {block[0].term.tie} ties must have the "
-                "same cov and different effects."
+                "same cov and order of columns, and different effects."
             )
         scales = np.concatenate([own.scaling.scale / own.unit for own in block])
         centres = np.concatenate([own.scaling.centre for own in block])
         ends = itertools.accumulate((len(own.group.effects) for own in block), initial=0)
+        spans = tuple(slice(*own) for own in itertools.pairwise(ends))
         whole = replace(
             block[0],
             scale_priors=[prior for own in block for prior in own.scale_priors],
             concentration=_concentration(group, [f"cor({group.name})", "cor"], priors),
-            scaling=Scaling(
-                centres, scales, tuple(slice(*own) for own in itertools.pairwise(ends))
-            ),
+            scaling=Scaling(centres, scales, spans),
             unit=1.0,
         )
         for own in block:
@@ -291,12 +280,7 @@ class GroupDraws:
     """One grouping term's share of a predicted linear predictor."""
 
     def __init__(
-        self,
-        term: GroupTerm,
-        group: GroupLayout,
-        design: Design,
-        draws: Mapping[str, np.ndarray],
-        seed: int,
+        self, term: GroupTerm, group: GroupLayout, design: Design, draws: Draws, seed: int
     ) -> None:
         self._group, self._seed = group, seed
         self._matrix = design.matrix(term.effects)[1]
@@ -307,17 +291,13 @@ class GroupDraws:
         self._root = group.covariance_root(draws).reshape(-1, count, count) * group.variance**0.5
 
     def added_to(self, eta: OnRows) -> OnRows:
-        return lambda rows: eta(rows) + self.on(rows)
+        return lambda rows: eta(rows) + self._on(rows)
 
-    def on(self, rows: slice) -> np.ndarray:
-        """The share on these of the design's rows, as (rows, draws)."""
+    def _on(self, rows: slice) -> np.ndarray:
         present, codes = np.unique(self._codes[rows], return_inverse=True)
         effects = np.stack([self._of(self._levels[code]) for code in present], axis=1)
-        columns = self._matrix[rows].T
-        effects = effects[self._group.first :][: len(columns)]
-        return np.sum(
-            [b[codes] * x[:, None] for b, x in zip(effects, columns, strict=True)], axis=0
-        )
+        columns = enumerate(self._matrix[rows].T, self._group.first)
+        return np.asarray(sum(effects[k][codes] * x[:, None] for k, x in columns))
 
     def _of(self, level: tuple[str, ...]) -> np.ndarray:
         """One level's effects, as (effects, draws). A new level's are seeded by its name."""

@@ -55,15 +55,15 @@ class Rank(SpecialVariable):
 
     def _ranks(self, lookup: Lookup, state: dict[str, Any]) -> np.ndarray:
         values = self.inner.evaluate(lookup, state.setdefault("inner", {}))
-        if isinstance(values, pd.Categorical):
-            state.setdefault("levels", self.inner.levels or list(values.categories))
+        if "levels" not in state and isinstance(values, pd.Categorical):
+            state["levels"] = self.inner.order_of(values)
         elif "levels" not in state:
             if np.ndim(values) != 1 or np.any(values % 1 != 0) or len({*values}) > MAX_BASIS + 1:
                 raise ValueError(f"it takes ordered labels, or up to {MAX_BASIS + 1} whole numbers")
             state["levels"] = list(map(int, np.unique(values)))
         levels = state["levels"]
         if not isinstance(levels[0], str) and np.all(
-            np.clip(values, levels[0], levels[-1]) == values
+            (levels[0] <= values) & (values <= levels[-1])
         ):
             return np.asarray(np.interp(values, levels, np.arange(len(levels))))
         ranks = pd.Index(levels).get_indexer(pd.Index(np.asarray(values)))
@@ -82,15 +82,8 @@ class Monotonic(Special):
         self.require(all(alone), "a product with another mo() is not supported")
 
     def parts(self, design: Design) -> list[Part]:
-        rank, learnt = self._rank, design.learnt(self.text)
-        ranks, levels, name = design.vector(rank), learnt["levels"], rank.columns[0][0]
-        known = not isinstance(levels[0], str) or rank.inner.levels or not rank.is_label
-        known = known or all(level.removeprefix("-").isdecimal() for level in levels)
-        self.require(
-            learnt.setdefault("ordered", bool(known or design.table.is_ordered(name))),
-            f"the order of the labels is unknown. Give an ordered Categorical, or list them as in "
-            f"mo(factor({name}, levels=c({', '.join(map(repr, levels[:9]))})))",
-        )
+        rank = self._rank
+        ranks, levels = design.vector(rank), design.learnt(self.text)["levels"]
         self.require(len(levels) > 2, "there are under three levels, so make it a plain term")
         one = copy.copy(rank)  # With 1 for the rank, a column is what multiplies it.
         one._node = lambda lookup, state: 1.0

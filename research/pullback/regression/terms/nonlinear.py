@@ -15,8 +15,6 @@ from pullback.regression.formulas.expression import Expression
 from pullback.regression.formulas.syntax import function_of, name_of, names_in, text_of
 from pullback.regression.terms.term import Effect, Estimates, OnRows, Part, Scope, Special
 
-FAR = 3.0  # times a column's range
-
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -53,16 +51,6 @@ class NonLinear(Special):
     def parts(self, design: Design) -> list["Curve"]:
         data = np.array(list(map(design.vector, self.variables))).reshape(-1, len(design))
         return [Curve(self.text, {}, data.T, self.parameters, self._node)]
-
-    def far_notes(self, design: Design) -> list[str]:
-        """For a curve in which several parameters vary by group."""
-        columns = {own.text: design.vector(own) for own in self.variables}
-        return [
-            f"{name} lies far from 0. If a parameter is the curve's value at 0, the priors of its "
-            f"groups may hold the others' effects near 0. Write center({name})."
-            for name, x in columns.items()
-            if 0 < FAR * np.ptp(x) < abs(x.mean())
-        ]
 
     def _read(self, node: ast.expr) -> _Node:
         if not self._varies(node):

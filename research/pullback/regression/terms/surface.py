@@ -56,6 +56,7 @@ class Surface(Special):
 
     def parts(self, design: Design) -> list[Part]:
         key = ", ".join([self.text, *(f"{k}={self.options.get(k)}" for k in ("k", "bs"))])
+        key += f", knots={self.options['knots']}" if self.options.get("knots") else ""
         x, learnt = np.column_stack(list(map(design.vector, self.inputs))), design.learnt(key)
         shape, found = self.shape(x, learnt, design), []
         multipliers, size = self._multipliers(design, learnt)
