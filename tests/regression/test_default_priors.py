@@ -90,6 +90,13 @@ def precise_gamma(rng):
     return "y ~ x", "gamma", {"x": x, "y": y}, lambda p: law(p).logpdf(y), [3, 9, 1e7]
 
 
+def non_linear_in_a_year(rng):
+    """The slope is estimated as 0, and its error is a thousand times that at a fixed level."""
+    year, y = np.repeat([2000, 2005], 50), np.tile(rng.normal(5, 1, 50), 2)
+    terms = lambda p: stats.norm.logpdf(y, p[0] + p[1] * year, p[2])  # noqa: E731
+    return "y ~ a + b * year; a + b ~ 1; nl = TRUE", "gaussian", {"year": year, "y": y}, terms, []
+
+
 CASES = {
     "studies that agree": agreeing_studies,
     "a skewed predictor": logistic(lambda rng: rng.lognormal(0, 2, ROWS), -2, 1),
@@ -104,6 +111,7 @@ MORE = {
     "weights": weighted,
     "rare rates": rare_rates,
     "a precise gamma": precise_gamma,
+    "a non-linear formula in a year": non_linear_in_a_year,
 }
 
 
@@ -178,6 +186,18 @@ def test_a_large_spread_between_groups_is_not_held_back():
     # The effects are as good as known, so under a flat prior their variance is inverse gamma.
     exact = stats.invgamma(19, scale=20 * effects.var()).expect(np.sqrt)
     assert abs(row["mean"] - exact) < 0.3 * row.sd
+
+
+@pytest.mark.slow
+def test_the_groups_slopes_and_the_smooth_of_a_long_tailed_predictor_are_not_held_back():
+    rng, g = np.random.default_rng(1), np.arange(1200) % 30
+    x, slopes = rng.lognormal(0, 2.5, 1200), rng.normal(size=30)
+    table = pd.DataFrame({"x": x, "g": g, "y": rng.random(1200) < special.expit(slopes[g] * x)})
+    row = pb.fit("y ~ (0 + x | g)", table, "bernoulli", **QUICK).summary().loc["sd(g:x)"]
+    assert abs(row["mean"] - slopes.std()) < 3 * row.sd
+    table["y"] = rng.normal(2 * np.sin(np.minimum(x, 6)), 2)
+    found = pb.fit("y ~ s(x, bs='cr')", table[:500], **QUICK).predict(pd.DataFrame({"x": [1.5]}))
+    assert abs(found["mean"][0] - 2 * np.sin(1.5)) < 3 * found.sd[0]
 
 
 def test_the_class_b_means_every_coefficient_unless_a_column_has_that_name(steep):

@@ -26,7 +26,7 @@ from pullback.regression.priors import KINDS, LINE, Prior
 
 MAX_PULL = 0.25  # posterior standard deviations by which a default may move an estimate
 MAX_SHARE = 0.2  # of the posterior's precision that may come from it
-TRIAL_WIDTH = 30.0  # times the default's, in the short runs
+TRIAL_WIDTHS = (30.0, 1000.0)  # times the default's, in the short runs
 MARGIN = 4.0  # a widened prior's scale, over the draws' distance from its centre
 FILLED = 0.3  # of a prior's scale: draws that spread so widely are bounded by nothing else
 DRAGGED = 2.0  # default scales: draws that spread so widely beside an unbounded one go with it
@@ -179,12 +179,9 @@ def _needed(
     for _ in range(ROUNDS + 1):
         if not pulling & free:
             break
-        wide = trial(dict.fromkeys(free, TRIAL_WIDTH))
-        loose = {name for name in free if wide[name].is_unbounded}
-        under_default = {
-            name: Default(own.prior, own.z * (TRIAL_WIDTH if name in free else 1))
-            for name, own in wide.items()
-        }
+        loose, under_default = _let_go(free, TRIAL_WIDTHS[0], trial)
+        if loose and not (farther := _let_go(free, TRIAL_WIDTHS[1], trial))[0]:
+            loose, under_default = farther
         pulled = {name for name, own in under_default.items() if own.pulls} - unbounded
         if loose:
             running = loose | {name for name in free if under_default[name].spread > DRAGGED}
@@ -196,6 +193,15 @@ def _needed(
         else:
             free |= pulled
     return {}
+
+
+def _let_go(
+    free: set[str], width: float, trial: Callable[[dict[str, float]], dict[str, Default]]
+) -> tuple[set[str], dict[str, Default]]:
+    """Those that fill a prior so much wider, and all the draws in the scales of their defaults."""
+    wide = trial(dict.fromkeys(free, width))
+    scaled = {n: Default(own.prior, own.z * (width if n in free else 1)) for n, own in wide.items()}
+    return {name for name in free if wide[name].is_unbounded}, scaled
 
 
 def _slopes(names: set[str]) -> set[str]:

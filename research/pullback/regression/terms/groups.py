@@ -22,7 +22,7 @@ from pullback.regression.formulas.expression import Terms
 from pullback.regression.prior_choice import CORRELATION, SCALE, PriorChoice
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior, sample_vector
-from pullback.regression.scaling import Scaling
+from pullback.regression.scaling import Scaling, leverage
 from pullback.regression.terms.known_covariance import known_levels
 from pullback.regression.terms.term import Draws, Effect, OnRows, Scope
 
@@ -210,8 +210,9 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
         )
     scaling, scale_priors = Scaling.of(matrix, centred), []
     scaling = replace(scaling, scale=scaling.scale * variance**0.5)
-    for name, scale in zip(group.sd_names, scaling.scale / scope.unit, strict=True):
-        prior = priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)))
+    each = group.sd_names, scaling.scale / scope.unit, leverage(matrix, False)
+    for name, scale, wider in zip(*each, strict=True):
+        prior = priors.choose([name, *sd_keys], SCALE, Prior("exponential", (scale,)), wider)
         scale_priors.append(rescaled(prior, scale))
     concentration = None if term.tie else _concentration(group, cor_keys, priors)
     standard = scaling.apply(matrix), scale_priors, concentration

@@ -15,6 +15,7 @@ from pullback.regression.formulas.design import Design
 from pullback.regression.prior_choice import SCALE
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import Prior, sample_scalar
+from pullback.regression.scaling import leverage
 from pullback.regression.terms.splines import learn_spline, spline_columns
 from pullback.regression.terms.surface import Surface
 from pullback.regression.terms.term import WIDTH, Draws, Effect, Part, Scope
@@ -51,7 +52,7 @@ class Smooth(Surface):
         lines, columns, beyond = spline_columns(learnt, x)
         design.mark_beyond(self.text, beyond)
         names = [f"[{variable.text}]" for variable in self.inputs] if x.shape[1] > 1 else [""]
-        return [Curve("", dict(zip(names, lines.T, strict=False)), columns)]
+        return [Curve("", dict(zip(names, lines.T, strict=False)), columns, x)]
 
     def notes(self, design: Design, alone: set[str]) -> list[str]:
         notes = super().notes(design, alone)
@@ -101,7 +102,7 @@ class Tensor(Surface):
         for k, block in enumerate(itertools.islice(blocks, 3), 1):
             block = centred(f"block {k}", block)
             size = learnt.setdefault(f"size of block {k}", float(np.sqrt(block.var(axis=0).sum())))
-            parts.append(Curve(f"[{k}]", {} if parts else free, block / size))
+            parts.append(Curve(f"[{k}]", {} if parts else free, block / size, x))
         return parts
 
 
@@ -123,12 +124,18 @@ def _size(term: Surface, x: np.ndarray, given: int | None, default: int) -> int:
     return size
 
 
+@dataclass(frozen=True, eq=False)
 class Curve(Part):
-    """A spline's columns that share a prior sd."""
+    """A spline's columns that share a prior sd, at the `points` of (rows, variables)."""
+
+    points: np.ndarray
 
     def effect(self, scope: Scope) -> "Wiggle":
         name, default = scope.prefix + self.name, Prior("student_t", (3, 0, WIDTH * scope.unit))
-        prior = scope.shared.priors.choose([f"sds({name})", *scope.keys("sds")], SCALE, default)
+        # Far-out rows set the wiggle's size, which grows as the distance to the power 3/2.
+        wider = float(np.prod(leverage(self.points, False))) ** 1.5
+        keys = [f"sds({name})", *scope.keys("sds")]
+        prior = scope.shared.priors.choose(keys, SCALE, default, wider)
         suffix = scope.shared.suffix("w")
         return Wiggle(name, self.basis, rescaled(prior, 1 / scope.unit), suffix, scope.unit)
 
