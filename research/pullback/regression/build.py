@@ -21,7 +21,6 @@ from pullback.regression.families.family import (
     Family,
     Parameter,
 )
-from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.families.links import LINKS
 from pullback.regression.family_choice import family_named
 from pullback.regression.formulas.design import Design
@@ -41,7 +40,7 @@ from pullback.regression.prior_choice import (
 )
 from pullback.regression.prior_text import rescaled
 from pullback.regression.priors import LKJ, Prior
-from pullback.regression.reported import Scalar
+from pullback.regression.reported import ResidualCorrelation, Scalar
 from pullback.regression.response import (
     ResponseData,
     read_response,

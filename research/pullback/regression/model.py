@@ -12,10 +12,10 @@ import numpy as np
 import numpyro
 
 from pullback.regression.families.family import CATEGORIES, Family, Values, site_of
-from pullback.regression.families.joint import ResidualCorrelation
 from pullback.regression.families.links import Linked
 from pullback.regression.families.observation import Observation, likelihood
 from pullback.regression.priors import Prior, sample_ordered, sample_scalar, sample_vector
+from pullback.regression.reported import ResidualCorrelation
 from pullback.regression.terms.groups import Grouping
 from pullback.regression.terms.term import Effect
 

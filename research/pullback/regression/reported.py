@@ -1,10 +1,16 @@
 """The parameters that belong to no special term, as a fit reports them in the user's units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 
-from pullback.regression.families.family import site_of
+from pullback.regression.families.family import Values, site_of
+from pullback.regression.families.joint import rescor_names
+from pullback.regression.families.links import Linked
 from pullback.regression.scaling import Scaling
 from pullback.regression.terms.term import Draws, Effect
 
@@ -18,6 +24,29 @@ class Scalar(Effect):
 
     def in_user_units(self, draws: Draws) -> Draws:
         return {self.name: self.unit * draws.pop(site_of(self.name))}
+
+
+@dataclass(frozen=True)
+class ResidualCorrelation(Effect):
+    """The correlations between these responses' noise, under an LKJ prior. Its site is `rescor`."""
+
+    responses: Sequence[str]
+    concentration: float
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(rescor_names(self.responses).values())
+
+    def sample(self) -> Values:
+        lkj = dist.LKJCholesky(len(self.responses), self.concentration)
+        return {name: Linked(v) for name, v in self._named(numpyro.sample("rescor", lkj)).items()}
+
+    def in_user_units(self, draws: Draws) -> Draws:
+        return self._named(draws.pop("rescor"))
+
+    def _named(self, root: Any) -> dict[str, Any]:
+        pairs = rescor_names(self.responses).items()
+        return {name: (root[..., i, :] * root[..., j, :]).sum(axis=-1) for (i, j), name in pairs}
 
 
 @dataclass(frozen=True)

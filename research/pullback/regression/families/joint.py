@@ -6,17 +6,15 @@ A row is one observation, with the responses on a last axis.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 
 from pullback.regression.families.continuous import GAUSSIAN, SIGMA
 from pullback.regression.families.family import Domain, Family, Values
-from pullback.regression.families.links import Linked, numpy_for
-from pullback.regression.terms.term import Draws, Effect
+from pullback.regression.families.links import numpy_for
 
 VECTORS = Domain("numbers", np.isfinite, dist.constraints.real_vector, ("identity",))
 
@@ -48,37 +46,14 @@ def joint_family(names: Sequence[str]) -> Family:
     return Family(GAUSSIAN.name, VECTORS, sigmas, log_density, draw, mean, responses=tuple(names))
 
 
-@dataclass(frozen=True)
-class ResidualCorrelation(Effect):
-    """The correlations between these responses' noise, under an LKJ prior. Its site is `rescor`."""
-
-    responses: Sequence[str]
-    concentration: float
-
-    @property
-    def parameters(self) -> list[str]:
-        return list(_pairs(self.responses).values())
-
-    def sample(self) -> Values:
-        lkj = dist.LKJCholesky(len(self.responses), self.concentration)
-        return {name: Linked(v) for name, v in self._named(numpyro.sample("rescor", lkj)).items()}
-
-    def in_user_units(self, draws: Draws) -> Draws:
-        return self._named(draws.pop("rescor"))
-
-    def _named(self, root: Any) -> dict[str, Any]:
-        pairs = _pairs(self.responses).items()
-        return {name: (root[..., i, :] * root[..., j, :]).sum(axis=-1) for (i, j), name in pairs}
-
-
-def _pairs(names: Sequence[str]) -> dict[tuple[int, int], str]:
+def rescor_names(names: Sequence[str]) -> dict[tuple[int, int], str]:
     pairs = itertools.combinations(enumerate(names), 2)
     return {(i, j): f"rescor({first},{second})" for (i, first), (j, second) in pairs}
 
 
 def _cholesky(names: Sequence[str], p: Values) -> list[list[Any]]:
     """The correlations' factor as rows up to the diagonal, entry by entry so as to broadcast."""
-    pairs, rows = _pairs(names), list[list[Any]]()
+    pairs, rows = rescor_names(names), list[list[Any]]()
     for k in range(len(names)):
         row: list[Any] = []
         for j, above in enumerate(rows):
