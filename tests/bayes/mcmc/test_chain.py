@@ -74,7 +74,7 @@ def assert_means(draws, expected):
     assert np.abs((table["mean"] - expected) / table["mcse_mean"]).max() < 4.5
 
 
-def recursive_transition(x, precision, scale, basis, variances, step, rng, max_depth):
+def recursive_transition(x, precision, scale, basis, variances, step, rng, max_depth, min_depth):
     """Textbook NUTS on lists of states, consuming random numbers in the native order."""
     root = scale[:, None] * (np.eye(len(x)) + basis.T * (np.sqrt(variances) - 1) @ basis)
     inverse_metric = root @ root.T
@@ -87,6 +87,8 @@ def recursive_transition(x, precision, scale, basis, variances, step, rng, max_d
         return min(rho @ inverse_metric @ states[end][1] for end in (0, -1)) <= 0
 
     def join_turns(old, new):
+        if len(old + new) < 2**min_depth:
+            return False
         return turns(old + new) or turns(old + new[:1]) or turns(old[-1:] + new)
 
     def build(state, depth, step, tally):
@@ -118,21 +120,23 @@ def recursive_transition(x, precision, scale, basis, variances, step, rng, max_d
     return x, depth + 1
 
 
-@pytest.mark.parametrize(("size", "rank"), [(2, 0), (11, 0), (11, 3), (9, 9)])
-def test_iterative_tree_gives_the_draws_of_recursive_nuts(size, rank):
+@pytest.mark.parametrize(
+    ("size", "rank", "min_depth"),
+    [(2, 0, 0), (11, 0, 0), (11, 3, 0), (9, 9, 0), (2, 0, 4), (2, 1, 5)],
+)
+def test_iterative_tree_gives_the_draws_of_recursive_nuts(size, rank, min_depth):
     rng = np.random.default_rng(size + rank)
     covariance, x = correlated(size, rng, 10), rng.normal(size=size)
     basis = np.linalg.qr(rng.normal(size=(size, size)))[0][:rank]
     chosen = metric.Metric(rng.uniform(0.5, 1.5, size), basis, rng.uniform(0.3, 3, rank))
     chain = Chain(gaussian(np.zeros(size), covariance), x, np.random.default_rng(1), max_depth=6)
-    chain.set_metric(chosen)
-    chain._restart = 0
+    chain.take_over(chosen, 0.1, min_depth=min_depth)
     positions, transitions = chain.draw(60)
 
     rng, precision = np.random.default_rng(1), np.linalg.inv(covariance)
     for position, transition in zip(positions, transitions, strict=True):
         step = 0.1 * (1 + workspace.JITTER * (2 * rng.random() - 1))
-        x, depth = recursive_transition(x, precision, *chosen, step, rng, 6)
+        x, depth = recursive_transition(x, precision, *chosen, step, rng, 6, min_depth)
         np.testing.assert_allclose(position, x, atol=1e-8)
         assert transition["depth"] == depth
     assert len(set(transitions["depth"])) > 1
@@ -162,6 +166,19 @@ def test_draws_stay_exact_when_most_steps_are_refined(rank):
     assert chain.unrecorded_steps > transitions["steps"].sum()
     draws = positions.T.reshape(2, 4, -1)
     assert_means(np.vstack([draws, np.exp(draws)]), np.repeat([-np.euler_gamma, 1], 2))
+
+
+@pytest.mark.parametrize(("correlation", "is_longer"), [(0.0, False), (0.995, True)])
+def test_trajectories_grow_only_for_parameters_that_the_others_cut_short(correlation, is_longer):
+    covariance = np.eye(100)
+    covariance[0, 1] = covariance[1, 0] = correlation
+    chain = Chain(gaussian(np.zeros(100), covariance), np.ones(100), np.random.default_rng(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metric, "refit", lambda *_: None)
+        chain.warm_up(1000, "auto")
+    assert bool(chain.min_depth) == is_longer
+    draws = chain.draw(4000)[0].T.reshape(100, 2, -1)[:3]
+    assert_means(np.vstack([draws**2, draws[:1] * draws[1]]), [1, 1, 1, correlation])
 
 
 @pytest.mark.parametrize("adapts", [*itertools.starmap(Adapts, np.ndindex(2, 2))])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,6 +14,7 @@ import pytest
 
 import pullback as pb
 from pullback.bayes.mcmc import job
+from pullback.bayes.mcmc.nuts import length
 
 pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 
@@ -43,7 +45,10 @@ def assert_same(found, expected):
 
 
 def test_a_checkpoint_goes_on_from_any_part(density, tmp_path, monkeypatch):
+    longer = length.Trial(4, np.arange(1), np.full(1, 1e-9))
+    monkeypatch.setattr(length, "trial_after", lambda *_: longer)
     whole = pb.sample(density, draws=250, **OPTIONS)
+    assert np.median(whole.stats["depth"]) == 4
     assert "Integrated" in whole.notes[0] and "centre" in whole.notes[1]
     for draws in (30, 100, 120):
         pb.sample(density, draws=draws, checkpoint=tmp_path, **OPTIONS)
@@ -76,6 +81,20 @@ def test_a_checkpoint_refuses_any_other_run(density, tmp_path):
     min(tmp_path.glob("chain-*")).write_bytes(b"cut")
     with pytest.raises(pb.InputError, match="damaged"):
         pb.sample(density, **options)
+
+
+def test_a_checkpoint_refuses_a_bound_that_has_moved_where_no_draw_is(tmp_path):
+    def model(bound):
+        def bounded():
+            x = numpyro.sample("x", dist.Normal())
+            numpyro.factor("bound", jnp.where(x < bound, 0, -np.inf))
+
+        return pb.lower(bounded)
+
+    pb.sample(model(2.0), 1, 20, 5, checkpoint=tmp_path)
+    assert pb.sample(model(2.0), 1, 20, 9, checkpoint=tmp_path).shape == (1, 9)
+    with pytest.raises(pb.InputError, match="another model"):
+        pb.sample(model(3.0), 1, 20, 9, checkpoint=tmp_path)
 
 
 def test_ess_goes_on_until_every_scalar_has_it(density):

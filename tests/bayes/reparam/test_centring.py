@@ -69,7 +69,14 @@ def ordered_scales():
     counts(sample("u", dist.Normal(0, scales[0]).expand([9]))[FINE] + X / scales[1])
 
 
+def skewed_coefficient():
+    """Its prior's precision depends on its own sign."""
+    intercept = sample("b", dist.AsymmetricLaplace(0, 1, 2.0))
+    counts(intercept + sample("u", dist.Normal(0, scale()).expand([9]))[FINE])
+
+
 MODELS = {
+    "skewed_coefficient": skewed_coefficient,
     "ordered_scales": ordered_scales,
     "spatial": spatial,
     "positive_walk": bounded_walk(dist.constraints.positive),

@@ -57,6 +57,16 @@ def test_a_light_tailed_scale_does_not_diverge():
     assert posterior.divergences == 0
 
 
+def test_a_funnel_that_remains_beside_integrated_effects_still_diverges():
+    def model():
+        schools()
+        sample("x", dist.Logistic(0, sample("width", dist.HalfNormal(1))).expand([3]))
+
+    posterior = pb.sample(pb.lower(model), draws=2000, progress=False)
+    assert posterior.notes[0].startswith("Integrated out theta")
+    assert "diverged" in posterior.warnings[0] and "width is under" in posterior.warnings[0]
+
+
 def test_centred_schools():
     density = pb.lower(schools)
     posterior = pb.sample(density, progress=False)

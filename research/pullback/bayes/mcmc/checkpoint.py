@@ -12,10 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+import numpyro
 
+import pullback
 from pullback.atomic import locked
 from pullback.bayes.model.density import Density
+from pullback.bayes.posterior.draws import Fingerprint
 from pullback.bayes.posterior.fingerprint import fingerprint, same_fingerprint
 from pullback.bayes.sampler_settings import MAY_GROW, SamplerSettings
 from pullback.data.tensor_file import write_tensors
@@ -84,7 +88,7 @@ def opened(
     asked = settings.model_dump(include=set(SamplerSettings.model_fields) - set(MAY_GROW))
     request = {
         "settings": asked | {"seed": int(seed), "sites": list(map(str, sites))},
-        "model": fingerprint(density, {}),
+        "model": fingerprint(density, {}) | _constants(density),
         "starts": [float(np.arcsinh(x) @ np.cos(np.arange(len(x)))) for x in starts],
     }
     try:
@@ -99,6 +103,16 @@ def opened(
         else:
             SAMPLING.write(path / MANIFEST, request)
         yield checkpoint
+
+
+def _constants(density: Density) -> Fingerprint:
+    """A checksum of the program's numbers, since a bound may not act at the points probed.
+
+    Other versions rewrite a model in other ways, so it is compared only among the same.
+    """
+    versions = " ".join(each.__version__ for each in (pullback, jax, numpyro))
+    numbers = np.arcsinh(np.nan_to_num(density.program.constants))
+    return {f"constants {versions}": [max(1, len(numbers)), float(numbers.sum())]}
 
 
 def _require_same(checkpoint: Checkpoint, stored: dict[str, Any], request: dict[str, Any]) -> None:

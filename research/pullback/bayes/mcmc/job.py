@@ -57,6 +57,7 @@ class Tuned:
     point: np.ndarray
     adapts: Adapts | None = None
     is_warm: bool = True
+    min_depth: int = 0
 
 
 class Request(NamedTuple):
@@ -151,6 +152,7 @@ class Job:
             return
         own, began = self.chains[index], time.perf_counter()
         chain, coordinates = self._warm_chain(index)
+        chain.refine_steps(self.geometry.refines_steps(coordinates))
         warmed = time.perf_counter()
         own.seconds[0] += warmed - began
         self.coordinates = coordinates
@@ -200,15 +202,15 @@ class Job:
         own.probes = max(own.probes or found, found, key=lambda p: (len(p[1]) > 0, len(p[0])))
         own.made += len(rows)
         state = chain.position, chain.metric, chain.step_size, positions[-1].copy()
-        before = self._tuned[index]
-        self._tuned[index] = Tuned(coordinates, *state, before.adapts if before else None)
+        adapts = before.adapts if (before := self._tuned[index]) else None
+        self._tuned[index] = Tuned(coordinates, *state, adapts, min_depth=chain.min_depth)
         return len(rows) == count
 
     def _warm_chain(self, index: int) -> tuple[Chain, Coordinates]:
         settings, own = self.settings, self.chains[index]
         if tuned := self._tuned[index]:
             chain = self._start(index, tuned.coordinates, tuned.position)
-            chain.take_over(tuned.metric, tuned.step_size, tuned.adapts)
+            chain.take_over(tuned.metric, tuned.step_size, tuned.adapts, tuned.min_depth)
             if tuned.is_warm:
                 own.iterations = settings.warmup + own.made
             else:
@@ -231,7 +233,7 @@ class Job:
             target_accept=settings.target_accept,
             max_depth=settings.max_depth,
             stop=self.stop,
-            refine_steps=self.geometry.refines_steps,
+            refine_steps=self.geometry.has_long_steps,
             cost=gradient_cost(coordinates.program),
         )
         if watch := self._request.watch:
@@ -282,7 +284,8 @@ class Job:
         }
         if not own.saved:
             lessons = self._pilot.lessons
-            part |= tuned.metric._asdict() | {"step_size": tuned.step_size, "notes": own.notes}
+            part |= tuned.metric._asdict() | {"notes": own.notes}
+            part |= {"step_size": tuned.step_size, "min_depth": tuned.min_depth}
             part |= {"lessons": [(moment, each.budget) for moment, each in lessons.items()]}
             part |= {f"lesson/{k}": each.points for k, each in enumerate(lessons.values())}
         checkpoint.write(index, own.saved, part)
@@ -320,7 +323,8 @@ class Job:
         ):
             raise checkpoint.mismatch("is of another model, other data or another version")
         metric = Metric(*(state[name] for name in Metric._fields))
-        return Tuned(coordinates, position, metric, state["step_size"], state["point"])
+        tuning = metric, state["step_size"], state["point"]
+        return Tuned(coordinates, position, *tuning, min_depth=state.get("min_depth", 0))
 
 
 def _lessons(state: Part) -> dict[Moment, Lesson]:

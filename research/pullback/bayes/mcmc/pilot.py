@@ -56,8 +56,11 @@ class Pilot:
     @property
     def coordinates(self) -> Coordinates:
         """Those in which warm-up ends."""
-        chosen = self._chosen
-        return chosen[max(chosen)].coordinates if chosen else self._geometry.coordinates
+        return (self._last or self._geometry).coordinates
+
+    @property
+    def _last(self) -> Centred | None:
+        return self._chosen[max(self._chosen)] if self._chosen else None
 
     def warm_up(
         self, index: int, start: np.ndarray, begin: Callable[[Coordinates, np.ndarray], Chain]
@@ -70,6 +73,11 @@ class Pilot:
             point = old.restore(chain.position[None], np.random.default_rng(0))[0]
             own, pilots = centred.enter(np.vstack([point, centred.lesson.points[-1]]))
             usable = np.isfinite(centred.coordinates.native(gradients=1).run(own)[0])
+            if not usable:
+                notes.append(
+                    f"Restarted chain {index} from chain 0 in warm-up: its own position had no "
+                    "finite density in the centred coordinates."
+                )
             new = begin(centred.coordinates, own if usable else pilots)
             warmed = Warmed(new, centred.coordinates, notes)
             left, leg = left - chain.iteration, leg + 1
@@ -109,7 +117,7 @@ class Pilot:
         # Counted as if two chains drew as much as they warm up, whatever the run asks for.
         remaining = 2 * steps * (left + self._settings.warmup)
         if transitions["moved"].sum() >= MIN_DRAWS and self._geometry.is_worth_centring(
-            current, positions, gradients, hindered, remaining
+            self._last, positions, gradients, hindered, remaining
         ):
             self._has_tried = True
             with one_blas_thread():

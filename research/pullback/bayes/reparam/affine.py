@@ -38,6 +38,9 @@ class Entries(NamedTuple):
     def take(self, which: np.ndarray) -> "Entries":
         return Entries(*(column[which] for column in self))
 
+    def of_variables(self) -> "Entries":
+        return self.take(self.variable != NO_VARIABLE)
+
 
 def stacked(parts: Sequence[Entries]) -> Entries:
     check_size(sum(len(part.row) for part in parts))
@@ -160,6 +163,9 @@ class Expansion:
         for node in between(leaves, roots):
             if node not in self._entries:
                 self._entries[node] = self._expand(node, _MAX_DEPTH)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._entries
 
     def __getitem__(self, node: Node) -> Entries:
         return self._entries[node]

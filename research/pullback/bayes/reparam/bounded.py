@@ -50,7 +50,9 @@ class Straightened:
                 continue
             is_interval = "logistic" in links
             link = expit if is_interval else np.exp
-            spread = float(np.median(link(points[:, at]).std(axis=0)))
+            # What moves all entries alike is left out: beside a bound, it must not bend them.
+            values = link(points[:, at])
+            spread = float(np.median((values - values.mean(axis=1, keepdims=True)).std(axis=0)))
             width = min(_WIDTH * spread or _WIDEST, _WIDEST if is_interval else math.inf)
             old, self.inverse[leaf] = _maps(f, leaf, width, is_interval)
             self._leaves[leaf] = old

@@ -13,6 +13,7 @@ approximation costs efficiency only.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from pullback.bayes.reparam.conditional import Conditional, plan, require_narrow
 from pullback.bayes.reparam.coordinates import program_of, run_rows
 from pullback.bayes.reparam.fixed_basis import FixedBasis, without_wide_rows
 from pullback.bayes.reparam.marginal import slopes
+from pullback.bayes.reparam.priors import holding_data
 from pullback.bayes.reparam.quadratic import Product, Quadratic, collect
 from pullback.bayes.reparam.structure import factors, is_linear, jointly_polynomial
 from pullback.bayes.reparam.target import Target, listed
@@ -44,6 +46,16 @@ class Budget(NamedTuple):
 
     cheap: float
     most: float
+
+
+class Form(NamedTuple):
+    """It `is_whole` if it takes out all the correlations between the effects.
+
+    It `is_close` if it follows the scales, or they vary too little for that to matter.
+    """
+
+    is_whole: bool
+    is_close: bool
 
 
 class Residual(NamedTuple):
@@ -69,16 +81,24 @@ def location_scale_sites(joint: Target, among: Sequence[str]) -> list[str]:
     """
     joint = Straightened(joint, np.zeros((1, joint.point.size))).linear
     large = [name for name in among if name in joint.effects or joint.sites[name].size >= _LONG]
-    found = {name: _residuals(joint, name) for name in large}
-    found = {n: own for n, own in found.items() if n in joint.effects or _links(joint, n, own)}
-    residuals = [each for own in found.values() for each in own]
-    leaves = [joint.sites[name] for name in joint.largest_first() if found.get(name)]
-    scales = set(between(leaves, [each.precision for each in residuals]))
-    leaves = [leaf for leaf in leaves if leaf not in scales]
-    kept = jointly_polynomial(leaves, [side for r in residuals for side in r.sides], degree=1)
-    effects = [name for name in found if joint.sites[name] in kept]
+    candidates = [name for name in large if name in joint.effects or _links(joint, name)]
+    candidates.sort(key=lambda name: -joint.sites[name].size)
+    kept = _together(joint, [name for name in candidates if _residuals(joint, name)])
+    effects = [name for name in large if name in kept]
     few = effects and sum(joint.sites[name].size for name in effects) <= _FEW
-    return effects + _coefficients(joint, effects, among) if few else effects
+    return _together(joint, effects + _coefficients(joint, effects, among)) if few else effects
+
+
+def _together(joint: Target, names: Sequence[str]) -> list[str]:
+    """Those on which no prior's precision depends, and in which all the priors' sides are affine.
+
+    Of two that multiply each other, the earlier is kept.
+    """
+    residuals = [each for name in names for each in _residuals(joint, name)]
+    precisions = set(order(each.precision for each in residuals))
+    leaves = [joint.sites[name] for name in names if joint.sites[name] not in precisions]
+    kept = jointly_polynomial(leaves, [side for r in residuals for side in r.sides], degree=1)
+    return [name for name in names if joint.sites[name] in kept]
 
 
 def _coefficients(joint: Target, effects: Sequence[str], among: Sequence[str]) -> list[str]:
@@ -100,9 +120,10 @@ def _coefficients(joint: Target, effects: Sequence[str], among: Sequence[str]) -
     return found
 
 
-def _links(joint: Target, name: str, residuals: Sequence[Residual]) -> bool:
+def _links(joint: Target, name: str) -> bool:
+    """Whether the site's prior joins its entries, as a walk's does."""
     leaf = joint.sites[name]
-    nodes = between([leaf], [side for each in residuals for side in each.sides])
+    nodes = between([leaf], [side for each in _residuals(joint, name) for side in each.sides])
     return any(n is not leaf and not isinstance(n.operation, Elementwise) for n in nodes)
 
 
@@ -131,8 +152,8 @@ def _residuals(joint: Target, name: str) -> list[Residual]:
 
 def centre(
     joint: Target, target: Target, sites: Sequence[str], points: np.ndarray, budget: Budget
-) -> tuple[Target, Node, bool]:
-    """`target` with `sites` centred, its leaves in terms of the old ones, and if that is whole.
+) -> tuple[Target, Node, Form]:
+    """`target` with `sites` centred, its leaves in terms of the old ones, and the form of that.
 
     `joint` is the target before anything was integrated out, and `points` are the model's vectors.
     Raises `TooCostly` if no form of it fits the `budget`.
@@ -155,8 +176,10 @@ def centre(
     if shared := [each for each in rows if np.median(each.widths()) > _SHARED]:
         require_narrow(shared, budget.most)
     predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
+    multipliers = _multipliers(symbols, expansion, nodes)
+    evaluate = functools.partial(_at, joint, points)
     conditional, is_whole = _affordable(
-        symbols, leaves, products, predictors, budget, lambda node: _at(joint, [node], points)
+        symbols, leaves, products, predictors, multipliers, budget, evaluate
     )
 
     standard = [f.placeholder(leaf.size) for leaf in leaves]
@@ -173,6 +196,8 @@ def centre(
         ],
         gone,
     )
+    # Else the map would not be affine in them, and `log_scales` would not be its Jacobian.
+    assert not between(leaves, [value, *log_scales])
     moved = target.substituted(target.pieces(leaves, value))
     centred = dataclasses.replace(
         moved,
@@ -183,7 +208,8 @@ def centre(
     )
     pieces = target.pieces(leaves, *f.substitute([inverse], straight.inverse))
     pieces = straight.inverse | pieces
-    return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()]), is_whole
+    form = Form(is_whole, isinstance(conditional, Conditional) or conditional.is_close)
+    return centred, f.concat([pieces.get(leaf, leaf) for leaf in target.sites.values()]), form
 
 
 def _predictors(leaves: Sequence[Node], terms: Sequence[Node]) -> list[Node]:
@@ -223,7 +249,7 @@ def _measure(
     )
     free = [f.placeholder(node.size) for node in nodes]
     gradient = slopes(joint, f.substitute(terms, dict(zip(nodes, free, strict=True))), free)
-    outputs = _at(joint, [*nodes, atoms], points)
+    outputs = _at(joint, points, *nodes, atoms)
     values, parts = outputs[:, : -atoms.size], outputs[:, -atoms.size :].mean(axis=0)[atom]
     program, x = program_of(joint, [*joint.sites.values(), *free], gradient), joint.own(points)
     with np.errstate(all="ignore"):
@@ -237,7 +263,7 @@ def _measure(
     return list(map(_Predictor, predictors.values(), *columns))
 
 
-def _at(joint: Target, nodes: Sequence[Node], points: np.ndarray) -> np.ndarray:
+def _at(joint: Target, points: np.ndarray, *nodes: Node) -> np.ndarray:
     return run_rows(program_of(joint, list(joint.sites.values()), nodes), joint.own(points))
 
 
@@ -246,6 +272,7 @@ def _affordable(
     leaves: Sequence[Node],
     priors: Sequence[Product],
     predictors: Sequence[_Predictor],
+    multipliers: np.ndarray,
     budget: Budget,
     evaluate: Callable[[Node], np.ndarray],
 ) -> tuple[Conditional | FixedBasis, bool]:
@@ -253,7 +280,6 @@ def _affordable(
     f, sizes = symbols.f, [leaf.size for leaf in leaves]
     size = sum(sizes)
     priors, wide = without_wide_rows(priors)
-    multipliers = _multipliers(symbols, size, predictors)
     for groups in (None, np.repeat(np.arange(len(sizes)), sizes), np.arange(size)):
         with suppress(TooCostly):
             data = [_misfit(symbols, each, groups) for each in predictors]
@@ -289,11 +315,17 @@ def _factored(
     return Conditional(symbols, quadratic, ordering)
 
 
-def _multipliers(symbols: Symbols, size: int, predictors: Sequence[_Predictor]) -> np.ndarray:
-    """For each variable, the symbol that it has in all the predictors, or else one."""
-    low, high = np.full(size, np.iinfo(int).max), np.full(size, -1)
-    for each in predictors:
-        _, variable, symbol, _ = each.entries.take(each.entries.variable != NO_VARIABLE)
+def _multipliers(symbols: Symbols, expansion: Expansion, predictors: Sequence[Node]) -> np.ndarray:
+    """For each variable, the symbol that it has in all the predictors, or else one.
+
+    A factor that multiplies the data too is the likelihood's scale, and is left out.
+    """
+    low, high = np.full(expansion.size, np.iinfo(int).max), np.full(expansion.size, -1)
+    residuals = {node for node in holding_data(predictors) if node in expansion}
+    for node in predictors:
+        while node.op in ("mul", "div") and (inner := residuals.intersection(node.args)):
+            (node,) = inner
+        _, variable, symbol, _ = expansion[node].of_variables()
         np.minimum.at(low, variable, symbol)
         np.maximum.at(high, variable, symbol)
     return np.where(low == high, low, symbols.one)
@@ -323,5 +355,5 @@ def _misfit(
 
 def _slopes(predictors: Sequence[_Predictor]) -> Iterator[Entries]:
     for each in predictors:
-        row, variable, symbol, weight = each.entries.take(each.entries.variable != NO_VARIABLE)
+        row, variable, symbol, weight = each.entries.of_variables()
         yield Entries(variable, np.full(len(row), NO_VARIABLE), symbol, weight * each.slope[row])

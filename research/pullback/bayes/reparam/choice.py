@@ -11,7 +11,7 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.reparam import centring
 from pullback.bayes.reparam.affine import TooCostly
 from pullback.bayes.reparam.bounded import positive_ordered
-from pullback.bayes.reparam.centring import Budget
+from pullback.bayes.reparam.centring import Budget, Form
 from pullback.bayes.reparam.coordinates import (
     Coordinates,
     Transformed,
@@ -21,6 +21,7 @@ from pullback.bayes.reparam.coordinates import (
 )
 from pullback.bayes.reparam.marginal import integrate_out
 from pullback.bayes.reparam.plausible import TopPriors
+from pullback.bayes.reparam.structure import has_unknown_scale
 from pullback.bayes.reparam.target import Target, as_written, gradient_cost
 
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
@@ -46,15 +47,12 @@ class Lesson(NamedTuple):
 
 
 class Centred(NamedTuple):
-    """`enter` maps rows of the model's vectors to these coordinates.
-
-    They are `is_whole` if they take out all the correlations between the effects.
-    """
+    """`enter` maps rows of the model's vectors to these coordinates."""
 
     coordinates: Coordinates
     enter: Callable[[np.ndarray], np.ndarray]
     lesson: Lesson
-    is_whole: bool
+    form: Form
 
 
 class Geometry:
@@ -71,13 +69,15 @@ class Geometry:
         if reparameterize:
             self._target = integrate_out(joint, gradient_cost(density.program))
             if self._target is not joint:
-                self.coordinates = Transformed(self._target)
+                self.coordinates = Transformed(
+                    self._target, [n for n in effects if n in self._target.sites]
+                )
             self._sites = centring.location_scale_sites(joint, list(self._target.sites))
         sites = self._target.sites.items()
         self._is_effect = np.concatenate([np.full(v.size, k in self._sites) for k, v in sites])
         self.may_centre = bool(self._sites)
-        # Where a funnel must remain, refining steps would hide its divergences.
-        self.refines_steps = self.may_centre or self._target is not joint
+        self.has_long_steps = self.may_centre or self._target is not joint
+        self._funnels = {n for n in effects if has_unknown_scale(joint.sites[n], joint.prior(n))}
         # For a cheaper model, building the priors' program would take longer than it could save.
         self._priors = TopPriors(joint) if gradient_cost(density.program) > _CHEAP else None
         if self.may_centre:
@@ -98,6 +98,10 @@ class Geometry:
             return 1
         return 1 if size > _FEW else max(3, 5 - size)
 
+    def refines_steps(self, coordinates: Coordinates) -> bool:
+        """After warm-up. Where a funnel remains, that would hide its divergences."""
+        return self.has_long_steps and self._funnels.isdisjoint(coordinates.effects)
+
     def plausible(self, start: np.ndarray) -> np.ndarray:
         """A random start, as the model's vector, moved out of its priors' far tails."""
         if not self._priors:
@@ -115,7 +119,7 @@ class Geometry:
 
     def is_worth_centring(
         self,
-        current: Coordinates,
+        current: Centred | None,
         positions: np.ndarray,
         gradients: np.ndarray,
         hindered: bool,
@@ -123,9 +127,10 @@ class Geometry:
     ) -> bool:
         """Whether to build coordinates from these draws, with so many gradients `remaining`.
 
-        `hindered` says that the transitions diverged or were long.
+        `hindered` says that the transitions diverged or were long. A form that is not close is
+        always learned again, since the draws that it was made from had hardly moved the scales.
         """
-        if current is not self.coordinates:
+        if current and current.form.is_close:
             misfit = np.abs([positions.mean(axis=0), np.log(gradients.std(axis=0) + 1e-300)])
             if np.quantile(misfit[:, self._is_effect].max(axis=0), 0.9) < _MISFIT:
                 return False
@@ -169,12 +174,12 @@ class Geometry:
             if not np.isfinite(total) or not np.isfinite(slopes).all():
                 break
             gain = self._gain(before, _steps(moved, slopes))
-            if new.is_whole:
+            if new.form.is_whole:
                 gain = max(gain, steps / whitened_steps(positions.shape[1]))
             dearer = (gradient_cost(program) + rest) / (gradient_cost(current.program) + rest)
             if gain > max(_KEPT * dearer**0.5, _WORTHWHILE * (dearer > _NEARLY_FREE)):
                 return new
-            if dearer < _NEARLY_FREE or not new.is_whole:  # no cheaper form is left
+            if dearer < _NEARLY_FREE or not new.form.is_whole:  # no cheaper form is left
                 break
         return None
 
@@ -192,11 +197,10 @@ class Geometry:
     def centred(self, lesson: Lesson) -> Centred:
         """The same lesson always gives the same coordinates. Raises `TooCostly`."""
         old = self._cheapest_at(self._target.own(lesson.points))
-        target, inverse, is_whole = centring.centre(self._joint, old, self._sites, *lesson)
+        target, inverse, form = centring.centre(self._joint, old, self._sites, *lesson)
         way_in = program_of(old, list(old.sites.values()), [inverse])
-        return Centred(
-            Transformed(target), lambda rows: run_rows(way_in, old.own(rows)), lesson, is_whole
-        )
+        new = Transformed(target, [n for n in self.coordinates.effects if n not in self._sites])
+        return Centred(new, lambda rows: run_rows(way_in, old.own(rows)), lesson, form)
 
 
 def whitened_steps(size: int) -> float:

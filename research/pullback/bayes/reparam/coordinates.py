@@ -28,7 +28,7 @@ _BRIEF = 5e8  # nanoseconds of gradients, under which even weighing up compilati
 class Coordinates(Protocol):
     """`positions` are those in the model's vector of the entries that the sampler has.
 
-    `effects` are the model's sites of unknown scale, if nothing has been done about them.
+    `effects` are the model's sites of unknown scale that are neither integrated out nor centred.
     """
 
     program: Program

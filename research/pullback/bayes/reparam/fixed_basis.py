@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pullback.bayes.reparam.affine import NO_VARIABLE, Entries, Symbols, TooCostly, check_size
+from pullback.bayes.reparam.affine import Entries, Symbols, TooCostly, check_size
 from pullback.bayes.reparam.ordering import unlinked
 from pullback.bayes.reparam.quadratic import Product, Quadratic
 from pullback.ir.graph import Node
@@ -31,7 +31,9 @@ _ALL_DENSE = 400  # variables, up to which there are no sparse rounds
 _MOST_SYMBOLS = 64
 _WIDE, _MOST_WIDE = 64, 16  # variables in a row that would make the factor dense; such rows
 _STEADY = 0.25  # the relative spread of a symbol that the diagonal follows well enough
-_NEXT = 1e-3  # the say of each symbol in turning the basis, beside the one that varies more
+# The say of each symbol in turning the basis, beside the one that varies more. It only breaks ties,
+# since what it leaves off the diagonal grows with that one, which in a funnel's neck is by far.
+_NEXT = 1e-6
 
 
 def without_wide_rows(priors: Sequence[Product]) -> tuple[list[Product], list[Product]]:
@@ -188,7 +190,7 @@ def _rows(
     symbols: Symbols, square: Product, units: np.ndarray, evaluate: Callable[[Node], np.ndarray]
 ) -> np.ndarray:
     """As columns, each row of a square times the root of its precision, at the centre."""
-    f, entries = symbols.f, square.left.take(square.left.variable != NO_VARIABLE)
+    f, entries = symbols.f, square.left.of_variables()
     entries, size = _in_units(symbols, entries, units[entries.variable]), len(units)
     row, variable, symbol, weight = symbols.times(entries, f("sqrt", square.precision), entries.row)
     weight = weight * np.nan_to_num(evaluate(symbols.node(symbol)).mean(axis=0))

@@ -68,7 +68,7 @@ def priors_among(
         defaultdict[Node, int](int),
         defaultdict[Node, int](int),
     )
-    data = _holding_data(terms)
+    data = holding_data(terms)
     for node in between(owners, terms):
         kernel = 0
         if node.op in ("square", "abs", "mul") and data.isdisjoint(node.args):
@@ -99,7 +99,7 @@ def _values(sites: Mapping[str, Node], terms: Sequence[Node]) -> dict[Node, str]
     return used
 
 
-def _holding_data(terms: Sequence[Node]) -> set[Node]:
+def holding_data(terms: Sequence[Node]) -> set[Node]:
     """The nodes to which a constant was added that is no common location."""
     found: set[Node] = set()
     for node in order(terms):

@@ -40,7 +40,7 @@ class Product(NamedTuple):
         """For each row of a square, how many variables it joins."""
         if self.left is not self.right:
             return np.zeros(0, int)
-        own = self.left.take(self.left.variable != NO_VARIABLE)
+        own = self.left.of_variables()
         return np.bincount(distinct(own.row, own.variable)[0])
 
 
@@ -50,7 +50,7 @@ def collect(symbols: Symbols, size: int, products: Sequence[Product]) -> Quadrat
     for one, other, precision in products:
         sides = [(one, one)] if one is other else [(one, other), (other, one)]
         for left, right in sides:
-            left = symbols.times(own := left.take(left.variable != NO_VARIABLE), precision, own.row)
+            left = symbols.times(own := left.of_variables(), precision, own.row)
             lefts.append(left._replace(row=left.row + rows, weight=left.weight / len(sides)))
             rights.append(right._replace(row=right.row + rows))
             rows += int(max(left.row.max(initial=-1), right.row.max(initial=-1))) + 1

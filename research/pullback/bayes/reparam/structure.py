@@ -62,28 +62,30 @@ def jointly_polynomial(leaves: Sequence[Node], roots: Sequence[Node], degree: in
     return [leaf for leaf in leaves if reads[leaf] & chosen]
 
 
+def _scales(node: Node, reached: Container[Node]) -> bool:
+    others = [arg for arg in node.args if arg not in reached]
+    return bool(node.traits & _PRODUCT) and any(arg.value is None for arg in others)
+
+
+def has_unknown_scale(leaf: Node, prior: Sequence[Node]) -> bool:
+    """Whether a parameter scales the leaf in its own prior, which makes a funnel."""
+    reached = set(between([leaf], prior))
+    return any(_scales(node, reached) for node in reached)
+
+
 def of_unknown_scale(priors: Mapping[Node, Sequence[Node]], terms: Sequence[Node]) -> set[Node]:
     """The leaves that a parameter scales: in their prior, or before anything is added to them.
 
     That is what sets group effects, centred or not, apart from a regression's coefficients.
     """
-
-    def scales(node: Node, reached: Container[Node]) -> bool:
-        others = [arg for arg in node.args if arg not in reached]
-        return bool(node.traits & _PRODUCT) and any(arg.value is None for arg in others)
-
-    found = set()
-    for leaf, prior in priors.items():
-        reached = set(between([leaf], prior))
-        if any(scales(node, reached) for node in reached):
-            found.add(leaf)
+    found = {leaf for leaf, prior in priors.items() if has_unknown_scale(leaf, prior)}
     source = {leaf: leaf for leaf in priors}  # of what is linear in one leaf, with nothing added
     for node in between(priors, terms):
         for leaf in {source[arg] for arg in node.args if arg in source}:
             own = [arg for arg in node.args if source.get(arg) is leaf]
             if not is_linear(node, (arg in own for arg in node.args)):
                 continue
-            if scales(node, own):
+            if _scales(node, own):
                 found.add(leaf)
             elif Trait.LINEAR not in node.traits or len(own) == len(node.args):
                 source[node] = leaf

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pullback.bayes.mcmc.nuts import length, workspace
 from pullback.bayes.mcmc.nuts import metric as metrics
-from pullback.bayes.mcmc.nuts import workspace
 from pullback.bayes.mcmc.nuts.workspace import CURRENT, GRADIENT, SCALE, TRANSITION
 from pullback.bayes.sampler_code import advance
 from pullback.bayes.sampler_settings import MetricKind
@@ -103,6 +103,11 @@ class Chain:
         return float(self._state["step_size"])
 
     @property
+    def min_depth(self) -> int:
+        """The depth under which a tree's U-turns are ignored."""
+        return int(self._state["min_depth"])
+
+    @property
     def metric(self) -> metrics.Metric:
         scale = np.array(self._system.work[SCALE, : self.size])
         return metrics.Metric(scale, self._basis, self._variances)
@@ -122,20 +127,20 @@ class Chain:
         """Adapt for `count` transitions, and yield the last `recorded` or more before each refit.
 
         The diagonal adapts after every draw until a refit finds directions to add. From then on
-        the metric changes only at refits. The last stretch tunes the step size alone.
+        the metric changes only at refits. The last stretch tunes the step size and the length.
         """
         if count == 0:
             return
         if not self._has_metric:
             slope = np.abs(self.gradient)
             self._system.work[SCALE, : self.size] = np.clip(slope, 1.0, 1e20) ** -0.5
-        self._restart = workspace.RESTART_STEP
+        self._restart, record = workspace.RESTART_STEP, None
         for stage, share in enumerate(REFITS if self._adapts.metric else ()):
             self._state["max_depth"] = min([self._max_depth, *EARLY_DEPTHS[stage:]])
-            length = int(share * count) - self.iteration
-            window = min(length, max(recorded, metrics.window_length(metric, self.size)))
+            left = int(share * count) - self.iteration
+            window = min(left, max(recorded, metrics.window_length(metric, self.size)))
             mode = workspace.ADAPT_STEP | (0 if self.rank else workspace.ADAPT_DIAGONAL)
-            self._adapt(length - window, mode, keep=False)
+            self._adapt(left - window, mode, keep=False)
             record = metrics.Window(*self._adapt(window, mode, keep=True))
             if self.stop[0]:
                 return
@@ -146,7 +151,12 @@ class Chain:
             found = metrics.refit(metric, record, self.rank > 0, self._cost)
             if found is not None and (self.rank or len(found.variances)):
                 self.set_metric(found)
-        self._adapt(count - self.iteration, workspace.ADAPT_STEP | workspace.SYMMETRIC, keep=False)
+        trial = length.trial_after(record, self._max_depth) if record else None
+        self._state["min_depth"] = trial.min_depth if trial else 0
+        mode = workspace.ADAPT_STEP | workspace.SYMMETRIC
+        positions = self._adapt(count - self.iteration, mode, keep=bool(trial))[1]
+        if trial and (self.stop[0] or not trial.is_passed_by(positions)):
+            self._state["min_depth"] = 0
         if self._adapts.step_size:
             self._state["step_size"] = math.exp(self._state["log_step_average"])
 
@@ -157,6 +167,10 @@ class Chain:
         kept = len(transitions) // thin
         self._state["iteration"] -= kept * (thin - 1)
         return positions[:kept], _joined(transitions[: kept * thin].reshape(-1, thin))
+
+    def refine_steps(self, on: bool) -> None:
+        """Whether from now on a step with a large energy error is taken again in parts."""
+        self._state["refine_steps"] = on
 
     def switch_to(self, density: NativeDensity) -> None:
         """Go on with another program for the same density."""
@@ -171,11 +185,15 @@ class Chain:
         self._has_moved = True
 
     def take_over(
-        self, metric: metrics.Metric, step_size: float, adapts: Adapts | None = None
+        self,
+        metric: metrics.Metric,
+        step_size: float,
+        adapts: Adapts | None = None,
+        min_depth: int = 0,
     ) -> None:
         """Use a given tuning, in place of warm-up or as its start. A fixed step has no jitter."""
         self.set_metric(metric)
-        self._state["step_size"], self._restart = step_size, 0
+        self._state["step_size"], self._state["min_depth"], self._restart = step_size, min_depth, 0
         self._adapts, self._has_metric = adapts or Adapts(), True
         if not self._adapts.step_size:
             self._state["jitter"] = 0.0

@@ -66,12 +66,12 @@ def _closing_slot(level: int) -> int:
 
 
 @inner_kernel
-def _subtree_turns(work: np.ndarray, velocity: int, ones: int, closed: int) -> bool:
+def _subtree_turns(work: np.ndarray, velocity: int, ones: int, closed: int, min_depth: int) -> bool:
     """Check the `closed` subtrees that end at an odd leaf whose number has `ones` bits set."""
     last = _closing_slot(closed)
-    if pair_turns(work, velocity, _opening_slot(ones - 1), last):
+    if min_depth <= 1 and pair_turns(work, velocity, _opening_slot(ones - 1), last):
         return True
-    for level in range(1, closed):
+    for level in range(max(1, min_depth - 1), closed):
         left, right = _opening_slot(ones - level - 1), _opening_slot(ones - level)
         if join_turns(work, velocity, left, _closing_slot(level), right, last):
             return True
@@ -101,7 +101,9 @@ def transition(
         if outcome == COMPLETE:
             depth += 1
             _draw_between_trees(work, rng, state, out)
-            if join_turns(work, _velocity(system), far, near, _opening_slot(0), last):
+            if depth >= state.min_depth and join_turns(
+                work, _velocity(system), far, near, _opening_slot(0), last
+            ):
                 outcome = TURNED
             copy_rows(work, last, near, LEAF_ROWS)
             copy_rows(work, last + SUM, MOMENTUM_SUM, 1)
@@ -178,7 +180,7 @@ def _build_subtree(
         if rng.random() * state.subtree_weight <= weight:
             copy_rows(work, point, CANDIDATE, GRADIENT + 1)
             state.candidate_energy, state.candidate_log_density = energy, log_density
-        if closed and _subtree_turns(work, _velocity(system), ones, closed):
+        if closed and _subtree_turns(work, _velocity(system), ones, closed, state.min_depth):
             return TURNED, leaf
         ones += 1 - closed
     return COMPLETE, leaf

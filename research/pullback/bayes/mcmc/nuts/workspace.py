@@ -62,12 +62,10 @@ STATE = np.dtype(
         ("step_size", "f8"),
         ("jitter", "f8"),  # the share by which a transition's step may differ from `step_size`
         ("target_accept", "f8"),
+        ("min_depth", "i8"),  # no tree that is less deep is checked for a U-turn
         ("max_depth", "i8"),
         ("iteration", "i8"),
-        (
-            "refine_steps",
-            "i8",
-        ),  # whether a step with a large energy error is split up
+        ("refine_steps", "i8"),  # whether a step with a large energy error is split up
         ("unrecorded_steps", "i8"),  # the gradients of warm-up and of refined steps
         # The trajectory that is being built. Weights are in units of exp(log_unit - start_energy).
         ("start_energy", "f8"),
