@@ -109,9 +109,8 @@ class Pilot:
             return
         transitions, positions, gradients = window.after_arrival()
         steps = float(np.median(transitions["steps"]))
-        hindered = bool(transitions["diverging"].any()) or steps > 2 * whitened_steps(
-            positions.shape[1]
-        )
+        is_long = steps > 2 * whitened_steps(positions.shape[1])
+        hindered = is_long or bool(transitions["diverging"].any())
         if self._has_tried and not self._chosen and not hindered:
             return
         # Counted as if two chains drew as much as they warm up, whatever the run asks for.

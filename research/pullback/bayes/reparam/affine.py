@@ -164,9 +164,6 @@ class Expansion:
             if node not in self._entries:
                 self._entries[node] = self._expand(node, _MAX_DEPTH)
 
-    def __contains__(self, node: Node) -> bool:
-        return node in self._entries
-
     def __getitem__(self, node: Node) -> Entries:
         return self._entries[node]
 

@@ -37,11 +37,8 @@ class Straightened:
 
     def __init__(self, joint: Target, points: np.ndarray) -> None:
         f, lines = joint.f, dict[Node, Node]()
-        self._leaves, self.inverse, self.points = (
-            dict[Node, Node](),
-            dict[Node, Node](),
-            points.copy(),
-        )
+        self._leaves, self.inverse = dict[Node, Node](), dict[Node, Node]()
+        self.points = points.copy()
         self._log_slopes: list[Node] = []
         for name, node in joint.bounded.items():
             leaf, at = joint.sites[name], joint.positions[name]

@@ -27,7 +27,6 @@ from pullback.bayes.reparam.conditional import Conditional, plan, require_narrow
 from pullback.bayes.reparam.coordinates import program_of, run_rows
 from pullback.bayes.reparam.fixed_basis import FixedBasis, without_wide_rows
 from pullback.bayes.reparam.marginal import slopes
-from pullback.bayes.reparam.priors import holding_data
 from pullback.bayes.reparam.quadratic import Product, Quadratic, collect
 from pullback.bayes.reparam.structure import factors, is_linear, jointly_polynomial
 from pullback.bayes.reparam.target import Target, listed
@@ -176,11 +175,8 @@ def centre(
     if shared := [each for each in rows if np.median(each.widths()) > _SHARED]:
         require_narrow(shared, budget.most)
     predictors = _measure(joint, symbols, leaves, others, {n: expansion[n] for n in nodes}, points)
-    multipliers = _multipliers(symbols, expansion, nodes)
     evaluate = functools.partial(_at, joint, points)
-    conditional, is_whole = _affordable(
-        symbols, leaves, products, predictors, multipliers, budget, evaluate
-    )
+    conditional, is_whole = _affordable(symbols, leaves, products, predictors, budget, evaluate)
 
     standard = [f.placeholder(leaf.size) for leaf in leaves]
     gone = {
@@ -272,7 +268,6 @@ def _affordable(
     leaves: Sequence[Node],
     priors: Sequence[Product],
     predictors: Sequence[_Predictor],
-    multipliers: np.ndarray,
     budget: Budget,
     evaluate: Callable[[Node], np.ndarray],
 ) -> tuple[Conditional | FixedBasis, bool]:
@@ -280,6 +275,7 @@ def _affordable(
     f, sizes = symbols.f, [leaf.size for leaf in leaves]
     size = sum(sizes)
     priors, wide = without_wide_rows(priors)
+    multipliers = _multipliers(symbols, size, predictors)
     for groups in (None, np.repeat(np.arange(len(sizes)), sizes), np.arange(size)):
         with suppress(TooCostly):
             data = [_misfit(symbols, each, groups) for each in predictors]
@@ -315,17 +311,11 @@ def _factored(
     return Conditional(symbols, quadratic, ordering)
 
 
-def _multipliers(symbols: Symbols, expansion: Expansion, predictors: Sequence[Node]) -> np.ndarray:
-    """For each variable, the symbol that it has in all the predictors, or else one.
-
-    A factor that multiplies the data too is the likelihood's scale, and is left out.
-    """
-    low, high = np.full(expansion.size, np.iinfo(int).max), np.full(expansion.size, -1)
-    residuals = {node for node in holding_data(predictors) if node in expansion}
-    for node in predictors:
-        while node.op in ("mul", "div") and (inner := residuals.intersection(node.args)):
-            (node,) = inner
-        _, variable, symbol, _ = expansion[node].of_variables()
+def _multipliers(symbols: Symbols, size: int, predictors: Sequence[_Predictor]) -> np.ndarray:
+    """For each variable, the symbol that it has in all the predictors, or else one."""
+    low, high = np.full(size, np.iinfo(int).max), np.full(size, -1)
+    for each in predictors:
+        _, variable, symbol, _ = each.entries.of_variables()
         np.minimum.at(low, variable, symbol)
         np.maximum.at(high, variable, symbol)
     return np.where(low == high, low, symbols.one)

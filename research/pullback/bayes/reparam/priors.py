@@ -63,12 +63,9 @@ def priors_among(
     """
     owners = _values({name: leaf for name, leaf in sites.items() if leaf.size >= _FEWEST}, terms)
     bits = {node: 1 << number for number, node in enumerate(owners)}
-    linear, squared, other = (
-        defaultdict(int, bits),
-        defaultdict[Node, int](int),
-        defaultdict[Node, int](int),
-    )
-    data = holding_data(terms)
+    linear = defaultdict(int, bits)
+    squared, other = defaultdict[Node, int](int), defaultdict[Node, int](int)
+    data = _holding_data(terms)
     for node in between(owners, terms):
         kernel = 0
         if node.op in ("square", "abs", "mul") and data.isdisjoint(node.args):
@@ -99,7 +96,7 @@ def _values(sites: Mapping[str, Node], terms: Sequence[Node]) -> dict[Node, str]
     return used
 
 
-def holding_data(terms: Sequence[Node]) -> set[Node]:
+def _holding_data(terms: Sequence[Node]) -> set[Node]:
     """The nodes to which a constant was added that is no common location."""
     found: set[Node] = set()
     for node in order(terms):

@@ -13,6 +13,7 @@ import numpy as np
 from pullback.bayes.mcmc.nuts.metric import Window
 
 MIN_DRAWS = 100
+FEW = 10  # parameters, among which each has its say in the U-turn
 MIN_DEPTH = 3  # of the usual tree; smaller ones are as short for every parameter
 # A parameter's mobility is one less the correlation between its consecutive draws.
 SLOW, AS_SLOW = 0.5, 1.5  # a mobility; the ratio to the least up to which others are watched too
@@ -33,7 +34,8 @@ class Trial(NamedTuple):
 
 def trial_after(window: Window, max_depth: int) -> Trial | None:
     """None if no parameter is slow in these draws, or trees cannot grow."""
-    if len(window.positions) < MIN_DRAWS:
+    draws, size = window.positions.shape
+    if draws < MIN_DRAWS or size <= FEW:
         return None
     depth, jumps = int(np.median(window.transitions["depth"])), _jumps(window.positions)
     if not MIN_DEPTH <= depth < max_depth - 1 or not jumps.all():
