@@ -46,19 +46,22 @@ class Share:
     processes: int = 1
 
     def load(self, data: Dataset, request: Request) -> Batch:
-        size = self.rows // self.processes
-        mine = request.indices[self.rank * size : (self.rank + 1) * size]
-        arrays = data.load(mine if len(mine) else request.indices[:1], request.seed)
-        if not has_rows(arrays, max(len(mine), 1)):
+        (indices, seed), size = request, self.rows // self.processes
+        start = self.rank * size
+        own = slice(start, start + size) if start < len(indices) else slice(1)
+        if getattr(data, "loads_whole_batches", False):
+            arrays = jax.tree.map(lambda array: array[own], data.load(indices, seed))
+        else:
+            arrays = data.load(indices[own], seed)
+        if not has_rows(arrays, count := len(indices[own])):
             raise InputError(
                 "a problem that is separable or per_device needs one row for each example in "
                 "every array that load returns"
             )
-        if len(mine) < size:
+        if count < size:
             # Real examples, since zeros could give a NaN, which masking does not remove.
-            rows = np.arange(size) % max(len(mine), 1)
-            arrays = jax.tree.map(lambda array: array[rows], arrays)
-        return Batch(arrays, len(request.indices))
+            arrays = jax.tree.map(lambda array: array[np.arange(size) % count], arrays)
+        return Batch(arrays, len(indices))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pullback.data.text.conversations import ConversationFile
 from pullback.data.text.corpus import read_corpus
 from pullback.data.text.tokenizer import byte_tokenizer
 from pullback.data.text.tokens import TokenFile
+from pullback.train.batches import Request, Share
 
 SHORT = ChatTemplate(
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -40,6 +41,23 @@ def learnt(windows):
     assert batch["weights"].mean() == pytest.approx(1)
     rows = zip(batch["tokens"].astype("u1"), batch["weights"] > 0, strict=True)
     return [(bytes(row).decode().rstrip(";"), bytes(row[1:][on]).decode()) for row, on in rows]
+
+
+def test_a_system_prompt_and_tools_may_stand_beside_the_turns(corpus_of):
+    tools = [{"name": "add"}]
+    record = {"conversations": turns("q", "a"), "system": "s", "tools": json.dumps(tools)}
+    [read] = corpus_of(record).records()
+    assert read[:2] == ([{"role": "system", "content": "s"}, *turns("q", "a")], tools)
+    with pytest.raises(InputError, match='"tools" must be a list'):
+        corpus_of(record | {"tools": "add"})
+
+
+def test_replies_weigh_the_same_on_any_number_of_processes(corpus_of):
+    corpus = corpus_of(*({"messages": turns("q", "a" * size)} for size in (1, 9)))
+    windows = ConversationFile(corpus, byte_tokenizer(), SHORT).windows(0, 2, 20)
+    shares = [Share(2, rank, 2).load(windows, Request(np.arange(2), 0)) for rank in (0, 1)]
+    sums = [share.arrays["weights"].mean() / 2 for share in shares]
+    assert sums == pytest.approx([2 / 12, 10 / 12])
 
 
 def test_documents_are_their_text_and_an_end(corpus_of, tmp_path):

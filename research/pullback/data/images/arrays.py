@@ -17,6 +17,9 @@ from pullback.errors import InputError, cannot_write
 
 SPLITS = ("train", "validation", "test")
 _ROLES = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
+_TALLEST_STRIP = 8  # (n, height, 1 or 3) with more rows is one image, and not n narrow ones
+_MOST_OVER_ONE = 1.01  # resizing leaves floats a little over 1
+_FEWEST_LEVELS = 16  # of fractions that are rounded to whole numbers
 
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
 """Bytes (n, height, width, channels) and n labels, by split."""
@@ -25,15 +28,23 @@ Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
 def as_pixels(images: Any, name: str) -> np.ndarray:
     """Bytes from whole numbers valued 0-255, or from floats valued 0-1 or 0-255."""
     x = np.asarray(images)
-    if x.ndim not in (3, 4) or x.shape[3:] not in ((), (1,), (3,)) or not x.size:
+    one_image = x.ndim == 3 and x.shape[2] in (1, 3) and x.shape[1] > _TALLEST_STRIP
+    if one_image or x.ndim not in (3, 4) or x.shape[3:] not in ((), (1,), (3,)) or not x.size:
         raise InputError(
             f"{name} must have shape (n, height, width) or (n, height, width, 1 or 3), "
-            f"not {x.shape}"
+            f"not {x.shape}" + ". For one image, write image[None]" * one_image
         )
     if x.dtype.kind not in "buif" or not 0 <= x.min() <= x.max() <= 255:
         raise InputError(f"{name} must be pixels valued 0-1 or 0-255, and not standardised")
-    if x.dtype.kind in "bf":
-        x = np.rint(x * np.float32(255) if x.max() <= 1 else x)
+    if x.dtype.kind in "bf" and x.max() <= _MOST_OVER_ONE:
+        x = np.rint(np.minimum(x * np.float32(255), 255))
+    elif x.dtype.kind == "f":
+        if x.max() < _FEWEST_LEVELS and (x % 1).any():
+            raise InputError(
+                f"{name} reach {x.max():.3g}, so they are valued neither 0-1 nor 0-255. "
+                "Clip or scale them to one of those"
+            )
+        x = np.rint(x)
     return x.astype(np.uint8, copy=False).reshape(*x.shape[:3], -1)
 
 
@@ -54,10 +65,19 @@ def checked(data: Any) -> Pairs:
                 f"the {split} labels must be {len(pixels):,} whole numbers or names, one for each "
                 f"image, not {labels.dtype} of shape {labels.shape}"
             )
+        if labels.dtype.kind == "O":
+            _require_labels(labels, split)
         pairs[split] = pixels, labels.astype(str if labels.dtype.kind in "UO" else np.int64)
     if not pairs:
         raise InputError("the data has no images")
     return pairs
+
+
+def _require_labels(labels: np.ndarray, split: str) -> None:
+    """A missing label would become the class "nan" or "None"."""
+    for row, label in enumerate(labels):
+        if not isinstance(label, str | int | np.integer):
+            raise InputError(f"{split} image {row} has the label {label!r}, which names no class")
 
 
 def read(path: Path) -> Pairs:

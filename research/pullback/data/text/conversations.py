@@ -84,6 +84,8 @@ class ChatWindows:
         cut: The texts that were too long for one window.
     """
 
+    loads_whole_batches = True  # a training row's weights depend on the other rows' replies
+
     def __init__(self, stored: CachedIds, rows: np.ndarray, length: int, cut: int) -> None:
         self._stored, self._rows, self._length, self.cut = stored, rows, length, cut
         self.targets, self.tokens = int(rows[:, 2].sum()), int((rows[:, 1] - rows[:, 0] - 1).sum())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,12 @@ def _record(value: Any, where: str) -> Record:
         for role, part in ("user", fields["prompt"]), ("assistant", fields["completion"]):
             turns += part if isinstance(part, list) else [{"role": role, "content": part}]
     if turns is not None:
-        return Conversation(checked_messages(turns, where), fields.get("tools"), where)
+        messages = checked_messages(turns, where)
+        if fields.get("system") and messages[0]["role"] != "system":  # as ShareGPT's form has it
+            messages[:0] = checked_messages(
+                [{"role": "system", "content": fields["system"]}], where
+            )
+        return Conversation(messages, _tools(fields.get("tools"), where), where)
     if isinstance(text := fields.get("text"), str):
         return text
     found = f". It has {', '.join(map(repr, list(fields)[:8]))}" if fields else ""
@@ -83,6 +89,16 @@ def _record(value: Any, where: str) -> Record:
         f'{where} must be an object with a string as "text", with "messages", or with "prompt" and '
         f'"completion"{found}'
     )
+
+
+def _tools(given: Any, where: str) -> list[Any] | None:
+    """Data sets often store the list as a string of JSON, which a template would spell out."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = json.loads(given.strip() or "null")
+    if given is None or (isinstance(given, list) and all(isinstance(x, dict) for x in given)):
+        return given
+    raise InputError(f'{where}: "tools" must be a list of objects, one for each tool')
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
