@@ -14,7 +14,7 @@ import pullback as pb
 from pullback.train import loop
 from pullback.train.batches import training_order
 from pullback.train.matrices import Matrix
-from pullback.train.model import Model
+from pullback.train.model import EVALUATION_SEED, Model
 
 X = np.random.default_rng(0).normal(size=(19, 4)).astype("f")
 slow = pytest.mark.slow
@@ -89,7 +89,8 @@ def plain_loop(loss, data, rule, steps, accumulate):
         w += updates
 
     def validation(at):
-        key = jax.random.fold_in(jax.random.key(0), at) if loss.__name__ == "diffusion" else None
+        key = jax.random.fold_in(jax.random.key(EVALUATION_SEED), at)
+        key = key if loss.__name__ == "diffusion" else None
         return loss(w, state, data.load(np.arange(19)[at : at + 8], None), key)[0][0]
 
     return w, state, np.concatenate([validation(at) for at in (0, 8, 16)]).mean()
@@ -124,18 +125,42 @@ def test_a_key_in_the_state_gives_each_batch_and_device_its_own_noise(separable)
             nnx.merge(graph_of, state["nnx"], copy=True),
             jax.random.split(state["old"]),
         )
-        noises = [jax.random.uniform(k, x.shape) for k in (stream(), own)]
-        state |= {"nnx": nnx.state(stream), "old": after}
-        fixed = jax.random.uniform(state["fixed"]) + 0 * x
-        return {"loss": w * x, "nnx": noises[0], "old": noises[1], "fixed": fixed}, state
+        keys = {"nnx": stream(), "old": own, "folded": fold(state["folded"], state["calls"])}
+        keys["fixed"] = fold(state["fixed"], 7)
+        noises = {k: jax.random.uniform(v) + jax.lax.pmean(x, "batch") for k, v in keys.items()}
+        state |= {"nnx": nnx.state(stream), "old": after, "calls": state["calls"] + 1}
+        return {"loss": w * x, **noises}, state
 
+    fold = jax.jit(jax.random.fold_in)
     first = {"nnx": rngs, "old": jax.random.PRNGKey(1), "fixed": jax.random.key(2)}
+    first |= {"folded": jax.random.key(3), "calls": 0}
     x = np.zeros(1024, "f")
     problem = pb.Problem(lambda key: (1.0, first), loss, x, x, stateful=True, separable=separable)
     results = pb.run(problem, {"train.steps": 2, "train.batch_size": 2, "train.devices": 2}).results
-    for name in "nnx", "old":
-        assert results[f"validation_{name}"] == pytest.approx(0.5, abs=4 / (12 * 1024) ** 0.5)
-    assert results["validation_fixed"] == pytest.approx(jax.random.uniform(first["fixed"]))
+    for name in "nnx", "old", "folded":
+        assert results[f"validation_{name}"] == pytest.approx(0.5, abs=4 / (12 * 512) ** 0.5)
+    assert results["validation_fixed"] == pytest.approx(jax.random.uniform(fold(first["fixed"], 7)))
+
+
+def test_the_noise_of_an_evaluation_is_not_that_of_data_simulated_with_seed_0():
+    def loss(w, x, key):
+        return w * x * jax.random.normal(key, x.shape)
+
+    x = jax.random.normal(jax.random.split(jax.random.key(0))[0], (400,))
+    model = Model(pb.Problem(lambda key: 1.0, loss, x), 0)
+    assert abs(model.metrics(model.tensors, x, np.arange(400), None)[0]["loss"].mean()) < 0.2
+
+
+@slow
+def test_complex_parameters_are_trained():
+    target = np.complex64([1 + 2j, -1j, 3, 0])
+
+    def loss(params, x, key):
+        return abs(x @ (params[0] - target)) ** 2 + (params[1] - 1) ** 2
+
+    problem = pb.Problem(lambda key: (0 * target, 0.0), loss, X, optimizer=optax.sgd(0.3))
+    run = pb.run(problem, {"train.steps": 60, "train.eval_every": 60, "train.devices": 2})
+    np.testing.assert_allclose(np.hstack(run.params), [*target, 1], atol=1e-3)
 
 
 @pytest.mark.parametrize(

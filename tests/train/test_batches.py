@@ -45,6 +45,17 @@ def test_processes_load_disjoint_shares_with_the_real_rows_first(count):
     assert np.concatenate(rows)[:count].tolist() == request.indices.tolist()
 
 
+def test_a_dataset_is_read_through_the_load_that_takes_a_seed():
+    class Augmented(Numbers, list):
+        pass
+
+    class Stored(list):
+        def load(self, path, kind): ...
+
+    assert as_dataset(Augmented([7, 8]), "train").load(np.array([1]), 0) == {"n": 1}
+    assert as_dataset(Stored([7, 8]), "train").load(np.array([1]), 0) == 8
+
+
 def test_loading_ahead_keeps_the_order():
     requests = [Request(np.array([n]), 0) for n in range(20)]
     assert [b.arrays["n"][0] for b in load_ahead(Numbers(), requests, Share(1), 3)] == [*range(20)]

@@ -1,6 +1,7 @@
 """Arrays and map-style datasets, in the one form that the trainer reads."""
 
 import hashlib
+import inspect
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -18,7 +19,8 @@ class Dataset(Protocol):
     def load(self, indices: np.ndarray, seed: int | None) -> Any:
         """These examples as a pytree of arrays. `seed` is the epoch's, and None in evaluation.
 
-        An example must depend only on its index and `seed`: exact resume relies on that.
+        An example must depend only on its index and `seed`: exact resume relies on that. If it
+        depends on the rest of its batch too, the data set has a true `loads_whole_batches`.
         """
         ...
 
@@ -27,10 +29,15 @@ def as_dataset(data: Any, name: str) -> Dataset:
     """A dict, tuple, table or array holds arrays. Whatever else has a length holds examples."""
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
         return Arrays(data, name)
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        return Examples(data, name)
-    if hasattr(data, "__len__") and hasattr(data, "load"):
-        return data
+    if hasattr(data, "__len__"):
+        loads = callable(getattr(data, "load", None))
+        # A map-style dataset may have a `load` of its own, such as one that opens its file.
+        if loads and "seed" in inspect.signature(data.load).parameters:
+            return data
+        if hasattr(data, "__getitem__"):
+            return Examples(data, name)
+        if loads:
+            return data
     raise InputError(
         f"{name} must be arrays, or a dataset with __len__ and __getitem__, "
         f"not a {type(data).__name__}"
@@ -103,6 +110,8 @@ def check_integers(tree: Any, name: str) -> None:
 
 def _numeric(tree: Any, name: str) -> Any:
     def convert(path: Any, leaf: Any) -> np.ndarray:
+        if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+            raise InputError(f"{_at(name, path)} has masked entries. Fill them, and give the mask")
         try:
             array = np.asarray(leaf)
         except ValueError:

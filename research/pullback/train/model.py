@@ -20,6 +20,7 @@ from pullback.errors import InputError
 from pullback.train.batches import has_rows
 from pullback.train.devices import AXIS
 from pullback.train.matrices import Matrix, plain_matrices, used_matrices
+from pullback.train.noise import own_keys
 from pullback.train.problem import Loss, Params, Problem
 from pullback.train.tree import STATE, Structure
 
@@ -32,6 +33,9 @@ LIBRARIES = (
 """The folders whose code is not the user's."""
 
 _RESERVED = ("step", "epoch", "lr", "grad_norm", "seconds")
+# Not 0: data that were simulated from the keys of that seed would come back as the noise.
+EVALUATION_SEED = 1_592_649_633
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)  # each holds those before it
 
 
 class Model:
@@ -55,7 +59,7 @@ class Model:
             raise InputError("init gives no floating-point array, so there is nothing to train")
 
     def differentiable(self) -> list[str]:
-        return [n for n in self.params.names if jnp.issubdtype(self.tensors[n].dtype, jnp.floating)]
+        return [n for n in self.params.names if jnp.issubdtype(self.tensors[n].dtype, jnp.inexact)]
 
     def load(self, read: Callable[[], Params]) -> None:
         """Take a checkpoint's weights in place of the first ones."""
@@ -89,14 +93,10 @@ class Model:
         untyped = (n for n in self.state.names if _is_untyped_key(tensors[n]))
         if not shared_state or not (keys := {*self.state.keys, *untyped}):
             return found
-        # Of that first call XLA keeps only how the keys move. One that stays is no noise.
-        after, own = found[1], {}
-        for name in sorted(keys):
-            count = "count".join(name.rsplit("key", 1))  # NNX moves this in place of its key
-            moves = jnp.array([(after[n] != tensors[n]).any() for n in (name, count) if n in after])
-            salt = jax.random.fold_in(jax.random.key(0), rows[0])
-            other = tensors[name] ^ jax.random.bits(salt, tensors[name].shape, np.uint32)
-            own[name] = jnp.where(moves.any() & (rows[0] > 0), other, tensors[name])
+        # Of that first call XLA keeps only how the state moves.
+        before, after = {name: tensors[name] for name in self.state.names}, found[1]
+        traced = jax.make_jaxpr(lambda own: self._keyed(tensors | own, batch, rows, key))(before)
+        own = own_keys(traced.jaxpr, keys, before, after, rows[0])
         metrics, state = self._keyed(tensors | own, batch, rows, key)
         return metrics, state | {name: after[name] for name in keys}
 
@@ -162,7 +162,7 @@ class Model:
         try:
             return self._call(tensors, batch, len(rows), None)
         except InputError as error:  # the loss may be random by nature, as a VAE's is
-            found = self._keyed(tensors, batch, rows, jax.random.key(0))
+            found = self._keyed(tensors, batch, rows, jax.random.key(EVALUATION_SEED))
             notify_once(
                 "Evaluating with a fixed key for each batch, so `key is None` turns off no dropout "
                 f"or batch statistics there. With None {error}"
@@ -191,6 +191,12 @@ class Model:
                     f"loss changes the shape of {name} from {tensors[name].shape} to "
                     f"{jnp.shape(value)}"
                 )
+            old, new = tensors[name].dtype, jnp.result_type(value)
+            if _kind(new) > _kind(old):
+                raise InputError(
+                    f"loss turns {name} from {old} into {new}. Let init give it that type, "
+                    "as with 0.0 in place of 0"
+                )
         return {name: jnp.asarray(value, tensors[name].dtype) for name, value in after.items()}
 
 
@@ -206,6 +212,10 @@ def _gathers(jaxpr: Any) -> bool:
         or any(map(_gathers, jaxprs_in_params(each.params)))
         for each in jaxpr.eqns
     )
+
+
+def _kind(dtype: Any) -> int:
+    return [jnp.issubdtype(dtype, kind) for kind in _KINDS].index(True)
 
 
 def _is_untyped_key(tensor: Any) -> bool:

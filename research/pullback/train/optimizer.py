@@ -25,16 +25,20 @@ _Evaluation = tuple[jax.Array, Params]  # a loss and its gradient
 
 def trained_names(model: Model, freeze: tuple[str, ...]) -> list[str]:
     """The floating-point parameters that neither `freeze` nor the problem's own patterns match."""
-    patterns, names = (*model.problem.frozen, *freeze), model.params.names
-    for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in names):
-            raise InputError(
-                f"train.freeze: {pattern!r} matches no tensor; the names are like "
-                + ", ".join(names[:8])
-            )
+    patterns = (*model.problem.frozen, *freeze)
+    _require_matches("train.freeze", patterns, model.params.names)
     if not (trained := [n for n in model.differentiable() if not matches(n, patterns)]):
         raise InputError("train.freeze leaves nothing to train")
     return trained
+
+
+def _require_matches(setting: str, patterns: Iterable[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise InputError(
+                f"{setting}: {pattern!r} matches no tensor; the names are like "
+                + ", ".join(names[:8])
+            )
 
 
 def sets_own_rate(given: Any) -> bool:
@@ -60,6 +64,8 @@ class Optimizer:
                     f"train.{key} would have no effect, since the problem has its own optimizer"
                     + (advice if key in _RATE_KEYS else "")
                 )
+        if settings.optimizer == "muon":
+            _require_matches("muon_excluded", model.problem.muon_excluded, model.params.names)
         needed = settings.weight_decay or settings.optimizer == "muon"
         self._matrices = model.matrices(settings.batch_size) if needed else {}
         if self._own is not None and (settings.warmup_steps or settings.schedule != "constant"):
@@ -107,7 +113,7 @@ class Optimizer:
         @value_fn.defjvp
         def _(trees: Any, tangents: Any) -> tuple[jax.Array, Any]:
             value, gradient = elsewhere(named(*trees))  # already summed over the devices
-            return value, optax.tree.vdot(gradient, named(*tangents)).astype(value.dtype)
+            return value, optax.tree.vdot(gradient, named(*tangents)).real.astype(value.dtype)
 
         gradient, rule = self._view(here[1]), self._rule(lr)
         if self._own is not None and not sets_own_rate(self._own):

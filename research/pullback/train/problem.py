@@ -19,8 +19,8 @@ class Problem:
     """A network of your own, for `pb.run`, `pb.gradcheck`, `pb.profile` and `pb.sweep`.
 
     Attributes:
-        init: `init(key)` gives the parameters, as any pytree. Leaves that are not floating-point
-            are not trained.
+        init: `init(key)` gives the parameters, as any pytree. Only floating-point and complex
+            leaves are trained.
         loss: `loss(params, batch, key)` gives a loss for each example, or a dict of such arrays
             with "loss" among them. It sees a whole batch as it was loaded, on any number of
             devices. `key` is None in evaluation.
@@ -89,6 +89,9 @@ class Problem:
                 f"a Problem's optimizer must be an Optax transformation, such as optax.adam(1e-3), "
                 f"or a function of the learning rate, such as optax.adam, not {given!r}"
             )
+        for name in ("frozen", "muon_excluded", "derived"):
+            if isinstance(pattern := getattr(self, name), str):
+                object.__setattr__(self, name, (pattern,))
         if "train" not in self.splits:
             raise InputError("there is nothing to train on")
 

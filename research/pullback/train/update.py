@@ -166,7 +166,8 @@ class Update:
         @self._rewritten
         def gradient(*part: Any) -> tuple[Any, Params]:
             found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
-            return (found, sums), after
+            # JAX's gradient by a complex number is the conjugate of the way uphill.
+            return (jax.tree.map(jnp.conj, found), sums), after
 
         (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs)
         # The transpose of an all-gather has already summed a shard's gradient.
