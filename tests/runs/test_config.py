@@ -42,6 +42,7 @@ def test_overrides_take_the_type_of_their_key(toy):
 def test_setting_one_alternative_unsets_the_other(toy):
     train = load_config(toy, ["train.epochs=2"]).train
     assert (train.steps, train.epochs) == (None, 2)
+    assert load_config(toy, ["train.epochs=none"]).train.steps == 3
 
 
 def test_paths_are_relative_to_where_they_were_written(toy, tmp_path):

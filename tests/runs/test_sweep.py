@@ -35,6 +35,13 @@ def test_shards_cover_the_grid_and_nothing_finished_is_repeated(toy, cli):
     assert Path("runs/s/sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_run_has_the_values_that_it_is_labelled_with(toy):
+    fixed = plan(toy, {"sweep.grid.train.steps": [1, 2], "train.epochs": 1})
+    assert [run.labels for run in fixed.runs] == [{"seed": 0}]
+    seeded = plan(toy, {"sweep.cases": {"usual": {}, "lucky": {"seed": 4}}})
+    assert [tomllib.loads(run.config)["seed"] for run in seeded.runs] == [0, 4]
+
+
 def test_failures_are_recorded_and_tried_again(toy):
     faults = {"sweep.grid.fault": ["input", "crash", ""]}
     result = pb.sweep(toy, faults)

@@ -40,8 +40,8 @@ def build_config(layers: Sequence[Layer], name: str) -> Any:
     folders: dict[Key, Path] = {}
     typed: dict[Key, str] = {}
     for layer in layers:
-        for group in task.alternatives:
-            _drop_alternatives(values, group, flattened(layer.values))
+        for key in replaced_by(layer.values, task.alternatives) - flattened(layer.values).keys():
+            _table_at(values, key.split(".")).pop(key.rpartition(".")[2], None)
         _merge(values, layer.values, (), layer.folder, folders, typed)
     _restore_text(task.config, values, typed)
     _anchor_paths(validated(task.config, values, name), values, (), folders)
@@ -79,10 +79,11 @@ def _table_at(values: Any, key: Sequence[str]) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def _drop_alternatives(values: dict[str, Any], group: Sequence[str], new: dict[str, Any]) -> None:
-    if any(key in new for key in group):
-        for key in (key.split(".") for key in group):
-            _table_at(values, key).pop(key[-1], None)
+def replaced_by(values: Mapping[str, Any], alternatives: Sequence[Sequence[str]]) -> set[str]:
+    """The dotted keys of `values`, and the alternatives of those that it does not switch off."""
+    given = {k: v.value() if isinstance(v, Typed) else v for k, v in flattened(values).items()}
+    chosen = (group for group in alternatives if any(given.get(k) is not None for k in group))
+    return set(given).union(*chosen)
 
 
 def _restore_text(schema: type[BaseModel], values: dict[str, Any], typed: dict[Key, str]) -> None:

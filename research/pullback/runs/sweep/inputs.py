@@ -81,6 +81,8 @@ def _paths(section: BaseModel, prefix: str) -> Iterator[tuple[str, Path]]:
         value = getattr(section, name)
         if isinstance(value, BaseModel):
             yield from _paths(value, f"{prefix}{name}.")
+        elif isinstance(value, dict):
+            yield from ((f"{prefix}{name}.{k}", v) for k, v in value.items() if isinstance(v, Path))
         elif not value or name in ("source", "callback"):
             continue
         elif isinstance(value, Path) or MAY_BE_PATH in field.metadata:

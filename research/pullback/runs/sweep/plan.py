@@ -13,7 +13,7 @@ from pullback.display.progress import notify
 from pullback.display.records import jsonable
 from pullback.errors import InputError, nearest
 from pullback.migrations.runs import SWEEP
-from pullback.runs.config import build_config, config_text, config_values, source_name
+from pullback.runs.config import build_config, config_text, config_values, replaced_by, source_name
 from pullback.runs.config_sources import (
     Layer,
     Overrides,
@@ -24,7 +24,7 @@ from pullback.runs.config_sources import (
     read_layers,
     source_stem,
 )
-from pullback.runs.task import RunConfig, SweepConfig
+from pullback.runs.task import RunConfig, SweepConfig, task_named
 
 MANIFEST = "sweep.json"
 MOST_RUNS = 10_000
@@ -84,13 +84,17 @@ def plan(source: Source, overrides: Overrides) -> Plan:
             raise InputError(f"{name}: sweep.grid.{key} should be a list of values, not {values!r}")
     if "seed" in axes and sweep.seeds:
         raise InputError(f"{name}: give the seeds in sweep.seeds or in sweep.grid, not in both")
-    fixed = flattened(last.values)
-    axes["seed"] = axes.pop("seed", sweep.seeds) or [base.seed]
+    if seeds := axes.pop("seed", sweep.seeds):
+        axes["seed"] = seeds
+    groups = task_named(base.task).alternatives
+    fixed = replaced_by(last.values, groups)
     axes = {key: values for key, values in axes.items() if key not in fixed}
+    swept = replaced_by({key: values[0] for key, values in axes.items()}, groups)
     cases = sweep.cases or {"": {}}
     for case, own_values in cases.items():
-        for key in sorted(fixed.keys() & flattened(own_values).keys()):
-            notify(f"The override of {key} also replaces the value that case {case!r} gives it.")
+        for key in sorted((fixed | swept) & flattened(own_values).keys()):
+            cause = "override" if key in fixed else "sweep"
+            notify(f"The {cause} of {key} also replaces the value that case {case!r} gives it.")
     if (count := len(cases) * math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise InputError(f"{name} asks for {count:,} runs; the limit is {MOST_RUNS:,}")
 

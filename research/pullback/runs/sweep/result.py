@@ -95,7 +95,14 @@ class Sweep(Result):
         return Table(self._frame[[*self._labels, "status", *self._shown()]])
 
     def plot(self, *results: str) -> Plot:
-        """These results, or those of `sweep.show`, against the swept keys."""
+        """Draw results against the swept keys.
+
+        Args:
+            *results: The names of the results to draw. By default those of `sweep.show`.
+
+        Returns:
+            A figure with a panel for each result.
+        """
         if not (shown := self._chosen(results)):
             raise InputError(f"no run of {self.path} has a result to plot")
         return plot_sweep(self._finished(), self._labels, shown, self._baseline)
