@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import pullback as pb
+from pullback.runs.python_source import load_function
 from pullback.train import loop
 from pullback.train.model import Model
 
@@ -154,6 +155,24 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_resume(capsys):
     events = b"".join(path.read_bytes() for path in Path("run/tensorboard").iterdir())
     assert events.count(b"validation_loss") == 4
 
+    def stop(row):
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        pb.run(problem, keys | {"train.steps": 9}, out="run", resume=True, callback=stop)
+    assert pb.load("run").params > 7.5
+    with pytest.raises(pb.InputError, match="has no results"):  # those of step 4 are gone
+        _ = pb.load("run").results
+
+
+def test_a_source_gets_the_modules_beside_it_and_not_those_of_an_earlier_one():
+    for name in "ab":
+        Path(name, "parts").mkdir(parents=True)
+        Path(name, "parts/own.py").write_text(f"NAME = {name!r}")
+        Path(name, "beside.py").write_text("from parts.own import NAME")
+        Path(name, "mine.py").write_text("import beside\nproblem = lambda: beside.NAME")
+        assert load_function(Path(name, "mine.py:problem").absolute())[1]() == name
+
 
 def test_a_config_names_the_source_and_gives_its_arguments(cli):
     Path("mine.py").write_text(SOURCE)
@@ -218,6 +237,14 @@ def test_the_gradient_check_of_a_problem_finds_a_wrong_rule():
         ({"train": {"x": ["a"]}}, {}, "must hold numbers"),
         ({"train": [np.ones(2), np.ones(3)]}, {}, "pad them"),
         ({"train": iter(X)}, {}, "__len__ and __getitem__"),
+        ({"train": np.ma.masked_less(X, 0)}, {}, "has masked entries"),
+        ({"muon_excluded": "layer"}, {"train.optimizer": "muon"}, "'layer' matches no tensor"),
+        (
+            {"init": lambda k: (1.0, 0), "loss": lambda w, s, b, k: (w * b["y"], s + 0.5)}
+            | {"stateful": True},
+            {},
+            r"turns state:value from int\d+ into float",
+        ),
         ({"stateful": True}, {}, r"init must return \(params, state\)"),
         ({"optimizer": optax.adam(0.1)}, {"train.lr": 0.5}, "train.lr would have no effect"),
         ({}, {"model.width": 8}, "Pass the function"),

@@ -109,13 +109,17 @@ def test_twenty_steps_equal_seven_and_thirteen_with_a_trained_vocabulary(tmp_pat
 def test_fine_tuning_starts_from_an_export_and_leaves_frozen_parts(trained, tmp_path, cli):
     assert cli("export", trained, tmp_path / "llama").exit_code == 0
     keys = {k: v for k, v in TINY.items() if not k.startswith("model.")}
-    keys |= {"model.weights": tmp_path / "llama", "model.block_size": 16}
+    keys |= {"model.weights": tmp_path / "llama", "model.block_size": 64}  # over its context
     keys |= {"train.steps": 2, "train.freeze": ["layers"]}
-    after = pb.run("finetune", keys, out=tmp_path / "tuned").model.params
+    tuned = pb.run("finetune", keys, out=tmp_path / "tuned")
+    after = tuned.params
+    assert tuned.evaluate().values["window"] == 16 and not tuned.state
     before = pb.language_model(trained).params
     assert {k for k in before if not np.array_equal(before[k], after[k])} == {"embedding", "norm"}
     with pytest.raises(pb.InputError, match=r"model\.n_layer is 3, but .* has 1"):
         pb.run("finetune", keys | {"model.n_layer": 3}, out=tmp_path / "other")
+    with pytest.raises(pb.InputError, match="has a context of 16"):
+        pb.run("finetune", keys | {"model.block_size": 32}, out=tmp_path / "other")
 
 
 @pytest.mark.parametrize(

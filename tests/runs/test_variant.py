@@ -10,7 +10,7 @@ import pytest
 
 import pullback as pb
 from pullback.language import sources
-from pullback.language.variant import variant_shape
+from pullback.language.variant import suits_cache, suits_fast_layout, variant_shape
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.settings import CnnSettings
 from pullback.models.transformer import fast, gpu, model
@@ -24,6 +24,8 @@ SETTINGS = """
 class Shape(Shape):
     penalty: float = 0.0
     mlp: str = "gelu"
+    dropout: float = 0.01
+    spare: list[int] = []
 
     def own_tensors(self):
         return {"layers.*.attention.gate": (self.n_embd, self.n_embd)}
@@ -33,6 +35,8 @@ open("executed", "w").close()
 GATE = """gate = jax.nn.sigmoid(ops.linear(x, w["gate"]))
     ops.record("open", lambda gate: gate.mean(), gate, weight=shape.penalty)
     return ops.linear(gate * ops.attend(q, k, v), w["out"])"""
+SHIFTED = "ops.apply(lambda h: h.at[:, 1:].add(h[:, :-1]), h)"  # a cache holds no earlier h
+CENTRED = "h - h.mean(-1, keepdims=True)"  # on the fast path that axis is the tokens'
 SIZES = {"n_layer": 2, "n_head": 1, "n_embd": 8, "ffn_dim": 8, "block_size": 8}
 KEYS = {f"model.{key}": value for key, value in SIZES.items()}
 KEYS |= {"data.path": "text.txt", "sample.tokens": 0, "train.devices": 1, "train.batch_size": 4}
@@ -53,7 +57,7 @@ def test_a_variant_has_its_own_keys_defaults_and_tensors(variant):
     assert not Path("executed").exists()
     shape = config.model.shape()
     ours, usual = init(shape, 3), init(Shape(**SIZES), 3)
-    assert shape.penalty == 2 and "layers.1.attention.gate" in ours
+    assert (shape.penalty, shape.dropout) == (2, 0.01) and "layers.1.attention.gate" in ours
     assert usual.keys() - ours.keys() == {"layers.0.ffn.gate", "layers.1.ffn.gate"}
     for name in ours.keys() & usual.keys():
         np.testing.assert_array_equal(ours[name], usual[name])
@@ -115,6 +119,7 @@ def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkey
     assert 0 < metrics[SECONDS].iloc[-1] <= results["seconds"]
 
     assert run.evaluate().values["loss"] == pytest.approx(results["validation_loss"], rel=0.05)
+    assert run.model.fast and run.model.shape.dropout == 0.01
     made = list(run.model.generate_ids("some", tokens=3, temperature=0))
     assert made == run.model.logits([*b"some", *made], fast=False)[3:-1].argmax(1).tolist()
     with pytest.raises(pb.InputError, match=r"model\.source"):
@@ -126,6 +131,29 @@ def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkey
     assert resumed["validation_loss"] < results["validation_loss"]
     said = " ".join(capsys.readouterr().err.split())
     assert "the copy that it keeps" in said and "the model's code has changed" in said
+
+
+def edited(variant, edit):
+    """The keys of a model whose sublayers take this expression of their input."""
+    source = inspect.getsource(model).replace("sublayer(ops, w, h,", f"sublayer(ops, w, {edit},")
+    Path("variant.py").write_text(source)
+    return variant | {"model.n_layer": 1, "train.steps": 40}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edit", "suits"), [(SHIFTED, suits_cache), (CENTRED, suits_fast_layout)])
+def test_a_variant_that_a_fast_path_would_change_is_noticed(variant, edit, suits):
+    assert not suits(load_config("transformer", edited(variant, edit)).model.shape())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("edit", [SHIFTED, CENTRED])
+def test_such_a_variant_trains_and_generates_as_the_reference_does(variant, edit):
+    run = pb.run("transformer", edited(variant, edit))
+    made = list(run.model.generate_ids("s", tokens=6, temperature=0))
+    assert made == run.model.logits([*b"s", *made], fast=False)[:-1].argmax(1).tolist()
+    assert not run.model.fast
+    assert run.evaluate().values["loss"] == pytest.approx(run.results["validation_loss"], rel=0.03)
 
 
 def test_a_report_shows_saved_profiles_and_their_difference():

@@ -50,7 +50,7 @@ class LanguageModel:
     Attributes:
         special_ids: A published model's start, end and padding tokens, as its config names them.
         companions: Its other small files, such as the chat template, which an export carries on.
-        fast: False if it was trained on the reference path, which it then also computes with.
+        fast: False if it computes on the reference path, and generates without a cache.
         precision: Of the matrices in `params`.
     """
 
@@ -95,11 +95,27 @@ class LanguageModel:
         return ["".join(pieces) for pieces in self._streams(prompt, options)]
 
     def stream(self, prompt: str | Sequence[int] = "", **options: Any) -> Iterator[str]:
-        """`generate` for one prompt, in pieces of whole characters as they become known."""
+        """Continue a text piece by piece.
+
+        Args:
+            prompt: A text, or its token ids.
+            **options: As for `generate`.
+
+        Returns:
+            The text that follows, in pieces of whole characters as they become known.
+        """
         return self._streams([prompt], options)[0]
 
     def generate_ids(self, prompt: str | Sequence[int], **options: Any) -> Iterator[int]:
-        """`stream` as token ids."""
+        """Continue a text token by token.
+
+        Args:
+            prompt: A text, or its token ids.
+            **options: As for `generate`, without `stop`.
+
+        Returns:
+            The ids that follow, as they become known.
+        """
         sampling = validated(Sampling, options, "generate")
         if sampling.stop:
             raise InputError("a stop string may end inside a token: use generate or stream")
@@ -141,7 +157,15 @@ class LanguageModel:
         return self.tokenizer.encode(prompt, special=False)  # the template writes its own
 
     def stream_chat(self, messages: str | Sequence[Message], **options: Any) -> Iterator[str]:
-        """`chat` in pieces."""
+        """Ask for the assistant's next turn piece by piece.
+
+        Args:
+            messages: As for `chat`.
+            **options: As for `generate`.
+
+        Returns:
+            The reply, in pieces of whole characters as they become known.
+        """
         return self.stream(self.chat_prompt(messages), **self.chat_options(options))
 
     def chat_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,7 +174,15 @@ class LanguageModel:
         return {**options, "stop": (*stops, end) if end else stops}
 
     def logits(self, prompt: str | Sequence[int], fast: bool | None = None) -> np.ndarray:
-        """Scores (tokens, vocabulary) for what follows each token, computed without a cache."""
+        """Score what may follow each token of a text, without a cache.
+
+        Args:
+            prompt: A text, or its token ids, of at most `block_size` tokens.
+            fast: False chooses the reference implementation. By default as the model was trained.
+
+        Returns:
+            The logits, (tokens, vocabulary).
+        """
         ids = self._prompt_ids(prompt)
         if len(ids) > self.shape.block_size:
             raise InputError(f"{len(ids):,} tokens exceed block_size, {self.shape.block_size:,}")
@@ -167,8 +199,7 @@ class LanguageModel:
 
         Args:
             data: A file or a folder, as for `data.path`.
-            window: The context length to score in. By default a run's `block_size`, or a published
-                model's context up to 1,024 tokens.
+            window: The context length to score in. By default the model's, up to 1,024 tokens.
 
         Returns:
             The loss in nats for a token, and the perplexity.
@@ -189,7 +220,14 @@ class LanguageModel:
         return replace(self, companions={**self.companions, TEMPLATE_FILE: CHATML.encode()})
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a Llama-format Hugging Face folder, which must be new or empty."""
+        """Write the model in Hugging Face's format, as a Llama or a Qwen.
+
+        Args:
+            folder: Where to write it. It must be new or empty.
+
+        Returns:
+            The folder's absolute path.
+        """
         final = Path(folder).expanduser().absolute()
         if final.exists() and (not final.is_dir() or any(final.iterdir())):
             raise InputError(f"{folder} already exists: export to a new or empty folder")

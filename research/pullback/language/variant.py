@@ -2,16 +2,26 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from pullback.display.progress import notify
+import jax
+import numpy as np
+
+from pullback.display.progress import notify, notify_once
 from pullback.errors import InputError
-from pullback.models.transformer.shape import Shape
+from pullback.models.transformer import decoding, fast, reference
+from pullback.models.transformer.shape import Shape, init
 from pullback.train.model import users_code
 
 VARIANT_FILE = "model.py"
 """Its name in a checkpoint."""
+
+_TRIED_ON = (2, 19)  # rows of tokens, and their length
+_RUN_ONCE = {"xla_backend_optimization_level": 0}
+_TOLERANCE = 3e-4  # nats. Float32's rounding gives about a hundredth of that.
 
 
 def read_source(path: Path) -> bytes:
@@ -34,4 +44,56 @@ def variant_shape(source: bytes, path: Path) -> type[Shape]:
     own = getattr(module, "Shape", Shape)
     if not (isinstance(own, type) and issubclass(own, Shape)):
         raise InputError(f"{path}: Shape must be a subclass of Pullback's Shape")
-    return type("Shape", (own,), {"variant": module, "variant_source": source})
+    added = {"variant": module, "variant_source": source, "__hash__": _hash_of_values}
+    return type("Shape", (own,), added)
+
+
+def _hash_of_values(shape: Shape) -> int:
+    """JAX hashes a shape to find its program, and a variant's key may hold a list."""
+    return hash(shape.model_dump_json())
+
+
+def suits_fast_layout(shape: Shape) -> bool:
+    """Whether the model means the same with the fast path's layout, whose token axis is last."""
+    if not shape.variant or _agrees(fast.token_losses, reference.token_losses, shape):
+        return True
+    notify_once(
+        "model.source depends on the axes of an activation, so it runs without fast kernels."
+    )
+    return False
+
+
+def suits_cache(shape: Shape) -> bool:
+    """Whether the model can generate one token at a time, over a cache of keys and values."""
+    if not shape.variant or _agrees(decoding.token_losses, _losses_of_logits, shape):
+        return True
+    notify_once("model.source mixes positions outside ops.attend, so it generates without a cache.")
+    return False
+
+
+def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> Any:
+    """A variant's own `token_losses` may add terms, which generation never sees."""
+    logits = reference.logits(params, tokens, shape)
+    return reference.Reference(shape, tokens).cross_entropy(logits, targets)
+
+
+@functools.cache
+def _agrees(tried: Callable[..., Any], plain: Callable[..., Any], shape: Shape) -> bool:
+    """Whether two paths give a few random tokens the same losses."""
+    rng, (rows, length) = np.random.default_rng(0), _TRIED_ON
+    ids = rng.integers(shape.vocab_size, size=(rows, min(length, shape.block_size) + 1), dtype="i4")
+    params = init(shape, 0)
+    for name, value in params.items():  # noise, which opens any gate that starts shut
+        noise = rng.random(value.shape, np.float32)
+        params[name] = value + (noise if value.ndim < 2 else (noise - 0.5) * 3 / shape.n_embd**0.5)
+
+    def losses(path: Callable[..., Any]) -> np.ndarray:
+        compiled = jax.jit(functools.partial(path, shape=shape), compiler_options=_RUN_ONCE)
+        with users_code("model.source"), jax.default_matmul_precision("highest"):
+            return np.asarray(compiled(params, ids[:, :-1], ids[:, 1:]))
+
+    expected = losses(plain)
+    try:
+        return bool(np.allclose(losses(tried), expected, rtol=0, atol=_TOLERANCE))
+    except InputError:  # the model runs on the plain path, so the other is the cause
+        return False

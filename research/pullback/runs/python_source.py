@@ -13,6 +13,8 @@ import cloudpickle
 from pullback.display.progress import notify
 from pullback.errors import InputError, nearest
 
+_neighbours: set[str] = set()  # the modules that the last file imported from its own folder
+
 
 def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[..., Any]]:
     stem, _, name = source.name.partition(":")
@@ -26,6 +28,10 @@ def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     cloudpickle.register_pickle_by_value(module)  # another process cannot import it by that name
+    # They may have been edited since, and another folder's may have the same names.
+    while _neighbours:
+        sys.modules.pop(_neighbours.pop(), None)
+    earlier = set(sys.modules)
     sys.path.insert(0, str(file.parent))
     try:
         # Compiled here because cached bytecode misses an edit made within the same second.
@@ -38,6 +44,7 @@ def load_function(source: Path, default: str = "model") -> tuple[Path, Callable[
         raise InputError(f"{place}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(str(file.parent))
+        _neighbours.update(_imported_from(file.parent, sys.modules.keys() - earlier))
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
         own = [k for k, f in functions.items() if getattr(f, "__module__", None) == spec.name]
@@ -69,6 +76,17 @@ def load_call(
             f"{file.name}, or name the variables to pass with --args."
         )
     return function, [known[p.name] if p.default is p.empty else p.default for p in positional]
+
+
+def _imported_from(folder: Path, new: set[str]) -> set[str]:
+    """Those of the `new` modules that lie in `folder`, or in a new package that does."""
+    own = set()
+    for name in (name for name in new if "." not in name):
+        module = sys.modules[name]
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+        if any(place and Path(place).parent == folder.absolute() for place in places):
+            own.add(name)
+    return {name for name in new if name.partition(".")[0] in own}
 
 
 def _module_name(file: Path) -> str:

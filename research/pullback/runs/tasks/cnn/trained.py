@@ -13,12 +13,12 @@ import numpy as np
 from pullback.data.images.dataset import Images, Labelled, Splits, read_splits
 from pullback.display.blocks import Block, Fields, Heading, Table
 from pullback.display.progress import progress
-from pullback.errors import InputError, nearest
+from pullback.errors import InputError
 from pullback.runs.folder import RunFolder
 from pullback.runs.tasks.cnn import setup
-from pullback.runs.tasks.network.trained import TrainedNetwork
+from pullback.runs.tasks.network.trained import TrainedNetwork, chosen_split
 from pullback.train.batches import Share, evaluation_order, load_ahead
-from pullback.train.datasets import Dataset
+from pullback.train.datasets import Arrays, Dataset
 from pullback.train.devices import default_backend
 from pullback.vision.classifier import Classifier, stored_tensors
 from pullback.vision.evaluation import Evaluation
@@ -45,14 +45,21 @@ class TrainedClassifier(TrainedNetwork):
         return self._classifier.classes
 
     def logits(self, pixels: Any) -> np.ndarray:
-        """(n, classes) from images at the input size, (n, side, side, channels), valued 0-255."""
+        """Apply the network to images that already have its input size.
+
+        Args:
+            pixels: An array (n, side, side, channels), valued from 0 to 255.
+
+        Returns:
+            The logits, (n, classes).
+        """
         pixels, shape = np.asarray(pixels), self._classifier.net.input
         if pixels.shape[1:] != shape or not len(pixels) or pixels.dtype.kind not in "uif":
             raise InputError(
                 f"pixels must be numbers of shape (n, {', '.join(map(str, shape))}), "
                 f"not {pixels.dtype} of shape {pixels.shape}"
             )
-        return self._logits(_Pixels(pixels))
+        return self._logits(Arrays({"image": pixels}, "pixels"))
 
     def predict(self, inputs: Any, top: int = 5, invert: bool = False) -> Prediction:
         """Classify images.
@@ -81,12 +88,7 @@ class TrainedClassifier(TrainedNetwork):
             The `accuracy`, other scores, the confusion matrix and the mistakes.
         """
         splits, notes = self._splits(data)
-        name = split or next(s for s in ("test", "validation", "train") if s in splits.parts)
-        if name not in splits.parts:
-            raise InputError(
-                f"there is no {name!r} split, only: {', '.join(splits.parts)}."
-                + nearest(name, splits.parts)
-            )
+        name = chosen_split(split, splits.parts)
         part: Labelled = splits.relabelled(self.classes).parts[name]
         if name == "train" and data is None:
             notes.append("These are the images that the network was trained on.")
@@ -155,14 +157,3 @@ class TrainedClassifier(TrainedNetwork):
         if splits.digest == self._folder.manifest().get("data_hash"):  # the same data, moved
             splits = splits.with_validation(data.validation, self._config.seed)
         return splits, []
-
-
-class _Pixels:
-    def __init__(self, pixels: np.ndarray) -> None:
-        self._pixels = pixels
-
-    def __len__(self) -> int:
-        return len(self._pixels)
-
-    def load(self, indices: np.ndarray, seed: int | None) -> dict[str, np.ndarray]:
-        return {"image": self._pixels[indices].astype(np.float32)}

@@ -1,18 +1,22 @@
 """What the result of every network's run has: its weights, figures and metrics."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
 from pullback.display.blocks import Block, Fields, Heading, Picture
 from pullback.display.result import Result
+from pullback.errors import InputError, nearest
 from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.train import checkpoint
+from pullback.train.tree import STATE
 
 
 class TrainedNetwork(Result):
@@ -31,8 +35,22 @@ class TrainedNetwork(Result):
         """The same result at the checkpoint with the best validation score."""
         return type(self)(replace(self._folder, best=True))
 
+    @cached_property
+    def params(self) -> Any:
+        """The parameters as JAX arrays: in a problem's own pytree, or else in a dict by name."""
+        return self._tree("params")
+
+    @cached_property
+    def state(self) -> Any:
+        """The state that is not trained, such as batch statistics, in the same form."""
+        return self._tree("state")
+
     def weights(self) -> dict[str, np.ndarray]:
-        """Tensors by name."""
+        """Read the checkpoint's tensors, which needs none of the model's code.
+
+        Returns:
+            NumPy arrays by name. The names of the state begin with "state:".
+        """
         return self._saved.weights()
 
     @abstractmethod
@@ -63,6 +81,13 @@ class TrainedNetwork(Result):
     def _facts(self) -> dict[str, Any]:
         """The number of "parameters", and whatever else the results begin with."""
 
+    def _tree(self, part: str) -> Any:
+        """The "params" or the "state"."""
+        own = (
+            (k, v) for k, v in self.weights().items() if k.startswith(STATE) == (part == "state")
+        )
+        return {name.removeprefix(STATE): jax.device_put(value) for name, value in own}
+
     def _figures(self) -> dict[str, Any]:
         at = self._saved.position
         figures = {**self._facts(), "steps": at["step"], **at["metrics"]}
@@ -74,3 +99,12 @@ class TrainedNetwork(Result):
             figures |= {f"best_{k}": v for k, v in scores if k.startswith("validation_")}
             figures["best_step"] = best.step
         return figures
+
+
+def chosen_split(asked: str | None, splits: Collection[str]) -> str:
+    """The split that is asked for, or the first there is of test, validation and train."""
+    name = asked or next(each for each in ("test", "validation", "train") if each in splits)
+    if name not in splits:
+        hint = nearest(name, splits)
+        raise InputError(f"there is no {name!r} split, only: {', '.join(splits)}.{hint}")
+    return name

@@ -46,6 +46,8 @@ class Training:
 
 def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Result:
     model, settings, mesh = training.model, training.settings, training.mesh
+    # A resume that is stopped must not leave the figures of the earlier weights.
+    model.problem = replace(model.problem, derived=(*model.problem.derived, "results.json"))
     callbacks = list(folder.callbacks)
     with ExitStack() as stack:
         if folder.writable:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from pullback.display.progress import notify
 from pullback.display.result import Summary
 from pullback.errors import InputError, nearest
 from pullback.measure.gradcheck.problem import scalar_loss
@@ -24,7 +25,7 @@ from pullback.runs.config import load_config
 from pullback.runs.folder import RunFolder
 from pullback.runs.provenance import source_file, with_imports
 from pullback.runs.python_source import load_function
-from pullback.runs.tasks.network.trained import TrainedNetwork
+from pullback.runs.tasks.network.trained import TrainedNetwork, chosen_split
 from pullback.runs.tasks.network.training import Training
 from pullback.runs.tasks.train.config import Config
 from pullback.train import datasets, devices
@@ -89,18 +90,15 @@ class TrainedProblem(TrainedNetwork):
         return type(self)(replace(self._folder, best=True), self._given)
 
     def with_problem(self, problem: Problem) -> Self:
-        """This result with its problem, for a run that was made from Python and loaded later."""
+        """Give its code back to a run that was made from Python and loaded later.
+
+        Args:
+            problem: The problem that was trained.
+
+        Returns:
+            The same result, which can now be evaluated and has its pytrees.
+        """
         return type(self)(self._folder, problem)
-
-    @cached_property
-    def params(self) -> Any:
-        """The parameters, in the pytree that `init` gives."""
-        return self._tree("params")
-
-    @cached_property
-    def state(self) -> Any:
-        """The state that is not trained, in the pytree that `init` gives."""
-        return self._tree("state")
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Summary:
         """Average each of the loss's metrics over some data.
@@ -119,14 +117,17 @@ class TrainedProblem(TrainedNetwork):
             return self.with_problem(problem).evaluate(split=split)
         settings = devices.runnable_here(self._config.train)
         mesh = _connect(settings)
-        splits = (
-            self._problem.splits if data is None else {"given": datasets.as_dataset(data, "data")}
-        )
-        name = split or next(s for s in ("test", "validation", "train", "given") if s in splits)
-        if name not in splits or not len(splits[name]):
-            raise InputError(f"there are no {name} examples. The splits: {', '.join(splits)}")
+        if data is None:
+            name = chosen_split(split, self._problem.splits)
+            examples, then = self._problem.splits[name], self._folder.manifest().get("data_hash")
+            if self._given is None and _with_digest(self._problem).digest != then:
+                notify("Warning: the data has changed since training.")
+        else:
+            name, examples = "given", datasets.as_dataset(data, "data")
+            if split or not len(examples):
+                raise InputError("data needs at least one example, and has no splits")
         stepper = Stepper(self._model(), settings, mesh)
-        tally, _ = measure(stepper, splits[name], len(splits[name]), threading.Event())
+        tally, _ = measure(stepper, examples, len(examples), threading.Event())
         return Summary("Evaluation", {"split": name, "examples": tally.count, **tally.means()})
 
     def _facts(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from pullback.errors import InputError
 from pullback.language.sampling import Sampling
 from pullback.models.transformer.shape import Shape
 from pullback.runs.task import RunConfig
@@ -50,12 +51,26 @@ class ModelConfig(Shape):
             from pullback.language.variant import read_source, variant_shape
 
             kind = variant_shape(read_source(self.source), self.source)
-        own = {*self.model_fields_set, *_FREE_KEYS} - {"source", "weights", "fast"}
+        own = self.model_fields_set - {"source", "weights", "fast"}
         values = {key: value for key, value in self if key in own}
         for key, value in (inherited or {}).items():
             if key in Shape.model_fields or (key in kind.model_fields and key not in values):
                 values[key] = value
         return validated(kind, values, str(self.source or "model"))
+
+    def window(self, shape: Shape) -> int:
+        """The tokens to train on at a time, for the model of this `shape`.
+
+        A stored config cannot tell the default from a choice, so that number is never refused.
+        """
+        if self.weights is None:
+            return shape.block_size
+        if shape.block_size < self.block_size != Shape.model_fields["block_size"].default:
+            raise InputError(
+                f"model.block_size is {self.block_size:,}, but model.weights has a context of "
+                f"{shape.block_size:,}"
+            )
+        return min(self.block_size, shape.block_size)
 
     def chosen_keys(self) -> set[str]:
         """The architecture's keys that the user set, and that saved weights must agree with."""
@@ -63,8 +78,8 @@ class ModelConfig(Shape):
 
     @model_serializer(mode="wrap")
     def _without_unused_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        used = {"weights", "fast", *_FREE_KEYS, *self.chosen_keys()}
-        used |= self.model_fields_set if self.source else set()
+        used = {"weights", "fast"}
+        used |= self.model_fields_set if self.source else {*_FREE_KEYS, *self.chosen_keys()}
         plain = self.weights is None and self.source is None
         return {k: v for k, v in dump(self).items() if plain or k in used}
 

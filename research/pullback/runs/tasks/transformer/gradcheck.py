@@ -49,7 +49,7 @@ def targets(config: Config | None) -> dict[str, tuple[Implementations, Params]]:
     train = devices.runnable_here(config.train)
     mesh = setup.choose_devices(train, shape)
     make = setup.operations(config, mesh) if config.model.fast else None
-    batch = devices.rows_per_device(mesh, train), min(config.model.block_size, shape.block_size)
+    batch = devices.rows_per_device(mesh, train), config.model.window(shape)
     params = saved.read_weights() if saved else _random_weights(shape, config.seed)
     return {"transformer": (_paths(shape, make, batch, config.seed), params)}
 

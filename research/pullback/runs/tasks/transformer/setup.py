@@ -13,6 +13,7 @@ from pullback.display.progress import notify_once
 from pullback.errors import InputError
 from pullback.language.model import LanguageModel
 from pullback.language.sources import language_model
+from pullback.language.variant import suits_fast_layout
 from pullback.models.transformer import fast, gpu
 from pullback.models.transformer import model as decoder
 from pullback.models.transformer.operations import Operations
@@ -43,10 +44,10 @@ def saved_model(model: ModelConfig, seed: int) -> LanguageModel | None:
                 f"model.{key} is {getattr(model, key)}, but {model.weights} has {theirs[key]}. "
                 "Leave the key out: model.weights brings its own architecture"
             )
-    shape = saved.shape.model_copy(update={"dropout": model.dropout})
     if model.source is None:
+        shape = saved.shape.model_copy(update={"dropout": model.dropout})
         return dataclasses.replace(saved, shape=shape)
-    shape = model.shape(dict(shape))
+    shape = model.shape({key: value for key, value in saved.shape if key != "dropout"})
 
     def weights() -> Params:
         stored, sizes = saved.read_weights(), tensor_shapes(shape)
@@ -93,7 +94,7 @@ def problem(
         key_per_example=True,
         separable=True,
         plain_kernels=not shape.variant,
-        muon_excluded=("embedding", "output"),
+        muon_excluded=tuple(n for n in tensor_shapes(shape) if not n.startswith("layers.")),
         unit="windows",
         tokens_per_example=window,
     )
@@ -115,6 +116,8 @@ def operations(config: Config, mesh: Mesh) -> functools.partial[Any]:
 def _in_precision(config: Config, shape: Shape, mesh: Mesh, window: int) -> MakeOperations:
     """`operations` in bfloat16 on a GPU. Elsewhere the trainer rounds the products itself."""
     make = operations(config, mesh)
+    if make.func is fast.Fast and not suits_fast_layout(shape):
+        return functools.partial(Reference, remat=config.train.remat)
     if make.func is not gpu.Gpu:
         return make
     refusal: str | None = 'It needs train.precision = "bfloat16".'

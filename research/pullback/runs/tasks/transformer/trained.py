@@ -49,7 +49,15 @@ class TrainedTransformer(TrainedNetwork):
     def evaluate(
         self, data: str | os.PathLike[str] | None = None, split: str | None = None
     ) -> Summary:
-        """The loss over all of the text `data`, or else over the run's validation part."""
+        """Score a text in the windows of training.
+
+        Args:
+            data: A file or a folder, all of which is scored. By default the run's own text.
+            split: The part to score: "train" or, by default for the run's own text, "validation".
+
+        Returns:
+            The loss in nats for a token, and the perplexity.
+        """
         config = self._config
         if split not in (None, "validation", "train"):
             raise InputError(f"a text has no {split} split, only validation and train")
@@ -61,7 +69,7 @@ class TrainedTransformer(TrainedNetwork):
         if data is None and corpus.digest != manifest["data_hash"]:
             raise InputError(f"{corpus.name} has changed since the run. Name a text with --data")
         part = split or ("validation" if data is None else "all")
-        batch = config.train.batch_size, config.model.block_size
+        batch = config.train.batch_size, config.model.window(self.model.shape)
         return evaluate(self.model, corpus, part, config.data.validation, batch)
 
     def write_sample(self, sample: SampleConfig, chat: bool) -> None:

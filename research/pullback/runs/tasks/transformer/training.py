@@ -13,6 +13,7 @@ from pullback.language import generation
 from pullback.language.model import LanguageModel, on_device
 from pullback.language.sampling import Sampling
 from pullback.language.sources import from_checkpoint
+from pullback.language.variant import suits_cache, suits_fast_layout
 from pullback.measure.network.trial import Trial
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
@@ -32,12 +33,8 @@ from pullback.train.step import Stepper
 def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
     """The decoder on windows of its corpus. A new one first gets its tokenizer."""
     model = from_checkpoint(saved) if saved else setup.saved_model(config.model, config.seed)
-    shape, window = model.shape if model else config.model.shape(), config.model.block_size
-    if window > shape.block_size:
-        raise InputError(
-            f"model.block_size is {window:,}, but model.weights has a context of "
-            f"{shape.block_size:,}"
-        )
+    shape = model.shape if model else config.model.shape()
+    window = config.model.window(shape)
     if model is None:
         _check_vocabulary(config, shape)
     mesh = setup.connect(config, shape, window)
@@ -45,10 +42,12 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
     as_text = saved is not None and folder.manifest().get("json_lines_as_text", False)
     corpus = read_corpus(config.data.path, as_text)
     folder.record_data(digest=corpus.digest)
-    model = dataclasses.replace(model or _new_model(config, shape, corpus), fast=config.model.fast)
+    model = dataclasses.replace(
+        model or _new_model(config, shape, corpus), fast=_fast(config, shape)
+    )
     if chat := corpus.kind == "conversations":
         model = model.with_chat_template()
-    training, validation, read, notes = _windows(model, corpus, config)
+    training, validation, read, notes = _windows(model, corpus, config, window)
     problem = dataclasses.replace(
         setup.problem(config, shape, mesh, model.read_weights, training, window),
         validation=validation,
@@ -76,7 +75,7 @@ def trial(config: Config, saved: Checkpoint | None) -> Trial:
     model = from_checkpoint(saved) if saved else setup.saved_model(config.model, config.seed)
     shape = model.shape if model else config.model.shape()
     weights = model.read_weights if model else functools.partial(init, shape, config.seed)
-    asked = config.bench.window or config.model.block_size
+    asked = config.bench.window or config.model.window(shape)
     window = min(asked, shape.block_size)
     mesh = setup.connect(config, shape, window)
     size = (config.train.examples_per_step, window + 1)
@@ -88,13 +87,13 @@ def trial(config: Config, saved: Checkpoint | None) -> Trial:
     params = functools.cache(lambda: on_device(weights(), config.train.precision))
 
     def generate() -> None:
-        list(generation.generate(params(), shape, [[0]], greedy, fast=config.model.fast))
+        list(generation.generate(params(), shape, [[0]], greedy, fast=_fast(config, shape)))
 
     facts = {
         **shape.model_dump(include={"n_layer", "n_head", "n_embd", "ffn_dim", "vocab_size"}),
         "window": window,
         "generated_tokens": greedy.tokens,
-        "path": "fast" if config.model.fast else "reference",
+        "path": "fast" if config.model.fast and suits_fast_layout(shape) else "reference",
         "optimizer": config.train.optimizer,
     }
     notes = []
@@ -105,12 +104,17 @@ def trial(config: Config, saved: Checkpoint | None) -> Trial:
     return Trial("Transformer", stepper, facts, plain, more, tuple(notes))
 
 
+def _fast(config: Config, shape: Shape) -> bool:
+    """Whether the trained model is to be scored on the fast path, and to generate with a cache."""
+    return config.model.fast and suits_fast_layout(shape) and suits_cache(shape)
+
+
 def _windows(
-    model: LanguageModel, corpus: Corpus, config: Config
+    model: LanguageModel, corpus: Corpus, config: Config, window: int
 ) -> tuple[Dataset, Dataset | None, str, list[str]]:
     """The training and validation windows, a phrase on what was read, and any notes."""
     data = model.tokenized(corpus)
-    sizes = config.model.block_size, config.data.validation, config.data.validation_tokens
+    sizes = window, config.data.validation, config.data.validation_tokens
     if isinstance(data, TokenFile):
         documents = f"{corpus.count:,} documents, " if corpus.count else ""
         return *split_windows(data, corpus.name, *sizes), f"{documents}{len(data):,} tokens", []
