@@ -173,3 +173,34 @@ def test_an_empty_segment_is_told_from_an_infinite_member():
 
     assert pb.find_nan(total, jnp.ones(2), np.array([0, 0]), 0).cause == "empty segment"
     assert pb.find_nan(total, jnp.ones(2), np.array([0, 1]), np.inf).cause != "empty segment"
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (lambda w: 1e38 * jnp.sqrt(w), 0.01),
+        (lambda w: 1e37 * jnp.log(w), 0.01),
+        (lambda w: w**-200.0, 0.5),
+        (lambda w: 1e38 / w, 0.1),
+    ],
+)
+@pytest.mark.one_in(2)
+def test_a_number_that_is_too_large_is_not_put_down_to_a_zero(function, point):
+    assert pb.find_nan(function, point).cause == "overflow"
+
+
+@pytest.mark.parametrize(("keeps", "start", "iteration"), [(False, np.nan, 4), (True, 0.0, 0)])
+def test_a_nan_that_a_loop_overwrites_is_not_blamed(keeps, start, iteration):
+    def loss(w):
+        def step(last, x):
+            return (last if keeps else 0) + jnp.log(w * x), None
+
+        return lax.scan(step, start, -jnp.ones(5))[0]
+
+    report = pb.find_nan(loss, 1.0)
+    assert (report.operation, report.iteration) == ("log", iteration)
+
+
+def test_a_where_that_a_checkpoint_repeats_is_no_unused_branch():
+    loss = jax.checkpoint(lambda w: jnp.sqrt(jnp.where(w > 0, w, 0) * w).sum())
+    assert pb.find_nan(loss, jnp.arange(2.0)).cause == "root at zero"

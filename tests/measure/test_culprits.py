@@ -12,7 +12,7 @@ from gradient_faults import WRONG_GRADIENTS, W, X, marked_line, with_backward
 from jax import lax
 
 import pullback as pb
-from pullback.measure.gradcheck import probes, recording
+from pullback.measure.gradcheck import coverage, recording, rules
 
 
 def off_by(factor):
@@ -227,7 +227,7 @@ def test_a_large_network_is_probed_along_one_direction(monkeypatch, factor, verd
         b = factor * p["b"] + (1 - factor) * lax.stop_gradient(p["b"])
         return jnp.mean(jax.nn.relu(X @ p["w"] + b / 30) ** 2)
 
-    monkeypatch.setattr(probes, "_LARGE", 10)
+    monkeypatch.setattr(coverage, "_LARGE", 10)
     check = pb.gradcheck(loss, {"w": X.T, "b": X[:, 0]})
     assert (check.verdict, len(check.to_frame())) == (verdict, 1)
 
@@ -238,6 +238,31 @@ def test_the_calls_that_are_kept_of_a_long_loop_are_evenly_spaced(monkeypatch):
     for count in range(30):
         site.record([np.array(count)], np.ones(1, bool), None)
     assert [call.args[0] for call in site.calls] == [*range(0, 30, 4)]
+
+
+def test_a_wrong_call_outside_the_sample_of_a_long_loop_is_named(monkeypatch):
+    def one_sided(args, g):
+        return (g * jnp.cos(args[0]) * (args[0] > 0),)
+
+    sine, inputs = with_backward(lambda x: jnp.sin(x), one_sided), jnp.ones(20).at[7].set(-1)
+    monkeypatch.setattr(rules, "_SAMPLE", 2)
+    check = pb.gradcheck(lambda w: lax.map(lambda x: sine(w * x), inputs).sum(), 0.7)
+    assert [each.name for each in check.culprits] == ["one_sided"]
+
+
+@pytest.mark.slow
+def test_a_librarys_cut_is_held_anew_beside_a_kink():
+    import flax.linen as nn
+
+    class Normalized(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.relu(nn.SpectralNorm(nn.Dense(4))(x, update_stats=False)).sum()
+
+    rows = X * (np.arange(6) != 2)[:, None]
+    state = Normalized().init(jax.random.key(0), rows)
+    check = pb.gradcheck(lambda p: Normalized().apply(state | {"params": p}, rows), state["params"])
+    assert check.passed and "held fixed" in check.notes[0]
 
 
 SCRIPT = """
@@ -362,7 +387,7 @@ def test_a_cut_in_a_small_term_is_named(monkeypatch, offset, weight, large):
     def loss(held):
         return lambda p: offset + jnp.sum(p[0] ** 2) + weight * jnp.sum(p[1] * held(p[1]))
 
-    monkeypatch.setattr(probes, "_LARGE", large)
+    monkeypatch.setattr(coverage, "_LARGE", large)
     [cut] = pb.gradcheck(loss(lax.stop_gradient), (W, W)).culprits
     assert cut.name == "stop_gradient" and pb.gradcheck(loss(jnp.sin), (W, W)).passed
 
@@ -392,7 +417,7 @@ def test_a_small_kink_does_not_excuse_a_gradient_far_outside_both_its_slopes(mon
     def written_out(z):
         return jax.nn.relu(z) + jnp.log1p(jnp.exp(-jax.nn.relu(z) - jax.nn.relu(-z)))
 
-    monkeypatch.setattr(probes, "_LARGE", large)
+    monkeypatch.setattr(coverage, "_LARGE", large)
     assert pb.gradcheck(loss(written_out), jnp.zeros(3)).verdict == "failed"
     assert pb.gradcheck(loss(jax.nn.softplus), jnp.zeros(3)).passed
 

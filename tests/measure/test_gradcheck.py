@@ -94,6 +94,62 @@ def test_awkward_functions_pass_when_right_and_fail_when_wrong(name):
     assert pb.gradcheck(lambda x: function(wrong(x)), np.array(point)).verdict == "failed"
 
 
+SPREAD = np.random.default_rng(1).uniform(0.5, 1.5, 300)
+STEEP = np.r_[1e9, np.ones(299)]
+# Each takes `cut`, which hides a part of the slope that something else could be taken to excuse.
+HIDING = {
+    "narrow bump": (lambda cut, x: cut(jnp.exp(-(((x - 0.3) / 1e-4) ** 2))), 0.30007),
+    "tent": (lambda cut, x: cut(jax.nn.relu(1 - 1e3 * abs(x - 0.3))), 0.3005),
+    "ripple": (lambda cut, x: x + 1e-7 * cut(jnp.sin(1e6 * x)), 0.25),
+    "spectral line": (lambda cut, x: 1e12 * x**2 + cut(jnp.exp(-((1e8 * x - 50) ** 2))), 5.05e-7),
+    "absorbed step": (lambda cut, x: cut(x - 2.0**40), 2.0**40),
+    "many sizes": (lambda cut, x: jnp.log(x.at[77].set(cut(x[77]))).sum(), 1e11 ** (SPREAD - 1.5)),
+    "one of many small": (
+        lambda cut, x: jnp.sin(STEEP * x.at[77].set(cut(x[77]))).sum(),
+        SPREAD / STEEP,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+@pytest.mark.one_in(2)
+def test_neither_long_steps_nor_other_entries_excuse_a_missing_slope(name):
+    function, point = HIDING[name]
+    assert pb.gradcheck(lambda x: function(lambda y: y, x), point).passed
+    assert pb.gradcheck(lambda x: function(jax.lax.stop_gradient, x), point).verdict == "failed"
+
+
+def test_an_entry_that_cannot_be_probed_is_named_and_hides_no_other():
+    point, factor = SPREAD * (np.arange(300) != 5), 1 + 0.01 * (np.arange(300) == 77)
+    check = pb.gradcheck(lambda x: jnp.sum(x**1.5), point)
+    frame = check.to_frame()
+    assert check.verdict == "inconclusive" and frame["covers"].sum() == 300
+    assert frame.query("status != 'agrees'")["index"].tolist() == [(5,)]
+    check = pb.gradcheck(lambda x: jnp.sum(scaling_gradient(factor)(x) ** 1.5), point)
+    assert check.counts["wrong"] and check.worst.index == (77,)
+
+
+def test_kinks_hide_no_entry_that_is_wrong_only_at_the_point():
+    def loss(x):
+        return jax.nn.relu(x[1:]).sum() + jnp.where(x[0] == 0, 0, jnp.sin(x[0]))
+
+    check = pb.gradcheck(loss, np.zeros(300))
+    assert (check.verdict, check.worst.index) == ("failed", (0,))
+
+
+def test_a_small_kink_in_a_parabola_is_no_fault():
+    assert pb.gradcheck(lambda x: jnp.sum((x - 1) ** 2 + 1e-3 * abs(x)), np.zeros(9)).passed
+
+
+def test_a_pass_says_how_closely_it_compared():
+    def loss(x):
+        return 1e9 + jnp.exp(x).sum()
+
+    check = pb.gradcheck(loss, np.array([0.3, 1.0]))
+    assert check.passed and 1e-5 < check.resolution < 1e-3 and "only to within" in str(check)
+    assert pb.gradcheck(loss, np.array([0.3, 1.0]), tolerance=1e-9).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize(
     "function", [lambda x: jnp.sum(x**3), lambda x: jax.nn.softmax(x).sum() - 1]
 )

@@ -13,7 +13,7 @@ import pytest
 import pullback as pb
 from pullback import models
 from pullback.measure.gradcheck import check
-from pullback.measure.gradcheck.probes import probe_objective
+from pullback.measure.gradcheck.coverage import probe_objective
 from pullback.models.kernels.tracing import Kernel, first_alike
 from pullback.models.transformer import decoding, fast
 from pullback.native import ffi

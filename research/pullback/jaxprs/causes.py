@@ -96,7 +96,9 @@ def cause_of(operation: str, inputs: Sequence[float], derivative: bool = False) 
         return _NEGATIVE
     if operation in ("pow", "integer_pow"):
         at_zero = _ROOT_OF_ZERO if derivative and operation == "pow" else _BY_ZERO
-        return at_zero if abs(first) < 1 else OVERFLOW
+        return at_zero if abs(first) < 0.01 else OVERFLOW
+    if operation == "div" and len(inputs) == 2 and abs(first * inputs[1]) > 1:
+        return OVERFLOW  # the dividend is more extreme than the divisor
     if operation in ("div", "rem", "rsqrt"):
         return _BY_ZERO
     return OVERFLOW if operation in _GROWING else _ALWAYS.get(operation)

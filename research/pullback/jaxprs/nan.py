@@ -172,7 +172,10 @@ def _report(found: list[Element], derivative: Derivative) -> NanReport:
     is_derivative = not in_rule and derivative.is_derived(step.path)
     inputs = tuple(each.number.item() for each in culprit.operands())
     if end.path:
-        cause = causes.cause_of(name, [each.real for each in inputs], is_derivative)
+        numbers = [each.real for each in inputs]
+        cause = causes.cause_of(name, numbers, is_derivative)
+        if is_derivative and numbers and causes.cause_of(own, numbers) is causes.OVERFLOW:
+            cause = causes.OVERFLOW  # a gradient that explodes does so in any operation
     summary = f"{own}({_operands(culprit)}) is {culprit.number}"
     if entry:
         summary = f"{entry}, " + (
@@ -216,7 +219,8 @@ def _unused_branch(steps: list[Element], derivative: Derivative) -> source.Line 
     """The `where` whose zero for a branch that it did not take met the NaN in the backward pass."""
 
     def backward(found: Iterable[Element]) -> list[Element]:
-        return [each for each in found if source.is_backward(each.path)]
+        """Without what `jax.checkpoint` repeats of the forward pass."""
+        return [x for x in found if source.is_backward(x.path) and not source.is_repeated(x.path)]
 
     # The cotangent may have met the same trouble a step before, and be a NaN already.
     earlier = (x for last in backward(steps)[-1:] for x in last.operands())

@@ -84,6 +84,10 @@ def is_backward(path: interpreter.Path) -> bool:
     return "transpose(" in name_stack(path)
 
 
+def is_repeated(path: interpreter.Path) -> bool:
+    return "rematted_computation" in name_stack(path).rpartition("transpose(")[2]
+
+
 def named_scopes(stack: str) -> str:
     """The user's named scopes in a stack such as `jit(f)/transpose(jvp(a))/while/body/b`."""
     bare = re.sub(r"\w+\(|\)", "/", re.sub(r"\bp?jit\([^()]*\)", "", stack))

@@ -348,8 +348,8 @@ class _Loop:
 
     def result(self, k: int, at: Index) -> Element:
         if k < len(self._starts):
-            return self._carried(k, len(self._states) - 1, at)
-        return Element(self._pass(self._row(at[0]))[k], at[1:])
+            return self._carried(k, len(self._states) - 1, (), at)
+        return Element(self._pass(self._row(at[0]), ())[k], at[1:])
 
     def _row(self, count: int) -> int:
         """The row that a pass reads and writes, and likewise the pass of a row."""
@@ -380,21 +380,28 @@ class _Loop:
             states.append(state)
         return states
 
-    def _carried(self, k: int, count: int, at: Index) -> Element:
-        """An element of a carry after `count` passes, where it took the value that it has."""
+    def _carried(self, k: int, count: int, seen: tuple[Any, ...], at: Index) -> Element:
+        """An element of a carry after `count` passes, for a trail that has `seen` later ones.
+
+        One that the trail comes back to is handed on from pass to pass, and the passes that left
+        it as it was are skipped. So are those after a member of a batch has stopped.
+        """
 
         def after(passes: int) -> Any:
             return np.asarray(self._states[passes][k])[at]
 
-        while count and np.array_equal(after(count - 1), after(count), equal_nan=True):
+        test = self._eqn.params.get("cond_jaxpr")
+        skips = (k, at) in seen or (test is not None and opened(test).outvars[0].aval.shape)
+        while skips and count and np.array_equal(after(count - 1), after(count), equal_nan=True):
             count -= 1
-        return Element(self._pass(count - 1)[k] if count else self._starts[k], at)
+        after_pass = self._pass(count - 1, (*seen, (k, at))) if count else self._starts
+        return Element(after_pass[k], at)
 
-    def _pass(self, count: int) -> list[Value]:
+    def _pass(self, count: int, seen: tuple[Any, ...]) -> list[Value]:
         row = self._row(count)
 
         def carry(k: int, array: Any) -> Value:
-            return Value(array, original=functools.partial(self._carried, k, count))
+            return Value(array, original=functools.partial(self._carried, k, count, seen))
 
         def row_of(stack: Value) -> Value:
             return Value(stack.array[row], original=lambda at: Element(stack, (row, *at)))

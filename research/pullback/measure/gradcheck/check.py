@@ -9,13 +9,10 @@ from pydantic import Field
 
 from pullback.agreement import Tensors, compare
 from pullback.errors import InputError
+from pullback.measure.gradcheck.coverage import probe_objective
 from pullback.measure.gradcheck.culprits import Diagnosis, find_nan_in
-from pullback.measure.gradcheck.objective import (
-    Implementations,
-    Objective,
-    of_function,
-)
-from pullback.measure.gradcheck.probes import ALL, Method, Probe, probe_objective
+from pullback.measure.gradcheck.objective import Implementations, Objective, of_function
+from pullback.measure.gradcheck.probes import ALL, Method, Probe
 from pullback.measure.gradcheck.problem import scalar_loss
 from pullback.measure.gradcheck.result import GradCheck
 from pullback.settings import Section, validated
@@ -169,7 +166,7 @@ def _diagnose(
     if not objective.program:
         return
     diagnosis = Diagnosis(objective, gradient, check.method.tolerance, seed)
-    diagnosis.check_rules(objective.recording)
+    diagnosis.check_rules(objective.recording, sample=True)
     check.probes[name] = diagnosis.explain(check.probes[name], probe)
     known = {each.text for each in check.culprits}
     check.culprits += [each for each in diagnosis.culprits if each.text not in known]

@@ -13,9 +13,10 @@ from pullback.jaxprs.interpreter import is_real, nested
 from pullback.jaxprs.nan import search
 from pullback.jaxprs.nan_report import NanReport
 from pullback.jaxprs.tape import Value
+from pullback.measure.gradcheck.coverage import is_large
 from pullback.measure.gradcheck.cuts import Holding, cut_name, is_users_cut, why_zero
 from pullback.measure.gradcheck.objective import Objective
-from pullback.measure.gradcheck.probes import ALL, Probe, is_large, random_weights
+from pullback.measure.gradcheck.probes import ALL, Probe, random_weights
 from pullback.measure.gradcheck.program import Program, aligned
 from pullback.measure.gradcheck.recording import Recording, Suspect, suspect
 from pullback.measure.gradcheck.rules import Culprit, RuleCheck
@@ -43,23 +44,26 @@ class Diagnosis:
         self.culprits: list[Culprit] = []
         self.notes: list[str] = []
 
-    def check_rules(self, recording: Recording | None) -> None:
+    def check_rules(self, recording: Recording | None, sample: bool = False) -> None:
+        """A `sample` of the calls in a long loop will do until the gradient proves wrong."""
         if not recording or not recording.sites:
             return
         # Uphill in every entry, so that no rule's part of the slope is zero by chance.
         uphill = self._direction(self._point)
         for name, g in self._gradient.items():
-            np.copysign(uphill[name], g, out=uphill[name], where=g != 0)
+            np.copysign(uphill[name], g, out=uphill[name])
         step, slope = self._objective.epsilon**0.5, self._slope(uphill)
-        check = RuleCheck(self._program, step, slope, self._tolerance, self._rng)
+        check = RuleCheck(self._program, step, slope, self._tolerance, self._rng, sample)
         for found in check.culprits(recording, [*self._point.values()], self._moved(uphill, step)):
             self._add(found)
+        if not sample and not self.culprits and any(site.stride > 1 for site in recording.sites):
+            self._note("A rule is called too often for all its calls to be checked. Try less data.")
 
     def explain(
         self, probes: list[Probe], probe: Callable[[Objective], list[Probe]]
     ) -> list[Probe]:
         """Look for what the `probes` show. They are taken again if a library's cut upsets them."""
-        if not all(math.isfinite(each.analytic) for each in probes):
+        if not all(math.isfinite(each.analytic) for each in probes if not each.nearby):
             report = find_nan_in(self._program, self._point)
             text = f"The gradient is not finite. {report.sentence()}"
             self._add(Culprit(report.operation, report.file, report.line, math.nan, "", text))
@@ -69,9 +73,11 @@ class Diagnosis:
             self.check_rules(Recording(self._program, Suspect.LIBRARY, forward=self._forward))
         if held := self._check_cuts(probes):
             probes = probe(held)
-        if not self.culprits and self._narrow_to(probes):
+        if _wrong(probes) and not self.culprits:
+            self._narrow_to(probes)
             self.check_rules(self._objective.recording)
-            self._check_cuts(probes)
+            if self._only:
+                self._check_cuts(probes)
             self._only = {}
         if _wrong(probes) and Suspect.LAST in present and not self.culprits:
             self.check_rules(Recording(self._program, Suspect.LAST, forward=self._forward))
@@ -88,14 +94,13 @@ class Diagnosis:
             self._program, self._point, names, run=not (self._forward or is_large(self._point))
         )
 
-    def _narrow_to(self, probes: list[Probe]) -> bool:
+    def _narrow_to(self, probes: list[Probe]) -> None:
         """Move only the wrong entries, so that larger slopes and kinks elsewhere hide nothing."""
         located = (p for p in probes if p.index is not None and not p.nearby)
         if wrong := [p for p in located if p.status == "wrong"]:
             self._only = {name: np.zeros(x.shape, bool) for name, x in self._point.items()}
         for each in wrong:
             self._only[each.tensor][each.index] = True
-        return bool(wrong)
 
     def _check_cuts(self, probes: list[Probe]) -> Objective | None:
         """Gives the objective with libraries' cuts held, if those make a difference."""
@@ -111,7 +116,8 @@ class Diagnosis:
             or not any(map(chosen, nested(self._program.closed.eqns)))
         ):
             return None
-        holding = Holding(self._program, [*self._point.values()], chosen)
+        holding = Holding(self._program, chosen)
+        value = holding.around(*self._point.values())
         direction = self._direction(unclear & self._point.keys() or self._point)
         if ALL in unclear:
             direction = self._balanced(direction)
@@ -124,7 +130,7 @@ class Diagnosis:
         sides = self._moved(direction, step), self._moved(direction, -step)
 
         def slope(held: list[int]) -> float:
-            return (holding(held, *sides[0]) - holding(held, *sides[1])) / (2 * step)
+            return (value(held, *sides[0]) - value(held, *sides[1])) / (2 * step)
 
         size = math.hypot(*(np.linalg.norm(self._gradient[n] * d) for n, d in direction.items()))
         allowed = self._tolerance * size + noise / step
@@ -145,13 +151,21 @@ class Diagnosis:
                     f"{source.innermost_line(path)} under {line}. "
                     "The gradient was checked with that value held fixed."
                 )
-        held = replace(self._objective, value=lambda t: holding(theirs, *map(t.get, self._point)))
-        return held if theirs else None
+
+        def value_around(point: Tensors) -> Callable[[Tensors], float]:
+            value = holding.around(*point.values())
+            return lambda tensors: value(theirs, *map(tensors.get, point))
+
+        held = replace(self._objective, value_around=value_around)
+        return held.moved_to(self._point) if theirs else None
 
     def _direction(self, names: Collection[str]) -> Tensors:
         chosen = ((name, x) for name, x in self._point.items() if name in names)
-        moves = {n: random_weights(self._rng, x.shape) * np.float64(rms(x) or 1) for n, x in chosen}
-        return {name: np.asarray(move * self._only.get(name, 1)) for name, move in moves.items()}
+        sizes = {name: np.float64(rms(x) or 1) * self._only.get(name, 1) for name, x in chosen}
+        return {
+            name: np.asarray(random_weights(self._rng, self._point[name].shape) * size)
+            for name, size in sizes.items()
+        }
 
     def _balanced(self, direction: Tensors) -> Tensors:
         """Shrunk in the tensors with steep slopes, which would drown a fault in the others."""

@@ -1,11 +1,10 @@
 """Operations that the gradient does not pass: `stop_gradient`, rounding and casts to integers."""
 
 import collections
-import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -53,23 +52,34 @@ def is_users_cut(path: Path) -> bool:
 
 
 class Holding(Compiling):
-    """A scalar program in which any of the `cuts` can be held at the value that it has at `point`.
+    """A scalar program in which any of the `cuts` can be held at the value that it has at a point.
 
     With all of them held, it is the function that the gradient belongs to.
     """
 
-    def __init__(self, program: Program, point: Sequence[Any], chosen: Callable[[Any], bool]):
+    def __init__(self, program: Program, chosen: Callable[[Any], bool]):
         super().__init__(program.traced_x64, program.x64, program.numbers)
         self.cuts: list[Path] = []
-        self._chosen, self._kept = chosen, collections.defaultdict(list)  # type: ignore[var-annotated]
-        self._replays: dict[int, Any] | None = None
+        self._chosen = chosen
+        self._passed: Callable[[int, Any], Any] = lambda k, array: array
         self._compiled = program.compiled(self)
-        if self.cuts:
-            self._compiled(*point)
 
-    def __call__(self, held: Collection[int], *arrays: Any) -> float:
-        self._replays = {k: iter(self._kept[k]) for k in held}
-        return float(self._compiled(*arrays)[0])
+    def around(self, *point: Any) -> Callable[..., float]:
+        """The value, as a function of the cuts that are held as at `point`, and of the inputs."""
+        kept = collections.defaultdict(list)
+
+        def keep(k: int, array: Any) -> Any:
+            kept[k].append(np.array(array))
+            return array
+
+        def value(held: Collection[int], *arrays: Any) -> float:
+            replays = {k: iter(kept[k]) for k in held}
+            self._passed = lambda k, array: next(replays[k], array) if k in replays else array
+            return float(self._compiled(*arrays)[0])
+
+        self._passed = keep
+        self._compiled(*point)
+        return value
 
     def changes(self, eqn: Any) -> bool:
         return self._chosen(eqn) or super().changes(eqn)
@@ -78,14 +88,9 @@ class Holding(Compiling):
         results = super().equation(eqn, args)
         if not self._chosen(eqn):
             return results
+        k = len(self.cuts)
         self.cuts.append(self.path)
-        passed = functools.partial(self._passed, len(self.cuts) - 1)
-        return on_host(passed, results, [jnp.asarray(results[0]).aval])
-
-    def _passed(self, k: int, array: Any) -> list[Any]:
-        if self._replays is None:
-            self._kept[k].append(np.array(array))
-        return [next((self._replays or {}).get(k, iter(())), array)]
+        return on_host(lambda x: [self._passed(k, x)], results, [jnp.asarray(results[0]).aval])
 
     def explaining(
         self, slope: Callable[[list[int]], float], claimed: float, allowed: float, alone: bool

@@ -1,7 +1,11 @@
 """Judging one claimed derivative by central differences.
 
 A difference at step h is off by a truncation error that grows as h² and a rounding error that
-grows as 1/h. A claim is called wrong only where both are known to be too small to explain it.
+grows as 1/h. Two neighbouring steps therefore give a slope and its uncertainty. The claim agrees
+if it lies in a narrow such interval, is wrong if it lies outside one, and is otherwise undecided.
+
+A derivative is the limit of short steps. So a longer step has a say, for the claim or against it,
+only if what the shorter ones show is small enough to be noise.
 """
 
 import math
@@ -14,13 +18,11 @@ Status = Literal["agrees", "wrong", "inconclusive"]
 
 KINK = "kink: the slopes to the left and right differ"
 UNRESOLVED = "badly scaled: no step resolves the slope"
-ROUGH = "too sensitive: the function is not smooth even at the shortest steps"
+ROUGH = "rough: the function jumps or wiggles even at the shortest steps"
 NO_ROOM = "the function is not finite on both sides"
 
 # Error estimates are rough, so a claim gets this many times the estimate.
 _MARGIN = 4.0
-# Differences this uncertain, over the gradient's scale, can still confirm a claim.
-_RESOLUTION = 1e-3
 # Two slopes that differ by this many tolerances may be those on a stair and over the staircase.
 _STAIR = 1000
 # A wiggle counts if it is this many roundings of the value, and this part of its whole change.
@@ -29,13 +31,13 @@ _WIGGLE_ROUNDINGS, _WIGGLE_PART = 1000, 1e-4
 
 @dataclass(frozen=True)
 class Judgement:
-    """On a kink, the slopes to the left and right are within `spread` of `numeric`."""
+    """The slope is within `uncertainty` of `numeric`. On a kink, both one-sided slopes are."""
 
     status: Status
     numeric: float
     step: float
+    uncertainty: float
     reason: str = ""
-    spread: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,52 +60,65 @@ class _Difference:
     slope: float
     gap: float  # right slope minus left slope
     rounding: float
+    confirms: bool  # it gives the claimed slope, and not merely because both are lost in rounding
+
+
+def resolution(tolerance: float, epsilon: float) -> float:
+    """Differences this uncertain, over the gradient's scale, can still confirm a claim."""
+    slack = 100 if epsilon < 1e-10 else 1000  # float32 leaves a slope only about three digits
+    return max(tolerance, slack * min(tolerance, 1e-5))
 
 
 def judge(
     line: Line, claimed: float, scale: float, tolerance: float, steps: Sequence[float]
 ) -> Judgement:
-    """Try `steps` in order until one confirms `claimed` to `tolerance` times `scale`."""
+    """Compare `claimed` with the slope of `line`, to `tolerance` times `scale`.
+
+    The `steps` are tried in order, and the rest are spared once one settles the matter.
+    """
     allowed = tolerance * scale
     differences: list[_Difference] = []
-    confirmed = None
     for step in steps:
         right, left = line.at(step), line.at(-step)
-        if not math.isfinite(right - left):
-            continue
         slope, gap = (right - left) / (2 * step), (right - 2 * line.centre + left) / step
-        rounding = line.epsilon * max(abs(right), abs(left)) / (2 * step)
         if not math.isfinite(claimed):
-            return Judgement("wrong", slope, step, "the gradient is not finite")
-        if abs(slope - claimed) <= allowed and rounding <= allowed:
-            confirmed = confirmed or Judgement("agrees", slope, step)
-            if all(abs(d.slope - claimed) < _STAIR * allowed for d in differences):
-                return confirmed
-        differences.append(_Difference(step, slope, gap, rounding + line.input_noise / step))
-    differences.sort(key=lambda d: d.step)
-    if coarse := _over_stairs(differences, allowed):
-        differences = coarse
-    elif confirmed:
-        return confirmed
+            return Judgement("wrong", slope, step, 0.0, "the gradient is not finite")
+        if not math.isfinite(slope):
+            continue
+        rounding = line.epsilon * max(abs(right), abs(left)) / (2 * step)
+        confirms = max(abs(slope - claimed), rounding) <= allowed
+        # Where the slope changes by a part q within a step, the difference is off by about q².
+        is_straight = abs(gap) <= math.sqrt(tolerance) * max(scale, abs(slope))
+        is_disputed = any(
+            abs(d.slope - claimed)
+            > (allowed + _MARGIN * d.rounding if d.step < step else _STAIR * allowed)
+            for d in differences
+        )
+        if confirms and is_straight and not is_disputed:
+            return Judgement("agrees", slope, step, rounding)
+        rounding += line.input_noise / step
+        differences.append(_Difference(step, slope, gap, rounding, confirms))
+    differences = _until_truncation(sorted(differences, key=lambda d: d.step), allowed)
+    differences = _over_stairs(differences, allowed) or differences
+    for d in differences:
+        if d.confirms and not _is_overruled(line, differences, d, allowed, allowed):
+            return Judgement("agrees", d.slope, d.step, allowed)
     if len(differences) < 2:
-        return Judgement("inconclusive", math.nan, steps[0], NO_ROOM)
-    found = _explain(differences, claimed, allowed, max(tolerance, _RESOLUTION) * scale)
-    if found.status == "wrong" and _is_rough(line, differences, found.step):
-        return replace(found, status="inconclusive", reason=ROUGH)
-    return found
+        return Judgement("inconclusive", math.nan, steps[0], math.inf, NO_ROOM)
+    resolved = resolution(tolerance, line.epsilon) * scale
+    return _by_best_pair(line, differences, claimed, allowed, resolved)
 
 
-def _is_rough(line: Line, differences: list[_Difference], step: float) -> bool:
-    """Whether the slope at `step` is only a trend through wiggles, as in a chaotic system.
-
-    Long steps agree with each other there, since the function is bounded. But shorter ones
-    scatter, where those of a smooth function would converge until rounding takes over.
-    """
-    *finer, fine, coarse = differences[: [d.step for d in differences].index(step) + 2]
-    change = max(d.step * max(abs(d.slope), abs(d.gap)) for d in differences)
-    least = max(_WIGGLE_ROUNDINGS * line.epsilon * abs(line.centre), _WIGGLE_PART * change)
-    truncation = _MARGIN * abs(fine.slope - coarse.slope)
-    return any(abs(d.slope - fine.slope) > truncation + least / d.step for d in finer)
+def _until_truncation(differences: list[_Difference], allowed: float) -> list[_Difference]:
+    """Once the slope is seen to drift as h², longer steps can only miss what lies between them."""
+    for k in range(2, len(differences)):
+        fine, middle, coarse = differences[k - 2 : k + 1]
+        near, far = middle.slope - fine.slope, coarse.slope - middle.slope
+        is_visible = abs(far) > allowed and abs(near) > _MARGIN * fine.rounding
+        is_curved = abs(coarse.gap) >= 3 * abs(middle.gap) >= 9 * abs(fine.gap)
+        if is_visible and is_curved and abs(far / near * (fine.step / middle.step) ** 2 - 1) < 0.25:
+            return differences[: k + 1]
+    return differences
 
 
 def _over_stairs(differences: list[_Difference], allowed: float) -> list[_Difference]:
@@ -115,41 +130,79 @@ def _over_stairs(differences: list[_Difference], allowed: float) -> list[_Differ
     flat = differences[0].slope if differences else math.nan
     off = [d for d in differences if abs(d.slope - flat) > allowed + _MARGIN * d.rounding]
     for fine, coarse in pairwise(off):
-        rise = abs(fine.slope - flat)
+        rise, height = abs(fine.slope - flat), 2 * off[0].step * abs(off[0].slope - flat)
         is_smooth = max(abs(fine.slope - coarse.slope), abs(fine.gap), abs(coarse.gap)) < rise / 20
         is_sudden = abs(off[0].slope - flat) > max(rise / 4, _STAIR * off[0].rounding)
-        if rise > _STAIR * allowed and is_smooth and is_sudden and off[0] is not differences[1]:
-            height = 2 * off[0].step * abs(off[0].slope - flat)
+        is_fine = off[0] is not differences[1] and height < _change(differences) / 100
+        if rise > _STAIR * allowed and is_smooth and is_sudden and is_fine:
             coarser = (d for d in differences if d.step >= fine.step)
             return [replace(d, rounding=d.rounding + height / d.step) for d in coarser]
     return []
 
 
-def _explain(
-    differences: list[_Difference], claimed: float, allowed: float, resolution: float
-) -> Judgement:
-    """No step confirmed the claim. Find the best estimate, and whether it can be trusted."""
+def _change(differences: list[_Difference]) -> float:
+    return max(d.step * max(abs(d.slope), abs(d.gap)) for d in differences)
 
-    def uncertainty(pair: tuple[_Difference, _Difference]) -> float:
-        return _MARGIN * (abs(pair[0].slope - pair[1].slope) + pair[0].rounding)
 
-    pairs = list(pairwise(differences))
-    fine, coarse = best = min(pairs, key=uncertainty)
-    miss = abs(fine.slope - claimed)
-    if miss <= allowed + uncertainty(best) and uncertainty(best) <= resolution:
-        return Judgement("agrees", fine.slope, fine.step)
+def _is_overruled(
+    line: Line, differences: list[_Difference], long: _Difference, truncation: float, met: float
+) -> bool:
+    """Whether shorter steps show that the slope at `long` is only a trend, as in a chaotic system.
 
-    # Curvature opens the gap in proportion to the step; what is left at step zero is a kink.
-    ratio = coarse.step / fine.step
-    jump = abs(ratio * fine.gap - coarse.gap) / (ratio - 1)
-    if jump > max(4 * _MARGIN * fine.rounding, allowed, abs(fine.gap) / 2):
-        spread = abs(fine.gap) / 2 + allowed + uncertainty(best)
-        return Judgement("inconclusive", fine.slope, fine.step, KINK, spread)
-    # A kink close by bends every step that crosses it, and the finest steps know better.
-    finer_agrees = any(
-        d.step < fine.step and abs(d.slope - claimed) + _MARGIN * d.rounding < miss / 2
-        for d in differences
+    If it has `met` the claim to some precision, noise of about that size is no objection.
+    """
+    wiggle = max(
+        _WIGGLE_ROUNDINGS * line.epsilon * abs(line.centre),
+        _WIGGLE_PART * _change(differences),
+        10 * met * long.step,
     )
-    if miss > allowed + uncertainty(best) and not finer_agrees:
-        return Judgement("wrong", fine.slope, fine.step)
-    return Judgement("inconclusive", fine.slope, fine.step, KINK if finer_agrees else UNRESOLVED)
+    shorter = (d for d in differences if d.step < long.step)
+    return any(abs(d.slope - long.slope) > truncation + wiggle / d.step for d in shorter)
+
+
+def _by_best_pair(
+    line: Line, differences: list[_Difference], claimed: float, allowed: float, resolved: float
+) -> Judgement:
+    """By the least uncertain pair of steps that is not overruled. The shortest pair never is."""
+    ranked = sorted(range(len(differences) - 1), key=lambda k: _uncertainty(*differences[k:][:2]))
+    for k in ranked:
+        fine, coarse = differences[k : k + 2]
+        found = _by_pair(differences[: k + 2], claimed, allowed, resolved)
+        drift = abs(fine.slope - coarse.slope)
+        met = allowed + found.uncertainty if found.status == "agrees" else 0.0
+        if not _is_overruled(line, differences, fine, _MARGIN * drift, met):
+            break
+    rounding = _MARGIN * line.epsilon * abs(line.centre) / fine.step
+    if k == ranked[0] or met or drift <= abs(fine.slope) / 1000 + rounding:
+        return found
+    return replace(found, status="inconclusive", reason=ROUGH)
+
+
+def _by_pair(
+    differences: list[_Difference], claimed: float, allowed: float, resolved: float
+) -> Judgement:
+    """By the last two `differences`."""
+    *finer, fine, coarse = differences
+    miss, uncertainty = abs(fine.slope - claimed), _uncertainty(fine, coarse)
+    found = Judgement("inconclusive", fine.slope, fine.step, uncertainty, UNRESOLVED)
+    if miss <= allowed + uncertainty and uncertainty <= resolved:
+        return replace(found, status="agrees", reason="")
+    # A kink is most of the gap, or else is the same at the next step, which noise is not.
+    kink = _kink(fine, coarse)
+    is_steady = any(abs(_kink(d, fine) - kink) < kink / 10 for d in finer[-1:])
+    if kink > max(4 * _MARGIN * fine.rounding, allowed) and (is_steady or kink > abs(fine.gap) / 2):
+        return replace(found, uncertainty=uncertainty + kink / 2, reason=KINK)
+    # A kink close by bends every step that crosses it, and the finest steps know better.
+    if any(abs(d.slope - claimed) + _MARGIN * d.rounding < miss / 2 for d in finer):
+        return replace(found, uncertainty=max(uncertainty, miss), reason=KINK)
+    return replace(found, status="wrong", reason="") if miss > allowed + uncertainty else found
+
+
+def _uncertainty(fine: _Difference, coarse: _Difference) -> float:
+    return _MARGIN * (abs(fine.slope - coarse.slope) + fine.rounding)
+
+
+def _kink(fine: _Difference, coarse: _Difference) -> float:
+    """Curvature opens the gap in proportion to the step. This is what is left at step zero."""
+    ratio = coarse.step / fine.step
+    return abs(ratio * fine.gap - coarse.gap) / (ratio - 1)

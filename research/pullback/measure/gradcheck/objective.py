@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -45,7 +45,8 @@ class Objective:
     """`arithmetic` is the coarsest floating-point type that the value passes through.
 
     An objective that has only a value gives a gradient with no tensor. A JAX function that can be
-    traced has its `program`, and a `recording` of the user's derivative rules in that.
+    traced has its `program`, and a `recording` of the user's derivative rules in that. If the
+    value holds something as it is at the point, `value_around` gives that for another point.
     """
 
     point: Tensors
@@ -55,6 +56,7 @@ class Objective:
     as_written: "AsWritten | None" = None  # for a density under XLA, which may lose digits
     program: Program | None = None
     recording: Recording | None = None
+    value_around: Callable[[Tensors], Callable[[Tensors], float]] | None = None
 
     @property
     def epsilon(self) -> float:
@@ -62,6 +64,10 @@ class Objective:
 
     def evaluate(self, tensors: Tensors) -> tuple[float, Tensors]:
         return self.value(tensors), self.gradient(tensors)
+
+    def moved_to(self, point: Tensors) -> "Objective":
+        value = self.value_around(point) if self.value_around else self.value
+        return replace(self, point=point, value=value)
 
 
 def of_function(

@@ -30,7 +30,7 @@ from pullback.measure.gradcheck.program import Program, is_key
 from pullback.native.host import cpu_device
 
 # Of a rule in a loop, evenly spaced calls are kept up to these limits.
-_MOST_CALLS, _MOST_BYTES = 1024, 2**27
+_MOST_CALLS, _MOST_BYTES = 2**16, 2**27
 
 
 class Suspect(enum.Enum):

@@ -12,7 +12,8 @@ from pullback.agreement import Comparison
 from pullback.display.blocks import Block, Code, Fields, Heading, Note, Table
 from pullback.display.result import Result
 from pullback.jaxprs.source import Line
-from pullback.measure.gradcheck.probes import ALL, Method, Probe
+from pullback.measure.gradcheck.coverage import is_confirmed
+from pullback.measure.gradcheck.probes import Method, Probe
 from pullback.measure.gradcheck.rules import Culprit
 
 _SEVERITY = {"agrees": 0, "inconclusive": 1, "wrong": 2}
@@ -29,6 +30,8 @@ class GradCheck(Result):
         culprits: The rules and operations that make the gradient wrong.
         worst: The probe with the largest error, with its `tensor` and `index`.
         counts: How many probes agreed, were wrong or were inconclusive.
+        resolution: The error in an entry that a pass rules out. It is the tolerance, unless the
+            differences were less certain than that.
         zero_gradients: For each implementation, the tensors whose gradient is all zero.
         why_zero: The reason for each of those tensors.
         comparisons: The differences between two implementations, by their pair of names.
@@ -73,9 +76,14 @@ class GradCheck(Result):
             tensor
             for probes in self.probes.values()
             for tensor, own in _by_tensor(probes).items()
-            if not any(_confirmed([p for p in own if p.nearby == at]) for at in (False, True))
+            if not any(is_confirmed([p for p in own if p.nearby == at]) for at in (False, True))
         )
         return list(dict.fromkeys(names))
+
+    @property
+    def resolution(self) -> float:
+        relied_on = (p for _, p in self._all() if p.covers and p.status == "agrees")
+        return max([self.method.tolerance, *(max(p.error, p.uncertainty) for p in relied_on)])
 
     @property
     def disagreements(self) -> list[tuple[str, str]]:
@@ -91,6 +99,7 @@ class GradCheck(Result):
             "verdict": self.verdict,
             "precision": self.precision,
             "tolerance": self.method.tolerance,
+            "resolution": self.resolution,
             "counts": self.counts,
             "worst": asdict(self.worst),
             "unconfirmed": self.unconfirmed,
@@ -154,9 +163,12 @@ class GradCheck(Result):
             return ": " + "; ".join(faults)
         if self.verdict == "inconclusive":
             return f": nothing is wrong, but nothing confirms {_some(self.unconfirmed)}"
+        text = ""
+        if self.passed and self.resolution > 2 * self.method.tolerance:
+            text += f", but only to within {self.resolution:.0e}"
         if self.passed and any(probe.nearby for _, probe in self._all()):
-            return ", with kinks at this point; next to them the gradient is right"
-        return ""
+            text += ", with kinks at this point; next to them the gradient is right"
+        return text
 
     def _all(self) -> list[tuple[str, Probe]]:
         return [(label, probe) for label, probes in self.probes.items() for probe in probes]
@@ -189,14 +201,6 @@ def _by_tensor(probes: Sequence[Probe]) -> dict[str, list[Probe]]:
     for probe in probes:
         grouped.setdefault(probe.tensor, []).append(probe)
     return grouped
-
-
-def _confirmed(probes: Sequence[Probe]) -> bool:
-    """The direction speaks for every entry; failing that, most single entries must agree."""
-    agreeing = [probe for probe in probes if probe.status == "agrees"]
-    if probes and probes[0].tensor == ALL:  # each direction is through other tensors
-        return len(agreeing) == len(probes)
-    return any(probe.index is None for probe in agreeing) or 2 * len(agreeing) > len(probes)
 
 
 def _badness(probe: Probe) -> tuple[int, bool, float]:

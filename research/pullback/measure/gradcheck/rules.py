@@ -28,6 +28,7 @@ from pullback.measure.gradcheck.recording import (
     suspect,
 )
 
+_SAMPLE = 1024  # calls of a rule in a loop
 _DIRECTIONS = 6  # over which the size of an error is measured
 # A slope does not count below this part of both the whole slope and the one that the rule would
 # have with a derivative of 1. Nor does it where its error would be the whole slope's rounding.
@@ -64,6 +65,7 @@ class RuleCheck:
     slope: float
     tolerance: float
     rng: np.random.Generator
+    sample: bool
     _compiled: dict[Any, Compiled] = field(default_factory=dict)
 
     def compiled(self, program: Program) -> Compiled:
@@ -83,6 +85,7 @@ class RuleCheck:
         blamed = set()
         for site, calls, moved in zip(recording.sites, *both, strict=True):
             pairs = [*zip(calls, moved, strict=False)]
+            pairs = pairs[:: 1 + len(pairs) // _SAMPLE] if self.sample else pairs
             varying = {i for call, after in pairs for i in _moving(call, after)}
             places = tuple(each.func_src_info for each in definitions(site.path[-1]))
             if varying and places not in blamed:
