@@ -1,7 +1,10 @@
 """Imported networks against timm and torchvision, from an image file to the logits."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import save_file
 
@@ -18,6 +21,12 @@ def photo(tmp_path):
 
     Image.open(cbook.get_sample_data("grace_hopper.jpg")).save(tmp_path / "photo.png")
     return tmp_path / "photo.png"
+
+
+def downloaded(name):
+    """The folder of the very files that timm reads."""
+    hf_hub_download(name, "config.json")
+    return Path(hf_hub_download(name, "model.safetensors")).parent
 
 
 def randomised(net):
@@ -62,13 +71,13 @@ def test_alexnet_as_torchvision_names_it(photo, tmp_path):
 
 
 def test_the_published_vgg16(photo, tmp_path):
-    timm, hub = pytest.importorskip("timm"), pytest.importorskip("huggingface_hub")
+    timm = pytest.importorskip("timm")
     try:
-        hub.hf_hub_download(VGG16, "model.safetensors")
+        folder = downloaded(VGG16)
     except OSError as error:
         pytest.skip(f"{VGG16} cannot be fetched: {error}")
     net = timm.create_model(f"hf-hub:{VGG16}", pretrained=True)
-    assert_same_outputs(imported("vgg16", VGG16, tmp_path / "run"), net, photo)
+    assert_same_outputs(imported("vgg16", folder, tmp_path / "run"), net, photo)
 
 
 @pytest.mark.parametrize("preset", ["resnet18", "resnet50"])
@@ -81,7 +90,7 @@ def test_a_published_resnet_from_file_to_logits(preset, photo, tmp_path):
     Image.open(photo).resize((97, 150)).convert("L").save(files[1])
     with torch.no_grad():
         wanted = net(torch.stack([transform(Image.open(f).convert("RGB")) for f in files])).numpy()
-    run = imported(preset, f"timm/{preset}.a1_in1k", tmp_path / "run")
+    run = imported(preset, downloaded(f"timm/{preset}.a1_in1k"), tmp_path / "run")
     got = np.log(run.predict(files).probabilities)  # the logits, but for a constant
     error = np.abs(got - wanted - (got - wanted).mean(1, keepdims=True)).max()
     pixels = [transform.transforms[1](transform.transforms[0](Image.open(photo)))]
