@@ -1,9 +1,11 @@
 """Training on conversations, chatting, and scoring any source."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 import pullback as pb
 from pullback.data.text.tokenizer import byte_tokenizer
@@ -60,7 +62,8 @@ def test_a_published_model_chats_and_scores_replies_as_in_transformers(tmp_path)
         theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{SMOL} cannot be fetched: {error}")
-    tokenizer, ours = AutoTokenizer.from_pretrained(SMOL), pb.language_model(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    ours = pb.language_model(Path(hf_hub_download(SMOL, "config.json")).parent)  # the same files
 
     def ids_of(turns, prompt):
         return tokenizer.apply_chat_template(turns, add_generation_prompt=prompt)["input_ids"]
