@@ -319,6 +319,28 @@ def test_the_summaries_of_each_block_are_no_data(read, ends):
     assert table.select(["y"])["y"].tolist() == [1, 2, 4, 4, 5, 9]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Total,1,25 A,1,1 B,1,2 C,1,4 D,1,4 E,1,5 F,1,9",
+        "A,1,1 B,1,2 C,1,4 Total,1,25 U,1,4 V,1,5 W,1,9",
+        "World,6,25 A,1,1 B,1,2 C,1,4 D,1,4 E,1,5 F,1,9",
+        "All,,25 Total,2023,7 A,2023,1 B,2023,2 C,2023,4 Total,2024,18 A,2024,4 B,2024,5 C,2024,9",
+        "A,2023,1 B,2023,2 C,2023,4 Total,2023,7 A,2024,4 B,2024,5 C,2024,9 Total,2024,18",
+    ],
+)
+def test_totals_are_no_data_wherever_they_stand(read, rows):
+    table = read("g,x,y\n" + rows.replace(" ", "\n"))
+    assert table.select(["y"])["y"].tolist() == [1, 2, 4, 4, 5, 9]
+
+
+@pytest.mark.parametrize(("form", "step"), [("%y-%m-%d", "7D"), ("%m.%d.%Y", "MS")])
+def test_dates_that_are_likelier_in_another_order_are_refused(read, form, step):
+    dates = pd.date_range("2023-01-01", periods=24, freq=step).strftime(form)
+    with pytest.raises(InputError, match="Write dates as 2024-12-31"):
+        read(pd.DataFrame({"day": dates, "y": 0.5}).to_csv()).select(["day"])
+
+
 def test_a_rating_of_average_is_data_even_in_an_average_year():
     ratings, years = ["Poor", "Good", "Average"] * 4, [2015, 2017, 2019, 2021] * 3
     table = read_table(pd.DataFrame({"rating": ratings, "year": [*years[:-1], 2018]}))

@@ -19,6 +19,7 @@ _IN_WORDS = re.compile(
     re.I,
 )
 _SAMPLE_CELLS = 200
+_MOST_YEARS = 14  # two-digit years that range more widely than the days are more like days
 
 Refusal = Callable[[int, str], Exception]
 """The error for the cell at a position, given what is wrong with it."""
@@ -41,9 +42,12 @@ def are_dates(cells: list[str]) -> bool:
 
 
 def is_day_first(cells: list[str], otherwise: bool | None = None) -> bool | None:
-    """Points put the day first. With other marks, some number over 12 must show where it is."""
+    """Some number over 12 shows where the day is. So do points, unless they would make the same
+    month of several years out of what may be monthly data."""
     found = list(filter(None, map(_YEAR_LAST.fullmatch, cells)))
-    if any(parts[2] == "." or int(parts[1]) > 12 for parts in found):
+    firsts, seconds, years = ({int(parts[k]) for parts in found} for k in (1, 3, 4))
+    is_monthly = len(seconds) == 1 and len(firsts) > 2 and len(years) > 1
+    if any((parts[2] == "." and not is_monthly) or int(parts[1]) > 12 for parts in found):
         return True
     return False if any(int(parts[3]) > 12 for parts in found) else otherwise
 
@@ -86,6 +90,11 @@ def _with_year_first(cells: list[str], refuse: Refusal, day_first: bool | None) 
     found = {
         code: parts for code, cell in enumerate(cells) if (parts := _YEAR_LAST.fullmatch(cell))
     }
+    if found and all(len(parts[4]) == 2 for parts in found.values()):
+        firsts, middles, lasts = (np.array([int(p[k]) for p in found.values()]) for k in (1, 3, 4))
+        may_be_days = middles.max() <= 12 and lasts.min() >= 1 and lasts.max() <= 31
+        if may_be_days and np.ptp(lasts) > max(np.ptp(firsts), _MOST_YEARS):
+            raise refuse(min(found), "may have its year first or last. Write dates as 2024-12-31.")
     written = list(map(_with_century, cells))
     for code, parts in found.items():
         first, second, year = int(parts[1]), int(parts[3]), _year(parts[4])

@@ -1,4 +1,4 @@
-"""The rows of totals, means and the like with which people close a table. They are no data.
+"""The rows of totals, means and the like with which people close or open a table. They are no data.
 
 A name alone proves nothing, since Total is a company and SD a state. The numbers must agree.
 A name that recurs may be a level, as Average is among ratings, so it needs more proof.
@@ -15,6 +15,7 @@ from pullback.data.tables.labels import Column, as_text, distinct
 from pullback.data.tables.numbers import decimal_mark, plain_numbers, resembles_number, to_number
 
 LAST_ROWS, FIRST_COLUMNS, FEWEST_ROWS, MOST_UNNAMED = 20, 64, 2, 3
+FIRST_ROWS = 2000  # in which a total that does not close the table is sought
 
 _ALL = r"(all|both|overall|combined|pooled)( .+)?|insgesamt|ensemble"
 _STATISTICS: dict[str, tuple[str, Callable[[np.ndarray], float]]] = {
@@ -50,7 +51,7 @@ class SummaryRows:
         self._last = dict(enumerate(zip(*tails, strict=True), first))
         self.doubtful: int | None = None
         with np.errstate(all="ignore"):
-            self.rows = self._named() or self._unnamed()
+            self.rows = self._named() or self._unnamed() or self._opening()
 
     def _named(self) -> list[int]:
         kinds: dict[int, tuple[int, str]] = {}
@@ -96,6 +97,25 @@ class SummaryRows:
             return [*np.flatnonzero(named).tolist(), *range(end + 1, self._count)]
         return []
 
+    def _opening(self) -> list[int]:
+        """Totals elsewhere, of all the data or of the block below, or a first row of sums."""
+        for column in self._columns:
+            if column.dtype.kind in "biufmM" or any(map(resembles_number, map(_text, column[:1]))):
+                continue
+            if not any(map(_is_total, set(map(_text, column[:FIRST_ROWS])))):
+                continue
+            codes, labels = distinct(column)
+            named = np.array(list(map(_is_total, labels)))[codes]
+            totals, body = np.flatnonzero(named), np.flatnonzero(~named)
+            blocks = np.split(body, body.searchsorted(totals))[1:] if totals[1:].size else [body]
+            if all(
+                self._agrees(row, "total", block, True) or self._agrees(row, "total", body, True)
+                for row, block in zip(totals, blocks, strict=True)
+            ):
+                return totals.tolist()
+        rest = np.arange(1, self._count)
+        return [0] if len(rest) >= 5 and self._all_agree(0, "total", rest) else []
+
     def _agrees(self, row: int, kind: str, body: np.ndarray, strict: bool = False) -> bool:
         """One number is enough for a total or a mean, beside which there may be ratios."""
         found = [agrees for agrees in self._compared(row, kind, body, True) if agrees is not None]
@@ -139,8 +159,10 @@ class SummaryRows:
                 continue
             above = self._numbers(column)[body]
             above = above[np.isfinite(above)]
-            if len(above) < FEWEST_ROWS or (kind != "total" and not np.ptp(above)):
-                yield None
+            if len(above) < FEWEST_ROWS or (
+                not np.ptp(above) and (kind != "total" or value == above[0])
+            ):
+                yield None  # as a block's year, which its total repeats
                 continue
             expected = float(_STATISTICS[kind][1](above))
             if kind == "total" and above.min() <= expected <= above.max():
@@ -158,6 +180,10 @@ def _kind(cell: str) -> str | None:
     return next(
         (kind for kind, (names, _) in _STATISTICS.items() if re.fullmatch(names, name)), None
     )
+
+
+def _is_total(cell: str) -> bool:
+    return _kind(cell) == "total"
 
 
 def _text(cell: object) -> str:

@@ -203,7 +203,7 @@ class DataTable:
         if rows := found.rows:
             self._left_out[rows] = True
             more = f" and {len(rows) - 1:,} more below it" if rows[1:] else ""
-            self._guessed(f"Left out {self.where(rows[0])}{more}, as a summary of the rows above.")
+            self._guessed(f"Left out {self.where(rows[0])}{more}, as a summary of other rows.")
         elif found.doubtful is not None:
             self._guessed(
                 f"{self.where(found.doubtful)} is named like a total or a mean, but its numbers "
