@@ -209,3 +209,10 @@ def test_the_class_b_means_every_coefficient_unless_a_column_has_that_name(steep
     assert [found["x"], found["sigma_x"]] == ["normal(0, 7)", "normal(0, 3)"]
     found = priors("y ~ x + b", b="normal(0, 7)")
     assert found["b"] == "normal(0, 7)" != found["x"]
+
+
+def test_large_counts_without_overdispersion_get_about_the_poisson_standard_error():
+    x = np.linspace(-1, 1, 20)
+    table = pd.DataFrame({"x": x, "y": 20_000 + np.tile([130, -130], 10)})
+    fit = pb.fit("y ~ x", table, "negative_binomial", **QUICK)
+    assert fit.summary().loc["x", "sd"] == pytest.approx((20_000 * x @ x) ** -0.5, rel=0.25)

@@ -30,6 +30,7 @@ TRIAL_WIDTHS = (30.0, 1000.0)  # times the default's, in the short runs
 MARGIN = 4.0  # a widened prior's scale, over the draws' distance from its centre
 FILLED = 0.3  # of a prior's scale: draws that spread so widely are bounded by nothing else
 DRAGGED = 2.0  # default scales: draws that spread so widely beside an unbounded one go with it
+FAR, NEAR = 2.5, 1.5  # prior scales from its centre to a shape, before and after widening
 ROUNDS, LEAST_DRAWS, LISTED = 3, 100, 6
 TRIAL = {"chains": 4, "warmup": 200, "draws": 100, "max_depth": 8}
 
@@ -72,10 +73,23 @@ class Default:
         return float(np.sqrt(np.mean(self.z**2, axis=(0, 1))).max())
 
     @property
+    def is_far_shape(self) -> bool:
+        """Whether it holds a shape or precision far out in its tail, and so inflates the noise.
+
+        The likelihood may level off there, so the prior can only be widened a little.
+        """
+        if self.prior.kind != "lognormal" or self.distance < FAR:
+            return False
+        return bool(abs(_pull(*self._with_log_prior())).max() > MAX_PULL)
+
+    def _with_log_prior(self) -> tuple[np.ndarray, np.ndarray]:
+        z = self.z.reshape(-1, self.z.shape[-1])
+        return z, _LOG_DENSITIES[self.prior.kind](z, self.prior.arguments[0]).sum(axis=1)
+
+    @property
     def pulls(self) -> bool:
         """Whether the estimate or its uncertainty would be another under a wider prior."""
-        z = self.z.reshape(-1, self.z.shape[-1])
-        log_prior = _LOG_DENSITIES[self.prior.kind](z, self.prior.arguments[0]).sum(axis=1)
+        z, log_prior = self._with_log_prior()
         if self.is_location:
             return abs(_pull(z, log_prior)).max() > MAX_PULL or self.spread**2 > MAX_SHARE
         if self.prior.kind == "lognormal":  # The likelihood of a shape or precision may level off.
@@ -115,9 +129,11 @@ def with_defaults_tested(
         return defaults(wide, run)
 
     result = spec, first
+    shapes = {name: own.distance / NEAR for name, own in before.items() if own.is_far_shape}
     try:
         for number in range(ROUNDS):
-            if not (factors := _needed(before, pulling, unbounded, trial)):
+            needed = _needed(before, pulling, unbounded, trial)
+            if not (factors := shapes | needed):
                 break
             wider = spec.widened(factors)
             wider.notes.append(
@@ -131,19 +147,19 @@ def with_defaults_tested(
             kept = Path(checkpoint, name) if checkpoint else None
             again = run_sampler(wider.density, settings, seed, None, wider.start, progress, kept)
             after = defaults(wider, again)
-            if not (followed := {n for n in factors if after[n].distance > 2.5 / MARGIN}):
+            if not (followed := {n for n in needed if after[n].distance > 2.5 / MARGIN}):
                 result = wider, again
                 break
             unbounded |= followed
     except (KeyboardInterrupt, InputError) as stop:
         first.method.interrupted = isinstance(stop, KeyboardInterrupt)
         first.method.warnings.append(
-            f"The default priors of {_listed(pulling, spec)} pull their estimates, and the run "
-            "under wider ones did not finish. Give priors of your own."
+            f"The default priors of {_listed({*pulling, *shapes}, spec)} pull their estimates, "
+            "and the run under wider ones did not finish. Give priors of your own."
         )
         return spec, first
     result[1].seconds["total"] = first.seconds["total"] + time.perf_counter() - began
-    if held := pulling & unbounded:
+    if held := (pulling & unbounded) - set(shapes):
         result[0].notes.append(
             f"The data alone put no bound on {_listed(_slopes(held) or held, spec)}, as when a "
             "predictor separates the outcomes. The default priors set how far the estimates go."
