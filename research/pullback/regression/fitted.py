@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.result import Posterior
@@ -56,6 +58,10 @@ class FittedFormula(Fitted):
         design, sides = self.spec.design, read_formulas(self.spec.layout.formula)[0]
         outcomes = {name for left, _ in sides for name in names_in(left)}
         return {name: design.either(name) for name in design.numbers() if name not in outcomes}
+
+    def dropped(self) -> tuple[int, ...]:
+        design = self.spec.design
+        return tuple(np.delete(np.arange(len(design.table)), design.rows).tolist())
 
     def name_of(self, site: str, element: int) -> str:
         return self.spec.design.where(element).rpartition(", ")[2]

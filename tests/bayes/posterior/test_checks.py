@@ -131,6 +131,26 @@ def test_a_table_of_counts_is_checked_as_its_observations(shape):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("terms", ["a + b", "a * b"])
+def test_every_observation_of_a_large_table_counts(terms):
+    events = np.array([1000, 1000, 1000, 2000])
+    table = pd.DataFrame({"a": [0, 0, 1, 1] * 2, "b": [0, 1] * 4, "y": np.repeat([1, 0], 4)})
+    table["n"] = [*events, *(100_000 - events)]
+    check = pb.fit(f"y | weights(n) ~ {terms}", table, "bernoulli", **QUICK).check()
+    assert "deviance" in said(check) if terms == "a + b" else not said(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sd", [0, 0.7])
+def test_slopes_that_vary_between_small_groups_are_found(sd):
+    rng, g = np.random.default_rng(0), np.tile(np.arange(300), 4)
+    x, noise = rng.normal(size=(2, 1200))
+    y = rng.normal(size=300)[g] + sd * rng.normal(size=300)[g] * x + noise
+    check = pb.fit("y ~ x + (1 | g)", pd.DataFrame({"y": y, "x": x, "g": g}), **QUICK).check()
+    assert ("x and g interact" in said(check)) == bool(sd)
+
+
+@pytest.mark.slow
 def test_another_outcome_is_no_predictor_and_any_distribution_is_drawn():
     def model(x, y, later):
         a, b = numpyro.sample("ab", dist.Normal().expand([2]))

@@ -105,3 +105,30 @@ def test_data_that_agree_only_in_their_leading_digits_are_other_data():
 
     with pytest.raises(pb.InputError, match="different data"):
         pb.compare({"a": estimate(1.7e9 + TIME), "b": estimate(1.7e9 + TIME / 4)})
+
+
+def quick(formula, table):
+    return pb.fit(formula, table, "bernoulli", chains=2, warmup=200, draws=500, progress=False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_a_table_of_counts_is_compared_as_its_observations():
+    table = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [140, 60, 80, 120]})
+    fits = {terms: quick(f"y | weights(n) ~ {terms}", table) for terms in "x1"}
+    found = pb.compare({terms: fit.loo(refits=0) for terms, fit in fits.items()}).to_frame()
+    n = table["n"].to_numpy()
+    # Under a flat prior on the logit, an outcome's chance is its share of the other observations.
+    gaps = np.repeat(np.log((np.tile([220, 180], 2) - 1) / 399) - np.log((n - 1) / 199), n)
+    assert found.loc["1", "elpd_diff"] == pytest.approx(gaps.sum(), abs=0.5)
+    assert found.loc["1", "se_diff"] == pytest.approx(20 * gaps.std(), rel=0.05)
+    with pytest.raises(pb.InputError, match="table of counts"):
+        fits["x"].kfold()
+
+
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+def test_other_rows_with_the_same_responses_are_not_ranked():
+    table = pd.DataFrame({"y": np.repeat([0, 1], 20), "x": TIME, "z": TIME[::-1]})
+    table.loc[0, "x"] = table.loc[1, "z"] = np.nan
+    with pytest.raises(pb.InputError, match="dropped different rows"):
+        pb.compare({name: quick(f"y ~ {name}", table).loo(refits=0) for name in "xz"})

@@ -176,6 +176,10 @@ class Fitted:
         """Each row's predictors and groups by name, if these are known. Groups are categorical."""
         return None
 
+    def dropped(self) -> tuple[int, ...]:
+        """The positions of the rows of the user's table that are no observations."""
+        return ()
+
     def by_chain(self, values: Draws) -> Draws:
         return {name: v.reshape(self.shape + v.shape[1:]) for name, v in values.items()}
 

@@ -16,6 +16,7 @@ from pullback.bayes.posterior.checks.residuals import LARGEST, TREND, Residuals
 from pullback.bayes.posterior.checks.responses import SAMPLE_VALUES, Response, Responses
 from pullback.bayes.posterior.checks.samples import CURVES, Sample, binned
 from pullback.bayes.posterior.checks.statistics import MAX_P, Measured, Statistic, Test
+from pullback.bayes.posterior.counts import deviances
 from pullback.bayes.posterior.draws import Draws
 from pullback.display.blocks import Table
 
@@ -25,6 +26,7 @@ VAGUE = 1000  # times the data's spread
 MIN_PIT_GAP = 0.05  # a smaller one is seen on long data, and matters little
 _MOST_LOG_WEIGHT = 6.0  # weights are truncated (Ionides 2008)
 _CORRELATED = "The responses depend on each other. Model that, as rescor = TRUE does."
+_MISCOUNTED = "The table's counts are not the model's. Add an interaction, or use another family."
 
 
 def prior_predictive(
@@ -140,7 +142,24 @@ def replicated(
         found.append(Replicated(residuals[k], judged, samples[k], predicted, residual, pit))
     if len(found) > 1 and len({tuple(response.sites) for response in responses}) == 1:
         _add_correlations(found, responses, draws, rng)
+    for k, response in enumerate(responses):
+        is_exact = typical[k] is not None and np.array_equal(response.lower, response.upper)
+        if response.settings is not None and is_exact:
+            found[k].statistics.append(_deviance(responses, k, draws, rng))
     return found
+
+
+def _deviance(responses: Responses, k: int, draws: Draws, rng: np.random.Generator) -> Statistic:
+    """Of a table of counts, all of whose observations count here, however few were replicated."""
+    own = responses[k]
+    assert own.units is not None and own.settings is not None
+    rows = own.picks[0] == 0
+    blocks = responses.over_draws(
+        draws, responses.draw_count, lambda j, b: b.terms[:, rows] if j == k else None, rng, None
+    )
+    chances = np.exp(np.vstack([block[k] for block in blocks]) / own.units[rows])
+    test = Test("deviance of the counts", _MISCOUNTED)
+    return Statistic(test, *deviances(own.units[rows], own.settings[rows], chances, rng))
 
 
 def _add_correlations(

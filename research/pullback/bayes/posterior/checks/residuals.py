@@ -5,6 +5,7 @@ A residual depends on the parameters, so the data have a value for each draw, as
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -112,10 +113,9 @@ class Residuals:
         self.codes = self._codes() if len(data) >= FEWEST_VALUES else {}
         self._series = self._orders() if len(data) >= FEWEST_VALUES else {}
         single: Codes = {along: codes for along, codes in self.codes.items() if len(along) == 1}
-        if self.codes:
-            self._bins = Bins(self.codes, self._weights)
-            scalings = (self.scaling, *self._indicators.values())
-            self._variances = [self._bins.variances(each.variance) for each in scalings]
+        ways = [Bins(self.codes, self._weights), *self._slopes(single)] if self.codes else []
+        scalings = (self.scaling, *self._indicators.values())
+        self._trends = [(bins, [bins.variances(s.variance) for s in scalings]) for bins in ways]
         self._spread_bins = None
         if single and response.kind in ("count", "continuous"):
             self._spread_bins = Bins(single, self._weights)
@@ -168,9 +168,9 @@ class Residuals:
             each = [own if order is None else own[:, order] for own in clipped]
             products = sum(np.einsum("ij,ij->i", own[:, 1:], own[:, :-1]) for own in each)
             found[test] = np.nan_to_num(products / sum(np.einsum("ij,ij->i", c, c) for c in each))
-        if self.codes:
-            scatter = np.mean(list(map(self._bins.scatter, clipped, self._variances)), axis=0)
-            found |= zip(map(self._trend, self._bins.along), np.sqrt(scatter), strict=True)
+        for bins, variances in self._trends:
+            scatter = np.mean(list(map(bins.scatter, clipped, variances)), axis=0)
+            found |= zip(map(self._trend, bins.along), np.sqrt(scatter), strict=True)
         if self._spread_bins and spread is not None:
             scatter = self._spread_bins.scatter(spread, self._spread_variances)
             found |= zip(map(_spread, self._spread_bins.along), np.sqrt(scatter), strict=True)
@@ -220,6 +220,21 @@ class Residuals:
             if max(coarse[one, bins].max(), coarse[other, bins].max()) < codes.max() < count / 3:
                 found[one + other] = codes
         return found
+
+    def _slopes(self, single: Codes) -> Iterator[Bins]:
+        """Each number's slopes within the levels of each large group, in place of the pair's bins.
+
+        Those would hold too few values each, and mostly show the levels' own means.
+        """
+        first = [name for (name,) in single][:MOST_PAIRED]
+        columns, weights = self.response.predictors, self._weights
+        for group, name in itertools.permutations(first, 2):
+            if (codes := single[group,]).max() < BINS or columns[name].dtype == "category":
+                continue
+            x = _binned(columns[name], BINS)
+            x = x - (np.bincount(codes, weights * x) / np.bincount(codes, weights))[codes]
+            if x.std() > 0.5:
+                yield Bins({tuple(sorted((group, name), key=first.index)): codes}, weights * x)
 
     def _orders(self) -> dict[Test, np.ndarray | None]:
         """The rows' own order, and that within each of the first groups that it interleaves."""

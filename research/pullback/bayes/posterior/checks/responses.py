@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from pullback.bayes.model.outputs import count_of
 from pullback.bayes.posterior.checks.predictors import Predictors, predictors_of
 from pullback.bayes.posterior.checks.replicates import Block, Replicator
+from pullback.bayes.posterior.counts import settings_of
 from pullback.bayes.posterior.draws import Draws
 from pullback.bayes.posterior.loo.events import events_of
 from pullback.bayes.posterior.loo.observations import Observations
@@ -33,7 +33,8 @@ class Response:
 
     A row of a table of counts is repeated, and each repeat has a replicate of its own. `picks`
     gives each value's copy of the sites and its place in them. `weights` is None if all are equal,
-    and `units` is the number of observations that a value's term stands for.
+    and `units` is the number of observations that a value's term stands for. `settings` numbers
+    the settings of a table that has more observations than are replicated.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Response:
     upper: np.ndarray
     weights: np.ndarray | None
     units: np.ndarray | None
+    settings: np.ndarray | None
     predictors: Predictors
     is_multivariate: bool
     categories: list[str]
@@ -141,7 +143,8 @@ class Responses(list[Response]):
             kind = "binary"
         predictors = predictors_of(fitted, self._replicator, names[0]) if site.shape else {}
         repeats, units = 1 * ((weights > 0) & (np.arange(len(data)) % columns == column)), None
-        if site.discrete and _is_table(pd.DataFrame(predictors, range(len(data))), data, weights):
+        known = predictors | {"(trials)": trials}
+        if (settings := settings_of(known, data, weights) if site.discrete else None) is not None:
             repeats = np.minimum(weights, max(1, MOST_REPEATED // len(data))).astype(int)
             units, weights = weights, weights / np.maximum(repeats, 1)
         place = np.repeat(np.arange(len(data)), repeats)
@@ -157,6 +160,7 @@ class Responses(list[Response]):
             upper[place],
             weights[place] / weights[place].mean() if np.ptp(weights[place]) else None,
             None if units is None else units[place],
+            settings[place] if settings is not None and weights.max() > 1 else None,
             {name: own.take(place) for name, own in predictors.items()},
             bool(np.any(rows[1:] == rows[:-1])),
             list(fitted.categories),
@@ -166,12 +170,3 @@ class Responses(list[Response]):
 def draw_count(cells: int) -> int:
     """How many draws to make of so many numbers. Long data need fewer to show a misfit."""
     return int(np.clip(MOST_CELLS // max(cells, 1), FEWEST_DRAWS, MOST_DRAWS))
-
-
-def _is_table(predictors: pd.DataFrame, data: np.ndarray, weights: np.ndarray) -> bool:
-    """Whether the weights count each outcome at each setting, as opposed to weighting a sample."""
-    if np.any(weights % 1) or weights.max() <= 1:
-        return False
-    settings = predictors.set_axis(range(predictors.shape[1]), axis=1).assign(all=0)
-    shared = settings.duplicated(keep=False).mean()
-    return bool(shared > 0.5 and not settings.assign(outcome=data).duplicated().any())

@@ -30,6 +30,8 @@ def mismatch(one: Elpd, other: Elpd) -> str | None:
             f"they were fitted to different data, of {counts[0]:,} and {counts[1]:,} observations. "
             "If one dropped rows with missing values, drop them for both."
         )
+    if len(one.dropped) == len(other.dropped) and one.dropped != other.dropped:
+        return "they dropped different rows of the table. Drop those with missing values for both."
     if not hides_data(one) and not hides_data(other):
         if sizes[0] != sizes[1]:
             return f"they were fitted to different data, of {sizes[0]:,} and {sizes[1]:,} values."
@@ -41,6 +43,8 @@ def mismatch(one: Elpd, other: Elpd) -> str | None:
             f"they hold out different rows ({one.method} and {other.method}). Use loo() for both, "
             "or kfold() with the same folds, groups and seed."
         )
+    if one.size != other.size:
+        return "only one takes the weights as counts of observations. Fit a row for each of them."
     return None
 
 

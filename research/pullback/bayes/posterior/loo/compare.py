@@ -48,6 +48,8 @@ def compare(models: Mapping[str, Any]) -> Comparison:
                 "result of loo() or kfold(). For a run, pass its .result."
             )
     estimates = {str(n): m if isinstance(m, Elpd) else m.loo() for n, m in models.items()}
+    if any(e.counts is not None for e in estimates.values()):
+        estimates = {name: e.singly or e for name, e in estimates.items()}
     estimates = {name: aligned(e, next(iter(estimates.values()))) for name, e in estimates.items()}
     for (first, one), (name, other) in itertools.combinations(estimates.items(), 2):
         if cause := mismatch(one, other):
@@ -115,7 +117,7 @@ class Comparison(Result):
         if unsure := [name for name, e in self.estimates.items() if len(e.unreliable)]:
             verdict += f" This rests on unreliable estimates for {', '.join(unsure)}."
         return [
-            Heading(f"Model comparison: {estimate.method}, {len(estimate.names):,} observations"),
+            Heading(f"Model comparison: {estimate.method}, {estimate.size:,} observations"),
             Table(table, formats=dict.fromkeys(table.columns, ",.1f"), index=True),
             verdict,
             *map(Note, self.warnings),

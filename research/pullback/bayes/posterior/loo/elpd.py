@@ -59,6 +59,10 @@ class Elpd(Result):
         folds: For K-fold, the observation's fold.
         groups: The number of its group, if groups were held out whole.
         notes: The warnings other than that of a high k.
+        counts: In a table of counts, how many observations the row stands for. They are left out
+            one at a time, and the other arrays hold their sums.
+        singly: That estimate, if the weights may be counts but this model does not show it.
+        dropped: The positions of the rows of a formula's table that were not fitted.
     """
 
     names: Sequence[str]
@@ -73,6 +77,9 @@ class Elpd(Result):
     folds: np.ndarray | None = None
     groups: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
+    counts: np.ndarray | None = None
+    singly: Elpd | None = None
+    dropped: tuple[int, ...] = ()
 
     @property
     def elpd(self) -> float:
@@ -86,6 +93,11 @@ class Elpd(Result):
     def p(self) -> float:
         """The effective number of parameters."""
         return float(self.in_sample.sum()) - self.elpd
+
+    @property
+    def size(self) -> int:
+        """The number of observations."""
+        return len(self.names) if self.counts is None else int(self.counts.sum())
 
     @property
     def unreliable(self) -> np.ndarray:
@@ -118,17 +130,18 @@ class Elpd(Result):
         """The standard error of a sum over the observations. Groups are its independent units."""
         if not np.isfinite(values).all():
             return math.nan
-        deviations = values - values.mean()
+        counts = np.ones(len(values)) if self.counts is None else self.counts
+        deviations = (values - counts * values.sum() / self.size) / np.sqrt(np.maximum(counts, 1))
         if self.groups is not None:
             deviations = np.bincount(self.groups, deviations)
-        count = len(deviations)
+        count = self.size if self.groups is None else len(deviations)
         return math.sqrt(deviations @ deviations * count / (count - 1)) if count > 1 else math.nan
 
     def blocks(self) -> list[Block]:
         fields = {
             "elpd": f"{self.elpd:,.1f} ± {self.se:,.1f}",
             "Effective parameters": f"{self.p:,.1f}",
-            "Observations": f"{len(self.names):,}",
+            "Observations": f"{self.size:,}",
         }
         if self.folds is None:
             high = np.sum(self.pareto_k > self.k_limit)
@@ -155,7 +168,7 @@ class Elpd(Result):
             "elpd": self.elpd,
             "se": self.se,
             "p": self.p,
-            "observations": len(self.names),
+            "observations": self.size,
             "refitted": int(self.refitted.sum()),
             "matched": int(self.matched.sum()),
             "unreliable": len(self.unreliable),

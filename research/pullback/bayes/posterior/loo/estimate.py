@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pullback.bayes.posterior.counts import are_counts, settings_of
 from pullback.bayes.posterior.diagnostics import plain_r_hat
 from pullback.bayes.posterior.draws import Sites
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo import directions, matching, psis
 from pullback.bayes.posterior.loo.blocks import left_out, over_rows
 from pullback.bayes.posterior.loo.elpd import Elpd, Names
-from pullback.bayes.posterior.loo.events import events_of
+from pullback.bayes.posterior.loo.events import Events, events_of
 from pullback.bayes.posterior.loo.groups import group_codes
 from pullback.bayes.posterior.loo.integrated import OwnLatents
 from pullback.bayes.posterior.loo.observations import Observations
@@ -60,7 +61,10 @@ def loo(
     observations = Observations(fitted, sites)
     key = ("psis", *observations.key)
     if key not in fitted.memo:
-        fitted.memo[key] = _by_importance(observations, progress)
+        fitted.memo[key] = plain = _by_importance(observations, progress)
+        plain.singly = _singly(observations, plain)
+        if _is_table(observations, plain):
+            fitted.memo[key] = plain.singly
     if moment_match and (key, "matched") not in fitted.memo:
         fitted.memo[key, "matched"] = _matched(observations, fitted.memo[key], progress)
     result: Elpd = copy.deepcopy(fitted.memo[(key, "matched") if moment_match else key])
@@ -80,6 +84,11 @@ def kfold(fitted: Fitted, folds: int, groups: Any, sites: Sites, seed: int, prog
     if (count := units.max() + 1) < 2:
         raise InputError("Cross-validation needs at least two observations, or two groups.")
     result = _blank(observations)
+    if groups is None and _is_table(observations, result):
+        raise InputError(
+            "A fold of a table of counts would take all the observations of an outcome with it. "
+            "Use loo(), give `groups`, or fit a row for each observation."
+        )
     result.in_sample = _predicted(observations, rows, fitted, summed=True)[0]
     result.folds = stream("folds", seed).permutation(count)[units] % folds
     result.groups = None if groups is None else units
@@ -119,6 +128,7 @@ def _blank(observations: Observations) -> Elpd:
         k_limit=psis.k_limit(draws),
         events=events_of(observations),
         notes=notes,
+        dropped=fitted.dropped(),
     )
 
 
@@ -129,6 +139,39 @@ def _by_importance(observations: Observations, progress: bool) -> Elpd:
     _integrate(observations, result, progress)
     result.pareto_k[unvisited.bounding_rows()] = np.inf
     result.pareto_k[unvisited.rows_that_hide_a_mode(result.pointwise, plain.in_sample)] = np.inf
+    return result
+
+
+def _counted(observations: Observations, result: Elpd) -> Events | None:
+    """The one discrete site, if its weights may count its observations."""
+    if len(result.events) != 1:
+        return None
+    ((name, own),) = result.events.items()
+    is_discrete = observations.fitted.model.sites[name].discrete
+    is_whole = np.array_equal(own.rows, np.arange(len(observations)))
+    return own if is_discrete and is_whole and are_counts(own.weights) else None
+
+
+def _is_table(observations: Observations, result: Elpd) -> bool:
+    own = _counted(observations, result)
+    if own is None or (predictors := observations.fitted.predictors()) is None:
+        return False
+    return settings_of(predictors | {"(trials)": own.trials}, own.values, own.weights) is not None
+
+
+def _singly(observations: Observations, plain: Elpd) -> Elpd | None:
+    """With one of each row's observations left out, if the weights may count them."""
+    if (own := _counted(observations, plain)) is None:
+        return None
+    result, rows = copy.deepcopy(plain), np.flatnonzero(own.weights > 1)
+    result.counts, counts = own.weights, own.weights[rows]
+
+    def work(span: slice, terms: np.ndarray) -> psis.LeftOut:
+        return psis.left_out(terms / counts[span, None], observations.fitted.method.log_weights)
+
+    elpd, in_sample, k = np.hstack([found for _, found in over_rows(observations, rows, work)])
+    result.pointwise[rows], result.in_sample[rows] = counts * elpd, counts * in_sample
+    result.pareto_k[rows] = k
     return result
 
 
@@ -158,7 +201,9 @@ def _integrate(observations: Observations, result: Elpd, progress: bool) -> None
 
 
 def _worst_first(result: Elpd) -> np.ndarray:
+    """The unreliable rows that can be left out whole."""
     rows = result.unreliable
+    rows = rows if result.counts is None else rows[result.counts[rows] == 1]
     return rows[np.argsort(-result.pareto_k[rows], kind="stable")]
 
 
