@@ -1,3 +1,4 @@
+import itertools
 import warnings
 
 import numpy as np
@@ -27,6 +28,22 @@ def regression():
 def rate():
     deterministic("wait", 1 / (value := sample("rate", dist.Gamma(2, 1))))
     sample("y", dist.Poisson(value), obs=np.array([3, 1, 4]))
+
+
+def test_discrete_sites_take_the_values_that_are_together_the_most_probable():
+    y = np.array([0.9, 0.1, 0.6, 0.4, -1.5, 0.3, 0.8, 0.55])
+
+    def chain():
+        shift = sample("shift", dist.Normal(0, 1e-6))
+        z = sample("z", dist.Bernoulli(0.5).expand([8]))
+        factor("sticky", 0.3 * (z[1:] == z[:-1]))
+        sample("y", dist.Normal(shift + z), obs=y)
+        deterministic("count", z.sum())
+
+    paths = np.array(list(itertools.product([0, 1], repeat=8)))
+    best = paths[np.argmax(0.3 * (np.diff(paths) == 0).sum(1) - ((y - paths) ** 2).sum(1) / 2)]
+    values = pb.optimize(pb.lower(chain)).values
+    assert values["z"].tolist() == best.tolist() and values["count"] == best.sum()
 
 
 def test_the_mode_is_that_of_the_constrained_posterior():

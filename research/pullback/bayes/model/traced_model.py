@@ -105,6 +105,12 @@ class TracedModel:
         keys: list[Key] = [("value", name) for name in names]
         return {name: v for (_, name), v in self.evaluate(keys, xs).items()}
 
+    def most_probable(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """Each site's value at one point, with the most probable discrete values given it."""
+        xs = self.marginal.most_probable(x[None]) if self.marginal else x[None]
+        outputs = Outputs(self.joint, [("value", name) for name in self.joint.names("value")])
+        return {name: rows[0, ...] for (_, name), rows in outputs(xs).items()}
+
     def unconstrain(self, values: Mapping[str, Any], x: np.ndarray) -> np.ndarray:
         _check_names(list(values), list(self.traced.shapes), "a latent site")
         given = {name: self._as_value(name, value) for name, value in values.items()}

@@ -21,7 +21,8 @@ class Mode(Result):
     """A maximum a posteriori estimate.
 
     Attributes:
-        values: The constrained value of each latent and deterministic site.
+        values: The constrained value of each latent and deterministic site. Discrete sites are
+            summed out in the search, and then take the values that are together the most probable.
         x: The same point as an unconstrained flat vector.
         log_density: The value that was maximised.
         converged: Whether the search ended at a peak.
@@ -86,5 +87,5 @@ def optimize(
     peak, doubts = search(lowered if jacobian else lowered.without_jacobian, starts, init, seed)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
-    values = {name: rows[0, ...] for name, rows in lowered.constrain(peak.x[None]).items()}
+    values = lowered.source.most_probable(peak.x)
     return Mode(values, peak.x, peak.log_density, peak.converged and peak.is_highest, doubts)

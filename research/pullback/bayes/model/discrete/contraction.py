@@ -23,6 +23,8 @@ from pullback.bayes.model.discrete.variables import NONE, Variables, tidy
 _TRANSITION, _EMISSION, _START = range(3)
 _PRODUCTS_PER_SCATTER = 16  # a matrix product adds so many numbers in the time of one scattered
 
+Reduce = Callable[[Any, int], Any]  # removes an axis of a table
+
 
 @dataclass(frozen=True)
 class _Lookup:
@@ -161,12 +163,18 @@ class Contraction:
         total = sum(jnp.sum(arrays[source][index]) for source, index in self._constants.items())
         return jnp.where(total <= IMPOSSIBLE / 2, -np.inf, total)
 
-    def conditionals(self, tables: Mapping[str, Any]) -> list[Any]:
-        """For each step, (iterations, chains, *shape): the logits given the separators."""
-        self._run(tables, logits := list[Any]())
+    def conditionals(self, tables: Mapping[str, Any], reduce: Reduce = logsumexp) -> list[Any]:
+        """For each step, (iterations, chains, *shape): the logits given the separators.
+
+        With `jnp.max` to `reduce`, the variables before it take their best values, as in Viterbi's
+        algorithm.
+        """
+        self._run(tables, logits := list[Any](), reduce)
         return logits
 
-    def _run(self, tables: Mapping[str, Any], logits: list[Any] | None) -> dict[Hashable, Any]:
+    def _run(
+        self, tables: Mapping[str, Any], logits: list[Any] | None, reduce: Reduce = logsumexp
+    ) -> dict[Hashable, Any]:
         arrays: dict[Hashable, Any] = {name: tables[name] for name in self._sites}
 
         def gathered(step: Step, role: int) -> Any:
@@ -178,11 +186,11 @@ class Contraction:
 
         for number, block in enumerate(self.blocks):
             if block[0].carried:
-                messages = _loop(block, gathered, logits)
+                messages = _loop(block, gathered, logits, reduce)
             else:
                 (step,) = block
                 table = jnp.broadcast_to(gathered(step, _TRANSITION), _full(step))
-                messages = logsumexp(table, 2)
+                messages = reduce(table, 2)
                 if logits is not None:
                     logits.append(table)
             arrays[(number,)] = messages.ravel()
@@ -204,7 +212,9 @@ def _entries(starts: np.ndarray, strides: np.ndarray, shape: Any, axes: Any) -> 
     return sum(moves, starts)
 
 
-def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] | None) -> Any:
+def _loop(
+    block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] | None, reduce: Reduce
+) -> Any:
     """The forward algorithm. A step's incoming message plus its emissions is the usual `alpha`."""
     (iterations, chains), ends = block[0].variables.shape, _iterations(block[0]) - 1
     ragged = bool((ends < iterations - 1).any())
@@ -217,7 +227,7 @@ def _loop(block: Block, gathered: Callable[[Step, int], Any], logits: list[Any] 
             others = [1 + axis for axis in range(len(step.shape)) if axis not in step.carried]
             table = jnp.expand_dims(message + log_emit, others) + log_trans
             tables.append(jnp.broadcast_to(table, (chains, *step.shape)))
-            message = logsumexp(tables[-1], 1)
+            message = reduce(tables[-1], 1)
         return message, (message if ragged else None, [] if logits is None else tables)
 
     start = jnp.broadcast_to(gathered(block[0], _START)[0], (chains, *block[-1].shape[1:]))

@@ -124,11 +124,23 @@ class Marginal:
             traced = trace(outputs, {**self._shapes, **dict.fromkeys(more, ())})
         return dataclasses.replace(traced, clamps=self._tables.clamps)
 
+    def _logits(self, of_tables: Callable[..., list[Any]]) -> tuple[Outputs, list[Key]]:
+        keys: list[Key] = [("table", f"step {i}") for i in range(len(self._whole.steps))]
+        return Outputs(
+            self._trace(lambda t: dict(zip(keys, of_tables(t), strict=True))), keys
+        ), keys
+
     @functools.cached_property
     def _conditionals(self) -> tuple[Outputs, list[Key]]:
-        keys: list[Key] = [("table", f"step {i}") for i in range(len(self._whole.steps))]
-        traced = self._trace(lambda t: dict(zip(keys, self._whole.conditionals(t), strict=True)))
-        return Outputs(traced, keys), keys
+        return self._logits(self._whole.conditionals)
+
+    def most_probable(self, xs: np.ndarray) -> np.ndarray:
+        """As `complete`, with the discrete values that are together the most probable."""
+        outputs, keys = self._logits(functools.partial(self._whole.conditionals, reduce=jnp.max))
+        logits = map(outputs(xs).__getitem__, keys)
+        best = [np.where(each == each.max(3, keepdims=True), 0.0, -np.inf) for each in logits]
+        states = draw_states(self._whole, best, np.zeros((len(xs), len(self._variables))))
+        return np.hstack([xs, *[self._variables.lows + states] * 2])
 
     def drawn(self, x: np.ndarray) -> tuple[dict[str, np.ndarray], Callable[[Any], Any]]:
         """One draw of the sites at `x`, and its log probability as a JAX function of that point."""
