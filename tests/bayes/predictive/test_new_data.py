@@ -157,6 +157,63 @@ def test_a_scan_that_is_conditioned_on_its_past_is_forecast():
     assert_standard_normal(y[..., 12:] - phi * y[..., 11:-1])
 
 
+def lags_in_a_loop(y, future=0):
+    phi, last = numpyro.sample("phi", dist.Normal()), 0.0
+    for t in range(len(y) + future):
+        name, seen = (f"y{t}", y[t]) if t < len(y) else ("next", None)
+        last = numpyro.sample(name, dist.Normal(phi * last), obs=seen)
+
+
+def lags_in_a_scan(y, future=0):
+    phi = numpyro.sample("phi", dist.Normal())
+
+    def step(last, seen):
+        return numpyro.sample("y", dist.Normal(phi * last), obs=seen), None
+
+    last, _ = scan(step, 0.0, y)
+    if future:
+        numpyro.sample("next", dist.Normal(phi * last))
+
+
+@pytest.mark.parametrize("model", [lags_in_a_loop, pytest.param(lags_in_a_scan, marks=slow)])
+def test_a_forecast_starts_from_the_data_and_not_from_their_replicates(model):
+    posterior = pb.laplace(pb.lower(model, Y[:3]), 400)
+    ahead = posterior.predict(np.r_[Y[:2], 30], future=1)["next"]
+    assert_standard_normal(ahead - 30 * posterior.draws["phi"])
+
+
+@pytest.mark.parametrize("is_padded", [False, pytest.param(True, marks=slow)])
+def test_a_forecast_is_refused_if_its_latent_state_would_ignore_new_data(is_padded):
+    def model(y, future=0):
+        level = jnp.cumsum(numpyro.sample("steps", dist.Normal().expand([len(y)])))
+        numpyro.sample("y", dist.Normal(level, 0.01), obs=y, obs_mask=y != 0 if is_padded else None)
+        if future:
+            numpyro.sample("next", dist.Normal(level[-1]))
+
+    def forecast(y):
+        if is_padded:
+            return posterior.predict(np.r_[y, 0])["y"][..., -1]
+        return posterior.predict(y, future=1)["next"]
+
+    posterior = pb.laplace(pb.lower(model, Y), 400)
+    assert_standard_normal(forecast(Y) - Y[-1])
+    with pytest.raises(pb.InputError, match="without regard to the new data of 'y"):
+        forecast(np.r_[Y, 9])
+
+
+def test_effects_that_blocks_of_rows_share_are_not_taken_for_those_of_rows():
+    def model(x, y=None):
+        week = numpyro.sample("week", dist.Normal(0, 3).expand([len(x) // 4]))
+        numpyro.sample("y", dist.Normal(jnp.repeat(week, 4) + x), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, X, Y), 400)
+    longer = posterior.predict(np.r_[X, X[:4]])["week"]
+    np.testing.assert_array_equal(longer[..., :3], posterior.draws["week"])
+    assert_standard_normal(longer[..., 3] / 3)
+    with pytest.raises(pb.InputError, match="several rows share"):
+        posterior.predict(X + 1)
+
+
 NOISES = {
     "bernoulli": lambda eta: dist.Bernoulli(logits=eta),
     "poisson": lambda eta: dist.Poisson(jnp.exp(eta)),

@@ -111,7 +111,7 @@ class Fitted:
         model, given, drawn, kept = self.model.joint, self.latent, set[str](), Draws()
         if new := self._new_data(arguments, keep, redraw, for_likelihood=False):
             model, given, drawn, kept = new.model, new.known, set(new.drawn), new.kept
-        if drawn.isdisjoint(self.model.names("observed")):
+        if drawn.isdisjoint(self.model.names("observed")) and not (new and new.is_given_data()):
             drawn.update(with_role(model.sites, "observed"))
         in_order = [name for name in model.sites if name in drawn]
         simulate = Simulator(model, in_order, with_role(model.sites, "deterministic"), kept)

@@ -205,7 +205,8 @@ class Posterior(Result):
 
         Args:
             *args: The model's arguments. With none, the fitted data are replicated. If they leave
-                some data out, the rest are held fixed; if not, all are drawn anew.
+                some data out, or ask for a forecast that reads the data, those given are held
+                fixed; if not, all are drawn anew.
             seed: The random seed.
             keep_sites: Latent sites whose elements are the fitted ones, by position. Any further
                 elements, such as new groups, are drawn from the prior.

@@ -12,7 +12,7 @@ import numpy as np
 from pullback.bayes.model.replay import mark_of
 from pullback.bayes.model.tracing.sites import with_role
 from pullback.bayes.model.tracing.traced import Traced
-from pullback.bayes.predictive.terms import Terms
+from pullback.bayes.predictive.terms import Elements, Terms
 from pullback.errors import InputError
 from pullback.ir.lowering.source import is_users
 from pullback.jaxprs.interpreter import nested
@@ -58,6 +58,23 @@ class Growth:
             for name, shape in self._batches.items()
             for own, data in zip(shape[::-1], self._after[name].batch_shape[::-1], strict=False)
         )
+
+    def is_shared(self, name: str, length: int) -> bool:
+        """Whether a latent site is made for blocks of the `length` rows, as for weeks of days."""
+        own = [each for each in self.loop(name) if each in self._before] or [name]
+        whole = {each: np.ones(self._before[each].shape, bool) for each in own}
+        if (count := self._rows(name, whole)) >= length:
+            return False
+        reached = self._terms.reached(whole)
+        read = {n: self._terms.spread(n, reached[n]) for n in self.data if n in reached}
+        return any(self._rows(each, read) > count for each in read)
+
+    def _rows(self, name: str, elements: Elements) -> int:
+        """In how many of a growing site's rows, or passes of its loop, these `elements` lie."""
+        if loop := self.loop(name):
+            return len(elements.keys() & loop)
+        positions = np.nonzero(np.atleast_1d(elements[name]))
+        return max((len(np.unique(positions[axis])) for axis in self._axes(name)), default=0)
 
     def _axes(self, name: str) -> list[int]:
         shapes = self._before[name].shape, self._after.get(name, self._before[name]).shape

@@ -13,7 +13,7 @@ from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
 from pullback.bayes.model.outputs import Outputs, Values, count_of
-from pullback.bayes.model.replay import Statement, at_values
+from pullback.bayes.model.replay import Statement, at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.arguments import nan_arguments
@@ -77,7 +77,18 @@ class NewData:
             self.known[name] = resized(data, (self._count, *sites[name].shape))
             self.kept[name] = resized(np.ones(data.shape[1:], bool), sites[name].shape)
         self.drawn = [name for name in names if name not in self.known or name in self.kept]
+        self._ahead = reuse.ahead
         self.given_discrete = any(reuse.serves_new_rows(n) for n in fitted.summed if n in names)
+
+    def is_given_data(self) -> bool:
+        """Whether a site that goes beyond the data reads them, as a forecast does its past."""
+        observed = with_role(self.model.sites, "observed")
+        if not (self.arguments and self._ahead and observed):
+            return False
+        if self.model.marks != "all":  # what reads them cannot be seen
+            return True
+        reads = inputs_read(at_values(self.model, output_arguments, observed))
+        return any(reads["arguments", name].intersection(observed) for name in self._ahead)
 
     def for_likelihood(self) -> tuple[TracedModel, dict[str, np.ndarray]]:
         """The model with its terms, and draws of its latent sites: for new rows, seeded ones."""

@@ -40,7 +40,8 @@ class Reuse:
     """Sets the `fitted` model, with its `terms`, beside `model`, which is its trace on new `rows`.
 
     `pair` has two draws of each fitted latent site. `kept` has the elements that keep their draws,
-    by position, in the new shape of each site that has any.
+    by position, in the new shape of each site that has any. `ahead` names the sites to be drawn
+    beyond the data, as a forecast is: new ones, missing data, and those that no observation reads.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Reuse:
         self.kept = {name: self._overlap(name) for name in kept}
         self._redraw_outdated([name for name in kept if name in undecided])
         self._redraw_masked()
+        self.ahead = set(filter(self._is_ahead, with_role(model.sites, "latent")))
         self._check_held_data(undecided)
         self._check_reparameterised()
         if self._unclear:
@@ -131,7 +133,11 @@ class Reuse:
             return growth.grows(name) and (may_be_tied or not growth.is_tied(name))
 
         growths = (change.growth, *change.across)
-        return change.is_rows and all(map(is_own, growths)) and growths[0].is_indexed(name) is False
+        if not change.is_rows or not all(map(is_own, growths)):
+            return False
+        return growths[0].is_indexed(name) is False and not growths[0].is_shared(
+            name, change.length
+        )
 
     def _reason(self, name: str, followed: list[Change]) -> str:
         change = max(followed, key=lambda each: each.differs)
@@ -142,6 +148,8 @@ class Reuse:
             return f"{subject} either of its axes may hold the new rows"
         if change.growth.is_tied(name):
             return f"{subject} its rows depend on each other, as in a time series"
+        if change.growth.is_shared(name, change.length):
+            return f"{subject} several rows share each of its elements"
         return f"{subject} an argument may index it"
 
     def _has_fitted_rows(self, name: str) -> bool:
@@ -194,18 +202,36 @@ class Reuse:
             self.kept[other] &= ~resized(reached[other], self._new[other].shape)
         return True
 
+    def _is_ahead(self, name: str) -> bool:
+        if name not in self._pair:
+            return True
+        if name in self.kept and self.kept[name].all():
+            return False
+        is_gap = name.removesuffix("_unobserved") + "_observed" in self._data  # obs_mask
+        return is_gap or not self._terms.after(name) & self._data
+
     def _check_held_data(self, names: list[str]) -> None:
-        """New elements are drawn from the prior, which would ignore data that are held fixed."""
-        left_out = self._data.intersection(with_role(self._new, "latent"))
+        """New elements are drawn from the prior, which would ignore data that are held fixed.
+
+        That matters to the sites that the fit lacks and, where a series goes on, to all `ahead`.
+        """
         held = self._data.intersection(with_role(self._new, "observed", "factor"))
-        for name in names if left_out and held and not self._choices.for_likelihood else ():
-            new_data = {n for n in held if name not in self.kept or self._is_resized(n)}
-            has_new = name not in self.kept or not self._overlap(name).all()
-            if has_new and 0 not in self._new[name].shape and self._terms.after(name) & new_data:
-                reached = self._terms.reached(self._whole([name])).keys()
-                if reached & left_out and (ignored := sorted(reached & new_data)):
-                    reason = f"would be drawn without regard to the new data of {ignored[0]!r}"
-                    self._doubt(name, f"{reason}, which only a fit that includes them can use")
+        names = [n for n in names if n not in self.kept or not self._overlap(n).all()]
+        if not (held and names and self.ahead) or self._choices.for_likelihood:
+            return
+        terms = Terms(self._model, [*held, *with_role(self._new, "latent")])
+        for name in names:
+            wanted = self.ahead if name in self.kept else self.ahead - self._pair.keys()
+            if 0 in self._new[name].shape or not all(terms.after(name) & n for n in (held, wanted)):
+                continue
+            reached = terms.reached({name: np.ones(self._new[name].shape, bool)}).keys()
+            ignored = sorted(reached & held)
+            if name in self.kept:  # its draws have seen the fitted terms
+                fitted = _unmasked(self._terms, self._data.intersection(ignored))
+                ignored = [n for n, k in _unmasked(terms, ignored).items() if k > fitted.get(n, 0)]
+            if ignored and reached & wanted:
+                reason = f"would be drawn without regard to the new data of {ignored[0]!r}"
+                self._doubt(name, f"{reason}, which only a fit that includes them can use")
 
     def _check_reparameterised(self) -> None:
         """A site that the fit computed from others must not be taken for a new one."""
@@ -273,6 +299,11 @@ class Reuse:
         """The fitted data stand in for any that the new arguments leave out."""
         data = self._fitted.at("observed", self._fitted.names("observed"), self._pair)
         return {**self._pair, **data}
+
+
+def _unmasked(terms: Terms, names: Collection[str]) -> dict[str, int]:
+    """How many terms of each site count."""
+    return {name: int((~masked).sum()) for name, (_, masked) in terms.at(names, {}).items()}
 
 
 def _refusal(reasons: dict[str, str]) -> str:
