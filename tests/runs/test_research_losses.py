@@ -189,6 +189,7 @@ def test_matrices_are_known_by_their_use():
     attention, x = nn.MultiHeadDotProductAttention(2), np.ones((2, 3, 4), "f")
     shapes = {"w": (2, 4, 4), "b": (2, 4), "c": (2, 4), "v": (2, 4, 4), "experts": (5, 4, 4)}
     shapes |= {"filter": (4, 3, 1), "table": (7, 4), "column": (4, 1), "ln_1.weight": (3, 4)}
+    shapes |= {"place": (3, 4), "head_shift": (2, 2), "log_size": (2, 4), "noisy": (4, 4)}
 
     def init(key):
         own = {name: np.ones(shape, "f") for name, shape in shapes.items()}
@@ -196,6 +197,9 @@ def test_matrices_are_known_by_their_use():
 
     def loss(p, x, key):
         x = attention.apply({"params": p}, x) + p["table"][np.arange(3)]
+        x = (x.reshape(2, 3, 2, 2) + p["head_shift"]).reshape(x.shape) * jnp.exp(p["log_size"][0])
+        x = (x + p["place"]) @ p["v"][0].T
+        x = jnp.einsum("bti,bio->bto", x, p["noisy"] + jax.random.normal(key, (2, 4, 4)))
         x, _ = jax.lax.scan(lambda x, own: (x @ own[0] + own[1], None), x, (p["w"], p["b"]))
         x = jnp.einsum("bti,eio->bto", x @ p["v"][1].T * p["c"][1], p["experts"]) * p["ln_1.weight"]
         return (jax.lax.conv(x, p["filter"], (1,), "SAME") @ p["column"]).sum((1, 2))
@@ -206,7 +210,7 @@ def test_matrices_are_known_by_their_use():
         **{f"{name}.kernel": Matrix((0,), (1, 2)) for name in ("query", "key", "value")},
         **{"out.kernel": Matrix((0, 1), (2,)), "filter": Matrix((1, 2), (0,))},
         **{"w": stacked, "v": Matrix((2,), (1,)), "experts": stacked},
-        **{"table": plain, "column": plain},
+        **{"table": plain, "column": plain, "noisy": plain},
     }
 
 

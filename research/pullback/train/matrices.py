@@ -15,7 +15,8 @@ _VECTOR_NAME = re.compile(
     r"([._]?\d+)?(\.value)?$",
     re.IGNORECASE,
 )
-_SAME_AXES = ("convert_element_type", "copy", "slice", "dynamic_slice", "split", "unstack")
+_ELEMENTWISE = ("convert_element_type", "copy", "exp", "logistic", "tanh", "neg")
+_SAME_AXES = (*_ELEMENTWISE, "slice", "dynamic_slice", "split", "unstack")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 # A parameter's name, and which of its axes each axis of a value is, if any.
@@ -39,7 +40,8 @@ def used_matrices(jaxpr: Any, names: list[str]) -> dict[str, Matrix]:
     """The matrices among the inputs of a traced loss, which have these `names`.
 
     A factor of a product or convolution is one. A bias or gain is none: it is named as one, or is
-    added or multiplied a vector at a time. Any other tensor has matrices in its last two axes.
+    added or multiplied a vector at a time, or whole to each row of a larger array. Any other
+    tensor has matrices in its last two axes.
     """
     inputs = dict(zip(names, jaxpr.invars, strict=True))
     views: dict[Any, _View] = {x: (name, tuple(range(x.aval.ndim))) for name, x in inputs.items()}
@@ -79,10 +81,19 @@ def _uses(jaxpr: Any, views: dict[Any, _View]) -> Iterator[tuple[str, Matrix | N
             (name, axes), shape = views[x], equation.invars[side].aval.shape
             long = [axis for axis, size in zip(axes, shape, strict=True) if size > 1]
             if kind in ("dot_general", "conv_general_dilated"):
-                if matrix := _factor(equation, side, axes):
+                other = equation.invars[1 - side]
+                is_input = None in long and _is_parameter(other, views)
+                if not is_input and (matrix := _factor(equation, side, axes)):
                     yield name, matrix
-            elif kind in ("add", "sub", "mul") and len(long) < 2:
-                yield name, None
+            elif kind in ("add", "sub", "mul"):
+                result = equation.outvars[0]
+                if len(long) < 2:
+                    yield name, None
+                elif shape != result.aval.shape == equation.invars[1 - side].aval.shape:
+                    yield name, None
+                    # A product may yet show that these are weights, with each example's noise.
+                    kept = (a if n > 1 else None for a, n in zip(axes, shape, strict=True))
+                    views[result] = name, tuple(kept)
             elif kind == "transpose":
                 order = equation.params["permutation"]
                 views[equation.outvars[0]] = name, tuple(axes[at] for at in order)
@@ -93,6 +104,13 @@ def _uses(jaxpr: Any, views: dict[Any, _View]) -> Iterator[tuple[str, Matrix | N
                 if [n for n in sizes if n > 1] == [n for n in shape if n > 1]:
                     moved = tuple(long.pop(0) if n > 1 else None for n in sizes)
                     views[equation.outvars[0]] = name, moved
+
+
+def _is_parameter(x: Any, views: dict[Any, _View]) -> bool:
+    """Whether `x` is a parameter or a part of one, and not one spread over rows."""
+    if not isinstance(x, Var) or x not in views:
+        return False
+    return all(a is not None or n == 1 for a, n in zip(views[x][1], x.aval.shape, strict=True))
 
 
 def _factor(equation: Any, side: int, axes: tuple[int | None, ...]) -> Matrix | None:
