@@ -81,16 +81,21 @@ def test_only_replies_have_a_loss_and_no_row_mixes_conversations(corpus_of):
         {"messages": turns("alone")},
         {"conversations": shared},
         {"messages": unlearnt},
+        {"prompt": turns("5", "6", "7"), "completion": "8"},
         {"prompt": "p", "completion": "x"},
     )
-    training, validation = ConversationFile(corpus, byte_tokenizer(), SHORT).split(20, 0.25, 99)
+    training, validation = ConversationFile(corpus, byte_tokenizer(), SHORT).split(20, 0.2, 99)
     assert learnt(training) == [
         ("u:é;a:ü;u:c;a:d", "ü;d;"),
         ("u:q;a:r", "r;"),
         ("u:1;a:2;u:3;a:4", "4;"),
+        ("u:5;a:6;u:7;a:8", "8;"),
     ]
     assert learnt(validation) == [("u:p;a:x", "x;")]
     assert training.load(np.array([1, 2]), 5)["weights"].mean() == pytest.approx(1)
+    unlearnt[1]["weight"] = 0.5
+    with pytest.raises(InputError, match='turn 2 may have a "weight" of 0 or 1'):
+        corpus_of({"messages": unlearnt})
 
 
 def test_a_long_conversation_loses_no_reply(corpus_of):

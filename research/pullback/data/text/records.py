@@ -62,6 +62,8 @@ def checked_messages(turns: Any, where: str) -> list[Message]:
         texts: list[Any] = [part.get("text") if isinstance(part, dict) else None for part in parts]
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f'{where}: turn {number} needs text as its "content"')
+        if turn.get("weight", 1) not in (0, 1):
+            raise InputError(f'{where}: turn {number} may have a "weight" of 0 or 1 only')
         messages.append({**turn, "role": role, "content": "".join(texts)})
     return messages
 
@@ -72,9 +74,14 @@ def _record(value: Any, where: str) -> Record:
     fields = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
     turns = fields.get("messages", fields.get("conversations"))
     if turns is None and {"prompt", "completion"} <= fields.keys():
-        turns = []
-        for role, part in ("user", fields["prompt"]), ("assistant", fields["completion"]):
-            turns += part if isinstance(part, list) else [{"role": role, "content": part}]
+        prompt, completion = (
+            part if isinstance(part, list) else [{"role": role, "content": part}]
+            for role, part in (("user", fields["prompt"]), ("assistant", fields["completion"]))
+        )
+        turns = [  # a reply within the prompt is only context
+            {**turn, "weight": 0} if turn["role"] == "assistant" else turn
+            for turn in checked_messages(prompt, where)
+        ] + completion
     if turns is not None:
         messages = checked_messages(turns, where)
         if fields.get("system") and messages[0]["role"] != "system":  # as ShareGPT's form has it
