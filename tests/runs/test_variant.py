@@ -36,6 +36,8 @@ GATE = """gate = jax.nn.sigmoid(ops.linear(x, w["gate"]))
     ops.record("open", lambda gate: gate.mean(), gate, weight=shape.penalty)
     return ops.linear(gate * ops.attend(q, k, v), w["out"])"""
 SHIFTED = "ops.apply(lambda h: h.at[:, 1:].add(h[:, :-1]), h)"  # a cache holds no earlier h
+LATE = "ops.apply(lambda h: h * (1 + (jax.numpy.arange(h.shape[1]) > 90))[:, None], h)"
+PLACED = "ops.apply(lambda h: h * (1 + (ops.positions > 90))[..., None], h)"  # true in a cache too
 CENTRED = "h - h.mean(-1, keepdims=True)"  # on the fast path that axis is the tokens'
 SIZES = {"n_layer": 2, "n_head": 1, "n_embd": 8, "ffn_dim": 8, "block_size": 8}
 KEYS = {f"model.{key}": value for key, value in SIZES.items()}
@@ -144,6 +146,17 @@ def edited(variant, edit):
 @pytest.mark.parametrize(("edit", "suits"), [(SHIFTED, suits_cache), (CENTRED, suits_fast_layout)])
 def test_a_variant_that_a_fast_path_would_change_is_noticed(variant, edit, suits):
     assert not suits(load_config("transformer", edited(variant, edit)).model.shape())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edit", "suits"), [(LATE, False), (PLACED, True)])
+def test_the_cache_is_tried_late_in_the_context(variant, edit, suits):
+    keys = edited(variant, edit) | {
+        "model.block_size": 100,
+        "model.n_head": 2,
+        "model.n_kv_head": 1,
+    }
+    assert suits_cache(load_config("transformer", keys).model.shape()) == suits
 
 
 @pytest.mark.exhaustive

@@ -3,23 +3,28 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from pullback.display.progress import notify, notify_once
 from pullback.errors import InputError
-from pullback.models.transformer import decoding, fast, reference
+from pullback.models.transformer import decoding, fast, model, reference
+from pullback.models.transformer.model import Params
 from pullback.models.transformer.shape import Shape, init
 from pullback.train.model import users_code
 
 VARIANT_FILE = "model.py"
 """Its name in a checkpoint."""
 
-_TRIED_ON = (2, 19)  # rows of tokens, and their length
+_SHORT, _LONG = 19, 8192  # tokens in a row, for the model itself and for its `_Sketch`
+_PLACES = 64  # of a long row, at which losses are compared
+_RANK = 16  # of a sketch's products
 _RUN_ONCE = {"xla_backend_optimization_level": 0}
 _TOLERANCE = 3e-4  # nats. Float32's rounding gives about a hundredth of that.
 
@@ -55,7 +60,7 @@ def _hash_of_values(shape: Shape) -> int:
 
 def suits_fast_layout(shape: Shape) -> bool:
     """Whether the model means the same with the fast path's layout, whose token axis is last."""
-    if not shape.variant or _agrees(fast.token_losses, reference.token_losses, shape):
+    if not shape.variant or _agrees(fast.token_losses, reference.token_losses, shape, _SHORT):
         return True
     notify_once(
         "model.source depends on the axes of an activation, so it runs without fast kernels."
@@ -65,10 +70,52 @@ def suits_fast_layout(shape: Shape) -> bool:
 
 def suits_cache(shape: Shape) -> bool:
     """Whether the model can generate one token at a time, over a cache of keys and values."""
-    if not shape.variant or _agrees(decoding.token_losses, _losses_of_logits, shape):
+    if not shape.variant:
         return True
-    notify_once("model.source mixes positions outside ops.attend, so it generates without a cache.")
+    if _agrees(decoding.token_losses, _losses_of_logits, shape, _SHORT):
+        with suppress(InputError):  # the model itself ran, so the stand-ins are the cause
+            if _agrees(_sketched_apart, _sketched_together, shape, _LONG):
+                return True
+    notify_once(
+        "model.source mixes or counts positions outside ops.attend, "
+        "so it generates without a cache."
+    )
     return False
+
+
+class _Sketch(reference.Reference):
+    """Stand-ins that take each token by itself, and cost little over a whole context.
+
+    With them a model that suits a cache scores a token the same without the rest of its row.
+    """
+
+    def project(self, x: Array, *matrices: Array) -> tuple[Array, ...]:
+        return tuple((x @ w[:, :_RANK])[..., np.arange(w.shape[1]) % _RANK] for w in matrices)
+
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        mixed = query + (key + value).repeat(query.shape[2] // key.shape[2], 2)
+        return mixed.reshape(*mixed.shape[:2], -1)
+
+    def wanted(self, x: Array) -> Array:
+        return x[:, np.linspace(0, x.shape[1] - 1, min(x.shape[1], _PLACES), dtype=np.int32)]
+
+
+def _sketched_together(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    ops = _Sketch(shape, tokens)
+    logits = (shape.variant or model).logits(ops, params, tokens, shape)
+    return ops.cross_entropy(logits, ops.wanted(targets))
+
+
+def _sketched_apart(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    """The same tokens, each in a row of its own, as generation gives them."""
+    whole = _Sketch(shape, tokens)
+    ids, targets, places = (
+        whole.wanted(x).reshape(-1, 1) for x in (tokens, targets, whole.positions)
+    )
+    ops = _Sketch(shape, ids)
+    ops.positions = places
+    logits = (shape.variant or model).logits(ops, params, ids, shape)
+    return ops.cross_entropy(logits, targets).reshape(len(tokens), -1)
 
 
 def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> Any:
@@ -78,10 +125,12 @@ def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> A
 
 
 @functools.cache
-def _agrees(tried: Callable[..., Any], plain: Callable[..., Any], shape: Shape) -> bool:
-    """Whether two paths give a few random tokens the same losses."""
-    rng, (rows, length) = np.random.default_rng(0), _TRIED_ON
-    ids = rng.integers(shape.vocab_size, size=(rows, min(length, shape.block_size) + 1), dtype="i4")
+def _agrees(
+    tried: Callable[..., Any], plain: Callable[..., Any], shape: Shape, length: int
+) -> bool:
+    """Whether two paths give two rows of random tokens the same losses."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(shape.vocab_size, size=(2, min(length, shape.block_size) + 1), dtype="i4")
     params = init(shape, 0)
     for name, value in params.items():  # noise, which opens any gate that starts shut
         noise = rng.random(value.shape, np.float32)
