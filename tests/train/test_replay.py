@@ -1,5 +1,6 @@
 """What the trainer says of a step that is not finite."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -71,6 +72,21 @@ def test_batch_statistics_put_no_blame_on_a_sound_row(failure):
         return (((h - h.mean(0)) / h.std(0)) ** 2).sum(1) + jnp.log(h[:, 2])
 
     assert "from row 20 of" in failure(problem(loss, spoiled(20, 0)), batch_size=64)
+
+
+@pytest.mark.slow
+def test_no_row_is_blamed_for_the_noise(failure):
+    def loss(params, batch, key):
+        return squares(params, batch, key) * jnp.log(jax.random.uniform(key, (len(batch),)) - 0.02)
+
+    message = failure(problem(loss, X))
+    assert "log(-" in message and " row" not in message
+
+
+@pytest.mark.slow
+def test_a_finite_gradient_whose_norm_overflows_is_called_that(failure):
+    message = failure(problem(lambda p, b, k: b @ p["w"], spoiled(37, 1e30)), clip=1)
+    assert "norm is inf" in message and "entries are finite" in message and "row 37 of" in message
 
 
 @pytest.mark.slow

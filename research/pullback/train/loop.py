@@ -231,11 +231,8 @@ class _Trainer:
             order = training_order(
                 len(self.data), self.settings.examples_per_step, self.seed, at.epoch, at.offset
             )
-            what = (
-                "gradient is not finite"
-                if math.isfinite(sums["loss"])
-                else f"loss is {sums['loss']}"
-            )
+            what = "gradient's norm is inf" if math.isinf(norm) else "gradient is not finite"
+            what = what if math.isfinite(sums["loss"]) else f"loss is {sums['loss']}"
             self._fail(f"the {what} at step {at.step + 1}", "train", [next(order)], training=True)
         self.losses = [*self.losses[:1], sums["loss"] / count]
         at.advance(sums, norm, count, len(self.data))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from pullback.jaxprs.nan import find_nan
 from pullback.jaxprs.nan_report import NanReport
@@ -21,6 +22,7 @@ from pullback.train.step import Stepper
 _MOST_ROWS = 6
 # Evidence of divergence: the loss's rise over its first value, and the largest weight's growth.
 _RISE, _GROWTH, _GROWTH_WITH_OVERFLOW = 3, 1000, 10
+_NORM_OVERFLOWS = "the gradient's entries are finite, but so large that its norm overflows"
 _BY_THE_OPTIMIZER = (
     "The optimizer's update made {} not finite, though the loss was finite. "
     "Look for a division by zero in it, as with eps=0 and a gradient of zero."
@@ -134,16 +136,18 @@ class _Replay:
         return not self._run(params, part)[0]
 
     def _run(self, params: Params, part: _Part) -> tuple[bool, Params]:
-        """Whether the loss and any gradient are finite, and the next state."""
+        """Whether the loss and any gradient's norm are finite, and the next state."""
         results = self._compiled(params, part.state, self._loaded(part), part.places)
         (loss, after), gradient = results if self._training else (results, {})
-        return all(map(_is_finite, [loss, *gradient.values()])), after
+        return _is_finite([loss, optax.tree.norm(gradient)]), after
 
     def located(self, part: _Part) -> tuple[NanReport, str]:
         """The operation, and a sentence on the rows that each spoil a batch of sound ones."""
         data, every = self._loaded(part), np.arange(len(part.indices))
         by_rows, varying = has_rows(data, len(every)), 0 if self._training else ()
         report = find_nan(self._loss, self.params, part.state, data, part.places, argnums=varying)
+        if not report.found:
+            report = NanReport(True, reaches=_NORM_OVERFLOWS, cause="overflow")
         if by_rows and report.input.startswith("data"):  # its index is in the batch, so far
             index = [int(part.indices[report.index[0]]), *report.index[1:]]
             report.summary = report.summary.replace(str(list(report.index)), str(index), 1)
@@ -151,7 +155,8 @@ class _Replay:
         def fails(chosen: np.ndarray) -> bool:
             if by_rows:  # a copy stands in for the others, so that nothing compiles again
                 chosen = np.where(np.isin(every, chosen), every, chosen[0])
-            fewer = part._replace(indices=part.indices[chosen], places=part.places[chosen])
+            # The places decide the noise. It stays as it was, so that no row is blamed for it.
+            fewer = part._replace(indices=part.indices[chosen], places=part.places[: len(chosen)])
             return self.fails(self.params, fewer)
 
         # Beside sound rows, since a row alone can fail for being alone, as in batch statistics.
