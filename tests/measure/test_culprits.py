@@ -361,6 +361,33 @@ def test_a_rule_of_flax_is_put_at_its_backward_function():
     assert (culprit.name, culprit.line) == ("call", backward.__code__.co_firstlineno)
 
 
+@pytest.mark.parametrize("wrapper", ["jax", pytest.param("equinox", marks=pytest.mark.slow)])
+def test_a_rule_behind_a_wrapper_is_the_users_however_small_its_term(wrapper):
+    def rule(primals, tangents):
+        return jnp.sin(*primals), -jnp.cos(*primals) * tangents[0]
+
+    def sine(x):
+        return jnp.sin(x), lambda g: -jnp.cos(x) * g
+
+    wrong, line = jax.custom_gradient(sine), sine.__code__.co_firstlineno + 1
+    if wrapper == "equinox":
+        import equinox as eqx
+
+        wrong, line = eqx.filter_custom_jvp(lambda x: jnp.sin(x)), rule.__code__.co_firstlineno
+        wrong.def_jvp(rule)
+    [culprit] = pb.gradcheck(lambda w: jnp.sum(w**2 + 1e-7 * wrong(w)), W).culprits
+    assert (culprit.line, culprit.error) == (line, pytest.approx(2))
+
+
+def test_a_cut_behind_another_is_not_named():
+    def loss(w):
+        scale = lax.stop_gradient(jnp.abs(w).max()) / 7
+        return jnp.sum((w + lax.stop_gradient(jnp.round(w / scale) * scale - w)) ** 2)
+
+    [culprit] = pb.gradcheck(loss, W).culprits
+    assert culprit.line == loss.__code__.co_firstlineno + 2
+
+
 def test_a_cut_is_named_beside_a_kink():
     def loss(w):
         return jnp.sum(jax.nn.relu(w) + lax.stop_gradient(w) * w)

@@ -111,15 +111,20 @@ class Holding(Compiling):
                 held, miss = others, without
         if miss > abs(free - claimed) / 10:
             held = [] if alone or abs(slope(suspects) - free) <= allowed else suspects
-        held = _without_cancelling(held, parts, slope, allowed)
+        held = _without_harmless(held, parts, slope, allowed)
         return {k: abs(parts[k] / (free or parts[k])) for k in held}
 
 
-def _without_cancelling(
+def _without_harmless(
     held: list[int], parts: Mapping[int, float], slope: Callable[[list[int]], float], allowed: float
 ) -> list[int]:
-    """Drop each group of cuts that together hide nothing, as a maximum taken off and put back."""
+    """Drop the cuts that lie behind others, and each group that together hides nothing.
+
+    A maximum that is taken off and put back is such a group.
+    """
     size, whole = 2, slope(held)
+    needed = [k for k in held if abs(slope([j for j in held if j != k]) - whole) > allowed]
+    held = needed if abs(slope(needed) - whole) <= allowed else held
     while size < len(held) and math.comb(len(held), size) <= _MOST_GROUPS:
         for group in itertools.combinations(held, size):
             if abs(sum(parts[k] for k in group)) <= allowed and set(group) <= set(held):

@@ -125,6 +125,9 @@ def suspect(eqn: Any) -> Suspect | None:
         return None
     if name in RULES:
         files = [each.func_filename or source.JAX for each in definitions(eqn)]
+        # A wrapper, such as Equinox's or `jax.custom_gradient`, computes nothing of its own.
+        if (body := opened(body_of(eqn)).eqns) and all(source.users_line((x,)) for x in body):
+            return Suspect.USER
     elif eqn.primitive not in _primitives_of_jax(len(sys.modules)):
         files = [source.innermost_line((eqn,)).file or source.JAX]
     else:
