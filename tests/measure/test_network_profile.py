@@ -71,11 +71,23 @@ def equinox_network():
     return lambda model: jax.vmap(lambda x: model["head"](model["body"](x)))(X).std(), layers
 
 
+def distillation():
+    import equinox as eqx
+
+    teacher, student = (eqx.nn.MLP(128, 8, n, 1, key=jax.random.key(n)) for n in (64, 16))
+
+    def loss(model):
+        return (jax.vmap(model)(X) - jax.vmap(teacher)(X * model.layers[0].bias[0])).std()
+
+    return loss, student
+
+
 @pytest.mark.parametrize(
     ("network", "layers"),
     [
         (nnx_network, {"encoder", "blocks.0/layers.0"}),
         (equinox_network, {"body/layers.0", "body/layers.1", "head"}),
+        (distillation, {f"{net}/layers.{k}" for net in ("model", "teacher") for k in (0, 1)}),
     ],
 )
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -48,22 +48,32 @@ def _scoped(call: Any, bases: tuple[type, ...]) -> Callable[..., Any]:
 
 
 def _name(layer: Any, frame: FrameType | None, bases: tuple[type, ...]) -> str:
-    """Its path in the module that calls it, or else in whatever its callers hold."""
-    held: list[Any] = []
-    while frame and frame.f_code.co_name != "layer_call":
-        held, frame = [*held, *frame.f_locals.values()], frame.f_back
-    parent = frame.f_locals["layer"] if frame else None
+    """Its path in the module that calls it, or else in its callers' variables."""
+    variables: list[tuple[str, Any]] = []
+    while frame and (package := frame.f_globals.get("__name__", "").split(".")[0]) != "pullback":
+        if package not in ("jax", "flax", "equinox"):
+            used = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+            variables = [*(used | frame.f_locals).items(), *variables]
+        frame = frame.f_back
+    parent = frame.f_locals["layer"] if frame and frame.f_code.co_name == "layer_call" else None
     if parent is layer:  # through `super`
         return ""
-    if path := next(_paths(layer, parent, bases, set()), ""):
+
+    def path_in(holder: Any) -> str:
+        return next(_paths(layer, holder, bases, set()), "")
+
+    if path := path_in(parent):
         return path
-    # The outermost holder knows the whole path. A transformation, such as `nnx.scan`, calls a copy.
-    holders = (each for each in held if isinstance(each, (*bases, Mapping)))
-    path = max(
-        (p for each in holders for p in _paths(layer, each, bases, set())), key=len, default=""
-    )
+    holders = [(name, each) for name, each in variables if each is layer or path_in(each)]
+    if not holders:  # a transformation, such as `nnx.scan`, calls a copy
+        return type(layer).__name__
+    # The outermost holder knows the whole path. Its variable tells it from another network.
+    name, holder = max(holders, key=lambda each: len(path_in(each[1])))
+    modules = [each for other, each in variables if other != name and isinstance(each, bases)]
+    alone = all(each is holder or any(_paths(each, holder, bases, set())) for each in modules)
     is_leaf = not any(isinstance(each, bases) for _, each in _members(layer, bases))
-    return path or (type(layer).__name__ if parent is not None or is_leaf else "")
+    path = path_in(holder)
+    return path if alone and (path or not is_leaf) else f"{name}.{path}".rstrip(".")
 
 
 def _paths(layer: Any, holder: Any, bases: tuple[type, ...], seen: set[int]) -> Iterator[str]:
