@@ -1,6 +1,7 @@
 """Cross-validation against exact predictive densities, and against ArviZ."""
 
 import pickle
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -97,6 +98,18 @@ def test_moment_matching_mends_an_outlier_without_a_refit():
     assert list(np.flatnonzero(matched.matched)) == [29] and not matched.refitted.any()
     assert matched.pointwise[29] == pytest.approx(expected, abs=0.3) and not matched.warnings
     assert pickle.loads(pickle.dumps(matched)).names == matched.names
+
+
+def test_a_row_of_high_leverage_is_not_trusted_for_a_k_that_is_low_by_chance(posterior):
+    rng = np.random.default_rng(0)
+    leverage, residual = rng.uniform(0.8, 0.99, (500, 1)), rng.normal(0, 2, (500, 1))
+    errors = leverage**0.5 * rng.normal(size=(500, 4000)) + residual * (1 - leverage) ** 0.5
+    elpd, in_sample, k = psis.left_out(-(errors**2) / 2, np.zeros(4000))
+    too_high = elpd - (np.log1p(-leverage) - residual**2)[:, 0] / 2 > 0.5
+    flags = dict.fromkeys(["matched", "refitted", "doubtful"], np.zeros(500, bool))
+    result = replace(posterior.loo(), pointwise=elpd, in_sample=in_sample, pareto_k=k, **flags)
+    missed = np.setdiff1d(np.flatnonzero(too_high), result.unreliable)
+    assert 4 * len(missed) < np.sum(k[too_high] < result.k_limit)
 
 
 @pytest.mark.parametrize("draws", [100, 227, 4001])
@@ -424,8 +437,9 @@ def test_a_row_that_alone_rules_out_a_mode_is_unreliable_even_after_a_refit(nest
     rest = stats.norm.logpdf(squares[:, None], grid**2).sum(axis=0) + stats.norm.logpdf(grid, -1)
     expected = logsumexp(rest + stats.norm.logpdf(2, grid, 0.25)) - logsumexp(rest)
     posterior = pb.sample(pb.lower(model), init={"mu": 2.0}, **QUICK)
-    assert list(posterior.loo(refits=0).unreliable) == [0]
-    result = posterior.loo(refits=1)
+    rough = posterior.loo(refits=0)
+    assert list(np.flatnonzero(np.isinf(rough.pareto_k))) == [0] and 0 in rough.unreliable
+    result = posterior.loo(refits=len(rough.unreliable))
     assert result.refitted[0] and list(result.unreliable) == [0]
     roughly = float(result.warnings[0].partition("by roughly ")[2].split()[0])
     assert roughly == pytest.approx(result.pointwise[0] - expected, abs=0.5)

@@ -14,6 +14,10 @@ from pullback.bayes.posterior.loo.events import Events
 from pullback.display.blocks import Block, Fields, Heading, Note
 from pullback.display.result import Result
 
+# The k of a row of high leverage is often underestimated, and its elpd is then too high by units.
+# So a row that adds so much to the effective parameters needs weights of finite variance.
+INFLUENTIAL_P, INFLUENTIAL_K = 0.5, 0.5
+
 
 class Names(Sequence[str]):
     """A list whose entries are made when they are read. All of them would take as long as PSIS."""
@@ -54,7 +58,8 @@ class Elpd(Result):
         refitted: Whether the estimate comes from a refit.
         matched: Whether it comes from moment matching.
         doubtful: Whether a refit failed to establish it. The warnings say why.
-        k_limit: The highest k at which so many draws give a reliable estimate.
+        k_limit: The highest k at which so many draws give a reliable estimate. It is at most 0.5
+            for an observation that adds over 0.5 to `p`.
         events: What each observed site scores, by which `compare` knows what it may rank.
         folds: For K-fold, the observation's fold.
         groups: The number of its group, if groups were held out whole.
@@ -105,8 +110,14 @@ class Elpd(Result):
         return np.flatnonzero(self._is_unmended | self.doubtful)
 
     @property
+    def row_limits(self) -> np.ndarray:
+        """The highest k that each observation may have."""
+        is_influential = self.in_sample - self.pointwise > INFLUENTIAL_P
+        return np.where(is_influential, min(INFLUENTIAL_K, self.k_limit), self.k_limit)
+
+    @property
     def _is_unmended(self) -> np.ndarray:
-        return np.asarray((self.pareto_k > self.k_limit) & ~self.matched & ~self.refitted)
+        return np.asarray((self.pareto_k > self.row_limits) & ~self.matched & ~self.refitted)
 
     @property
     def method(self) -> str:
@@ -119,8 +130,9 @@ class Elpd(Result):
         if not len(rows := np.flatnonzero(self._is_unmended)):
             return self.notes
         worst, needed = rows[self.pareto_k[rows].argmax()], len(rows) + self.refitted.sum()
+        limit = self.row_limits[rows].min()
         return [
-            f"Pareto k is over {self.k_limit:.2f} for {len(rows):,} observations that were not "
+            f"Pareto k is over {limit:.2f} for {len(rows):,} observations that were not "
             f"refitted ({self.pareto_k[worst]:.2f} for {self.names[worst]}), so elpd is probably "
             f"too high. Use loo(refits={needed}) or kfold().",
             *self.notes,
@@ -144,11 +156,11 @@ class Elpd(Result):
             "Observations": f"{self.size:,}",
         }
         if self.folds is None:
-            high = np.sum(self.pareto_k > self.k_limit)
+            high = np.sum(self._is_unmended | self.matched | self.refitted)
             fields["Largest Pareto k"] = f"{self.pareto_k.max():.2f}"
             if high:
                 mended = f"{self.matched.sum()} moment matched, {self.refitted.sum()} refitted"
-                fields[f"k over {self.k_limit:.2f}"] = f"{high:,}; {mended}"
+                fields["k too high"] = f"{high:,}; {mended}"
         title = Heading(f"Cross-validation: {self.method}")
         return [title, Fields(fields), *map(Note, self.warnings)]
 

@@ -197,7 +197,7 @@ def _integrate(observations: Observations, result: Elpd, progress: bool) -> None
         if len(rows):
             result.pointwise[rows], result.in_sample[rows], k = psis.left_out(terms, log_weights)
             # Moment matching would go back to the plain terms, so only a refit may mend these.
-            result.pareto_k[rows] = np.where(k > result.k_limit, np.inf, k)
+            result.pareto_k[rows] = np.where(k > result.row_limits[rows], np.inf, k)
 
 
 def _worst_first(result: Elpd) -> np.ndarray:
@@ -214,10 +214,10 @@ def _matched(observations: Observations, plain: Elpd, progress: bool) -> Elpd:
     rows = rows[np.isfinite(plain.pareto_k[rows]) & ~np.isin(rows, own.rows)]
     if not len(rows) or is_weighted or not observations.is_continuous:
         return result
-    matcher, failures = matching.Matcher(observations, result.k_limit), 0
+    matcher, limits, failures = matching.Matcher(observations), plain.row_limits, 0
     with progress_bar("matching moments", len(rows), progress) as bar:
         for done, row in enumerate(rows, 1):
-            if (elpd := matcher.elpd(row)) is None:
+            if (elpd := matcher.elpd(row, limits[row])) is None:
                 failures += 1
             else:
                 result.pointwise[row], result.matched[row], failures = elpd, True, 0

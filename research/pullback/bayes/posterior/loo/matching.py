@@ -53,19 +53,19 @@ class _Weighted(NamedTuple):
 class Matcher:
     """`passes` counts the times that the density has been taken at all the draws."""
 
-    def __init__(self, observations: Observations, k_limit: float) -> None:
-        self._observations, self._k_limit, self.passes = observations, k_limit, 0
+    def __init__(self, observations: Observations) -> None:
+        self._observations, self.passes = observations, 0
         self._fitted = observations.fitted
         self._xs = self._fitted.model.points(self._fitted.latent)
         self._run = self._fitted.density.native(gradients=MOST_MOVES * len(self._xs)).run
         self._at_draws = self._density(self._xs)
 
-    def elpd(self, row: int) -> float | None:
-        """The row's log predictive density without it, or None if k stays too high."""
+    def elpd(self, row: int, k_limit: float) -> float | None:
+        """The row's log predictive density without it, or None if k stays over `k_limit`."""
         if not np.isfinite(self._at_draws).all():  # a draw was rounded to the edge of its support
             return None
         best, moves = self._weighted(row, self._xs, self._at_draws, self._at_draws), list[_Move]()
-        while best.k > self._k_limit and len(moves) < MOST_MOVES:
+        while best.k > k_limit and len(moves) < MOST_MOVES:
             for move in _candidates(best.xs, np.exp(best.weights)):
                 xs = move(best.xs)
                 if (moved := self._weighted(row, xs, self._density(xs), self._at_draws)).k < best.k:
@@ -73,7 +73,7 @@ class Matcher:
                     break
             else:
                 break
-        if best.k > self._k_limit or (mixed := self._split(row, best, moves)).k > self._k_limit:
+        if best.k > k_limit or (mixed := self._split(row, best, moves)).k > k_limit:
             return None
         possible = np.isfinite(mixed.term)
         return float(log_sum_exp((mixed.weights + mixed.term)[None, possible])[0])
