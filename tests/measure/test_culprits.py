@@ -277,8 +277,8 @@ double.defjvps(lambda t, y, x: 3 * t)
 def loss(params, x):
     return jnp.sum(double(params * x))
 
-def length(weights):
-    return jnp.linalg.norm(weights)
+def length(weights, *, x):
+    return jnp.linalg.norm(weights * x)
 """
 
 

@@ -1,5 +1,6 @@
 """A user's function from `FILE.py:FUNCTION`."""
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -70,11 +71,14 @@ def load_call(
         return function, [known[name] for name in names]
     every = inspect.signature(function).parameters.values()
     positional = [each for each in every if each.kind < each.VAR_POSITIONAL]
-    for each in (p for p in positional if p.default is p.empty and p.name not in known):
+    keywords = [each for each in every if each.kind == each.KEYWORD_ONLY]
+    for each in (p for p in positional + keywords if p.default is p.empty and p.name not in known):
         raise InputError(
             f"{source.name} needs {each.name!r}. {otherwise}For a JAX function, define it in "
             f"{file.name}, or name the variables to pass with --args."
         )
+    if given := {p.name: known[p.name] for p in keywords if p.default is p.empty}:
+        function = functools.wraps(function)(functools.partial(function, **given))
     return function, [known[p.name] if p.default is p.empty else p.default for p in positional]
 
 
