@@ -219,6 +219,33 @@ def test_no_draw_is_rounded_onto_a_bound():
     assert 1 - 1e-6 < np.asarray(mcmc.get_samples()["share"]).max() < 1
 
 
+def test_draws_that_32_bits_cannot_hold_keep_64():
+    day = 2459000  # where float32 counts in quarters
+
+    def transit(y=None):
+        time = numpyro.sample("time", dist.Normal(day, 1))
+        numpyro.sample("y", dist.Normal(time, 0.01), obs=y)
+
+    def count(y=None):
+        numpyro.deterministic("n", (1e12 + numpyro.sample("x", dist.Uniform())).astype(int))
+        numpyro.sample("y", dist.Poisson(1e12), obs=y)
+
+    with jax.enable_x64(False):
+        (mcmc := sampler(infer.NUTS(transit))).run(KEY, y := np.array([day + 0.03]))
+        samples = mcmc.get_samples()
+        new = infer.Predictive(transit, samples)(KEY)["y"]
+        terms = infer.log_likelihood(transit, samples, y)["y"][:, 0]
+        with pytest.raises(pb.InputError, match="enable_x64"):
+            az.from_numpyro(mcmc, log_likelihood=True)
+        (mcmc := sampler(infer.NUTS(count))).run(KEY, 1e12)
+        counts = infer.Predictive(count, num_samples=2, return_sites=["y"])(KEY)["y"]
+    assert stats.kstest(samples["time"][::5], stats.norm(y, 0.01).cdf).pvalue > 1e-3
+    assert stats.kstest(new - samples["time"], stats.norm(0, 0.01).cdf).pvalue > 1e-3
+    np.testing.assert_allclose(terms, stats.norm.logpdf(y, samples["time"], 0.01), atol=1e-4)
+    np.testing.assert_allclose(mcmc.get_samples()["n"], 1e12)
+    np.testing.assert_allclose(counts, 1e12, rtol=1e-5)
+
+
 def test_a_potential_function_keeps_its_tree():
     def potential(z):
         return jnp.sum((z["a"] - 3) ** 2) / 2 + z["b"][0] ** 2 / 8

@@ -112,7 +112,6 @@ def normal():
     [
         (lambda: numpyro.deterministic("x", jax.random.normal(numpyro.prng_key())), {}),
         (lambda: numpyro.sample("x", dist.Normal(), rng_key=KEY), {}),
-        (lambda: numpyro.sample("x", dist.Poisson(1e12)), {}),
         (lambda: numpyro.deterministic("d", -numpyro.sample("x", dist.LogNormal(1e3))), {}),
         (handlers.substitute(normal, {"x": 1.0}), {}),
         (handlers.block(normal, hide=["x"]), {}),
@@ -251,6 +250,16 @@ def test_no_draws_repeat_the_numbers_that_a_script_gets_for_the_same_seed():
         *(infer.Predictive(noisy, zero)(jax.random.key(k))["y"][0] for k in range(2)),
     ]
     assert np.abs(np.triu(np.corrcoef(rows), 1)).max() < 5 / np.sqrt(500)
+
+
+def test_the_model_is_not_masked_while_discrete_sites_are_inferred():
+    def coin():
+        numpyro.sample("z", dist.Bernoulli(0.5))
+        numpyro.deterministic("masked", numpyro.get_mask() is False)
+
+    for infers in False, True:
+        found = infer.Predictive(coin, num_samples=1, infer_discrete=infers)(KEY)
+        assert found["masked"][0] == (not infers)
 
 
 def test_a_guides_draws_are_the_samples():

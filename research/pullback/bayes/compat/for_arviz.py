@@ -24,6 +24,7 @@ from pullback.bayes.model.tracing.handlers import run_model
 from pullback.bayes.model.tracing.precision import attempt
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
 from pullback.bayes.predictive.new_data import zeros
+from pullback.errors import InputError
 
 _COLUMNS = 4
 
@@ -102,9 +103,9 @@ class Record:
         row: Any = 0
         if draw:
             known = np.column_stack([v.reshape(len(v), -1) for v in self._latent.values()])
-            columns = _telling_columns(known)
-            own = jnp.concatenate([jnp.ravel(value) for value in draw])[columns]
-            row = jnp.argmax(jnp.all(own[:, None] == known[:, columns].T, axis=0))
+            own = jnp.concatenate([jnp.ravel(value) for value in draw])
+            columns = _telling_columns(known, own.dtype)
+            row = jnp.argmax(jnp.all(own[columns, None] == known[:, columns].T, axis=0))
         return {name: terms[row] for name, terms in table.items()}
 
 
@@ -124,9 +125,14 @@ def _apart() -> Iterator[None]:
         yield
 
 
-def _telling_columns(rows: np.ndarray) -> np.ndarray:
-    """A few columns, in which any two rows that differ do so."""
+def _telling_columns(rows: np.ndarray, dtype: Any) -> np.ndarray:
+    """A few columns, in which any two rows that differ still do so as `dtype`."""
     size, distinct = rows.shape[1], len({row.tobytes() for row in rows})
-    columns = np.unique(np.linspace(0, size - 1, min(size, _COLUMNS)).astype(int))
-    suffice = len({row.tobytes() for row in rows[:, columns]}) == distinct
-    return columns if suffice else np.arange(size)
+    few = np.unique(np.linspace(0, size - 1, min(size, _COLUMNS)).astype(int))
+    for columns in few, np.arange(size):
+        if len({row.tobytes() for row in rows[:, columns].astype(dtype)}) == distinct:
+            return columns
+    raise InputError(
+        f"ArviZ reads the log likelihood at draws in {dtype}, which cannot tell this run's apart. "
+        "Call numpyro.enable_x64() first, or pass log_likelihood=False and use mcmc.posterior."
+    )

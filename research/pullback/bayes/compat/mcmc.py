@@ -19,7 +19,13 @@ from pullback.bayes.compat.chains import Chains
 from pullback.bayes.compat.for_arviz import Record
 from pullback.bayes.compat.kernel import NUTS, LoweredKernel, defer_initialisation
 from pullback.bayes.compat.keys import first_chains_words
-from pullback.bayes.compat.model import is_beyond_pullback, is_transformed, named_leaves, narrowed
+from pullback.bayes.compat.model import (
+    beyond_jax,
+    is_beyond_pullback,
+    is_transformed,
+    named_leaves,
+    narrowed,
+)
 from pullback.bayes.compat.states import OF_TRANSITIONS, Fields, Stop, stop_behind
 from pullback.bayes.mcmc.starts import is_usable
 from pullback.bayes.model.density import Density
@@ -300,7 +306,15 @@ class MCMC(mcmc.MCMC):
     ) -> None:
         """Sets what `get_samples` and `get_extra_fields` give."""
         points, shape = functools.cache(points), self._thinned(fields["i"]).shape
-        draws = {n: narrowed(v) if n in target.density.sites else v for n, v in draws.items()}
+        latent = target.density.sites
+        draws = {part: draws[part] for name in names for part in target.model.parts(name)}
+        if lost := beyond_jax(jax.tree.map(_pooled, draws), latent):
+            notify(
+                f"32 bits cannot hold the draws of {lost[0]!r}, so the samples are NumPy's 64-bit "
+                "arrays. jax.numpy would round them, unless the script calls numpyro.enable_x64()."
+            )
+        else:
+            draws = {n: narrowed(v) if n in latent else v for n, v in draws.items()}
         found = {"z": target.tree(target.model.joined(draws, names))}
         if self.postprocess_fn:
             values = jax.lax.map(self.postprocess_fn, target.z(_pooled(points())))
@@ -317,7 +331,8 @@ class MCMC(mcmc.MCMC):
                     rows = -np.array([target.density.value_and_grad(x)[1] for x in rows])
                 tree = {_root(name): target.z(rows.reshape(points().shape))}
                 found[name] = nested_attrgetter(name)(tree)
-        self._states, self._states_flat = jax.device_put((found, jax.tree.map(_pooled, found)))
+        hand_over = functools.partial(jax.tree.map, np.array) if lost else jax.device_put
+        self._states, self._states_flat = hand_over((found, jax.tree.map(_pooled, found)))
 
 
 def _twin(original: Any, kind: type) -> Any:

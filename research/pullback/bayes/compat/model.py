@@ -1,7 +1,7 @@
 """A script's model as Pullback traces it, and the circumstances in which NumPyro must run it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,9 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from pullback.bayes.model.tracing.handlers import Site, is_latent
 from pullback.bayes.model.tracing.sites import NUMBERS
 from pullback.errors import InputError, Unsupported
+
+_ENOUGH_FOR_SPREAD = 100  # draws
+_CONSTANT = 1e-13  # a relative spread that float64's own rounding may cause
 
 
 class Noted(Messenger):
@@ -102,6 +105,29 @@ def without_handlers() -> Iterator[None]:
         yield
     finally:
         _PYRO_STACK[:] = outer
+
+
+def beyond_jax(draws: Mapping[str, np.ndarray], latent: Container[str]) -> list[str]:
+    """The sites whose draws, along the first axis, would be lost in the script's precision.
+
+    Those are integers that would wrap round, and latent sites with an entry whose spread is a few
+    roundings, as a date's may be. Other real sites are rounded as the script itself would.
+    """
+
+    def is_lost(name: str, values: np.ndarray) -> bool:
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        if dtype == values.dtype or not values.size:
+            return False
+        if dtype.kind != "f":
+            return bool((values.astype(dtype) != values).any())
+        if name not in latent:
+            return False
+        some = values[:: 1 + len(values) // _ENOUGH_FOR_SPREAD]
+        with np.errstate(all="ignore"):
+            spread = some.std(axis=0) / np.abs(some.mean(axis=0))
+        return bool(((spread > _CONSTANT) & (spread < 10 * np.finfo(dtype).eps)).any())
+
+    return [name for name, values in draws.items() if is_lost(name, values)]
 
 
 def narrowed(draws: np.ndarray) -> np.ndarray:

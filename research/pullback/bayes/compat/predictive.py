@@ -1,6 +1,6 @@
 """NumPyro's `Predictive` and `log_likelihood` without XLA, wherever their meaning is the same.
 
-Each traces the model once, as the script's own JAX would. `Unsupported` sends a call to NumPyro.
+Each traces the model as the script's own JAX would. `Unsupported` sends a call to NumPyro.
 """
 
 import copy
@@ -19,7 +19,13 @@ from numpyro.infer import util
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pullback.bayes.compat.keys import words_of
-from pullback.bayes.compat.model import Noted, is_beyond_pullback, is_transformed, narrowed
+from pullback.bayes.compat.model import (
+    Noted,
+    beyond_jax,
+    is_beyond_pullback,
+    is_transformed,
+    narrowed,
+)
 from pullback.bayes.model.outputs import Outputs, Values
 from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
@@ -27,9 +33,10 @@ from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
-from pullback.bayes.model.tracing.precision import callers_precision, private_copy
+from pullback.bayes.model.tracing.precision import callers_precision, map_arrays, private_copy
 from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
+from pullback.bayes.model.tracing.widen import resolves
 from pullback.bayes.predictive.new_data import output_arguments, zeros
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.streams import stream
@@ -107,10 +114,10 @@ class Predictive(util.Predictive):
         """Discrete sites that it has inferred stay among the samples, for NumPyro to go on with."""
         shape, count = self._batch_shape, math.prod(self._batch_shape)
         model = numpyro.handlers.substitute(self.model, self.params)
-        noted = Noted(numpyro.handlers.mask(model, mask=False))
-        traced = _traced_for_draws(noted, arguments)
-        given, sites = _flat(self.posterior_samples, len(shape)), traced.sites
-        wanted = self.return_sites
+        noted = Noted(numpyro.handlers.mask(model, mask=self.infer_discrete))
+        given = _flat(self.posterior_samples, len(shape))
+        traced = _traced_for_draws(noted, arguments, given)
+        sites, wanted = traced.sites, self.return_sites
         if wanted is None:
             kinds = noted.kinds.items()
             wanted = [
@@ -141,7 +148,11 @@ class Predictive(util.Predictive):
             values = _simulated(traced, drawn, computed, given, count, rng)
         except InputError as error:  # NumPyro goes on with a parameter that is out of range
             raise Unsupported(str(error)) from None
-        values |= {name: _narrowed(values[name], sites[name]) for name in drawn}
+        if any(sites[name].discrete and values[name].dtype.kind == "f" for name in drawn):
+            raise Unsupported("a count is missing")
+        if beyond_jax({name: (given | values)[name] for name in [*latent, *computed]}, latent):
+            return _shaped(noted.joined(given | values, wanted), shape, lambda arrays: arrays)
+        values |= {name: narrowed(values[name]) for name in drawn if not sites[name].discrete}
         return _shaped(noted.joined(given | values, wanted), shape)
 
     def _substituted(self, noted: Noted, given: Values) -> list[str]:
@@ -242,7 +253,8 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
         missing[site["name"]] = has_discrete_support(site["fn"])
         return zeros(site)
 
-    traced = _traced(model, arguments, terms, {name: v.shape[1:] for name, v in given.items()})
+    shapes = {name: values.shape[1:] for name, values in given.items()}
+    traced = _traced(model, arguments, given, terms, shapes)
     for name in (name for name, is_discrete in missing.items() if not is_discrete):
         raise InputError(f"log_likelihood: site {name!r} is not observed and has no samples.")
     if missing:
@@ -341,26 +353,40 @@ class _Unscaled(Messenger):
 
 
 def _traced(
-    model: Model, arguments: Arguments, outputs: Callable[..., dict[Key, Any]], shapes: Any
+    model: Model,
+    arguments: Arguments,
+    given: Values,
+    outputs: Callable[..., dict[Key, Any]],
+    shapes: Any,
 ) -> Traced:
-    """`outputs(model on its arguments, inputs)` in the script's precision, and then widened."""
+    """`outputs(model on its arguments, inputs)` in the script's precision, and then widened.
+
+    Data are rounded as the `given` samples were, so that no sample crosses a bound that data set.
+    But they keep their digits, as in the fit, if float32 cannot resolve them or the samples.
+    """
     precision = callers_precision(arguments).callers
     bound = precision.bind(model, *private_copy(arguments))
-    with failures_explained():
-        return precision.widened(precision.as_it_is(functools.partial(outputs, bound), shapes))
+    function, arrays = functools.partial(outputs, bound), list[Any]()
+    map_arrays(arrays.append, (arguments, dict(given)))
+    wide = [np.asarray(each) for each in arrays if each.dtype == np.float64 and not precision.x64]
+    with failures_explained(), np.errstate(over="ignore"):
+        if all(resolves(each.astype(np.float32), each) for each in wide):
+            return precision.widened(precision.as_it_is(function, shapes))
+        return precision.trace(function, shapes)
 
 
-def _traced_for_draws(model: Model, arguments: Arguments) -> Traced:
+def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Traced:
     """With the values of the sites that are not latent. An index out of range is refused."""
     sites: dict[str, SiteInfo] = {}
 
     def values(bound: Model, _: Any) -> dict[Key, Any]:
         messages = handlers.run_model(bound, zeros, "latent")
-        sites.update(describe(messages))
+        sites.update(describe(messages) | sites)  # the first trace has the script's types
         names = with_role(sites, "observed", "factor", "deterministic")
         return {("value", name): messages[name]["value"] for name in names}
 
-    traced = dataclasses.replace(_traced(model, arguments, values, {}), sites=sites, marks="latent")
+    traced = _traced(model, arguments, given, values, {})
+    traced = dataclasses.replace(traced, sites=sites, marks="latent")
     view = at_values(traced, output_arguments)
     check_outputs(view.lower(Builder(Passes()), list(view.positions)).outputs)
     return traced
@@ -386,15 +412,6 @@ def _simulated(
     if computed:
         values |= Simulator(traced, [], computed)({**given, **values}, count, rng)
     return values
-
-
-def _narrowed(draws: np.ndarray, site: SiteInfo) -> np.ndarray:
-    if not site.discrete:
-        return narrowed(draws)
-    largest = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
-    if draws.size and (draws.dtype.kind == "f" or np.abs(draws).max() > largest):
-        raise Unsupported("a count is missing, or too large for JAX's integers")
-    return draws
 
 
 def _arrays_and_trees(samples: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -426,7 +443,7 @@ def _flat(samples: Mapping[str, Any], axes: int) -> dict[str, np.ndarray]:
     return {n: v.reshape(math.prod(v.shape[:axes]), *v.shape[axes:]) for n, v in found.items()}
 
 
-def _shaped(values: Any, shape: tuple[int, ...]) -> Any:
-    """As JAX's arrays, with the samples' leading axes."""
+def _shaped(values: Any, shape: tuple[int, ...], put: Callable[..., Any] = jax.device_put) -> Any:
+    """With the samples' leading axes, and by default as JAX's arrays."""
     with np.errstate(over="ignore"):
-        return jax.device_put(jax.tree.map(lambda v: v.reshape(shape + v.shape[1:]), values))
+        return put(jax.tree.map(lambda v: v.reshape(shape + v.shape[1:]), values))

@@ -180,7 +180,7 @@ class ModelWidening(Widening):
             return _Value(exact, _SAME)
         with np.errstate(over="ignore"):
             rounded = exact.astype(self._type(var)).astype(np.float64)
-        return _Value(exact, rounded if _resolves(rounded, exact) else None)
+        return _Value(exact, rounded if resolves(rounded, exact) else None)
 
     def _equation(self, eqn: Any, args: list[_Value], outer: Author, twins: bool) -> list[_Value]:
         name, is_data = eqn.primitive.name, [arg.twin is not None for arg in args]
@@ -460,7 +460,7 @@ def _on_the_side_of(twin: Any, remainder: Any, args: Sequence[_Value]) -> Any:
     return jnp.where(jnp.abs(turns) == 1, remainder + turns * divisor, remainder)
 
 
-def _resolves(rounded: np.ndarray, exact: np.ndarray) -> bool:
+def resolves(rounded: np.ndarray, exact: np.ndarray) -> bool:
     """Whether rounding leaves data apart, as it does not times since 1970 or tiny probabilities."""
     ordinary = np.abs(exact) < 2.0**53
     rounded, exact = rounded[ordinary], exact[ordinary]
