@@ -492,3 +492,11 @@ def test_groups_follow_the_terms_or_are_refused():
         codes([0, 0, 1], table, y)
     with pytest.raises(pb.InputError, match="another order"):
         codes("group", own_effects, np.array([2, 0, 1]), y, True)
+
+    def transformed(group, y, sort):
+        table(np.cos(y[np.argsort(group)] if sort else y))
+
+    group = np.arange(9) % 3
+    assert codes("group", transformed, group, y.ravel(), False).tolist() == group.tolist()
+    with pytest.raises(pb.InputError, match="another order"):
+        codes("group", transformed, group, y.ravel(), True)

@@ -1,11 +1,14 @@
 """Which group each observation belongs to, for cross-validation that holds groups out whole."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pullback.bayes.model.tracing.containers import arrays_in
+from pullback.bayes.model.traced_model import TracedModel
+from pullback.bayes.model.tracing.containers import Place, arrays_in, replacing_parts
+from pullback.bayes.posterior.draws import evenly
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.errors import InputError
@@ -22,7 +25,7 @@ def group_codes(observations: Observations, groups: Any) -> np.ndarray:
         parts = observations.elements.items()
         own = np.concatenate([_spread(labels, n, shapes[n]).ravel()[at] for n, at in parts])
     is_argument = isinstance(groups, str) and not fitted.responses()
-    if is_argument and (name := _reordered(fitted)) in shapes:
+    if is_argument and (name := _reordered(fitted, len(labels))) in shapes:
         raise InputError(
             f"Site {name!r} observes its data in another order than the arguments have them, so "
             f"{groups!r} does not label its terms. Pass an array of labels in the site's order."
@@ -46,16 +49,45 @@ def _spread(labels: np.ndarray, name: str, shape: tuple[int, ...]) -> np.ndarray
     return np.broadcast_to(labels.reshape(labels.shape + (1,) * after), shape)
 
 
-def _reordered(fitted: Fitted) -> str | None:
-    """An observed site whose data are those of an argument, but of none in the same order."""
+def _reordered(fitted: Fitted, rows: int) -> str | None:
+    """An observed site whose data rise with no argument, and are in an order of the model's own."""
     arrays = arrays_in(fitted.model.function, fitted.model.given).values()
-
-    def same(a: np.ndarray, b: np.ndarray) -> bool:
-        return np.allclose(a, b, 1e-6, 0, equal_nan=True)
-
     for name, data in fitted.observed.items():
-        alike = [a for a in arrays if a.shape == data.shape and a.dtype.kind in "fiub"]
-        sources = [a for a in alike if same(np.sort(a, None), np.sort(data, None))]
-        if sources and not any(same(a, data) for a in sources):
+        alike = [a.ravel() for a in arrays if a.shape == data.shape and a.dtype.kind in "fiub"]
+        sources = [a for a in alike if _has_same_values(a, data)]
+        if any(_rises_with(a, data.ravel()) for a in sources or alike):
+            continue
+        if sources or _sorts(fitted, name, rows):
             return name
     return None
+
+
+def _rises_with(argument: np.ndarray, data: np.ndarray) -> bool:
+    steps = [np.diff(each[np.argsort(argument)].astype(float)) for each in (argument, data)]
+    return not ((steps[1] < 0) | ((steps[0] == 0) & (steps[1] > 0))).any()
+
+
+def _has_same_values(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.size == b.size and np.allclose(np.sort(a, None), np.sort(b, None), 1e-6, 0, True)
+
+
+def _sorts(fitted: Fitted, name: str, rows: int) -> bool:
+    """Whether the site has the same terms if the arguments' rows move, and they do not move too."""
+    model, draw = fitted.model, evenly(fitted.latent, 1)
+    if model.sites[name].batch_shape[:1] != (rows,):
+        return False
+    order = np.roll(np.arange(rows), 1)
+
+    def moved(_: Place, part: Any) -> Any:
+        return part.take(order, axis=0) if getattr(part, "shape", ())[:1] == (rows,) else None
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            args, kwargs = replacing_parts(model.given, moved)
+            other = TracedModel(model.as_lowered, args, kwargs, model.precision)
+    except InputError:
+        return False
+    if any(other.sites.get(n) is None or other.sites[n].shape != draw[n].shape[1:] for n in draw):
+        return False
+    old, new = (each.at("term", [name], draw)[name][0] for each in (model, other))
+    return _has_same_values(old, new) and not np.allclose(old[order], new, 1e-6, 0, True)
