@@ -110,7 +110,7 @@ def test_a_pattern_that_a_smooth_leaves_in_the_residuals_is_reported(term):
         y = noise + size * np.sin(3 * x if "w" in term else 20 * x)
         spec = build(f"y ~ {term}", table=pd.DataFrame({"x": x, "w": w, "y": y}))
         flat = dict.fromkeys(spec.layout.parameters, np.zeros((1, 1)))
-        flat[f"b({term})"] = np.zeros((1, 1, 27 if "w" in term else 40))
+        flat[f"b({term})"] = np.zeros((1, 1, 27 if "w" in term else 50))
         assert len(coarse_smooths(spec, flat)) == bool(size)
 
 
@@ -127,15 +127,16 @@ def test_a_row_of_weight_zero_changes_nothing():
 
 @pytest.mark.parametrize("inputs", [["x"], ["x", "w"]])
 @pytest.mark.parametrize("kernel", ["exp_quad", "matern52"])
-def test_a_gaussian_process_has_the_covariance_of_its_kernel(inputs, kernel):
+@pytest.mark.parametrize(("length", "error"), [(0.25, 2e-3), (1.0, 0.03)])
+def test_a_gaussian_process_has_the_covariance_of_its_kernel(inputs, kernel, length, error):
     spec = build(f"y ~ gp({', '.join(inputs)}, k=40, cov='{kernel}')", table=TABLE[:30])
     sines, gaps = spec.model.predictors["mu"].effects[0].sines, cdist(*[TABLE[inputs][:30]] * 2)
-    r = gaps / gaps.max() / 0.25
+    r = gaps / gaps.max() / length
     exact = np.exp(-(r**2) / 2)
     if kernel == "matern52":
         exact = (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
-    root = sines.basis * sines.root_density(0.25, np)
-    np.testing.assert_allclose(root @ root.T, exact, atol=2e-3)
+    root = sines.basis * sines.root_density(length, np)
+    np.testing.assert_allclose(root @ root.T, exact, atol=error)
 
 
 @pytest.mark.slow
@@ -149,6 +150,7 @@ def test_a_gaussian_process_says_where_its_basis_fails():
     spec = build("y ~ gp(x, k=5, scale=FALSE)", {"lscale": "constant(0.5)"})
     draws = prior_draws(spec, 5)
     assert "about 0.5" in spec.doubts(draws)[0]
+    assert "Double its c" in spec.doubts({"lscale(gp(x))": np.array(30.0)})[0]
     with pytest.warns(UserWarning, match="marked"):
         found = predicted(spec, draws, pd.DataFrame({"x": [3, 7, 30]}))
     assert np.isnan(found).all(axis=0).tolist() == [False, False, True]

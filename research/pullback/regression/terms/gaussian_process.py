@@ -2,7 +2,10 @@
 
 This is the Hilbert-space approximation of Solin and Särkkä (arXiv 1401.5508), with the rule for its
 resolution of Riutort-Mayol et al. (arXiv 2004.11408). As in brms, the inputs are scaled so that the
-farthest two points are 1 apart, and the sines vanish at `c` from their centre.
+farthest two points are 1 apart, and the sines reach to `c` from their centre.
+
+The sum over the sines is a quadrature of the spectral density. Their evenly spaced frequencies miss
+the narrow peak that a long length scale has at 0, so here further ones crowd there.
 """
 
 import itertools
@@ -24,6 +27,8 @@ from pullback.regression.terms.surface import Surface
 from pullback.regression.terms.term import WIDTH, Draws, Effect, Part, Scope
 
 DEFAULT_SIZES = (40, 12)  # sines along each of one or two variables
+CROWDED = (10, 5)  # further ones, which suit length scales up to that many times c / 5
+LEAST_STEP = 0.03  # between the lowest frequencies, as a share of that between the highest
 MAX_SINES = 1600
 # Each kernel's Matérn order, and r such that k sines resolve length scales from r c / k.
 KERNELS = {"exp_quad": (math.inf, 1.75), "matern52": (2.5, 2.65), "matern32": (1.5, 3.42)}
@@ -51,19 +56,25 @@ class GaussianProcess(Surface):
             self.require(len(distinct) > 2, "three distinct values are needed")
             learnt |= {"lower": x.min(axis=0).tolist(), "upper": x.max(axis=0).tolist()}
             learnt["span"] = _diameter(distinct)
+            learnt["crowded"] = CROWDED[x.shape[1] - 1]
             learnt["gap"] = float(np.diff(distinct[:, 0]).min()) if x.shape[1] == 1 else 0.0
         z = (x - np.add(learnt["lower"], learnt["upper"]) / 2) / learnt["span"]
         design.mark_beyond(self.text, ((x < learnt["lower"]) | (x > learnt["upper"])).any(axis=1))
         if (outside := (np.abs(z) >= reach).any(axis=1)).any():  # The sines repeat there.
             design.undefined[f"{self.text}, so far from the fitted rows,"] = outside
-        orders = np.array(list(itertools.product(range(1, size + 1), repeat=x.shape[1])))
-        frequencies, basis = orders * np.pi / (2 * reach), np.ones((len(x), len(orders)))
-        for column, own in zip(z.T, frequencies.T, strict=True):
-            basis *= np.sin((column[:, None] + reach) * own) / np.sqrt(reach)
+        crowded = learnt.get("crowded", 0)
+        orders = np.array(list(itertools.product(range(1, size + crowded + 1), repeat=x.shape[1])))
+        bend = np.tanh(orders / crowded) if crowded else np.ones(orders.shape)
+        frequencies = (orders - (1 - LEAST_STEP) * crowded * bend) * np.pi / (2 * reach)
+        steps = 1 - (1 - LEAST_STEP) * (1 - bend**2)
+        basis = np.tile(np.sqrt(np.prod(steps / reach, axis=1)), (len(x), 1))
+        for column, own, turns in zip(z.T, frequencies.T, orders.T, strict=True):
+            basis *= np.sin(column[:, None] * own + turns * np.pi / 2)
         order, rule = KERNELS[kernel]
         finest, gap = rule * reach / size, learnt["gap"] / learnt["span"]
         length = 1.0 if scaled else learnt["span"]
-        return [Sines("", {}, basis, frequencies, order, finest, gap, length)]
+        longest = CROWDED[x.shape[1] - 1] * reach / 5
+        return [Sines("", {}, basis, frequencies, order, finest, longest, gap, length)]
 
     def multiplied(self, part: Part, by: np.ndarray, size: float) -> Part:
         """As in brms, `sdgp` is that of the coefficient of `by`, in its units."""
@@ -73,7 +84,7 @@ class GaussianProcess(Surface):
 
 @dataclass(frozen=True, eq=False)
 class Sines(Part):
-    """`finest` is the least length scale that they resolve, and `gap` that which the data can.
+    """They suit length scales from `finest` to `longest`. `gap` is the least that the data resolve.
 
     The user's length scales are in units of which the inputs' span is `length`.
     """
@@ -81,6 +92,7 @@ class Sines(Part):
     frequencies: np.ndarray  # (sines, variables)
     order: float
     finest: float
+    longest: float
     gap: float
     length: float
     by_size: float = 1.0
@@ -151,12 +163,15 @@ class Process(Effect):
         return [f"b({self.name})"]
 
     def doubts(self, draws: Draws) -> list[str]:
-        length, finest = np.median(draws[self.parameters[1]]), self.sines.finest * self.sines.length
-        if length >= finest:
+        length = np.median(draws[self.parameters[1]])
+        finest, longest = np.multiply([self.sines.finest, self.sines.longest], self.sines.length)
+        if finest <= length <= longest:
             return []
+        advice = "the curve may be too smooth. Double its k"
         return [
             f"The length scale of {self.name} is about {length:.2g}, and its basis is accurate "
-            f"only from {finest:.2g}, so the curve may be too smooth. Double its k."
+            f"only from {finest:.2g} to {longest:.2g}, so "
+            f"{advice if length < finest else 'sdgp and lscale may be off. Double its c and k'}."
         ]
 
 
