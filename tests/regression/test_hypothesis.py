@@ -20,7 +20,9 @@ def fit():
 def test_the_evidence_is_that_of_the_exact_posterior(fit):
     # The difference of the means is 0.8 ± 0.5, and its column is orthogonal to the others.
     exact = stats.norm(0.8 * 4 / 5, 5**-0.5)
-    found = fit.hypothesis({"sign": "f[T.b] > 0", "size": "exp(f[T.b]) < 2", "none": "f[T.b] = 0"})
+    found = fit.hypothesis(
+        {"sign": "f[T.b] > 0", "size": "exp(f[T.b]) < 2 * sin(pi / 2)", "none": "f[T.b] = 0"}
+    )
     np.testing.assert_allclose(
         found.probability[:2], [exact.sf(0), exact.cdf(np.log(2))], atol=0.03
     )
@@ -44,6 +46,7 @@ def test_a_ratio_of_parameters_is_judged_as_their_difference_and_a_product_not_a
     points = np.random.default_rng(0).normal(size=(2000, 2))
     linear = linear_form(lambda p: p[:, 0] / p[:, 1] - 2, points)
     assert abs(np.corrcoef(linear(points), points @ [1, -2])[0, 1]) == pytest.approx(1)
+    assert linear_form(lambda p: p[:, 0], points**8)(points) == pytest.approx(points[:, 0])
     with pytest.raises(NotEstimable, match="linear"):
         linear_form(lambda p: p[:, 0] * p[:, 1], points)
     for steps in (np.round, np.sign, lambda x: x - np.clip(x, -0.5, 0.5)):

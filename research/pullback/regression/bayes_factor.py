@@ -31,7 +31,8 @@ def linear_form(
         return np.column_stack([(at - centre) / scale, np.ones(len(at))])
 
     values = difference(points)
-    if np.allclose(columns(points) @ np.linalg.lstsq(columns(points), values)[0], values, 1e-8, 0):
+    plane = columns(points) @ np.linalg.lstsq(columns(points), values)[0]
+    if np.allclose(plane, values, 1e-8, 1e-10 * np.median(np.abs(values))):
         return difference
     below, above = (points[side][:ROOTS] for side in (values < 0, values > 0))
     if len(below) and len(above) and np.mean(values == 0) < PLATEAU:

@@ -14,7 +14,7 @@ from pullback.errors import InputError, nearest
 from pullback.regression.bayes_factor import NotEstimable, linear_form, savage_dickey
 from pullback.regression.formulas.expression import Expression
 from pullback.regression.formulas.functions import STATEFUL
-from pullback.regression.formulas.syntax import function_of, read_formulas
+from pullback.regression.formulas.syntax import function_of, mark_builtins, read_formulas
 
 COLUMNS = ("mean", "sd", "lower", "upper", "evidence_ratio", "probability")
 
@@ -51,6 +51,7 @@ class Claim:
                 raise InputError(f"hypothesis: the fit has no parameter {word!r}.{hint}")
         try:
             tree = read_formulas(f"y ~ ({parts[0]}) - ({parts[2]})")[0][0][1]
+            mark_builtins([tree], ["pi"])
             difference = Expression(tree)
         except InputError:
             raise InputError(
