@@ -45,6 +45,7 @@ CORRELATED = ["sd(g:Intercept)", "sd(g:x)", "cor(g:Intercept,x)"]
         ("(x | g) + (1 + x|g)", CORRELATED),
         ("(1 + x || g)", CORRELATED[:2]),
         ("(1 | g) + (0 + x | g)", CORRELATED[:2]),
+        ("(f | gr(g, cor=FALSE))", ["sd(g:Intercept)", "sd(g:f[T.lo])", "sd(g:f[T.mid])"]),
         ("(x - 1 | g)", ["sd(g:x)"]),
         ("(1 | g) + (1 | a)", ["sd(g:Intercept)", "sd(a:Intercept)"]),
         ("(1 | a/b)", ["sd(a:Intercept)", "sd(a:b:Intercept)"]),

@@ -86,7 +86,7 @@ class PredictorBuilder:
         effects = {self._prefix + part.name: part.effect(scope) for part in fixed.parts}
         groupings: list[Grouping] = []
         for term in terms.groups:
-            groupings.append(grouping(term, scope, groupings))
+            groupings.append(grouping(term, scope, terms.groups, groupings))
         # An effect may move the intercept, so the coefficients come last.
         self.reported: list[Effect] = [
             *effects.values(),

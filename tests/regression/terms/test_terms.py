@@ -33,6 +33,7 @@ FORMULAS = [
     "y ~ s(x, bs='cc', knots=c(0, 2 * pi)) + (1 | g) + ar(t, g, p=2)",
     "y ~ 0 + Intercept + ns(x, 3) + (1 | p | g); sigma ~ (1 | p | g)",
     "y ~ sin(x) + (1 + scale(w) | gr(g, cov=A))",
+    "y ~ s(x) + (f | gr(g, cor=FALSE))",
     "mvbind(y, v) ~ s(x, k=6) + (1 | p | g); v ~ log(x) + (1 | p | g); sigma_v ~ w",
     "v ~ top * x / (half + x); top ~ f + (1 | g); half ~ 1; nl = TRUE",
 ]
@@ -237,7 +238,12 @@ def test_tied_slopes_of_a_year_have_the_priors_that_they_have_around_zero():
 
 def test_slopes_of_a_year_that_cannot_be_centred_are_pointed_out():
     table = TABLE.assign(year=TABLE.t + 2000, rise=special.expit(TABLE.t - 5) + TABLE.w / 100)
-    assert "center(year)" in build("y ~ (1 | p | g) + (0 + year | p | g)", table=table).notes[0]
+    for terms in ("(1 | p | g) + (0 + year | p | g)", "(year || g)", "(year | gr(g, cor=FALSE))"):
+        for formula in (f"y ~ {terms}", f"y ~ a; a ~ {terms}; nl = TRUE"):
+            with pytest.raises(pb.InputError, match=r"center\(year\)"):
+                build(formula, table=table)
+        assert "center(year)" in build(f"y ~ {terms}", {"sd": "cauchy(0, 9)"}, table).notes[0]
+    assert not build("y ~ (0 + year | g)", table=table).notes
     groups = "a + b ~ (1 | p | g); nl = TRUE"
     with pytest.raises(pb.InputError, match=r"center\(year\)"):
         build(f"y ~ a + b * year; {groups}", table=table)
@@ -400,7 +406,7 @@ def test_a_process_has_the_same_prior_in_any_units_of_its_by():
     for unit in (1, 1e-4):
         spec = build("y ~ gp(x, by=w, k=5)", table=TABLE.assign(w=TABLE.w * unit))
         (process,) = spec.effects
-        sites = {"beta": [0.0], "sigma": 1.0, "sdgp0": 1.0, "lscale0": 0.3, "zgp0": np.ones(5)}
+        sites = {"beta": [0.0], "sigma": 1.0, "sdgp0": 1.0, "lscale0": 0.3, "zgp0": np.ones(15)}
         draws = spec.in_user_units({n: np.array(v)[None, None] for n, v in sites.items()})
         curve = draws["Intercept"][0] + process.sines.basis @ draws["b(gp(x):w)"][0, 0]
         found.append([*process.sd_prior.arguments, unit * draws["sdgp(gp(x):w)"].item(), *curve])

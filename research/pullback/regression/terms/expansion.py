@@ -221,7 +221,8 @@ class _Expansion:
         tie, cov = (
             text_of(given[key]).strip("'`") if key in given else None for key in ("id", "cov")
         )
-        apart = isinstance(node, ast.BoolOp) or ("cor" in given and not constant_of(given["cor"]))
+        apart = isinstance(node, ast.BoolOp)
+        correlated = "cor" not in given or bool(constant_of(given["cor"]))
         effects, groupings = (expand(side, self._dot) for side in (left, right))
         if any(side.groups or side.offsets or side.specials for side in (effects, groupings)):
             raise InputError(f"formula: {text} cannot hold an offset, s(), mo() or such a term.")
@@ -233,8 +234,9 @@ class _Expansion:
             raise InputError(f"formula: in {text}, groups must be columns, joined by : or /.")
         if cov and sum(map(len, groupings.fixed)) > 1:
             raise InputError(f"formula: in {text}, cov takes a grouping of one column.")
-        terms = grouped(effects.fixed, groupings.fixed, apart)
-        return (replace(term, tie=None if apart else tie, cov=cov) for term in terms)
+        terms = grouped(effects.fixed, groupings.fixed, apart and correlated)
+        tie = tie if correlated and not apart else None
+        return (replace(term, tie=tie, cov=cov, correlated=correlated) for term in terms)
 
 
 def _summands(node: ast.expr) -> list[tuple[bool, ast.expr]]:

@@ -28,6 +28,7 @@ from pullback.regression.terms.term import Draws, Effect, OnRows, Scope
 
 CONCENTRATION = 2.0
 FAR = 3.0  # standard deviations from a predictor's mean at which zero is no longer near its data
+TOO_FAR = 10.0  # and those at which a slope and an intercept at zero are all but one effect
 MAX_EFFECTS = 50
 
 
@@ -36,13 +37,14 @@ class GroupTerm:
     """`(effects | columns)`: one covariance matrix, and a level for each combination seen.
 
     Terms with the same `tie`, the p of `(1 | p | g)`, share that matrix. `cov` names a known
-    covariance between the levels.
+    covariance between the levels. Unless `correlated`, the matrix is diagonal.
     """
 
     effects: Terms
     columns: tuple[str, ...]
     tie: str | None = None
     cov: str | None = None
+    correlated: bool = True
 
     @property
     def identity(self) -> object:
@@ -74,6 +76,7 @@ class GroupLayout:
     levels: list[tuple[str, ...]]
     first: int = 0
     variance: float = 1.0
+    correlated: bool = True
 
     @property
     def sd_names(self) -> list[str]:
@@ -85,7 +88,7 @@ class GroupLayout:
 
     @property
     def cor_names(self) -> dict[tuple[int, int], str]:
-        pairs = itertools.combinations(enumerate(self.effects), 2)
+        pairs = itertools.combinations(enumerate(self.effects if self.correlated else ()), 2)
         return {(i, j): f"cor({self.name}:{a},{b})" for (i, a), (j, b) in pairs}
 
     def covariance_root(self, draws: Draws) -> np.ndarray:
@@ -111,7 +114,7 @@ class Grouping(Effect):
     codes: np.ndarray  # (rows,) in 0 .. levels - 1
     design: np.ndarray  # (rows, effects); a column of ones gives intercepts
     scale_priors: Sequence[Prior]  # one per effect
-    concentration: float | None  # of the LKJ prior; None for a single effect
+    concentration: float | None  # of the LKJ prior; None without correlations
     suffix: str
     scaling: Scaling
     unit: float
@@ -150,7 +153,7 @@ class Grouping(Effect):
     def root(self, draws: Draws) -> np.ndarray:
         """diag(tau) L, the Cholesky factor of the effects' covariance in standard units."""
         tau = draws[f"tau{self.suffix}"]
-        return tau[..., None] * draws.get(f"L{self.suffix}", np.ones((1, 1)))
+        return tau[..., None] * draws.get(f"L{self.suffix}", np.eye(tau.shape[-1]))
 
     def in_user_units(self, draws: Draws) -> Draws:
         group, scaling = self.group, self.scaling
@@ -178,8 +181,10 @@ class Grouping(Effect):
         return np.linalg.solve(self.unit * self.root(draws), self.scaling.redo(effects).mT).mT
 
 
-def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grouping:
-    """A grouping term on the fitted rows, with its priors. `earlier` are its predictor's others."""
+def grouping(
+    term: GroupTerm, scope: Scope, terms: Sequence[GroupTerm], earlier: Sequence[Grouping]
+) -> Grouping:
+    """One of a predictor's grouping `terms` on the fitted rows, with its priors."""
     shared, priors = scope.shared, scope.shared.priors
     columns, matrix = shared.design.matrix(term.effects)
     effects = [scope.prefix + name for name in columns]
@@ -189,21 +194,30 @@ def grouping(term: GroupTerm, scope: Scope, earlier: Sequence[Grouping]) -> Grou
         codes, levels, between = known_levels(shared.design, term.cov, term.columns[0])
         variance = float(f"{np.sum(between**2) / len(levels):.9g}")
     title = _name(term, effects, [own.group for own in earlier])
-    group = GroupLayout(title, effects, levels, 0, variance)
+    group = GroupLayout(title, effects, levels, 0, variance, term.correlated)
     _check(group)
 
     cor_keys, sd_keys = (scope.keys(f"{sort}({group.name})", sort) for sort in ("cor", "sd"))
     # Centring leaves a correlated term's likelihood as it is, but moves the point at which
     # the priors speak. So it is done only where zero, as in a year, is far from the data.
-    far = (np.abs(matrix.mean(axis=0)) > FAR * matrix.std(axis=0)) & (np.ptp(matrix, axis=0) > 0)
+    varies = np.ptp(matrix, axis=0) > 0
+    distances = np.abs(matrix.mean(axis=0)) / np.where(varies, matrix.std(axis=0), np.inf)
+    far, name = distances.max() > FAR, columns[distances.argmax()]
+    beside = any(() in own.effects for own in terms if {*own.columns} == {*term.columns})
     cor_keys = [f"cor({group.name})", "cor"] if term.tie else cor_keys
-    given = priors.given([group.sd_names[0], *sd_keys, *cor_keys])
-    if centred := bool(() in term.effects and far.any() and not given):
+    intercept = f"sd({group.name}:{scope.prefix}Intercept)"
+    given = priors.given([intercept, *sd_keys, *cor_keys])
+    if centred := bool(() in term.effects and term.correlated and far and not given):
         shared.notes.append(
-            f"The priors of {group.sd_names[0]} and {cor_keys[0]} apply at the predictors' means."
+            f"The priors of {intercept} and {cor_keys[0]} apply at the predictors' means."
         )
-    elif far.any() and (() in term.effects or term.tie):
-        name = columns[far.argmax()]
+    elif beside and distances.max() > TOO_FAR and not priors.given([intercept, *sd_keys]):
+        raise InputError(
+            f"formula: {name} lies so far from 0 that {group.name}'s slopes would need huge "
+            f"intercepts, which the default priors forbid. Write center({name}) in the grouping "
+            "term, or give a prior for sd."
+        )
+    elif far and (beside or term.tie):
         shared.notes.append(
             f"The priors of {group.name}'s effects apply where {name} is 0, far from the data, and "
             f"may hold its slopes near 0. For priors at its mean, write center({name})."
@@ -253,7 +267,7 @@ def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, G
 
 
 def _concentration(group: GroupLayout, keys: list[str], priors: PriorChoice) -> float | None:
-    if len(group.effects) == 1:
+    if not group.cor_names:
         return None
     return priors.choose(keys, CORRELATION, Prior(LKJ, (CONCENTRATION,))).arguments[0]
 
