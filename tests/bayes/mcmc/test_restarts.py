@@ -63,6 +63,19 @@ def test_a_correlated_mode_keeps_its_chains_before_they_have_learnt_its_width(de
     assert found.tolist() == sides().tolist() and 0 < found.mean() < 1
 
 
+@pytest.mark.parametrize(("width", "missed"), [(14.0, True), (11.0, False)])
+def test_a_mode_that_all_chains_miss_is_reported_if_it_has_mass(width, missed):
+    def model():
+        mean = numpyro.sample("mean", dist.Normal(0, width))
+        noise = dist.Normal(mean, numpyro.sample("sd", dist.HalfCauchy(5)))
+        numpyro.sample("y", noise, obs=np.array([100, 101, 99.5, 100.2, 100.4, 99]))
+
+    # By quadrature, the mode at 100 has 82% of the mass under the wider prior, and none otherwise.
+    posterior = pb.sample(pb.lower(model))
+    assert posterior.draws["mean"].max() < 90
+    assert any("mode where mean is near 100" in text for text in posterior.warnings) == missed
+
+
 def test_a_stalled_chain_is_restarted_even_from_a_given_start():
     def model():
         x = numpyro.sample("x", dist.Normal())
@@ -102,4 +115,4 @@ def test_a_tail_too_heavy_for_a_standard_deviation_is_reported(prior, heavy):
     # The same from quantiles, for chains that never get to the farthest 0.5%.
     like = stats.halfcauchy if heavy else stats.gamma(0.1)
     x = like.ppf(np.linspace(0, 0.995 if heavy else 0.9999, 4000)).reshape(4, 1000)
-    assert bool(tails.on_tails({"x": x}, {}, posterior.method, 1)) == heavy
+    assert bool(tails.on_tails({"x": x}, {}, posterior.method)) == heavy

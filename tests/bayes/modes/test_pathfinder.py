@@ -31,6 +31,36 @@ def test_modes_get_their_mass_whatever_the_paths_that_found_them():
     assert np.mean(x < 0) == pytest.approx(0.2, abs=0.04)
 
 
+def test_a_mode_that_no_start_near_zero_leads_to_is_found():
+    y = 100 + np.random.default_rng(1).normal(size=40)
+
+    def model():
+        mean = numpyro.sample("mean", dist.Normal(0, 7))
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.HalfCauchy(5))), obs=y)
+
+    # The mode near 28, where the noise explains the data, has exp(-75) of the mass.
+    assert pb.pathfinder(pb.lower(model)).draws["mean"].mean() == pytest.approx(y.mean(), abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+@pytest.mark.parametrize("counts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_draws_of_a_scale_reach_down_towards_zero(counts):
+    y = np.array([3, 5, 4, 6, 2, 5, 4, 7] if counts else [-2, 0.4, 3.2, 1, -0.3, 1.4, 3.9, -2.9])
+    prior = dist.HalfNormal() if counts else dist.LogUniform(1e-6, 10)
+
+    def model():
+        u = numpyro.sample("u", dist.Normal(0, numpyro.sample("tau", prior)).expand([8]))
+        numpyro.sample("y", dist.Poisson(4 * jnp.exp(u)) if counts else dist.Normal(u, 1.3), obs=y)
+
+    tau, z = np.geomspace(1.1e-6, 9, 300), np.linspace(-6, 6, 121)
+    u, rows = tau[:, None, None] * z, y[:, None]
+    each = stats.poisson.pmf(rows, 4 * np.exp(u)) if counts else stats.norm.pdf(rows, u, 1.3)
+    weights = (each @ stats.norm.pdf(z)).prod(axis=1) * (tau * stats.norm.pdf(tau) if counts else 1)
+    exact = np.average(np.log(tau), weights=weights)
+    found = np.log(pb.pathfinder(pb.lower(model), 2000).draws["tau"]).mean()
+    assert found == pytest.approx(exact, abs=0.2 if counts else 0.4)
+
+
 def two_even_modes(left):
     x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (21,)))
     right = dist.Normal().log_prob(x[1:]).sum()

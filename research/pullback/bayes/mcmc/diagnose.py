@@ -8,6 +8,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import expit
+
+from pullback.bayes.mcmc.nuts.metric import one_blas_thread
+from pullback.bayes.mcmc.paths import Normal, other_modes, refined
+from pullback.bayes.model.traced_model import POINTS
+from pullback.bayes.posterior.draws import Draws, Scalars
+from pullback.bayes.streams import stream
 
 if TYPE_CHECKING:
     from pullback.bayes.model.density import Density
@@ -15,6 +22,10 @@ if TYPE_CHECKING:
 
 PROBED = 4  # draws of each kind from a chain
 STEPS, MIN_BLOCKED = 48, 0.1
+# Other modes are sought among at most so many parameters, and compared with at least so many draws.
+MOST_SEARCHED, LEAST_DRAWS = 100, 400
+LEAST_ODDS, COMPARED = 0.1, 32  # of a mode to that of the chains; its draws
+MOST_REFINED = 4  # normals of other modes, and of chains
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,50 @@ def diagnose(
         effects=list(coordinates.effects),
         boundary=_boundary(density, typical, divergent),
     )
+
+
+def on_missed_modes(
+    density: Density, coordinates: Coordinates, ends: Sequence[Normal], draws: Draws, seed: int
+) -> list[str]:
+    """Of a mode with mass where no draw is. `ends` are the chains' last positions and metrics."""
+    shape = next(iter(draws.values())).shape
+    is_costly = len(coordinates.positions) > MOST_SEARCHED or density.residual
+    if is_costly or shape[0] * shape[1] < LEAST_DRAWS:
+        return []
+    run, rng = coordinates.native(gradients=1).run, stream("modes", seed)
+    with one_blas_thread():
+        if not (others := other_modes(run, ends, rng)):
+            return []
+        least = refined(run, ends[0], rng).elbo + np.log(LEAST_ODDS)
+        others = [each for each in others if each.most_mass() > least]
+        for other in sorted(others, key=lambda each: -each.elbo)[:MOST_REFINED]:
+            other = refined(run, other, rng)
+            rows = other.draws(rng.standard_normal((COMPARED, len(other.mean))))
+            values = density.constrain(coordinates.restore(rows, rng)[0], list(draws))
+            if other.elbo < least or not (place := _beyond(draws, values)):
+                continue
+            # One chain may have ended in a tail, where its normal has too little mass.
+            log_odds = other.elbo - max(refined(run, end, rng).elbo for end in ends[:MOST_REFINED])
+            if log_odds > np.log(LEAST_ODDS):
+                return [
+                    f"No chain found the mode where {place}, which may hold "
+                    f"{expit(log_odds):.0%} of the posterior. Check whether a prior conflicts with "
+                    "the data. Start chains there with init, or weigh the modes with pb.pathfinder."
+                ]
+    return []
+
+
+def _beyond(draws: Draws, values: dict[str, np.ndarray]) -> str | None:
+    """The first scalar whose `values` lie nearly all outside the range of its draws."""
+    for name, seen in draws.items():
+        if name == POINTS:
+            continue
+        low, middle, high = np.quantile(values[name] * 1.0, [0.1, 0.5, 0.9], axis=0)
+        outside = (low > seen.max(axis=(0, 1))) | (high < seen.min(axis=(0, 1)))
+        if outside.any():
+            label = Scalars({name: seen}).labels([int(outside.argmax())])[0]
+            return f"{label} is near {middle.flat[outside.argmax()]:.3g}"
+    return None
 
 
 def _boundary(density: Density, typical: np.ndarray, divergent: np.ndarray) -> str | None:

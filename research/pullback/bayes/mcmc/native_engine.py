@@ -9,8 +9,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.checkpoint import Checkpoint
-from pullback.bayes.mcmc.diagnose import diagnose
+from pullback.bayes.mcmc.diagnose import diagnose, on_missed_modes
 from pullback.bayes.mcmc.job import MAX_THREADS, Job, Request
+from pullback.bayes.mcmc.paths import Normal
 from pullback.bayes.mcmc.record import STATS, Nuts
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.traced_model import POINTS
@@ -61,6 +62,10 @@ def run_native(
         points = np.concatenate([typical for typical, _ in probed])
         warnings += numpyro_warnings(job.density, points, time.perf_counter() - began)
     chains, count = _largest_block(job.kept())
+    draws = {name: np.ascontiguousarray(array[chains, :count]) for name, array in job.draws.items()}
+    if not (job.interrupted or request.given) and settings.warmup:
+        ends = [Normal(each.position, each.metric) for each in request.tuned if each]
+        warnings += on_missed_modes(job.density, job.coordinates, ends, draws, request.seed)
     transitions = job.transitions[chains, : count * settings.thin]
     warmup, sampling = np.array([own.seconds for own in job.chains])[chains].mean(axis=0).tolist()
     record = Nuts(
@@ -73,7 +78,6 @@ def run_native(
         warnings=warnings + shortfall,
         model_diagnostics=diagnose(job.density, job.coordinates, probed),
     )
-    draws = {name: np.ascontiguousarray(array[chains, :count]) for name, array in job.draws.items()}
     return Posterior.of(density, draws, record)
 
 

@@ -26,6 +26,9 @@ TRIALS, SETTLED = 30, 1e-6  # of a line search; a rise in log density that ends 
 MOST_REFINED, ROUNDS, GAIN = 300, 25, 0.05  # parameters; a rise in ELBO that is worth a round
 RATES, GROWTH = (1.0, 0.3, 0.1), 25.0  # of a round; the most that it multiplies a variance by
 UNSEEN = 20.0  # log mass that may be missed for each unit of misfit, if the normal is not refined
+# The search for other modes: each pair of starts is so many standard deviations out on opposite
+# sides, and is followed for at most so many iterations.
+DISTANCES, SEARCH_ITERATIONS = np.geomspace(6, 30, 8), 50
 
 
 class Normal(NamedTuple):
@@ -52,11 +55,23 @@ class Normal(NamedTuple):
             self.mean + scale * (noise + noise @ basis.T * (variances**0.5 - 1) @ basis)
         )
 
-    def log_density(self, rows: np.ndarray) -> np.ndarray:
+    def squared_distance(self, rows: np.ndarray) -> np.ndarray:
+        """From the mean, in standard deviations."""
         scale, basis, variances = self.metric
         z = (rows - self.mean) / scale
-        squares = np.sum(z**2, axis=1) + (z @ basis.T) ** 2 @ (1 / variances - 1)
-        return np.asarray((len(scale) - squares) / 2 - entropy(self.metric))
+        return np.asarray((z * z).sum(axis=-1) + (z @ basis.T) ** 2 @ (1 / variances - 1))
+
+    def log_density(self, rows: np.ndarray) -> np.ndarray:
+        return (len(self.mean) - self.squared_distance(rows)) / 2 - entropy(self.metric)
+
+
+class Iterate(NamedTuple):
+    """A point of L-BFGS, its Newton step, and the two parts of its inverse Hessian."""
+
+    x: np.ndarray
+    heading: np.ndarray
+    diagonal: np.ndarray
+    pairs: Sequence[Pair]
 
 
 def entropy(metric: Metric) -> float:
@@ -72,6 +87,30 @@ def best_normal(run: Run, start: np.ndarray, rng: np.random.Generator, iteration
         normals = (_judged(run, each, noise) for each in _normals(run, start, iterations))
         best = max(normals, key=lambda each: each.elbo)
         return _judged(run, best, rng.standard_normal((JUDGING, len(start))))
+
+
+def other_modes(run: Run, known: Sequence[Normal], rng: np.random.Generator) -> list[Normal]:
+    """Normals at the ends of paths that start far out from the `known` ones and do not return.
+
+    Starts near zero all lead to the same mode if the data are far from it, as when a wide noise
+    explains away a conflict with the prior.
+    """
+    known, count, size = list(known), len(known), len(known[0].mean)
+    bulk = size + 3 * math.sqrt(2 * size)  # a squared distance, within which nearly all draws lie
+    with np.errstate(all="ignore"):
+        for number, distance in enumerate(DISTANCES):
+            noise = distance * rng.standard_normal(size)
+            for start in known[number % count].draws(np.array([noise, -noise])):
+                value, gradient = run(start)
+                if not (math.isfinite(value) and np.isfinite(gradient).all()):
+                    continue
+                for point in _iterates(run, start, SEARCH_ITERATIONS):
+                    if any(each.squared_distance(point.x) < bulk for each in known):
+                        break
+                else:
+                    end = Normal(point.x, _covariance(point.diagonal, point.pairs))
+                    known.append(_judged(run, end, rng.standard_normal((JUDGING, size))))
+    return [each for each in known[count:] if math.isfinite(each.elbo)]
 
 
 def refined(run: Run, normal: Normal, rng: np.random.Generator) -> Normal:
@@ -122,26 +161,30 @@ def _judged(run: Run, normal: Normal, noise: np.ndarray) -> Normal:
     return normal._replace(elbo=float(elbo), height=height, misfit=misfit)
 
 
-def _normals(run: Run, x: np.ndarray, iterations: int) -> Iterator[Normal]:
+def _normals(run: Run, start: np.ndarray, iterations: int) -> Iterator[Normal]:
     """Those of ever rarer iterates, and of the last."""
+    due = 3.0
+    for number, (x, heading, diagonal, pairs) in enumerate(_iterates(run, start, iterations)):
+        if number >= due:
+            due = 1 + (due - 1) * SPACING
+            yield Normal(x + heading, _covariance(diagonal, pairs))
+    yield Normal(x, _covariance(diagonal, pairs))
+
+
+def _iterates(run: Run, x: np.ndarray, iterations: int) -> Iterator[Iterate]:
     value, gradient = run(x)
     diagonal, pairs = np.ones(len(x)), deque[Pair](maxlen=HISTORY)
-    reach, due = 1.0, 2.0
-    for iteration in range(iterations):
-        found = _line_search(run, x, value, gradient, _newton(diagonal, pairs, gradient), reach)
-        if found is None:
+    reach, rise = 1.0, math.inf
+    for _ in range(iterations):
+        heading = _newton(diagonal, pairs, gradient)
+        yield Iterate(x, heading, diagonal, pairs)
+        if rise < SETTLED or not (found := _line_search(run, x, value, gradient, heading, reach)):
             break
         step, fall, rise = found[0] - x, gradient - found[2], found[1] - value
         (x, value, gradient), reach = found, 1 + 2 * np.abs(step).max()
         if step @ fall > 0 and np.all((updated := _diagonal(diagonal, step, fall)) > 0):
             diagonal = updated
             pairs.append((step, fall))
-        if rise < SETTLED:
-            break
-        if iteration >= due:
-            due *= SPACING
-            yield Normal(x + _newton(diagonal, pairs, gradient), _covariance(diagonal, pairs))
-    yield Normal(x, _covariance(diagonal, pairs))
 
 
 def _line_search(

@@ -109,8 +109,7 @@ class Nuts(Method):
             found.append(self._on_divergences(draws, labels))
         if cause:
             return [*found, cause]
-        tails = on_tails(draws, labels, self, examined)
-        return [*found, *self._on_trajectories(), *symptoms, *tails]
+        return [*found, *self._on_trajectories(), *symptoms, *on_tails(draws, labels, self)]
 
     def _on_stuck_chains(self) -> str | None:
         accept = self.stats["accept"].mean(axis=1)

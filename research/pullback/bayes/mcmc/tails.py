@@ -14,14 +14,14 @@ from pullback.bayes.posterior.method import Method
 MAX_TAIL_K, FAR_SHARE, MIN_TAIL_DRAWS = 0.5, 0.5, 400
 
 
-def on_tails(draws: Draws, labels: Labels, method: Method, examined: int) -> list[str]:
+def on_tails(draws: Draws, labels: Labels, method: Method) -> list[str]:
     """Of the scalar whose variance rests most on a few draws, if its tail is too heavy for one.
 
     Above a Pareto k of 0.5, the draws reach ever further as they go on (Vehtari et al., arXiv
     1507.02646), and any number of them is likely to understate the standard deviation.
     """
     scalars, numbers = suspects(draws, labels, method)
-    numbers, count = numbers[: 8 * examined], math.prod(method.shape)
+    count = math.prod(method.shape)
     if not len(numbers) or count < MIN_TAIL_DRAWS:
         return []
     rows = scalars.take(numbers).reshape(len(numbers), count)

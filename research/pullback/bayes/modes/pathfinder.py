@@ -3,7 +3,7 @@
 See Zhang, Carpenter, Gelman and Vehtari (arXiv 2108.03782). The paths run on the density that NUTS
 would start with, so Gaussian effects are integrated out and then drawn exactly. The best normal of
 each mode is refined, and the proposal is their mixture, so a mode's weight does not depend on how
-many paths found it.
+many paths found it. Other effects are centred as warm-up would centre them.
 """
 
 import time
@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pullback.bayes.mcmc.nuts.metric import one_blas_thread
-from pullback.bayes.mcmc.paths import Normal, Run, best_normal, refined
+from pullback.bayes.mcmc.paths import Normal, Run, best_normal, other_modes, refined
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
@@ -23,7 +23,7 @@ from pullback.bayes.modes.search import continuous_density
 from pullback.bayes.posterior.loo import psis
 from pullback.bayes.posterior.method import Refit
 from pullback.bayes.posterior.result import Posterior
-from pullback.bayes.reparam.choice import geometry_of
+from pullback.bayes.reparam.choice import Centred, Geometry, geometry_of
 from pullback.bayes.reparam.coordinates import Coordinates
 from pullback.bayes.sampler_settings import check_count, check_seed
 from pullback.bayes.streams import stream
@@ -35,7 +35,12 @@ ITERATIONS = 1000
 NEGLIGIBLE = 10.0  # how far a mode's log mass may lie below the best before the mode is left out
 CLOSE = 2.0  # log ratios, or ELBOs, that differ by less are alike
 PROPOSED = 4  # for each draw
+LESSON_DRAWS = 48  # from which the centring is learned
 MIN_EFFECTIVE = 200  # proposals
+# The share of heavy-tailed proposals, and their scale and limit in standard deviations. Further
+# out, a solver may be slow and an integral lose its digits.
+HEAVY_SHARE, HEAVY_SCALE, HEAVY_LIMIT = 0.3, 4.0, 40.0
+HEAVY_ANGLE = np.arctan(HEAVY_LIMIT / HEAVY_SCALE)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -92,29 +97,39 @@ def pathfinder(
     check_count("paths", paths)
     check_seed(seed)
     lowered, count = continuous_density(density, "pathfinder"), max(PROPOSED * draws, JUDGED_DRAWS)
-    require_memory(32.0 * count * lowered.size, "The proposals", "Ask for fewer draws.")
+    require_memory(64.0 * count * lowered.size, "The proposals", "Ask for fewer draws.")
     starts = find_starts(lowered, init, np.random.default_rng(seed).spawn(paths))
+    given = isinstance(init, np.ndarray) or bool(init)
 
     def run(density: Density, check: PlainCheck | None) -> Posterior:
         geometry, rng = geometry_of(density, bool(check), starts), stream("pathfinder", seed)
-        coordinates = geometry.coordinates
-        native = coordinates.native(gradients=count + paths * ITERATIONS)
-        firsts = np.array(
-            starts if isinstance(init, np.ndarray) or init else [*map(geometry.plausible, starts)]
-        )
+        coordinates, work = geometry.coordinates, count + paths * ITERATIONS
+        gradient = coordinates.native(gradients=work).run
+        firsts = np.array(starts if given else [*map(geometry.plausible, starts)])
         firsts = firsts[:, coordinates.positions]
         if check:
-            check.at_start(Evaluated(coordinates, firsts[0], *native.run(firsts[0])))
+            check.at_start(Evaluated(coordinates, firsts[0], *gradient(firsts[0])))
         with one_blas_thread():
-            normals = [best_normal(native.run, first, rng, ITERATIONS) for first in firsts]
-            rows, log_q, modes = _proposals(_modes(native.run, normals, rng), count, rng)
-        log_p = np.array([native.run(row)[0] for row in rows])
+            normals = [best_normal(gradient, first, rng, ITERATIONS) for first in firsts]
+            found = _modes(gradient, normals, [], rng)
+            if not given:
+                others = other_modes(gradient, [mode[0] for mode in found], rng)
+                found = _modes(gradient, others, found, rng)
+            # No normal reaches a funnel's neck, and the weights need not show that.
+            if geometry.may_centre and (centred := _centred(geometry, found[0][0], work, rng)):
+                means = coordinates.restore(np.array([mode[0].mean for mode in found]), rng)[0]
+                coordinates = centred.coordinates
+                gradient = coordinates.native(gradients=work).run
+                again = [best_normal(gradient, x, rng, ITERATIONS) for x in centred.enter(means)]
+                found = _modes(gradient, again, [], rng)
+            rows, log_q, modes = _proposals(found, count, rng)
+        log_p = np.array([gradient(row)[0] for row in rows])
         chosen = _resampled(log_p - log_q, draws, rng)
         if check:
-            found = [Evaluated(coordinates, rows[i], *native.run(rows[i])) for i in chosen[:3]]
-            check.at_draws(found, count)
+            some = [Evaluated(coordinates, rows[i], *gradient(rows[i])) for i in chosen[:3]]
+            check.at_draws(some, count)
         points, gaps = coordinates.restore(rows[chosen], rng)
-        record = _record(coordinates, normals, log_p - log_q, modes, log_p[chosen] + gaps)
+        record = _record(geometry.coordinates, normals, log_p - log_q, modes, log_p[chosen] + gaps)
         by_site = {name: values[None] for name, values in density.constrain(points).items()}
         return Posterior.of(lowered, by_site, record)
 
@@ -128,9 +143,13 @@ def pathfinder(
     return posterior
 
 
-def _modes(run: Run, normals: Sequence[Normal], rng: np.random.Generator) -> list[list[Normal]]:
-    """For each mode that may have mass: its refined normal, and those of paths that are as good."""
-    modes: list[list[Normal]] = []
+def _modes(
+    run: Run, normals: Sequence[Normal], modes: list[list[Normal]], rng: np.random.Generator
+) -> list[list[Normal]]:
+    """For each mode that may have mass: its refined normal, and those of paths that are as good.
+
+    The `normals` join the `modes` that are known already, or add to them.
+    """
 
     def mode_of(normal: Normal) -> list[Normal] | None:
         """The first whose normal accounts for the density at this one's mean."""
@@ -150,24 +169,63 @@ def _modes(run: Run, normals: Sequence[Normal], rng: np.random.Generator) -> lis
                 modes.append(mode := [fitted])
         if normal.elbo > mode[0].elbo - CLOSE:
             mode.append(normal)
-    best = max((mode[0].elbo for mode in modes), default=-np.inf)
-    return [mode for mode in modes if mode[0].most_mass() > best - NEGLIGIBLE]
+    if not modes:
+        raise InputError("No path found a normal whose draws have a density. Use pb.sample.")
+    modes.sort(key=lambda mode: -mode[0].elbo)
+    return [mode for mode in modes if mode[0].most_mass() > modes[0][0].elbo - NEGLIGIBLE]
+
+
+def _centred(
+    geometry: Geometry, normal: Normal, work: int, rng: np.random.Generator
+) -> Centred | None:
+    """The coordinates that warm-up would learn from the normal, if so many gradients repay it."""
+    rows = normal.draws(rng.standard_normal((LESSON_DRAWS, len(normal.mean))))
+    total, slopes = geometry.coordinates.native(gradients=1).run_rows(rows)
+    if np.isfinite(total) and geometry.is_worth_centring(None, rows, slopes, True, work):
+        return geometry.learn(geometry.coordinates, rows, slopes, steps=0.0)
+    return None
 
 
 def _proposals(
     modes: Sequence[Sequence[Normal]], count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draws from a mixture that is even over the modes, its log density, and each draw's mode."""
-    if not modes:
-        raise InputError("No path found a normal whose draws have a density. Use pb.sample.")
-    parts = [
-        (number, normal, -(-count // (len(modes) * len(mode))))
-        for number, mode in enumerate(modes)
-        for normal in mode
-    ]
-    rows = np.vstack([q.draws(rng.standard_normal((n, len(q.mean)))) for _, q, n in parts])
-    log_q = logsumexp([q.log_density(rows) + np.log(n) for _, q, n in parts], axis=0)
-    return rows, log_q, np.concatenate([np.full(n, number) for number, _, n in parts])
+    parts = [(q, -(-count // (len(modes) * len(mode)))) for mode in modes for q in mode]
+    rows = np.vstack([_heavy_draws(q, n, rng) for q, n in parts])
+    log_q = logsumexp([_heavy_log_density(q, rows) + np.log(n) for q, n in parts], axis=0)
+    return rows, log_q, np.argmax([mode[0].log_density(rows) for mode in modes], axis=0)
+
+
+def _heavy_draws(normal: Normal, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A share of them have a Cauchy marginal in one parameter, and the rest follow it as before.
+
+    A normal's own draws end at four standard deviations, so their weights cannot show mass beyond
+    that, as in the long shoulder of a scale towards zero.
+    """
+    (scale, basis, variances), deviations = normal.metric, _deviations(normal)
+    rows = normal.draws(rng.standard_normal((count, len(scale))))
+    which = np.resize(rng.permutation(len(scale)), round(HEAVY_SHARE * count))
+    heavy = np.arange(len(which)), which
+    covariances = basis.T[which] * (variances - 1) @ basis
+    covariances[heavy] += 1
+    slopes = covariances * scale / (covariances[heavy] * scale[which])[:, None]
+    cauchy = HEAVY_SCALE * np.tan(rng.uniform(-HEAVY_ANGLE, HEAVY_ANGLE, len(which)))
+    values = normal.mean[which] + deviations[which] * cauchy
+    rows[: len(which)] += slopes * (values - rows[heavy])[:, None]
+    return rows
+
+
+def _heavy_log_density(normal: Normal, rows: np.ndarray) -> np.ndarray:
+    squares = ((rows - normal.mean) / _deviations(normal)) ** 2
+    cauchy = -np.log(2 * HEAVY_ANGLE * (HEAVY_SCALE + squares / HEAVY_SCALE))
+    ratios = np.where(squares > HEAVY_LIMIT**2, -np.inf, cauchy + (squares + np.log(2 * np.pi)) / 2)
+    heavy = logsumexp(ratios, axis=1) + np.log(HEAVY_SHARE / len(normal.mean))
+    return np.asarray(normal.log_density(rows) + np.logaddexp(np.log1p(-HEAVY_SHARE), heavy))
+
+
+def _deviations(normal: Normal) -> np.ndarray:
+    scale, basis, variances = normal.metric
+    return np.asarray(scale * np.sqrt(1 + (variances - 1) @ basis**2))
 
 
 def _resampled(log_ratios: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
