@@ -85,7 +85,7 @@ def compare(name, density, exact, args):
     report(name, measure(ours, args.seeds, args.seconds), exact)
     if args.numpyro:
         peer = NumPyro(density, sites)
-        peer.sample(0, 2, 1000, 1000)  # which compiles
+        peer.prepare(0, 2, 1000, 1000)
         runs = measure(
             lambda seed: peer.sample(seed, 2, 1000, 1000).draws, args.seeds, args.seconds
         )

@@ -45,7 +45,8 @@ class NumPyro:
         self.density, self.sites, self.compiled = density, sites, None
         self.kernel = NUTS(density.model)
 
-    def sample(self, seed, chains, warmup, draws):
+    def prepare(self, seed, chains, warmup, draws):
+        """The chains' first states. The first call compiles."""
         args, kwargs = self.density.args, self.density.kwargs
 
         def step(state, _):
@@ -57,6 +58,10 @@ class NumPyro:
         stacked = jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *states)
         run = jax.pmap(lambda state: jax.lax.scan(step, state, length=warmup + draws)[1])
         self.compiled = self.compiled or run.lower(stacked).compile()
+        return stacked
+
+    def sample(self, seed, chains, warmup, draws):
+        stacked = self.prepare(seed, chains, warmup, draws)
         began = time.perf_counter()
         result = jax.block_until_ready(self.compiled(stacked))
         seconds = time.perf_counter() - began
