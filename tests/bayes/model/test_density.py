@@ -228,6 +228,16 @@ def test_running_a_model_several_times_does_not_change_its_arguments():
         pb.lower(by_row, enumerate(Y[:2]))
 
 
+def test_a_scale_that_leaks_out_of_a_scan_is_refused():
+    def step(mean, weight):
+        with handlers.scale(scale=weight):
+            sample("y", dist.Normal(mean), obs=0.5)
+        return mean, None
+
+    with pytest.raises(pb.InputError, match="varies by step"):
+        pb.lower(lambda: scan(step, free("mean"), np.arange(1.0, 4)))
+
+
 def test_constrain_and_unconstrain():
     def model():
         dependent_support()

@@ -33,6 +33,10 @@ _NEEDS_A_VALUE = (
     " A model runs on abstract values here, as under `jax.jit`: branch with `jnp.where`, take "
     "sizes from NumPy, and index with a parameter only into a `jnp` array."
 )
+_LEAKED = (
+    "the model uses a value outside the `scan`, `cond` or `jit` that computed it. NumPyro's `scan` "
+    "does so with a `handlers.scale` that varies by step: use `factor(name, weight * log_prob)`."
+)
 
 
 def trace_in_suitable_precision(
@@ -76,6 +80,8 @@ def _trace_joint(model: Model, precision: Precision, trace: Callable[..., Traced
         while (traced := trace(outputs, shapes)).names("low"):
             for name, bounds in _computed_bounds(traced).items():
                 finite[name] = dataclasses.replace(finite[name], bounds=bounds)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.jaxpr.consts):
+        raise InputError(_LEAKED)
     return dataclasses.replace(traced, finite=finite, sites=_with_terms(sites, traced), marks=marks)
 
 
