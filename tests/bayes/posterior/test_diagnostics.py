@@ -42,6 +42,12 @@ def test_ess_of_an_autoregression_is_its_known_value(rho):
     assert table["r_hat"] < 1.003
 
 
+def test_a_rare_event_and_its_complement_have_the_same_tail_ess():
+    rare = autoregressive(0.5, 2, 1000, np.random.default_rng(0)) > 2
+    table = describe(np.array([rare, ~rare]))
+    np.testing.assert_allclose(table["ess_tail"], table["ess_bulk"][0])
+
+
 def test_r_hat_sees_chains_that_differ_only_in_spread():
     draws = np.random.default_rng(0).normal(size=(1, 2, 1000)) * [[1], [3]]
     assert describe(draws)["r_hat"] > 1.1

@@ -66,6 +66,8 @@ def _describe(draws: np.ndarray, out: np.ndarray) -> None:
         return
     halves = _split(draws[varying])
     low, high = (out[varying, column][:, None, None] for column in (2, 4))
+    # Where 95% of the draws equal the largest, the tail is the rest.
+    low = np.minimum(low, np.nextafter(ordered[varying, -1], -np.inf)[:, None, None])
     scores = _normal_scores(halves)
     if draws.shape[2] % 2:  # the halves lack each chain's middle draw
         median = np.median(halves.reshape(len(halves), -1), axis=1)[:, None, None]
