@@ -178,6 +178,18 @@ def test_long_data_go_in_blocks_and_keep_their_outlier(monkeypatch):
     assert shown.max() == expected.max()
 
 
+def test_the_influential_rows_are_those_that_loo_does_not_trust():
+    def pairs(y):
+        means = numpyro.sample("means", dist.Normal(0, 5).expand([60]))
+        numpyro.sample("y", dist.Normal(means[np.arange(120) // 2]), obs=y)
+
+    posterior = pb.sample(pb.lower(pairs, NOISE), **QUICK)
+    loo = posterior.loo(refits=0, moment_match=False)
+    assert len(loo.unreliable) > np.sum(loo.pareto_k > loo.k_limit)
+    note = posterior.check().sections["rows"].findings[-1].text
+    assert f"and {len(loo.unreliable) - rows.SHOWN} more (Pareto k over 0.50)" in note
+
+
 @pytest.mark.slow
 def test_priors_that_only_fix_a_scale_are_at_odds_with_nothing():
     def model():

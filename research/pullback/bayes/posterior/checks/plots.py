@@ -40,9 +40,10 @@ def fit(samples: list[Sample]) -> Plot:
     return plot
 
 
-def rows(elpd: np.ndarray, k: np.ndarray, k_limit: float) -> Plot:
+def rows(elpd: np.ndarray, k: np.ndarray, k_limit: float, is_high: np.ndarray) -> Plot:
     axes = (plot := figure(6, 2.8)).subplots()
     axes.plot(elpd, np.minimum(k, 3), "k.", markersize=4, alpha=0.6)
+    axes.plot(elpd[is_high], np.minimum(k[is_high], 3), "C3.")
     axes.axhline(k_limit, color="C3", linewidth=0.8)
     axes.set(xlabel="elpd of each observation (lower: fitted worse)", ylabel="Pareto k (influence)")
     return plot

@@ -34,12 +34,13 @@ class Influence:
         self.rows, self.k_limit = np.arange(len(observations)), psis.k_limit(draws)
         if len(self.rows) > MOST_ROWS:
             self.rows = self._screened(progress)
-        self.elpd, _, self.k = left_out(observations, self.rows)
-        self.high = int(np.sum(self.k > self.k_limit))
+        self.elpd, in_sample, self.k = left_out(observations, self.rows)
+        self.limits = psis.row_limits(self.k_limit, in_sample - self.elpd)
 
     @property
     def is_rough(self) -> bool:
-        return self.high > MOST_HIGH_K * min(len(self.observations), 5 * MOST_ROWS)
+        high = int(np.sum(self.k > self.k_limit))
+        return high > MOST_HIGH_K * min(len(self.observations), 5 * MOST_ROWS)
 
     def _screened(self, progress: bool) -> np.ndarray:
         observations, rows = self.observations, self.rows
@@ -75,10 +76,12 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
         )
         findings.append(Finding(text))
     by_k = np.argsort(-k, kind="stable")
-    if influence.high:
+    if (is_high := influence.k > influence.limits).any():
+        high = by_k[np.isin(by_k, influence.rows[is_high])]
         text = (
-            f"The fit leans heavily on {listed(by_k[: influence.high])} (Pareto k over "
-            f"{influence.k_limit:.2f}). Make sure of these values. loo() corrects for this."
+            f"The fit leans heavily on {listed(high)} (Pareto k over "
+            f"{influence.limits[is_high].min():.2f}). Make sure of these values. "
+            "loo() corrects for this."
         )
         findings.append(Finding(text, problem=False))
     chosen = list(dict.fromkeys([*outliers[:SHOWN], *np.argsort(elpd)[:SHOWN], *by_k[:SHOWN]]))
@@ -94,5 +97,5 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
             f" k is computed for the {len(influence.rows):,} that are likeliest to stand out."
         )
     shown = Table(table.dropna(axis=1, how="all"), "", {"elpd": ".1f", "pareto_k": ".2f"}, True)
-    plot = Drawing("rows", (influence.elpd, influence.k, influence.k_limit))
+    plot = Drawing("rows", (influence.elpd, influence.k, influence.k_limit, is_high))
     return Section(summary, findings, shown, plot)

@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pullback.bayes.posterior.loo import psis
 from pullback.bayes.posterior.loo.events import Events
 from pullback.display.blocks import Block, Fields, Heading, Note
 from pullback.display.result import Result
-
-# The k of a row of high leverage is often underestimated, and its elpd is then too high by units.
-# So a row that adds so much to the effective parameters needs weights of finite variance.
-INFLUENTIAL_P, INFLUENTIAL_K = 0.5, 0.5
 
 
 class Names(Sequence[str]):
@@ -112,8 +109,7 @@ class Elpd(Result):
     @property
     def row_limits(self) -> np.ndarray:
         """The highest k that each observation may have."""
-        is_influential = self.in_sample - self.pointwise > INFLUENTIAL_P
-        return np.where(is_influential, min(INFLUENTIAL_K, self.k_limit), self.k_limit)
+        return psis.row_limits(self.k_limit, self.in_sample - self.pointwise)
 
     @property
     def _is_unmended(self) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from pullback.bayes.posterior.loo.log_sums import log_products, log_sum_exp
 
 MIN_DRAWS = 100
+_INFLUENTIAL_P, _INFLUENTIAL_K = 0.5, 0.5
 _NO_WEIGHT = -1e300  # stands for the log ratio of a draw that the target rules out
 _LEVEL = 1e-12  # log ratios that differ by less are equal
 _PRIOR_K, _PRIOR_DRAWS = 0.5, 10  # k is shrunk towards this, with the weight of so many draws
@@ -65,6 +66,15 @@ def log_mean(terms: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
 def k_limit(draws: int) -> float:
     """The Pareto k above which so many draws give no reliable estimate."""
     return min(0.7, 1 - 1 / math.log10(draws))
+
+
+def row_limits(limit: float, p: np.ndarray) -> np.ndarray:
+    """The `limit` of k for rows that add `p` to the effective parameters.
+
+    The k of a row of high leverage is often underestimated, and its elpd is then too high by units.
+    So such a row needs weights of finite variance.
+    """
+    return np.where(p > _INFLUENTIAL_P, min(_INFLUENTIAL_K, limit), limit)
 
 
 def _tail_size(draws: int) -> int:
