@@ -4,6 +4,8 @@ test_notebooks.py runs the tutorials, and `make docs` checks the links.
 """
 
 import doctest
+import inspect
+import pkgutil
 import re
 import shlex
 import tomllib
@@ -40,6 +42,25 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     for source in blocks(page, "python"):
         exec(compile(source, ROOT / page, "exec"), names)
+
+
+def api_functions():
+    """The functions and methods that the API reference shows, by name."""
+    for name, options in re.findall(r"^::: (\S+)\n((?:    .*\n)*)", PAGES["docs/api.md"], re.M):
+        owner, members = pkgutil.resolve_name(name), re.search(r"\bmembers: \[([^]]*)", options)
+        yield name, owner
+        for member in re.findall(r"\w+", members[1]) if members else ():
+            yield f"{name}.{member}", getattr(owner, member)
+
+
+def test_the_reference_gives_each_parameter():
+    for name, function in api_functions():
+        text = inspect.getdoc(function)
+        assert text, name
+        if inspect.isfunction(function):
+            given = re.findall(r"^    \**(\w+):", text, re.M)
+            assert set(inspect.signature(function).parameters) <= {"self", *given}, name
+            assert name.count(".") > 1 or ("Returns:" in text and ">>>" in text), name
 
 
 def test_the_listings_of_the_walk_through_are_todays():

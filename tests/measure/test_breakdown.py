@@ -122,5 +122,5 @@ def test_solvers_inside_a_scan_are_timed_with_it():
     model, data = suite.load("patients")
     density = pb.lower(model, **data)
     point = density.unconstrain({"rates": [1.0, 0.6, 2.0], "sd": 0.3}, np.zeros(density.size))
-    kinds = pb.profile(density, points=[point, point + 0.1], seconds=0.01).to_dict()["kind"]
+    kinds = pb.profile(density, points=[point, point + 0.1], seconds=0.01).to_dict()["kinds"]
     assert max(kinds, key=lambda row: row["us"])["kind"] == "while loop"

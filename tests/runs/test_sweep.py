@@ -137,7 +137,7 @@ def test_jobs_have_their_own_cores_and_cases_are_compared_seed_by_seed(toy):
     assert (high["mean"], low["mean"], high["sd"]) == pytest.approx((5, 3, 8**0.5))
     assert (high["difference"], high["difference_se"]) == (2, 0) and pd.isna(low["difference"])
     cores = {runs[0].manifest()["hardware"]["cores"] for runs in result.settings().values()}
-    assert cores == {max(1, jobs.usable_cores() // 2)} and "minus low" in str(result)
+    assert cores == {max(1, jobs.usable_cores() // 2)} and "change from low" in str(result)
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [("0,1,2,3,4", ["0,2", "1,3"]), ("7", ["7", "7"])])

@@ -49,7 +49,7 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
             is a scalar, as in `(loss, metrics)`, and else that of the sum of all its results. Of a
             dict, it is that of the entry "loss", or else of the sum.
         *args: Its arguments, each any pytree.
-        argnums: The arguments to differentiate by, as in `jax.grad`. With `()`, only the value is
+        argnums: Which arguments to differentiate, as in `jax.grad`. With `()`, only the value is
             searched.
 
     Returns:
@@ -60,7 +60,10 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
         >>> print(pb.find_nan(lambda w: jnp.linalg.norm(w), jnp.zeros(3)))
     """
     if not callable(fn):
-        raise InputError(f"find_nan takes a function, not {type(fn).__name__}")
+        raise InputError(
+            f"find_nan takes a function and its arguments, not a {type(fn).__name__}. For a "
+            "network, write find_nan(problem.loss, params, batch, key)."
+        )
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     chosen = [each + len(args) if each < 0 else each for each in chosen]
     if args and not set(chosen) <= set(range(len(args))):

@@ -55,7 +55,7 @@ class NanReport(Result):
 
     @property
     def iteration(self) -> int | None:
-        """Of the innermost loop."""
+        """The iteration, from 0, of the innermost loop around the operation, or None."""
         return self.iterations[-1] if self.iterations else None
 
     def sentence(self) -> str:

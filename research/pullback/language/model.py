@@ -50,8 +50,8 @@ class LanguageModel:
     Attributes:
         special_ids: A published model's start, end and padding tokens, as its config names them.
         companions: Its other small files, such as the chat template, which an export carries on.
-        fast: False if it computes on the reference path, and generates without a cache.
-        precision: Of the matrices in `params`.
+        fast: False if it uses plain JAX operations, and generates without a key-value cache.
+        precision: The type of the matrices in `params`, "float32" or "bfloat16".
     """
 
     shape: Shape
@@ -202,7 +202,7 @@ class LanguageModel:
             window: The context length to score in. By default the model's, up to 1,024 tokens.
 
         Returns:
-            The loss in nats for a token, and the perplexity.
+            The loss in nats per token, and the perplexity.
         """
         return evaluation.evaluate_all(self, read_corpus(Path(data).expanduser()), window)
 

@@ -41,7 +41,8 @@ def fit(
     Args:
         formula: The response and its terms. Other parameters' formulas follow a semicolon.
         table: A DataFrame, or the path of a table. Rows that lack a used value are dropped.
-        family: The response's distribution, such as `"student"` or `"poisson"`.
+        family: The response's distribution, such as `"student"`, `"bernoulli"`, `"binomial"`,
+            `"poisson"`, `"negative_binomial"`, `"gamma"`, `"beta"` or `"cumulative"`.
         seed: The random seed.
         link: The link function, if not the family's default.
         priors: Replacements for the defaults, by name and in the data's units:

@@ -42,11 +42,15 @@ _POSTERIORS = ("warnings", *_OF_DATA, "to_arviz", "plot_trace", "plot_pairs", "p
 
 @dataclass(repr=False, eq=False)
 class Fit(Result):
-    """`posterior` holds the draws in the data's units, under the names of the summary's rows.
+    """A fitted formula, from `pb.fit`.
 
-    Beside those, `b(g:x)` is each group's deviation in the effect x, as (chains, draws, levels).
-    `latent` are the draws of the NumPyro model's own sites, less those of the groups' effects.
-    `warnings`, `loo`, `kfold`, `check`, `to_arviz` and the plots of draws are the posterior's.
+    It also has the `warnings`, `loo`, `kfold`, `check`, `to_arviz`, `plot_trace`, `plot_pairs` and
+    `plot_forest` of a `Posterior`.
+
+    Attributes:
+        posterior: Its `draws` are in the data's units, and named as the summary's rows. Among them,
+            `b(g:x)` has the group-level effects of x by g, as (chains, draws, levels).
+        latent: The draws of the underlying NumPyro model's sites, without the group-level effects.
     """
 
     posterior: Posterior
@@ -95,7 +99,7 @@ class Fit(Result):
 
     @property
     def density(self) -> Density:
-        """The lowered NumPyro model, with parameters in standard units and the response `y`."""
+        """The lowered NumPyro model, with standardised parameters and the response as site `y`."""
         return self.spec.density
 
     @property
@@ -143,7 +147,7 @@ class Fit(Result):
             level: The interval's probability. By default it is 0.9, and 0.95 for an equality.
 
         Returns:
-            A row for each claim: the `mean`, `sd`, `lower` and `upper` of its left side less its
+            A row for each claim: the `mean`, `sd`, `lower` and `upper` of its left side minus its
             right, its `evidence_ratio` and its `probability`. For `<` and `>` the ratio is the
             posterior odds. For `=` it is the Savage-Dickey Bayes factor, which is NaN, with a
             warning, if it would depend on a default prior or too few draws lie near the point.
@@ -241,8 +245,8 @@ class Fit(Result):
             parameter: One to use in place of the response, such as `"sigma"`.
 
         Returns:
-            `mean`, `sd`, `lower` and `upper` of a number's slope. For a factor, or a column that
-            had two values in the fit, they are of each level less the first.
+            `mean`, `sd`, `lower` and `upper` of each numeric predictor's slope. For a factor, or a
+            column that had two values in the fit, they are of each level minus the first.
 
         Examples:
             >>> fit.marginal_effects("log_uranium", by="floor")
@@ -263,7 +267,7 @@ class Fit(Result):
         groups: bool = True,
         parameter: str | None = None,
     ) -> pd.DataFrame:
-        """The average response with a column at each of `values`, less that at the first.
+        """The average response with a column at each of `values`, minus that at the first.
 
         Args:
             name: The column that is set in every row.

@@ -161,7 +161,7 @@ def profile(model: Any, params: Any = None, **options: Any) -> Any:
 
     Args:
         model: A lowered model, a scalar JAX function of `params`, a `Problem`, or a network's
-            config or run. Of the last three, the whole training step is timed.
+            config or run. For a problem, config or run, the whole training step is timed.
         params: A function's parameters, or else overrides such as `{"train.batch_size": 64}`.
         **options: `seconds` to spend on timing. A lowered model also takes `points` (rows of
             unconstrained vectors), `seed`, and `listing=True` to print its program.

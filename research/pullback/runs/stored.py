@@ -26,8 +26,9 @@ class Run(Result):
         path: The folder.
         result: What the task made, such as a `Posterior`, a `Fit` or a trained network.
         config: Every key with the value that was used, as in `run.config.train.lr`.
-        results: The final figures, as a dict.
-        metrics: A row for each logged step.
+        results: The final figures, as a dict. A network's `epochs` counts whole ones, and its
+            `best_` figures all belong to the checkpoint `run.best`.
+        metrics: A DataFrame with a row for each logged step.
     """
 
     def __init__(self, folder: RunFolder, result: Result | None = None) -> None:

@@ -47,8 +47,8 @@ class Problem:
         tokens_per_example: If given, throughput is also logged in tokens.
         metadata: JSON values to store in each checkpoint.
         files: Small files to store in each checkpoint, by name.
-        derived: Patterns of the run's files that were made from its weights, and that a new
-            checkpoint therefore deletes.
+        derived: Name patterns of files in the run's folder that depend on the weights, such as
+            samples. A new checkpoint deletes them, as they are then out of date.
 
     Examples:
         >>> def squared_error(slope, batch, key):

@@ -103,7 +103,7 @@ def uneven_density():
 
 def test_uneven_groups(uneven_density):
     posterior = pb.sample(uneven_density, draws=2000, progress=False)
-    assert posterior.notes == ["Learned in warm-up how far to centre effect."]
+    assert posterior.notes == ["Reparameterised effect by partial centring."]
     assert posterior.divergences <= 2
     log_sd, z = np.linspace(-10, 1, 150), np.linspace(-6, 6, 1201)
     effects = np.exp(log_sd)[:, None] * z

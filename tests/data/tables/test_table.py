@@ -406,3 +406,8 @@ def test_a_model_bound_to_a_table_says_what_it_read_and_guessed(tmp_path, capsys
     bound = bind_model(ModelConfig(source=tmp_path / "m.py"), DataConfig(path=tmp_path / "t.csv"))
     assert "Took line 2" in bound.notes[0] and "day looks like dates" in bound.notes[1]
     assert "y (number): 0.5 to 1.5" in capsys.readouterr().err
+
+
+def test_labels_in_place_of_numbers_point_to_a_family(read):
+    with pytest.raises(InputError, match=r"line 2: 'sick'.*family bernoulli"):
+        read("x,y\n1,sick\n2,well\n").numbers("y")

@@ -79,9 +79,10 @@ class Nuts(Method):
 
     def fields(self) -> dict[str, str]:
         facts = self.facts()
+        facts["mean_steps"] *= self.settings.thin
         fields = {
             "Draws": "{chains} × {draws:,} after {warmup:,} of warm-up, {engine} engine",
-            "Steps per draw": "{mean_steps:.1f} (deepest tree {max_depth})",
+            "Gradients per draw": "{mean_steps:.1f} (deepest tree {max_depth})",
             "Divergences": "{divergences:,}",
             "Least E-BFMI": "{min_e_bfmi:.2f}",
             **({"Seconds": "{seconds:.3g}"} if facts["seconds"] else {}),

@@ -59,34 +59,39 @@ def sample(
     Args:
         density: The result of `lower(model, ...)`.
         chains: How many chains to run.
-        warmup: The transitions of each chain that adapt the sampler, and are not kept.
-        draws: How many each chain keeps, or with `ess` at least.
-        seed: Gives the same draws on any number of threads, however many follow them.
-        ess: Go on until every scalar has this bulk and tail ESS, and R-hat is within its limit.
-        max_draws: The budget for `ess`, in draws a chain. By default it is 20 times `draws`, or 20
+        warmup: How many iterations of each chain tune the sampler, and are not kept.
+        draws: How many draws each chain keeps. With `ess`, this is the minimum.
+        seed: The random seed. The draws do not depend on `threads`, and a longer run begins with
+            those of a shorter one.
+        ess: Go on until every parameter has this effective sample size, in bulk and tail, and
+            R-hat shows convergence.
+        max_draws: With `ess`, the most draws per chain. By default it is 20 times `draws`, or 20
             times `ess / chains` if that is more.
         checkpoint: A folder that keeps the run as it goes. The same call continues it, after a
             kill or to more draws. Another model, other data or other settings are refused.
-        thin: Keep one transition in so many.
+        thin: Keep every `thin`-th iteration.
         sites: The latent and deterministic sites to keep; all by default.
-        init: Constrained starts for any sites, as one dict or a list with one for each chain.
-        target_accept: Higher means smaller steps and fewer divergences.
-        max_depth: A trajectory has under 2 to this power of steps.
-        metric: The kind of mass matrix.
-        reparameterize: Integrate out Gaussian effects and centre others, where that pays. The
-            draws are still those of the model's own sites.
+        init: Initial values for some or all latent sites, on the model's own scale, as one dict
+            or a list with one for each chain.
+        target_accept: The target acceptance rate, Stan's `adapt_delta`. Higher means smaller
+            steps and fewer divergences.
+        max_depth: The maximum tree depth. A trajectory has fewer than `2 ** max_depth` steps.
+        metric: The mass matrix: "diagonal", "low_rank", "dense", or "auto" to choose in warm-up.
+        reparameterize: Integrate out Gaussian effects and partially centre others, where that
+            helps. The draws are still those of the model's own sites.
         engine: `"xla"` runs NumPyro's NUTS instead.
         threads: How many chains run at once; all of them by default, up to 32.
         progress: Show a bar, if the run lasts long enough.
 
     Returns:
-        The draws by site, with their diagnostics.
+        A `Posterior`, with the `draws` by site, their `summary`, predictions and checks.
 
     Examples:
         >>> posterior = pb.sample(pb.lower(pb.radon()), ess=1000)
         >>> bool(posterior.summary().ess_bulk.min() >= 1000)
         True
     """
+    lowered = as_density(density, "sample")
     values = {
         "chains": chains,
         "warmup": warmup,
@@ -102,7 +107,6 @@ def sample(
         "threads": threads,
     }
     settings = validated(SamplerSettings, values, "sample")
-    lowered = as_density(density, "sample")
     posterior = run_sampler(lowered, settings, seed, sites, init, progress, checkpoint)
     if isinstance(density, BoundModel):
         posterior.describe_table(density)

@@ -101,8 +101,8 @@ class Density:
         size (int): The length of the flat vector of unconstrained parameters.
         sites (dict): Each latent site's unconstrained shape, in the order of the flat vector.
         program (Program): The instructions that compute the gradient. It prints as a listing.
-        residual (tuple): The sites that need the JAX fallback.
-        residual_causes (dict): For each of those, the primitive that has no native form.
+        residual (tuple): The sites that are left to JAX, as Pullback cannot compile them.
+        residual_causes (dict): For each of those, the JAX operation that is the cause.
     """
 
     def __init__(self, source: TracedModel, passes: Passes, part: Part = "whole") -> None:

@@ -48,7 +48,7 @@ def laplace(
         draws: How many independent draws to make.
         seed: Chooses the starting points and the draws.
         starts: How many starting points to try in the search for the mode.
-        init: Constrained starting values for any sites, as for `sample`.
+        init: Initial values for some or all latent sites, as for `sample`.
 
     Returns:
         A posterior. Its `pareto_k` and `efficiency` say how close the approximation is, and a poor

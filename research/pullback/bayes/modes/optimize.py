@@ -74,7 +74,7 @@ def optimize(
         density: A lowered model.
         jacobian: Find the peak of the density on unconstrained space instead, as `laplace` does.
         starts: How many starting points to try. The highest peak is kept.
-        init: Constrained starting values for any sites, as for `sample`.
+        init: Initial values for some or all latent sites, as for `sample`.
         seed: Chooses the starting points.
 
     Returns:

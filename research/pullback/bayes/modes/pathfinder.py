@@ -81,7 +81,7 @@ def pathfinder(
             proposals, and from at least 4,000.
         seed: Decides the starts and the draws.
         paths: How many runs of L-BFGS to follow, each from its own start.
-        init: Constrained starts for any sites, as one dict or a list with one for each path.
+        init: Initial values for latent sites, as one dict or a list with one for each path.
 
     Returns:
         A posterior with one chain. Its `pareto_k` and `efficiency` say how well the proposals

@@ -52,11 +52,13 @@ if TYPE_CHECKING:
 class Posterior(Result):
     """The draws of a model's sites, from `sample`, `laplace` or `pathfinder`.
 
-    The attributes of its method, such as `stats`, `divergences` and `pareto_k`, are its own too.
+    After `sample` it also has `divergences` and `stats` (NUTS's statistics, by transition), and
+    after an approximation `pareto_k`.
 
     Attributes:
-        draws: Each site's constrained draws, of shape (chains, draws, ...).
-        method: The record of the run that made them.
+        draws: A dict with each site's draws, of shape (chains, draws, ...), as NumPyro's
+            `get_samples(group_by_chain=True)` gives them.
+        method: The settings and diagnostics of the algorithm that made them.
         labels: The names of the sites' axes, and of the positions along them.
         levels: The names behind the codes of each label column, if the data came from a table.
         fingerprint: Checksums by which stored draws recognise their model and data.
@@ -218,7 +220,8 @@ class Posterior(Result):
             An array of shape (chains, draws, ...) for each drawn or deterministic site.
 
         Examples:
-            >>> in_new_groups = posterior.predict(group, x, redraw_sites="level")["y"]
+            >>> posterior.predict(np.array([0.0, 2.0]))["y"].shape
+            (4, 1000, 2)
         """
         return self.fitted.predict((args, kwargs), keep_sites, redraw_sites, seed)
 
@@ -446,5 +449,7 @@ class Posterior(Result):
         names = [sites] if isinstance(sites, str) else sites
         for name in names:
             if name not in self.draws:
-                raise InputError(f"There are no draws of {name!r}.{nearest(str(name), self.draws)}")
+                some = ", ".join([*self.draws][:12]) + ", ..." * (len(self.draws) > 12)
+                hint = nearest(str(name), self.draws) or f" The sites are {some}."
+                raise InputError(f"There are no draws of {name!r}.{hint}")
         return Scalars({name: self.draws[name] for name in names}, self.labels)

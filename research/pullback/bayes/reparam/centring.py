@@ -200,7 +200,7 @@ def centre(
         sites={**target.sites, **dict(zip(sites, standard, strict=True))},
         terms=[*moved.terms, *log_scales],
         gaps=[*moved.gaps, *(f("neg", each) for each in log_scales)],
-        notes=[*target.notes, f"Learned in warm-up how far to centre {listed(list(sites))}."],
+        notes=[*target.notes, f"Reparameterised {listed(list(sites))} by partial centring."],
     )
     pieces = target.pieces(leaves, *f.substitute([inverse], straight.inverse))
     pieces = straight.inverse | pieces

@@ -31,6 +31,10 @@ MOST_BYTES = 1 << 30
 
 _SAMPLE_CELLS = 2000
 _LEVELS_SHOWN = 4
+_ALL_LABELS = (
+    "is not a number, and the column has none. A response with labels needs the family bernoulli, "
+    "cumulative or categorical."
+)
 
 
 def read_table(source: "str | os.PathLike[str] | pd.DataFrame | DataTable") -> "DataTable":
@@ -271,6 +275,8 @@ class DataTable:
             if (value := to_number(cell, mark or guess)) is None:
                 if cell.lower() in MISSING:
                     continue
+                if numeric and not any(map(resembles_number, cells)):
+                    raise refuse(code, _ALL_LABELS)
                 advice = "" if numeric else " If the column holds labels, declare it as such."
                 raise refuse(code, f"is not a number. Correct it or leave it empty.{advice}")
             if mark is None and "," in cell and self._separator != ";":

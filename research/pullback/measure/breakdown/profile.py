@@ -127,7 +127,7 @@ def _stages(parts: dict[str, Any]) -> list[dict[str, Any]]:
         timed_row(Stage.CONSTRAIN),
         row("arena allocation", 0.0, f"reused; a new one takes {parts['allocating_us']:.2f} µs"),
         timed_row(Stage.FORWARD),
-        timed_row(Stage.GUARD, f"; the input's is in rest ({parts['input_check_us']:.2f} µs)"),
+        timed_row(Stage.GUARD, f"; input check ({parts['input_check_us']:.2f} µs) is in rest"),
         timed_row(Stage.CLEAR, clearing),
         timed_row(Stage.BACKWARD),
         timed_row(FALLBACK_STAGE),

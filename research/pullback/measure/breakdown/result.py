@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from pullback.display.figures import Plot
 
 _CODE_WIDTH = 44
-_NAMES = {"us": "µs", "percent": "%"}
-_FORMATS = {"µs": ".3f", "%": ".1f", "spread": ".1%", "cells": ",", "first gradient, s": ".2f"}
+_NAMES = {"us": "µs", "percent": "%", "cells": "elements"}
+_FORMATS = {"µs": ".3f", "%": ".1f", "spread": ".1%", "elements": ",", "first gradient, s": ".2f"}
 
 
 def _shortened(code: str) -> str:
@@ -24,7 +24,11 @@ def _shortened(code: str) -> str:
 
 
 class Profile(Result):
-    """`to_dict()` holds every figure. `passed` says that the engines agree up to rounding."""
+    """Where the time of a NumPyro model's gradient goes. `to_dict()` holds every figure.
+
+    Attributes:
+        passed (bool): Whether Pullback's value and gradient agree with XLA's, up to rounding.
+    """
 
     def __init__(self, figures: dict[str, Any]) -> None:
         self._figures = figures
@@ -34,7 +38,7 @@ class Profile(Result):
         return dict(self._figures)
 
     def to_frame(self) -> pd.DataFrame:
-        """The stages, which add up to the full gradient."""
+        """A row for each stage, with its microseconds (`us`) and `percent` of one gradient."""
         return self._table("stages")
 
     def _table(self, name: str) -> pd.DataFrame:
@@ -165,6 +169,7 @@ class Profile(Result):
         ]
 
     def plot(self) -> Plot:
+        """A Matplotlib figure of the time by stage and by engine."""
         from pullback.measure.breakdown.plot import plot_breakdown
 
         return plot_breakdown(self._figures)

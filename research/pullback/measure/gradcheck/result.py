@@ -30,8 +30,8 @@ class GradCheck(Result):
         culprits: The rules and operations that make the gradient wrong.
         worst: The probe with the largest error, with its `tensor` and `index`.
         counts: How many probes agreed, were wrong or were inconclusive.
-        resolution: The error in an entry that a pass rules out. It is the tolerance, unless the
-            differences were less certain than that.
+        resolution: The smallest error that the check could detect. It is the tolerance, unless
+            the finite differences were less accurate than that.
         zero_gradients: For each implementation, the tensors whose gradient is all zero.
         why_zero: The reason for each of those tensors.
         comparisons: The differences between two implementations, by their pair of names.
@@ -71,7 +71,7 @@ class GradCheck(Result):
 
     @property
     def unconfirmed(self) -> list[str]:
-        """The tensors that were shown to be right neither at the point nor next to it."""
+        """The tensors whose gradient could not be confirmed, at the point or near it."""
         names = (
             tensor
             for probes in self.probes.values()

@@ -238,9 +238,9 @@ class _Rule:
         # A pullback that the forward pass saved has that pass's lines, and not the rule's.
         own = [each for each in self._backward() if not rule or called not in _lines([each])]
         rule_name, line = _users_function(rule, own) or ("", defined or called)
-        what = f"a derivative by {argument} that is off by {100 * error:.4g}%{how}"
+        what = f"a derivative with respect to {argument} that is off by {100 * error:.4g}%{how}"
         if not argument:
-            what = f"another value than the function itself, by {100 * error:.4g}%"
+            what = f"a value that differs from the function's by {100 * error:.4g}%"
             rule_name, line = "", defined or called
         names = [each for each in dict.fromkeys((name, rule_name)) if each.isidentifier()] or [name]
         place = ", ".join([*names[1:], f"at {line}"])

@@ -23,7 +23,10 @@ _TOLERANCE = 0.1
 
 @dataclass(repr=False)
 class NetworkProfile(Result):
-    """One step's time by named scope and by source line. A scope's excludes its inner scopes'."""
+    """One step's time, by `jax.named_scope` and by source line.
+
+    A scope's time leaves out that of the scopes inside it. `to_dict()` holds every figure.
+    """
 
     figures: dict[str, Any]
 
@@ -34,7 +37,14 @@ class NetworkProfile(Result):
         return cls(figures)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write profile.json and profile.png into a new or empty folder, for `pb.load`."""
+        """Write profile.json and profile.png, for `pb.load`.
+
+        Args:
+            folder: Where to write them. It must be new or empty.
+
+        Returns:
+            The folder's path.
+        """
         path = Path(folder).expanduser()
         require_free(path)
         try:
@@ -46,12 +56,19 @@ class NetworkProfile(Result):
         return path
 
     def compare(self, baseline: "NetworkProfile | str | os.PathLike[str]") -> "ProfileChange":
-        """What this step costs beyond `baseline`, a profile or the folder of a saved one."""
+        """Set this profile beside an earlier one.
+
+        Args:
+            baseline: A profile, or the folder of a saved one.
+
+        Returns:
+            A result whose `to_frame` has each scope's `before_ms`, `after_ms` and `change_ms`.
+        """
         before = baseline if isinstance(baseline, NetworkProfile) else self.stored_in(baseline)
         return ProfileChange(before, self)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each scope, in the order of the model."""
+        """A row for each scope, in the model's order, with its milliseconds and FLOPs."""
         frame = self._timed("scopes")
         rate = 1e3 * frame["flops"] / frame["ms"]
         # Beyond the peak, XLA has merged the scope's work with another's, which got the time.
@@ -60,7 +77,7 @@ class NetworkProfile(Result):
         return frame
 
     def lines(self) -> pd.DataFrame:
-        """A row for each source line, the slowest first."""
+        """A row for each source line, the slowest first, with its milliseconds and code."""
         return self._timed("lines").sort_values("ms", ascending=False, ignore_index=True)
 
     def to_dict(self) -> dict[str, Any]:

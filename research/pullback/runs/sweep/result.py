@@ -44,7 +44,12 @@ def status_of(run: Path) -> tuple[str, str | None]:
 
 
 class Sweep(Result):
-    """A sweep's runs, as they were when its folder was opened. `to_frame` has a row for each."""
+    """A sweep's runs, as they were when its folder was opened. `to_frame` has a row for each.
+
+    Attributes:
+        path (Path): The sweep's folder. Each run's folder in it is named in the column `run`.
+        passed (bool): Whether no run failed.
+    """
 
     def __init__(self, path: Path) -> None:
         stored = Plan.stored_in(path)

@@ -50,7 +50,7 @@ def readable(summary: pd.DataFrame, keys: Sequence[str], baseline: str | None) -
     shown["mean ± sd"] = list(map(_with_spread, summary["mean"], summary["sd"]))
     if baseline is not None:
         changes = zip(summary["difference"], summary["difference_se"], strict=True)
-        shown[f"minus {baseline} ± se"] = [_with_spread(*pair, sign="+") for pair in changes]
+        shown[f"change from {baseline} ± se"] = [_with_spread(*pair, sign="+") for pair in changes]
     if shown["seeds"].max() <= 1:
         shown = shown.drop(columns="seeds").rename(columns=lambda name: name.partition(" ±")[0])
     return shown

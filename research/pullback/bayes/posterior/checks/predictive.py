@@ -249,7 +249,8 @@ def posterior_predictive(found: list[Replicated], unlike: dict[str, str], rough:
         panels.append(each.sample)
     summary = (
         f"The data beside {len(found[0].statistics[0].drawn):,} replicates. p is the share of "
-        "replicates with a higher value."
+        "replicates with a higher value. A trend measures how much the residuals, or their spread, "
+        "differ along a predictor, or else along the fitted mean."
     )
     if any(np.any(each.response.lower != each.response.upper) for each in found):
         summary += " At each draw, censored values are drawn within their intervals."

@@ -126,7 +126,7 @@ def sensitivity(
         findings.append(Finding(text, problem=False))
     summary = (
         "The parameters that owe most to the priors. pull is about how far doubling the priors' "
-        "weight would move the mean, in sd. prior_share is the variance left of the prior's."
+        "weight would move the mean, in sd. prior_share is posterior over prior variance."
     )
     formats = {"sd": ".3g", "pull": ".2f", "prior_share": ".0%"}
     return Section(summary, findings, Table(table.head(SHOWN), "", formats, index=True))

@@ -73,7 +73,7 @@ class Check(Result):
 
     @property
     def problems(self) -> list[str]:
-        """What is wrong, each with what to do."""
+        """A text for each problem that was found, with what to try."""
         return [f.text for each in self.sections.values() for f in each.findings if f.problem]
 
     @property
@@ -86,7 +86,7 @@ class Check(Result):
         return found
 
     def plot(self, name: str = FIT) -> Plot:
-        """The picture of one check.
+        """Plot one of the checks.
 
         Args:
             name: "posterior predictive", "prior predictive", "rows" or "calibration".

@@ -79,9 +79,9 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
     if (is_high := influence.k > influence.limits).any():
         high = by_k[np.isin(by_k, influence.rows[is_high])]
         text = (
-            f"The fit leans heavily on {listed(high)} (Pareto k over "
-            f"{influence.limits[is_high].min():.2f}). Make sure of these values. "
-            "loo() corrects for this."
+            f"Highly influential: {listed(high)} (Pareto k over "
+            f"{influence.limits[is_high].min():.2f}). Check these values. "
+            "loo() corrects for a high k."
         )
         findings.append(Finding(text, problem=False))
     chosen = list(dict.fromkeys([*outliers[:SHOWN], *np.argsort(elpd)[:SHOWN], *by_k[:SHOWN]]))

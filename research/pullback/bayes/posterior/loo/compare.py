@@ -59,12 +59,21 @@ def compare(models: Mapping[str, Any]) -> Comparison:
 
 @dataclass(repr=False, eq=False)
 class Comparison(Result):
-    """`estimates` by name, the best first."""
+    """Models ranked by how well they predict, from `pb.compare`.
+
+    Attributes:
+        estimates: Each model's `Elpd` by name, the best first.
+    """
 
     estimates: dict[str, Elpd]
 
     def to_frame(self) -> pd.DataFrame:
-        """Each model's elpd and its difference from the best, with their standard errors."""
+        """A row for each model, the best first.
+
+        Returns:
+            `elpd` and its `se`; `elpd_diff`, the difference from the best, and its `se_diff`; and
+                `p`, the effective number of parameters.
+        """
         best = next(iter(self.estimates.values()))
         with np.errstate(invalid="ignore"):  # an elpd may be -inf
             rows = [
@@ -76,6 +85,7 @@ class Comparison(Result):
 
     @property
     def warnings(self) -> list[str]:
+        """Reasons to doubt the ranking."""
         found = [f"{name}: {text}" for name, e in self.estimates.items() for text in e.warnings]
         if hidden := [name for name, e in self.estimates.items() if hides_data(e)]:
             found.append(

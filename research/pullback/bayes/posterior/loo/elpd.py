@@ -47,23 +47,28 @@ class Elpd(Result):
     """The expected log predictive density of new data, and its part from each observation.
 
     Attributes:
+        elpd (float): The total, which is higher for a model that predicts better.
+        se (float): Its standard error.
+        p (float): The effective number of parameters.
+        warnings (list): Reasons to doubt the estimate.
         names: The observations. Each array has an entry for each of them.
         pointwise: The log predictive density without the observation, or without its fold.
         in_sample: The log predictive density given all the data.
-        pareto_k: That of the importance weights, even if the row was then matched or refitted. It
+        pareto_k: The importance weights' diagnostic, before any moment matching or refit. It
             is infinite where they are known to fail, and NaN for K-fold.
         refitted: Whether the estimate comes from a refit.
         matched: Whether it comes from moment matching.
-        doubtful: Whether a refit failed to establish it. The warnings say why.
+        doubtful: Whether it is unreliable even after a refit. The warnings say why.
         k_limit: The highest k at which so many draws give a reliable estimate. It is at most 0.5
             for an observation that adds over 0.5 to `p`.
-        events: What each observed site scores, by which `compare` knows what it may rank.
+        events: What was observed at each site, so that `compare` can refuse different data.
         folds: For K-fold, the observation's fold.
         groups: The number of its group, if groups were held out whole.
         notes: The warnings other than that of a high k.
         counts: In a table of counts, how many observations the row stands for. They are left out
             one at a time, and the other arrays hold their sums.
-        singly: That estimate, if the weights may be counts but this model does not show it.
+        singly: The estimate that treats the weights as such counts, if it is unclear whether they
+            are.
         dropped: The positions of the rows of a formula's table that were not fitted.
     """
 

@@ -31,7 +31,7 @@ PathLike = str | os.PathLike
 
 
 class TrainedClassifier(TrainedNetwork):
-    """A checkpoint of a run. Its weights are read when they are first needed."""
+    """A trained image classifier. A run of the `cnn` task has these members too."""
 
     _title = "Image classifier"
 
@@ -82,7 +82,7 @@ class TrainedClassifier(TrainedNetwork):
 
         Args:
             data: A path, or `(images, labels)` as arrays. By default the run's own images.
-            split: By default the first that there is of "test", "validation" and "train".
+            split: The split to score. By default "test", or failing that "validation" or "train".
 
         Returns:
             The `accuracy`, other scores, the confusion matrix and the mistakes.

@@ -74,9 +74,10 @@ def fingerprint(config: Config) -> dict[str, str]:
 
 
 class TrainedProblem(TrainedNetwork):
-    """A user's trained model.
+    """A trained `Problem`. A run of one has these members too.
 
-    A run folder holds no code, so `evaluate` needs `problem` or the config's `model.source`.
+    A run's folder holds no code, so after `pb.load`, call `with_problem` before `evaluate`. A run
+    whose config has `model.source` does not need that.
     """
 
     _title = "Training"
@@ -105,8 +106,8 @@ class TrainedProblem(TrainedNetwork):
 
         Args:
             data: Data like the problem's own, or a path to give `model.source` as `data.path`.
-            split: Without `data`, the problem's split to use. By default the first that there is
-                of "test", "validation" and "train".
+            split: Without `data`, the problem's split to use. By default "test", or failing that
+                "validation" or "train".
 
         Returns:
             The means, which `to_dict` gives by name.
