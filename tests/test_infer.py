@@ -1,5 +1,6 @@
 """The same scripts under `numpyro.infer` and `pullback.infer`."""
 
+import contextlib
 import importlib
 import inspect
 import pickle
@@ -55,6 +56,8 @@ def script(library):
     assert_is_the_posterior(mcmc, COUNTS)
     mcmc.print_summary()
     samples, state = mcmc.get_samples(), mcmc.last_state
+    np.testing.assert_array_equal(mcmc.get_extra_fields()["i"][:500], range(303, 1302, 2))
+    np.testing.assert_array_equal(state.i, 1301)
     data = az.from_numpyro(mcmc, log_likelihood=True)
     found = {
         "samples": [samples, mcmc.get_samples(group_by_chain=True)],
@@ -101,8 +104,10 @@ def test_the_signatures_are_numpyros(name):
 
 
 def test_the_fields_are_numpyros():
-    mcmc = sampler()
-    mcmc.run(KEY, COUNTS, extra_fields=("potential_energy", "~z.wait", "z.rate", "z_grad.rate"))
+    mcmc = sampler(thinning=3)
+    wanted = "potential_energy", "~z.wait", "z.rate", "z_grad.rate", "i"
+    mcmc.run(KEY, COUNTS, extra_fields=wanted)
+    np.testing.assert_array_equal(mcmc.get_extra_fields()["i"], range(304, 1301, 3))
     fields, rates = mcmc.get_extra_fields(), np.asarray(mcmc.get_samples()["rate"])
     np.testing.assert_allclose(fields["z.rate"], np.log(rates), atol=1e-6)
     np.testing.assert_allclose(fields["z_grad.rate"], 6 * rates - 2 - COUNTS.sum(), atol=1e-4)
@@ -219,6 +224,7 @@ def test_no_draw_is_rounded_onto_a_bound():
     assert 1 - 1e-6 < np.asarray(mcmc.get_samples()["share"]).max() < 1
 
 
+@pytest.mark.slow
 def test_draws_that_32_bits_cannot_hold_keep_64():
     day = 2459000  # where float32 counts in quarters
 
@@ -226,22 +232,35 @@ def test_draws_that_32_bits_cannot_hold_keep_64():
         time = numpyro.sample("time", dist.Normal(day, 1))
         numpyro.sample("y", dist.Normal(time, 0.01), obs=y)
 
+    def offset(y=None):
+        time = numpyro.deterministic("time", day + numpyro.sample("offset", dist.Normal()))
+        numpyro.sample("y", dist.Normal(time, 0.01), obs=y)
+
     def count(y=None):
         numpyro.deterministic("n", (1e12 + numpyro.sample("x", dist.Uniform())).astype(int))
         numpyro.sample("y", dist.Poisson(1e12), obs=y)
 
     with jax.enable_x64(False):
-        (mcmc := sampler(infer.NUTS(transit))).run(KEY, y := np.array([day + 0.03]))
-        samples = mcmc.get_samples()
-        new = infer.Predictive(transit, samples)(KEY)["y"]
-        terms = infer.log_likelihood(transit, samples, y)["y"][:, 0]
-        with pytest.raises(pb.InputError, match="enable_x64"):
-            az.from_numpyro(mcmc, log_likelihood=True)
+        for dated in transit, offset:
+            mcmc = sampler(infer.NUTS(dated), num_samples=500, num_chains=2)
+            mcmc.run(KEY, y := np.array([day + 0.03]))
+            samples = mcmc.get_samples()
+            assert stats.kstest(samples["time"][::5], stats.norm(y, 0.01).cdf).pvalue > 1e-3
+            exact = stats.norm.logpdf(y, samples["time"], 0.01)
+            terms = az.from_numpyro(mcmc, log_likelihood=True)["log_likelihood"]["y"]
+            np.testing.assert_allclose(terms.values.ravel(), exact, atol=1e-4)
+            by_numpyro = numpyro.handlers.seed(rng_seed=0)
+            for context in contextlib.nullcontext(), by_numpyro:
+                with context:
+                    new = infer.Predictive(dated, samples)(KEY)["y"]
+                    terms = infer.log_likelihood(dated, samples, y)["y"][:, 0]
+                assert stats.kstest(new - samples["time"], stats.norm(0, 0.01).cdf).pvalue > 1e-3
+                np.testing.assert_allclose(terms, exact, atol=1e-4)
+        mcmc = sampler(infer.NUTS(transit), postprocess_fn=lambda z: z["time"] - day)
+        mcmc.run(KEY, y)
+        assert stats.kstest(mcmc.get_samples()[::5], stats.norm(0.03, 0.01).cdf).pvalue > 1e-3
         (mcmc := sampler(infer.NUTS(count))).run(KEY, 1e12)
         counts = infer.Predictive(count, num_samples=2, return_sites=["y"])(KEY)["y"]
-    assert stats.kstest(samples["time"][::5], stats.norm(y, 0.01).cdf).pvalue > 1e-3
-    assert stats.kstest(new - samples["time"], stats.norm(0, 0.01).cdf).pvalue > 1e-3
-    np.testing.assert_allclose(terms, stats.norm.logpdf(y, samples["time"], 0.01), atol=1e-4)
     np.testing.assert_allclose(mcmc.get_samples()["n"], 1e12)
     np.testing.assert_allclose(counts, 1e12, rtol=1e-5)
 
@@ -365,6 +384,7 @@ def test_arviz_gets_the_likelihood_with_discrete_sites_summed_out():
 
 def test_a_reader_that_is_imported_after_the_run_gets_its_view(tmp_path, monkeypatch):
     source = "class Reader:\n    def __init__(self, *runs):\n        self.runs = runs\n"
+    source += "class NumPyroConverter:\n    def log_likelihood_to_xarray(self): ...\n"
     (tmp_path / "late_reader.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(arviz_hook._READERS, "late_reader", "Reader")

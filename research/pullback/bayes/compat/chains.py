@@ -131,9 +131,19 @@ class Chains:
         return True
 
     def draw(self, key: np.ndarray, sites: list[str]) -> tuple[Posterior, Fields]:
-        """The draws of these sites, and the fields of every transition."""
-        stop, settings = self.stop, self._settings
-        seed = int(np.random.SeedSequence([*key, 1]).generate_state(1)[0])
+        """The draws of these sites, and the fields of every transition behind them.
+
+        As in NumPyro, the transitions that thinning leaves over come first.
+        """
+        if spare := self._mcmc.num_samples % self._settings.thin:
+            self._draw([*key, 2], sites, {"draws": spare, "thin": 1})
+        return self._draw([*key, 1], sites, {})
+
+    def _draw(
+        self, words: list[Any], sites: list[str], changes: dict[str, Any]
+    ) -> tuple[Posterior, Fields]:
+        stop, settings = self.stop, self._settings.model_copy(update=changes)
+        seed = int(np.random.SeedSequence(words).generate_state(1)[0])
         tuned: list[Any] = list(stop.tuned)
         batches = defaultdict[int, list[Any]](list)
 
@@ -145,12 +155,12 @@ class Chains:
 
         if self.target.density.size:
             starts = np.array([each.point for each in tuned])
-            posterior = self._run({}, seed, sites, starts, tuned, watch)
+            posterior = self._run(changes, seed, sites, starts, tuned, watch)
             steps, kinetic = _last(batches, settings.draws * settings.thin)
             energy = _energy(posterior.stats, kinetic, tuned, seed)
             stats = posterior.stats | {"steps": steps, "energy": energy}
         else:
-            posterior = self._without_parameters(seed, sites)
+            posterior = self._without_parameters(settings, seed, sites)
             stats = posterior.stats
         if self._warmup:
             _add_warmup(posterior.method, self._warmup)
@@ -158,7 +168,7 @@ class Chains:
         before = max(done - settings.warmup, 0), stop.last["mean_accept_prob"][:, -1:]
         fields = fields_of(stats, done, *before)
         ended = [dataclasses.replace(each, adapts=stop.tuned[0].adapts) for each in tuned]
-        self.stop = Stop.at(self.target, ended, stop.dense, stop.tunings, [*key, 1], fields)
+        self.stop = Stop.at(self.target, ended, stop.dense, stop.tunings, words, fields)
         return posterior, fields
 
     def _stop_at(
@@ -206,10 +216,11 @@ class Chains:
         transitions["accept"], transitions["steps"] = 1.0, 1
         return np.zeros((*transitions.shape, 0)), transitions
 
-    def _without_parameters(self, seed: int, sites: Sequence[str]) -> Posterior:
+    def _without_parameters(
+        self, settings: SamplerSettings, seed: int, sites: Sequence[str]
+    ) -> Posterior:
         """Any latent sites are discrete, and their draws exact."""
-        density, settings = self.target.density, self._settings
-        shape = settings.chains, settings.draws
+        density, shape = self.target.density, (settings.chains, settings.draws)
         transitions = self._at_rest(settings.draws * settings.thin)[1]
         transitions["log_density"] = density.interpreted(np.zeros(0))[0]
         transitions["energy"] = -transitions["log_density"]

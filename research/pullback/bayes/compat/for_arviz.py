@@ -12,25 +12,25 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax._src.core import eval_context
 from numpyro.primitives import CondIndepStackFrame, apply_stack
 
+from pullback.bayes.compat.arviz_hook import DRAW
 from pullback.bayes.compat.model import is_transformed, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
 from pullback.bayes.model.tracing.handlers import run_model
 from pullback.bayes.model.tracing.precision import attempt
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
 from pullback.bayes.predictive.new_data import zeros
-from pullback.errors import InputError
-
-_COLUMNS = 4
 
 
 class Record:
     """A model's `sites` on its arguments, and its `samples` with the chains end to end."""
+
+    reads_draw_numbers = True
 
     def __init__(
         self,
@@ -48,16 +48,15 @@ class Record:
         }
 
     def __call__(self) -> None:
-        values, observed = {}, with_role(self._sites, "observed", "factor")
+        observed, row = with_role(self._sites, "observed", "factor"), numpyro.deterministic(DRAW, 0)
         for name in self._sites:
             if name not in observed:
-                values[name] = self._state(name, "deterministic", None, 0.0)
-        terms = functools.cache(lambda: self._terms_at([values[name] for name in self._latent]))
-        for name in observed if self._has_samples else ():  # or ArviZ finds no draws to map over
+                self._state(name, "deterministic", None, 0.0)
+        for name in observed if self._has_samples else ():  # or no draws have terms
             data = 0.0 if is_transformed() else self._data[name]
-            self._state(name, "sample", _Terms(name, terms), data)
+            self._state(name, "sample", _Terms(name, row, lambda: self._terms), data)
 
-    def _state(self, name: str, kind: str, distribution: Any, value: Any) -> Any:
+    def _state(self, name: str, kind: str, distribution: Any, value: Any) -> None:
         """ArviZ names the leading axes after the plates, so each axis up to the last has one."""
         site, events = self._sites[name], self._event_dims.get(name, [])
         names = [*site.plates[: max(0, len(site.shape) - len(events))], *events]
@@ -69,7 +68,7 @@ class Record:
         ]
         message = {"type": kind, "name": name, "fn": distribution, "value": value, "infer": {}}
         message |= {"is_observed": True, "cond_indep_stack": plates, "kwargs": {"rng_key": None}}
-        return apply_stack(message)["value"]
+        apply_stack(message)
 
     @functools.cached_property
     def _data(self) -> dict[str, np.ndarray]:
@@ -92,30 +91,26 @@ class Record:
         first: dict[str, Any] = {n: np.zeros((1, *s.shape), s.dtype) for n, s in latent.items()}
         first |= {name: draws[:1] for name, draws in self._latent.items()}
         with _apart():
-            draw = Predictive(self._model, jax.device_put(first), num_samples=1, return_sites=names)
+            draw = Predictive(self._model, first, num_samples=1, return_sites=names)
             found = draw(np.zeros(2, np.uint32), *self._args, **self._kwargs)
         return {name: np.asarray(found[name])[0] for name in names}
 
-    def _terms_at(self, draw: list[Any]) -> Any:
-        """All are computed at once, and those of ArviZ's traced draw are looked up by its value."""
+    @functools.cached_property
+    def _terms(self) -> Any:
         with _apart():
-            table = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
-        row: Any = 0
-        if draw:
-            known = np.column_stack([v.reshape(len(v), -1) for v in self._latent.values()])
-            own = jnp.concatenate([jnp.ravel(value) for value in draw])
-            columns = _telling_columns(known, own.dtype)
-            row = jnp.argmax(jnp.all(own[columns, None] == known[:, columns].T, axis=0))
-        return {name: terms[row] for name, terms in table.items()}
+            terms = log_likelihood(self._model, self._latent, *self._args, **self._kwargs)
+            return jax.device_put(terms)
 
 
 class _Terms(dist.Distribution):
-    def __init__(self, site: str, terms: Callable[[], Any]) -> None:
+    """A site's terms in one `row` of a table, which is computed only if ArviZ asks for any."""
+
+    def __init__(self, site: str, row: Any, table: Callable[[], Any]) -> None:
         super().__init__()
-        self._site, self._terms = site, terms
+        self._site, self._row, self._table = site, row, table
 
     def log_prob(self, value: Any) -> Any:
-        return self._terms()[self._site]
+        return self._table()[self._site][self._row]
 
 
 @contextlib.contextmanager
@@ -123,16 +118,3 @@ def _apart() -> Iterator[None]:
     """Outside ArviZ's handlers and JAX's trace."""
     with without_handlers(), eval_context():
         yield
-
-
-def _telling_columns(rows: np.ndarray, dtype: Any) -> np.ndarray:
-    """A few columns, in which any two rows that differ still do so as `dtype`."""
-    size, distinct = rows.shape[1], len({row.tobytes() for row in rows})
-    few = np.unique(np.linspace(0, size - 1, min(size, _COLUMNS)).astype(int))
-    for columns in few, np.arange(size):
-        if len({row.tobytes() for row in rows[:, columns].astype(dtype)}) == distinct:
-            return columns
-    raise InputError(
-        f"ArviZ reads the log likelihood at draws in {dtype}, which cannot tell this run's apart. "
-        "Call numpyro.enable_x64() first, or pass log_likelihood=False and use mcmc.posterior."
-    )

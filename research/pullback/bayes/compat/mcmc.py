@@ -1,5 +1,6 @@
 """NumPyro's `MCMC`, which goes to the native sampler where it can, and else to NumPyro's own."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -32,6 +33,7 @@ from pullback.bayes.model.density import Density
 from pullback.bayes.posterior.result import Posterior
 from pullback.display.progress import notify
 from pullback.errors import InputError, Unsupported, nearest
+from pullback.native.precision import in_precision
 
 _OF_POINTS = ("z", "z_grad")
 _IN_NUMPYROS_WORDS = {
@@ -317,7 +319,9 @@ class MCMC(mcmc.MCMC):
             draws = {n: narrowed(v) if n in latent else v for n, v in draws.items()}
         found = {"z": target.tree(target.model.joined(draws, names))}
         if self.postprocess_fn:
-            values = jax.lax.map(self.postprocess_fn, target.z(_pooled(points())))
+            z = target.z(_pooled(points()))
+            with in_precision() if lost else contextlib.nullcontext():
+                values = jax.device_get(jax.lax.map(self.postprocess_fn, z))
             found["z"] = jax.tree.map(lambda v: v.reshape(shape + v.shape[1:]), values)
         for name in ["diverging", *(n for n in wanted if n != "z" and _root(n) != "~z")]:
             if name in fields:

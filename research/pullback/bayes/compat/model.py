@@ -110,8 +110,9 @@ def without_handlers() -> Iterator[None]:
 def beyond_jax(draws: Mapping[str, np.ndarray], latent: Container[str]) -> list[str]:
     """The sites whose draws, along the first axis, would be lost in the script's precision.
 
-    Those are integers that would wrap round, and latent sites with an entry whose spread is a few
-    roundings, as a date's may be. Other real sites are rounded as the script itself would.
+    Those are integers that would wrap round, and real entries whose spread is a few roundings, as a
+    date's may be. One such entry counts in a latent site. A computed one must have no other kind,
+    nor lie near 1, since curves often level off and shares add up to within a rounding.
     """
 
     def is_lost(name: str, values: np.ndarray) -> bool:
@@ -120,12 +121,14 @@ def beyond_jax(draws: Mapping[str, np.ndarray], latent: Container[str]) -> list[
             return False
         if dtype.kind != "f":
             return bool((values.astype(dtype) != values).any())
-        if name not in latent:
-            return False
         some = values[:: 1 + len(values) // _ENOUGH_FOR_SPREAD]
         with np.errstate(all="ignore"):
-            spread = some.std(axis=0) / np.abs(some.mean(axis=0))
-        return bool(((spread > _CONSTANT) & (spread < 10 * np.finfo(dtype).eps)).any())
+            size = np.abs(some.mean(axis=0))
+            spread, few = some.std(axis=0) / size, 10 * np.finfo(dtype).eps
+        lost = (spread > _CONSTANT) & (spread < few)
+        if name in latent:
+            return bool(lost.any())
+        return bool((lost & (size > 2)).any() and (spread < few).all())
 
     return [name for name, values in draws.items() if is_lost(name, values)]
 

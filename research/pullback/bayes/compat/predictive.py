@@ -33,7 +33,12 @@ from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.checks import check_outputs
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
-from pullback.bayes.model.tracing.precision import callers_precision, map_arrays, private_copy
+from pullback.bayes.model.tracing.precision import (
+    callers_precision,
+    map_arrays,
+    private_copy,
+    widened,
+)
 from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.tracing.widen import resolves
@@ -43,6 +48,7 @@ from pullback.bayes.streams import stream
 from pullback.errors import InputError, Unsupported
 from pullback.ir.build import Builder
 from pullback.ir.passes import Passes
+from pullback.native.precision import in_precision
 
 Model = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -89,7 +95,7 @@ class Predictive(util.Predictive):
         rest, has_guide = copy.copy(self), self.guide is not None
         rest.model = _deterministic_at(self.model, self._trees)
         if _PYRO_STACK or is_transformed() or (has_guide and self.params and self.batch_ndims):
-            return util.Predictive.__call__(rest, rng_key, *args, **kwargs)
+            return rest._by_numpyro(rng_key, (args, kwargs))
         rng = stream("Predictive", words_of(rng_key))
         if has_guide:
             guide_key, rng_key = jax.random.split(rng_key)
@@ -108,7 +114,11 @@ class Predictive(util.Predictive):
                     f"infer_discrete=True cannot run this model: {str(error).rstrip('.')}. "
                     + _IN_TWO_STEPS
                 ) from error
-        return util.Predictive.__call__(rest, rng_key, *args, **kwargs)
+        return rest._by_numpyro(rng_key, (args, kwargs))
+
+    def _by_numpyro(self, rng_key: Any, arguments: Arguments) -> Any:
+        draw = functools.partial(util.Predictive.__call__, self, rng_key)
+        return _unrounded(draw, arguments, self.posterior_samples, len(self._batch_shape))
 
     def _draw(self, rng: np.random.Generator, arguments: Arguments) -> Any:
         """Discrete sites that it has inferred stay among the samples, for NumPyro to go on with."""
@@ -221,7 +231,18 @@ def log_likelihood(
             if not is_beyond_pullback(error):
                 raise
     options = {"parallel": parallel, "batch_ndims": batch_ndims}
-    return util.log_likelihood(model, samples, *args, **options, **kwargs)
+    theirs = functools.partial(util.log_likelihood, model, samples, **options)
+    return _unrounded(theirs, (args, kwargs), samples, batch_ndims)
+
+
+def _unrounded(theirs: Callable[..., Any], arguments: Arguments, samples: Any, axes: int) -> Any:
+    """Calls a function of NumPyro's, with x64 enabled if JAX would otherwise lose the samples."""
+    own = {n: v for n, v in samples.items() if isinstance(v, np.ndarray) and v.dtype.kind in "if"}
+    if is_transformed() or not beyond_jax(_flat(own, axes), own):
+        return theirs(*arguments[0], **arguments[1])
+    with in_precision():
+        args, kwargs = map_arrays(widened, arguments)
+        return jax.device_get(theirs(*args, **kwargs))
 
 
 def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> Values:
@@ -370,9 +391,16 @@ def _traced(
     map_arrays(arrays.append, (arguments, dict(given)))
     wide = [np.asarray(each) for each in arrays if each.dtype == np.float64 and not precision.x64]
     with failures_explained(), np.errstate(over="ignore"):
-        if all(resolves(each.astype(np.float32), each) for each in wide):
+        if all(map(_survives_rounding, wide)):
             return precision.widened(precision.as_it_is(function, shapes))
         return precision.trace(function, shapes)
+
+
+def _survives_rounding(values: np.ndarray) -> bool:
+    """A lone value, which may be a date, has no spread to judge by, so it is given one of 1."""
+    if values.size and (values == values.flat[0]).all():
+        values = values.flat[0] + np.arange(2.0)
+    return resolves(values.astype(np.float32), values)
 
 
 def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Traced:
