@@ -218,3 +218,16 @@ def test_a_second_run_finds_every_large_program_in_the_cache(tmp_path, monkeypat
     )
     hit = "cache hit for 'jit_whole_step'"
     assert hit not in first.stderr and hit in second.stderr
+
+
+@pytest.mark.slow
+def test_a_sweep_over_tokenizers_compares_bits_per_byte(tmp_path):
+    (tmp_path / "text.txt").write_text("abc," * 2000)
+    cases = {"bytes": {}, "bpe": {"data.tokenizer": "bpe", "model.vocab_size": 257}}
+    keys = {"data.path": tmp_path / "text.txt", "train.steps": 0, "model.fast": False}
+    sweep = pb.sweep("transformer", TINY | keys | {"sweep.cases": cases}, out=tmp_path / "s")
+    runs, change = sweep.to_frame(), sweep.summary().groupby("result")["difference"].last()
+    bits = runs["validation_loss"] / np.log(2) / [1, 4 / 3]  # one merge leaves three tokens of four
+    np.testing.assert_allclose(runs["validation_bits_per_byte"], bits, rtol=0.02)
+    assert change["validation_bits_per_byte"] < 0 and np.isnan(change["validation_loss"])
+    assert "tokenizers differ" in str(sweep)

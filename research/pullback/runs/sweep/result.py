@@ -1,5 +1,6 @@
 """A sweep folder as a tidy table: a row per run, a column per swept key and per result."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,16 @@ class Sweep(Result):
         cases = list(dict.fromkeys(run.labels.get("case") for run in stored.runs))
         self._baseline = (stored.baseline or cases[0]) if len(cases) > 1 else None
         frame = pd.DataFrame([_row(path / run.folder, run.labels) for run in stored.runs])
+        finished = frame["run"][frame["status"] == "finished"]
+        tokenizers = pd.DataFrame(
+            [RunFolder(path / run).manifest().get("tokenizer", {}) for run in finished],
+            finished.index,
+            ["hash", "bytes_per_token"],
+        )
+        self._tokens_differ = tokenizers["hash"].nunique() > 1
+        if self._tokens_differ and "validation_loss" in frame:
+            bits = frame["validation_loss"] / math.log(2) / tokenizers["bytes_per_token"]
+            frame.insert(len(self._labels) + 1, "validation_bits_per_byte", bits)
         last = ["error", "run"]
         self._frame = frame[[*frame.columns.drop(last), *last]]
         self.passed = not (frame["status"] == "failed").any()
@@ -83,7 +94,10 @@ class Sweep(Result):
             A row for each setting and result, with `mean`, `sd`, and the `difference` from the
                 baseline case with its standard error, `difference_se`.
         """
-        return summarize(self._finished(), self._keys, self._chosen(results), self._baseline)
+        table = summarize(self._finished(), self._keys, self._chosen(results), self._baseline)
+        if self._tokens_differ and "difference" in table:
+            table.loc[table["result"].str.endswith("_loss"), ["difference", "difference_se"]] = None
+        return table
 
     def settings(self) -> dict[str, list[RunFolder]]:
         """The runs that have started, grouped by all that is swept but the seed."""
@@ -130,6 +144,9 @@ class Sweep(Result):
             blocks += [
                 Note(f"no run has a result {n!r}.{nearest(n, frame.columns)}") for n in unknown
             ]
+        if self._tokens_differ:
+            unlike = "the runs' tokenizers differ, so their losses for a token do not compare."
+            blocks.append(Note(f"{unlike} Go by validation_bits_per_byte."))
         failed = frame[frame["status"] == "failed"]
         blocks += [Note(f"{run}: {error}") for run, error in failed[["run", "error"]].to_numpy()]
         counts = ", ".join(f"{n} {status}" for status, n in frame["status"].value_counts().items())

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +31,8 @@ from pullback.train.datasets import Dataset
 from pullback.train.model import Model
 from pullback.train.step import Stepper
 
+_MEASURED_TOKENS = 2**18
+
 
 def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
     """The decoder on windows of its corpus. A new one first gets its tokenizer."""
@@ -48,6 +52,8 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
     if chat := corpus.kind == "conversations":
         model = model.with_chat_template()
     training, validation, read, notes = _windows(model, corpus, config, window)
+    if folder.writable:
+        folder.update(tokenizer=_tokenizer_facts(model, validation, window))
     problem = dataclasses.replace(
         setup.problem(config, shape, mesh, model.read_weights, training, window),
         validation=validation,
@@ -124,6 +130,24 @@ def _windows(
         f"assistant's turns, {training.targets:,} of {training.tokens:,} training tokens"
     )
     return training, validation, read, training.notes()
+
+
+def _tokenizer_facts(
+    model: LanguageModel, validation: Dataset | None, window: int
+) -> dict[str, Any]:
+    """What tells tokenizers apart, and turns a validation loss into one for each byte."""
+    facts: dict[str, Any] = {
+        "hash": hashlib.sha256(model.tokenizer.definition.encode()).hexdigest()
+    }
+    if validation:
+        count = min(len(validation), max(1, _MEASURED_TOKENS // window))
+        batch = validation.load(np.arange(count) * len(validation) // count, None)
+        targets = batch["tokens"][:, 1:]
+        ids = targets[batch["weights"] > 0] if "weights" in batch else targets.ravel()
+        # A byte of a character that a window cuts is decoded as U+FFFD, which has three.
+        text = model.tokenizer.decode(ids.tolist()).replace("\ufffd", "?")
+        facts["bytes_per_token"] = len(text.encode()) / len(ids) if ids.size else None
+    return facts
 
 
 def _check_vocabulary(config: Config, shape: Shape) -> None:
