@@ -2,6 +2,7 @@
 
 import json
 import signal
+from collections import deque
 from pathlib import Path
 
 import jax
@@ -207,6 +208,20 @@ def test_a_sweep_of_a_function_notices_an_edit_to_its_loss():
     assert scores(3) == pytest.approx(3 * first)
 
 
+@pytest.mark.parametrize("kind", [list, pytest.param(deque, marks=pytest.mark.slow)])
+def test_a_sweep_and_a_resume_notice_other_examples_of_one_length(kind, capsys):
+    def problem(x):
+        return pb.Problem(lambda key: 0.0, lambda w, x, key: (w - x) ** 2, kind([1.0, x]))
+
+    keys = {"sweep.seeds": [0], "train.steps": 1}
+    frames = [pb.sweep(problem(x), keys, out="s").to_frame() for x in (1.0, 1.0, 3.0)]
+    assert [frame["train_loss"][0] for frame in frames] == [1, 1, 5]
+    assert len(list(Path("s/superseded").iterdir())) == 1
+    assert "Warning" not in capsys.readouterr().err
+    pb.run(problem(4.0), {"train.steps": 1}, out=Path("s", frames[-1]["run"][0]), resume=True)
+    assert "the examples have changed" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_sweep_notices_data_that_the_source_loads_by_itself():
     def score(x):
@@ -247,6 +262,8 @@ def test_the_gradient_check_of_a_problem_finds_a_wrong_rule():
         ),
         ({"stateful": True}, {}, r"init must return \(params, state\)"),
         ({"optimizer": optax.adam(0.1)}, {"train.lr": 0.5}, "train.lr would have no effect"),
+        ({"init": lambda k: jax.tree.map(jnp.float16, init(k))}, {}, "float16 parameters"),
+        ({"optimizer": lambda: None}, {}, "optimizer fails"),
         ({}, {"model.width": 8}, "Pass the function"),
     ],
 )

@@ -1,6 +1,7 @@
 """The trainer computes the user's loss on the user's examples, as a plain Optax loop does."""
 
 import itertools
+from collections import namedtuple
 
 import flax.linen as nn
 import jax
@@ -175,6 +176,34 @@ def test_an_optimizer_may_keep_its_rate_in_its_state(rule):
         update, state = rule(0.4).update(jnp.ones(()), state, w)
         w += update
     assert run.params == pytest.approx(-(0.1 + 0.2 + 0.3) if warmup else w)
+
+
+def test_a_resume_takes_the_injected_rate_that_it_is_given():
+    for steps, rate in ((1, 0.5), (2, 0.25)):
+        rule = optax.inject_hyperparams(optax.sgd)(rate)
+        problem = pb.Problem(lambda key: 0.0, lambda w, x, key: w * x, np.ones(2), optimizer=rule)
+        run = pb.run(problem, {"train.steps": steps}, out="run", resume=True)
+    assert run.params == -0.75
+
+
+def test_parameters_may_be_called_hyperparams():
+    first, rule = namedtuple("Kernel", "hyperparams")(0.0), lambda lr: optax.sgd(lr, 0.5)
+    problem = pb.Problem(lambda key: first, lambda w, x, key: w[0] * x, np.ones(2), optimizer=rule)
+    assert pb.run(problem, {"train.steps": 2, "train.lr": 1}).params.hyperparams == -2.5
+
+
+def test_a_run_minds_half_precision_idle_keys_and_an_undefined_accuracy(capsys):
+    def loss(w, mean, x, key):
+        return {"loss": w * x, "accuracy": x * jnp.nan}, 0.999 * mean.astype("f") + 0.001 * x[0]
+
+    data, one = np.full(2, 2.0), jnp.ones((), jnp.bfloat16)
+    problem = pb.Problem(lambda key: (one, one), loss, data, data, stateful=True)
+    keys = {"train.steps": 2, "train.optimizer": "sgd", "train.beta2": 0.5, "train.lr": 0.25}
+    run = pb.run(problem, keys)
+    assert run.state == pytest.approx(2 - 0.999**2)
+    assert run.results["best_step"] == 2
+    said = capsys.readouterr().err
+    assert "train.beta2 has no effect" in said and "rounds small updates away" in said
 
 
 @pytest.mark.parametrize("setting", [{"train.warmup_steps": 2}, {"train.schedule": "cosine"}])

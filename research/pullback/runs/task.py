@@ -76,8 +76,8 @@ class Task:
         evaluate: `pullback evaluate`, given the run, the data, the split and `--out`.
         predict: `pullback predict`, given the run, the inputs and the options that were set.
         with_arrays: The config that trains on the arrays given as `pb.run`'s `data`.
-        fingerprint: Hashes of what a config's own files do not settle: of the "data", as the run
-            records it, and of a "model" that was given from Python.
+        fingerprint: Hashes of what a config's own files do not settle: of the "data" and the
+            "examples", as the run records them, and of a "model" that was given from Python.
     """
 
     config: type[RunConfig]

@@ -10,6 +10,8 @@ import numpy as np
 
 from pullback.errors import InputError
 
+_HASHED_EXAMPLES = 256
+
 
 class Dataset(Protocol):
     """Examples, loaded a batch at a time. The trainer chooses the order."""
@@ -68,13 +70,13 @@ class Examples:
     """A map-style dataset, as PyTorch's: `data[i]` is a pytree of one example's arrays."""
 
     def __init__(self, data: Any, name: str) -> None:
-        self._data, self._name = data, name
+        self.data, self._name = data, name
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self.data)
 
     def load(self, indices: np.ndarray, seed: int | None) -> Any:
-        examples = [_numeric(self._data[i], f"{self._name}[{i}]") for i in indices.tolist()]
+        examples = [_numeric(self.data[i], f"{self._name}[{i}]") for i in indices.tolist()]
         try:
             return jax.tree.map(lambda *rows: np.stack(rows), *examples)
         except ValueError as error:
@@ -93,6 +95,30 @@ def digest(splits: Mapping[str, Dataset]) -> str:
             for piece in np.array_split(x, 1 + (x.nbytes >> 26)):
                 total.update(piece.tobytes())
     return total.hexdigest()
+
+
+def examples_digest(splits: Mapping[str, Dataset], batch_size: int) -> str | None:
+    """The SHA-256 of what `digest` leaves out: each list, and some examples of other datasets.
+
+    A dataset that gives other values when it is asked again augments at random, and is skipped.
+    """
+
+    def hashed(data: Dataset, count: int, seed: int | None) -> bytes:
+        own, indices = hashlib.sha256(), np.arange(count) * len(data) // count
+        for part in np.split(indices, range(batch_size, count, batch_size)):
+            for x in map(np.asarray, jax.tree.leaves(data.load(part, seed))):
+                own.update(b"" if x.dtype.hasobject else x.tobytes())
+        return own.digest()
+
+    found = []
+    for name, data in splits.items():
+        if isinstance(data, Examples) and isinstance(data.data, list):
+            found.append(hashed(data, len(data), None))
+        elif not isinstance(data, Arrays):
+            sample = data, min(len(data), _HASHED_EXAMPLES), 0 if name == "train" else None
+            if (first := hashed(*sample)) == hashed(*sample):
+                found.append(first)
+    return hashlib.sha256(b"".join(found)).hexdigest() if found else None
 
 
 def check_integers(tree: Any, name: str) -> None:

@@ -76,6 +76,16 @@ class Model:
                     f"{theirs.get(name, 'missing')} there and {ours.get(name, 'missing')} here"
                 )
 
+    def widen_state(self, batch_size: int) -> None:
+        """Give half-precision state the type that the loss returns, or its changes are lost."""
+        names = sorted(self.state.names)
+        while any(_is_half(self.tensors[name]) for name in names):
+            results = self._traced(*self._first(batch_size)).outvars[-len(names) :]
+            types = {name: out.aval.dtype for name, out in zip(names, results, strict=True)}
+            if all(self.tensors[name].dtype == types[name] for name in names):
+                return
+            self.tensors |= {name: self.tensors[name].astype(types[name]) for name in names}
+
     def metrics(
         self,
         tensors: Params,
@@ -197,7 +207,7 @@ class Model:
                     f"loss turns {name} from {old} into {new}. Let init give it that type, "
                     "as with 0.0 in place of 0"
                 )
-        return {name: jnp.asarray(value, tensors[name].dtype) for name, value in after.items()}
+        return {name: jnp.asarray(x, _next_type(tensors[name], x)) for name, x in after.items()}
 
 
 def as_one_device(function: Callable[..., Any], *args: Any) -> Any:
@@ -212,6 +222,14 @@ def _gathers(jaxpr: Any) -> bool:
         or any(map(_gathers, jaxprs_in_params(each.params)))
         for each in jaxpr.eqns
     )
+
+
+def _is_half(tensor: Any) -> bool:
+    return bool(jnp.issubdtype(tensor.dtype, jnp.floating) and tensor.dtype.itemsize < 4)
+
+
+def _next_type(old: Any, new: Any) -> Any:
+    return jnp.result_type(old, new) if _is_half(old) else old.dtype
 
 
 def _kind(dtype: Any) -> int:

@@ -1,6 +1,7 @@
 """Optax optimisers from settings, and the choice of tensors that they may change."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from pullback.display.progress import notify_once
 from pullback.errors import InputError
 from pullback.train import muon
 from pullback.train.layout import Layout
 from pullback.train.matrices import Matrix
-from pullback.train.model import Model
+from pullback.train.model import Model, users_code
 from pullback.train.problem import Params
 from pullback.train.settings import TrainSettings
 
@@ -90,8 +92,23 @@ class Optimizer:
 
     def init(self, trainable: Params) -> Any:
         """The problem's own rule may start its state from the rate, as Rprop does."""
+        self._check_precision(trainable)
         lr = 0.0 if self._own is None else self._settings.lr
-        return self._rule(lr).init(self._view(trainable))
+        with self._blamed():
+            return self._rule(lr).init(self._view(trainable))
+
+    def _check_precision(self, trainable: Params) -> None:
+        if not (halves := [name for name, x in trainable.items() if x.dtype.itemsize < 4]):
+            return
+        what = f"{halves[0]} is trained in {trainable[halves[0]].dtype}"
+        advice = 'Let init give float32, and set train.precision = "bfloat16"'
+        adam = self._own is None and self._settings.optimizer != "sgd"
+        if adam and any(trainable[name].dtype == jnp.float16 for name in halves):
+            raise InputError(f"float16 parameters cannot hold AdamW's small numbers. {advice}")
+        notify_once(f"Warning: {what}, which rounds small updates away. {advice}.")
+
+    def _blamed(self) -> Any:
+        return nullcontext() if self._own is None else users_code("optimizer")
 
     def step(
         self,
@@ -115,12 +132,13 @@ class Optimizer:
             value, gradient = elsewhere(named(*trees))  # already summed over the devices
             return value, optax.tree.vdot(gradient, named(*tangents)).real.astype(value.dtype)
 
-        gradient, rule = self._view(here[1]), self._rule(lr)
+        params, gradient, rule = self._view(trainable), self._view(here[1]), self._rule(lr)
         if self._own is not None and not sets_own_rate(self._own):
-            state = _with_hyperparameters(state, rule.init(self._view(trainable)))
-        updates, state = optax.with_extra_args_support(rule).update(
-            gradient, state, self._view(trainable), value=here[0], grad=gradient, value_fn=value_fn
-        )
+            state = with_hyperparameters(state, hyperparameters(rule.init(params)))
+        with self._blamed():
+            updates, state = optax.with_extra_args_support(rule).update(
+                gradient, state, params, value=here[0], grad=gradient, value_fn=value_fn
+            )
         return optax.apply_updates(trainable, named(updates)), state
 
     def _view(self, tensors: Params) -> Any:
@@ -178,19 +196,28 @@ def build(
     return optax.chain(*parts, optax.partition({"muon": orthogonal, "adamw": adamw}, labels))
 
 
-def _with_hyperparameters(state: Any, fresh: Any) -> Any:
-    """`inject_hyperparams` reads its rate from its state, so that takes the `fresh` state's."""
+def hyperparameters(state: Any) -> list[Any]:
+    """What each `inject_hyperparams` keeps in this state, such as its rate, outermost first."""
+    nodes = filter(_is_injected, jax.tree.leaves(state, is_leaf=_is_injected))
+    return [each for n in nodes for each in (n.hyperparams, *hyperparameters(n.inner_state))]
 
-    def injected(node: Any) -> bool:
-        return hasattr(node, "hyperparams")
 
-    def renewed(old: Any, new: Any) -> Any:
-        if not injected(old):
-            return old
-        values = optax.tree.cast_like(new.hyperparams, old.hyperparams)
-        return old._replace(hyperparams=values)
+def with_hyperparameters(state: Any, values: Iterable[Any]) -> Any:
+    """`state` with the `hyperparameters` of another."""
+    values = iter(values)
 
-    return jax.tree.map(renewed, state, fresh, is_leaf=injected)
+    def renewed(node: Any) -> Any:
+        if not _is_injected(node):
+            return node
+        own = optax.tree.cast_like(next(values), node.hyperparams)
+        inner = with_hyperparameters(node.inner_state, values)
+        return node._replace(hyperparams=own, inner_state=inner)
+
+    return jax.tree.map(renewed, state, is_leaf=_is_injected)
+
+
+def _is_injected(node: Any) -> bool:
+    return isinstance(node, optax.InjectStatefulHyperparamsState | optax.InjectHyperparamsState)
 
 
 def _clip(most: float) -> optax.GradientTransformation:

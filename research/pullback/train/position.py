@@ -1,5 +1,6 @@
 """How far a run has come: the part of a checkpoint that is not tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -71,4 +72,5 @@ class Position:
 
 def score(metrics: Mapping[str, float]) -> float:
     """What the plateau schedule and the best checkpoint go by. Higher is better."""
-    return metrics.get("validation_accuracy", -metrics["validation_loss"])
+    accuracy = metrics.get("validation_accuracy")
+    return -metrics["validation_loss"] if accuracy is None or math.isnan(accuracy) else accuracy

@@ -7,6 +7,15 @@ from pydantic import Field, model_validator
 
 from pullback.settings import Section
 
+_READ_BY = {
+    "beta2": ("optimizer", ("adamw", "muon")),
+    "schedule_steps": ("schedule", ("cosine", "linear")),
+    "decay_fraction": ("schedule", ("cosine", "linear")),
+    "final_lr_fraction": ("schedule", ("cosine", "linear", "plateau")),
+    "plateau_patience": ("schedule", ("plateau",)),
+    "plateau_factor": ("schedule", ("plateau",)),
+}
+
 
 class TrainSettings(Section):
     """How long to train, with which optimiser, and where. docs/training.md explains each key."""
@@ -60,6 +69,15 @@ class TrainSettings(Section):
     def lean(self) -> bool:
         """Whether memory matters more than speed."""
         return self.shard
+
+    def idle_keys(self) -> list[str]:
+        """A sentence for each key that is set, and that the optimiser or schedule does not read."""
+        return [
+            f'train.{key} has no effect: train.{choice} is "{value}".'
+            for key, (choice, readers) in _READ_BY.items()
+            if (value := getattr(self, choice)) not in readers
+            and getattr(self, key) != type(self).model_fields[key].default
+        ]
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The run's length: the shorter of `steps` and `epochs`, or one epoch without either."""

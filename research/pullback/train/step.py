@@ -67,6 +67,7 @@ class Stepper:
                 for share in (self.share, self.evaluation_share)
             )
 
+        model.widen_state(settings.batch_size)
         self.trained = optimizer.trained_names(model, settings.freeze)
         self._update = update = Update(model, settings, self.layout)
         tensors, model.tensors, whole = model.tensors, {}, Layout(mesh)
@@ -205,7 +206,8 @@ class Stepper:
         return {name: Fetched(value) for name, value in self._named_state().items()}
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
-        """Continue from what `optimizer_state` gave."""
+        """Continue from what `optimizer_state` gave, with the optimiser's present settings."""
+        given = optimizer.hyperparameters(self._state.optimizer)
         wanted = {name: value.shape for name, value in self._named_state().items()}
         saved = optimizer_state(saved, wanted)
         if wanted != {name: value.shape for name, value in saved.items()}:
@@ -217,6 +219,7 @@ class Stepper:
         self._state = self._state._replace(optimizer=None)  # freed before its replacement is made
         *leaves, key = (self.layout.place(saved[name]) for name in wanted)
         restored = structure.tree(dict(zip(structure.names, leaves, strict=True)))
+        restored = optimizer.with_hyperparameters(restored, given)
         self._state = self._state._replace(optimizer=restored, key=key)
 
     def _named_state(self) -> Params:

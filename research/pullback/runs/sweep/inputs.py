@@ -115,9 +115,10 @@ def keep_changed() -> None:
     """The child process: keep, in the JSON list at `sys.argv[1]`, the runs whose data changed."""
 
     def changed(run: str) -> bool:
-        config, then = load_config(run), RunFolder(Path(run)).manifest().get("data_hash")
+        config, then = load_config(run), RunFolder(Path(run)).manifest()
         fingerprint = task_named(config.task).fingerprint
-        return bool(fingerprint and then and then != fingerprint(config)["data"])
+        now = fingerprint(config) if fingerprint and then.get("data_hash") else {}
+        return any(then.get(f"{key}_hash") not in (None, value) for key, value in now.items())
 
     exchange = Path(sys.argv[1])
     exchange.write_text(json.dumps(list(filter(changed, json.loads(exchange.read_text())))))

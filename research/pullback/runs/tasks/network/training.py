@@ -53,7 +53,7 @@ def train(training: Training, folder: RunFolder, seed: int, resume: bool) -> Res
         if folder.writable:
             devices = f"{mesh.size} devices" if mesh.size > 1 else "one device"
             size = f"{model.parameter_count:,} parameters on {devices}"
-            for line in (*training.notes, f"{training.data}. {size}."):
+            for line in (*training.notes, *settings.idle_keys(), f"{training.data}. {size}."):
                 notify(line)
             if "step" not in folder.manifest() and settings.total_steps(1):
                 folder.update(step=_mean_step(training))

@@ -39,8 +39,15 @@ from pullback.train.tree import from_outline
 
 def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Training:
     mesh = _connect(config.train)  # before the user's code can start JAX
-    problem = _with_digest(_make_problem(config))
+    made = _make_problem(config)
+    problem = _with_digest(made)
     folder.record_data(digest=problem.digest)
+    if folder.writable and (examples := _examples_digest(made, config)):
+        # No refusal: examples that are computed may be rounded differently on another machine.
+        if folder.manifest().get("examples_hash", examples) != examples:
+            notify(f"Warning: the examples have changed since {folder.path} was started.")
+        else:
+            folder.update(examples_hash=examples)
     model = _make_model(problem, config)
     about = {
         "parameters": model.parameter_count,
@@ -68,9 +75,11 @@ def targets(config: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def fingerprint(config: Config) -> dict[str, str]:
-    problem = _with_digest(_make_problem(config))
-    model = {} if config._problem is None else {"model": _program_hash(problem, config)}
-    return {"data": problem.digest, **model}
+    problem = _make_problem(config)
+    found = {"data": _with_digest(problem).digest, "examples": _examples_digest(problem, config)}
+    if config._problem is not None:
+        found["model"] = _program_hash(problem, config)
+    return {key: value for key, value in found.items() if value}
 
 
 class TrainedProblem(TrainedNetwork):
@@ -205,6 +214,13 @@ def _source_hash(config: Config) -> str:
 
 def _with_digest(problem: Problem) -> Problem:
     return replace(problem, digest=problem.digest or datasets.digest(problem.splits))
+
+
+def _examples_digest(problem: Problem, config: Config) -> str | None:
+    if problem.digest:
+        return None
+    with users_code("loading a batch"):
+        return datasets.examples_digest(problem.splits, config.train.batch_size)
 
 
 def _program_hash(problem: Problem, config: Config) -> str:
