@@ -186,13 +186,14 @@ def test_a_forecast_starts_from_the_data_and_not_from_their_replicates(model):
 def test_a_forecast_is_refused_if_its_latent_state_would_ignore_new_data(is_padded):
     def model(y, future=0):
         level = jnp.cumsum(numpyro.sample("steps", dist.Normal().expand([len(y)])))
-        numpyro.sample("y", dist.Normal(level, 0.01), obs=y, obs_mask=y != 0 if is_padded else None)
+        seen = ~np.isnan(y)
+        numpyro.sample("y", dist.Normal(level, 0.01), obs=y, obs_mask=seen if is_padded else None)
         if future:
             numpyro.sample("next", dist.Normal(level[-1]))
 
     def forecast(y):
         if is_padded:
-            return posterior.predict(np.r_[y, 0])["y"][..., -1]
+            return posterior.predict(np.r_[y, np.nan])["y"][..., -1]
         return posterior.predict(y, future=1)["next"]
 
     posterior = pb.laplace(pb.lower(model, Y), 400)
@@ -612,6 +613,45 @@ def test_rows_with_other_labels_are_new_though_the_model_only_counts_them():
     posterior = pb.laplace(pb.lower(by_label, list("abcdefghijkl"), Y), 100)
     assert abs(posterior.predict(list("abcdefghijkl"))["y"] - Y).max() < 0.1
     assert_standard_normal(posterior.predict(list("mnopqrstuvwx"))["y"] / 3)
+
+
+CODINGS = {
+    "by appearance": (lambda g: np.eye(3)[pd.factorize(g)[0]], [2, 1, 0]),
+    "sorted": (lambda g: np.eye(3)[np.unique(g, return_inverse=True)[1]], [2, 1]),
+    "dummies": (lambda g: pd.get_dummies(g).to_numpy(float), [1, 2, 3]),
+    "standardised": (lambda g: np.vander((g - g.mean()) / g.std(ddof=1), 3), [0, 1]),
+    "by the largest": (lambda g: np.vander(g / g.max(), 3), [0, 4]),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k == "sorted" else pytest.param(k, marks=slow) for k in CODINGS]
+)
+def test_rows_that_the_model_would_code_otherwise_than_the_fitted_ones_are_refused(kind):
+    def model(group, y=None):
+        b = numpyro.sample("b", dist.Normal(0, 99).expand([3]))
+        numpyro.sample("y", dist.Normal(coded(group) @ b, 0.01), obs=y)
+
+    (coded, other), group = CODINGS[kind], np.arange(12) % 3
+    posterior = pb.laplace(pb.lower(model, group, 5.0 * group), 20)
+    assert abs(posterior.predict(np.sort(group))["y"] - 5 * np.sort(group)).max() < 0.1
+    with pytest.raises(pb.InputError, match=r"which other rows.*keep_sites=\['b'\]"):
+        posterior.predict(np.array(other))
+    anew = posterior.predict(np.array(other), keep_sites="b")["y"]
+    assert abs(anew - posterior.draws["b"] @ coded(np.array(other)).T).max() < 0.1
+
+
+def test_columns_are_taken_by_name_and_a_column_is_not_paired_with_a_vector():
+    def model(table, offset, y=None):
+        b = numpyro.sample("b", dist.Normal(0, 9).expand([2]))
+        numpyro.sample("y", dist.Normal(table.to_numpy() @ b + offset, 0.01), obs=y)
+
+    table = pd.DataFrame({"u": X, "v": Y})
+    posterior = pb.laplace(pb.lower(model, table, X, 3 * X), 20)
+    assert abs(posterior.predict(table[["v", "u"]], X)["y"] - 3 * X).max() < 0.1
+    with pytest.raises(pb.InputError, match=r"offset has shape \(12, 1\).*every pair"):
+        posterior.predict(table, X[:, None])
+    assert posterior.predict(table[:1], X[:, None])["y"].shape == (1, 20, 12, 1)
 
 
 def test_a_site_can_be_drawn_anew_for_the_fitted_data(rows):

@@ -29,8 +29,9 @@ from pullback.bayes.model.tracing.sites import (
 )
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.unchanged import require_same
+from pullback.bayes.predictive.joined import site_with_other_meaning
 from pullback.bayes.predictive.reuse import Choices, Reuse
-from pullback.bayes.predictive.rows import Rows
+from pullback.bayes.predictive.rows import Rows, in_fitted_order
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.predictive.terms import Terms, resized
 from pullback.bayes.streams import stream
@@ -43,7 +44,7 @@ class NewData:
     `known` has the draws that apply to its latent sites. The other sites are to be `drawn`, and so
     are those of which only some elements are `kept`, such as the first steps of a scan.
     With `given_discrete`, other rows share a fitted discrete site, which is then not summed out.
-    `missing` names an argument that has a NaN, where the fitted one had none.
+    `missing` names a predictor that has a NaN, where the fitted one had none.
     Without `arguments` the model is the fitted trace, and the function is not run.
     """
 
@@ -53,17 +54,20 @@ class NewData:
         self._fitted, self._count, self._redraw = fitted, count_of(latent), choices.redraw
         self._pair = {name: draws[[0, -1]] for name, draws in latent.items()}
         self._terms = Terms(fitted.joint, fitted.names("latent", "observed", "factor"))
-        self.model, self.arguments, rows = fitted.joint, None, None
+        self.model, self.arguments, self.missing, rows = fitted.joint, None, None, None
         if arguments:
             fitted.check_unchanged()
             self.precision = dataclasses.replace(fitted.precision)
-            self.arguments = own = private_copy(arguments)
+            self.arguments = own = private_copy(in_fitted_order(fitted, arguments))
             self.model = self._trace(own)
             with warnings.catch_warnings(action="ignore"):
                 require_same(lambda: self._trace(own, fitted.as_lowered), self.model)
             check_new_data(at_values(self.model, output_arguments), fitted.joint)
             rows = Rows(fitted, self._terms, own, self._trace)
-        self.missing = rows.newly_missing() if rows else None
+            rows.check_axes(self.model)
+            if rows.newly_missing(()):
+                data = fitted.at("observed", fitted.names("observed"), self._pair)
+                self.missing = rows.newly_missing([values[0] for values in data.values()])
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
         _check_choices(choices, latent.keys(), names)
         conditioned = [n for n in self.model.names("observed") if n in names]
@@ -71,6 +75,8 @@ class NewData:
             self._check_conditioned(name, data[0])
 
         reuse = Reuse(fitted, self._terms, self._pair, self.model, rows, choices)
+        if rows:
+            self._check_meaning(rows, reuse.kept.keys() - set(choices.keep), choices)
         self.known = {n: resized(latent[n], (self._count, *sites[n].shape)) for n in reuse.kept}
         self.kept = {name: own for name, own in reuse.kept.items() if not own.all()}
         for name, data in self._conditioned(conditioned, self.known, self._count).items():
@@ -116,6 +122,20 @@ class NewData:
             return model, {n: v for n, v in self.known.items() if n not in self.drawn}
         simulate = Simulator(self.model, self.drawn, kept=self.kept)
         return model, self.known | simulate(self.known, self._count, stream("new latent sites", 0))
+
+    def _check_meaning(self, rows: Rows, assumed: set[str], choices: Choices) -> None:
+        """Refuses rows that the model would put into other units than the `assumed` sites have."""
+        draws = {name: self._pair[name] for name in assumed}
+        for joined, lengths in rows.joinings() if assumed else ():
+            name = site_with_other_meaning(joined, lengths, draws, choices)
+            if name and (sites := sorted(assumed & self._terms.parents.get(name, assumed))):
+                raise InputError(
+                    f"A row of site {name!r} depends on which other rows are given, as when a "
+                    "model numbers its own labels or standardises a column, so the fitted draws "
+                    "would mean something else for these rows. Compute such codes, means and "
+                    "scales outside the model, and pass them as arguments. If they are meant to "
+                    f"be computed anew, pass keep_sites={sites}."
+                )
 
     def _conditioned(self, names: list[str], draws: Values, count: int) -> Values:
         """The data that these sites have for the first steps of their scan."""

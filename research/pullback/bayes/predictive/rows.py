@@ -5,11 +5,12 @@ import functools
 import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pullback.bayes.model.traced_model import TracedModel
@@ -18,6 +19,9 @@ from pullback.bayes.model.tracing.traced import Traced
 from pullback.bayes.predictive.growth import Growth
 from pullback.bayes.predictive.terms import Terms
 from pullback.errors import InputError
+
+Joined = Callable[[int, int], Traced]
+"""Traces the model on one set of rows followed by another: 0 for the fitted, 1 for the new."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Rows:
     ) -> None:
         self._fitted, self._terms, self._trace = fitted, terms, trace
         self._given = _bound(fitted.function, fitted.given)
-        old, new = _arrays(self._given), _arrays(_bound(fitted.function, arguments))
+        self._new = _bound(fitted.function, arguments)
+        old, new = _arrays(self._given), _arrays(self._new)
         self._pairs = {place: (old[place], new[place]) for place in old if place in new}
         # In another kind of container, a table is the fitted one only if it has the same values.
         moved = [v for at, v in new.items() if at not in old and v.ndim and self._was_given(at)]
@@ -74,10 +79,56 @@ class Rows:
                 )
         return found
 
-    def newly_missing(self) -> str | None:
-        """An argument with a NaN, where the fitted one had none."""
-        pairs = self._pairs.items()
-        return next((_named(at) for at, (a, b) in pairs if _has_nan(b) and not _has_nan(a)), None)
+    def newly_missing(self, data: Collection[np.ndarray]) -> str | None:
+        """An argument with a NaN, where the fitted one had none and was no site's `data`."""
+        for place, (old, new) in self._changed.items():
+            is_data = (_is_same(old.ravel(), each.ravel()) for each in data)
+            if _has_nan(new) and not _has_nan(old) and not any(is_data):
+                return _named(place)
+        return None
+
+    def check_axes(self, model: Traced) -> None:
+        """Refuses a column in place of a vector, or the reverse, if it pairs every two rows."""
+        for place, (old, new) in self._changed.items():
+            for name in self._fitted.names("observed") if old.ndim != new.ndim else ():
+                before = self._fitted.sites[name]
+                shape = model.sites.get(name, before).shape
+                has_pairs = new.size > 1 and shape.count(new.size) > 1
+                if has_pairs and _long_axes(shape) > _long_axes(before.shape):
+                    raise InputError(
+                        f"The argument {_named(place)} has shape {new.shape}, and the fitted one "
+                        f"had {old.shape}. Site {name!r} then has shape {shape}, with an element "
+                        "for every pair of rows. Give the argument the fitted one's axes. If a "
+                        "grid is meant, broadcast the arguments to it."
+                    )
+
+    def joinings(self) -> Iterator[tuple[Joined, tuple[int, int]]]:
+        """For each axis of rows that has changed, with its fitted and its new length."""
+        found: dict[tuple[int, int], None] = {}
+        for old, new in self._changed.values():
+            axes = zip(old.shape, new.shape, strict=False)
+            found |= dict.fromkeys([(a, b) for a, b in axes if b and self._growth(a).data][:1])
+        return ((functools.partial(self._joined, lengths), lengths) for lengths in found)
+
+    def _joined(self, lengths: tuple[int, int], first: int, second: int) -> Traced:
+        """Whatever has no such rows is as in the new arguments."""
+        fitted = _parts(self._given)
+
+        def join(place: Place, new: Any) -> Any:
+            old = fitted.get(place)
+            if _is_frame(old) and _is_frame(new):
+                old = old[[column for column in new if column in old]]
+                new = new[old.columns]
+            axes = list(zip(np.shape(old), np.shape(new), strict=False))
+            is_alike = np.ndim(old) == np.ndim(new) and all(
+                a == b or (a, b) == lengths for a, b in axes
+            )
+            if is_alike and lengths in axes:
+                return _concatenated((old, new)[first], (old, new)[second], axes.index(lengths))
+            states_length = is_alike and not axes and (old, new) == lengths
+            return lengths[first] + lengths[second] if states_length else new
+
+        return self._trace(_replaced(self._new, join))
 
     @functools.cached_property
     def relabelled(self) -> dict[str, str]:
@@ -147,11 +198,28 @@ class Rows:
 
     def _traced(self, replace: Callable[[Place, Any], Any]) -> Traced:
         """With parts of the fitted arguments replaced. The fitted trace, if the model objects."""
-        parts = _replacing(self._given.arguments, replace)
-        bound = inspect.BoundArguments(self._given.signature, parts)
+        arguments = _replaced(self._given, replace)
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(InputError):
-            return self._trace((bound.args, bound.kwargs))
+            return self._trace(arguments)
         return self._fitted.joint
+
+
+def in_fitted_order(fitted: TracedModel, arguments: Arguments) -> Arguments:
+    """With data frames' columns in the fitted order, since a model may read them by position."""
+    frames = {
+        at: v for at, v in _parts(_bound(fitted.function, fitted.given)).items() if _is_frame(v)
+    }
+
+    def ordered(place: Place, new: Any) -> Any:
+        if not (place in frames and _is_frame(new) and new.columns.is_unique):
+            return new
+        known = iter(frames[place].columns.intersection(new.columns, sort=False))
+        return new[[next(known) if column in frames[place] else column for column in new]]
+
+    try:
+        return _replaced(_bound(fitted.function, arguments), ordered) if frames else arguments
+    except TypeError:  # they do not suit the function, which the trace explains
+        return arguments
 
 
 def _bound(function: Callable[..., Any], arguments: Arguments) -> inspect.BoundArguments:
@@ -160,7 +228,7 @@ def _bound(function: Callable[..., Any], arguments: Arguments) -> inspect.BoundA
     return bound
 
 
-def _replacing(arguments: Any, replace: Callable[[Place, Any], Any]) -> Any:
+def _replaced(bound: inspect.BoundArguments, replace: Callable[[Place, Any], Any]) -> Arguments:
     """With each table and whole number replaced, at every place where it stands."""
     done: dict[int, tuple[Any, Any]] = {}  # it holds each part, so that no id is used again
 
@@ -175,22 +243,30 @@ def _replacing(arguments: Any, replace: Callable[[Place, Any], Any]) -> Any:
                 done[id(part)] = part, rebuilt(part, new)
         return done[id(part)][1]
 
-    return visit((), arguments)
+    bound = inspect.BoundArguments(bound.signature, visit((), bound.arguments))
+    return bound.args, bound.kwargs
+
+
+def _parts(bound: inspect.BoundArguments) -> dict[Place, Any]:
+    """The tables and the whole numbers, by places that start with a parameter's name."""
+    found: dict[Place, Any] = {}
+    _replaced(bound, found.setdefault)
+    return found
 
 
 def _arrays(bound: inspect.BoundArguments) -> dict[Place, np.ndarray]:
-    """The tables' columns and the whole numbers, by places that start with a parameter's name."""
+    """The same, with a data frame's columns apart."""
     found: dict[Place, np.ndarray] = {}
-
-    def note(place: Place, part: Any) -> Any:
-        if is_pandas(part) and np.ndim(part) == 2:
+    for place, part in _parts(bound).items():
+        if _is_frame(part):
             found.update({(*place, column): np.asarray(v) for column, v in part.items()})
         else:
             found[place] = np.asarray(part)
-        return part
-
-    _replacing(bound.arguments, note)
     return found
+
+
+def _is_frame(part: Any) -> bool:
+    return is_pandas(part) and np.ndim(part) == 2
 
 
 def _is_table(part: Any) -> bool:
@@ -218,6 +294,26 @@ def _twice(part: Any, length: int) -> Any:
             return 2 * (list(part) if isinstance(part, range) else part)
         return [_twice(each, length) for each in part]
     return part.take(np.tile(np.arange(length), 2), axis=shape.index(length))
+
+
+def _concatenated(one: Any, other: Any, axis: int) -> Any:
+    """In their own kind of container, if they have the same."""
+    if all(isinstance(each, list | tuple | range) for each in (one, other)) and not axis:
+        return [*one, *other]
+    if all(isinstance(each, jax.Array) for each in (one, other)):
+        return jnp.concatenate([one, other], axis)
+    if not (is_pandas(one) and is_pandas(other)):
+        return np.concatenate([one, other], axis)
+    import pandas as pd
+
+    whole = pd.concat(
+        [each if _is_frame(each) else pd.Series(each) for each in (one, other)], axis=axis
+    )
+    return whole if isinstance(other, pd.Series | pd.DataFrame) else whole.array
+
+
+def _long_axes(shape: tuple[int, ...]) -> int:
+    return sum(size > 1 for size in shape)
 
 
 def _relabelling(place: Place, old: np.ndarray, new: np.ndarray) -> Callable[..., Any] | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import AffineTransform
-from scipy.special import expit, softmax
+from scipy.special import expit, log_ndtr, ndtri_exp, softmax
 
 from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.predictive.host_drawn import HostDrawn, poisson
@@ -67,6 +67,20 @@ def _lkj_cholesky(rng: Rng, size: Shape, concentration: np.ndarray) -> np.ndarra
     return factor / np.linalg.norm(factor, axis=-1, keepdims=True)
 
 
+def _truncated_normal(rng: Rng, size: Shape, *parameters: np.ndarray) -> np.ndarray:
+    """The inverse distribution function, in logarithms and mirrored into the lower tail."""
+    loc, scale, low, high = parameters
+    step = np.where(low + high > 2 * loc, -scale, scale)
+    ends, share = [log_ndtr((end - loc) / step) for end in (low, high)], rng.random(size)
+    z = ndtri_exp(np.logaddexp(ends[0] + np.log(share), ends[1] + np.log1p(-share)))
+    return np.clip(loc + step * z, low, high)
+
+
+_TRUNCATED = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+)
 _GAMMA_POISSON = ("concentration rate", _gamma_poisson)
 _SAMPLERS: dict[Any, tuple[str, Sampler]] = {
     dist.Normal: ("loc scale", lambda r, n, m, s: m + s * r.standard_normal(n)),
@@ -114,6 +128,9 @@ def sampler_of(distribution: dist.Distribution, rank: int) -> tuple[Sampler, lis
     if isinstance(base, HostDrawn):
         sampler, parameters = base.host_sampler()
         return sampler, [_with_rank(value, rank) for value in parameters]
+    if type(base) in _TRUNCATED and type(normal := base.base_dist) is dist.Normal:
+        ends = getattr(base, "low", -np.inf), getattr(base, "high", np.inf)
+        return _truncated_normal, [_with_rank(v, rank) for v in (normal.loc, normal.scale, *ends)]
     if type(base) not in _SAMPLERS:
         return None
     names, sampler = _SAMPLERS[type(base)]
