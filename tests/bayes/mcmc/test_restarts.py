@@ -76,6 +76,20 @@ def test_a_mode_that_all_chains_miss_is_reported_if_it_has_mass(width, missed):
     assert any("mode where mean is near 100" in text for text in posterior.warnings) == missed
 
 
+@pytest.mark.parametrize(
+    ("others", "scale", "missed"), [(1, 500, True), (1, 50, False), (400, 500, True)]
+)
+def test_a_mode_far_across_the_prior_is_reported(others, scale, missed):
+    def model():
+        numpyro.sample("rest", dist.Normal().expand([others]))
+        mean = numpyro.sample("mean", dist.Normal(0, scale))
+        numpyro.sample("y", dist.StudentT(3, mean), obs=np.repeat([0.0, 300.0], 5))
+
+    # The likelihood is symmetric, so the mode at 300 has the odds exp(-0.18), or exp(-18).
+    posterior = pb.sample(pb.lower(model), 2, 300, 300)
+    assert any("mode where mean is near 300" in text for text in posterior.warnings) == missed
+
+
 def test_a_stalled_chain_is_restarted_even_from_a_given_start():
     def model():
         x = numpyro.sample("x", dist.Normal())

@@ -42,6 +42,27 @@ def test_a_mode_that_no_start_near_zero_leads_to_is_found():
     assert pb.pathfinder(pb.lower(model)).draws["mean"].mean() == pytest.approx(y.mean(), abs=0.1)
 
 
+def test_a_mode_far_across_the_prior_gets_its_mass():
+    def model():
+        x = numpyro.sample("x", dist.Normal(50, 50))
+        numpyro.sample("y", dist.Normal(x * (100 - x) / 100, 0.1), obs=16.0)
+
+    assert np.mean(pb.pathfinder(pb.lower(model)).draws["x"] > 50) == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_best_of_very_many_modes_is_sought_and_doubted():
+    angles = 2 * np.pi * np.arange(200)
+
+    def model():
+        wave = jnp.sin(angles / numpyro.sample("period", dist.LogNormal(3, 1)))
+        noise = np.random.default_rng(0).normal(0, 0.7, 200)
+        numpyro.sample("y", dist.Normal(wave, 0.7), obs=np.sin(angles / 29.5) + noise)
+
+    with pytest.warns(pb.SamplingWarning, match="different modes"):
+        period = pb.pathfinder(pb.lower(model)).draws["period"]
+    assert period.mean() == pytest.approx(29.5, abs=0.3)
+
+
 @pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 @pytest.mark.parametrize("counts", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_draws_of_a_scale_reach_down_towards_zero(counts):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -11,20 +12,23 @@ import numpy as np
 from scipy.special import expit
 
 from pullback.bayes.mcmc.nuts.metric import one_blas_thread
-from pullback.bayes.mcmc.paths import Normal, other_modes, refined
+from pullback.bayes.mcmc.paths import Normal, best_normal, far_starts, other_modes, refined
 from pullback.bayes.model.traced_model import POINTS
 from pullback.bayes.posterior.draws import Draws, Scalars
 from pullback.bayes.streams import stream
 
 if TYPE_CHECKING:
+    from pullback.bayes.mcmc.job import Job, Tuned
     from pullback.bayes.model.density import Density
     from pullback.bayes.reparam.coordinates import Coordinates
 
 PROBED = 4  # draws of each kind from a chain
 STEPS, MIN_BLOCKED = 48, 0.1
-# Other modes are sought among at most so many parameters, and compared with at least so many draws.
+# Random starts are tried among at most so many parameters. A mode is compared with at least so many
+# draws, and counts if it should have had this share of them, and so many.
 MOST_SEARCHED, LEAST_DRAWS = 100, 400
-LEAST_ODDS, COMPARED = 0.1, 32  # of a mode to that of the chains; its draws
+LEAST_ODDS, LEAST_MISSED = 0.01, 40
+COMPARED, ITERATIONS = 32, 200  # a mode's draws; of a path from a chain's end
 MOST_REFINED = 4  # normals of other modes, and of chains
 
 
@@ -68,19 +72,29 @@ def diagnose(
     )
 
 
-def on_missed_modes(
-    density: Density, coordinates: Coordinates, ends: Sequence[Normal], draws: Draws, seed: int
-) -> list[str]:
-    """Of a mode with mass where no draw is. `ends` are the chains' last positions and metrics."""
-    shape = next(iter(draws.values())).shape
-    is_costly = len(coordinates.positions) > MOST_SEARCHED or density.residual
-    if is_costly or shape[0] * shape[1] < LEAST_DRAWS:
+def on_missed_modes(job: Job, ends: Sequence[Tuned], draws: Draws, seed: int) -> list[str]:
+    """Of a mode with mass where no draw is. `ends` are where the chains stopped."""
+    density, coordinates = job.density, job.coordinates
+    count = math.prod(next(iter(draws.values())).shape[:2])
+    if density.residual or count < LEAST_DRAWS:
         return []
     run, rng = coordinates.native(gradients=1).run, stream("modes", seed)
+    known = [Normal(end.position, end.metric) for end in ends]
+    is_small = len(coordinates.positions) <= MOST_SEARCHED
     with one_blas_thread():
-        if not (others := other_modes(run, ends, rng)):
+        starts = far_starts(known, rng) if is_small else iter(())
+        rises = job.geometry.rises(density, ends[0].point)
+        # A run that goes on from another's tuning has no way into that run's coordinates.
+        if len(rises) and job.pilot.coordinates is coordinates:
+            starts = itertools.chain(starts, job.pilot.enter(rises))
+        if not (others := other_modes(run, known, starts, rng)):
             return []
-        least = refined(run, ends[0], rng).elbo + np.log(LEAST_ODDS)
+        if not is_small:  # among so many, a draw is a poor mean and L-BFGS gives a poor covariance
+            position, metric = known[0][:2]
+            known = [Normal(best_normal(run, position, rng, ITERATIONS).mean, metric)]
+            others = [refined(run, Normal(q.mean, metric), rng) for q in others[:MOST_REFINED]]
+        least_odds = np.log(max(LEAST_ODDS, LEAST_MISSED / count))
+        least = refined(run, known[0], rng).elbo + least_odds
         others = [each for each in others if each.most_mass() > least]
         for other in sorted(others, key=lambda each: -each.elbo)[:MOST_REFINED]:
             other = refined(run, other, rng)
@@ -89,8 +103,8 @@ def on_missed_modes(
             if other.elbo < least or not (place := _beyond(draws, values)):
                 continue
             # One chain may have ended in a tail, where its normal has too little mass.
-            log_odds = other.elbo - max(refined(run, end, rng).elbo for end in ends[:MOST_REFINED])
-            if log_odds > np.log(LEAST_ODDS):
+            log_odds = other.elbo - max(refined(run, q, rng).elbo for q in known[:MOST_REFINED])
+            if log_odds > least_odds:
                 return [
                     f"No chain found the mode where {place}, which may hold "
                     f"{expit(log_odds):.0%} of the posterior. Check whether a prior conflicts with "

@@ -123,7 +123,7 @@ class Job:
         lessons = next((_lessons(part) for part in stored if part), None)
         scouts = np.random.default_rng([request.seed, 2])
         self._restarts = Restarts(geometry, density.size, scouts, request.given)
-        self._pilot = Pilot(geometry, self.settings, self._restarts, lessons)
+        self.pilot = Pilot(geometry, self.settings, self._restarts, lessons)
         for index, part in enumerate(stored):
             if checkpoint and part:
                 self._tuned[index] = self._stored_state(checkpoint, part)
@@ -220,7 +220,7 @@ class Job:
         start = self._request.starts[index]
         if settings.warmup and not self._request.given:
             start = self.geometry.plausible(start)
-        chain, coordinates, own.notes = self._pilot.warm_up(index, start, begin)
+        chain, coordinates, own.notes = self.pilot.warm_up(index, start, begin)
         return chain, coordinates
 
     def _start(self, index: int, coordinates: Coordinates, start: np.ndarray) -> Chain:
@@ -283,7 +283,7 @@ class Job:
             "seconds": own.seconds,
         }
         if not own.saved:
-            lessons = self._pilot.lessons
+            lessons = self.pilot.lessons
             part |= tuned.metric._asdict() | {"notes": own.notes}
             part |= {"step_size": tuned.step_size, "min_depth": tuned.min_depth}
             part |= {"lessons": [(moment, each.budget) for moment, each in lessons.items()]}
@@ -314,7 +314,7 @@ class Job:
         return state
 
     def _stored_state(self, checkpoint: Checkpoint, state: Part) -> Tuned:
-        coordinates, position = self._pilot.coordinates, state["position"]
+        coordinates, position = self.pilot.coordinates, state["position"]
         if len(position) != len(coordinates.positions) or not math.isclose(
             coordinates.native(gradients=1).run(position)[0],
             state["log_density"],

@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 from pullback.bayes.mcmc.checkpoint import Checkpoint
 from pullback.bayes.mcmc.diagnose import diagnose, on_missed_modes
 from pullback.bayes.mcmc.job import MAX_THREADS, Job, Request
-from pullback.bayes.mcmc.paths import Normal
 from pullback.bayes.mcmc.record import STATS, Nuts
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.traced_model import POINTS
@@ -64,8 +63,7 @@ def run_native(
     chains, count = _largest_block(job.kept())
     draws = {name: np.ascontiguousarray(array[chains, :count]) for name, array in job.draws.items()}
     if not (job.interrupted or request.given) and settings.warmup:
-        ends = [Normal(each.position, each.metric) for each in request.tuned if each]
-        warnings += on_missed_modes(job.density, job.coordinates, ends, draws, request.seed)
+        warnings += on_missed_modes(job, [*filter(None, request.tuned)], draws, request.seed)
     transitions = job.transitions[chains, : count * settings.thin]
     warmup, sampling = np.array([own.seconds for own in job.chains])[chains].mean(axis=0).tolist()
     record = Nuts(

@@ -8,9 +8,10 @@ L-BFGS knows only a few directions, so that ELBO may be far below the log mass o
 Before modes are compared, `refined` fits each one's whole covariance.
 """
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,27 +90,34 @@ def best_normal(run: Run, start: np.ndarray, rng: np.random.Generator, iteration
         return _judged(run, best, rng.standard_normal((JUDGING, len(start))))
 
 
-def other_modes(run: Run, known: Sequence[Normal], rng: np.random.Generator) -> list[Normal]:
-    """Normals at the ends of paths that start far out from the `known` ones and do not return.
+def far_starts(known: Sequence[Normal], rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Pairs of points on opposite sides of the `known` modes.
 
     Starts near zero all lead to the same mode if the data are far from it, as when a wide noise
     explains away a conflict with the prior.
     """
+    for normal, distance in zip(itertools.cycle(known), DISTANCES):
+        noise = distance * rng.standard_normal(len(normal.mean))
+        yield from normal.draws(np.array([noise, -noise]))
+
+
+def other_modes(
+    run: Run, known: Sequence[Normal], starts: Iterable[np.ndarray], rng: np.random.Generator
+) -> list[Normal]:
+    """Normals at the ends of those paths from the `starts` that lead to no `known` one."""
     known, count, size = list(known), len(known), len(known[0].mean)
     bulk = size + 3 * math.sqrt(2 * size)  # a squared distance, within which nearly all draws lie
     with np.errstate(all="ignore"):
-        for number, distance in enumerate(DISTANCES):
-            noise = distance * rng.standard_normal(size)
-            for start in known[number % count].draws(np.array([noise, -noise])):
-                value, gradient = run(start)
-                if not (math.isfinite(value) and np.isfinite(gradient).all()):
-                    continue
-                for point in _iterates(run, start, SEARCH_ITERATIONS):
-                    if any(each.squared_distance(point.x) < bulk for each in known):
-                        break
-                else:
-                    end = Normal(point.x, _covariance(point.diagonal, point.pairs))
-                    known.append(_judged(run, end, rng.standard_normal((JUDGING, size))))
+        for start in starts:
+            value, gradient = run(start)
+            if not (math.isfinite(value) and np.isfinite(gradient).all()):
+                continue
+            for point in _iterates(run, start, SEARCH_ITERATIONS):
+                if any(each.squared_distance(point.x) < bulk for each in known):
+                    break
+            else:
+                end = Normal(point.x, _covariance(point.diagonal, point.pairs))
+                known.append(_judged(run, end, rng.standard_normal((JUDGING, size))))
     return [each for each in known[count:] if math.isfinite(each.elbo)]
 
 
@@ -207,7 +215,7 @@ def _line_search(
 
 def _diagonal(old: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
     """The diagonal of a BFGS update, rescaled as by Gilbert and Lemaréchal (1989)."""
-    a, b, c = fall @ (old * fall), fall @ step, step @ (step / old)
+    a, b, c = fall.dot(old * fall), fall.dot(step), step.dot(step / old)
     new = b / (a / old * np.maximum(1 - step**2 / (old * c), 0) + fall**2)
     return np.where(np.isfinite(new), new, old)
 
@@ -215,12 +223,12 @@ def _diagonal(old: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray
 def _newton(diagonal: np.ndarray, pairs: Sequence[Pair], gradient: np.ndarray) -> np.ndarray:
     """The inverse Hessian times the gradient, by the two-loop recursion."""
     shares = []
-    for step, fall in reversed(pairs):
-        shares.append(step @ gradient / (step @ fall))
+    for step, fall in reversed(pairs):  # on short vectors, `dot` takes half the time of `@`
+        shares.append(step.dot(gradient) / step.dot(fall))
         gradient = gradient - shares[-1] * fall
     heading = diagonal * gradient
     for (step, fall), share in zip(pairs, reversed(shares), strict=True):
-        heading += (share - fall @ heading / (step @ fall)) * step
+        heading += (share - fall.dot(heading) / step.dot(fall)) * step
     return np.asarray(heading)
 
 

@@ -58,6 +58,10 @@ class Pilot:
         """Those in which warm-up ends."""
         return (self._last or self._geometry).coordinates
 
+    def enter(self, points: np.ndarray) -> np.ndarray:
+        """Rows of the model's vectors, in the coordinates in which warm-up ends."""
+        return self._last.enter(points) if self._last else points[:, self.coordinates.positions]
+
     @property
     def _last(self) -> Centred | None:
         return self._chosen[max(self._chosen)] if self._chosen else None

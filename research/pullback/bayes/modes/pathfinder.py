@@ -6,6 +6,7 @@ each mode is refined, and the proposal is their mixture, so a mode's weight does
 many paths found it. Other effects are centred as warm-up would centre them.
 """
 
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pullback.bayes.mcmc.nuts.metric import one_blas_thread
-from pullback.bayes.mcmc.paths import Normal, Run, best_normal, other_modes, refined
+from pullback.bayes.mcmc.paths import Normal, Run, best_normal, far_starts, other_modes, refined
 from pullback.bayes.mcmc.starts import Init, find_starts
 from pullback.bayes.model.bound import BoundModel
 from pullback.bayes.model.density import Density
@@ -34,6 +35,7 @@ from pullback.native.resources import require_memory
 ITERATIONS = 1000
 NEGLIGIBLE = 10.0  # how far a mode's log mass may lie below the best before the mode is left out
 CLOSE = 2.0  # log ratios, or ELBOs, that differ by less are alike
+FEW_MODES = 4  # paths that end in more, and mostly alone, have probably missed some
 PROPOSED = 4  # for each draw
 LESSON_DRAWS = 48  # from which the centring is learned
 MIN_EFFECTIVE = 200  # proposals
@@ -112,16 +114,22 @@ def pathfinder(
         with one_blas_thread():
             normals = [best_normal(gradient, first, rng, ITERATIONS) for first in firsts]
             found = _modes(gradient, normals, [], rng)
+            distinct, found = len(found), _with_mass(found)
+            is_rugged = not given and distinct > max(FEW_MODES, paths / 2)
             if not given:
-                others = other_modes(gradient, [mode[0] for mode in found], rng)
-                found = _modes(gradient, others, found, rng)
+                known, point = [mode[0] for mode in found], starts[0].copy()
+                point[coordinates.positions] = known[0].mean
+                rises = geometry.rises(density, point, finely=is_rugged)
+                more = itertools.chain(far_starts(known, rng), rises[:, coordinates.positions])
+                others = other_modes(gradient, known, more, rng)
+                found = _with_mass(_modes(gradient, others, found, rng))
             # No normal reaches a funnel's neck, and the weights need not show that.
             if geometry.may_centre and (centred := _centred(geometry, found[0][0], work, rng)):
                 means = coordinates.restore(np.array([mode[0].mean for mode in found]), rng)[0]
                 coordinates = centred.coordinates
                 gradient = coordinates.native(gradients=work).run
                 again = [best_normal(gradient, x, rng, ITERATIONS) for x in centred.enter(means)]
-                found = _modes(gradient, again, [], rng)
+                found = _with_mass(_modes(gradient, again, [], rng))
             rows, log_q, modes = _proposals(found, count, rng)
         log_p = np.array([gradient(row)[0] for row in rows])
         chosen = _resampled(log_p - log_q, draws, rng)
@@ -130,6 +138,11 @@ def pathfinder(
             check.at_draws(some, count)
         points, gaps = coordinates.restore(rows[chosen], rng)
         record = _record(geometry.coordinates, normals, log_p - log_q, modes, log_p[chosen] + gaps)
+        if is_rugged and not record.warnings:  # normals that fit poorly split one mode into many
+            record.warnings.append(
+                f"The {paths} paths ended in {distinct} different modes, so there are probably "
+                "more, and one of those may hold the posterior. Use more paths, or tighter priors."
+            )
         by_site = {name: values[None] for name, values in density.constrain(points).items()}
         return Posterior.of(lowered, by_site, record)
 
@@ -146,7 +159,7 @@ def pathfinder(
 def _modes(
     run: Run, normals: Sequence[Normal], modes: list[list[Normal]], rng: np.random.Generator
 ) -> list[list[Normal]]:
-    """For each mode that may have mass: its refined normal, and those of paths that are as good.
+    """For each mode, the best first: its refined normal, and those of paths that are as good.
 
     The `normals` join the `modes` that are known already, or add to them.
     """
@@ -171,7 +184,10 @@ def _modes(
             mode.append(normal)
     if not modes:
         raise InputError("No path found a normal whose draws have a density. Use pb.sample.")
-    modes.sort(key=lambda mode: -mode[0].elbo)
+    return sorted(modes, key=lambda mode: -mode[0].elbo)
+
+
+def _with_mass(modes: list[list[Normal]]) -> list[list[Normal]]:
     return [mode for mode in modes if mode[0].most_mass() > modes[0][0].elbo - NEGLIGIBLE]
 
 

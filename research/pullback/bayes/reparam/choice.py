@@ -23,6 +23,7 @@ from pullback.bayes.reparam.marginal import integrate_out
 from pullback.bayes.reparam.plausible import TopPriors
 from pullback.bayes.reparam.structure import has_unknown_scale
 from pullback.bayes.reparam.target import Target, as_written, gradient_cost
+from pullback.ir.codegen.instructions import regions
 
 _MEASURED, _COMPARED = 12, 48  # warm-up draws that give the curvature, and that judge the result
 _TIGHTER = 4.0  # times less variance than it has, which the others leave a hindered parameter
@@ -37,6 +38,8 @@ _MORE, _SET_UP, _TO_BUILD = 20_000.0, 3000.0, 2000.0
 _UNNOTICED = 3e7  # nanoseconds of building
 _FEW, _CHEAP = 10, 5000.0  # parameters, and nanoseconds for a gradient
 _LONG, _LARGEST_PART = 20_000.0, 1e8  # nanoseconds for a gradient; a term of the log density
+_SWEPT, _RISES = 8, 8  # at most: entries that are moved across their priors, and points found so
+_COARSE, _FINE = 1.6, 1.01  # the ratio between the distances that an entry is moved
 
 
 class Lesson(NamedTuple):
@@ -78,8 +81,8 @@ class Geometry:
         self.may_centre = bool(self._sites)
         self.has_long_steps = self.may_centre or self._target is not joint
         self._funnels = {n for n in effects if has_unknown_scale(joint.sites[n], joint.prior(n))}
-        # For a cheaper model, building the priors' program would take longer than it could save.
-        self._priors = TopPriors(joint) if gradient_cost(density.program) > _CHEAP else None
+        # For a cheaper model, building the priors' gradient would take longer than it could save.
+        self._priors = TopPriors(joint, climbs=gradient_cost(density.program) > _CHEAP)
         if self.may_centre:
             others = [name for name in self._target.sites if name not in self._sites]
             self._joint = dataclasses.replace(joint, ordered=positive_ordered(density, others))
@@ -104,11 +107,38 @@ class Geometry:
 
     def plausible(self, start: np.ndarray) -> np.ndarray:
         """A random start, as the model's vector, moved out of its priors' far tails."""
-        if not self._priors:
-            return start
         moved, own = self._priors.nearer(start), self.coordinates
+        if moved is start:
+            return start
         value, gradient = own.native(gradients=1).run(moved[own.positions])
         return moved if np.isfinite(value) and np.isfinite(gradient).all() else start
+
+    def rises(self, density: Density, point: np.ndarray, finely: bool = False) -> np.ndarray:
+        """Where the density rises again, as one entry of the model's vector crosses its prior.
+
+        In the data's own units, a second mode may be thousands of standard deviations away. A
+        model with a solver is not tried, since so far out that may take a million steps.
+        """
+        own, found = self.coordinates, list[tuple[float, int, float]]()
+        run, entries = own.native(gradients=1).run, self._priors.entries
+        has_solver = any(loop.condition is not None for loop in regions(own.program.body))
+        entries = entries[np.isin(entries, own.positions)][: 0 if has_solver else _SWEPT]
+        for entry, sign, values in self._priors.rays(point, entries, _FINE if finely else _COARSE):
+            x, at = point[own.positions], np.argmax(own.positions == entry)
+            last, has_fallen, was_rising = np.inf, False, False
+            for x[at] in values:
+                height, gradient = run(x)
+                is_rising = height > last or sign * gradient[at] > 0
+                if is_rising and has_fallen:
+                    if was_rising:  # the last point of a rise stands for it
+                        found.pop()
+                    found.append((height, entry, x[at]))
+                last, has_fallen, was_rising = height, has_fallen or not is_rising, is_rising
+        rows = np.tile(point, (min(len(found), _RISES), 1))
+        for row, (_, entry, value) in zip(rows, sorted(found, reverse=True), strict=False):
+            row[entry] = value
+        # An integral that has lost its digits rises and falls at random.
+        return rows[[self.is_sound_at(density, [row]) for row in rows]]
 
     def is_sound_at(self, density: Density, starts: Sequence[np.ndarray]) -> bool:
         """Whether the chains can start. A singular precision or an overflow can prevent that."""
