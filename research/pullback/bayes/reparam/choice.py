@@ -122,7 +122,8 @@ class Geometry:
         own, found = self.coordinates, list[tuple[float, int, float]]()
         run, entries = own.native(gradients=1).run, self._priors.entries
         has_solver = any(loop.condition is not None for loop in regions(own.program.body))
-        entries = entries[np.isin(entries, own.positions)][: 0 if has_solver else _SWEPT]
+        count = 0 if has_solver or density.residual else _SWEPT  # JAX's part may be a solver
+        entries = entries[np.isin(entries, own.positions)][:count]
         for entry, sign, values in self._priors.rays(point, entries, _FINE if finely else _COARSE):
             x, at = point[own.positions], np.argmax(own.positions == entry)
             last, has_fallen, was_rising = np.inf, False, False
