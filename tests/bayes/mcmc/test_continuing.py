@@ -49,7 +49,7 @@ def test_a_checkpoint_goes_on_from_any_part(density, tmp_path, monkeypatch):
     monkeypatch.setattr(length, "trial_after", lambda *_: longer)
     whole = pb.sample(density, draws=250, **OPTIONS)
     assert np.median(whole.stats["depth"]) == 4
-    assert "Integrated" in whole.notes[0] and "centre" in whole.notes[1]
+    assert "Integrated" in whole.notes[0] and "centring" in whole.notes[1]
     for draws in (30, 100, 120):
         pb.sample(density, draws=draws, checkpoint=tmp_path, **OPTIONS)
     with monkeypatch.context() as patch:
