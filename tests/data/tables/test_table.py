@@ -283,6 +283,9 @@ BODY = "site,dose,y\nA,1,10.5\nB,4,12\nA,2,9\nB,8,14.5\nA,6,11\nB,3,13\n"
         ",24,70\n",
         "Overall,,70\n",
         "World,24,70\n",
+        ",,70\n",
+        "All,4.4,12.1\n",
+        "Grand Total,8,14.5\n",
         ",4,11.667\n,2.608,1.941\n",
     ],
 )
@@ -334,6 +337,25 @@ def test_totals_are_no_data_wherever_they_stand(read, rows):
     assert table.select(["y"])["y"].tolist() == [1, 2, 4, 4, 5, 9]
 
 
+@pytest.mark.parametrize("order", ["year", "sex"])
+def test_the_margins_of_a_long_table_are_no_data(read, order):
+    cases = pd.DataFrame({"year": [2022, 2023, 2024] * 2, "sex": [*"fffmmm"]})
+    cases["n"] = [3, 8, 5, 9, 4, 11]
+    wide = cases.pivot_table("n", "year", "sex", "sum", margins=True)
+    long = wide.reset_index().melt("year", value_name="n").astype(str).sort_values(order)
+    for rows in (long, long[long.year != "All"]):
+        assert read(rows.to_csv(index=False)).select(["n"])["n"].sum() == cases.n.sum()
+    means = cases.pivot_table("n", ["year", "sex"], margins=True)
+    assert len(read_table(means).select(["n"])) == 6
+    design = cases.assign(sex=[*"ab", "Both"] * 2, year=[1, 1, 1, 2, 2, 2], drugs=[1, 1, 2] * 2)
+    assert len(read_table(design.sort_values(order)).select(["n"])) == 6
+
+
+def test_sums_beside_a_rate_are_no_data(read):
+    rows = "a,510,5,9.8 b,322,4,12.4 c,407,2,4.9 d,615,7,11.4 e,280,3,10.7 Nation,2134,21,9.8"
+    assert read("state,people,k,rate\n" + rows.replace(" ", "\n")).select(["k"])["k"].sum() == 21
+
+
 @pytest.mark.parametrize(("form", "step"), [("%y-%m-%d", "7D"), ("%m.%d.%Y", "MS")])
 def test_dates_that_are_likelier_in_another_order_are_refused(read, form, step):
     dates = pd.date_range("2023-01-01", periods=24, freq=step).strftime(form)
@@ -347,11 +369,13 @@ def test_a_rating_of_average_is_data_even_in_an_average_year():
     assert len(table.select(["year"])) == 12 and not table.guesses
 
 
-@pytest.mark.parametrize("last", ["SD,5,12", "Max,8,14.5", "Total,5,12", ",4,11.667", "N,6,12"])
+@pytest.mark.parametrize(
+    "last", ["SD,5,12", "Max,8,14.5", "Total,5,12", ",4,11.667", "N,6,12", "All,4,16", "C,24,12"]
+)
 def test_a_row_that_only_resembles_a_summary_is_data(read, last):
     table = read(BODY + last)
     assert len(table.select(["dose", "y"])) == 7
-    assert bool(table.guesses) == last.startswith("Total")
+    assert bool(table.guesses) == last.startswith(("Total", "All"))
 
 
 @pytest.mark.parametrize(

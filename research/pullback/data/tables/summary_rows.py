@@ -17,7 +17,7 @@ from pullback.data.tables.numbers import decimal_mark, plain_numbers, resembles_
 LAST_ROWS, FIRST_COLUMNS, FEWEST_ROWS, MOST_UNNAMED = 20, 64, 2, 3
 FIRST_ROWS = 2000  # in which a total that does not close the table is sought
 
-_ALL = r"(all|both|overall|combined|pooled)( .+)?|insgesamt|ensemble"
+_ALL = r"(all|both|overall|combined|pooled)( .+)?|persons|insgesamt|ensemble"
 _STATISTICS: dict[str, tuple[str, Callable[[np.ndarray], float]]] = {
     "total": (rf"(.+ )?(sub-?)?totaa?l[se]?( .+)?|sum|summe|gesamt\w*|somme|suma|{_ALL}", np.sum),
     "mean": (r"(\w+ )?(means?|averages?)( .+)?|avg|mittelwert|moyenne|m[eé]dia|promedio", np.mean),
@@ -32,26 +32,33 @@ _STATISTICS: dict[str, tuple[str, Callable[[np.ndarray], float]]] = {
 }  # fmt: skip
 _TELLING = ("total", "mean", "sd", "se", "variance")  # which no ordinary row equals by chance
 _STALE = 0.05  # a total may have been typed before the last rows were added
+# ALL in capitals is a leukaemia.
+_POOLED = re.compile(r"\(?[Aa]ll\)?|(?i:overall( mean| average)?|grand total|pooled)")
+_POOLED_SDS = 0.75  # a mean of two rows is this near their plain mean, whatever their weights
+_LEAST_ODDS = 1000  # against a sum by chance, in a row without the name of a total
 
 
 class SummaryRows:
     """`rows` are the positions of the summaries, and of any footnotes among and below them.
 
-    `doubtful` is a last row with such a name whose numbers summarise nothing.
+    `doubtful` is a last row with such a name whose numbers do not bear it out.
     """
 
     def __init__(self, columns: Sequence[Column], index: pd.Index | None = None) -> None:
         self._columns = list(columns[:FIRST_COLUMNS])
         if index is not None and index.dtype.kind == "O":  # as after df.loc["Total"] = df.sum()
-            self._columns.append(pd.Series(index.to_flat_index()))
+            levels = map(index.get_level_values, range(index.nlevels))
+            self._columns += [pd.Series(level) for level in levels if level.dtype.kind == "O"]
         self._count = len(self._columns[0]) if self._columns else 0
         self._numbers = functools.cache(lambda column: _numbers(self._columns[column]))
         first = max(FEWEST_ROWS, self._count - LAST_ROWS)
         tails = (map(_text, c.take(np.arange(first, self._count))) for c in self._columns)
         self._last = dict(enumerate(zip(*tails, strict=True), first))
+        self._with_totals = [k for k, column in enumerate(self._columns) if _names_totals(column)]
         self.doubtful: int | None = None
         with np.errstate(all="ignore"):
-            self.rows = self._named() or self._unnamed() or self._opening()
+            rows = self._named() or self._unnamed() or self._opening()
+            self.rows = sorted(set(rows).union(*map(self._margin, self._with_totals)))
 
     def _named(self) -> list[int]:
         kinds: dict[int, tuple[int, str]] = {}
@@ -77,8 +84,48 @@ class SummaryRows:
                 if start in agreed and set(agreed.values()).intersection(_TELLING):
                     self.doubtful = None
                     return [*np.flatnonzero(skipped).tolist(), *range(start, self._count)]
+            if is_single and _POOLED.fullmatch(self._last[start][column]) and self._pools(start):
+                return list(range(start, self._count))
             if kind in ("total", "mean") and is_single:
                 self.doubtful = start
+        return []
+
+    def _pools(self, row: int) -> bool:
+        """Whether a row may be a pivot table's margin, whose means have unseen weights."""
+        found = []
+        for column, cell in enumerate(self._last[row]):
+            if resembles_number(cell):
+                numbers = self._numbers(column)
+                value, above = numbers[row], pd.Series(numbers[:row])
+                is_central = abs(value - above.mean()) <= _POOLED_SDS * above.std()
+                found.append(is_central or value in (above.min(), above.max()))
+        return all(found)
+
+    def _margin(self, column: int) -> list[int]:
+        """A long table's totals over this column, one for each combination of the other keys.
+
+        A key is a column that has the same values in the totals as in the other rows.
+        """
+        codes, labels = distinct(self._columns[column])
+        named = np.array(list(map(_is_total, labels)))[codes]
+        if not FEWEST_ROWS <= named.sum() <= self._count / 2:
+            return []
+        cells, amounts = np.zeros(self._count, int), []
+        for other, values in enumerate(self._columns):
+            if values.dtype == object and not all(map(pd.api.types.is_hashable, values)):
+                continue
+            own, found = pd.factorize(values, use_na_sentinel=False)
+            if np.bincount(2 * own + named, minlength=2 * len(found)).all():
+                cells = pd.factorize(cells * len(found) + own)[0]
+            elif resembles_number(_text(_at(values, int(named.argmax())))):
+                amounts.append(np.nan_to_num(self._numbers(other)))
+        for amount in amounts:
+            parts, totals = np.where(named, 0, amount), amount[named]
+            sums, counts = (np.bincount(cells, own)[cells[named]] for own in (parts, parts != 0))
+            agree = np.isclose(totals, sums, rtol=0.01, atol=0)  # The parts may be rounded.
+            # One sum that recurs may be a design's, as the dose of two drugs combined is.
+            if agree.mean() >= 0.9 and len(set(totals[agree & (counts > 1)])) > 1:
+                return np.flatnonzero(named).tolist()
         return []
 
     def _closing_blocks(self, column: int) -> list[int]:
@@ -99,12 +146,8 @@ class SummaryRows:
 
     def _opening(self) -> list[int]:
         """Totals elsewhere, of all the data or of the block below, or a first row of sums."""
-        for column in self._columns:
-            if column.dtype.kind in "biufmM" or any(map(resembles_number, map(_text, column[:1]))):
-                continue
-            if not any(map(_is_total, set(map(_text, column[:FIRST_ROWS])))):
-                continue
-            codes, labels = distinct(column)
+        for column in self._with_totals:
+            codes, labels = distinct(self._columns[column])
             named = np.array(list(map(_is_total, labels)))[codes]
             totals, body = np.flatnonzero(named), np.flatnonzero(~named)
             blocks = np.split(body, body.searchsorted(totals))[1:] if totals[1:].size else [body]
@@ -141,7 +184,26 @@ class SummaryRows:
                 return list(range(start, self._count))
         return []
 
+    def _has_sums(self, row: int, body: np.ndarray) -> bool:
+        """Whether a row has sums that are no coincidence, whatever ratios stand beside them.
+
+        Such a sum is over twice any of its parts, and has many digits or is all that the row holds.
+        """
+        cells = [_text(_at(column, row)) for column in self._columns]
+        odds, is_alone = 1.0, sum(map(bool, cells)) == 1 < len(cells)
+        for column in np.flatnonzero(list(map(resembles_number, cells))):
+            value, *some = _numbers(self._columns[column].take([row, *body[:LAST_ROWS]]))
+            if not value > 2 * np.fmax.reduce(some):  # which spares reading the whole column
+                continue
+            value, parts = self._numbers(column)[row], np.nan_to_num(self._numbers(column)[body])
+            if value > 2 * parts.max() > 0 and np.isclose(value, parts.sum(), rtol=1e-6, atol=0):
+                digits = f"{value:.6g}".partition("e")[0].replace(".", "").strip("0")
+                odds *= _LEAST_ODDS if is_alone else int(digits)
+        return odds >= _LEAST_ODDS
+
     def _all_agree(self, row: int, kind: str, body: np.ndarray) -> bool:
+        if kind == "total" and self._has_sums(row, body):
+            return True
         count = 0
         for agrees in self._compared(row, kind, body, False):
             if agrees is False:
@@ -154,7 +216,7 @@ class SummaryRows:
     ) -> Iterator[bool | None]:
         """For each number in a row, whether it is that statistic. None if it cannot tell."""
         for column, cells in enumerate(self._columns):
-            cell = _text(cells.iloc[row] if isinstance(cells, pd.Series) else cells[row])
+            cell = _text(_at(cells, row))
             if not resembles_number(cell) or np.isnan(value := self._numbers(column)[row]):
                 continue
             above = self._numbers(column)[body]
@@ -182,8 +244,21 @@ def _kind(cell: str) -> str | None:
     )
 
 
+def _at(column: Column, row: int) -> object:
+    return column.iloc[row] if isinstance(column, pd.Series) else column[row]
+
+
 def _is_total(cell: str) -> bool:
     return _kind(cell) == "total"
+
+
+def _names_totals(column: Column) -> bool:
+    if column.dtype.kind in "biufmM":
+        return False
+    first = column[
+        : LAST_ROWS if any(map(resembles_number, map(_text, column[:1]))) else FIRST_ROWS
+    ]
+    return any(map(_is_total, set(map(_text, [*first, *column[-LAST_ROWS:]]))))
 
 
 def _text(cell: object) -> str:

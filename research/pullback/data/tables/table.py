@@ -121,15 +121,18 @@ class DataTable:
         """The file and line of the row at this position, for a message."""
         return f"{self.name}, {self._unit} {self._places[row]}"
 
-    def find(self, name: str) -> str:
-        """The table's own spelling of a column's name; case and spacing may differ."""
+    def find(self, name: str, advice: str = "") -> str:
+        """The table's own spelling of a column's name; case and spacing may differ.
+
+        `advice` ends the error if there is no such column.
+        """
         matches = self._matches(name)
         if len(matches) > 1:
             raise InputError(f"{self.name} has {len(matches)} columns named {name!r}; rename one")
         if not matches:
             listed = ", ".join(map(repr, self.columns[:12])) + ", ..." * (len(self.columns) > 12)
             hint = nearest(name, self.columns) or f" Its columns are {listed}."
-            raise InputError(f"{self.name} has no column {name!r}.{hint}")
+            raise InputError(f"{self.name} has no column {name!r}.{hint}{advice}")
         return matches[0]
 
     def holds_words(self, name: str) -> bool:
@@ -211,7 +214,7 @@ class DataTable:
         elif found.doubtful is not None:
             self._guessed(
                 f"{self.where(found.doubtful)} is named like a total or a mean, but its numbers "
-                "are not those of the rows above, so it is read as data."
+                "do not show that it is one, so it is read as data. If it is one, delete it."
             )
 
     def _column(self, name: str) -> Column:
