@@ -40,6 +40,21 @@ def test_a_slope_is_the_average_derivative_on_the_responses_scale(fit):
     )
 
 
+def test_a_missing_group_column_points_to_the_option(fit):
+    with pytest.raises(pb.InputError, match=r"no column 'g'.*groups=False"):
+        fit.predict(TABLE.drop(columns="g"))
+
+
+def test_late_entry_leaves_a_contrast_alone_and_weights_are_needed():
+    table = TABLE.assign(start=np.exp(TABLE.x), stop=np.exp(TABLE.x) + 1, w=1 + TABLE.flag)
+    fit = pb.fit("Surv(start, stop, y) | weights(w) ~ flag", table, "exponential", **QUICK)
+    expected = described(np.exp(fit.posterior.draws["flag"]))
+    np.testing.assert_allclose(fit.contrasts("flag", ratio=True).iloc[0], expected)
+    np.testing.assert_allclose(fit.contrasts("flag", None, TABLE[:1], ratio=True).iloc[0], expected)
+    with pytest.raises(pb.InputError, match=r"no column 'w'.*weights"):
+        fit.contrasts("flag", table=TABLE)
+
+
 def test_a_contrast_sets_the_column_in_every_row(fit):
     def average(rows=TABLE, **values):
         return fit.predict_draws(rows.assign(**values)).mean(axis=1)

@@ -45,6 +45,8 @@ def test_late_entry_truncates_and_new_rows_keep_the_coding():
     assert observation("Surv(t, end, dead)").truncated[:, 0].tolist() == [2, 3, 5]
     observation("Surv(t, status)", state=(state := {}))
     assert observation("Surv(t, status)", TRIAL[1:2], state).censored.tolist() == [[3, INF]]
+    without_events = TRIAL.assign(t=[np.nan, 3, np.nan])
+    assert observation("Surv(t, status)", without_events).censored.tolist() == [[3, INF]]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import copy
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,12 @@ class Averages:
     """
 
     def __init__(self, prediction: Prediction, table: DataTable, by: Names, observed: bool) -> None:
-        self.prediction, self.by = prediction, _listed(by)
         left = prediction.response
+        if left.surv == "counting":
+            # Survival given each row's start would depend on how follow-up was cut into rows.
+            prediction = copy.copy(prediction)
+            prediction.known = replace(prediction.known, lb=None)
+        self.prediction, self.by = prediction, _listed(by)
         weighted = left.weights and all(name in table for name, _ in left.weights.columns)
         more: list[tuple[str, Role]] = [(name, "group") for name in self.by]
         more += left.columns(["weights"]) if weighted else []
@@ -65,6 +70,9 @@ class Averages:
             self.codes, self.cells = design.groups(self.by)
         if len(self.cells) * prediction.count > MOST_CELLS:
             raise InputError(f"by gives {len(self.cells):,} groups, which is too many.")
+        if left.weights and len(design) > len(self.cells):
+            for name, _ in left.weights.columns:
+                table.find(name, " Rows count by their weights; to count each once, add it as 1s.")
         self.weights = read_weights(design, left.weights) if left.weights and weighted else None
 
     @property
@@ -177,9 +185,7 @@ class Averages:
             shares = np.array([totals.get(level, 0.0) for level in group.levels])
             for name in group.effect_names if shares.any() else ():
                 draws[name] = draws[name] - (draws[name] @ shares / shares.sum())[..., None]
-        prediction = copy.copy(self.prediction)
-        prediction.draws = draws
-        return prediction
+        return self.prediction.with_draws(draws)
 
     def contrasts(
         self, name: str, values: Sequence[Any] | None, pairwise: bool = False, ratio: bool = False

@@ -1,5 +1,6 @@
 """Predictions for new rows, from the draws of a fit."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -46,8 +47,7 @@ class Prediction:
 
     def __init__(self, layout: Layout, draws: Draws, options: Options) -> None:
         self.layout, self.draws, self.options = layout, draws, options
-        self.family, self.count = layout.kind, draws[layout.parameters[0]].size
-        formula = layout.parsed()
+        self.family, formula = layout.kind, layout.parsed()
         self.terms = {name: formula.predictor(name) for name in layout.predictors}
         self.response = formula.response
         self._check()
@@ -58,6 +58,10 @@ class Prediction:
             trials=left.trials if options.noise and options.trials is None else None,
         )
         """The response terms that this prediction depends on."""
+
+    @property
+    def count(self) -> int:
+        return self.draws[self.layout.parameters[0]].size
 
     @property
     def categories(self) -> list[str]:
@@ -74,16 +78,24 @@ class Prediction:
     def thinned(self, count: int) -> "Prediction":
         """The same from about so many of the draws."""
         step = max(1, self.count // count)
-        draws = {name: values[:, ::step] for name, values in self.draws.items()}
-        return Prediction(self.layout, draws, self.options)
+        return self.with_draws({name: values[:, ::step] for name, values in self.draws.items()})
+
+    def with_draws(self, draws: Draws) -> "Prediction":
+        other = copy.copy(self)
+        other.draws = draws
+        return other
 
     def design(self, source: Any, more: Iterable[tuple[str, Role]] = ()) -> Design:
         """A table's rows that have all the columns needed, and `more`."""
+        table = read_table(source)
         columns = [c for terms in self.terms.values() for c in terms.columns(self.options.groups)]
+        fixed = {name for terms in self.terms.values() for name, _ in terms.columns(False)}
+        for name in (name for name, _ in columns if name not in fixed):
+            table.find(name, " A prediction with groups=False or --no-groups does without it.")
         columns += self.known.columns(["se", "trials", "lb", "ub"])
         if isinstance(self.options.trials, str):
             columns.append((self.options.trials, "numeric"))
-        return self.layout.design(read_table(source), [*columns, *more])
+        return self.layout.design(table, [*columns, *more])
 
     def _check(self) -> None:
         options, family = self.options, self.family

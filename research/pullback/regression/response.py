@@ -193,7 +193,11 @@ def _events(design: Design, terms: ResponseTerms) -> np.ndarray:
     else:
         sides = [_LEFT if terms.surv == "left" else _RIGHT, _EXACT]
         # New rows keep the coding of the fitted ones, even if none of them has a 2.
-        first = design.learnt(text).setdefault("censored", int(status.max() == 2))
+        if "censored" not in (learnt := design.learnt(text)):
+            # As in R, the rows that were dropped show the coding too.
+            codes = Design(design.table, terms.cens.columns, {}).vector(terms.cens)
+            learnt["censored"] = int(codes.max() == 2)
+        first = learnt["censored"]
         need = (
             "and Surv() takes 0 and 1, 1 and 2, or FALSE and TRUE, the second for an event. If one "
             f"of several codes is the event, name it, as in {text} == {status.max():g}."
