@@ -68,6 +68,26 @@ def test_a_culprit_has_its_name_place_argument_and_error():
     assert json.loads(check.to_json())["culprits"][0]["line"] == culprit.line
 
 
+def test_a_culprits_error_is_that_of_its_worst_call_over_all_entries():
+    def backward(args, g):
+        return g * (1 + args[1]), None
+
+    copy = with_backward(lambda x, error: x, backward)
+    errors = np.zeros((4, 400), np.float32)
+    errors[0], errors[2, 7], errors[3] = 0.001, 1, 0.01
+
+    def loss(w):
+        return copy(w, errors[0]).sum() + lax.map(lambda e: copy(w, e), errors).sum()
+
+    [culprit] = pb.gradcheck(loss, np.ones(400, np.float32)).culprits
+    assert culprit.error == pytest.approx(400**-0.5, rel=0.4)  # three standard errors
+
+
+def test_a_cuts_error_is_its_part_of_the_whole_gradient():
+    check = pb.gradcheck(lambda w: w.sum() + lax.stop_gradient(w[7]), np.ones(400, np.float32))
+    assert check.culprits[0].error == pytest.approx(403**-0.5, rel=0.4)
+
+
 def test_rules_whose_errors_cancel_are_both_named():
     def twice(_, g):
         return (2 * g,)

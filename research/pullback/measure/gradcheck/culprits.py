@@ -24,6 +24,7 @@ from pullback.native.host import cpu_device
 from pullback.native.precision import in_precision
 
 _ABSORBS = 1e15  # in float64, a number near 1 is lost when it is added to this
+_DIRECTIONS = 32  # over which the part of the gradient that a cut hides is measured
 
 
 class Diagnosis:
@@ -127,21 +128,28 @@ class Diagnosis:
         step = max(
             self._objective.epsilon**0.4, min(100 * noise / max(misses, default=math.inf), 1 / 64)
         )
-        sides = self._moved(direction, step), self._moved(direction, -step)
 
-        def slope(held: list[int]) -> float:
-            return (value(held, *sides[0]) - value(held, *sides[1])) / (2 * step)
+        def along(direction: Tensors) -> Callable[[list[int]], float]:
+            """The slope, with some cuts held."""
+            ahead, behind = self._moved(direction, step), self._moved(direction, -step)
+            return lambda held: (value(held, *ahead) - value(held, *behind)) / (2 * step)
 
         size = math.hypot(*(np.linalg.norm(self._gradient[n] * d) for n, d in direction.items()))
         allowed = self._tolerance * size + noise / step
-        found = holding.explaining(slope, self._slope(direction), allowed, alone=not self.culprits)
+        claimed = self._slope(direction)
+        found = holding.explaining(along(direction), claimed, allowed, alone=not self.culprits)
+        own = [k for k in found if wrong and is_users_cut(holding.cuts[k])]
+        lines = (along(self._direction(direction)) for _ in range(_DIRECTIONS if own else 0))
+        slopes = np.array([[slope([]), *(slope([k]) for k in own)] for slope in lines])
         theirs = []
-        for k, error in found.items():
+        for k in found:
             path = holding.cuts[k]
             name, line = cut_name(path[-1]), source.line_of(path)
             if not wrong:
                 self._note(f"The {name} at {line} makes the function jump at this point.")
-            elif is_users_cut(path):
+            elif k in own:
+                hidden = rms(slopes[:, 0] - slopes[:, 1 + own.index(k)])
+                error = hidden / (rms(slopes[:, 0]) or hidden or 1)
                 text = f"The {name} at {line} hides part of the slope from the gradient."
                 self._add(Culprit(name, *line, error, "", text))
             else:
@@ -185,11 +193,12 @@ class Diagnosis:
         return [*moved.values()]
 
     def _add(self, culprit: Culprit) -> None:
-        """A rule that is used in many places is listed once."""
-        if (culprit.name, culprit.file, culprit.line) not in (
-            (each.name, each.file, each.line) for each in self.culprits
-        ):
-            self.culprits.append(culprit)
+        """A rule that is used in many places is listed once, where it is worst beyond noise."""
+        for k, each in enumerate(self.culprits):
+            if (each.name, each.file, each.line) == (culprit.name, culprit.file, culprit.line):
+                self.culprits[k] = culprit if culprit.error > 1.01 * each.error else each
+                return
+        self.culprits.append(culprit)
 
     def _note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]

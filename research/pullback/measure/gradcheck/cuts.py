@@ -94,8 +94,8 @@ class Holding(Compiling):
 
     def explaining(
         self, slope: Callable[[list[int]], float], claimed: float, allowed: float, alone: bool
-    ) -> dict[int, float]:
-        """The cuts that set the true slope apart from `claimed`, each with the share that it hides.
+    ) -> list[int]:
+        """The cuts that set the true slope apart from `claimed`.
 
         `slope` is that of the program with some cuts held. A derivative rule may well supply what
         a cut hides, so if nothing else is wrong, the cuts must explain the difference `alone`.
@@ -111,8 +111,7 @@ class Holding(Compiling):
                 held, miss = others, without
         if miss > abs(free - claimed) / 10:
             held = [] if alone or abs(slope(suspects) - free) <= allowed else suspects
-        held = _without_harmless(held, parts, slope, allowed)
-        return {k: abs(parts[k] / (free or parts[k])) for k in held}
+        return _without_harmless(held, parts, slope, allowed)
 
 
 def _without_harmless(

@@ -6,9 +6,9 @@ argument that is data, or for assuming what is always so, such as that a matrix 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,8 @@ from pullback.measure.gradcheck.recording import (
 )
 
 _SAMPLE = 1024  # calls of a rule in a loop
-_DIRECTIONS = 6  # over which the size of an error is measured
+_MEASURED = 3  # calls of a wrong rule, of those that look worst along one direction
+_DIRECTIONS = 8, 24  # over which an error is measured, and more unless it is a constant factor
 # A slope does not count below this part of both the whole slope and the one that the rule would
 # have with a derivative of 1. Nor does it where its error would be the whole slope's rounding.
 _NEGLIGIBLE, _ROUNDING = 1e-6, 1e-9
@@ -43,7 +44,7 @@ class Culprit:
         name: The function that has the wrong rule, or an operation such as `stop_gradient`.
         file: The file in which the rule is defined or the operation is written.
         line: The line in that file.
-        error: The derivative's error, relative to the true derivative.
+        error: The size of the derivative's error over that of the true one, at the worst call.
         argument: The function's arguments whose derivative is wrong.
         text: All that was found, as sentences.
     """
@@ -54,6 +55,13 @@ class Culprit:
     error: float
     argument: str
     text: str
+
+
+class _Miss(NamedTuple):
+    """A wrong call, with a rough relative error. Finding its culprits costs more."""
+
+    error: float
+    culprits: Callable[[], list[Culprit]]
 
 
 @dataclass(frozen=True)
@@ -82,18 +90,21 @@ class RuleCheck:
         if not recording.sites:
             return
         both = recording.calls_at(*here), recording.calls_at(*there)
-        blamed = set()
+        misses: dict[Any, list[_Miss]] = {}
         for site, calls, moved in zip(recording.sites, *both, strict=True):
             pairs = [*zip(calls, moved, strict=False)]
             pairs = pairs[:: 1 + len(pairs) // _SAMPLE] if self.sample else pairs
             varying = {i for call, after in pairs for i in _moving(call, after)}
             places = tuple(each.func_src_info for each in definitions(site.path[-1]))
-            if varying and places not in blamed:
+            if varying:
                 rule = _Rule(self, (*outer, *site.path), sorted(varying))
-                found = next(filter(None, (rule.culprits(*pair) for pair in pairs)), [])
-                if found and suspect(site.path[-1]) is Suspect.USER and places:
-                    blamed.add(places)
-                yield from found
+                is_own = suspect(site.path[-1]) is Suspect.USER and places
+                worst = misses.setdefault(places if is_own else id(site), [])
+                for miss in filter(None, (rule.miss(*pair) for pair in pairs)):
+                    worst[:] = sorted([*worst, miss], key=lambda each: -each.error)[:_MEASURED]
+        for worst in misses.values():
+            for miss in worst:
+                yield from miss.culprits()
 
 
 def _moving(call: Call, after: Call) -> Iterator[int]:
@@ -139,14 +150,14 @@ class _Rule:
         return self._check.program.traced(on_numbers, bits)
 
     @np.errstate(invalid="ignore", over="ignore")
-    def culprits(self, call: Call, after: Call) -> list[Culprit]:
-        """No one if this call is right. Else the rule, or the rules inside it that it relies on."""
+    def miss(self, call: Call, after: Call) -> _Miss | None:
+        """None if this call is right."""
         check, centre = self._check, self._value(*call.args)
         seeds = call.seeds or [check.rng.normal(size=y.shape).astype(y.dtype) for y in centre]
         moves = {i: (after.args[i] - call.args[i]) / check.step for i in self._varying}
         moves = {i: np.where(np.isfinite(move), move, 0) for i, move in moves.items()}
         if not any(seed.any() for seed in seeds) or not all(np.isfinite(x).all() for x in seeds):
-            return []
+            return None
         found = self._pull_back(*call.args, *seeds)
         results, adjoints = found[: len(seeds)], dict(zip(moves, found[len(seeds) :], strict=True))
         size = math.hypot(*map(_norm, seeds, centre))
@@ -165,8 +176,8 @@ class _Rule:
             claimed = sum(_dot(move, adjoints[i]) for i, move in moves.items())
             return Line(at, 0.0, self._epsilon, self._epsilon * noise), claimed
 
-        def telling_step(chosen: Sequence[int]) -> float | None:
-            """The step that shows the derivative by these operands to be wrong, if one does."""
+        def disproof(chosen: Sequence[int]) -> tuple[float, float] | None:
+            """The step that shows the derivative by these operands to be wrong, and by how much."""
             line, claimed = along({i: moves[i] for i in chosen})
             scale = math.hypot(*(_norm(moves[i], adjoints[i]) for i in chosen))
             stretch = max(self._stretch(call.args[i], moves[i]) for i in chosen)
@@ -175,21 +186,37 @@ class _Rule:
             powers = range(2, round(-0.6 * math.log2(self._epsilon)), 2)
             steps = [2.0**-n / stretch for n in sorted(powers, key=lambda n: abs(n - 18))]
             found = judge(line, claimed, max(scale, floor), check.tolerance, steps)
-            return found.step if found.status == "wrong" else None
+            least = abs(found.numeric - claimed) - found.uncertainty
+            unit = max(abs(found.numeric), scale, floor) or 1.0
+            return (found.step, least / unit) if found.status == "wrong" else None
+
+        @np.errstate(invalid="ignore", over="ignore")
+        def culprits(step: float) -> list[Culprit]:
+            """The rule, or the rules inside it that it relies on."""
+            if inner := self._inner_culprits(call, after):
+                return inner
+            wrong = {i: moves[i] for i in moves if len(moves) > 1 and disproof([i])} or moves
+
+            def slopes(directions: Iterable[dict[int, np.ndarray]]) -> list[tuple[float, float]]:
+                lines = map(along, directions)
+                both = ((c, (f.at(step) - f.at(-step)) / (2 * step)) for f, c in lines)
+                return [each for each in both if math.isfinite(each[1])]
+
+            # The moves lead uphill. Without random signs, that slope would drown a local error.
+            measured: list[tuple[float, float]] = []
+            for count in _DIRECTIONS:
+                measured += slopes(jax.tree.map(self._flipped, wrong) for _ in range(count))
+                error, how = _described(*np.array(measured or slopes([wrong])).T)
+                if how:
+                    break
+            return [self._culprit(", ".join(map(self._argument, wrong)), error, how)]
 
         gap = math.hypot(*map(_norm, seeds, map(np.subtract, results, centre)))
         if gap > max(check.tolerance, 100 * self._epsilon) * size + check.tolerance * floor:
-            return [self._culprit("", gap / size if size else 1.0, "")]
-        if not (step := telling_step([*moves])):
-            return []
-        if inner := self._inner_culprits(call, after):
-            return inner
-        wrong = [i for i in moves if len(moves) > 1 and telling_step([i])] or [*moves]
-        directions = [{i: moves[i] for i in wrong}]
-        directions += [{i: self._flipped(moves[i]) for i in wrong} for _ in range(_DIRECTIONS)]
-        slopes = [(c, (f.at(step) - f.at(-step)) / (2 * step)) for f, c in map(along, directions)]
-        error, how = _described(*np.array([x for x in slopes if math.isfinite(x[1])]).T)
-        return [self._culprit(", ".join(map(self._argument, wrong)), error, how)]
+            error = gap / size if size else 1.0
+            return _Miss(error, lambda: [self._culprit("", error, "")])
+        shown = disproof([*moves])
+        return _Miss(shown[1], lambda: culprits(shown[0])) if shown else None
 
     def _stretch(self, operand: np.ndarray, move: np.ndarray) -> float:
         """The move's size over the operand's, without entries that hardly move, as a mask's."""
