@@ -149,6 +149,25 @@ def test_a_dicts_loss_need_not_come_first_in_the_alphabet(name):
     assert report.operation == "sqrt"
 
 
+@pytest.mark.parametrize(
+    ("start", "reaches"), [(1.0, "the value[1]['log'][0]"), (0.0, "the gradient of w[0]")]
+)
+def test_a_metrics_nan_is_named_and_hides_none_in_the_gradient(start, reaches):
+    report = pb.find_nan(
+        lambda w: (jnp.sqrt(w).sum(), {"log": jnp.log(w - 2)}), start + np.zeros(1)
+    )
+    assert report.reaches.startswith(f"{reaches} is")
+
+
+@pytest.mark.slow
+def test_the_scope_is_the_layer_of_a_module():
+    import equinox as eqx
+
+    norms = [eqx.nn.LayerNorm(2, eps=eps) for eps in (1.0, 0.0)]
+    report = pb.find_nan(lambda m: m(jnp.ones(2)).sum(), eqx.nn.Sequential(norms))
+    assert report.scope == "layers.1"
+
+
 @pytest.mark.slow
 def test_forward_mode_sees_a_gradient_whose_entries_cancel():
     def loss(w):

@@ -71,6 +71,31 @@ def equinox_network():
     return lambda model: jax.vmap(lambda x: model["head"](model["body"](x)))(X).std(), layers
 
 
+def transformed_equinox_blocks():
+    import equinox as eqx
+
+    def loss(blocks):
+        x = X[0]
+        for k, block in enumerate(blocks):
+            x = (eqx.filter_jit if k < 2 else eqx.filter_checkpoint)(block)(x)
+        return x.std()
+
+    return loss, [eqx.nn.MLP(128, 128, 1, 0, key=jax.random.key(k)) for k in range(4)]
+
+
+def rematerialized_nnx_blocks():
+    from flax import nnx
+
+    apply = nnx.remat(lambda block, x: block(x))
+    graph, params = nnx.split([nnx.Linear(128, 128, rngs=nnx.Rngs(k)) for k in range(2)])
+
+    def loss(params):
+        first, second = nnx.merge(graph, params)
+        return apply(second, apply(first, X)).std()
+
+    return loss, params
+
+
 def distillation():
     import equinox as eqx
 
@@ -87,6 +112,8 @@ def distillation():
     [
         (nnx_network, {"encoder", "blocks.0/layers.0"}),
         (equinox_network, {"body/layers.0", "body/layers.1", "head"}),
+        (transformed_equinox_blocks, {f"{k}/layers.0" for k in range(4)}),
+        (rematerialized_nnx_blocks, {"first", "second"}),
         (distillation, {f"{net}/layers.{k}" for net in ("model", "teacher") for k in (0, 1)}),
     ],
 )

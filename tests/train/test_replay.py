@@ -59,6 +59,18 @@ def test_a_row_whose_gradient_alone_is_not_finite_is_named_with_the_line(failure
 
 
 @pytest.mark.slow
+def test_a_nan_in_the_state_has_the_users_name(failure):
+    def loss(params, state, batch, key):
+        return batch @ (params * state["v"]), {"v": jnp.log(state["v"] - jnp.array([0, 2, 0]))}
+
+    message = failure(
+        pb.Problem(lambda key: (jnp.ones(3), {"v": jnp.ones(3)}), loss, X, stateful=True)
+    )
+    assert "state['v'][1] is nan" in message
+    assert "earlier step" in message
+
+
+@pytest.mark.slow
 def test_a_tensor_that_fails_on_any_row_is_named_and_no_row_is(failure):
     message = failure(problem(lambda p, b, k: squares(p, b, k) + jnp.linalg.norm(p["offset"]), X))
     assert "at step 1." in message and "gradient of params['offset']" in message

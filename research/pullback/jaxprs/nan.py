@@ -1,6 +1,5 @@
 """`pb.find_nan`."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from pullback.errors import InputError
 from pullback.jaxprs import causes, source
 from pullback.jaxprs.interpreter import RULES, is_real, with_some
+from pullback.jaxprs.layers import layer_scopes
 from pullback.jaxprs.modules import settings_in
 from pullback.jaxprs.nan_report import NanReport
 from pullback.jaxprs.tape import (
@@ -31,7 +31,7 @@ from pullback.jaxprs.tape import (
 _MOVES = (
     *("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"),
     *("slice", "dynamic_slice", "gather", "concatenate", "split", "pad", "device_put"),
-    *("shard_map", "pvary"),
+    *("shard_map", "pvary", "stop_gradient"),
 )
 _ONLY_COMPILED = (
     "It appears only in the compiled program, whose fused operations round differently, so some "
@@ -76,26 +76,45 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
     traced = [i for i, x in enumerate(leaves) if _is_inexact(x) or (type(x) is float and free[i])]
     names = [titles[paths[i][0][0].idx] + jax.tree_util.keystr(paths[i][0][1:]) for i in traced]
 
+    results: list[str] = []
+
     def function(*given: Any) -> list[Any]:
-        return _with_loss_first(fn(*jax.tree.unflatten(structure, given)))
+        found = _with_loss_first(fn(*jax.tree.unflatten(structure, given)))
+        results[:] = found
+        return [*found.values()]
 
     arrays = [jnp.asarray(leaves[i]) for i in traced]
     try:
-        closed = jax.make_jaxpr(with_some(function, leaves, traced))(*arrays)
+        with layer_scopes():
+            closed = jax.make_jaxpr(with_some(function, leaves, traced))(*arrays)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise InputError(f"find_nan needs a function that jax.jit can trace: {error}") from error
     if not closed.out_avals:
         raise InputError("the function returns no floating-point number")
     inputs = [Value(array, name=name) for array, name in zip(arrays, names, strict=True)]
-    return search(closed, inputs, [k for k, i in enumerate(traced) if varies[i]])
+    return search(closed, inputs, [k for k, i in enumerate(traced) if varies[i]], results)
 
 
-def search(closed: Any, inputs: Sequence[Value], varying: Sequence[int]) -> NanReport:
-    """In the results of a jaxpr, and then in its gradient by the inputs at `varying`."""
-    derivative, titles = Derivative(), ["the value"] * len(closed.out_avals)
+def search(
+    closed: Any, inputs: Sequence[Value], varying: Sequence[int], results: Sequence[str] = ("",)
+) -> NanReport:
+    """In the loss, its gradient by the inputs at `varying`, and then the other `results`."""
+    derivative, titles = Derivative(), [f"the value{path}" for path in results]
     summary, note = "only the value was searched, and it is finite", ""
+
+    def first(start: int) -> tuple[int, NanReport | None]:
+        for k, result in [*enumerate(Tape().run(closed, *inputs))][start:]:
+            if (bad := marked(result.array, not_finite)).size:
+                entry = element(result, bad[0])
+                report = _report(trail(entry, not_finite), derivative)
+                report.reaches = f"{titles[k]}{_subscript(entry)} is {entry.number}"
+                report.phase = "backward" if start else report.phase
+                return k, report
+        return start, None
+
     with jax.debug_nans(False), jax.debug_infs(False):
-        if report := _searched(closed, titles, inputs, derivative):
+        k, report = first(0)
+        if report and (not k or closed.out_avals[0].shape):
             return report
         try:
             gradient = derivative.of(closed, _loss, varying) if varying else None
@@ -105,8 +124,9 @@ def search(closed: Any, inputs: Sequence[Value], varying: Sequence[int]) -> NanR
             slopes = [f"the gradient of {inputs[i].name}" for i in varying]
             titles += ["the forward-mode derivative"] if derivative.forward else slopes
             closed, summary = gradient, "the value and the gradient are finite"
-            if report := _searched(closed, titles, inputs, derivative):
-                return report
+            report = first(len(results))[1] or report
+        if report:
+            return report
         compiled = jax.jit(jaxpr_as_fun(closed))(*(each.array for each in inputs))
     for result, title in zip(compiled, titles, strict=True):
         if marked(result, not_finite).size:
@@ -114,34 +134,22 @@ def search(closed: Any, inputs: Sequence[Value], varying: Sequence[int]) -> NanR
     return NanReport(False, summary=summary, advice=note)
 
 
-def _with_loss_first(results: Any) -> list[Any]:
-    """The floating-point results. A dict has no first one, since JAX sorts its keys."""
+def _with_loss_first(results: Any) -> dict[str, Any]:
+    """The floating-point results by path. A dict has no first one, since JAX sorts its keys."""
     found = {
         path: each
         for path, each in jax.tree.leaves_with_path(results)
         if _is_inexact(each) or isinstance(each, float)
     }
+    titled = {jax.tree_util.keystr(path): each for path, each in found.items()}
     if not any(isinstance(key, jax.tree_util.DictKey) for key in next(iter(found), ())):
-        return [*found.values()]
+        return titled
     named = [x for path, x in found.items() if path[-1] == jax.tree_util.DictKey("loss")]
-    return [sum(jnp.sum(jnp.real(x)) for x in named[:1] or found.values()), *found.values()]
+    return {"": sum(jnp.sum(jnp.real(x)) for x in named[:1] or found.values()), **titled}
 
 
 def _loss(results: list[Any]) -> Any:
     return sum(jnp.real(x).sum() for x in (results if np.ndim(results[0]) else results[:1]))
-
-
-def _searched(
-    closed: Any, titles: Sequence[str], inputs: Sequence[Value], derivative: Derivative
-) -> NanReport | None:
-    for result, title in zip(Tape().run(closed, *inputs), titles, strict=True):
-        if (bad := marked(result.array, not_finite)).size:
-            start = element(result, bad[0])
-            report = _report(trail(start, not_finite), derivative)
-            phase = report.phase if title == "the value" else "backward"
-            reaches = f"{title}{_subscript(start)} is {start.number}"
-            return dataclasses.replace(report, reaches=reaches, phase=phase)
-    return None
 
 
 def _report(found: list[Element], derivative: Derivative) -> NanReport:

@@ -18,11 +18,16 @@ from pullback.train.devices import AXIS, rows_per_device
 from pullback.train.model import Model, as_one_device
 from pullback.train.problem import Params
 from pullback.train.step import Stepper
+from pullback.train.tree import STATE
 
 _MOST_ROWS = 6
 # Evidence of divergence: the loss's rise over its first value, and the largest weight's growth.
 _RISE, _GROWTH, _GROWTH_WITH_OVERFLOW = 3, 1000, 10
 _NORM_OVERFLOWS = "the gradient's entries are finite, but so large that its norm overflows"
+_IN_THE_STATE = (
+    "That state comes from init or from an earlier step. To find its origin, give pb.find_nan a "
+    "function that returns the loss's new state."
+)
 _BY_THE_OPTIMIZER = (
     "The optimizer's update made {} not finite, though the loss was finite. "
     "Look for a division by zero in it, as with eps=0 and a gradient of zero."
@@ -95,9 +100,6 @@ class _Replay:
         share = stepper.share
         self._shares = stepper.mesh.size if isinstance(share, Unpadded) and share.share else 1
 
-    def _loss(self, params: Params, state: Params, data: Any, places: Any) -> jax.Array:
-        return self._loss_and_state(params, state, data, places)[0]
-
     def _loss_and_state(
         self, params: Params, state: Params, data: Any, places: Any
     ) -> tuple[jax.Array, Params]:
@@ -145,7 +147,17 @@ class _Replay:
         """The operation, and a sentence on the rows that each spoil a batch of sound ones."""
         data, every = self._loaded(part), np.arange(len(part.indices))
         by_rows, varying = has_rows(data, len(every)), 0 if self._training else ()
-        report = find_nan(self._loss, self.params, part.state, data, part.places, argnums=varying)
+        state = {n.removeprefix(STATE): x for n, x in part.state.items() if n.startswith(STATE)}
+        frozen = {n: x for n, x in part.state.items() if not n.startswith(STATE)}
+
+        def loss(params: Params, frozen: Params, state: Params, data: Any) -> jax.Array:
+            """The report calls the tensors by these names."""
+            fixed = frozen | {STATE + name: x for name, x in state.items()}
+            return self._loss_and_state(params, fixed, data, part.places)[0]
+
+        report = find_nan(loss, self.params, frozen, state, data, argnums=varying)
+        if report.input.startswith("state"):
+            report.advice = _IN_THE_STATE
         if not report.found:
             report = NanReport(True, reaches=_NORM_OVERFLOWS, cause="overflow")
         if by_rows and report.input.startswith("data"):  # its index is in the batch, so far

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pullback.jaxprs import layers
 from pullback.jaxprs.source import named_scopes
-from pullback.measure.network import layers
 from pullback.train.model import LIBRARIES
 
 NO_SCOPE = "(no scope)"

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pullback.errors import InputError
+from pullback.jaxprs.layers import layer_scopes
 from pullback.measure.network.flops import flops_by_scope, peak_rate
-from pullback.measure.network.layers import layer_scopes
 from pullback.measure.network.origins import NO_SCOPE, origins
 from pullback.measure.network.result import IDLE, PHASES, NetworkProfile
 from pullback.measure.network.trace import traced
