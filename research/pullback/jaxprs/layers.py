@@ -92,9 +92,10 @@ class _Namer:
         if not (holders := [(name, each, path) for name, each, path in found if path is not None]):
             return None
         # The outermost holder knows the whole path. Its variable tells it from another network.
-        name, holder, path = max(holders, key=lambda each: len(each[2]))
+        exact = [each for each in holders if dict(self._modules(each[1]))[each[2]] is layer]
+        name, holder, path = max(exact or holders, key=lambda each: len(each[2]))
         modules = [x for other, x in variables if other != name and isinstance(x, self.bases)]
-        alone = all(self._path(self._unwrapped(each), holder) is not None for each in modules)
+        alone = set(map(id, modules)) <= {id(each) for _, each in self._modules(holder)}
         is_leaf = not any(inner for inner, _ in self._modules(layer))
         return path if alone and (path or not is_leaf) else f"{name}.{path}".rstrip(".")
 
