@@ -37,10 +37,18 @@ def as_jax(executables: Sequence[Executable]) -> Callable[[Any], jax.Array]:
     _kept.append((executables, buffers, table))
     address = np.array([table.ctypes.data], np.int64).view(np.int32)  # JAX may lack 64 bits
 
+    @jax.custom_jvp
     def value_and_gradient(x: jax.Array) -> Any:
         results = jax.ShapeDtypeStruct((), x.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype)
         target = ffi.target(_evaluate, x.dtype)
         return jax.ffi.ffi_call(target, results, vmap_method="expand_dims")(x, address)
+
+    @value_and_gradient.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise InputError(
+            "as_jax() has no second derivatives. Take differences of its gradient, or use "
+            "pb.laplace for the curvature at the mode."
+        )
 
     @jax.custom_jvp
     def value(x: jax.Array) -> Any:
