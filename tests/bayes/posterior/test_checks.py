@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro.contrib.control_flow import scan
 from scipy.signal import lfilter
 
 import pullback as pb
@@ -243,6 +244,28 @@ def test_a_loop_of_sites_is_one_response_and_discrete_sites_are_no_fault():
     assert statuses(check)["density"] == "ok"
     assert "of y0 to y5" in check.sections["posterior predictive"].findings[0].text
     assert "predicts: y5" in check.sections["rows"].findings[0].text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("markov", [False, True])
+def test_discrete_draws_do_not_hide_that_classes_persist(markov):
+    def model(y):
+        stay = numpyro.sample("stay", dist.Beta(1, 1)) if markov else 0.5
+        gap = numpyro.sample("gap", dist.Normal(6, 1))
+
+        def step(last, value):
+            z = numpyro.sample(
+                "z", dist.Categorical(jnp.where(last == np.r_[0, 1], stay, 1 - stay))
+            )
+            numpyro.sample("y", dist.Normal(gap * z), obs=value)
+            return z, None
+
+        scan(step, 0, y)
+
+    rng = np.random.default_rng(0)
+    y = 6 * (np.cumsum(rng.random(200) < 0.1) % 2) + rng.normal(size=200)
+    check = pb.sample(pb.lower(model, y), **QUICK).check()
+    assert check.passed == markov == ("autocorrelation of z" not in " ".join(check.problems))
 
 
 def test_ranks_are_judged_by_bias_and_by_width():

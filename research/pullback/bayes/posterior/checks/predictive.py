@@ -33,8 +33,9 @@ def prior_predictive(
     responses: Responses, prior: Draws, posterior: Draws, rng: np.random.Generator, progress: bool
 ) -> Section:
     """Censored data are completed once, at a draw of the `posterior`."""
+    observed = responses.observed
     data = [response.data[None, response.sample] for response in responses]
-    if any(np.any(response.lower != response.upper) for response in responses):
+    if any(np.any(response.lower != response.upper) for response in observed):
         (data,) = responses.over_draws(
             posterior, 1, lambda k, block: block.data[:1, responses[k].sample], rng, None
         )
@@ -46,10 +47,10 @@ def prior_predictive(
     with np.errstate(all="ignore"):
         measured = [
             [(statistics.of_prior(response, own), statistics.of_prior(response, sets))]
-            for response, own, sets in zip(responses, data, drawn, strict=True)
+            for response, own, sets in zip(observed, data, drawn, strict=False)
         ]
     judged = statistics.judged(measured)
-    for response, own, sets, found in zip(responses, data, drawn, judged, strict=True):
+    for response, own, sets, found in zip(observed, data, drawn, judged, strict=False):
         texts = [f"{_described(response, each)} {each.advice}" for each in found if each.advice]
         findings += [Finding(f"The priors all but rule out the data. {text}") for text in texts[:1]]
         reach = np.median(np.abs(np.nan_to_num(sets[:, :100]) - own.mean()))
@@ -64,10 +65,10 @@ def prior_predictive(
         summary += f", at {SAMPLE_VALUES:,} evenly spaced rows"
     samples = [
         Sample(response.name, response.kind, own[0], sets[:CURVES].copy(), response.categories)
-        for response, own, sets in zip(responses, data, drawn, strict=True)
+        for response, own, sets in zip(observed, data, drawn, strict=False)
     ]
     plot = Drawing("prior", (samples,))
-    return Section(f"{summary}.", findings, _table(responses, judged), plot)
+    return Section(f"{summary}.", findings, _table(observed, judged), plot)
 
 
 class _Tally(NamedTuple):
@@ -117,10 +118,13 @@ def replicated(
 
     count = max(PILOT_DRAWS, responses.draw_count // 5)
     pilots = list(zip(*responses.over_draws(draws, count, pilot, rng, None), strict=True))
-    residuals, samples = [], []
+    residuals, samples = list[Residuals](), []
     for response, block, means in zip(responses, first, has_means, strict=True):
         gaps, sets = map(np.vstack, zip(*pilots.pop(0), strict=True))
-        residuals.append(own := Residuals(response, gaps.T, means))
+        is_sorted = response.is_latent and (
+            any(each.is_sorted for each in residuals) or _is_augmented(draws[response.name])
+        )
+        residuals.append(own := Residuals(response, gaps.T, means, is_sorted))
         samples.append(_sample(own, block, sets))
     typical = [None if block.terms is None else block.terms.mean(axis=0) for block in first]
     measured: list[list[tuple[Measured, Measured]]] = [[] for _ in responses]
@@ -147,6 +151,11 @@ def replicated(
         if response.settings is not None and is_exact:
             found[k].statistics.append(_deviance(responses, k, draws, rng))
     return found
+
+
+def _is_augmented(draws: np.ndarray) -> bool:
+    """Whether the values that the data decide all come first or last, as animals once seen do."""
+    return np.count_nonzero(np.diff(np.ptp(draws, axis=0).ravel() > 0)) == 1
 
 
 def _deviance(responses: Responses, k: int, draws: Draws, rng: np.random.Generator) -> Statistic:
@@ -246,7 +255,7 @@ def posterior_predictive(found: list[Replicated], unlike: dict[str, str], rough:
             codes = each.residuals.codes[along]
             (clipped,) = each.residuals.scaling.clipped(each.mean_residual[None], response.weights)
             each.sample.along = binned(along[0], response, codes, clipped)
-        panels.append(each.sample)
+        panels += [] if response.is_latent else [each.sample]
     summary = (
         f"The data beside {len(found[0].statistics[0].drawn):,} replicates. p is the share of "
         "replicates with a higher value. A trend measures how much the residuals, or their spread, "
@@ -254,6 +263,8 @@ def posterior_predictive(found: list[Replicated], unlike: dict[str, str], rough:
     )
     if any(np.any(each.response.lower != each.response.upper) for each in found):
         summary += " At each draw, censored values are drawn within their intervals."
+    if latent := [each.response.name for each in found if each.response.is_latent]:
+        summary += f" The draws of {', '.join(latent)} are checked as if they were data."
     summary += "".join(f" Not checked: {cause}." for cause in unlike.values())
     table = _table([each.response for each in found], [each.statistics for each in found])
     unjudged = [f"the fit to {name}" for name in unlike]

@@ -32,10 +32,17 @@ def predictors_of(fitted: Fitted, replicator: Replicator, site: str) -> Predicto
         flat = np.unravel_index(events.positions, shape)[0]
         found = {name: pd.Series(own[flat]) for name, own in known.items() if len(own) == shape[0]}
     elif shape:
-        read = [c for array in replicator.data_read(site) for _, c in _columns("", array, shape)]
-        order = np.argsort(events.values, kind="stable")
+        sites, outcomes = [site], [events.values]
+        if site in replicator.latent:  # It may absorb the effect of any site's predictors.
+            sites = list(replicator.events)
+            outcomes = [
+                c for data in fitted.observed.values() for _, c in _columns("", data, shape)
+            ]
+        arrays = (array for name in sites for array in replicator.data_read(name))
+        read = [c for array in arrays for _, c in _columns("", array, shape)]
+        orders = [np.argsort(values, kind="stable") for values in outcomes]
         read = [column[events.positions] for column in read[:_MOST_COLUMNS]]
-        read = [column for column in read if not _is_monotone(column[order])]
+        read = [c for c in read if not any(_is_monotone(c[order]) for order in orders)]
         named = (c for name, array in _arrays(model) for c in _columns(name, array, shape))
         found = _named(read, {name: column[events.positions] for name, column in named})
     if sum(size > 1 for size in shape) > 1:

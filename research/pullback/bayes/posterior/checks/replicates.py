@@ -2,7 +2,8 @@
 
 Each site is drawn given the observed values of the others, so a time series is replicated one step
 ahead, and its residuals are independent under the right model. A censored value is drawn within its
-interval, which completes the data (Gelman et al., Biometrics 61, 2005).
+interval, which completes the data (Gelman et al., Biometrics 61, 2005). So do the draws of a vector
+of discrete latent values. They follow the data, and so take up what its residuals would show.
 """
 
 import functools
@@ -22,18 +23,20 @@ from pullback.bayes.model.replay import Inputs, Statement, replay, set_to_input
 from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.traced import Key
 from pullback.bayes.posterior.draws import Draws
+from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.loo.events import Events
 from pullback.bayes.posterior.loo.observations import Observations
 from pullback.bayes.predictive.recorded import Recorded, recorded, uncensored
 from pullback.bayes.predictive.samplers import Sampler, sampler_of
 from pullback.errors import InputError
 
+FEWEST_VALUES = 20  # among which patterns are sought
 _SEED = "random:seed"  # an input that is no site
 _ROUNDS, _MOST_TRIES = 12, 1 << 19  # of drawing until a value falls within its interval
 
 
 class Block(NamedTuple):
-    """Each is (draws, values). `data` has a single row unless some are censored.
+    """Each is (draws, values). `data` has a single row unless some are censored or latent.
 
     `means` are the expectations of `drawn`, and `terms` the data's log likelihood.
     """
@@ -47,7 +50,7 @@ class Block(NamedTuple):
 class Replicator:
     """Call it from any thread. `unlike` says why each site that it leaves out cannot be drawn.
 
-    The `binary` sites can only be 0 or 1.
+    The `binary` sites can only be 0 or 1. The draws of the `latent` ones stand for data.
     """
 
     def __init__(self, observations: Observations, events: Mapping[str, Events]) -> None:
@@ -61,6 +64,8 @@ class Replicator:
             )
         self.unlike = {name: own.unlike for name, own in events.items() if own.unlike}
         self.events = {n: own for n, own in events.items() if len(own.rows) and not own.unlike}
+        self.latent = _latent_events(observations.fitted) if self.events else {}
+        self.events |= self.latent
         self.binary: set[str] = set()
         self._samplers: dict[str, Sampler] = {}
         self._within: dict[str, Any] = {}
@@ -68,12 +73,13 @@ class Replicator:
         self._parts = {} if model.summed else observations.parts
         shapes = {name: model.sites[name].shape for name in model.names("latent")}
         self._traced = replay(model.joint, shapes | {_SEED: (2,)}, self._visit)
-        if not self.events:
+        if self.events.keys() <= self.latent.keys():
             cause = next(iter(self.unlike.values()), "every value is masked")
             raise InputError(f"The data cannot be set beside the model's draws: {cause}.")
         keys = [key for name in self.events for key in self._keys[name]]
         keys += [key for key in self._traced.positions if key[0] == "mean"]
         keys += [("term", part) for name in self.events for part in self._parts.get(name, ())]
+        keys += [("term", name) for name in self.latent]
         self._outputs = Outputs(self._traced, keys)
         self.cells = self._traced.size + sum(math.prod(e.shape) for e in self.events.values())
 
@@ -82,7 +88,12 @@ class Replicator:
         count = count_of(given)
         found = self._outputs.at(given | {_SEED: rng.integers(2**32, size=(count, 2))}, count)
         with np.errstate(all="ignore"):
-            return {name: self._block(name, found, count, rng, complete) for name in self.events}
+            blocks = {name: self._block(name, found, count, rng, complete) for name in self.events}
+        for name in blocks.keys() & self.latent.keys():
+            data, (_, drawn, means, _) = given[name].reshape(count, -1).astype(float), blocks[name]
+            masked = found["term", name].reshape(count, -1) == 0  # its draws ignore its prior
+            blocks[name] = Block(data, *np.where(masked, data, [drawn, means]), None)
+        return blocks
 
     def data_read(self, name: str) -> list[np.ndarray]:
         """The arrays of data from which a site's distribution is computed."""
@@ -126,8 +137,15 @@ class Replicator:
                 return
         self._keys[name] = [(kind, name) for kind in outputs]
         statement.outputs |= zip(self._keys[name], outputs.values(), strict=True)
-        if not site.categorical and (mean := _mean(own)) is not None:
+        if name in self.latent and site.categorical:
+            chances = unwrapped(own).probs
+            mean = chances @ jnp.arange(chances.shape[-1])
+        else:
+            mean = None if site.categorical else _mean(own)
+        if mean is not None:
             statement.output("mean", jnp.broadcast_to(mean, shape).astype(float))
+        elif name in self.latent:
+            del self.events[name]
 
     def _block(
         self, name: str, found: dict[Key, np.ndarray], count: int, rng: Any, complete: bool
@@ -164,6 +182,23 @@ class Replicator:
         values = _between(self._samplers[name], rng, [p.ravel() for p in own], *bounds)
         values = np.ceil(values) if self._model.sites[name].discrete else values
         return values.reshape(count, -1)
+
+
+def _latent_events(fitted: Fitted) -> dict[str, Events]:
+    """The vectors of discrete latent values, at the first draw.
+
+    There are none beside a factor or weights, which move the draws away from their own prior.
+    """
+    sites, found = fitted.model.sites, {}
+    if any(site.role == "factor" or site.scaled for site in sites.values()):
+        return {}
+    for name in fitted.model.summed:
+        site, values = sites[name], fitted.latent[name][0].ravel().astype(float)
+        if len(values) == max(site.shape, default=1) >= FEWEST_VALUES and not site.event_dim:
+            places, ones = np.arange(len(values)), np.ones(len(values))
+            columns = values, values, ones, np.nan * ones, ones > 0, -np.inf * ones, np.inf * ones
+            found[name] = Events(site.shape, places, places, *columns, site.categorical, None)
+    return found
 
 
 def _between(

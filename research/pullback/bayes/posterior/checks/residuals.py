@@ -13,10 +13,11 @@ import pandas as pd
 from scipy import sparse
 
 from pullback.bayes.model.outputs import chunks
+from pullback.bayes.posterior.checks.replicates import FEWEST_VALUES
 from pullback.bayes.posterior.checks.responses import Response
 from pullback.bayes.posterior.checks.statistics import OVER, TAILS, UNDER, Measured, Test, average
 
-BINS, MIN_BIN, FEWEST_VALUES = 8, 5, 20
+BINS, MIN_BIN = 8, 5
 MOST_PREDICTORS, MOST_PAIRED, MOST_SERIES, MOST_INDICATORS = 40, 5, 2, 6
 CLIP = 3.0  # patterns are sought in clipped residuals, so that no outlier makes or hides one
 _TRIMMED_MEAN = 0.657  # of the smallest 90% of a standard normal's absolute values
@@ -96,10 +97,14 @@ class Residuals:
     """Of one response, less its means if it `has_means`, and else less each value's median.
 
     `pilot` holds some replicates as (values, draws), less their means or else less the data.
-    `unjudged` lists the patterns that cannot be sought.
+    `unjudged` lists the patterns that cannot be sought. Rows that are known to be sorted by the
+    response, or are found to be, have no order to examine.
     """
 
-    def __init__(self, response: Response, pilot: np.ndarray, has_means: bool) -> None:
+    def __init__(
+        self, response: Response, pilot: np.ndarray, has_means: bool, is_sorted: bool
+    ) -> None:
+        self.is_sorted = is_sorted
         self.response, self.has_means, self.unjudged = response, has_means, list[str]()
         data, weights, discrete = response.data, response.weights, response.kind != "continuous"
         self.scaling = Scaling.of(pilot, discrete)
@@ -181,7 +186,8 @@ class Residuals:
     ) -> Measured:
         def totals(values: np.ndarray) -> np.ndarray:
             weighted = np.broadcast_to(values * self._weights, cells.shape).ravel()
-            return np.bincount(cells.ravel(), weighted, BINS * len(cells)).reshape(-1, BINS)
+            sums = np.bincount(cells.ravel(), weighted, BINS * len(cells)).reshape(-1, BINS)
+            return sums.round(8)  # Equal means make one bin, whose total is only rounding error.
 
         variances = totals(self.scaling.variance * self._weights) + _LEAST_VARIANCE
         found = {Test(TREND, _MISSHAPEN): np.sqrt(np.mean(totals(clipped) ** 2 / variances, 1))}
@@ -243,13 +249,14 @@ class Residuals:
             counted = response.weights / response.weights.min()
             if np.allclose(counted, np.round(counted)):
                 return {}  # These may be counts, whose rows have no order.
-        if response.units is not None:
+        if response.units is not None or self.is_sorted:
             return {}
         single = {along[0]: codes for along, codes in self.codes.items() if not along[1:]}
         changes = {name: codes[1:] != codes[:-1] for name, codes in single.items()}
         runs = [own for own in changes.values() if own.sum() <= count / 3]
         steps = np.diff(response.data)[~np.any([np.zeros(count - 1, bool), *runs], axis=0)]
         if np.ptp(response.data) and not (np.any(steps > 0) and np.any(steps < 0)):
+            self.is_sorted = True
             self.unjudged.append(f"autocorrelation, as the rows are sorted by {response.name}")
             return {}
         # Without means, the posterior's own uncertainty correlates the replicates' residuals.

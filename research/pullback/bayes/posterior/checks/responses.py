@@ -34,7 +34,8 @@ class Response:
     A row of a table of counts is repeated, and each repeat has a replicate of its own. `picks`
     gives each value's copy of the sites and its place in them. `weights` is None if all are equal,
     and `units` is the number of observations that a value's term stands for. `settings` numbers
-    the settings of a table that has more observations than are replicated.
+    the settings of a table that has more observations than are replicated. The `data` of a latent
+    site are one of its draws, and its `rows` are no observations.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Response:
     predictors: Predictors
     is_multivariate: bool
     categories: list[str]
+    is_latent: bool
 
     def block(self, blocks: dict[str, Block], copies: int) -> Block:
         """From its sites' blocks, in which each draw stands `copies` times in a row."""
@@ -79,7 +81,10 @@ class Response:
 
 
 class Responses(list[Response]):
-    """Scalar sites of one distribution, as a loop over rows makes, count as one response."""
+    """Scalar sites of one distribution, as a loop over rows makes, count as one response.
+
+    The latent responses come after the `observed` ones.
+    """
 
     def __init__(self, observations: Observations) -> None:
         self._fitted = observations.fitted
@@ -91,8 +96,10 @@ class Responses(list[Response]):
             groups.setdefault(name if site.shape else (site.distribution,), []).append(name)
         known = self._fitted.responses()
         for names in groups.values():
-            own = known or [" to ".join(dict.fromkeys([names[0], names[-1]]))]
+            own = [" to ".join(dict.fromkeys([names[0], names[-1]]))]
+            own = known if known and names[0] not in self._replicator.latent else own
             self.extend(self._response(names, name, k, len(own)) for k, name in enumerate(own))
+        self.observed = [response for response in self if not response.is_latent]
         self._copies = 1 + max(int(response.picks[0].max()) for response in self)
         self.draw_count = draw_count(self._copies * self._replicator.cells)
 
@@ -135,10 +142,11 @@ class Responses(list[Response]):
             np.concatenate([getattr(own, field) for own in events])
             for field in ("rows", "values", "lower", "upper", "weights", "trials")
         )
-        site = fitted.model.sites[names[0]]
+        site, is_latent = fitted.model.sites[names[0]], names[0] in self._replicator.latent
         kind: Kind = "count" if site.discrete else "continuous"
         if site.categorical:
-            kind = "binary" if data.max() <= 1 else "categorical"
+            # Only codes taken as numbers have a mean at each draw, as a latent chain needs.
+            kind = "binary" if is_latent or data.max() <= 1 else "categorical"
         elif names[0] in self._replicator.binary or np.all(trials == 1):
             kind = "binary"
         predictors = predictors_of(fitted, self._replicator, names[0]) if site.shape else {}
@@ -164,6 +172,7 @@ class Responses(list[Response]):
             {name: own.take(place) for name, own in predictors.items()},
             bool(np.any(rows[1:] == rows[:-1])),
             list(fitted.categories),
+            is_latent,
         )
 
 

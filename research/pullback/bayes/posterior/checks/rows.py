@@ -60,7 +60,7 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
     data, predicted, excess, elpd, k = np.full((5, len(observations)), np.nan)
     elpd[influence.rows], k[influence.rows] = influence.elpd, influence.k
     for each in found:
-        if not (response := each.response).is_multivariate:
+        if not ((response := each.response).is_multivariate or response.is_latent):
             data[response.rows], excess[response.rows] = response.data, each.excess
             predicted[response.rows] = np.nan if response.kind == "categorical" else each.predicted
 
