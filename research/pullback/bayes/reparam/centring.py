@@ -38,6 +38,9 @@ _FOLLOWED = 48  # parameters in a predictor that the effects' means follow; othe
 _FEW = 350  # effects, up to which the coefficients beside them are centred too
 _SHARED = 64  # effects in a typical row of a predictor
 _LONG = 32  # entries of a site of known scale, from which its correlations are taken out
+# A Gaussian process has too many scales for a fixed basis, and mixes badly weight by weight. So
+# where nothing else fits, a factor may take this multiple of the budget, up to these nanoseconds.
+_STRETCH, _SMALL_DENSE = 2.5, 70_000.0
 
 
 class Budget(NamedTuple):
@@ -306,8 +309,7 @@ def _factored(
             fixed = FixedBasis(symbols, quadratic, wide, multipliers, evaluate, budget.most)
             if fixed.is_close or not ordering or ordering.cost > 4 * budget.cheap:
                 return fixed
-    if not ordering:
-        raise TooCostly
+    ordering = ordering or plan(quadratic, min(_STRETCH * budget.most, _SMALL_DENSE))
     return Conditional(symbols, quadratic, ordering)
 
 
