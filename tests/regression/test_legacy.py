@@ -11,6 +11,7 @@ import pullback as pb
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMAT_1, STORED = FIXTURES / "fits_format_1", FIXTURES / "fits_format_2"
+FORMAT_3 = FIXTURES / "fits_format_3"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 TABLE = pd.read_csv(STORED / "table.csv")
 slow = pytest.mark.slow
@@ -30,11 +31,26 @@ pytestmark = pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
 def test_a_fit_predicts_and_scores_as_it_did_even_when_saved_again(name, tmp_path):
     expected = EXPECTED[name.removesuffix("_large")]
     pb.load(STORED / name).save(tmp_path)
-    assert json.loads((tmp_path / "fit.json").read_text())["format"] == 3
+    assert json.loads((tmp_path / "fit.json").read_text())["format"] == 4
     fit = pb.load(tmp_path, table=TABLE)
     np.testing.assert_allclose(fit.predict(TABLE[:4])["mean"], expected["predictions"], rtol=1e-10)
     np.testing.assert_allclose(fit.log_likelihood().mean(0), expected["log_likelihood"], rtol=1e-8)
     assert fit.loo(refits=0, moment_match=False).elpd == pytest.approx(expected["elpd"], rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    "name", ["process", *(pytest.param(name, marks=slow) for name in ("groups", "joint"))]
+)
+def test_a_fit_of_format_3_keeps_the_meaning_of_its_terms(name, tmp_path):
+    """Commit 233c1aa wrote these. Its gp() and gr(cor=FALSE) differed, and it took (year || g)."""
+    table = pd.read_csv(FORMAT_3 / "table.csv")
+    expected = json.loads((FORMAT_3 / "expected.json").read_text())[name]
+    pb.load(FORMAT_3 / name).save(tmp_path)
+    fit = pb.load(tmp_path, table=table)
+    np.testing.assert_allclose(fit.predict(table[:4])["mean"], expected["predictions"], rtol=1e-8)
+    assert fit.loo(refits=0, moment_match=False).elpd == pytest.approx(expected["elpd"], rel=1e-8)
+    point = np.linspace(-0.5, 0.5, fit.density.size)
+    assert fit.density.value_and_grad(point)[0] == pytest.approx(expected["log_density"], rel=1e-8)
 
 
 @slow

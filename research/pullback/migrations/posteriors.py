@@ -3,6 +3,9 @@
 `regression/legacy/` knows what the draws of older fits mean.
 """
 
+import copy
+import re
+
 from pullback.migrations.format import Document, Format
 
 # The first release's families: the link of each, and its parameters beside the mean.
@@ -13,6 +16,9 @@ _FIRST_FAMILIES = {
     "poisson": ("log", []),
     "negative_binomial": ("log", ["shape"]),
 }
+# In format 3, gr(cor=FALSE) meant ||, and a column that was to equal a date had labels' checksums.
+_UNCORRELATED = re.compile(r"\|+(\s*gr\s*\([^()]*?(?:cor\s*=|,)\s*)(?:FALSE|False|F|0)(?=\s*[,)])")
+_EQUALS_DATE = re.compile(r"""(`[^`]*`|[\w.]+)\s*(?:[=!]=|%in%\s*c\()\s*["']\d{4}[-/.]\d+[-/.]""")
 
 
 def _posterior_1_to_2(posterior: Document) -> Document:
@@ -61,5 +67,24 @@ def _fit_2_to_3(fit: Document) -> Document:
     return _posterior_2_to_3(fit) | {"layout": layout}
 
 
-FIT = Format(_fit_1_to_2, _fit_2_to_3)
+def _fit_3_to_4(fit: Document) -> Document:
+    """Some terms had another meaning, which the fit now states."""
+    layout = copy.deepcopy(fit["layout"])
+    factors, predictors = layout["state"].get("factors", {}), layout["predictors"]
+    parts = [name.removeprefix(f"{k}_") for k, own in predictors.items() for name in own["parts"]]
+    for key, learnt in list(factors.items()):
+        if key.startswith("gp(") and "span" in learnt:
+            # Its frequencies were evenly spaced, and all its curves had the span of all the rows.
+            learnt.setdefault("crowded", 0)
+            learnt["spans"] = dict.fromkeys(parts, learnt["span"])
+        elif key.startswith("dates of "):
+            factors[key.replace("dates of", "column", 1)] = factors.pop(key)
+    if not any("correlated" in group for own in predictors.values() for group in own["groups"]):
+        layout["formula"] = _UNCORRELATED.sub(r"||\1TRUE", layout["formula"])
+    for name in _EQUALS_DATE.findall(layout["formula"]):
+        layout.get("checksums", {}).pop(name.strip("`"), None)
+    return fit | {"layout": layout}
+
+
+FIT = Format(_fit_1_to_2, _fit_2_to_3, _fit_3_to_4)
 SAMPLING = Format()  # a checkpoint of NUTS

@@ -94,7 +94,9 @@ class Specification:
         given = with_class_b(priors, [*dict(wanted), *inner])
         choice = PriorChoice(given, len(design), widths, bool(stored))
         response = read_response(design, left, kind)
-        self.notes = [*formula.notes, *design.notes(), *response.notes]
+        uses = [name for name, _ in wanted]
+        ranked = [s.ranked for s in formula.mean.specials if s.ranked and uses.count(s.ranked) == 1]
+        self.notes = [*formula.notes, *design.notes(ranked), *response.notes]
 
         means, others = _parameters(formula, kind, response)
         scalars = [parameter for parameter in others if parameter.name not in formula.others]

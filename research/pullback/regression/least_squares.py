@@ -30,7 +30,7 @@ from pullback.regression.terms.expansion import Predictor
 from pullback.regression.terms.nonlinear import Curve
 from pullback.regression.terms.term import Shared
 
-STARTS, STEPS, MOST_ROWS = 100, 40, 200
+STARTS, HOPS, STEPS, MOST_ROWS = 100, 3, 40, 200
 ALIKE, MOST_CURVES = 1.1, 8  # times the least sum of squares, and how many such are compared
 CLEARLY = 1.0  # the gain in log likelihood for which another curve replaces the first
 UNEXPLAINED, MOST_GROUPS = 0.8, 9  # Where one curve leaves this share, so many groups are fitted.
@@ -69,7 +69,7 @@ def refuse_far_groups(formula: Formula, shared: Shared, rough: Mapping[str, Unit
 
     Both would have to be huge, which the default priors forbid, so they would hide the slopes.
     """
-    if (term := formula.nonlinear) is None:
+    if (term := formula.nonlinear) is None or shared.priors.stored:
         return
     (curve,), centres = term.parts(shared.design), {n: own.centre for n, own in rough.items()}
     columns = zip(term.variables, curve.basis.T, strict=True)
@@ -126,10 +126,21 @@ def _fitted(
     sizes = np.abs(curve.basis).mean(axis=0)
     sizes = np.r_[1, np.abs(y).max(), sizes[sizes > 0], 1 / sizes[sizes > 0]]
     shape = len(priors), STARTS
-    values = rng.choice(sizes, shape) * rng.lognormal(size=shape) * rng.choice([1, 1, 1, -1], shape)
+
+    def starts() -> np.ndarray:
+        own = rng.choice(sizes, shape) * rng.lognormal(size=shape)
+        own *= rng.choice([1, 1, 1, -1], shape)
+        return np.where(np.isfinite(width), rng.normal(size=shape) * width + centre, own)
+
     with np.errstate(all="ignore"):
-        values = np.where(np.isfinite(width), rng.normal(size=shape) * width + centre, values)
-        values, losses = _descended(residuals, values, lower, upper)
+        values, losses = _descended(residuals, starts(), lower, upper)
+        for _ in range(HOPS):
+            # The best may have one of two peaks. Keep some of it, and try the data's own places.
+            places = rng.choice(np.append(curve.basis[rows], 1), shape)
+            ways = [values[:, [losses.argmin()]]] * 3 + [starts(), places, places / 10]
+            hopped = _descended(residuals, np.choose(rng.choice(6, shape), ways), lower, upper)
+            if ALIKE * hopped[1].min() + 1e-6 < losses.min():
+                values, losses = hopped
         if not np.isfinite(losses).any():
             raise InputError(
                 f"formula: {curve.name} is not finite at any values that were tried. Check it, or "

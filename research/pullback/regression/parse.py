@@ -126,6 +126,9 @@ def _refuse_slips(
                 f"formula: {call} repeats another term. It can have one ar(), and a second smooth "
                 "of x needs a name of its own, as in gp(I(x))."
             )
+    ties = {(g.tie, g.columns) for own in predictors for g in own.groups if g.tie}
+    if len({(tie, frozenset(columns)) for tie, columns in ties}) < len(ties):
+        raise InputError("formula: tied grouping terms must have the same order of columns.")
     read = dict(response.columns() + [column for own in predictors for column in own.columns()])
     for word in {"T", "F"}.intersection(read).difference(table.columns):
         raise InputError(

@@ -66,7 +66,7 @@ class PriorChoice:
         self._given = {name: read_prior(name, text, rows) for name, text in (given or {}).items()}
         self._asked: dict[str, PriorRange] = {}  # each key that the model has
         self.chosen: dict[str, str] = {}
-        self.widths, self._stored = dict(widths or {}), stored
+        self.widths, self.stored = dict(widths or {}), stored
 
     def given(self, keys: Sequence[str]) -> Prior | None:
         return next((self._given[key] for key in keys if key in self._given), None)
@@ -81,7 +81,7 @@ class PriorChoice:
         self._asked |= dict.fromkeys(keys, allowed)
         name, prior = keys[0], self.given(keys)
         if prior is None:
-            if wider > 1 and not self._stored:
+            if wider > 1 and not self.stored:
                 self.widths.setdefault(name, float(wider))
             prior = replace(widened(default, self.widths.get(name, 1)), default_of=name)
         if prior.kind not in allowed.kinds:

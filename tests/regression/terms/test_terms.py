@@ -24,6 +24,10 @@ TABLE["v"] = 9 * TABLE.x / (1 + TABLE.x) + RNG.normal(0, 0.5, ROWS)
 TABLE = TABLE.sample(frac=1, random_state=0, ignore_index=True)
 LEVELS = [*"zwvutsrqp"]
 KIN = pd.DataFrame(9 * 0.6 ** np.abs(np.arange(9)[:, None] - np.arange(9)), LEVELS, LEVELS)
+# R's yearly counts of great inventions
+DISCOVERIES = """5 3 0 2 0 3 2 3 6 1 2 1 2 1 3 3 3 5 2 4 4 0 2 3 7 12 3 10 9 2 3 7 7 2 3 3 6 2 4
+3 5 2 2 4 0 4 2 5 2 3 3 6 5 8 3 6 6 0 5 2 2 2 6 3 4 4 2 2 4 7 5 3 3 0 2 2 2 1 3
+4 2 2 1 1 1 2 1 4 4 3 2 1 4 1 1 1 0 0 2 0"""
 
 FORMULAS = [
     "y ~ f + s(x, w, by=f, k=9)",
@@ -138,6 +142,24 @@ def test_a_gaussian_process_has_the_covariance_of_its_kernel(inputs, kernel, len
         exact = (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
     root = sines.basis * sines.root_density(length, np)
     np.testing.assert_allclose(root @ root.T, exact, atol=error)
+
+
+def test_a_length_scale_is_a_share_of_its_own_levels_span():
+    table = TABLE.assign(x=np.where(TABLE.f == "b", TABLE.x / 3, TABLE.x))
+    spec = build("y ~ 0 + gp(x, by=f)", {"sdgp": "constant(1)", "lscale": "constant(0.3)"}, table)
+    draws = prior_draws(spec, 4000)
+    for level, x in table.groupby("f").x:
+        rows = pd.DataFrame({"x": x.min() + np.array([0, 0.3]) * np.ptp(x), "f": level})
+        found = np.corrcoef(predicted(spec, draws, rows).T)[0, 1]
+        assert found == pytest.approx(np.exp(-0.5), abs=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 4])
+def test_a_gaussian_process_of_counts_mixes_well(seed):
+    table = pd.DataFrame({"time": np.arange(100), "count": list(map(int, DISCOVERIES.split()))})
+    fit = pb.fit("count ~ gp(time)", table, "poisson", seed, progress=False)
+    assert fit.summary().ess_bulk.min() > 1000
 
 
 @pytest.mark.slow
@@ -266,6 +288,14 @@ def test_labels_that_are_numbers_or_periods_are_in_the_order_of_their_values():
     assert build("cut(x, 3) ~ 1", family="cumulative").model.response[TABLE.x.argmax()] == 2
 
 
+@pytest.mark.parametrize("step", ["M", "Q", "W"])
+def test_a_gap_between_periods_is_noted(step):
+    periods = pd.period_range("2001-08", periods=13, freq=step)
+    assert build("y ~ ar(p, g)", table=TABLE.assign(p=periods[TABLE.t])).notes == []
+    (note,) = build("y ~ ar(p, g)", table=TABLE.assign(p=periods.delete(4)[TABLE.t])).notes
+    assert "each of 8 gaps" in note
+
+
 def test_each_formulas_cycle_has_its_own_ends():
     spec = build("y ~ s(x, bs='cc', knots=c(0, 7)); sigma ~ s(x, bs='cc', knots=c(0, 9))")
     found = predicted(spec, prior_draws(spec, 2), pd.DataFrame({"x": [1, 10]}), parameter="sigma")
@@ -322,6 +352,19 @@ def test_a_non_linear_formula_starts_at_the_curve_in_any_units(curve, truth, fam
     for name, value in truth.items():
         start = spec.start[f"beta_{name}"] * spec.model.predictors[name].unit
         assert start == pytest.approx(value, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_non_linear_formula_starts_at_both_of_two_peaks(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 100, 80)
+    y = 3 * np.exp(-((x - 20) ** 2) / 50) + 2 * np.exp(-((x - 70) ** 2) / 32)
+    y += rng.normal(0, 0.3, 80)
+    curve = "a * exp(-(x - m)^2 / (2 * s^2)) + b * exp(-(x - n)^2 / (2 * u^2))"
+    table = pd.DataFrame({"x": x, "y": y})
+    spec = build(f"y ~ {curve}; a + m + s + b + n + u ~ 1; nl = TRUE", table=table)
+    places = [spec.start[f"beta_{k}"].item() * spec.model.predictors[k].unit for k in "mn"]
+    assert sorted(places) == pytest.approx([20, 70], abs=2)
 
 
 @pytest.mark.parametrize(("varying", "fixed"), ["ab", "ba"])

@@ -31,6 +31,14 @@ def days(times: pd.Series) -> np.ndarray:
     return np.array((spans / _DAY).to_numpy(np.float64, na_value=np.nan))
 
 
+def period_starts(labels: pd.Index) -> np.ndarray:
+    """The first days of periods such as 2024-03, 2024Q1 and 2024-03-04/2024-03-10, or else NaN."""
+    texts = pd.Series(labels.str.replace(r"/\d{4}-.*", "", regex=True).str.replace("M", "-"))
+    texts = texts.str.replace(r"-?Q([1-4])", lambda q: f"-{3 * int(q[1]) - 2}", regex=True)
+    texts = texts.where(texts.str.match(r"\d{4}"))
+    return days(pd.to_datetime(texts, format="mixed", errors="coerce", utc=True))
+
+
 def is_date(cell: str) -> bool:
     return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _IN_WORDS))
 

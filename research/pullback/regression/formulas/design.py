@@ -64,14 +64,18 @@ class Design:
     def where(self, row: int | np.integer) -> str:
         return self.table.where(int(self.rows[row]))
 
-    def notes(self) -> list[str]:
-        """The guesses made in reading, how many rows were dropped, and labels that may be slips."""
+    def notes(self, ranked: Iterable[str] = ()) -> list[str]:
+        """The guesses made in reading, how many rows were dropped, and labels that may be slips.
+
+        Only the order of the `ranked` columns is used, so their periods need not be numbers.
+        """
         table = self.table
         notes = [*table.guesses, *table.day_notes(), *table.dropped_notes(len(self), self._missing)]
         for (name, _), values in self._columns.items():
             if isinstance(values.dtype, pd.CategoricalDtype):
                 notes += label_notes(name, values.cat.remove_unused_categories().cat.categories)
-        return list(dict.fromkeys(notes))
+        needless = tuple(f"{name} looks like dates" for name in ranked)
+        return [note for note in dict.fromkeys(notes) if not note.startswith(needless)]
 
     def described(self) -> list[dict[str, str]]:
         """Each column's type and its range or levels, once for each way in which it is read."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pullback.data.tables.dates import period_starts
 from pullback.errors import InputError
 from pullback.regression.families.family import Family
 from pullback.regression.formulas.design import Design
@@ -36,6 +37,7 @@ class Autoregression(Special):
         given = arguments_of(call, ("time", "gr", "p", "cov"))
         given = {name: node for name, node in given.items() if name_of(node) != "NA"}
         self._time = Expression(given["time"]) if "time" in given else None
+        self.ranked = name_of(given["time"]) if "time" in given else None
         self._series = text_of(given["gr"]).replace("`", "").split(":") if "gr" in given else []
         self._order = constant_of(given.get("p", ast.Constant(1)))
         usable = type(self._order) is int and 1 <= self._order <= MAX_ORDER
@@ -76,6 +78,9 @@ class Autoregression(Special):
     def notes(self, design: Design, alone: set[str]) -> list[str]:
         series, time = self._places(design)
         order = np.lexsort((time, series))
+        if self._time and isinstance(labels := design.values(self._time), pd.Categorical):
+            starts = period_starts(labels.categories)
+            time = starts[labels.codes] if np.isfinite(starts).all() else time
         gaps = np.diff(time[order])[np.diff(series[order]) == 0]
         self.require(len(gaps), "no series has two rows")
         if not (uneven := np.sum(gaps > 1.5 * np.median(gaps))):

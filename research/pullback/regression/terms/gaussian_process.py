@@ -55,14 +55,14 @@ class GaussianProcess(Surface):
             distinct = np.unique(x, axis=0)
             self.require(len(distinct) > 2, "three distinct values are needed")
             learnt |= {"lower": x.min(axis=0).tolist(), "upper": x.max(axis=0).tolist()}
-            learnt["span"] = _diameter(distinct)
+            learnt |= {"span": _diameter(distinct), "spans": {}}
             learnt["crowded"] = CROWDED[x.shape[1] - 1]
             learnt["gap"] = float(np.diff(distinct[:, 0]).min()) if x.shape[1] == 1 else 0.0
         z = (x - np.add(learnt["lower"], learnt["upper"]) / 2) / learnt["span"]
         design.mark_beyond(self.text, ((x < learnt["lower"]) | (x > learnt["upper"])).any(axis=1))
         if (outside := (np.abs(z) >= reach).any(axis=1)).any():  # The sines repeat there.
             design.undefined[f"{self.text}, so far from the fitted rows,"] = outside
-        crowded = learnt.get("crowded", 0)
+        crowded = learnt["crowded"]
         orders = np.array(list(itertools.product(range(1, size + crowded + 1), repeat=x.shape[1])))
         bend = np.tanh(orders / crowded) if crowded else np.ones(orders.shape)
         frequencies = (orders - (1 - LEAST_STEP) * crowded * bend) * np.pi / (2 * reach)
@@ -76,10 +76,15 @@ class GaussianProcess(Surface):
         longest = CROWDED[x.shape[1] - 1] * reach / 5
         return [Sines("", {}, basis, frequencies, order, finest, longest, gap, length)]
 
-    def multiplied(self, part: Part, by: np.ndarray, size: float) -> Part:
-        """As in brms, `sdgp` is that of the coefficient of `by`, in its units."""
+    def multiplied(self, part: Part, by: np.ndarray, x: np.ndarray, learnt: dict[str, Any]) -> Part:
+        """As in brms, `sdgp` is in a number's units, and `lscale` a share of a level's own span."""
         assert isinstance(part, Sines)
-        return replace(part, basis=part.basis * by, by_size=size)
+        part = replace(part, basis=part.basis * by[:, None], by_size=learnt.get("by_scale", 1.0))
+        if "by_scale" in learnt or not self.options["scale"]:
+            return part
+        if part.name not in learnt["spans"]:
+            learnt["spans"][part.name] = (by.any() and _diameter(x[by != 0])) or learnt["span"]
+        return replace(part, length=learnt["span"] / learnt["spans"][part.name])
 
 
 @dataclass(frozen=True, eq=False)

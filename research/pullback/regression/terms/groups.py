@@ -207,11 +207,12 @@ def grouping(
     cor_keys = [f"cor({group.name})", "cor"] if term.tie else cor_keys
     intercept = f"sd({group.name}:{scope.prefix}Intercept)"
     given = priors.given([intercept, *sd_keys, *cor_keys])
+    chosen = priors.stored or priors.given([intercept, *sd_keys])
     if centred := bool(() in term.effects and term.correlated and far and not given):
         shared.notes.append(
             f"The priors of {intercept} and {cor_keys[0]} apply at the predictors' means."
         )
-    elif beside and distances.max() > TOO_FAR and not priors.given([intercept, *sd_keys]):
+    elif beside and distances.max() > TOO_FAR and not chosen:
         raise InputError(
             f"formula: {name} lies so far from 0 that {group.name}'s slopes would need huge "
             f"intercepts, which the default priors forbid. Write center({name}) in the grouping "
@@ -238,16 +239,15 @@ def tied(groupings: Sequence[Grouping], priors: PriorChoice) -> dict[Grouping, G
     blocks: dict[object, list[Grouping]] = {}
     for own in groupings:
         if own.term.tie:
-            blocks.setdefault((own.term.tie, frozenset(own.term.columns)), []).append(own)
+            blocks.setdefault((own.term.tie, own.term.columns), []).append(own)
     found = {}
     for block in blocks.values():
         group = replace(block[0].group, effects=[e for own in block for e in own.group.effects])
         _check(group)
-        kinds = {(own.term.columns, own.term.cov) for own in block}
-        if len(kinds) > 1 or len({*group.effects}) < len(group.effects):
+        if len({own.term.cov for own in block}) > 1 or len({*group.effects}) < len(group.effects):
             raise InputError(
                 f"formula: the terms of {group.name} that {block[0].term.tie} ties must have the "
-                "same cov and order of columns, and different effects."
+                "same cov and different effects."
             )
         scales = np.concatenate([own.scaling.scale / own.unit for own in block])
         centres = np.concatenate([own.scaling.centre for own in block])

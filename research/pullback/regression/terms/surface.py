@@ -66,12 +66,12 @@ class Surface(Special):
                 if size and self.by and self.is_centred and part is shape[0]:
                     free = {self.by.text: by} | free
                 named = replace(part, name=name + part.name, free=free)
-                found.append(self.multiplied(named, by[:, None], size or 1.0))
+                found.append(self.multiplied(named, by, x, learnt))
         return found
 
-    def multiplied(self, part: Part, by: np.ndarray, size: float) -> Part:
-        """The part times a column of this typical `size`, on which no default may depend."""
-        return replace(part, basis=part.basis * (by / size))
+    def multiplied(self, part: Part, by: np.ndarray, x: np.ndarray, learnt: dict[str, Any]) -> Part:
+        """The part at the points `x` times a column, on whose size no default may depend."""
+        return replace(part, basis=part.basis * (by[:, None] / learnt.get("by_scale", 1.0)))
 
     def notes(self, design: Design, alone: set[str]) -> list[str]:
         if not self.by or not self.is_centred or alone >= dict(self.by.columns).keys():

@@ -159,13 +159,15 @@ class Special:
     """A call in a formula, such as `s(x)`. `response` is None in another parameter's formula.
 
     `source` is the call, `text` what the fit calls it, and `variables` the predictors in it. One
-    that is `serial` ties the rows' noise together, and is added after all the others.
+    that is `serial` ties the rows' noise together, and is added after all the others. `ranked`
+    names a column whose labels it puts in their order.
     """
 
     source: str
     text: str
     variables: tuple[Expression, ...] = ()
     serial = False
+    ranked: str | None = None
 
     def __init__(self, call: ast.Call, response: ResponseTerms | None) -> None:
         raise NotImplementedError
