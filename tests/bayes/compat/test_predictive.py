@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
@@ -163,6 +164,24 @@ def test_the_log_likelihood_is_numpyros(natively, more):
     expected = jax.jit(lambda: util.log_likelihood(*arguments, batch_ndims=2))()
     assert types(found) == types(expected)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
+
+
+def test_arguments_mean_what_they_do_in_the_fit(natively):
+    def line(transform, x, y=None):
+        column = numpyro.deterministic("column", transform(x))
+        slope = numpyro.sample("direction", dist.ProjectedNormal(np.ones(2)))[0]
+        numpyro.sample("y", dist.Normal(slope * jnp.asarray(column)), obs=y)
+
+    def scaled(x):
+        return (x - x[0]) / x.std()
+
+    x, samples = pd.Series([1.0, 2, 4], index=[2, 1, 0]), {"direction": np.eye(1, 2)}
+    draw = infer.Predictive(line, samples)
+    np.testing.assert_allclose(natively(draw, KEY, scaled, x, x)["column"][0], scaled(x), 1e-6)
+    terms = natively(infer.log_likelihood, line, samples, scaled, x, x)["y"][0]
+    np.testing.assert_allclose(terms, stats.norm.logpdf(x, scaled(x)), 1e-6)
+    with pytest.raises(pb.InputError, match="uint8"):
+        draw(KEY, np.invert, np.arange(3, dtype=np.uint8))
 
 
 def test_a_site_without_samples_is_named():

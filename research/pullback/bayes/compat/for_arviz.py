@@ -21,10 +21,9 @@ from numpyro.primitives import CondIndepStackFrame, apply_stack
 from pullback.bayes.compat.arviz_hook import DRAW
 from pullback.bayes.compat.model import is_transformed, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
-from pullback.bayes.model.tracing.handlers import run_model
+from pullback.bayes.model.tracing.handlers import run_model, zeros
 from pullback.bayes.model.tracing.precision import attempt
 from pullback.bayes.model.tracing.sites import SiteInfo, with_role
-from pullback.bayes.predictive.new_data import zeros
 
 
 class Record:

@@ -10,6 +10,7 @@ import numpyro
 from jax._src import core
 from numpyro.primitives import _PYRO_STACK, Messenger
 
+from pullback.bayes.model.tracing.containers import is_column
 from pullback.bayes.model.tracing.handlers import Site, is_latent
 from pullback.bayes.model.tracing.sites import NUMBERS
 from pullback.errors import InputError, Unsupported
@@ -56,7 +57,8 @@ class Noted(Messenger):
         for name, message in messages.items():
             self.kinds[name] = message["type"]
             self.event_dims[name] = list(message.get("infer", {}).get("event_dims", ()))
-            if message["type"] == "deterministic" and not isinstance(message["value"], NUMBERS):
+            is_array = isinstance(message["value"], NUMBERS) or is_column(message["value"])
+            if message["type"] == "deterministic" and not is_array:
                 parts = named_leaves(name, message["value"])
                 self.trees[name] = jax.tree.structure(message["value"]), list(parts)
                 for part, leaf in parts.items():

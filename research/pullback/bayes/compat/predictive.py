@@ -31,18 +31,14 @@ from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.conversions import with_meaning_kept
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
-from pullback.bayes.model.tracing.precision import (
-    callers_precision,
-    map_arrays,
-    private_copy,
-    widened,
-)
+from pullback.bayes.model.tracing.precision import callers_precision, map_arrays, widened
 from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.tracing.widen import resolves
-from pullback.bayes.predictive.new_data import output_arguments, zeros
+from pullback.bayes.predictive.new_data import output_arguments
 from pullback.bayes.predictive.simulate import Simulator
 from pullback.bayes.streams import stream
 from pullback.errors import InputError, Unsupported
@@ -272,7 +268,7 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
         if site["kwargs"].get("rng_key") is not None:
             raise Unsupported(f"the model draws site {site['name']!r} by itself")
         missing[site["name"]] = has_discrete_support(site["fn"])
-        return zeros(site)
+        return handlers.zeros(site)
 
     shapes = {name: values.shape[1:] for name, values in given.items()}
     traced = _traced(model, arguments, given, terms, shapes)
@@ -385,8 +381,8 @@ def _traced(
     Data are rounded as the `given` samples were, so that no sample crosses a bound that data set.
     But they keep their digits, as in the fit, if float32 cannot resolve them or the samples.
     """
-    precision = callers_precision(arguments).callers
-    bound = precision.bind(model, *private_copy(arguments))
+    precision = with_meaning_kept(callers_precision(arguments), model, arguments).callers
+    bound = precision.bind(model, *arguments)
     function, arrays = functools.partial(outputs, bound), list[Any]()
     map_arrays(arrays.append, (arguments, dict(given)))
     wide = [np.asarray(each) for each in arrays if each.dtype == np.float64 and not precision.x64]
@@ -408,7 +404,7 @@ def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Trac
     sites: dict[str, SiteInfo] = {}
 
     def values(bound: Model, _: Any) -> dict[Key, Any]:
-        messages = handlers.run_model(bound, zeros, "latent")
+        messages = handlers.run_model(bound, handlers.zeros, "latent")
         sites.update(describe(messages) | sites)  # the first trace has the script's types
         names = with_role(sites, "observed", "factor", "deterministic")
         return {("value", name): messages[name]["value"] for name in names}

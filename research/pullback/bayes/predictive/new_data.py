@@ -19,7 +19,6 @@ from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.arguments import nan_arguments
 from pullback.bayes.model.tracing.checks import check_new_data
 from pullback.bayes.model.tracing.containers import Arguments
-from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
 from pullback.bayes.model.tracing.precision import private_copy
 from pullback.bayes.model.tracing.sites import (
@@ -170,7 +169,7 @@ class NewData:
 
         def outputs(marks: handlers.Marks, _: Any) -> dict[Key, Any]:
             forecast = _Forecast(model)
-            messages = handlers.run_model(forecast, zeros, marks)
+            messages = handlers.run_model(forecast, handlers.zeros, marks)
             sites.update(describe(messages))
             computed = with_role(sites, "deterministic")
             found: dict[Key, Any] = {("value", n): messages[n]["value"] for n in computed}
@@ -242,12 +241,6 @@ class _Forecast(Messenger):
             return value
         self.data[site["name"]] = value
         return None
-
-
-def zeros(site: handlers.Site) -> Any:
-    """A latent site's value in a trace that is only replayed."""
-    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-    return jnp.zeros(shape, int if has_discrete_support(site["fn"]) else float)
 
 
 def output_arguments(statement: Statement) -> None:

@@ -22,6 +22,11 @@ def is_pandas(part: Any) -> bool:
     return type(part).__module__.partition(".")[0] == "pandas"
 
 
+def is_column(part: Any) -> bool:
+    """Whether it is a pandas column of numbers."""
+    return type(part).__name__ == "Series" and np.asarray(part).dtype.kind in "fiub"
+
+
 def replacing_parts(whole: Any, replace: Callable[[Place, Any], Any]) -> Any:
     """`whole` with each part for which `replace(place, part)` is not None replaced by that.
 

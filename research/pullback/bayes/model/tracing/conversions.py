@@ -67,7 +67,7 @@ def _distributions(precision: Precision, model: Bound) -> Any:
     """A jaxpr of every site's data and its distribution's arguments, or None if the model fails."""
 
     def outputs(_: Any) -> dict[Key, Any]:
-        sites = handlers.run_model(model, handlers.placeholder).values()
+        sites = handlers.run_model(model, handlers.zeros).values()
         leaves = jax.tree.leaves([[s.get(key) for key in ("fn", "value", "scale")] for s in sites])
         numbers = (x for x in leaves if hasattr(x, "dtype") or isinstance(x, int | float))
         return {("value", str(i)): jnp.asarray(x) for i, x in enumerate(numbers)}

@@ -20,7 +20,8 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pullback.bayes.model.tracing.arguments import unwrapped
 from pullback.bayes.model.tracing.bivariate_von_mises import log_normaliser
-from pullback.bayes.model.tracing.marks import marked
+from pullback.bayes.model.tracing.containers import is_column
+from pullback.bayes.model.tracing.marks import has_discrete_support, marked
 from pullback.errors import InputError, Unsupported
 from pullback.ir.lowering.hooks import guarding
 
@@ -149,8 +150,11 @@ def _keeping_int32(body: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 def run_model(
     model: Callable[[], Any], value_of: Callable[[Site], Any], marks: Marks = "none"
 ) -> dict[str, Site]:
-    """The model's sites, with each latent one set to `value_of(site)`."""
-    return dict(handlers.trace(Fixed(_SetLatent(model, value_of, marks))).get_trace())
+    """The model's sites, with each latent one set to `value_of(site)`. No value is a column."""
+    sites = dict(handlers.trace(Fixed(_SetLatent(model, value_of, marks))).get_trace())
+    for site in (site for site in sites.values() if is_column(site["value"])):
+        site["value"] = np.asarray(site["value"])
+    return sites
 
 
 def is_latent(site: Site) -> bool:
@@ -173,13 +177,17 @@ def is_discrete(site: Site) -> bool:
     return bool(site["fn"].support.is_discrete)
 
 
-def placeholder(site: Site) -> Any:
-    """Zeros of a latent site's shape and type."""
+def zeros(site: Site) -> Any:
+    """Of a latent site's shape and type."""
     shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-    if is_discrete(site):
-        return jnp.zeros(shape, int)
-    bijection(site)
-    return jnp.zeros(shape)
+    return jnp.zeros(shape, int if has_discrete_support(site["fn"]) else float)
+
+
+def placeholder(site: Site) -> Any:
+    """`zeros`, for a site that a sampler can move or sum out."""
+    if not is_discrete(site):
+        bijection(site)
+    return zeros(site)
 
 
 def at_step(array: Any, site: Site) -> Any:

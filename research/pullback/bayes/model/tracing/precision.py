@@ -21,7 +21,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.bayes.model.tracing import constants, trace_cache
 from pullback.bayes.model.tracing.authors import Author, author_of
-from pullback.bayes.model.tracing.containers import is_pandas, replacing_parts
+from pullback.bayes.model.tracing.containers import is_column, is_pandas, replacing_parts
 from pullback.bayes.model.tracing.handlers import abstractly
 from pullback.bayes.model.tracing.traced import Key, Traced, trace
 from pullback.bayes.model.tracing.vector_signs import with_float32_signs
@@ -184,9 +184,8 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: map_arrays(function, value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(map(functools.partial(map_arrays, function), tree))
-    is_column = type(tree).__name__ == "Series" and np.asarray(tree).dtype.kind in "fiub"
     is_array = type(tree) is np.ndarray or isinstance(tree, np.number | jax.Array)
-    return function(tree) if is_array or is_column else tree
+    return function(tree) if is_array or is_column(tree) else tree
 
 
 def widened(array: Any) -> Any:
