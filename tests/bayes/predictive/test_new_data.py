@@ -654,5 +654,20 @@ def test_columns_are_taken_by_name_and_a_column_is_not_paired_with_a_vector():
     assert posterior.predict(table[:1], X[:, None])["y"].shape == (1, 20, 12, 1)
 
 
+def test_a_setting_that_changes_the_likelihood_cannot_be_left_out():
+    def model(x, y=None, noisy=False, width=1.0):
+        slope = numpyro.sample("slope", dist.Normal(0, width))
+        sd = numpyro.sample("sd", dist.LogNormal()) if noisy else 1.0
+        numpyro.sample("y", dist.Normal(slope * x, sd), obs=y)
+
+    posterior = pb.laplace(pb.lower(model, X, Y, True, width=9.0), 20)
+    with pytest.raises(pb.InputError, match=r"noisy=True.*default, False.*'y'"):
+        posterior.predict(X[:2])
+    slope, sd = posterior.draws["slope"], posterior.draws["sd"]
+    for noisy, scale in (True, sd), (False, 1.0):  # the prior's width may be left out
+        found = posterior.log_likelihood(X[:1], Y[:1], noisy)["y"][..., 0]
+        np.testing.assert_allclose(found, stats.norm.logpdf(Y[0], slope * X[0], scale))
+
+
 def test_a_site_can_be_drawn_anew_for_the_fitted_data(rows):
     assert_standard_normal(rows.predict(redraw_sites="effect")["effect"] / 3)

@@ -64,6 +64,7 @@ class NewData:
             check_new_data(at_values(self.model, output_arguments), fitted.joint)
             rows = Rows(fitted, self._terms, own, self._trace)
             rows.check_axes(self.model)
+            rows.check_settings(self._pair)
             if rows.newly_missing(()):
                 data = fitted.at("observed", fitted.names("observed"), self._pair)
                 self.missing = rows.newly_missing([values[0] for values in data.values()])

@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pullback.bayes.model.outputs import Values
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing.containers import Arguments, Place, is_pandas, parts_of, rebuilt
+from pullback.bayes.model.tracing.sites import with_role
 from pullback.bayes.model.tracing.traced import Traced
 from pullback.bayes.predictive.growth import Growth
 from pullback.bayes.predictive.terms import Terms
@@ -54,6 +56,7 @@ class Rows:
         self._fitted, self._terms, self._trace = fitted, terms, trace
         self._given = _bound(fitted.function, fitted.given)
         self._new = _bound(fitted.function, arguments)
+        self._passed = self._new.signature.bind(*arguments[0], **arguments[1]).arguments
         old, new = _arrays(self._given), _arrays(self._new)
         self._pairs = {place: (old[place], new[place]) for place in old if place in new}
         # In another kind of container, a table is the fitted one only if it has the same values.
@@ -101,6 +104,27 @@ class Rows:
                         "for every pair of rows. Give the argument the fitted one's axes. If a "
                         "grid is meant, broadcast the arguments to it."
                     )
+
+    def check_settings(self, draws: Values) -> None:
+        """Refuses to leave out a setting whose default gives the data another distribution."""
+        given = self._given.arguments
+        for name, default in self._new.arguments.items():
+            is_setting = np.isscalar(given[name]) or callable(given[name]) or given[name] is None
+            if name in self._passed or not is_setting or given[name] is default:
+                continue
+            reset = inspect.BoundArguments(self._given.signature, given | {name: default})
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    other = self._trace((reset.args, reset.kwargs))
+            except InputError:  # the default does not suit the fitted data, as a length may not
+                continue
+            observed = set(self._fitted.names("observed")) & set(with_role(other.sites, "observed"))
+            for site in self._terms.altered_in(other, sorted(observed), draws):
+                raise InputError(
+                    f"The model was fitted with {name}={given[name]!r}, and its default, "
+                    f"{default!r}, gives site {site!r} another distribution. Pass {name} again, "
+                    "with the value that you mean."
+                )
 
     def joinings(self) -> Iterator[tuple[Joined, tuple[int, int]]]:
         """For each axis of rows that has changed, with its fitted and its new length."""
