@@ -102,7 +102,18 @@ def test_a_log_gets_whole_lines(capsys, monkeypatch):
         bar.update(2, "\x1b[2J")
     err = capsys.readouterr().err
     assert "\r" not in err and "\x1b" not in err
-    assert err.splitlines()[-1].startswith("{work} 2/3 [")
+    _, first, second = err.splitlines()  # with no delay, the bar is also drawn as it opens
+    assert first.startswith("{work} 1/3 [") and "<" not in first
+    assert second.startswith("{work} 2/3 [") and "<" in second and "?" not in second
+
+
+def test_a_log_that_has_begun_gets_the_last_count(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    with progress.progress("work", 2) as bar:
+        bar.update(1)
+        bar._tqdm.mininterval = 1e9
+        bar.update(2)
+    assert [line[5:8] for line in capsys.readouterr().err.splitlines()] == ["0/2", "1/2", "2/2"]
 
 
 @pytest.mark.parametrize("missing", [False, True])

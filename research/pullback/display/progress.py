@@ -66,6 +66,7 @@ class Bar:
         self._room = shutil.get_terminal_size().columns - 1 if stderr.isatty() else None
         label = printable(label).replace("{", "{{").replace("}", "}}")
         self._lead = f"{label} {{bar}} " if self._live else f"{label} "
+        self._drawn: tuple[int, str] | None = None
         seconds = _REDRAW_SECONDS if self._live else _LOG_SECONDS
         self._tqdm = _tqdm_class(notebook)(
             total=total,
@@ -87,8 +88,13 @@ class Bar:
             self._started, bar.n, bar.last_print_n, bar.initial = True, done, done, done
         short = self._room and len(self._lead) + _COUNT_WIDTH + len(status) > self._room
         bar.bar_format = _COUNT if short else self._lead + _COUNT
+        if done == bar.initial:  # there is no rate yet
+            bar.bar_format = bar.bar_format.replace("<{remaining}", "")
         bar.set_description_str(printable(status), refresh=False)
-        bar.update(done - bar.n)
+        if bar.update(done - bar.n):
+            self._drawn = done, status
+        # Closing draws the bar once more, which a log needs only if that says something new.
+        bar.leave = self._live or self._drawn != (done, status)
 
     def erase(self) -> None:
         if self._live:
