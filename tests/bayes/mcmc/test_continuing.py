@@ -1,10 +1,12 @@
 """`ess` and `checkpoint`: a run that goes on has the draws of one that was never stopped."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +63,15 @@ def test_a_checkpoint_goes_on_from_any_part(density, tmp_path, monkeypatch):
         for path in [*tmp_path.glob(f"chain-{lost}-*"), *tmp_path.glob(f"chain-{1 - lost}-*060.*")]:
             path.unlink()
         assert_same(pb.sample(density, draws=250, checkpoint=tmp_path, **OPTIONS), whole)
+
+
+def test_a_resumed_run_counts_its_earlier_time(density, tmp_path, monkeypatch):
+    options = {"chains": 1, "warmup": 20, "draws": 5, "checkpoint": tmp_path}
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "time", SimpleNamespace(perf_counter=itertools.count(0, 1e6).__next__))
+        pb.sample(density, **options)
+    seconds = pb.sample(density, **options).seconds
+    assert seconds["total"] >= seconds["warmup"] + seconds["sampling"] >= 2e6
 
 
 def test_a_checkpoint_refuses_any_other_run(density, tmp_path):

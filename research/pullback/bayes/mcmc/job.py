@@ -120,6 +120,7 @@ class Job:
         self.aim_at(self.settings.draws)
 
         stored = [self._load(checkpoint, index) if checkpoint else {} for index in range(shape[0])]
+        self.earlier_seconds = max(sum(own.seconds) for own in self.chains)  # before a resume
         lessons = next((_lessons(part) for part in stored if part), None)
         scouts = np.random.default_rng([request.seed, 2])
         self._restarts = Restarts(geometry, density.size, scouts, request.given)

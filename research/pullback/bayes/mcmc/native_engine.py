@@ -70,7 +70,7 @@ def run_native(
         stats={name: np.ascontiguousarray(transitions[name]) for name in STATS},
         settings=job.settings,
         gradients=job.gradients(),
-        seconds={"warmup": warmup, "sampling": sampling},
+        seconds={"warmup": warmup, "sampling": sampling, "total": job.earlier_seconds},
         interrupted=job.interrupted,
         notes=[*job.coordinates.notes, *(note for own in job.chains for note in own.notes)],
         warnings=warnings + shortfall,

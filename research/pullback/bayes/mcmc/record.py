@@ -28,6 +28,7 @@ class Nuts(Method):
     """`stats` has the `STATS` of every transition after warm-up, whether it was kept or thinned.
 
     `gradients` counts warm-up too. In `seconds`, warm-up and sampling are means over the chains.
+    After a resume they and the total include the chains' earlier time, as a refit would need it.
     """
 
     name = "sample"

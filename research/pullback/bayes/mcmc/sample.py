@@ -162,7 +162,8 @@ def run_sampler(
     if POINTS in kept:
         posterior = Posterior.of(density, with_deferred(density.source, posterior.draws), record)
     record.seed, record.notes = int(seed), notes + record.notes
-    record.seconds |= {"starts": started - began, "total": time.perf_counter() - began}
+    total = record.seconds.get("total", 0.0) + time.perf_counter() - began
+    record.seconds |= {"starts": started - began, "total": total}
     return posterior
 
 
