@@ -1,6 +1,7 @@
 """`check` finds planted troubles, and is quiet about right models."""
 
 import json
+import re
 import threading
 
 import jax.numpy as jnp
@@ -266,6 +267,7 @@ def test_discrete_draws_do_not_hide_that_classes_persist(markov):
     y = 6 * (np.cumsum(rng.random(200) < 0.1) % 2) + rng.normal(size=200)
     check = pb.sample(pb.lower(model, y), **QUICK).check()
     assert check.passed == markov == ("autocorrelation of z" not in " ".join(check.problems))
+    assert not re.search(r"trend( +0){3} ", str(check))
 
 
 def test_ranks_are_judged_by_bias_and_by_width():

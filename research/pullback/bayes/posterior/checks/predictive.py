@@ -332,6 +332,8 @@ def _table(responses: list[Response], found: list[list[Statistic]]) -> Table:
     for response, own in pairs[:SHOWN_SITES]:
         along = sorted((each for each in own if each.test.along), key=_rank)[:SHOWN_ALONG]
         shown = [each for each in own if not each.test.along] + along
+        # A trend with the mean is always zero where all the rows have the same mean.
+        shown = [each for each in shown if each.observed.any() or each.drawn.any()]
         rows += [(response.name, each.test.name, *_figures(each), each.p) for each in shown]
     frame = pd.DataFrame(rows, columns=["site", "statistic", "observed", "q5", "q95", "p"])
     return Table(frame if len(pairs) > 1 else frame.drop(columns="site"), formats={"p": ".3f"})
