@@ -159,6 +159,15 @@ def test_the_cache_is_tried_late_in_the_context(variant, edit, suits):
     assert suits_cache(load_config("transformer", keys).model.shape()) == suits
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["head(ops, params, ops.wanted", "ops.cross_entropy(scores"])
+def test_a_variant_must_score_the_model_that_generates(variant, line):
+    source = inspect.getsource(model)
+    Path("variant.py").write_text(source.replace(f"return {line}", f"return 2 * {line}"))
+    with pytest.raises(pb.InputError, match="not the cross-entropy of logits"):
+        pb.run("transformer", variant | {"model.fast": False, "model.n_layer": 1})
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("edit", [SHIFTED, CENTRED])
 def test_such_a_variant_trains_and_generates_as_the_reference_does(variant, edit):

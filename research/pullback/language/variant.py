@@ -58,6 +58,16 @@ def _hash_of_values(shape: Shape) -> int:
     return hash(shape.model_dump_json())
 
 
+def check_losses(shape: Shape) -> None:
+    """Refuse a variant whose scores would not be those of the model that generates."""
+    if shape.variant and not _agrees(_losses_of_logits, reference.token_losses, shape, _SHORT):
+        raise InputError(
+            "model.source: token_losses, which trains and scores, is not the cross-entropy of "
+            "logits, which generates. Change the logits in head, which both call, and change the "
+            "training loss only `if ops.keys is not None`"
+        )
+
+
 def suits_fast_layout(shape: Shape) -> bool:
     """Whether the model means the same with the fast path's layout, whose token axis is last."""
     if not shape.variant or _agrees(fast.token_losses, reference.token_losses, shape, _SHORT):
@@ -119,7 +129,6 @@ def _sketched_apart(params: Params, tokens: Array, targets: Array, shape: Shape)
 
 
 def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> Any:
-    """A variant's own `token_losses` may add terms, which generation never sees."""
     logits = reference.logits(params, tokens, shape)
     return reference.Reference(shape, tokens).cross_entropy(logits, targets)
 

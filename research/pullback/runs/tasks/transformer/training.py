@@ -15,7 +15,7 @@ from pullback.language import generation
 from pullback.language.model import LanguageModel, on_device
 from pullback.language.sampling import Sampling
 from pullback.language.sources import from_checkpoint
-from pullback.language.variant import suits_cache, suits_fast_layout
+from pullback.language.variant import check_losses, suits_cache, suits_fast_layout
 from pullback.measure.network.trial import Trial
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
@@ -49,6 +49,8 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
     model = dataclasses.replace(
         model or _new_model(config, shape, corpus), fast=_fast(config, shape)
     )
+    if saved is None:
+        check_losses(shape)
     if chat := corpus.kind == "conversations":
         model = model.with_chat_template()
     training, validation, read, notes = _windows(model, corpus, config, window)
