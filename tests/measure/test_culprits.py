@@ -81,6 +81,19 @@ def test_a_culprits_error_is_that_of_its_worst_call_over_all_entries():
 
     [culprit] = pb.gradcheck(loss, np.ones(400, np.float32)).culprits
     assert culprit.error == pytest.approx(400**-0.5, rel=0.4)  # three standard errors
+    assert culprit.estimated and f"off by about {100 * culprit.error:.2g}%." in culprit.text
+
+
+def test_the_errors_of_a_few_entries_are_exact():
+    wrong = with_backward(jnp.tanh, lambda x, g: (g * (1 - jnp.tanh(x[0])),))
+    w, v = np.float32([0.3, -0.5, 1.2]), np.float32([1, 100, 2])
+    check = pb.gradcheck(lambda w: wrong(v**0.1 * w).sum() + lax.stop_gradient(w[1]), w)
+    y = np.tanh(v**0.1 * w)
+    rule = np.linalg.norm(y - y**2) / np.linalg.norm(1 - y**2)
+    cut = 1 / np.linalg.norm(v**0.1 * (1 - y**2) + [0, 1, 0])
+    assert [each.error for each in check.culprits] == pytest.approx([rule, cut], rel=1e-4)
+    assert f"off by {100 * rule:.4g}%." in check.culprits[0].text
+    assert not any(each.estimated for each in check.culprits)
 
 
 def test_a_cuts_error_is_its_part_of_the_whole_gradient():

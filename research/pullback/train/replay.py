@@ -24,6 +24,7 @@ _MOST_ROWS = 6
 # Evidence of divergence: the loss's rise over its first value, and the largest weight's growth.
 _RISE, _GROWTH, _GROWTH_WITH_OVERFLOW = 3, 1000, 10
 _NORM_OVERFLOWS = "the gradient's entries are finite, but so large that its norm overflows"
+_NOT_AGAIN = "It did not happen again in the replay, which is on one device and without bfloat16."
 _IN_THE_STATE = (
     "That state comes from init or from an earlier step. To find its origin, give pb.find_nan a "
     "function that returns the loss's new state."
@@ -59,7 +60,7 @@ def explain(
             report, rows = replay.located(part)
             if report.cause == "overflow" and not replay.fails(first, part):
                 growth = _GROWTH_WITH_OVERFLOW
-        why = f"{rows}{report.sentence()}" or "It did not happen again in the replay."
+        why = f"{rows}{report.sentence()}" or _NOT_AGAIN
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         why = f"It could not be replayed: {error}"
     evidence, before, now = [], _largest(first), _largest(replay.params)

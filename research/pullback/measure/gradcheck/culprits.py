@@ -1,7 +1,7 @@
 """Why a gradient is wrong or zero: the rules, cuts and NaNs that explain what the probes show."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -139,8 +139,14 @@ class Diagnosis:
         claimed = self._slope(direction)
         found = holding.explaining(along(direction), claimed, allowed, alone=not self.culprits)
         own = [k for k in found if wrong and is_users_cut(holding.cuts[k])]
-        lines = (along(self._direction(direction)) for _ in range(_DIRECTIONS if own else 0))
-        slopes = np.array([[slope([]), *(slope([k]) for k in own)] for slope in lines])
+        estimated = sum(d.size for d in direction.values()) > _DIRECTIONS
+        drawn = ((self._direction(direction), 1.0) for _ in range(_DIRECTIONS))
+        slopes = np.array(
+            [
+                np.divide([*map(along(each), [[], *([k] for k in own)])], length)
+                for each, length in (() if not own else drawn if estimated else _axes(direction))
+            ]
+        )
         theirs = []
         for k in found:
             path = holding.cuts[k]
@@ -151,7 +157,7 @@ class Diagnosis:
                 hidden = rms(slopes[:, 0] - slopes[:, 1 + own.index(k)])
                 error = hidden / (rms(slopes[:, 0]) or hidden or 1)
                 text = f"The {name} at {line} hides part of the slope from the gradient."
-                self._add(Culprit(name, *line, error, "", text))
+                self._add(Culprit(name, *line, error, "", text, estimated))
             else:
                 theirs.append(k)
                 self._note(
@@ -202,6 +208,13 @@ class Diagnosis:
 
     def _note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]
+
+
+def _axes(direction: Tensors) -> Iterator[tuple[Tensors, float]]:
+    """Each entry that moves, by itself and with its length."""
+    for name, move in direction.items():
+        for k in np.flatnonzero(move):
+            yield {name: move * (np.arange(move.size) == k).reshape(move.shape)}, move.flat[k]
 
 
 def _wrong(probes: list[Probe]) -> set[str]:

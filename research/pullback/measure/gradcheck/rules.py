@@ -6,7 +6,7 @@ argument that is data, or for assuming what is always so, such as that a matrix 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,10 +30,14 @@ from pullback.measure.gradcheck.recording import (
 
 _SAMPLE = 1024  # calls of a rule in a loop
 _MEASURED = 3  # calls of a wrong rule, of those that look worst along one direction
-_DIRECTIONS = 8, 24  # over which an error is measured, and more unless it is a constant factor
+_FEW_ENTRIES = 256  # are moved one at a time, which gives an error exactly
+_DIRECTIONS = 8, 24  # over which an error is estimated, and more unless it is a constant factor
 # A slope does not count below this part of both the whole slope and the one that the rule would
 # have with a derivative of 1. Nor does it where its error would be the whole slope's rounding.
 _NEGLIGIBLE, _ROUNDING = 1e-6, 1e-9
+
+_Moves = dict[int, np.ndarray]  # by the operand's position
+_Slopes = Callable[[_Moves, float], tuple[float, float]]  # the claimed and the true, at a step
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Culprit:
         error: The size of the derivative's error over that of the true one, at the worst call.
         argument: The function's arguments whose derivative is wrong.
         text: All that was found, as sentences.
+        estimated: Whether `error` comes from random directions, and is good only to about 20%.
     """
 
     name: str
@@ -55,6 +60,21 @@ class Culprit:
     error: float
     argument: str
     text: str
+    estimated: bool = False
+
+
+class _Size(NamedTuple):
+    """A relative error. There is a `factor` if the claim is that multiple of the truth."""
+
+    error: float
+    factor: float | None = None
+    estimated: bool = False
+
+    def __str__(self) -> str:
+        if self.estimated:
+            return f"about {float(f'{100 * self.error:.2g}'):g}%"
+        how = "" if self.factor is None else f": it is {self.factor:.5g} times the true one"
+        return f"{100 * self.error:.4g}%{how}"
 
 
 class _Miss(NamedTuple):
@@ -166,7 +186,7 @@ class _Rule:
         own = math.sqrt(sum(map(dot, seeds, seeds))) * max(map(rms, moves.values()))
         floor = max(_NEGLIGIBLE * min(own, check.slope), _ROUNDING * check.slope)
 
-        def along(moves: dict[int, np.ndarray]) -> tuple[Line, float]:
+        def along(moves: _Moves) -> tuple[Line, float]:
             """The function, weighted by the cotangents, and the slope that the rule claims."""
 
             def at(t: float) -> float:
@@ -197,24 +217,18 @@ class _Rule:
                 return inner
             wrong = {i: moves[i] for i in moves if len(moves) > 1 and disproof([i])} or moves
 
-            def slopes(directions: Iterable[dict[int, np.ndarray]]) -> list[tuple[float, float]]:
-                lines = map(along, directions)
-                both = ((c, (f.at(step) - f.at(-step)) / (2 * step)) for f, c in lines)
-                return [each for each in both if math.isfinite(each[1])]
+            def slopes(direction: _Moves, step: float) -> tuple[float, float]:
+                line, claimed = along(direction)
+                return claimed, (line.at(step) - line.at(-step)) / (2 * step)
 
-            # The moves lead uphill. Without random signs, that slope would drown a local error.
-            measured: list[tuple[float, float]] = []
-            for count in _DIRECTIONS:
-                measured += slopes(jax.tree.map(self._flipped, wrong) for _ in range(count))
-                error, how = _described(*np.array(measured or slopes([wrong])).T)
-                if how:
-                    break
-            return [self._culprit(", ".join(map(self._argument, wrong)), error, how)]
+            evened = {i: self._evened(call.args[i], move) for i, move in wrong.items()}
+            size = _by_entry(slopes, evened, step) or self._estimated(slopes, evened, step)
+            return [self._culprit(", ".join(map(self._argument, wrong)), size)]
 
         gap = math.hypot(*map(_norm, seeds, map(np.subtract, results, centre)))
         if gap > max(check.tolerance, 100 * self._epsilon) * size + check.tolerance * floor:
             error = gap / size if size else 1.0
-            return _Miss(error, lambda: [self._culprit("", error, "")])
+            return _Miss(error, lambda: [self._culprit("", _Size(error))])
         shown = disproof([*moves])
         return _Miss(shown[1], lambda: culprits(shown[0])) if shown else None
 
@@ -224,6 +238,22 @@ class _Rule:
         if free.any():
             operand, move = np.asarray(operand)[free], move[free]
         return rms(move) / (rms(operand) or 1)
+
+    def _evened(self, operand: np.ndarray, move: np.ndarray) -> np.ndarray:
+        """Of one length in all entries that move, except those so small that it might harm them."""
+        harmless = np.maximum(np.abs(move), 100 * self._stretch(operand, move) * np.abs(operand))
+        return np.sign(move) * np.fmin(rms(move), harmless)
+
+    def _estimated(self, slopes: _Slopes, moves: _Moves, step: float) -> _Size:
+        """The moves lead uphill. Without random signs, that slope would drown a local error."""
+        measured: list[tuple[float, float]] = []
+        for count in _DIRECTIONS:
+            both = (slopes(jax.tree.map(self._flipped, moves), step) for _ in range(count))
+            measured += [each for each in both if math.isfinite(each[1])]
+            size = _compared(*np.array(measured or [slopes(moves, step)]).T)
+            if size.factor is not None:
+                return size
+        return size._replace(estimated=True)
 
     def _flipped(self, move: np.ndarray) -> np.ndarray:
         return np.where(self._check.rng.integers(2, size=move.shape, dtype=bool), move, -move)
@@ -256,7 +286,7 @@ class _Rule:
                 return str(names[position])
         return f"argument {position}"
 
-    def _culprit(self, argument: str, error: float, how: str) -> Culprit:
+    def _culprit(self, argument: str, size: _Size) -> Culprit:
         """Without an `argument`, it is the value that is wrong."""
         eqn, called = self._eqn, source.line_of(self._path)
         rule, function = definitions(eqn) or (None, None)
@@ -265,14 +295,15 @@ class _Rule:
         # A pullback that the forward pass saved has that pass's lines, and not the rule's.
         own = [each for each in self._backward() if not rule or called not in _lines([each])]
         rule_name, line = _users_function(rule, own) or ("", defined or called)
-        what = f"a derivative with respect to {argument} that is off by {100 * error:.4g}%{how}"
+        what = f"a derivative with respect to {argument} that is off by {size}"
         if not argument:
-            what = f"a value that differs from the function's by {100 * error:.4g}%"
+            what = f"a value that differs from the function's by {size}"
             rule_name, line = "", defined or called
         names = [each for each in dict.fromkeys((name, rule_name)) if each.isidentifier()] or [name]
         place = ", ".join([*names[1:], f"at {line}"])
-        text = f"The rule for {names[0]} ({place}) gives {what}. It is called at {called}."
-        return Culprit(names[0], *line, error, argument, text)
+        text = f"The rule for {names[0]} ({place}) gives {what}."
+        text += f" It is called at {called}." if called.file else ""
+        return Culprit(names[0], *line, size.error, argument, text, size.estimated)
 
 
 def _lines(eqns: Sequence[Any]) -> set[source.Line]:
@@ -291,13 +322,27 @@ def _users_function(info: Any, eqns: Sequence[Any]) -> tuple[str, source.Line] |
     return None
 
 
-def _described(claimed: np.ndarray, true: np.ndarray) -> tuple[float, str]:
-    """The relative error of these slopes, and a clause if it is only a constant factor."""
+def _by_entry(slopes: _Slopes, moves: _Moves, step: float) -> _Size | None:
+    """None if many entries move, or if a second step does not give the same differences."""
+    if sum(map(np.count_nonzero, moves.values())) > _FEW_ENTRIES:
+        return None
+    rows = []
+    for i, move in moves.items():
+        for k in np.flatnonzero(move):
+            alone = np.zeros_like(move)
+            alone.flat[k] = move.flat[k]
+            both = *slopes({i: alone}, step), slopes({i: alone}, step / 3)[1]
+            rows.append(np.divide(both, move.flat[k]))
+    claimed, true, again = np.reshape(rows, (-1, 3)).T
+    is_steady = np.linalg.norm(true - again) < np.linalg.norm(claimed - true) / 1e4
+    return _compared(claimed, true) if is_steady else None
+
+
+def _compared(claimed: np.ndarray, true: np.ndarray) -> _Size:
     miss = np.linalg.norm(claimed - true)
     factor = claimed @ true / (true @ true) if true.any() else math.nan
     uniform = np.linalg.norm(claimed - factor * true) < miss / 100
-    how = f": it is {factor:.5g} times the true one" if uniform else ""
-    return float(miss / (np.linalg.norm(true) or miss)), how
+    return _Size(float(miss / (np.linalg.norm(true) or miss)), factor if uniform else None)
 
 
 def _dot(weights: np.ndarray, values: np.ndarray) -> float:
