@@ -94,6 +94,16 @@ def test_sorted_rows_are_no_autocorrelation_and_the_headline_says_so():
     assert not said(check) and repr(check).startswith("Model check: could not judge autocorr")
 
 
+@pytest.mark.parametrize("lag", [0, pytest.param(0.6, marks=pytest.mark.slow)])
+def test_weights_that_depend_on_the_response_neither_make_nor_hide_autocorrelation(lag):
+    rng = np.random.default_rng(0)
+    y = lfilter([1], [1, -lag], rng.normal(size=1000))
+    chance = np.where(y > 0, 1, 0.2)
+    survey = pd.DataFrame({"y": y, "w": 0.6 / chance})[rng.random(1000) < chance]
+    check = pb.fit("y | weights(w) ~ 1", survey, **QUICK).check()
+    assert ("rows are not independent" in said(check)) == bool(lag)
+
+
 @pytest.mark.parametrize("wrong", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_censored_values_are_drawn_within_their_intervals(wrong):
     life = LIFE * np.exp(wrong * X**2)

@@ -169,8 +169,10 @@ class Residuals:
             found |= self._with_the_mean(
                 clipped[0], spread if kind == "continuous" else None, cells
             )
+        # Where weights depend on the response, only the weighted residuals have a mean of zero.
+        weighted = clipped if weights is None else [own * weights for own in clipped]
         for test, order in self._series.items():
-            each = [own if order is None else own[:, order] for own in clipped]
+            each = [own if order is None else own[:, order] for own in weighted]
             products = sum(np.einsum("ij,ij->i", own[:, 1:], own[:, :-1]) for own in each)
             found[test] = np.nan_to_num(products / sum(np.einsum("ij,ij->i", c, c) for c in each))
         for bins, variances in self._trends:
