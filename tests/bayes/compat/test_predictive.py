@@ -184,6 +184,29 @@ def test_arguments_mean_what_they_do_in_the_fit(natively):
         draw(KEY, np.invert, np.arange(3, dtype=np.uint8))
 
 
+@pytest.mark.parametrize(
+    ("transform", "x", "expected"),
+    [
+        (lambda x: x, pd.Series([1.0, 2, 3]), [1, 2, 3]),
+        (lambda x: (x / x.std()).to_numpy(), pd.Series([1.0, 3, 5]), [0.5, 1.5, 2.5]),
+        (lambda x: x * 100, np.int8([1, 2, 3]), [100, 200, 300]),
+    ],
+)
+def test_arguments_keep_their_meaning_where_numpyro_computes(transform, x, expected):
+    def walk(x, y=None):
+        drift = numpyro.sample("slope", dist.Normal()) * transform(x)
+
+        def step(_, row):
+            return None, numpyro.sample("y", dist.Normal(row[0], 1e-3), obs=row[1])
+
+        scan(step, None, (drift, y))
+
+    samples, y = {"slope": np.ones(2)}, jnp.array(expected, float)
+    np.testing.assert_allclose(infer.Predictive(walk, samples)(KEY, x)["y"][0], y, atol=0.01)
+    terms = jax.jit(lambda samples: infer.log_likelihood(walk, samples, x, y))(samples)
+    np.testing.assert_allclose(terms["y"], stats.norm.logpdf(0, 0, 1e-3), 1e-5)
+
+
 def test_a_site_without_samples_is_named():
     with pytest.raises(pb.InputError, match="'effect' is not observed"):
         infer.log_likelihood(model, {"sd": np.ones(2)}, GROUP, Y)

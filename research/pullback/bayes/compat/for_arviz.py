@@ -19,7 +19,7 @@ from jax._src.core import eval_context
 from numpyro.primitives import CondIndepStackFrame, apply_stack
 
 from pullback.bayes.compat.arviz_hook import DRAW
-from pullback.bayes.compat.model import is_transformed, without_handlers
+from pullback.bayes.compat.model import as_in_a_fit, is_transformed, without_handlers
 from pullback.bayes.compat.predictive import Predictive, log_likelihood
 from pullback.bayes.model.tracing.handlers import run_model, zeros
 from pullback.bayes.model.tracing.precision import attempt
@@ -75,11 +75,12 @@ class Record:
         names, found = with_role(self._sites, "observed", "factor"), dict[str, Any]()
 
         def look() -> None:
-            sites = run_model(lambda: self._model(*self._args, **self._kwargs), zeros)
+            sites = run_model(lambda: self._model(*args, **kwargs), zeros)
             values = {name: sites[name]["value"] for name in names}
             found.update({n: v for n, v in values.items() if not isinstance(v, jax.core.Tracer)})
 
         with _apart(), attempt():
+            args, kwargs = as_in_a_fit(self._model, (self._args, self._kwargs))
             jax.make_jaxpr(look)()
         if computed := [name for name in names if name not in found]:
             found |= self._at_first_draw(computed)

@@ -10,8 +10,10 @@ import numpyro
 from jax._src import core
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from pullback.bayes.model.tracing.containers import is_column
-from pullback.bayes.model.tracing.handlers import Site, is_latent
+from pullback.bayes.model.tracing.containers import Arguments, is_column
+from pullback.bayes.model.tracing.conversions import with_meaning_kept
+from pullback.bayes.model.tracing.handlers import Site, is_latent, run_model, zeros
+from pullback.bayes.model.tracing.precision import attempt, callers_precision, map_arrays
 from pullback.bayes.model.tracing.sites import NUMBERS
 from pullback.errors import InputError, Unsupported
 
@@ -107,6 +109,30 @@ def without_handlers() -> Iterator[None]:
         yield
     finally:
         _PYRO_STACK[:] = outer
+
+
+def as_in_a_fit(model: Callable[..., Any], arguments: Arguments) -> Arguments:
+    """The arguments on which NumPyro's code gives the model the meaning that it has in a fit.
+
+    Columns become arrays and short integers are widened, unless the model then fails to trace.
+    """
+
+    def seeded(*args: Any, **kwargs: Any) -> Any:
+        return numpyro.handlers.seed(model, 0)(*args, **kwargs)
+
+    def outputs(_: Any) -> dict[Any, Any]:
+        run_model(bound, zeros)
+        return {}
+
+    with without_handlers(), attempt():
+        precision, arrays = callers_precision(arguments).callers, list[Any]()
+        map_arrays(arrays.append, arguments)
+        if any(precision.converted(array) is not array for array in arrays):
+            precision = with_meaning_kept(precision, seeded, arguments)
+            bound = precision.bind(seeded, *arguments)
+            precision.as_it_is(outputs, {})
+            return bound.args, bound.kwargs
+    return arguments
 
 
 def beyond_jax(draws: Mapping[str, np.ndarray], latent: Container[str]) -> list[str]:

@@ -21,6 +21,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from pullback.bayes.compat.keys import words_of
 from pullback.bayes.compat.model import (
     Noted,
+    as_in_a_fit,
     beyond_jax,
     is_beyond_pullback,
     is_transformed,
@@ -31,6 +32,7 @@ from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.containers import Arguments
 from pullback.bayes.model.tracing.conversions import with_meaning_kept
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
@@ -47,7 +49,6 @@ from pullback.ir.passes import Passes
 from pullback.native.precision import in_precision
 
 Model = Callable[..., Any]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _IN_TWO_STEPS = (
     "To forecast or to draw other sites, infer the discrete ones on the observed data alone, and "
@@ -113,6 +114,8 @@ class Predictive(util.Predictive):
         return rest._by_numpyro(rng_key, (args, kwargs))
 
     def _by_numpyro(self, rng_key: Any, arguments: Arguments) -> Any:
+        if self.guide is None:  # a guide shares the arguments, and NumPyro has fitted it
+            arguments = as_in_a_fit(numpyro.handlers.substitute(self.model, self.params), arguments)
         draw = functools.partial(util.Predictive.__call__, self, rng_key)
         return _unrounded(draw, arguments, self.posterior_samples, len(self._batch_shape))
 
@@ -228,7 +231,7 @@ def log_likelihood(
                 raise
     options = {"parallel": parallel, "batch_ndims": batch_ndims}
     theirs = functools.partial(util.log_likelihood, model, samples, **options)
-    return _unrounded(theirs, (args, kwargs), samples, batch_ndims)
+    return _unrounded(theirs, as_in_a_fit(model, (args, kwargs)), samples, batch_ndims)
 
 
 def _unrounded(theirs: Callable[..., Any], arguments: Arguments, samples: Any, axes: int) -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pullback.bayes.model.tracing import constants, trace_cache
@@ -205,7 +206,7 @@ def _callers(array: Any) -> Any:
 
 
 def _with_type(array: Any, dtype: Any) -> Any:
-    if array.dtype == dtype or not isinstance(array, jax.Array):
+    if array.dtype == dtype or not isinstance(array, jax.Array) or isinstance(array, Tracer):
         return array if array.dtype == dtype else array.astype(dtype)
     with in_precision():
         return jax.device_put(np.asarray(array, dtype))
