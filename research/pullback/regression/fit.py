@@ -73,8 +73,9 @@ def fit(
     for note in spec.notes if progress else ():
         notify(note)
     if sample_prior == "only":
-        return _as_fit(spec, from_prior(spec, (settings.chains, settings.draws), seed))
-    result = solve(spec, settings, seed, progress, checkpoint)
+        result = _as_fit(spec, from_prior(spec, (settings.chains, settings.draws), seed))
+    else:
+        result = solve(spec, settings, seed, progress, checkpoint)
     result.posterior.announce()
     return result
 

@@ -64,9 +64,8 @@ class PredictorBuilder:
             raise InputError("formula: an ordinal model's thresholds are its intercept. Keep it.")
         self._origin, self._unit = units.centre if self._intercept else 0.0, units.unit
         offset = self._design.total(terms.offsets) if terms.offsets else 0.0
-        scope = Scope(
-            shared, parameter, self._unit, offset + self._origin, self._intercept and not thresholds
-        )
+        origin, has_intercept = offset + self._origin, self._intercept and not thresholds
+        scope = Scope(shared, parameter, self._unit, origin, has_intercept, thresholds > 0)
         self._prefix, self._keys, self._parameter = scope.prefix, scope.keys, parameter
 
         fixed = FixedColumns.of(self._design, terms)

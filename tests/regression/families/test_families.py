@@ -410,3 +410,13 @@ def test_bounds_far_out_in_a_tail_leave_the_mean_the_draws_and_the_density_right
     with jax.enable_x64():
         found = jax.jit(likelihood(family, p, seen).log_prob)(grid[-1:])
     assert found[0] == pytest.approx(terms[-1] - special.logsumexp(terms, b=step), abs=1e-3)
+
+
+@pytest.mark.parametrize("wait", [1e-4, 1e-9])
+def test_an_exgaussian_with_a_short_wait_is_a_gaussian(wait):
+    y = np.linspace(-3, 3, 7)
+    priors = {"Intercept": "constant(0)", "sigma": "constant(1)", "beta": f"constant({wait})"}
+    table = pd.DataFrame({"y": y, "x": y % 2})
+    priors["x"] = "normal(0, 1e-12)"
+    drawn = pb.fit("y ~ x", table, "exgaussian", priors=priors, sample_prior="only", draws=4)
+    np.testing.assert_allclose(drawn.log_likelihood(table)[0], stats.norm.logpdf(y), atol=1e-7)

@@ -100,6 +100,23 @@ def test_a_monotonic_effect_takes_its_shares_of_the_whole_range():
         predicted(spec, draws, new.assign(o="top"))
 
 
+def test_an_intercepts_prior_applies_at_the_mean_of_a_monotonic_effect():
+    spec = build("y ~ mo(o) * x", {"Intercept": "constant(7)"})
+    np.testing.assert_allclose(predicted(spec, prior_draws(spec, 5)).mean(axis=1), 7)
+    spec = build("k ~ mo(t)", {"Intercept": "normal(0, 1e-9)"}, family="cumulative")
+    lowest = predicted(spec, prior_draws(spec, 5))[..., 0]
+    np.testing.assert_allclose(special.logit(lowest).mean(axis=1), 0, atol=1e-5)
+
+
+def test_a_monotonic_product_is_no_margin_of_a_plain_term():
+    assert {"x:f[a]", "x:f[b]"} <= {*build("y ~ mo(o):x + x:f").layout.parameters}
+
+
+def test_prior_draws_warn_of_a_length_scale_that_the_basis_cannot_resolve():
+    with pytest.warns(pb.SamplingWarning, match="Double its k"):
+        pb.fit("y ~ gp(x)", TABLE, priors={"lscale": "constant(0.01)"}, sample_prior="only")
+
+
 def test_a_monotonic_effect_of_numbers_has_a_step_for_each_that_occurs():
     spec = build("y ~ mo(k)", table=TABLE.assign(k=TABLE.k**4))
     values = dict(zip(spec.layout.parameters, [0, 10, 1, 0.7, 0.2, 0.1], strict=True))

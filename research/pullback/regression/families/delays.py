@@ -25,6 +25,7 @@ NDT = Parameter("ndt", "log", Prior(UNIFORM, (0.0, 1.0)), 0.5, is_shift=True)
 WAIT = replace(SIGMA, name="beta")
 
 _HALVINGS = 60
+_FAR = 1000.0  # standard deviations, where the series and the plain form both have ten digits
 
 assert LOGNORMAL.cdf and GAUSSIAN.cdf
 _LOGNORMAL, _GAUSSIAN = LOGNORMAL.cdf, GAUSSIAN.cdf
@@ -68,7 +69,10 @@ def _standard(y: Any, p: Values) -> Any:
 def _log_waiting(y: Any, p: Values) -> Any:
     """The log probability that the Gaussian part ends before y, and the wait after it."""
     z, ratio = _standard(y, p), p["sigma"].value / p["beta"].value
-    return ratio * (ratio / 2 - z) + log_ndtr(z - ratio)
+    # For a short wait the two terms cancel, so Mills' ratio is taken from its series.
+    far = jnp.maximum(ratio - z, _FAR)
+    series = -(z**2 + np.log(2 * np.pi)) / 2 - jnp.log(far) - far**-2
+    return jnp.where(ratio - z > _FAR, series, ratio * (ratio / 2 - z) + log_ndtr(z - ratio))
 
 
 def _exgaussian_tails(y: Any, p: Values) -> Tails:

@@ -17,7 +17,8 @@ Columns = tuple[list[str], np.ndarray]
 class Variable:
     """`columns(reduced)` gives its `width` columns, or if they span a constant, contrasts.
 
-    R's rule applies where `is_factor` holds. `position` is the order of first mention.
+    R's rule applies where `is_factor` holds. `position` is the order of first mention. As in
+    brms, the terms of one that `is_apart`, such as `mo(x)`, are no margins of the others.
     """
 
     columns: Callable[[bool], Columns]
@@ -25,6 +26,7 @@ class Variable:
     spans_constant: bool = False
     is_factor: bool = False
     position: int = 0
+    is_apart: bool = False
 
 
 _Term = tuple[Variable, ...]
@@ -72,10 +74,12 @@ def _contrasted(terms: Sequence[_Term]) -> list[set[Variable]]:
     with no intercept, the first factor gets a column for every level after all.
     """
     sets = list(map(frozenset, terms))
-    contrasted = [
-        {v for v in term if v.is_factor and any(map((term - {v}).issubset, [(), *sets[:k]]))}
-        for k, term in enumerate(sets)
-    ]
+    contrasted = []
+    for k, term in enumerate(sets):
+        earlier = [(), *(own for own in sets[:k] if not any(v.is_apart for v in own - term))]
+        contrasted.append(
+            {v for v in term if v.is_factor and any(map((term - {v}).issubset, earlier))}
+        )
     if () not in terms:
         for term, reduced in zip(terms, contrasted, strict=True):
             if factors := [variable for variable in term if variable.is_factor]:

@@ -264,6 +264,7 @@ class Design:
             lambda reduced: (names[1:], cells[:, 1:]) if reduced else (names, cells),
             len(names),
             spans_constant=getattr(metadata, "spans_intercept", False),
+            is_apart=learnt.get("apart", False),
         )
 
     def is_logical(self, name: str) -> bool:

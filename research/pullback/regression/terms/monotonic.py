@@ -2,6 +2,7 @@
 
 With D steps between the levels, a row of rank r gets b D (s[1] + ... + s[r]), where the shares s
 sum to 1. That is b r, for which the rank is a plain column, and b times a deviation from that line.
+The model centres both, so that an intercept's prior applies at the mean over the rows.
 """
 
 import ast
@@ -55,6 +56,8 @@ class Rank(SpecialVariable):
 
     def _ranks(self, lookup: Lookup, state: dict[str, Any]) -> np.ndarray:
         values = self.inner.evaluate(lookup, state.setdefault("inner", {}))
+        if "levels" not in state:  # A stored fit that lacks these was made without them.
+            state |= {"centred": True, "apart": True}
         if "levels" not in state and isinstance(values, pd.Categorical):
             state["levels"] = self.inner.order_of(values)
         elif "levels" not in state:
@@ -91,11 +94,15 @@ class Monotonic(Special):
         names, matrix, owners = design.coded(terms)
         taken = np.clip(ranks[:, None] - np.arange(len(levels) - 1), 0, 1)
         own = (k for k, owner in enumerate(owners) if one in terms[owner])
-        return [Steps(names[k], {}, taken * matrix[:, [k]]) for k in own]
+        centred = design.learnt(self.text).get("centred", False)
+        return [Steps(names[k], {}, taken * matrix[:, [k]], centred) for k in own]
 
 
+@dataclass(frozen=True, eq=False)
 class Steps(Part):
     """`basis` has a column for each step. It is named as its coefficient is."""
+
+    centred: bool
 
     def effect(self, scope: Scope) -> "Shares":
         name, count = scope.prefix + self.name, self.basis.shape[1]
@@ -107,7 +114,9 @@ class Steps(Part):
             raise InputError(f"priors: {keys[0]} takes one concentration, or {count}, one a step.")
         position, scale = scope.columns[name]
         site, concentration = f"simo{scope.shared.suffix('simo')}", np.broadcast_to(given, count)
-        return Shares(name, self.basis / scale, concentration, site, scope.beta, position)
+        basis = self.basis / scale
+        centre = basis.mean(axis=0) * self.centred * (scope.has_intercept or scope.has_thresholds)
+        return Shares(name, basis - centre, centre, concentration, site, scope, position)
 
     def added_to(self, eta: OnRows, estimates: Estimates) -> OnRows:
         shares = np.vstack(list(map(estimates.pooled, estimates.parameters)))
@@ -117,13 +126,14 @@ class Steps(Part):
 
 @dataclass(frozen=True, eq=False)
 class Shares(Effect):
-    """Its coefficient is at `position` in the site `beta`."""
+    """Its coefficient is at `position` in the site `scope.beta`. `centre` was taken off `basis`."""
 
     name: str
     basis: np.ndarray
+    centre: np.ndarray
     concentration: np.ndarray
     site: str
-    beta: str
+    scope: Scope
     position: int
 
     @property
@@ -135,8 +145,17 @@ class Shares(Effect):
 
     def add_to(self, eta: Any, sampled: dict[str, Any]) -> Any:
         shares = numpyro.sample(self.site, dist.Dirichlet(self.concentration))
-        weights = sampled[self.beta][self.position] * (len(self.concentration) * shares - 1)
-        return eta + jnp.matmul(self.basis, weights)
+        return eta + jnp.matmul(self.basis, self._weights(sampled[self.scope.beta], shares))
 
     def in_user_units(self, draws: Draws) -> Draws:
-        return dict(zip(self.parameters, np.moveaxis(draws.pop(self.site), -1, 0), strict=True))
+        shares, beta = draws.pop(self.site), draws[self.scope.beta].copy()
+        level = self._weights(beta, shares) @ self.centre
+        if self.scope.has_thresholds:
+            draws["thresholds"] = draws["thresholds"] + level[..., None]
+        else:
+            beta[..., 0] -= level
+            draws[self.scope.beta] = beta
+        return dict(zip(self.parameters, np.moveaxis(shares, -1, 0), strict=True))
+
+    def _weights(self, beta: Any, shares: Any) -> Any:
+        return beta[..., self.position, None] * (len(self.concentration) * shares - 1)

@@ -55,7 +55,8 @@ class Scope:
     """The predictor that a term is added to: its `parameter`'s link is `origin + unit * eta`.
 
     `columns` has each coefficient's position in the site `beta`, and the scale of its column. If it
-    `has_intercept`, that is the first, and its prior applies at the other columns' means.
+    `has_intercept`, that is the first, and its prior applies at the other columns' means. So do
+    the priors of an ordinal model, which `has_thresholds` instead.
     """
 
     shared: Shared
@@ -63,6 +64,7 @@ class Scope:
     unit: float
     origin: Any
     has_intercept: bool
+    has_thresholds: bool = False
     columns: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     @property
