@@ -77,6 +77,9 @@ def _fit_3_to_4(fit: Document) -> Document:
             # Its frequencies were evenly spaced, and all its curves had the span of all the rows.
             learnt.setdefault("crowded", 0)
             learnt["spans"] = dict.fromkeys(parts, learnt["span"])
+        elif key.startswith("mo("):
+            # Its steps were not centred, and its products were margins of the plain terms.
+            learnt |= {"centred": False, "apart": False}
         elif key.startswith("dates of "):
             factors[key.replace("dates of", "column", 1)] = factors.pop(key)
     if not any("correlated" in group for own in predictors.values() for group in own["groups"]):

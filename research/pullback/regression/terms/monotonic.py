@@ -56,7 +56,7 @@ class Rank(SpecialVariable):
 
     def _ranks(self, lookup: Lookup, state: dict[str, Any]) -> np.ndarray:
         values = self.inner.evaluate(lookup, state.setdefault("inner", {}))
-        if "levels" not in state:  # A stored fit that lacks these was made without them.
+        if "levels" not in state:
             state |= {"centred": True, "apart": True}
         if "levels" not in state and isinstance(values, pd.Categorical):
             state["levels"] = self.inner.order_of(values)
@@ -94,7 +94,7 @@ class Monotonic(Special):
         names, matrix, owners = design.coded(terms)
         taken = np.clip(ranks[:, None] - np.arange(len(levels) - 1), 0, 1)
         own = (k for k, owner in enumerate(owners) if one in terms[owner])
-        centred = design.learnt(self.text).get("centred", False)
+        centred = design.learnt(self.text)["centred"]
         return [Steps(names[k], {}, taken * matrix[:, [k]], centred) for k in own]
 
 
