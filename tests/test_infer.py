@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -414,6 +415,17 @@ def test_the_kernels_functions_work_after_a_native_run():
     potential = kernel._potential_fn_gen(1.0)(state.z)
     assert potential == pytest.approx(float(state.potential_energy), rel=1e-5)
     assert jax.eval_shape(lambda: mcmc.sampler.sample(state, (1.0,), {})).z.keys() == {"sd"}
+
+
+@pytest.mark.slow
+def test_postprocess_fn_gives_arguments_the_meaning_of_the_run():
+    def line(x):
+        numpyro.deterministic("mean", numpyro.sample("slope", dist.Normal()) * (100 * x))
+
+    mcmc, x = sampler(infer.NUTS(line), num_samples=10), pd.Series(np.int8([1, 2, 3]))
+    mcmc.run(KEY, x)
+    mean = mcmc.sampler.postprocess_fn((x,), {})({"slope": jnp.ones(())})["mean"]
+    np.testing.assert_allclose(mean, [100, 200, 300])
 
 
 def test_a_model_without_continuous_sites_needs_no_sampler():

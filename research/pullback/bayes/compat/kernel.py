@@ -17,9 +17,10 @@ from numpyro.infer.util import ParamInfo, _get_model_transforms
 from numpyro.primitives import apply_stack
 from numpyro.util import _validate_model
 
-from pullback.bayes.compat.model import Noted, without_handlers
+from pullback.bayes.compat.model import Noted, as_in_a_fit, without_handlers
 from pullback.bayes.mcmc.starts import TRIES, Init, is_usable
 from pullback.bayes.model.density import Density, lower
+from pullback.bayes.model.tracing.containers import Arguments
 from pullback.bayes.model.tracing.handlers import Site, is_latent
 from pullback.errors import InputError, Unsupported
 from pullback.native.precision import in_precision
@@ -59,16 +60,27 @@ class _Deferred:
 
     kernel: Any
     name: str
-    init_arguments: tuple[Any, ...]
+    num_warmup: int
+    arguments: Arguments
 
     def initialise(self) -> None:
+        kernel, arguments = self.kernel, as_in_a_fit(self.kernel.model, self.arguments)
         with without_handlers(), eval_context():
-            self.kernel.init(jax.random.key(0), *self.init_arguments)
+            kernel.init(jax.random.key(0), self.num_warmup, None, *arguments)
+        kernel._postprocess_fn = functools.partial(
+            _converting, kernel.model, kernel._postprocess_fn
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self.kernel, self.name) is self:
             self.initialise()
         return getattr(self.kernel, self.name)(*args, **kwargs)
+
+
+def _converting(model: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function of the model's arguments with those that the native run had."""
+    args, kwargs = as_in_a_fit(model, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def defer_initialisation(kernel: Any, num_warmup: int, args: Any, kwargs: Any) -> None:
@@ -77,7 +89,7 @@ def defer_initialisation(kernel: Any, num_warmup: int, args: Any, kwargs: Any) -
     That takes longer than a native run, so it waits until one of the kernel's functions is called.
     """
     for name in "_postprocess_fn", "_potential_fn_gen":
-        setattr(kernel, name, _Deferred(kernel, name, (num_warmup, None, args, kwargs)))
+        setattr(kernel, name, _Deferred(kernel, name, num_warmup, (args, kwargs)))
 
 
 def _require_native(kernel: Any, num_warmup: int) -> None:
