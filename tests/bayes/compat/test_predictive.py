@@ -122,7 +122,6 @@ def normal():
             {"posterior_samples": {"k": np.ones(2) / 2}},
         ),
         (walk, {"posterior_samples": {"x": np.zeros((2, 1))}}),
-        (normal, {"posterior_samples": {"x": np.zeros((2, 5))}}),
         (normal, {"posterior_samples": {"x": np.full(2, np.inf)}}),
         (handlers.condition(normal, {"x": 1.0}), {"posterior_samples": {"x": np.zeros(2)}}),
         (normal, {"posterior_samples": {"d": np.zeros(2)}, "condition_deterministic": True}),
@@ -154,6 +153,19 @@ def test_a_guide_may_have_a_network_as_its_parameter():
 def test_an_index_out_of_range_is_refused():
     with pytest.raises(pb.InputError, match="Indices count from 0"):
         infer.Predictive(model, num_samples=2)(KEY, GROUP + 1)
+
+
+@pytest.mark.parametrize("fitted", [1, 3])
+def test_a_longer_plate_gives_the_samples_no_further_group(natively, fitted):
+    def groups(group):
+        with numpyro.plate("groups", 4):
+            effect = numpyro.sample("effect", dist.Normal())
+        numpyro.deterministic("mean", effect[group])
+
+    predictive = infer.Predictive(groups, {"effect": np.arange(2.0 * fitted).reshape(2, -1)})
+    assert natively(predictive, KEY, np.array([0]))["mean"].tolist() == [[0], [fitted]]
+    with pytest.raises(pb.InputError, match="Indices count from 0"):
+        predictive(KEY, np.array([0, fitted]))
 
 
 @pytest.mark.parametrize("more", [{}, {"rate": np.full((2, 3, 4), 5.0)}])

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -403,16 +404,28 @@ def _survives_rounding(values: np.ndarray) -> bool:
 
 
 def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Traced:
-    """With the values of the sites that are not latent. An index out of range is refused."""
+    """With the values of the sites that are not latent. An index out of range is refused.
+
+    As in NumPyro, a site has the shape of its samples, even if its plate is now longer.
+    """
     sites: dict[str, SiteInfo] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def zeros(site: handlers.Site) -> Any:
+        value, name = handlers.zeros(site), site["name"]
+        if name not in given or handlers.STEP in site["infer"]:
+            return value
+        shapes[name] = given[name].shape[1:]
+        return value if value.shape == shapes[name] else jnp.resize(value, shapes[name])
 
     def values(bound: Model, _: Any) -> dict[Key, Any]:
-        messages = handlers.run_model(bound, handlers.zeros, "latent")
+        messages = handlers.run_model(bound, zeros, "latent")
         sites.update(describe(messages) | sites)  # the first trace has the script's types
         names = with_role(sites, "observed", "factor", "deterministic")
         return {("value", name): messages[name]["value"] for name in names}
 
     traced = _traced(model, arguments, given, values, {})
+    sites |= {name: dataclasses.replace(sites[name], shape=own) for name, own in shapes.items()}
     traced = dataclasses.replace(traced, sites=sites, marks="latent")
     view = at_values(traced, output_arguments)
     check_outputs(view.lower(Builder(Passes()), list(view.positions)).outputs)
