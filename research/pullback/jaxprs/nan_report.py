@@ -27,6 +27,8 @@ class NanReport(Result):
         scope: The `jax.named_scope` around the operation.
         phase: "backward" if only the gradient is affected, else "forward".
         iterations: The iteration of each loop around the operation, outermost first, from 0.
+            In a `scan` it is the position in `xs`, also in reverse; a `fori_loop` counts from 0
+            whatever its lower bound.
         index: The element of the operation's result, or of `input`.
         inputs: The numbers that an elementwise operation read there.
         input: The argument that held the NaN from the start, if one did.
