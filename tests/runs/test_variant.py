@@ -10,7 +10,7 @@ import pytest
 
 import pullback as pb
 from pullback.language import sources
-from pullback.language.variant import suits_cache, suits_fast_layout, variant_shape
+from pullback.language.variant import check_losses, suits_cache, suits_fast_layout, variant_shape
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.settings import CnnSettings
 from pullback.models.transformer import fast, gpu, model
@@ -166,6 +166,14 @@ def test_a_variant_must_score_the_model_that_generates(variant, line):
     Path("variant.py").write_text(source.replace(f"return {line}", f"return 2 * {line}"))
     with pytest.raises(pb.InputError, match="not the cross-entropy of logits"):
         pb.run("transformer", variant | {"model.fast": False, "model.n_layer": 1})
+
+
+@pytest.mark.slow
+def test_a_variant_may_look_back_but_not_ahead(variant):
+    check_losses(load_config("transformer", edited(variant, SHIFTED)).model.shape())
+    ahead = "ops.apply(lambda h: h.at[:, :-1].add(h[:, 1:]), h)"
+    with pytest.raises(pb.InputError, match="not causal"):
+        check_losses(load_config("transformer", edited(variant, ahead)).model.shape())
 
 
 @pytest.mark.exhaustive

@@ -89,3 +89,16 @@ def test_integers_that_would_wrap_round_are_refused():
     with jax.enable_x64():
         assert len(as_dataset(times, "train")) == 2
         assert next(load_ahead(listed, evaluation_order(2, 2), Share(2), 2)).arrays[1] == times[1]
+
+
+def test_a_column_that_float32_would_flatten_is_refused():
+    steps = np.arange(11.0)
+    times = np.stack([steps, 1.7e9 + 10 * steps], 1)
+    kept = np.stack([1.7e9 + 86400 * steps, 100 + 1e-14 * steps, 1 - 1e-9 * steps, 0 * steps], 1)
+    assert len(np.unique(np.float32(times[:, 1]))) == 2
+    with jax.enable_x64(False):
+        assert len(as_dataset(kept, "train")) == 11
+        with pytest.raises(InputError, match=r"from 1700000000\.0 to 1700000100\.0"):
+            as_dataset(times, "train")
+    with jax.enable_x64():
+        assert len(as_dataset(times, "train")) == 11

@@ -23,6 +23,7 @@ VARIANT_FILE = "model.py"
 """Its name in a checkpoint."""
 
 _SHORT, _LONG = 19, 8192  # tokens in a row, for the model itself and for its `_Sketch`
+_PREFIX = 7  # of a short row. A prime, so that it ends inside any usual chunk of tokens.
 _PLACES = 64  # of a long row, at which losses are compared
 _RANK = 16  # of a sketch's products
 _RUN_ONCE = {"xla_backend_optimization_level": 0}
@@ -60,11 +61,19 @@ def _hash_of_values(shape: Shape) -> int:
 
 def check_losses(shape: Shape) -> None:
     """Refuse a variant whose scores would not be those of the model that generates."""
-    if shape.variant and not _agrees(_losses_of_logits, reference.token_losses, shape, _SHORT):
+    if not shape.variant:
+        return
+    if not _agrees(_losses_of_logits, reference.token_losses, shape, _SHORT):
         raise InputError(
             "model.source: token_losses, which trains and scores, is not the cross-entropy of "
             "logits, which generates. Change the logits in head, which both call, and change the "
             "training loss only `if ops.keys is not None`"
+        )
+    if not _agrees(_before_other_tokens, _first_losses, shape, _SHORT):
+        raise InputError(
+            "model.source is not causal: its scores depend on later tokens, which generation does "
+            "not have, so its loss would not be a language model's. Mask or shift what mixes "
+            "positions, or look ahead only in training, `if ops.keys is not None`"
         )
 
 
@@ -131,6 +140,16 @@ def _sketched_apart(params: Params, tokens: Array, targets: Array, shape: Shape)
 def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> Any:
     logits = reference.logits(params, tokens, shape)
     return reference.Reference(shape, tokens).cross_entropy(logits, targets)
+
+
+def _first_losses(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    return _losses_of_logits(params, tokens, targets, shape)[-1, :_PREFIX]
+
+
+def _before_other_tokens(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    """The same with another ending. Only the last row's, since experts may fill up row by row."""
+    other = tokens.at[-1, _PREFIX:].add(1) % shape.vocab_size
+    return _first_losses(params, other, targets, shape)
 
 
 @functools.cache

@@ -58,6 +58,7 @@ class Arrays:
             found = ", ".join(f"{at} has {n[0] if n else 'none'}" for at, n in sizes.items())
             raise InputError(f"{name} needs arrays with one row for each example: {found}")
         check_integers(self.tree, name)
+        _check_offsets(self.tree, name)
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.tree)[0])
@@ -131,6 +132,25 @@ def check_integers(tree: Any, name: str) -> None:
             raise InputError(
                 f"{_at(name, path)} holds integers from {x.min():,} to {x.max():,}, which do not "
                 f"fit JAX's {narrow.dtype}. Rescale them, leave them out, or turn on x64 mode"
+            )
+
+
+def _check_offsets(tree: Any, name: str) -> None:
+    """Refuse a column, such as of Unix times, whose whole range is a few steps of float32."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        # A few rows may be close by chance.
+        if x.dtype != np.float64 or jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype or len(x) < 4:
+            continue
+        low, high = np.atleast_1d(np.fmin.reduce(x), np.fmax.reduce(x))
+        with np.errstate(all="ignore"):
+            spread = (high - low) / np.abs(high)
+        # A constant with rounding errors, or a probability that saturates, has nothing to lose.
+        lost = (spread > 1e-12) & (spread < 1e-5) & (np.abs(high) > 10)
+        if lost.any():
+            raise InputError(
+                f"{_at(name, path)} has a column from {low[lost][0]} to {high[lost][0]}, whose "
+                "values float32 cannot tell apart. Subtract an offset, leave it out, or turn on "
+                "x64 mode"
             )
 
 
