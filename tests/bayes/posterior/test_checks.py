@@ -38,13 +38,21 @@ def test_a_right_model_passes_and_is_illustrated():
     assert check._repr_html_().count("<img") == 3 and json.loads(check.to_json())["passed"]
 
 
-def test_an_outlier_and_a_prior_at_odds_with_the_data_are_named():
-    y = np.where(np.arange(120) == 17, 12.0, X + NOISE)
-    check = pb.sample(pb.lower(line, y, 0.02), **QUICK).check()
+def test_an_outlier_and_a_prior_at_odds_with_the_data_are_named_with_enough_digits():
+    def far_from_zero(y):
+        slope = numpyro.sample("slope", dist.Normal(0, 0.02))
+        sigma = numpyro.sample("sigma", dist.Exponential(1))
+        numpyro.sample("y", dist.Normal(1e6 + slope * X, sigma), obs=y)
+
+    y = 1e6 + np.where(np.arange(120) == 17, 12.0, X + NOISE)
+    check = pb.sample(pb.lower(far_from_zero, y), **QUICK).check()
     assert not check.passed
     assert "predicts: y[17]. Look" in check.sections["rows"].findings[0].text
     (conflict,) = check.sections["prior sensitivity"].findings
     assert conflict.problem and "prior of slope is at odds" in conflict.text
+    (printed,) = re.findall(r"^mean +(\S+) +(\S+) +(\S+)", repr(check), re.MULTILINE)
+    mean, low, high = (float(text.replace(",", "")) for text in printed)
+    assert mean == pytest.approx(y.mean(), abs=0.006) and 0.3 < high - low < 1
 
 
 @pytest.mark.slow

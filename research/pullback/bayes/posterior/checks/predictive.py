@@ -18,7 +18,7 @@ from pullback.bayes.posterior.checks.samples import CURVES, Sample, binned
 from pullback.bayes.posterior.checks.statistics import MAX_P, Measured, Statistic, Test
 from pullback.bayes.posterior.counts import deviances
 from pullback.bayes.posterior.draws import Draws
-from pullback.display.blocks import Table
+from pullback.display.blocks import Table, format_value
 
 SHOWN_SITES, SHOWN_ALONG = 4, 3
 PILOT_DRAWS = 64
@@ -313,14 +313,19 @@ def _figures(each: Statistic) -> tuple[float, float, float]:
     return float(np.median(each.observed)), low, high
 
 
+def _spread(observed: float, low: float, high: float) -> float:
+    """The difference that the printed figures must show."""
+    return high - low or abs(observed - low)
+
+
 def _described(response: Response, each: Statistic) -> str:
     name = each.test.name
     subject = (
         f"For {response.name}, the {name}" if each.test.along else f"The {name} of {response.name}"
     )
-    return "{} is {:.3g}, where the model expects {:.3g} to {:.3g}.".format(
-        subject, *_figures(each)
-    )
+    figures = _figures(each)
+    observed, low, high = (format_value(v, ".3g", _spread(*figures)) for v in figures)
+    return f"{subject} is {observed}, where the model expects {low} to {high}."
 
 
 def _table(responses: list[Response], found: list[list[Statistic]]) -> Table:
@@ -336,4 +341,6 @@ def _table(responses: list[Response], found: list[list[Statistic]]) -> Table:
         shown = [each for each in shown if each.observed.any() or each.drawn.any()]
         rows += [(response.name, each.test.name, *_figures(each), each.p) for each in shown]
     frame = pd.DataFrame(rows, columns=["site", "statistic", "observed", "q5", "q95", "p"])
-    return Table(frame if len(pairs) > 1 else frame.drop(columns="site"), formats={"p": ".3f"})
+    spreads = dict.fromkeys(("observed", "q5", "q95"), tuple(_spread(*row[2:5]) for row in rows))
+    frame = frame if len(pairs) > 1 else frame.drop(columns="site")
+    return Table(frame, formats={"p": ".3f"}, spreads=spreads)

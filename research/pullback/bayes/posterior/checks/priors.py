@@ -16,7 +16,7 @@ from pullback.bayes.posterior.checks.statistics import MAX_P
 from pullback.bayes.posterior.draws import Draws, Labels, Scalars, evenly
 from pullback.bayes.posterior.fitted import Fitted
 from pullback.bayes.posterior.refit import affordable, refit, with_power
-from pullback.display.blocks import Table
+from pullback.display.blocks import Table, format_value
 from pullback.errors import InputError
 
 DRAWS, MOST_SCALARS, SHOWN = 4000, 500, 8
@@ -107,14 +107,15 @@ def sensitivity(
                 with np.errstate(all="ignore"):
                     alone = scalars_of(fitted, weak, names, labels)[draws.columns]
         conflicts = alone.median()[_apart(alone.to_numpy(), before.to_numpy())]
-    findings = [
-        Finding(
-            f"The prior of {name} is at odds with the data. It expects "
-            f"{before[name].quantile(0.05):.3g} to {before[name].quantile(0.95):.3g}, and the data "
-            f"point to about {value:.3g}. Check its units, then widen it or give it heavier tails."
+    findings = []
+    for name, value in conflicts.head(SHOWN).items():
+        ends = before[name].quantile([0.05, 0.95]).to_numpy()
+        low, high, point = (format_value(v, ".3g", np.ptp(ends)) for v in (*ends, value))
+        text = (
+            f"The prior of {name} is at odds with the data. It expects {low} to {high}, and the "
+            f"data point to about {point}. Check its units, then widen it or give it heavier tails."
         )
-        for name, value in conflicts.head(SHOWN).items()
-    ]
+        findings.append(Finding(text))
     weight = np.fmax(table["pull"].abs() / MAX_PULL, table["prior_share"] / MAX_SHARE)
     table = table.iloc[np.argsort(-np.asarray(weight), kind="stable")]
     if sensitive := [n for n in table.index[: (weight > 1).sum()] if n not in conflicts.index]:
@@ -129,7 +130,8 @@ def sensitivity(
         "weight would move the mean, in sd. prior_share is posterior over prior variance."
     )
     formats = {"sd": ".3g", "pull": ".2f", "prior_share": ".0%"}
-    return Section(summary, findings, Table(table.head(SHOWN), "", formats, index=True))
+    shown = Table(table.head(SHOWN), "", formats, index=True, spreads={"mean": table["sd"]})
+    return Section(summary, findings, shown)
 
 
 def _pull(draws: np.ndarray, log_prior: np.ndarray) -> np.ndarray:

@@ -96,6 +96,8 @@ def standing_out(influence: Influence, found: list[Replicated]) -> Section:
         summary += (
             f" k is computed for the {len(influence.rows):,} that are likeliest to stand out."
         )
-    shown = Table(table.dropna(axis=1, how="all"), "", {"elpd": ".1f", "pareto_k": ".2f"}, True)
+    formats = {"elpd": ".1f", "pareto_k": ".2f"}
+    spreads = dict.fromkeys(("observed", "predicted"), np.abs(data - predicted)[chosen])
+    shown = Table(table.dropna(axis=1, how="all"), "", formats, True, spreads)
     plot = Drawing("rows", (influence.elpd, influence.k, influence.k_limit, is_high))
     return Section(summary, findings, shown, plot)
