@@ -74,6 +74,10 @@ class CachedCode:
         self._code: MachineCode | None = None
         self._lock = threading.Lock()
 
+    @property
+    def is_built(self) -> bool:
+        return self._code is not None or self._path().exists()
+
     def address(self, function: str) -> int:
         """0 if the code has no such function."""
         return self.load().address(function)
@@ -90,7 +94,7 @@ class CachedCode:
             with contextlib.suppress(Exception):
                 self.load()
 
-        if not (self._code or self._lock.locked() or self._path().exists()):
+        if not (self._lock.locked() or self.is_built):
             threading.Thread(target=load, name="pullback-build", daemon=True).start()
 
     def _path(self) -> Path:

@@ -36,6 +36,12 @@ class Standalone:
         self.code = CachedCode(f"{module}.{function}", [*sources, Path(__file__)], self._build)
         self._entries: dict[Any, Any] = {}
 
+    def load(self) -> None:
+        """Waits for the code. A build that began ahead is announced only now that it is needed."""
+        if not self.code.is_built:
+            notify(self._notice)
+        self.code.load()
+
     def __call__(self, *args: Any) -> int:
         """Runs without Python's lock."""
         if (kinds := _kind(args)) not in self._entries:
@@ -48,7 +54,6 @@ class Standalone:
         return result.value
 
     def _build(self) -> bytes:
-        notify(self._notice)
         command = [sys.executable or "python", "-P", "-m", __name__, *self._name]
         settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         try:

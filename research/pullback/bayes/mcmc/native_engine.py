@@ -38,7 +38,7 @@ def run_native(
     By default all chains run at once, even on fewer cores: the system then balances the load,
     and an interrupted run has draws from every chain.
     """
-    advance.code.load()
+    advance.load()
     began, settings = time.perf_counter(), request.settings
 
     def run(density: Density, check: PlainCheck | None) -> tuple[Job, list[str]]:
