@@ -15,6 +15,7 @@ from pullback.runs.config_sources import builtin_configs
 from pullback.runs.provenance import code_of
 from pullback.runs.sweep import inputs, jobs
 from pullback.runs.sweep.plan import plan
+from pullback.runs.sweep.summary import summarize
 
 GRID = {"sweep.grid.train.lr": [0.1, 0.2], "sweep.seeds": [0, 1]}
 
@@ -214,3 +215,12 @@ def test_an_override_sets_one_key_of_a_case():
     words = ["sweep.cases.slow.train.lr=0.001", 'sweep.cases.lr0.5={"train.lr"=0.5}']
     runs = {run.labels["case"]: run.config for run in plan("lenet5", words).runs}
     assert "lr = 0.001" in runs["slow"] and "lr = 0.5" in runs["lr0.5"]
+
+
+def test_a_result_that_only_some_cases_have_is_summarised_without_a_difference():
+    runs = pd.DataFrame({"case": [*"aabb"], "seed": [0, 1, 1, 0], "loss": [1.0, 2, 5, 2]})
+    runs["balance"] = [None, None, 0.25, 0.75]
+    found = summarize(runs, ["case"], ["loss", "balance"], "a").set_index(["result", "case"])
+    assert found.loc["loss", "b"][["difference", "difference_se"]].tolist() == [2, 1]
+    assert found.loc["balance", "b"]["mean"] == 0.5
+    assert found.loc["balance", "difference"].isna().all()

@@ -110,7 +110,8 @@ def _is_parameter(x: Any, views: dict[Any, _View]) -> bool:
     """Whether `x` is a parameter or a part of one, and not one spread over rows."""
     if not isinstance(x, Var) or x not in views:
         return False
-    return all(a is not None or n == 1 for a, n in zip(views[x][1], x.aval.shape, strict=True))
+    shape = getattr(x.aval, "shape", ())
+    return all(a is not None or n == 1 for a, n in zip(views[x][1], shape, strict=True))
 
 
 def _factor(equation: Any, side: int, axes: tuple[int | None, ...]) -> Matrix | None:

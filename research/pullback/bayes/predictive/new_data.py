@@ -66,8 +66,8 @@ class NewData:
             rows.check_axes(self.model)
             rows.check_settings(self._pair)
             if rows.newly_missing(()):
-                data = fitted.at("observed", fitted.names("observed"), self._pair)
-                self.missing = rows.newly_missing([values[0] for values in data.values()])
+                observed = fitted.at("observed", fitted.names("observed"), self._pair)
+                self.missing = rows.newly_missing([values[0] for values in observed.values()])
         sites, names = self.model.sites, with_role(self.model.sites, "latent")
         _check_choices(choices, latent.keys(), names)
         conditioned = [n for n in self.model.names("observed") if n in names]

@@ -139,7 +139,7 @@ class Rows:
         fitted = _parts(self._given)
 
         def join(place: Place, new: Any) -> Any:
-            old = fitted.get(place)
+            old: Any = fitted.get(place)
             if _is_frame(old) and _is_frame(new):
                 old = old[[column for column in new if column in old]]
                 new = new[old.columns]
@@ -330,9 +330,8 @@ def _concatenated(one: Any, other: Any, axis: int) -> Any:
         return np.concatenate([one, other], axis)
     import pandas as pd
 
-    whole = pd.concat(
-        [each if _is_frame(each) else pd.Series(each) for each in (one, other)], axis=axis
-    )
+    both = [each if _is_frame(each) else pd.Series(each) for each in (one, other)]
+    whole: Any = pd.concat(both, axis=1) if axis else pd.concat(both)
     return whole if isinstance(other, pd.Series | pd.DataFrame) else whole.array
 
 

@@ -153,7 +153,7 @@ class SummaryRows:
             blocks = np.split(body, body.searchsorted(totals))[1:] if totals[1:].size else [body]
             if all(
                 self._agrees(row, "total", block, True) or self._agrees(row, "total", body, True)
-                for row, block in zip(totals, blocks, strict=True)
+                for row, block in zip(totals.tolist(), blocks, strict=True)
             ):
                 return totals.tolist()
         rest = np.arange(1, self._count)

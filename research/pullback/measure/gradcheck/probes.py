@@ -153,8 +153,8 @@ class Prober:
     ) -> Probe:
         errors = abs(claimed - found.numeric) / unit, found.uncertainty / unit
         spread = found.uncertainty if found.reason == KINK else 0.0
-        outcome = found.step, found.status, found.reason, spread
-        return Probe(name, shape, index, claimed, found.numeric, *errors, *outcome, self.nearby)
+        outcome = *errors, found.step, found.status, found.reason, spread
+        return Probe(name, shape, index, claimed, found.numeric, *outcome, self.nearby)
 
     def _line(self, name: str, entries: np.ndarray, weights: np.ndarray) -> tuple[Line, float]:
         """The function along a direction, and the slope that the gradient claims for it."""

@@ -75,10 +75,10 @@ def _contrasted(terms: Sequence[_Term]) -> list[set[Variable]]:
     """
     sets = list(map(frozenset, terms))
     contrasted = []
-    for k, term in enumerate(sets):
-        earlier = [(), *(own for own in sets[:k] if not any(v.is_apart for v in own - term))]
+    for k, own in enumerate(sets):
+        earlier = [(), *(other for other in sets[:k] if not any(v.is_apart for v in other - own))]
         contrasted.append(
-            {v for v in term if v.is_factor and any(map((term - {v}).issubset, earlier))}
+            {v for v in own if v.is_factor and any(map((own - {v}).issubset, earlier))}
         )
     if () not in terms:
         for term, reduced in zip(terms, contrasted, strict=True):

@@ -35,7 +35,7 @@ def summarize(
             row |= {"mean": values.mean(), "sd": values.std()}
             if baseline is not None:
                 theirs = runs[result].set_axis(pair)[(runs["case"] == baseline).to_numpy()]
-                changes = (values - pair[values.index].map(theirs)).dropna()
+                changes = (values - theirs.reindex(pair[values.index]).to_numpy(float)).dropna()
                 if row["case"] == baseline:
                     changes = changes[:0]
                 row |= {"difference": changes.mean(), "difference_se": changes.sem()}

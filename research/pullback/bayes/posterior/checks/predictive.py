@@ -163,9 +163,14 @@ def _deviance(responses: Responses, k: int, draws: Draws, rng: np.random.Generat
     own = responses[k]
     assert own.units is not None and own.settings is not None
     rows = own.picks[0] == 0
-    blocks = responses.over_draws(
-        draws, responses.draw_count, lambda j, b: b.terms[:, rows] if j == k else None, rng, None
-    )
+
+    def terms(j: int, block: Block) -> np.ndarray:
+        if j != k:
+            return np.empty(0)
+        assert block.terms is not None
+        return block.terms[:, rows]
+
+    blocks = responses.over_draws(draws, responses.draw_count, terms, rng, None)
     chances = np.exp(np.vstack([block[k] for block in blocks]) / own.units[rows])
     test = Test("deviance of the counts", _MISCOUNTED)
     return Statistic(test, *deviances(own.units[rows], own.settings[rows], chances, rng))

@@ -110,7 +110,7 @@ def sensitivity(
     findings = []
     for name, value in conflicts.head(SHOWN).items():
         ends = before[name].quantile([0.05, 0.95]).to_numpy()
-        low, high, point = (format_value(v, ".3g", np.ptp(ends)) for v in (*ends, value))
+        low, high, point = (format_value(v, ".3g", ends[1] - ends[0]) for v in (*ends, value))
         text = (
             f"The prior of {name} is at odds with the data. It expects {low} to {high}, and the "
             f"data point to about {point}. Check its units, then widen it or give it heavier tails."

@@ -92,7 +92,8 @@ class Replicator:
         for name in blocks.keys() & self.latent.keys():
             data, (_, drawn, means, _) = given[name].reshape(count, -1).astype(float), blocks[name]
             masked = found["term", name].reshape(count, -1) == 0  # its draws ignore its prior
-            blocks[name] = Block(data, *np.where(masked, data, [drawn, means]), None)
+            means = None if means is None else np.where(masked, data, means)
+            blocks[name] = Block(data, np.where(masked, data, drawn), means, None)
         return blocks
 
     def data_read(self, name: str) -> list[np.ndarray]:
