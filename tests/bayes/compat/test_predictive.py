@@ -155,6 +155,14 @@ def test_an_index_out_of_range_is_refused():
         infer.Predictive(model, num_samples=2)(KEY, GROUP + 1)
 
 
+def test_later_edits_of_the_samples_are_seen(natively):
+    samples = {"x": np.zeros(2)}
+    predictive = infer.Predictive(normal, samples)
+    samples["x"] = np.array([1.0, 2])
+    expected = util.Predictive(normal, samples)(KEY)["d"]
+    np.testing.assert_array_equal(natively(predictive, KEY)["d"], expected)
+
+
 @pytest.mark.parametrize("fitted", [1, 3])
 def test_a_longer_plate_gives_the_samples_no_further_group(natively, fitted):
     def groups(group):

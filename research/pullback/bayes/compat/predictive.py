@@ -73,12 +73,13 @@ class Predictive(util.Predictive):
     posterior_samples: Any
     return_sites: Any
     infer_discrete: bool
-    _trees: Sequence[str] = ()
 
     @functools.wraps(util.Predictive.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Model, posterior_samples: Any = None, **options: Any) -> None:
-        arrays, self._trees = _arrays_and_trees(posterior_samples or {})
+        arrays, _ = _arrays_and_trees(posterior_samples or {})
         super().__init__(model, posterior_samples and arrays, **options)
+        if posterior_samples is not None:  # the caller may go on editing them, as in NumPyro
+            self.posterior_samples = posterior_samples
 
     def __call__(self, rng_key: Any, *args: Any, **kwargs: Any) -> Any:
         """Draw once for each of the samples.
@@ -91,7 +92,8 @@ class Predictive(util.Predictive):
             The `return_sites`, by default the deterministic sites and those without samples.
         """
         rest, has_guide = copy.copy(self), self.guide is not None
-        rest.model = _deterministic_at(self.model, self._trees)
+        rest.posterior_samples, trees = _arrays_and_trees(self.posterior_samples)
+        rest.model = _deterministic_at(self.model, trees)
         if _PYRO_STACK or is_transformed() or (has_guide and self.params and self.batch_ndims):
             return rest._by_numpyro(rng_key, (args, kwargs))
         rng = stream("Predictive", words_of(rng_key))
