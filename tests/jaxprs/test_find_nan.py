@@ -70,6 +70,17 @@ def test_a_power_is_told_from_its_derivative_which_is_a_power_too():
     assert masked.summary.startswith("pow(2, 200) is inf")
 
 
+def test_the_advised_guards_give_the_true_value_and_slope():
+    def advised(f, **names):
+        advice = pb.find_nan(f, 0.0).advice
+        code = advice[advice.index("jnp.where") : advice.index(")))") + 3]
+        guarded = lambda x: eval(code, {"jnp": jnp, "f": f, "x": x, "d": x, **names})  # noqa: E731
+        return jax.value_and_grad(guarded)(0.0)
+
+    assert advised(lambda d: 1 / d * jnp.expm1(d), limit=1, slope=0.5) == (1, 0.5)
+    assert advised(lambda x: (x**4) ** 0.3) == (0, 0)
+
+
 def test_a_function_without_a_gradient_says_that_only_its_value_was_searched():
     report = pb.find_nan(lambda x: jax.pure_callback(np.sin, x, x), W)
     assert report.passed and "only the value" in str(report)

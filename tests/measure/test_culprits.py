@@ -216,7 +216,16 @@ def test_a_rule_in_a_while_loop_is_named_and_the_solver_around_it_is_not(mode):
     def sine_rule(primals, tangents):
         return sine(*primals), 1.001 * jnp.cos(*primals) * tangents[0]
 
-    solve = fixed_point(lambda x: 0.3 * sine(x))[mode == "implicit"]
+    guard = jax.custom_jvp(lambda x: x)
+
+    @guard.defjvp
+    def refuse(primals, tangents):  # as Equinox does for the step size of an adaptive solver
+        raise RuntimeError("Unexpected tangent")
+
+    def step(x):
+        return jnp.where(guard(lax.stop_gradient(x)) < 99, 0.3 * sine(x), 0)
+
+    solve = fixed_point(step)[mode == "implicit"]
     assert [each.name for each in pb.gradcheck(lambda w: solve(w).sum(), W).culprits] == [
         "sine_rule"
     ]

@@ -195,6 +195,12 @@ def test_a_cast_inside_is_raised_to_float64(dtype):
     assert check.passed and not check.notes and check.worst.error < 1e-7
 
 
+@pytest.mark.parametrize("pack", [lambda a, b: (a, {"aux": b}), lambda a, b: {"aux": b, "loss": a}])
+def test_the_loss_is_checked_without_its_aux_and_by_the_arguments_name(pack):
+    check = pb.gradcheck(lambda w: pack(w**2, jax.lax.stop_gradient(w)), 3.0)
+    assert check.passed and check.worst.tensor == "w" and abs(check.worst.analytic) == 6
+
+
 def test_a_nan_gradient_under_a_finite_value_is_located():
     point = np.ones(500)
     point[321] = -1
@@ -207,7 +213,7 @@ def test_a_nan_gradient_under_a_finite_value_is_located():
     ("function", "params", "options", "message"),
     [
         (jnp.sin, np.ones(3), {}, "one real number"),
-        (lambda x: (x, x), 1.0, {}, "one number, not a tuple"),
+        (lambda x: {"error": x}, 1.0, {}, "one number, not a dict"),
         (jnp.sum, np.arange(3), {}, "nothing to check"),
         (jnp.sum, np.ones(3, complex), {}, "complex"),
         (lambda x: float(x), 1.0, {}, "cannot differentiate"),

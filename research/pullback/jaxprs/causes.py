@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
-    """`kind` is a short name for programs to test, and `advice` is one or two sentences."""
+    """`kind` is a short name for programs to test, and `advice` is a few sentences."""
 
     kind: str
     advice: str
@@ -36,13 +36,18 @@ _EXP = Cause(
 )
 _ROOT_OF_ZERO = Cause(
     "root at zero",
-    "A square root, a norm or a standard deviation has no finite slope at zero. "
-    "Write jnp.sqrt(jnp.sum(x**2) + 1e-12), or use the square.",
+    "A root, or a power below 1, has no finite slope at zero. Keep zeros out of it: "
+    "jnp.where(x == 0, 0, f(jnp.where(x == 0, 1, x))).",
+)
+_SQRT_OF_ZERO = _ROOT_OF_ZERO._replace(
+    advice=f"{_ROOT_OF_ZERO.advice} If it is a norm or a standard deviation, add 1e-12 under the "
+    "root, or use the square."
 )
 _LOG_OF_ZERO = Cause(
     "log of zero",
-    "A probability has probably underflowed. Use jax.nn.log_softmax or log_sigmoid on the logits, "
-    "jax.scipy.special.xlogy for p log p, or add a small constant.",
+    "If the input is truly zero, as a measurement can be, leave that entry out, add an offset, or "
+    "use jax.scipy.special.xlogy for p log p. If it is a probability that has underflowed, use "
+    "jax.nn.log_softmax or log_sigmoid on the logits.",
 )
 _NEGATIVE = Cause(
     "outside the domain",
@@ -51,7 +56,9 @@ _NEGATIVE = Cause(
 )
 _BY_ZERO = Cause(
     "division by zero",
-    "The divisor is zero or tiny. Add a small constant, or divide by jnp.where(d == 0, 1, d).",
+    "The divisor d is zero or tiny. If the whole formula f is 0/0 there, as sin(d) / d is, supply "
+    "its limit, and its slope for the gradient: jnp.where(d == 0, limit + slope * d, "
+    "f(jnp.where(d == 0, 1, d))). If it has no limit, add a small constant to d.",
 )
 _EDGE = Cause(
     "outside the domain",
@@ -91,7 +98,8 @@ def cause_of(operation: str, inputs: Sequence[float], derivative: bool = False) 
     if operation in ("log", "log1p"):
         return _NEGATIVE if not derivative and first < -(operation == "log1p") else _LOG_OF_ZERO
     if operation in ("sqrt", "cbrt"):
-        return _ROOT_OF_ZERO if derivative else _NEGATIVE
+        at_zero = _SQRT_OF_ZERO if operation == "sqrt" else _ROOT_OF_ZERO
+        return at_zero if derivative else _NEGATIVE
     if operation in ("pow", "rsqrt") and first < 0:
         return _NEGATIVE
     if operation in ("pow", "integer_pow"):

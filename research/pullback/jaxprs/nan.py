@@ -69,7 +69,7 @@ def find_nan(fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 
     if args and not set(chosen) <= set(range(len(args))):
         raise InputError(f"argnums is {argnums}, but there are {len(args)} arguments")
     paths, structure = jax.tree.flatten_with_path(args)
-    leaves, titles = [leaf for _, leaf in paths], _parameter_names(fn, len(args))
+    leaves, titles = [leaf for _, leaf in paths], parameter_names(fn, len(args))
     varies = [path[0].idx in chosen for path, _ in paths]
     # Whole numbers, and Python's numbers beside the parameters, stay what they are.
     free = [vary and not fixed for vary, fixed in zip(varies, settings_in(args), strict=True)]
@@ -267,7 +267,8 @@ def _is_inexact(leaf: Any) -> bool:
     return is_real(leaf) or bool(jnp.issubdtype(getattr(leaf, "dtype", int), jnp.complexfloating))
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """At least `count` names for the positional arguments of `fn`."""
     try:
         every = inspect.signature(fn).parameters.values()
     except ValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 from collections.abc import Mapping, Sequence
@@ -113,8 +114,8 @@ def _targets_in_file(source: str, variables: str | None) -> dict[str, Any]:
         from pullback.bayes.model.density import lower
 
         return {"density": (lower(function, *args), None)}
-    name = getattr(function, "__name__", "function")
-    return {name: (lambda params: function(params, *args[1:]), args[0])}
+    of_first = functools.wraps(function, updated=())(lambda params: function(params, *args[1:]))
+    return {getattr(function, "__name__", "function"): (of_first, args[0])}
 
 
 def find_nan_in_file(source: str, variables: str | None) -> Result:

@@ -55,7 +55,7 @@ def gradcheck(
 
     Args:
         fn: A scalar JAX function of `params`, a lowered model, or a `Problem`, which is checked on
-            a few training examples.
+            a few training examples. Of `(loss, aux)`, or a dict with "loss", the loss is checked.
         params: Any pytree. It is optional for a lowered model, where it is an unconstrained point,
             and for a problem, which has its first parameters.
         precision: "float64" raises the function to that precision and tries several steps.

@@ -14,6 +14,7 @@ from pullback.agreement import Tensors
 from pullback.errors import InputError
 from pullback.jaxprs.interpreter import nested
 from pullback.jaxprs.modules import settings_in
+from pullback.jaxprs.nan import parameter_names
 from pullback.measure.gradcheck.program import Program, aligned, coarsest
 from pullback.measure.gradcheck.recording import Recording, Suspect
 from pullback.native.precision import in_precision
@@ -90,7 +91,8 @@ def of_function(
     positions: dict[str, int] = {}
     is_setting = settings_in(params)
     for position, (path, leaf) in enumerate(paths):
-        name = jax.tree_util.keystr(path, simple=True, separator=".") or "x"
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        name = name or parameter_names(function, 1)[0]
         dtype = getattr(leaf, "dtype", None) or np.dtype(type(leaf))
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise InputError(f"{name} is complex; pass its real and imaginary parts as two tensors")
@@ -107,6 +109,10 @@ def of_function(
         out = function(
             jax.tree.unflatten(structure, [given.get(at, old) for at, old in enumerate(leaves)])
         )
+        if isinstance(out, tuple | list) and out:
+            out = out[0]
+        if isinstance(out, Mapping):
+            out = out.get("loss", out)
         if not hasattr(out, "shape") and not isinstance(out, float):
             raise InputError(f"the function must return one number, not a {type(out).__name__}")
         if jnp.size(out) != 1 or not jnp.issubdtype(jnp.result_type(out), jnp.floating):

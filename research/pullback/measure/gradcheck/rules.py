@@ -116,12 +116,20 @@ class RuleCheck:
             pairs = pairs[:: 1 + len(pairs) // _SAMPLE] if self.sample else pairs
             varying = {i for call, after in pairs for i in _moving(call, after)}
             places = tuple(each.func_src_info for each in definitions(site.path[-1]))
-            if varying:
+            if not varying:
+                continue
+            try:
                 rule = _Rule(self, (*outer, *site.path), sorted(varying))
-                is_own = suspect(site.path[-1]) is Suspect.USER and places
-                worst = misses.setdefault(places if is_own else id(site), [])
-                for miss in filter(None, (rule.miss(*pair) for pair in pairs)):
-                    worst[:] = sorted([*worst, miss], key=lambda each: -each.error)[:_MEASURED]
+            except Exception:
+                # A forward pass also shows rules that the gradient never uses, and these may
+                # refuse to be differentiated, with any error.
+                if recording.forward:
+                    continue
+                raise
+            is_own = suspect(site.path[-1]) is Suspect.USER and places
+            worst = misses.setdefault(places if is_own else id(site), [])
+            for miss in filter(None, (rule.miss(*pair) for pair in pairs)):
+                worst[:] = sorted([*worst, miss], key=lambda each: -each.error)[:_MEASURED]
         for worst in misses.values():
             for miss in worst:
                 yield from miss.culprits()
