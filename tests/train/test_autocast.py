@@ -28,6 +28,10 @@ own_gradient.defvjp(lambda w: (w.sum(), w), lambda w, dy: (jnp.dot(X, w),))
         jax.jit(lambda w: X @ w),
         jax.checkpoint(lambda w: X @ w),
         lambda w: lax.scan(lambda x, _: (x @ w, None), X, length=1)[0],
+        lambda w: lax.scan(lambda c, _: (w, X @ c), X, length=2)[1][1],
+        lambda w: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, w, X @ c[1]), (0, X, X))[
+            2
+        ],
         lambda w: lax.cond(w[0, 0] < 99, lambda: X @ w, lambda: w),
         jax.grad(own_gradient),
     ],
@@ -49,6 +53,19 @@ def test_a_convolution_is_narrow_and_what_must_be_exact_is_not():
     assert "bf16[1,1,1,1] = conv" in str(jax.make_jaxpr(autocast(several))(W))
     for found, expected in zip(exact, several(W)[1], strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_product_of_data_alone_is_exact():
+    gram = jax.jit(lambda x: x @ x.T)
+
+    def several(w, x):
+        passed = jax.jit(lambda w, x: (2 * w, x))(w, x)[1]
+        scanned = lax.scan(lambda h, row: (h @ w, gram(row)), x, x[None])[1][0]
+        return gram(w), gram(x), gram(passed), scanned
+
+    narrow, *exact = jax.jit(autocast(several))(W, X + 100)
+    assert abs(narrow - gram(W)).max() > 1e-3
+    np.testing.assert_allclose(exact, [gram(X + 100)] * 3, rtol=1e-6)
 
 
 def test_positions_and_angles_are_exact():

@@ -5,7 +5,7 @@ rewrite follows differentiation, so it also reaches the products inside custom g
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,30 +22,68 @@ _NARROW, _WIDE = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 def autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, of pytrees of arrays, with its float32 products in bfloat16.
 
-    A product is left as it is if it has a vector, is an outer product, asks for a precision, or
-    gives the angles of a sine or cosine.
+    Its first argument is the parameters. A product is left as it is if it does not depend on them,
+    has a vector, is an outer product, asks for a precision, or gives a sine's or cosine's angles.
     """
     angles: set[Any] = set()
 
-    def rewritten(value: Any) -> Any:
-        if isinstance(value, Jaxpr):
-            return value.replace(eqns=[new for old in value.eqns for new in equations(old)])
-        if isinstance(value, ClosedJaxpr):
-            return value.replace(jaxpr=rewritten(value.jaxpr))
-        return tuple(map(rewritten, value)) if type(value) is tuple else value
+    def rewritten(jaxpr: Jaxpr, learnt: set[Any]) -> Jaxpr:
+        return jaxpr.replace(eqns=[new for old in jaxpr.eqns for new in equations(old, learnt)])
 
-    def equations(old: Any) -> Iterator[Any]:
-        if _is_product(old) and old.outvars[0] not in angles:
+    def equations(old: Any, learnt: set[Any]) -> Iterator[Any]:
+        def inside(value: Any) -> Any:
+            if isinstance(value, Jaxpr):
+                return rewritten(value, _dependents_inside(old, value, learnt))
+            if isinstance(value, ClosedJaxpr):
+                return value.replace(jaxpr=inside(value.jaxpr))
+            return tuple(map(inside, value)) if type(value) is tuple else value
+
+        if _is_product(old) and old.outvars[0] in learnt and old.outvars[0] not in angles:
             return _narrowed(old)
-        return iter([old.replace(params={k: rewritten(v) for k, v in old.params.items()})])
+        return iter([old.replace(params={k: inside(v) for k, v in old.params.items()})])
 
-    def mixed(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    def mixed(params: Any, *args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(params, *args)
         _find_angles(traced.jaxpr, angles)
-        results = jaxpr_as_fun(rewritten(traced))(*jax.tree.leaves(args))
+        learnt = _dependents(traced.jaxpr, traced.jaxpr.invars[: len(jax.tree.leaves(params))])
+        narrow = traced.replace(jaxpr=rewritten(traced.jaxpr, learnt))
+        results = jaxpr_as_fun(narrow)(*jax.tree.leaves((params, args)))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return mixed
+
+
+def _dependents(jaxpr: Jaxpr, inputs: Iterable[Any]) -> set[Any]:
+    """These `inputs` and all that is computed from them."""
+    found = set(inputs)
+    for equation in jaxpr.eqns:
+        if not any(isinstance(x, Var) and x in found for x in equation.invars):
+            continue
+        bodies = list(jaxprs_in_params(equation.params))
+        if bodies and all(len(body.outvars) == len(equation.outvars) for body in bodies):
+            for body in bodies:
+                inner = _dependents_inside(equation, body, found)
+                results = zip(equation.outvars, body.outvars, strict=True)
+                found.update(x for x, own in results if isinstance(own, Var) and own in inner)
+        else:
+            found.update(equation.outvars)
+    return found
+
+
+def _dependents_inside(equation: Any, body: Any, outer: set[Any]) -> set[Any]:
+    """What depends on `outer` in this use of `body`, which other equations may share."""
+    found = _dependents(body, (own for x, own in inner_inputs(equation, body) if x in outer))
+    if equation.primitive not in (lax.scan_p, lax.while_p):
+        return found
+    # A loop's carry is the last of the inputs that are not stacked, and comes back as a result.
+    inputs = zip(reversed(equation.invars), reversed(body.invars), strict=False)
+    results = zip(equation.outvars, body.outvars, strict=False)
+    before = [own for x, own in inputs if x.aval.ndim == own.aval.ndim]
+    after = [own for x, own in results if x.aval.ndim == own.aval.ndim]
+    carried = [(x, y) for x, y in zip(before, after[::-1], strict=False) if isinstance(y, Var)]
+    while more := {x for x, y in carried if y in found} - found:
+        found = _dependents(body, found | more)
+    return found
 
 
 def _is_product(equation: Any) -> bool:

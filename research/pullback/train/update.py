@@ -5,6 +5,7 @@ through the loss as it is, and XLA partitions that, which keeps its meaning. The
 sees whole tensors, so any Optax transformation works on sharded ones.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -142,50 +143,55 @@ class Update:
         return mapped(state._replace(optimizer=None), inputs)
 
     def _forward(self, state: State, inputs: Inputs) -> jax.Array:
-        def sums(untrained: Params, batch: Any, rows: Any) -> tuple[_Sums, Params]:
-            return self._sums(state.trainable | untrained, inputs, batch, rows, state.key)
+        def sums(params: Params, untrained: Params, batch: Any, rows: Any) -> tuple[_Sums, Params]:
+            return self._sums(params | untrained, inputs, batch, rows, state.key)
 
-        total, _ = self._accumulate(self._rewritten(sums), state.untrained, inputs)
+        total, _ = self._accumulate(self._rewritten(sums, state, inputs), state.untrained, inputs)
         return jnp.pad(self._all_reduce(self._result(total, inputs, "training"), inputs), (0, 2))
 
     def _evaluate(self, state: State, inputs: Inputs) -> jax.Array:
-        def sums(batch: Any, rows: Any) -> _Sums:
-            return self._sums(state.trainable | state.untrained, inputs, batch, rows, None)[0]
+        def sums(params: Params, batch: Any, rows: Any) -> _Sums:
+            return self._sums(params | state.untrained, inputs, batch, rows, None)[0]
 
         [(_, part)] = self._micro_batches(inputs, 1)
-        total = self._rewritten(sums)(*part)
+        total = self._rewritten(sums, state, inputs)(*part)
         return jnp.pad(self._all_reduce(self._result(total, inputs, "evaluation"), inputs), (0, 2))
 
     def _backward(self, state: State, inputs: Inputs) -> Backward:
         lr, count = inputs.controls[0, 0], inputs.controls[0, 1]
 
-        def mean_loss(trainable: Params, untrained: Params, batch: Any, rows: Any) -> Any:
-            sums, after = self._sums(trainable | untrained, inputs, batch, rows, state.key)
+        def mean_loss(trainable: Params, others: Params, batch: Any, rows: Any) -> Any:
+            sums, after = self._sums(others | trainable, inputs, batch, rows, state.key)
             return sums["loss"] / count, (sums, after)
 
-        @self._rewritten
-        def gradient(*part: Any) -> tuple[Any, Params]:
-            found, (sums, after) = jax.grad(mean_loss, has_aux=True)(state.trainable, *part)
+        def gradient(params: Params, untrained: Params, *part: Any) -> tuple[Any, Params]:
+            given = {name: params[name] for name in state.trainable}, params | untrained
+            found, (sums, after) = jax.grad(mean_loss, has_aux=True)(*given, *part)
             # JAX's gradient by a complex number is the conjugate of the way uphill.
             return (jax.tree.map(jnp.conj, found), sums), after
 
-        (total, sums), untrained = self._accumulate(gradient, state.untrained, inputs)
+        one_pass = self._rewritten(gradient, state, inputs)
+        (total, sums), untrained = self._accumulate(one_pass, state.untrained, inputs)
         # The transpose of an all-gather has already summed a shard's gradient.
         whole = {name: value for name, value in total.items() if name not in self._sharded}
         whole, result = self._all_reduce((whole, self._result(sums, inputs, "training")), inputs)
         untrained = untrained if inputs.parts else jax.tree.map(self._agreed, untrained)
         return Backward(total | whole, untrained, result, lr, count)
 
-    def _rewritten(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A pass over one micro-batch, in the run's precision and for its layout."""
+    def _rewritten(
+        self, function: Callable[..., Any], state: State, inputs: Inputs
+    ) -> Callable[..., Any]:
+        """A pass over one micro-batch, given the parameters, in the run's precision and layout."""
         if self._settings.precision == "bfloat16":
             function = autocast(function)
-        return gathering_at_each_use(function) if self._sharded else function
+        if self._sharded:
+            function = gathering_at_each_use(function)
+        return functools.partial(function, inputs.frozen | state.trainable)
 
     def _sums(
         self, tensors: Params, inputs: Inputs, batch: Any, rows: jax.Array, key: Any
     ) -> tuple[_Sums, Params]:
-        tensors, places = inputs.frozen | tensors, rows
+        tensors, places = dict(tensors), rows
         if key is None:
             places += inputs.controls[0, 0].astype(rows.dtype)
         else:
