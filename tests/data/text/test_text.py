@@ -112,8 +112,10 @@ def test_windows_keep_training_and_validation_apart(corpus_of, length):
     for seed in range(length):
         rows = training.load(np.arange(len(training)), seed)["tokens"] - 32
         assert (np.diff(rows) == 1).all() and rows.shape[1] == length + 1 and rows.max() < 62
-    targets = validation.load(np.arange(len(validation)), None)["tokens"][:, 1:].ravel() - 32
-    assert targets.tolist() == list(range(63, 63 + len(targets))) and len(targets) > 27 - length
+    batch = validation.load(np.arange(len(validation)), None)
+    targets, weights = batch["tokens"][:, 1:] - 32, batch["weights"]
+    assert targets[weights > 0].tolist() == list(range(63, 90))
+    assert (targets * weights).mean() == pytest.approx(76)
 
 
 def test_an_empty_or_short_corpus_is_refused_by_name(corpus_of):

@@ -74,34 +74,36 @@ class Windows:
     """Runs of `length` + 1 tokens that tile `start` to `end`: inputs, and targets one further on.
 
     In training, each epoch moves the tiling by its own offset, so that a token is seen with other
-    contexts. With `most`, that many windows are taken, evenly spaced.
+    contexts. With `most`, the windows are for scoring: up to that many are taken, evenly spaced,
+    and a short last one is padded. The mean of the losses times "weights" is that over real tokens.
     """
 
     def __init__(
         self, tokens: TokenFile, start: int, end: int, length: int, most: int | None = None
     ) -> None:
         self._tokens, self._start, self._length = tokens, start, length
-        self._last_start = end - length - 1
-        self._tiles = (end - start - 1) // length
+        self._end, targets = end, end - start - 1
+        self._tiles = -(-targets // length) if most else targets // length
         self._size = min(self._tiles, most or self._tiles)
+        self._weight = np.float32(max(1, self._size * length / targets))
 
     def __len__(self) -> int:
         return self._size
 
     def load(self, indices: np.ndarray, seed: int | None) -> dict[str, np.ndarray]:
         tiles = (indices * (self._tiles / self._size)).astype(np.int64)
-        offset = 0 if seed is None else seed % self._length
-        starts = np.minimum(self._start + tiles * self._length + offset, self._last_start)
-        return {"tokens": self._tokens.read(starts[:, None] + np.arange(self._length + 1))}
+        starts = self._start + tiles * self._length
+        if seed is not None:
+            starts = np.minimum(starts + seed % self._length, self._end - self._length - 1)
+        positions = starts[:, None] + np.arange(self._length + 1)
+        tokens = self._tokens.read(np.minimum(positions, self._end - 1))
+        return {"tokens": tokens, "weights": (positions[:, 1:] < self._end) * self._weight}
 
 
 def split_windows(
     tokens: TokenFile, name: str, length: int, validation: float, most_validation_tokens: int
 ) -> tuple[Windows, Windows | None]:
-    """Training windows, and validation windows from the last `validation` of the tokens.
-
-    A last part too short for a whole window is scored as one shorter window.
-    """
+    """Training windows, and validation windows from the last `validation` of the tokens."""
     total = len(tokens)
     cut = tokens.validation_start(validation)
     if cut <= length:
@@ -113,7 +115,6 @@ def split_windows(
     training = Windows(tokens, 0, cut, length)
     if total - cut < 2:
         return training, None
-    length = min(length, total - cut - 1)
     return training, Windows(tokens, cut, total, length, -(-most_validation_tokens // length))
 
 
