@@ -10,7 +10,13 @@ import pytest
 
 import pullback as pb
 from pullback.language import sources
-from pullback.language.variant import check_losses, suits_cache, suits_fast_layout, variant_shape
+from pullback.language.variant import (
+    check_losses,
+    penalty,
+    suits_cache,
+    suits_fast_layout,
+    variant_shape,
+)
 from pullback.models.cnn import architecture, network
 from pullback.models.cnn.settings import CnnSettings
 from pullback.models.transformer import fast, gpu, model
@@ -89,6 +95,14 @@ def test_recorded_metrics_leave_out_padding(make):
     np.testing.assert_allclose(found["balance"], [(x.mean(0) ** 2).sum() for x in real], 1e-5)
 
 
+@pytest.mark.slow
+def test_a_penalty_is_told_from_dropout(variant):
+    shapes = [
+        load_config("transformer", variant | {"model.penalty": p}).model.shape() for p in (0, 1)
+    ]
+    assert [bool(penalty(shape)) for shape in shapes] == [False, True]
+
+
 def test_classifiers_with_one_seed_share_their_common_layers():
     convs = [{"kind": "conv", "channels": 2}] * 2
     first, second = (
@@ -103,9 +117,10 @@ def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkey
     keys = variant | {"model.penalty": 5, "train.remat": True, "train.steps": 20}
     results = pb.run("transformer", keys, out="run").results
     assert results["validation_open"] < 0.1  # it starts at a half
-    for given, penalty in (({}, 5), ({"model.penalty": 1}, 1)):
+    assert pb.load("run").folder.manifest()["penalty"]
+    for given, weight in (({}, 5), ({"model.penalty": 1}, 1)):
         tuned = load_config("transformer", variant | {"model.weights": "run"} | given)
-        assert setup.saved_model(tuned.model, 0).shape.penalty == penalty
+        assert setup.saved_model(tuned.model, 0).shape.penalty == weight
     Path("variant.py").write_text("raise SystemExit('the edited file ran')")
     Path("executed").unlink()
     variant_shape.cache_clear()
@@ -120,7 +135,7 @@ def test_a_run_keeps_its_variant_and_executes_it_only_to_compute(variant, monkey
     assert metrics[FLOPS].iloc[-1] == pytest.approx(6 * products * tokens)
     assert 0 < metrics[SECONDS].iloc[-1] <= results["seconds"]
 
-    assert run.evaluate().values["loss"] == pytest.approx(results["validation_loss"], rel=0.05)
+    assert run.evaluate().values["loss"] == pytest.approx(results["validation_loss"], rel=1e-5)
     assert run.model.fast and run.model.shape.dropout == 0.01
     made = list(run.model.generate_ids("some", tokens=3, temperature=0))
     assert made == run.model.logits([*b"some", *made], fast=False)[3:-1].argmax(1).tolist()
@@ -191,3 +206,14 @@ def test_a_report_shows_saved_profiles_and_their_difference():
     pb.load(saved).save("after")
     page = pb.report(saved, "after").read_text()
     assert "By layer" in page and "after against network_profile" in page
+
+
+@pytest.mark.slow
+def test_a_sweep_gives_no_difference_of_training_losses_with_other_penalties(variant):
+    cases = {"plain": {"model.penalty": 0}, "penalized": {"model.penalty": 5}}
+    keys = {"train.steps": 1, "train.lr": 0, "model.fast": False, "sweep.cases": cases}
+    sweep = pb.sweep("transformer", variant | keys, out="sweep")
+    table = sweep.summary("train_loss", "validation_loss")
+    change = table.groupby("result")["difference"].last()
+    assert np.isnan(change["train_loss"]) and change["validation_loss"] == pytest.approx(0)
+    assert "includes penalties" in " ".join(str(sweep).split())

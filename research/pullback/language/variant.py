@@ -1,6 +1,7 @@
 """A user's own copy of the transformer's `model.py`, which `model.source` names."""
 
 import functools
+import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -77,6 +78,14 @@ def check_losses(shape: Shape) -> None:
         )
 
 
+def penalty(shape: Shape) -> str:
+    """Empty if training minimises the cross-entropy alone, or else a hash of its definition."""
+    if not shape.variant or _agrees(_training_cross_entropy, _training_losses, shape, _SHORT):
+        return ""
+    own = shape.model_dump_json(exclude=set(Shape.model_fields))
+    return hashlib.sha256(shape.variant_source + own.encode()).hexdigest()
+
+
 def suits_fast_layout(shape: Shape) -> bool:
     """Whether the model means the same with the fast path's layout, whose token axis is last."""
     if not shape.variant or _agrees(fast.token_losses, reference.token_losses, shape, _SHORT):
@@ -140,6 +149,21 @@ def _sketched_apart(params: Params, tokens: Array, targets: Array, shape: Shape)
 def _losses_of_logits(params: Any, tokens: Any, targets: Any, shape: Shape) -> Any:
     logits = reference.logits(params, tokens, shape)
     return reference.Reference(shape, tokens).cross_entropy(logits, targets)
+
+
+def _in_training(shape: Shape, tokens: Array) -> reference.Reference:
+    return reference.Reference(shape, tokens, jax.random.split(jax.random.key(0), len(tokens)))
+
+
+def _training_cross_entropy(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    ops = _in_training(shape, tokens)
+    return ops.cross_entropy((shape.variant or model).logits(ops, params, tokens, shape), targets)
+
+
+def _training_losses(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:
+    ops = _in_training(shape, tokens)
+    losses = (shape.variant or model).token_losses(ops, params, tokens, targets, shape)
+    return losses + sum(added[:, None] for calls in ops.recorded.values() for _, added in calls)
 
 
 def _first_losses(params: Params, tokens: Array, targets: Array, shape: Shape) -> Array:

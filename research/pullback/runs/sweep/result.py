@@ -61,8 +61,10 @@ class Sweep(Result):
         self._baseline = (stored.baseline or cases[0]) if len(cases) > 1 else None
         frame = pd.DataFrame([_row(path / run.folder, run.labels) for run in stored.runs])
         finished = frame["run"][frame["status"] == "finished"]
+        manifests = [RunFolder(path / run).manifest() for run in finished]
+        self._penalties_differ = len({each.get("penalty", "") for each in manifests}) > 1
         tokenizers = pd.DataFrame(
-            [RunFolder(path / run).manifest().get("tokenizer", {}) for run in finished],
+            [each.get("tokenizer", {}) for each in manifests],
             finished.index,
             ["hash", "bytes_per_token"],
         )
@@ -95,8 +97,10 @@ class Sweep(Result):
                 baseline case with its standard error, `difference_se`.
         """
         table = summarize(self._finished(), self._keys, self._chosen(results), self._baseline)
-        if self._tokens_differ and "difference" in table:
-            table.loc[table["result"].str.endswith("_loss"), ["difference", "difference_se"]] = None
+        if "difference" in table:
+            unlike = table["result"].str.endswith("_loss") & self._tokens_differ
+            unlike |= table["result"].str.endswith("train_loss") & self._penalties_differ
+            table.loc[unlike, ["difference", "difference_se"]] = None
         return table
 
     def settings(self) -> dict[str, list[RunFolder]]:
@@ -147,6 +151,9 @@ class Sweep(Result):
         if self._tokens_differ:
             unlike = "the runs' tokenizers differ, so their losses for a token do not compare."
             blocks.append(Note(f"{unlike} Go by validation_bits_per_byte."))
+        if self._penalties_differ:
+            added = "train_loss includes penalties or label smoothing, in which the runs differ."
+            blocks.append(Note(f"{added} Go by validation_loss."))
         failed = frame[frame["status"] == "failed"]
         blocks += [Note(f"{run}: {error}") for run, error in failed[["run", "error"]].to_numpy()]
         counts = ", ".join(f"{n} {status}" for status, n in frame["status"].value_counts().items())

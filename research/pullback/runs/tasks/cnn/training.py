@@ -31,6 +31,8 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
     mesh = setup.connect(config)
     splits = setup.read_data(config)
     folder.record_data(digest=splits.digest)
+    if folder.writable and config.train.label_smoothing:
+        folder.update(penalty=f"label smoothing {config.train.label_smoothing}")
     classifier, init = _resumed(saved) if saved else _new(config, splits)
 
     parts = dict(splits.parts)

@@ -15,7 +15,7 @@ from pullback.language import generation
 from pullback.language.model import LanguageModel, on_device
 from pullback.language.sampling import Sampling
 from pullback.language.sources import from_checkpoint
-from pullback.language.variant import check_losses, suits_cache, suits_fast_layout
+from pullback.language.variant import check_losses, penalty, suits_cache, suits_fast_layout
 from pullback.measure.network.trial import Trial
 from pullback.measure.throughput import Workload
 from pullback.measure.timer import repeated
@@ -55,7 +55,7 @@ def prepare(config: Config, folder: RunFolder, saved: Checkpoint | None) -> Trai
         model = model.with_chat_template()
     training, validation, read, notes = _windows(model, corpus, config, window)
     if folder.writable:
-        folder.update(tokenizer=_tokenizer_facts(model, validation, window))
+        folder.update(tokenizer=_tokenizer_facts(model, validation, window), penalty=penalty(shape))
     problem = dataclasses.replace(
         setup.problem(config, shape, mesh, model.read_weights, training, window),
         validation=validation,
@@ -144,8 +144,7 @@ def _tokenizer_facts(
     if validation:
         count = min(len(validation), max(1, _MEASURED_TOKENS // window))
         batch = validation.load(np.arange(count) * len(validation) // count, None)
-        targets = batch["tokens"][:, 1:]
-        ids = targets[batch["weights"] > 0] if "weights" in batch else targets.ravel()
+        ids = batch["tokens"][:, 1:][batch["weights"] > 0]
         # A byte of a character that a window cuts is decoded as U+FFFD, which has three.
         text = model.tokenizer.decode(ids.tolist()).replace("\ufffd", "?")
         facts["bytes_per_token"] = len(text.encode()) / len(ids) if ids.size else None
