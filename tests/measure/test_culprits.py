@@ -12,7 +12,7 @@ from gradient_faults import WRONG_GRADIENTS, W, X, marked_line, with_backward
 from jax import lax
 
 import pullback as pb
-from pullback.measure.gradcheck import coverage, recording, rules
+from pullback.measure.gradcheck import coverage, culprits, recording, rules
 
 
 def off_by(factor):
@@ -305,6 +305,13 @@ def test_a_librarys_cut_is_held_anew_beside_a_kink():
     state = Normalized().init(jax.random.key(0), rows)
     check = pb.gradcheck(lambda p: Normalized().apply(state | {"params": p}, rows), state["params"])
     assert check.passed and "held fixed" in check.notes[0]
+
+
+def test_a_librarys_cut_is_held_though_it_cancels_along_the_first_direction(monkeypatch):
+    directions = iter([[1.0, 1.0], [1.0, -1.0]])
+    monkeypatch.setattr(culprits, "random_weights", lambda *_: np.array(next(directions)))
+    monkeypatch.setattr(culprits, "is_users_cut", lambda path: False)
+    assert pb.gradcheck(lambda w: w @ lax.stop_gradient(w), np.array([1.0, -1.0])).passed
 
 
 SCRIPT = """

@@ -77,8 +77,8 @@ class Diagnosis:
         if _wrong(probes) and not self.culprits:
             self._narrow_to(probes)
             self.check_rules(self._objective.recording)
-            if self._only:
-                self._check_cuts(probes)
+            if self._only and (held := self._check_cuts(probes)):
+                probes = probe(held)
             self._only = {}
         if _wrong(probes) and Suspect.LAST in present and not self.culprits:
             self.check_rules(Recording(self._program, Suspect.LAST, forward=self._forward))
