@@ -155,6 +155,19 @@ def test_an_index_out_of_range_is_refused():
         infer.Predictive(model, num_samples=2)(KEY, GROUP + 1)
 
 
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_a_sample_that_equals_a_datum_stays_equal_to_it(natively, kind):
+    def steps(t, y):
+        is_after = numpyro.deterministic("after", t >= numpyro.sample("start", dist.Uniform()))
+        numpyro.sample("y", dist.Normal(is_after + 0.1 * jnp.asarray(t)), obs=y)
+
+    t, y = np.arange(1, 10) / 10, np.zeros(9)
+    samples, after = {"start": t.astype(kind)}, t >= t[:, None]
+    assert np.array_equal(natively(infer.Predictive(steps, samples), KEY, t, y)["after"], after)
+    terms = natively(infer.log_likelihood, steps, samples, t, y)["y"]
+    np.testing.assert_allclose(terms, -((after + t / 10) ** 2 + np.log(2 * np.pi)) / 2, rtol=1e-5)
+
+
 def test_later_edits_of_the_samples_are_seen(natively):
     samples = {"x": np.zeros(2)}
     predictive = infer.Predictive(normal, samples)

@@ -33,6 +33,7 @@ from pullback.bayes.model.replay import at_values, inputs_read
 from pullback.bayes.model.traced_model import TracedModel
 from pullback.bayes.model.tracing import handlers
 from pullback.bayes.model.tracing.checks import check_outputs
+from pullback.bayes.model.tracing.constants import Ties
 from pullback.bayes.model.tracing.containers import Arguments
 from pullback.bayes.model.tracing.conversions import with_meaning_kept
 from pullback.bayes.model.tracing.marks import has_discrete_support
@@ -128,7 +129,7 @@ class Predictive(util.Predictive):
         model = numpyro.handlers.substitute(self.model, self.params)
         noted = Noted(numpyro.handlers.mask(model, mask=self.infer_discrete))
         given = _flat(self.posterior_samples, len(shape))
-        traced = _traced_for_draws(noted, arguments, given)
+        traced, rounded = _traced_for_draws(noted, arguments, given)
         sites, wanted = traced.sites, self.return_sites
         if wanted is None:
             kinds = noted.kinds.items()
@@ -157,7 +158,7 @@ class Predictive(util.Predictive):
         drawn, parts = [n for n in latent if n not in given], [*map(noted.parts, wanted)]
         computed = [name for own in parts for name in own if name not in latent]
         try:
-            values = _simulated(traced, drawn, computed, given, count, rng)
+            values = _simulated(traced, drawn, computed, given | rounded, count, rng)
         except InputError as error:  # NumPyro goes on with a parameter that is out of range
             raise Unsupported(str(error)) from None
         if any(sites[name].discrete and values[name].dtype.kind == "f" for name in drawn):
@@ -277,7 +278,7 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
         return handlers.zeros(site)
 
     shapes = {name: values.shape[1:] for name, values in given.items()}
-    traced = _traced(model, arguments, given, terms, shapes)
+    traced, rounded = _traced(model, arguments, given, terms, shapes)
     for name in (name for name, is_discrete in missing.items() if not is_discrete):
         raise InputError(f"log_likelihood: site {name!r} is not observed and has no samples.")
     if missing:
@@ -290,7 +291,7 @@ def pointwise(model: Model, arguments: Arguments, given: Values, count: int) -> 
                 f"log_likelihood has no samples of {', '.join(map(repr, missing))}, and cannot sum "
                 f"the discrete sites out: {error}"
             ) from None
-    read = {name: given[name] for name in set().union(*inputs_read(traced).values())}
+    read = {name: rounded[name] for name in set().union(*inputs_read(traced).values())}
     if not all(np.isfinite(values).all() for values in read.values()):
         raise Unsupported("some samples are not finite")
     found = Outputs(traced, list(traced.positions)).at(read, count)
@@ -381,10 +382,10 @@ def _traced(
     given: Values,
     outputs: Callable[..., dict[Key, Any]],
     shapes: Any,
-) -> Traced:
-    """`outputs(model on its arguments, inputs)` in the script's precision, and then widened.
+) -> tuple[Traced, Values]:
+    """`outputs(model on its arguments, inputs)` in the script's precision, and the samples for it.
 
-    Data are rounded as the `given` samples were, so that no sample crosses a bound that data set.
+    Data and the `given` samples are rounded alike, so that they keep their order and their ties.
     But they keep their digits, as in the fit, if float32 cannot resolve them or the samples.
     """
     precision = with_meaning_kept(callers_precision(arguments), model, arguments).callers
@@ -393,9 +394,13 @@ def _traced(
     map_arrays(arrays.append, (arguments, dict(given)))
     wide = [np.asarray(each) for each in arrays if each.dtype == np.float64 and not precision.x64]
     with failures_explained(), np.errstate(over="ignore"):
-        if all(map(_survives_rounding, wide)):
-            return precision.widened(precision.as_it_is(function, shapes))
-        return precision.trace(function, shapes)
+        if not all(map(_survives_rounding, wide)):
+            return precision.trace(function, shapes), given
+        traced = precision.as_it_is(function, shapes)
+        reals = [name for name, v in given.items() if v.dtype.kind == "f" and not precision.x64]
+        tied = Ties(traced.jaxpr)
+        rounded = {name: tied(given[name].astype(np.float32).astype(float)) for name in reals}
+        return precision.widened(traced), {**given, **rounded}
 
 
 def _survives_rounding(values: np.ndarray) -> bool:
@@ -405,7 +410,7 @@ def _survives_rounding(values: np.ndarray) -> bool:
     return resolves(values.astype(np.float32), values)
 
 
-def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Traced:
+def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> tuple[Traced, Values]:
     """With the values of the sites that are not latent. An index out of range is refused.
 
     As in NumPyro, a site has the shape of its samples, even if its plate is now longer.
@@ -426,12 +431,12 @@ def _traced_for_draws(model: Model, arguments: Arguments, given: Values) -> Trac
         names = with_role(sites, "observed", "factor", "deterministic")
         return {("value", name): messages[name]["value"] for name in names}
 
-    traced = _traced(model, arguments, given, values, {})
+    traced, rounded = _traced(model, arguments, given, values, {})
     sites |= {name: dataclasses.replace(sites[name], shape=own) for name, own in shapes.items()}
     traced = dataclasses.replace(traced, sites=sites, marks="latent")
     view = at_values(traced, output_arguments)
     check_outputs(view.lower(Builder(Passes()), list(view.positions)).outputs)
-    return traced
+    return traced, rounded
 
 
 def _simulated(
