@@ -168,6 +168,20 @@ def test_a_sample_that_equals_a_datum_stays_equal_to_it(natively, kind):
     np.testing.assert_allclose(terms, -((after + t / 10) ** 2 + np.log(2 * np.pi)) / 2, rtol=1e-5)
 
 
+@pytest.mark.parametrize("by_numpyro", [False, True])
+def test_a_product_of_large_integers_does_not_wrap(by_numpyro):
+    def cases(people, days):
+        rate = numpyro.sample("rate", dist.LogNormal())
+        mean = numpyro.deterministic("mean", rate * (jnp.asarray(people) * days) / 1e6)
+        numpyro.sample("y", dist.Normal(mean), obs=np.array([2920.0, 4745]))
+
+    model = handlers.seed(cases, 0) if by_numpyro else cases
+    samples, data = {"rate": jnp.ones(1)}, (np.array([8, 13]) * 10**6, np.array([365, 365]))
+    np.testing.assert_allclose(infer.Predictive(model, samples)(KEY, *data)["mean"], [[2920, 4745]])
+    terms = infer.log_likelihood(model, samples, *data)["y"]
+    np.testing.assert_allclose(terms, -np.log(2 * np.pi) / 2, rtol=1e-6)
+
+
 def test_later_edits_of_the_samples_are_seen(natively):
     samples = {"x": np.zeros(2)}
     predictive = infer.Predictive(normal, samples)

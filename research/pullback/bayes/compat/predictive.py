@@ -38,7 +38,7 @@ from pullback.bayes.model.tracing.containers import Arguments
 from pullback.bayes.model.tracing.conversions import with_meaning_kept
 from pullback.bayes.model.tracing.marks import has_discrete_support
 from pullback.bayes.model.tracing.model import failures_explained
-from pullback.bayes.model.tracing.precision import callers_precision, map_arrays, widened
+from pullback.bayes.model.tracing.precision import attempt, callers_precision, map_arrays, widened
 from pullback.bayes.model.tracing.sites import SiteInfo, describe, with_role
 from pullback.bayes.model.tracing.traced import Key, Traced
 from pullback.bayes.model.tracing.widen import resolves
@@ -239,9 +239,9 @@ def log_likelihood(
 
 
 def _unrounded(theirs: Callable[..., Any], arguments: Arguments, samples: Any, axes: int) -> Any:
-    """Calls a function of NumPyro's, with x64 enabled if JAX would otherwise lose the samples."""
+    """Calls a function of NumPyro's, with x64 enabled if JAX would lose the samples or the data."""
     own = {n: v for n, v in samples.items() if isinstance(v, np.ndarray) and v.dtype.kind in "if"}
-    if is_transformed() or not beyond_jax(_flat(own, axes), own):
+    if is_transformed() or not (beyond_jax(_flat(own, axes), own) or _may_wrap(arguments)):
         return theirs(*arguments[0], **arguments[1])
     with in_precision():
         args, kwargs = map_arrays(widened, arguments)
@@ -388,12 +388,19 @@ def _traced(
     Data and the `given` samples are rounded alike, so that they keep their order and their ties.
     But they keep their digits, as in the fit, if float32 cannot resolve them or the samples.
     """
-    precision = with_meaning_kept(callers_precision(arguments), model, arguments).callers
+    fits = with_meaning_kept(callers_precision(arguments), model, arguments)
+    precision = fits.callers
     bound = precision.bind(model, *arguments)
     function, arrays = functools.partial(outputs, bound), list[Any]()
     map_arrays(arrays.append, (arguments, dict(given)))
     wide = [np.asarray(each) for each in arrays if each.dtype == np.float64 and not precision.x64]
     with failures_explained(), np.errstate(over="ignore"):
+        if _may_wrap(arguments):
+            own = precision.as_it_is(function, shapes)
+            with attempt():
+                long = functools.partial(outputs, fits.bind(model, *arguments))
+                if not fits.changes_meaning(traced := fits.as_it_is(long, shapes), own):
+                    return fits.widened(traced), given
         if not all(map(_survives_rounding, wide)):
             return precision.trace(function, shapes), given
         traced = precision.as_it_is(function, shapes)
@@ -401,6 +408,15 @@ def _traced(
         tied = Ties(traced.jaxpr)
         rounded = {name: tied(given[name].astype(np.float32).astype(float)) for name in reals}
         return precision.widened(traced), {**given, **rounded}
+
+
+def _may_wrap(arguments: Arguments) -> bool:
+    """Whether a sum or a product of the integers may need the 64 bits that a fit gives them."""
+    arrays = list[Any]()
+    map_arrays(arrays.append, arguments)
+    signed = (np.abs(np.asarray(x, float)) for x in arrays if getattr(x.dtype, "kind", "") == "i")
+    reach = max((max(x.sum(), x.max(initial=0) ** 2) for x in signed), default=0)
+    return bool(reach > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)
 
 
 def _survives_rounding(values: np.ndarray) -> bool:
