@@ -86,7 +86,7 @@ def test_centring_many_scales_does_not_hang_on_the_seed():
 def test_ranks_are_uniform_under_learned_centring():
     density, tau, effects = binomial_groups()
     posterior = pb.sample(density, 1, 500, DRAWS, thin=5, max_depth=7)
-    assert "centre effects" in posterior.notes[0]
+    assert "effects by partial centring" in posterior.notes[0]
     drawn = np.hstack([posterior.draws["tau"][0, :, None], posterior.draws["effects"][0]])
     places = np.sum(drawn < np.vstack([tau, effects]), axis=0) * BINS // (DRAWS + 1)
     counts = [np.bincount(row, minlength=BINS) for row in places]

@@ -9,8 +9,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pullback.bayes.mcmc.checkpoint import Checkpoint
-from pullback.bayes.mcmc.diagnose import diagnose, on_missed_modes
+from pullback.bayes.mcmc.diagnose import diagnose
 from pullback.bayes.mcmc.job import MAX_THREADS, Job, Request
+from pullback.bayes.mcmc.missed_modes import on_missed_modes
 from pullback.bayes.mcmc.record import STATS, Nuts
 from pullback.bayes.model.density import Density
 from pullback.bayes.model.traced_model import POINTS
