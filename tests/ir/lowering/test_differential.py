@@ -105,9 +105,13 @@ def test_the_slope_of_the_normal_tail():
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint64])
 def test_narrow_data_give_the_density_of_wide_data(dtype):
     def model(y):
-        numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal())), obs=2 * (y + 1))
+        rate = numpyro.sample("rate", dist.LogNormal())
+        numpyro.sample("y", dist.Poisson(rate), obs=y)  # which takes lgamma(y + 1)
+        if dtype is not np.uint8:  # there the wrapping may be meant, so it is refused
+            numpyro.sample("z", dist.Normal(rate), obs=-(y + 1))
 
-    narrow, wide = (pb.lower(model, np.array([0, 127], t)) for t in (dtype, np.int64))
+    counts = [0, min(np.iinfo(dtype).max, 255)]
+    narrow, wide = (pb.lower(model, np.array(counts, t)) for t in (dtype, np.int64))
     assert narrow.value_and_grad(np.ones(1))[0] == wide.value_and_grad(np.ones(1))[0]
 
 
