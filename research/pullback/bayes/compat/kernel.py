@@ -150,7 +150,10 @@ class LoweredKernel:
             if not isinstance(given, dict) or name not in given:
                 raise InputError(f"init_params needs an unconstrained value for site {name!r}.")
             if (found := np.shape(given[name])) != (wanted := (*leading, *sites[name])):
-                raise InputError(f"init_params: site {name!r} has shape {found}, not {wanted}.")
+                raise InputError(
+                    f"init_params: site {name!r} has shape {found}, not {wanted}. If the run goes "
+                    "on from another, set post_warmup_state to None to start afresh."
+                )
             piece[...] = given[name]
         return points
 

@@ -158,7 +158,7 @@ class Predictive(util.Predictive):
         drawn, parts = [n for n in latent if n not in given], [*map(noted.parts, wanted)]
         computed = [name for own in parts for name in own if name not in latent]
         try:
-            values = _simulated(traced, drawn, computed, given | rounded, count, rng)
+            values = _simulated(traced, drawn, computed, {**given, **rounded}, count, rng)
         except InputError as error:  # NumPyro goes on with a parameter that is out of range
             raise Unsupported(str(error)) from None
         if any(sites[name].discrete and values[name].dtype.kind == "f" for name in drawn):
