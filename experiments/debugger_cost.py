@@ -94,7 +94,8 @@ def main():
             assert call(), name
             seconds.setdefault(network, {})[name] = time.process_time() - start
     table = pd.DataFrame(seconds)
-    print(table.join(table / table.loc["gradient"], lsuffix=", s", rsuffix=", ratio").round(2))
+    both = {"seconds": table, "ratio": table / table.loc["gradient"]}
+    print(pd.concat(both, axis=1).round(2).to_string())
 
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ def test_ranks_are_uniform_in_a_fixed_basis_and_next_to_bounds(model, runs, monk
     for seed in range(runs):
         truth, y = simulated(model, np.random.default_rng(seed))
         posterior = pb.sample(pb.lower(model, y), 1, 300, DRAWS, seed, thin=4, max_depth=6)
-        assert "centre level" in posterior.notes[0]
+        assert "level by partial centring" in posterior.notes[0]
         own = [np.sum(posterior.draws[site][0] < v, axis=0) for site, v in truth.items()]
         places.append(np.hstack(own) * BINS // (DRAWS + 1))
     counts = [np.bincount(column, minlength=BINS) for column in np.vstack(places).T]
