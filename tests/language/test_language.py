@@ -62,6 +62,7 @@ def test_a_ragged_batch_follows_the_uncached_logits_also_past_the_context(model)
             assert made == [uncached(model, (prompt + made[:n])[-16:]).argmax() for n in range(12)]
 
 
+@pytest.mark.slow
 def test_a_long_context_slides_in_hops_for_each_row_apart(model, monkeypatch):
     monkeypatch.setattr(generation, "_LONGEST_EXACT_WINDOW", 8)
     prompts = [list(range(16)), list(range(12))]
@@ -128,6 +129,7 @@ def test_bfloat16_weights_take_half_the_memory_and_are_exported_whole(model, exp
     np.testing.assert_array_equal(again.params["output"], model.params["output"])
 
 
+@pytest.mark.slow
 def test_generation_is_seeded_and_streams_what_it_returns(model):
     options = {"prompt": "世界 🙂", "tokens": 40, "temperature": 2.0}
     text = model.generate(**options)
@@ -184,6 +186,7 @@ def test_only_a_model_with_qwens_tokenizer_is_exported_as_a_qwen2(tokenizer, kin
     np.testing.assert_equal(pb.language_model(folder).read_weights(), weights)
 
 
+@pytest.mark.slow
 def test_generation_stops_at_a_published_end_token(model, exported):
     free = list(model.generate_ids("a", tokens=6, temperature=0))
     edit_config(exported, eos_token_id=[free[3]])

@@ -29,6 +29,7 @@ def model():
     numpyro.sample("y", dist.Uniform(mean - 2, mean + 2), obs=jnp.linspace(-1, 1, 30))
 
 
+@pytest.mark.slow
 def test_a_profile_from_a_file_and_a_table(cli, tmp_path):
     (tmp_path / "m.py").write_text(MODEL)
     (tmp_path / "t.csv").write_text("clinic;visits\na;1\nb;0\na;4\nc;\n")

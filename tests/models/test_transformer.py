@@ -47,6 +47,7 @@ def test_the_fast_paths_equal_the_reference(keys, length):
             )
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_block_reaches_every_path(monkeypatch):
     def edited(ops, w, x, shape):
         x += ops.embed(np.sin(np.arange(96.0).reshape(8, 12)), ops.positions)

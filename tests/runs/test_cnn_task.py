@@ -59,6 +59,7 @@ def assert_equal_weights(got, wanted, names=None):
         assert got[name].tobytes() == wanted[name].tobytes(), name
 
 
+@pytest.mark.slow
 def test_lenet5_learns_the_bundled_sample_and_reads_digits_from_files(cli, tmp_path):
     done = cli("run", "lenet5", "train.epochs=2", "--out", tmp_path / "run", "--json")
     assert json.loads(done.stdout)["test_accuracy"] > 0.9
@@ -103,6 +104,7 @@ def test_every_image_counts_once_and_is_framed_as_in_prediction(config, tmp_path
     assert "<b>" not in scores._repr_html_()
 
 
+@pytest.mark.slow
 def test_resume_in_the_middle_of_an_epoch_is_exact(config, trained, tmp_path):
     pb.run(config, {"train.steps": 6}, out=tmp_path)
     assert_equal_weights(pb.run(config, out=tmp_path, resume=True).weights(), trained.weights())

@@ -98,6 +98,7 @@ def test_a_terminated_sweep_takes_its_run_with_it(toy):
     assert pb.load("s").to_frame()["status"].tolist() == ["interrupted", "pending"]
 
 
+@pytest.mark.slow
 def test_runs_of_other_data_or_code_are_set_aside_and_done_again(toy, monkeypatch, capsys):
     def superseded():
         pb.sweep(toy, {"sweep.seeds": [0], "data.path": "data.txt"}, out="s")

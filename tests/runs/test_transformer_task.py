@@ -70,6 +70,7 @@ def test_generated_text_stays_text(trained, cli):
     assert "&lt;b&gt;[red]cat" in run._repr_html_()
 
 
+@pytest.mark.slow
 def test_evaluation_scores_every_token_of_a_text(trained, tmp_path, cli):
     done = cli("evaluate", trained)
     assert done.exit_code == 2 and "--data" in done.stderr
@@ -165,6 +166,7 @@ def test_divergence_exits_with_one_and_names_the_step(tmp_path, cli):
     assert done.exit_code == 1 and "diverged" in done.stderr and "at step" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_a_run_clamps_its_window(trained, cli, monkeypatch):
     from pullback.measure import throughput
 

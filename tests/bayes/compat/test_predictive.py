@@ -360,6 +360,7 @@ def test_a_guides_draws_are_the_samples():
     assert np.asarray(found["z"]).mean() == pytest.approx(0.01, abs=0.008)
 
 
+@pytest.mark.slow
 def test_discrete_sites_are_summed_out_at_samples_on_a_bound():
     def bounded(y):
         numpyro.sample("unrelated", dist.HalfNormal())

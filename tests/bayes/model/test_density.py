@@ -129,6 +129,7 @@ def test_agrees_with_numpyro(name):
     agreeing(MODELS[name])
 
 
+@pytest.mark.slow
 def test_a_fresh_process_samples_without_xla_and_keeps_its_precision():
     script = """
 import jax, numpy as np, pullback as pb

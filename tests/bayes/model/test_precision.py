@@ -207,6 +207,7 @@ def features(x, y=None):
     numpyro.sample("y", dist.Normal(mean, 0.1), obs=y)
 
 
+@pytest.mark.slow
 def test_what_follows_the_fit_has_the_same_meaning_whatever_the_precision_is_by_then():
     basis = np.sin(TENTHS[:, None] * np.asarray(jax.random.normal(KEY, (3,)), float))
     density = pb.lower(features, TENTHS, basis @ [1.0, -1.0, 0.5])

@@ -275,6 +275,7 @@ def test_tied_slopes_of_a_year_have_the_priors_that_they_have_around_zero():
     np.testing.assert_allclose(again["z0"], sites["z0"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_slopes_of_a_year_that_cannot_be_centred_are_pointed_out():
     table = TABLE.assign(year=TABLE.t + 2000, rise=special.expit(TABLE.t - 5) + TABLE.w / 100)
     for terms in ("(1 | p | g) + (0 + year | p | g)", "(year || g)", "(year | gr(g, cor=FALSE))"):

@@ -122,6 +122,7 @@ def test_an_index_that_some_state_takes_out_of_range_is_clamped_with_a_warning()
     assert_close(*(np.hstack(each.value_and_grad([0.3, -1.0])) for each in (careless, careful)))
 
 
+@pytest.mark.slow
 def test_pointwise_terms_leave_each_observation_out():
     y = noise(8, 1) * np.array([1, 1, 60, 1, 1, 1, 1, 1])[:, None] ** 0.5
     density = pb.lower(hidden_markov, y, np.array([8]), 2)
@@ -176,6 +177,7 @@ def test_pointwise_terms_of_independent_rows_are_their_marginals(ponds):
 
 
 @pytest.mark.filterwarnings("ignore::pullback.SamplingWarning")
+@pytest.mark.slow
 def test_a_posterior_sums_out_for_its_likelihood_and_draws_new_rows_from_the_prior(ponds):
     posterior = pb.sample(ponds, 1, 100, 200, progress=False)
     present, seen, z = (posterior.draws[name][0] for name in ("present", "seen", "z"))
